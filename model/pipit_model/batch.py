@@ -1,0 +1,18 @@
+"""One step's work as flat int32 tensors: T tokens of B sequences, with no padding."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    positions: Tensor  # [T] each token's place in its sequence
+    slots: Tensor  # [T] where its key and value go: page * PAGE_TOKENS + offset
+    query_start: Tensor  # [B + 1] sequence b owns tokens query_start[b] to query_start[b + 1]
+    kv_len: Tensor  # [B] tokens that the sequence has in the cache once these are stored
+    block_table: Tensor  # [B, W] its pages in order; entries past kv_len are never read
+    sample_at: Tensor  # [S] the tokens whose successors are wanted, strictly ascending
+    # No sequence has more tokens than this in the batch. On the host, so that a GPU launch can be
+    # sized without waiting for the device.
+    max_query_len: int

@@ -1,0 +1,99 @@
+"""Typed access to a checkpoint's JSON files, with errors that name the file and the key."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pipit_model.checkpoint.errors import CheckpointError
+
+T = TypeVar("T")
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_bytes(path: Path, count: int = -1) -> bytes:
+    """Read a checkpoint file, or its first `count` bytes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(count)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
+    if data.startswith(_LFS_POINTER):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file: run `git lfs pull`")
+    return data
+
+
+@dataclass(frozen=True)
+class Config:
+    """One JSON object. A null value counts as absent, as it does in transformers."""
+
+    path: Path
+    values: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Config":
+        if optional and not path.exists():
+            return cls(path, {})
+        try:
+            values = json.loads(read_bytes(path))
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} must hold a JSON object, not {values!r:.40}")
+        return cls(path, values)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def error(self, key: str, expected: str) -> CheckpointError:
+        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
+        return CheckpointError(f"{self.path}: `{key}` {found}; it must be {expected}")
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value < 2**31:
+            raise self.error(key, "a positive integer")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.ldexp(1, 127):
+            raise self.error(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, "true or false")
+        return value
+
+    def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.error(key, f"one that Pipit implements: {', '.join(choices)}")
+        return choices[value]
+
+    def token_ids(self, key: str) -> list[int]:
+        """A key that holds one id, a list of them, or nothing."""
+        value = self.get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise self.error(key, "a token id or a list of them")
+        return ids
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "an object")
+        return Config(self.path, value)
+
+    def refuse(self, key: str) -> None:
+        """Stop at a setting that would change the output and that Pipit does not implement."""
+        if self.get(key):
+            raise self.error(key, "off, since Pipit does not implement it")

@@ -1,0 +1,79 @@
+"""Opens a decoder's folder, and checks all of it before any weight is loaded."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipit_model.checkpoint import gpt2, llama
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.layout import DecoderLayout
+from pipit_model.checkpoint.source import CONFIG_FILE
+from pipit_model.checkpoint.tensors import TensorIndex, fingerprint, weight_files
+from pipit_model.spec import DecoderSpec
+
+Family = Callable[[Config, TensorIndex], tuple[DecoderSpec, DecoderLayout]]
+FAMILIES: dict[str, Family] = {
+    "gpt2": gpt2.describe,
+    "llama": llama.describe,
+    "qwen2": llama.describe,
+    "qwen3": llama.describe,
+}
+
+_TEXT_ARCHITECTURE = re.compile(r"(LMHead|DoubleHeads|GPT2|Llama|Qwen\d)Model$|ForCausalLM$")
+_IN_A_BLOCK = re.compile(r"(^|\.)(h|layers)\.\d+\.")
+_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+
+
+@dataclass(frozen=True)
+class DecoderCheckpoint:
+    folder: Path
+    spec: DecoderSpec
+    layout: DecoderLayout
+    eos_token_ids: frozenset[int]
+    files: tuple[Path, ...]  # all that decides the logits
+
+    @classmethod
+    def open(cls, folder: Path) -> "DecoderCheckpoint":
+        config = Config.read(folder / CONFIG_FILE)
+        describe = config.choice("model_type", FAMILIES)
+        if not _TEXT_ARCHITECTURE.search(_architecture(config)):
+            raise config.error("architectures", "a model that generates text")
+        config.refuse("quantization_config")
+        index = TensorIndex.read(folder)
+        spec, layout = describe(config, index)
+        _refuse_unused(index, layout)
+        generation = Config.read(folder / "generation_config.json", optional=True)
+        eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
+        return cls(folder, spec, layout, eos, (config.path, *weight_files(folder)))
+
+    @property
+    def parameters(self) -> int:
+        return sum(part.parameters for _, part in self.layout.parts())
+
+    def version(self) -> str:
+        """Identifies the weights. For a folder outside the hub's cache, this reads them all."""
+        return fingerprint(self.files)
+
+    def resolve_dtype(self, dtype: str) -> str:
+        """`auto` is 16 bits: the checkpoint's own if that is bfloat16, else float16."""
+        if dtype != "auto":
+            return dtype
+        return "bfloat16" if self.layout.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
+
+
+def _architecture(config: Config) -> str:
+    names = config.get("architectures") or ["ForCausalLM"]
+    return str(names[0] if isinstance(names, list) else names)
+
+
+def _refuse_unused(index: TensorIndex, layout: DecoderLayout) -> None:
+    """A block weight that we would skip means that we would compute some other model."""
+    used = {tensor.name for _, part in layout.parts() for tensor in part.tensors}
+    for name, tensor in index.tensors.items():
+        matters = name == "lm_head.bias" or (_IN_A_BLOCK.search(name) and not _BUFFER.search(name))
+        if matters and name not in used:
+            raise CheckpointError(
+                f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
+            )

@@ -1,0 +1,132 @@
+"""The safetensors files of a folder: which tensors they hold, and their values on demand."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from pipit_model.checkpoint.config import Config, read_bytes
+from pipit_model.checkpoint.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_READ_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    def read(self) -> "Tensor":
+        # A mapping of its own, so that each tensor leaves memory as soon as it has been packed.
+        with safe_open(self.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(self.name)
+        return tensor
+
+    def holds_same_values(self, other: "StoredTensor") -> bool:
+        return self.dtype == other.dtype and self._digest() == other._digest()
+
+    def _digest(self) -> bytes:
+        # From the raw bytes, since only torch could give us a bfloat16 array.
+        with self.path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            start, end = json.loads(file.read(header_size))[self.name]["data_offsets"]
+            file.seek(start, os.SEEK_CUR)
+            digest = hashlib.sha256()
+            for at in range(start, end, _READ_BYTES):
+                digest.update(file.read(min(_READ_BYTES, end - at)))
+        return digest.digest()
+
+
+@dataclass(frozen=True)
+class TensorIndex:
+    folder: Path
+    tensors: Mapping[str, StoredTensor]
+
+    @classmethod
+    def read(cls, folder: Path) -> "TensorIndex":
+        tensors: dict[str, StoredTensor] = {}
+        for path in weight_files(folder):
+            tensors |= read_header(path)
+        return cls(folder, tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def require(self, name: str, *shape: int) -> StoredTensor:
+        """The floating-point tensor of this name and shape."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise CheckpointError(f"the weights in {self.folder} lack the tensor `{name}`")
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{tensor.path}: `{name}` has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise CheckpointError(
+                f"{tensor.path}: `{name}` is {tensor.dtype}; Pipit reads {', '.join(_FLOAT_TYPES)}"
+            )
+        return tensor
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The one weights file, or the shards that the index names. Stray files are left alone."""
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    if (folder / INDEX_FILE).exists():
+        index = Config.read(folder / INDEX_FILE)
+        names = list(index.section("weight_map").values.values())
+        if not names or not all(_is_file_name(name) for name in names):
+            raise index.error("weight_map", "a map from tensor names to files in this folder")
+        return [folder / name for name in sorted(set(names))]
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and path.name != "training_args.bin":
+            raise CheckpointError(
+                f"{path} holds pickled weights, which can run code when loaded. Convert them to "
+                f"{WEIGHTS_FILE}, for example with transformers' `save_pretrained`"
+            )
+    raise CheckpointError(f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}")
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    read_bytes(path, 64)  # names a missing file or a Git LFS pointer
+    try:
+        with safe_open(path, "numpy") as file:
+            parts = {name: file.get_slice(name) for name in list(file.keys())}
+            return {
+                name: StoredTensor(name, path, part.get_dtype(), tuple(part.get_shape()))
+                for name, part in parts.items()
+            }
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is damaged or cut short: {error}") from None
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    """A short name for the contents of these files, wherever they lie."""
+    return hashlib.sha256("".join(map(_sha256, paths)).encode()).hexdigest()[:16]
+
+
+def _sha256(path: Path) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
+        return target.name  # the hub's cache names a large file by this very hash
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name

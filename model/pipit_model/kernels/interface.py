@@ -1,0 +1,82 @@
+"""What every backend implements. `reference.py` defines the results."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from pipit_model.batch import Batch
+from pipit_model.kv_cache import KVPages
+from pipit_model.sampling_state import Draws, Samples, SamplingState
+from pipit_model.spec import Activation, NormKind
+
+Packed = TypeVar("Packed")  # a matrix and its bias, laid out as the backend likes
+
+
+@dataclass(frozen=True)
+class Norm:
+    kind: NormKind
+    weight: Tensor  # [width] float32
+    bias: Tensor | None  # [width] float32
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimension d of a head turns together with dimension d + head_dim / 2."""
+
+    cos: Tensor  # [context, head_dim / 2] float32
+    sin: Tensor  # [context, head_dim / 2] float32
+    # RMS norms over each head, applied before turning.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class Kernels(Protocol[Packed]):
+    """Weights and the cache are kept in `dtype`, and every sum is accumulated in float32.
+
+    Activations are contiguous [tokens, features] tensors, and no input is overwritten.
+    """
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    # Whether a row's bits are the same whatever else is in the batch.
+    deterministic: bool
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Packed:
+        """Take weight [out, in] and bias [out] from the host, in any float type and strides."""
+
+    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
+        """One layer's cache, not initialised."""
+
+    def embed(self, table: Packed, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        """table[ids] + residual. It reads a packed matrix so that a tied head is stored once."""
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Packed,
+        *,
+        activation: Activation | None = None,
+        gate: Packed | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """residual + activation(layer(x)), or residual + activation(gate(x)) * layer(x)."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def rotate_and_store(
+        self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
+    ) -> Tensor:
+        """Store the keys and values of qkv [T, (heads + 2 * kv_heads) * head_dim] at their slots.
+
+        Returns the queries [T, heads * head_dim].
+        """
+
+    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
+        """Causal attention over the cache, which already holds the batch's own tokens."""
+
+    def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+        """Choose a token for each row of logits [S, vocab], and record it in `state.tokens`."""

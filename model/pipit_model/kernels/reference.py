@@ -1,0 +1,114 @@
+"""The kernels in plain torch: the specification of every backend, and the fallback."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.batch import Batch
+from pipit_model.kernels import reference_sampling
+from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kv_cache import KVPages
+from pipit_model.sampling_state import Draws, Samples, SamplingState
+from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
+
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # [out, in] float32, rounded to the backend's dtype
+    bias: Tensor | None  # [out] float32
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+class ReferenceKernels:
+    name = "reference"
+    deterministic = False  # torch picks its order of summation by the batch's shape
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        return Matrix(
+            weight.to(self.dtype).to(self.device, torch.float32, copy=True),
+            None if bias is None else bias.to(self.device, torch.float32, copy=True),
+        )
+
+    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
+        shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
+        return KVPages(*torch.empty(shape, dtype=self.dtype, device=self.device))
+
+    def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        return table.weight[ids] if residual is None else table.weight[ids] + residual
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Matrix,
+        *,
+        activation: Activation | None = None,
+        gate: Matrix | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        activate = _ACTIVATIONS[activation]
+        y = activate(layer(x)) if gate is None else activate(gate(x)) * layer(x)
+        return y if residual is None else y + residual
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.kind == "layer":
+            x = x - x.mean(-1, keepdim=True)
+        y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+        return y if norm.bias is None else y + norm.bias
+
+    def rotate_and_store(
+        self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = pages.keys.shape
+        all_heads = qkv.unflatten(1, (-1, head_dim))  # [T, heads + 2 * kv_heads, head_dim]
+        queries, keys, values = all_heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+        if rotary is not None:
+            queries = self._rotate(queries, batch.positions, rotary, rotary.query_norm)
+            keys = self._rotate(keys, batch.positions, rotary, rotary.key_norm)
+        page, offset = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
+        pages.keys[page, :, offset] = keys.to(self.dtype)
+        pages.values[page, :, offset] = values.to(self.dtype)
+        return torch.flatten(queries, 1).contiguous()
+
+    def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary, norm: Norm | None) -> Tensor:
+        low, high = (x if norm is None else self.norm(x, norm)).chunk(2, dim=-1)
+        cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, head_dim / 2]
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
+        _, kv_heads, _, head_dim = pages.keys.shape
+        out = torch.empty_like(queries)
+        starts = batch.query_start.tolist()
+        for sequence, length in enumerate(batch.kv_len.tolist()):
+            own = slice(starts[sequence], starts[sequence + 1])
+            table = batch.block_table[sequence, : pages_for(length)]
+            keys, values = (  # [kv_heads, length, head_dim]
+                stored[table].transpose(0, 1).flatten(1, 2)[:, :length].float()
+                for stored in (pages.keys, pages.values)
+            )
+            grouped = queries[own].unflatten(1, (kv_heads, -1, head_dim))
+            scores = torch.einsum("qhgd,hkd->hgqk", grouped, keys) * scale
+            places = torch.arange(length, device=self.device)
+            future = places > places[length - len(grouped) :, None]  # [queries, length]
+            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+            out[own] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1)
+        return out
+
+    def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+        return reference_sampling.sample(logits, state, draws)

@@ -1,0 +1,97 @@
+"""The definition of sampling, one row at a time.
+
+The logits pass through the bias, the penalties and the mask, then temperature, top-k, top-p and
+min-p. Tokens that tie at a cut-off all stay. The survivors then race: each waits an exponential
+time divided by its weight, and the first to arrive is drawn with exactly its probability. The
+waiting times depend only on (seed, position, token id), so no other request can change them.
+"""
+
+import torch
+from torch import Tensor
+
+from pipit_model.sampling import NO_TOKEN
+from pipit_model.sampling_state import Draws, Real, Samples, SamplingState, Whole
+
+# SplitMix64's constants, as signed integers.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
+_MIX_2 = 0x94D049BB133111EB - 2**64
+
+
+def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+    out = Samples.empty(len(logits), logits.device)
+    places = zip(draws.rows.tolist(), draws.positions.tolist(), strict=True)
+    for index, (row, position) in enumerate(places):
+        wholes = state.wholes[row].tolist()
+        if not logits[index].isfinite().all():
+            token = NO_TOKEN
+        elif position < wholes[Whole.PROMPT_LENGTH]:
+            token = int(state.tokens[row, position])
+        else:
+            scores = _penalise(logits[index, : state.drawable].clone(), state, row, position)
+            if draws.masks is not None:
+                ids = torch.arange(state.drawable, device=logits.device)
+                scores[(draws.masks[index, ids // 32] >> ids % 32) & 1 == 0] = -torch.inf
+            token = _draw(scores, state.reals[row].tolist(), wholes, position)
+        out.tokens[index] = token
+        if token != NO_TOKEN and wholes[Whole.LOGPROBS] >= 0:
+            logprobs = logits[index].log_softmax(0)
+            ranked = logits[index, : state.drawable].sort(descending=True, stable=True).indices
+            top = ranked[: wholes[Whole.LOGPROBS]]
+            out.logprobs[index] = logprobs[token]
+            out.top_ids[index, : len(top)] = top
+            out.top_logprobs[index, : len(top)] = logprobs[top]
+    drawn = out.tokens != NO_TOKEN
+    state.tokens[draws.rows[drawn], draws.positions[drawn]] = out.tokens[drawn]
+    return out
+
+
+def _penalise(scores: Tensor, state: SamplingState, row: int, position: int) -> Tensor:
+    reals, wholes = state.reals[row], state.wholes[row].tolist()
+    biases = wholes[Whole.BIAS_COUNT]
+    scores[state.bias_ids[row, :biases]] += state.bias_values[row, :biases]
+    # The repetition penalty looks at the prompt too (transformers); the other two do not (OpenAI).
+    seen, penalty = state.tokens[row, :position], reals[Real.REPETITION_PENALTY]
+    scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    written, counts = seen[wholes[Whole.PROMPT_LENGTH] :].unique(return_counts=True)
+    scores[written] -= counts * reals[Real.FREQUENCY_PENALTY] + reals[Real.PRESENCE_PENALTY]
+    return scores
+
+
+def _draw(scores: Tensor, reals: list[float], wholes: list[int], position: int) -> int:
+    best = scores.max()
+    if not best.isfinite():
+        return NO_TOKEN
+    if reals[Real.TEMPERATURE] == 0:
+        return int(scores.argmax())
+    weights = ((scores - best) / reals[Real.TEMPERATURE]).exp().double()  # the best has weight 1
+    if wholes[Whole.TOP_K]:
+        weights[scores < scores.topk(wholes[Whole.TOP_K]).values[-1]] = 0
+    if reals[Real.TOP_P] < 1:
+        ranked = scores.sort(descending=True)
+        mass = weights[ranked.indices].cumsum(0)
+        last = torch.searchsorted(mass, reals[Real.TOP_P] * mass[-1])
+        weights[scores < ranked.values[last]] = 0
+    weights[weights < reals[Real.MIN_P]] = 0
+    alive = weights.nonzero()[:, 0]
+    waits = -torch.log1p(-uniform_noise(wholes[Whole.SEED], position, alive))
+    return int(alive[(weights[alive] / waits).argmax()])
+
+
+def uniform_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
+    """A float64 in (0, 1) for each of the int64 `token_ids`."""
+    key = _split_mix(_split_mix(token_ids.new_tensor(seed), 0), position)
+    return (_shift_right(_split_mix(key, token_ids), 32).double() + 0.5) / 2**32
+
+
+def _split_mix(state: Tensor, index: Tensor | int) -> Tensor:
+    """Output number `index` of the SplitMix64 generator that starts at `state`."""
+    z = state + (torch.as_tensor(index, device=state.device) + 1) * _GOLDEN
+    z = (z ^ _shift_right(z, 30)) * _MIX_1
+    z = (z ^ _shift_right(z, 27)) * _MIX_2
+    return z ^ _shift_right(z, 31)
+
+
+def _shift_right(z: Tensor, bits: int) -> Tensor:
+    """The unsigned shift, which torch lacks."""
+    return (z >> bits) & ((1 << (64 - bits)) - 1)

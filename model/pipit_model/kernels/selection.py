@@ -1,0 +1,66 @@
+"""Chooses the device, and the fastest backend that passes the self-check on it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.self_check import compare_with_reference
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class DeviceError(Exception):
+    """The device that was asked for is absent or too small."""
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is auto, cpu or cuda."""
+    if name != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        cause = "sees no GPU" if torch.version.cuda else "was built without CUDA"
+        raise DeviceError(f"device cuda was asked for, but torch {torch.__version__} {cause}")
+    return torch.device("cpu")
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels[Any]:
+    for build in _candidates(device, dtype, threads):
+        try:
+            kernels = build()
+            compare_with_reference(kernels)
+        except Exception as error:
+            logger.warning("A %s backend failed its self-check: %s", device.type, error)
+        else:
+            return kernels
+    logger.warning(
+        "FALLING BACK TO THE REFERENCE KERNELS on %s. They are several times slower, and a seeded "
+        "request may get different answers under different load.",
+        device.type,
+    )
+    return ReferenceKernels(device, dtype)
+
+
+def _candidates(
+    device: torch.device, dtype: torch.dtype, threads: int
+) -> list[Callable[[], Kernels[Any]]]:
+    if device.type != "cpu":
+        return []
+    try:
+        from pipit_model.kernels.cpu import backend
+    except ImportError as error:
+        logger.warning(
+            "The C kernels are not built. Install a C compiler and Python's headers, then "
+            "reinstall Pipit. (%s)",
+            error,
+        )
+        return []
+    if not backend.variants():
+        logger.warning("The C kernels need AVX2 or NEON, which this processor lacks.")
+    return [partial(backend.CpuKernels, dtype, threads, name) for name in backend.variants()]

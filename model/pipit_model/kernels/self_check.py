@@ -1,0 +1,82 @@
+"""Runs every kernel of a backend on a tiny batch, and compares it with the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipit_model.batch import Batch
+from pipit_model.kernels.interface import Kernels, Norm, Rotary
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.sampling import SamplingParams
+from pipit_model.sampling_state import Draws, SamplingState
+
+_VOCAB, _HEADS, _KV_HEADS, _HEAD_DIM = 100, 4, 2, 16
+_WIDTH = _HEADS * _HEAD_DIM
+# Of the largest value. A 16-bit cache can round a key the other way, and a GPU also rounds the
+# operands of its products.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class KernelMismatchError(Exception):
+    pass
+
+
+def compare_with_reference(kernels: Kernels[Any]) -> None:
+    expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.dtype))
+    for name, result in _exercise(kernels).items():
+        error = float((result.cpu().float() - expected[name]).abs().max())
+        scale = float(expected[name].abs().max()) if result.is_floating_point() else 0
+        if not error <= _TOLERANCE[kernels.dtype] * scale:
+            raise KernelMismatchError(f"{kernels.name}: {name} is off by {error:.3g}")
+
+
+def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    def matrix(outputs: int) -> Any:
+        return kernels.pack(noise(outputs, _WIDTH) / _WIDTH**0.5, noise(outputs))
+
+    def ints(values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+    # One sequence of 19 tokens on pages 2 and 0, and one of a single token on page 1.
+    batch = Batch(
+        positions=ints([*range(19), 0]),
+        slots=ints([*range(32, 48), 0, 1, 2, 16]),
+        query_start=ints([0, 19, 20]),
+        kv_len=ints([19, 1]),
+        block_table=ints([[2, 0], [1, 0]]),
+        sample_at=ints([18, 19]),
+        max_query_len=19,
+    )
+    angles = noise(19, _HEAD_DIM // 2).to(kernels.device)
+    pages = kernels.new_pages(3, _KV_HEADS, _HEAD_DIM)
+    x = kernels.embed(matrix(_VOCAB), ints(range(0, _VOCAB, 5)))
+    weight, bias = noise(2, _WIDTH).to(kernels.device)
+    normed = kernels.norm(x, Norm("layer", weight, bias, 1e-5))
+    qkv = kernels.linear(normed, matrix((_HEADS + 2 * _KV_HEADS) * _HEAD_DIM))
+    queries = kernels.rotate_and_store(qkv, pages, batch, Rotary(angles.cos(), angles.sin()))
+    mixed = kernels.attention(queries, pages, batch, _HEAD_DIM**-0.5)
+    fused = kernels.linear(
+        mixed, matrix(_WIDTH), activation="silu", gate=matrix(_WIDTH), residual=x
+    )
+
+    state = SamplingState(2, 4, _VOCAB, kernels.device)
+    state.assign(0, SamplingParams(seed=1, top_k=20, top_p=0.9, logprobs=2), [1, 2], 1)
+    state.assign(1, SamplingParams(temperature=0, repetition_penalty=1.5, logprobs=2), [3], 1)
+    logits = noise(2, _VOCAB).to(kernels.device)
+    samples = kernels.sample(logits, state, Draws(ints([0, 1]), ints([2, 1])))
+    return {
+        "embed": x,
+        "norm": normed,
+        "linear": qkv,
+        "rotate_and_store": queries,
+        "attention": mixed,
+        "fused linear": fused,
+        "sample": samples.tokens,
+        "logprobs": samples.logprobs,
+    }

@@ -1,0 +1,16 @@
+"""The paged key and value memory of one layer. The engine decides who owns which page."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class KVPages:
+    """Each backend picks the strides. A slot that was never written may hold anything."""
+
+    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    values: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+
+
+KVCache = list[KVPages]  # one for each layer
