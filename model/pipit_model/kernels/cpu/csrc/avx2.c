@@ -1,0 +1,31 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "prelude.h"
+
+BEGIN_TARGET("avx2,fma,f16c")
+
+#define LANES 8
+#define REGISTERS 16
+typedef __m256 vec;
+
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE bool any_at_least(vec a, vec b) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+INLINE vec load_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vec load_bfloat16(const void *p) {
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
+}
+INLINE void store_float16(void *p, vec x) {
+    _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#include "variant.h"
+
+END_TARGET
+
+const variant avx2_variant = VARIANT("avx2");
+#endif

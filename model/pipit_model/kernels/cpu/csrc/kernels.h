@@ -1,0 +1,130 @@
+// The CPU kernels as plain C, free of Python. Callers have checked every shape and index.
+//
+// A result's bits depend only on its own row's inputs: not on the other rows, the number of
+// threads or the instruction set. That needs -ffp-contract=off, so that the only fused
+// multiply-adds are those that the source spells out.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PANEL = 16,  // columns that one tile pass takes as a unit, and the tokens in a KV page
+    GROUP = 64,  // columns of a packed matrix that lie together
+    MAX_HEAD_DIM = 512,
+    NO_TOKEN = -1,
+};
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } float_type;
+typedef enum { IDENTITY, GELU_TANH, GELU, RELU, SILU } activation_kind;
+
+static inline size_t item_bytes(float_type type) { return type == FLOAT32 ? 4 : 2; }
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+static inline int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
+
+typedef struct {
+    float_type type;
+    int64_t inputs, outputs;
+    const char *weights;  // [pieces(outputs, GROUP), inputs, GROUP]
+    const float *bias;    // [outputs], or NULL
+} matrix;
+
+// out = activation(x * layer + bias) * factor + residual
+typedef struct {
+    int64_t rows;
+    const float *x;  // [rows, inputs]
+    matrix layer;
+    activation_kind activation;
+    const float *factor, *residual;  // [rows, outputs], or NULL
+    float *out;                      // [rows, outputs]
+} linear_job;
+
+typedef struct {
+    int64_t rows;
+    const int32_t *ids;  // [rows], each below table.outputs
+    matrix table;
+    const float *residual;  // [rows, inputs], or NULL
+    float *out;             // [rows, inputs]
+} embed_job;
+
+typedef struct {
+    bool centred;                // layer norm, as opposed to RMS norm
+    const float *weight, *bias;  // [width]; the bias may be NULL
+    float epsilon;
+} norm_params;
+
+typedef struct {
+    int64_t rows, width;
+    const float *x;  // [rows, width]
+    norm_params norm;
+    float *out;  // [rows, width]
+} norm_job;
+
+// Keys lie with the tokens innermost, so that a page is a panel for the query-key product.
+typedef struct {
+    float_type type;
+    int64_t pages, kv_heads, head_dim;
+    char *keys;    // [pages, kv_heads, head_dim, PANEL]
+    char *values;  // [pages, kv_heads, PANEL, round_up(head_dim, PANEL)]
+} kv_pages;
+
+typedef struct {
+    int64_t tokens, heads;
+    const float *qkv;                  // [tokens, heads + 2 * kv_heads, head_dim]
+    const int32_t *positions, *slots;  // [tokens]
+    const float *cos, *sin;            // [context, head_dim / 2], or NULL
+    norm_params query_norm, key_norm;  // skipped where the weight is NULL
+    kv_pages cache;
+    float *queries;  // [tokens, heads, head_dim]
+} store_job;
+
+typedef struct {
+    int64_t sequences, heads, table_width;
+    const float *queries;        // [tokens, heads, head_dim]
+    const int32_t *query_start;  // [sequences + 1]
+    const int32_t *kv_len;       // [sequences]
+    const int32_t *block_table;  // [sequences, table_width]
+    float scale;
+    kv_pages cache;
+    float *out;  // [tokens, heads, head_dim]
+} attention_job;
+
+// One row each of the tables in sampling_state.py.
+typedef struct {
+    float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+} sampling_reals;
+typedef struct {
+    int64_t seed, top_k, logprobs, prompt_length, bias_count;
+} sampling_wholes;
+
+typedef struct {
+    int64_t draws, vocab, drawable, history_width, bias_width, top_width;
+    const float *logits;              // [draws, vocab]
+    const int32_t *rows, *positions;  // [draws]
+    const uint32_t *masks;            // [draws, pieces(drawable, 32)], or NULL
+    int32_t *history;                 // [state rows, history_width]
+    const sampling_reals *reals;      // [state rows]
+    const sampling_wholes *wholes;    // [state rows]
+    const int32_t *bias_ids;          // [state rows, bias_width]
+    const float *bias_values;         // [state rows, bias_width]
+    int32_t *tokens;                  // [draws]
+    float *logprobs;                  // [draws]
+    int32_t *top_ids;                 // [draws, top_width]
+    float *top_logprobs;              // [draws, top_width]
+} sample_job;
+
+// The kernels compiled for one instruction set. Each returns false if it ran out of memory.
+typedef struct {
+    const char *name;
+    bool (*linear)(const linear_job *, int threads);
+    bool (*embed)(const embed_job *, int threads);
+    bool (*norm)(const norm_job *, int threads);
+    bool (*store)(const store_job *, int threads);
+    bool (*attention)(const attention_job *, int threads);
+    bool (*sample)(const sample_job *, int threads);
+} variant;
+
+// The variants that this processor can run, fastest first; NULL past the last.
+const variant *runnable_variant(int index);

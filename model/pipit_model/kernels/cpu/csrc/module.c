@@ -1,0 +1,222 @@
+// The Python binding: checks every shape, type and index, then runs the kernel without the GIL.
+// _native.pyi has the signatures.
+#include "arguments.h"
+#include "pool.h"
+
+static const variant *take_variant(int index, int threads) {
+    const variant *chosen = runnable_variant(index);
+    REQUIRE(chosen, "this processor has no variant number %d", index);
+    REQUIRE(threads >= 1 && threads <= MAX_THREADS, "threads must be 1 to %d, not %d", MAX_THREADS,
+            threads);
+    return chosen;
+}
+
+#define RUN(kernel, job)                                        \
+    const variant *chosen = take_variant(variant_index, threads); \
+    if (PyErr_Occurred()) return NULL;                          \
+    PyThreadState *thread = PyEval_SaveThread();                \
+    const bool done = chosen->kernel(&job, threads);            \
+    PyEval_RestoreThread(thread);                               \
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory()
+
+#define PARSE(format, ...)      \
+    int variant_index, threads; \
+    if (!PyArg_ParseTuple(args, "ii" format, &variant_index, &threads, __VA_ARGS__)) return NULL
+
+static matrix take_matrix(PyObject *weights, int64_t outputs, PyObject *bias) {
+    matrix m = {.type = float_type_of(weights, "weights"), .inputs = UNBOUND, .outputs = outputs};
+    REQUIRE(outputs > 0, "a matrix needs at least one output");
+    m.weights = TAKE(weights, m.type, EXACTLY(pieces(outputs, GROUP)), &m.inputs, EXACTLY(GROUP));
+    m.bias = TAKE_OPTIONAL(bias, FLOAT32, &m.outputs);
+    REQUIRE(m.inputs > 0, "a matrix needs at least one input");
+    return m;
+}
+
+// `params` is (centred, weight, bias, epsilon).
+static norm_params take_norm(PyObject *params, int64_t width) {
+    norm_params norm = {0};
+    PyObject *weight, *bias;
+    int centred;
+    REQUIRE(PyTuple_Check(params), "a norm must be a tuple");
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(params, "pOOf", &centred, &weight, &bias, &norm.epsilon))
+        return norm;
+    norm.centred = centred;
+    norm.weight = TAKE(weight, FLOAT32, &width);
+    norm.bias = TAKE_OPTIONAL(bias, FLOAT32, &width);
+    return norm;
+}
+
+static kv_pages take_pages(PyObject *keys, PyObject *values) {
+    kv_pages c = {float_type_of(keys, "keys"), UNBOUND, UNBOUND, UNBOUND, NULL, NULL};
+    c.keys = TAKE(keys, c.type, &c.pages, &c.kv_heads, &c.head_dim, EXACTLY(PANEL));
+    c.values = TAKE(values, c.type, &c.pages, &c.kv_heads, EXACTLY(PANEL),
+                    EXACTLY(round_up(c.head_dim, PANEL)));
+    REQUIRE(c.kv_heads > 0 && c.head_dim > 0 && c.head_dim <= MAX_HEAD_DIM,
+            "the cache needs a head, of 1 to %d dimensions", MAX_HEAD_DIM);
+    return c;
+}
+
+static int64_t count_heads(int64_t query_width, const kv_pages *cache) {
+    REQUIRE(query_width > 0 && query_width % (cache->kv_heads * cache->head_dim) == 0,
+            "queries of width %lld do not share the KV heads evenly", (long long)query_width);
+    return PyErr_Occurred() ? 0 : query_width / cache->head_dim;
+}
+
+static PyObject *py_linear(PyObject *self, PyObject *args) {
+    PyObject *x, *weights, *bias, *factor, *residual, *out;
+    int outputs, activation;
+    PARSE("OOiOiOOO", &x, &weights, &outputs, &bias, &activation, &factor, &residual, &out);
+    REQUIRE(activation >= IDENTITY && activation <= SILU, "no activation number %d", activation);
+    linear_job job = {.rows = UNBOUND, .layer = take_matrix(weights, outputs, bias)};
+    job.activation = activation;
+    job.x = TAKE(x, FLOAT32, &job.rows, &job.layer.inputs);
+    job.factor = TAKE_OPTIONAL(factor, FLOAT32, &job.rows, &job.layer.outputs);
+    job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.layer.outputs);
+    job.out = TAKE(out, FLOAT32, &job.rows, &job.layer.outputs);
+    RUN(linear, job);
+}
+
+static PyObject *py_embed(PyObject *self, PyObject *args) {
+    PyObject *ids, *weights, *residual, *out;
+    int outputs;
+    PARSE("OOiOO", &ids, &weights, &outputs, &residual, &out);
+    embed_job job = {.rows = UNBOUND, .table = take_matrix(weights, outputs, Py_None)};
+    job.ids = TAKE(ids, INT32, &job.rows);
+    job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.table.inputs);
+    job.out = TAKE(out, FLOAT32, &job.rows, &job.table.inputs);
+    require_indices("ids", job.ids, 0, job.rows, outputs);
+    RUN(embed, job);
+}
+
+static PyObject *py_norm(PyObject *self, PyObject *args) {
+    PyObject *x, *params, *out;
+    PARSE("OOO", &x, &params, &out);
+    norm_job job = {.rows = UNBOUND, .width = UNBOUND};
+    job.x = TAKE(x, FLOAT32, &job.rows, &job.width);
+    REQUIRE(job.width > 0, "x needs at least one column");
+    job.norm = take_norm(params, job.width);
+    job.out = TAKE(out, FLOAT32, &job.rows, &job.width);
+    RUN(norm, job);
+}
+
+static PyObject *py_store(PyObject *self, PyObject *args) {
+    PyObject *qkv, *keys, *values, *positions, *slots, *cos, *sin, *query_norm, *key_norm, *queries;
+    PARSE("OOOOOOOOOO", &qkv, &keys, &values, &positions, &slots, &cos, &sin, &query_norm,
+          &key_norm, &queries);
+    store_job job = {.tokens = UNBOUND, .cache = take_pages(keys, values)};
+    const int64_t dim = job.cache.head_dim;
+    int64_t width = UNBOUND, context = UNBOUND;
+    job.queries = TAKE(queries, FLOAT32, &job.tokens, &width);
+    job.heads = count_heads(width, &job.cache);
+    job.qkv = TAKE(qkv, FLOAT32, &job.tokens, EXACTLY(width + 2 * job.cache.kv_heads * dim));
+    job.slots = TAKE(slots, INT32, &job.tokens);
+    require_indices("slots", job.slots, 0, job.tokens, job.cache.pages * PANEL);
+    if (cos != Py_None) {
+        REQUIRE(dim % 2 == 0, "only a head of even size can be rotated");
+        job.cos = TAKE(cos, FLOAT32, &context, EXACTLY(dim / 2));
+        job.sin = TAKE(sin, FLOAT32, &context, EXACTLY(dim / 2));
+        job.positions = TAKE(positions, INT32, &job.tokens);
+        require_indices("positions", job.positions, 0, job.tokens, context);
+    }
+    if (query_norm != Py_None) job.query_norm = take_norm(query_norm, dim);
+    if (key_norm != Py_None) job.key_norm = take_norm(key_norm, dim);
+    RUN(store, job);
+}
+
+static PyObject *py_attention(PyObject *self, PyObject *args) {
+    PyObject *queries, *keys, *values, *query_start, *kv_len, *block_table, *out;
+    float scale;
+    PARSE("OOOOOOfO", &queries, &keys, &values, &query_start, &kv_len, &block_table, &scale, &out);
+    attention_job job = {.sequences = UNBOUND, .table_width = UNBOUND, .scale = scale};
+    int64_t tokens = UNBOUND, width = UNBOUND;
+    job.cache = take_pages(keys, values);
+    job.queries = TAKE(queries, FLOAT32, &tokens, &width);
+    job.heads = count_heads(width, &job.cache);
+    job.out = TAKE(out, FLOAT32, &tokens, &width);
+    job.kv_len = TAKE(kv_len, INT32, &job.sequences);
+    job.query_start = TAKE(query_start, INT32, EXACTLY(job.sequences + 1));
+    job.block_table = TAKE(block_table, INT32, &job.sequences, &job.table_width);
+    REQUIRE(scale > 0, "scale must be positive");
+    REQUIRE(job.query_start[0] == 0 && job.query_start[job.sequences] == tokens,
+            "query_start must run from 0 to the number of tokens");
+    for (int64_t b = 0; b < job.sequences && !PyErr_Occurred(); b++) {
+        const int64_t own = (int64_t)job.query_start[b + 1] - job.query_start[b];
+        REQUIRE(own >= 0, "query_start must not decrease");
+        REQUIRE(job.kv_len[b] >= own && job.kv_len[b] <= job.table_width * PANEL,
+                "kv_len holds %d, which does not suit its queries and pages", job.kv_len[b]);
+        require_indices("block_table", job.block_table, b * job.table_width,
+                        pieces(job.kv_len[b], PANEL), job.cache.pages);
+    }
+    RUN(attention, job);
+}
+
+static void check_draw(const sample_job *job, int64_t draw) {
+    const int64_t row = job->rows[draw], position = job->positions[draw];
+    const sampling_wholes *wholes = &job->wholes[row];
+    const sampling_reals *reals = &job->reals[row];
+    REQUIRE(wholes->top_k >= 0 && wholes->top_k <= job->drawable, "top_k is out of range");
+    REQUIRE(wholes->logprobs <= job->top_width, "logprobs is out of range");
+    REQUIRE(wholes->prompt_length >= 0, "prompt_length is negative");
+    REQUIRE(wholes->bias_count >= 0 && wholes->bias_count <= job->bias_width, "too many biases");
+    REQUIRE(reals->temperature >= 0 && isfinite(reals->temperature), "temperature is out of range");
+    REQUIRE(reals->top_p >= 0, "top_p is out of range");
+    require_indices("bias_ids", job->bias_ids, row * job->bias_width, wholes->bias_count,
+                    job->drawable);
+    require_indices("history", job->history, row * job->history_width,
+                    position + (position < wholes->prompt_length), job->drawable);
+}
+
+static PyObject *py_sample(PyObject *self, PyObject *args) {
+    PyObject *logits, *rows, *positions, *masks, *history, *reals, *wholes, *bias_ids, *bias_values;
+    PyObject *tokens, *logprobs, *top_ids, *top_logprobs;
+    int drawable;
+    PARSE("iOOOOOOOOOOOOO", &drawable, &logits, &rows, &positions, &masks, &history, &reals,
+          &wholes, &bias_ids, &bias_values, &tokens, &logprobs, &top_ids, &top_logprobs);
+    sample_job job = {.draws = UNBOUND, .vocab = UNBOUND, .drawable = drawable,
+                      .history_width = UNBOUND, .bias_width = UNBOUND, .top_width = UNBOUND};
+    int64_t state_rows = UNBOUND;
+    job.logits = TAKE(logits, FLOAT32, &job.draws, &job.vocab);
+    REQUIRE(drawable > 0 && drawable <= job.vocab, "drawable must be 1 to the number of logits");
+    job.rows = TAKE(rows, INT32, &job.draws);
+    job.positions = TAKE(positions, INT32, &job.draws);
+    job.masks = TAKE_OPTIONAL(masks, INT32, &job.draws, EXACTLY(pieces(drawable, 32)));
+    job.history = TAKE(history, INT32, &state_rows, &job.history_width);
+    job.reals = TAKE(reals, FLOAT32, &state_rows, EXACTLY(sizeof *job.reals / sizeof(float)));
+    job.wholes = TAKE(wholes, INT64, &state_rows, EXACTLY(sizeof *job.wholes / sizeof(int64_t)));
+    job.bias_ids = TAKE(bias_ids, INT32, &state_rows, &job.bias_width);
+    job.bias_values = TAKE(bias_values, FLOAT32, &state_rows, &job.bias_width);
+    job.tokens = TAKE(tokens, INT32, &job.draws);
+    job.logprobs = TAKE(logprobs, FLOAT32, &job.draws);
+    job.top_ids = TAKE(top_ids, INT32, &job.draws, &job.top_width);
+    job.top_logprobs = TAKE(top_logprobs, FLOAT32, &job.draws, &job.top_width);
+    require_indices("rows", job.rows, 0, job.draws, state_rows);
+    require_indices("positions", job.positions, 0, job.draws, job.history_width);
+    for (int64_t draw = 0; draw < job.draws && !PyErr_Occurred(); draw++) check_draw(&job, draw);
+    RUN(sample, job);
+}
+
+static PyObject *py_variants(PyObject *self, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (int index = 0; names && runnable_variant(index); index++) {
+        PyObject *name = PyUnicode_FromString(runnable_variant(index)->name);
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"variants", py_variants, METH_NOARGS, NULL},
+    {"linear", py_linear, METH_VARARGS, NULL},
+    {"embed", py_embed, METH_VARARGS, NULL},
+    {"norm", py_norm, METH_VARARGS, NULL},
+    {"store", py_store, METH_VARARGS, NULL},
+    {"attention", py_attention, METH_VARARGS, NULL},
+    {"sample", py_sample, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

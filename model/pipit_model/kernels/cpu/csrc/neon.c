@@ -1,0 +1,24 @@
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#include "prelude.h"
+
+#define LANES 4
+#define REGISTERS 32
+typedef float32x4_t vec;
+
+INLINE vec splat(float x) { return vdupq_n_f32(x); }
+INLINE vec fused(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+// Not vmaxq_f32, which treats NaN and the sign of zero differently from x86.
+INLINE vec larger(vec a, vec b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+INLINE bool any_at_least(vec a, vec b) { return vmaxvq_u32(vcgeq_f32(a, b)); }
+INLINE vec load_float16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+INLINE vec load_bfloat16(const void *p) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16));
+}
+INLINE void store_float16(void *p, vec x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+#include "variant.h"
+
+const variant neon_variant = VARIANT("neon");
+#endif

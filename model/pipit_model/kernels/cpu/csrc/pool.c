@@ -1,0 +1,160 @@
+// Unlike an OpenMP barrier, the caller waits only for tasks that a helper has claimed. So when
+// the front end takes a helper's core, the caller just does more of the work itself.
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+    SPINS_PER_YIELD = 64,
+    // Long enough to bridge the Python between two steps, and short enough to leave the cores
+    // to torch's own threads when they have work.
+    PATIENCE_NANOSECONDS = 500 * 1000,
+};
+
+static struct {
+    // Tasks are claimed by lowering this count. A claim keeps the loop open, so the fields
+    // below are stable for whoever holds one.
+    _Alignas(64) atomic_int_fast64_t unclaimed;
+    _Alignas(64) atomic_int_fast64_t unfinished;
+    _Alignas(64) task_function function;
+    const void *context;
+    int64_t count;
+    atomic_bool failed;
+    atomic_int threads, sleepers;
+    int helpers;
+    pthread_mutex_t in_use, sleep_lock;
+    pthread_cond_t wake;
+} pool = {.in_use = PTHREAD_MUTEX_INITIALIZER,
+          .sleep_lock = PTHREAD_MUTEX_INITIALIZER,
+          .wake = PTHREAD_COND_INITIALIZER};
+
+static pthread_once_t prepared = PTHREAD_ONCE_INIT;
+static pthread_key_t scratch_key;
+
+static void relax(unsigned spins) {
+    if (spins % SPINS_PER_YIELD == 0) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+// Long runs first, which stream well, and single tasks last, so that all finish together.
+static void work(void) {
+    int_fast64_t left = atomic_load(&pool.unclaimed);
+    while (left > 0) {
+        const int64_t share = left / (2 * atomic_load(&pool.threads)), taken = share ? share : 1;
+        if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - taken)) continue;
+        for (int64_t task = pool.count - left; task < pool.count - left + taken; task++)
+            if (!pool.function(pool.context, task)) atomic_store(&pool.failed, true);
+        atomic_fetch_sub(&pool.unfinished, taken);
+        left = atomic_load(&pool.unclaimed);
+    }
+}
+
+static bool has_work(int helper) {
+    return atomic_load(&pool.unclaimed) > 0 && helper < atomic_load(&pool.threads);
+}
+
+static void await_work(int helper) {
+    int64_t deadline = nanoseconds() + PATIENCE_NANOSECONDS;
+    for (unsigned spins = 1; !has_work(helper); spins++) {
+        relax(spins);
+        if (spins % SPINS_PER_YIELD || nanoseconds() < deadline) continue;
+        pthread_mutex_lock(&pool.sleep_lock);
+        atomic_fetch_add(&pool.sleepers, 1);
+        if (!has_work(helper)) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
+        atomic_fetch_sub(&pool.sleepers, 1);
+        pthread_mutex_unlock(&pool.sleep_lock);
+        // Even if that loop is already over, the next one is near.
+        if (helper < atomic_load(&pool.threads)) deadline = nanoseconds() + PATIENCE_NANOSECONDS;
+    }
+}
+
+static void *help(void *number) {
+    for (;;) {
+        await_work((int)(intptr_t)number);
+        work();
+    }
+    return NULL;
+}
+
+// If a thread cannot be started, the others do its share.
+static void hire(int helpers) {
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);  // signals are for the program's own threads
+    pthread_t thread;
+    while (pool.helpers < helpers &&
+           pthread_create(&thread, NULL, help, (void *)(intptr_t)(pool.helpers + 1)) == 0) {
+        pthread_detach(thread);
+        pool.helpers++;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+static void forget_helpers_after_fork(void) {
+    pool.helpers = 0;
+    atomic_store(&pool.sleepers, 0);
+    atomic_store(&pool.unclaimed, 0);
+    pthread_mutex_init(&pool.in_use, NULL);
+    pthread_mutex_init(&pool.sleep_lock, NULL);
+    pthread_cond_init(&pool.wake, NULL);
+}
+
+static void prepare(void) {
+    pthread_key_create(&scratch_key, free);
+    pthread_atfork(NULL, NULL, forget_helpers_after_fork);
+}
+
+bool run_tasks(task_function function, const void *context, int64_t count, int threads) {
+    pthread_once(&prepared, prepare);
+    // A second caller, such as a model that is loading, works alone instead of waiting.
+    if (threads < 2 || count < 2 || pthread_mutex_trylock(&pool.in_use) != 0) {
+        for (int64_t task = 0; task < count; task++)
+            if (!function(context, task)) return false;
+        return true;
+    }
+    pool.function = function;
+    pool.context = context;
+    pool.count = count;
+    atomic_store(&pool.threads, threads);
+    atomic_store(&pool.failed, false);
+    atomic_store(&pool.unfinished, count);
+    atomic_store(&pool.unclaimed, count);
+    if (pool.helpers < threads - 1) hire(threads - 1);
+    if (atomic_load(&pool.sleepers)) {
+        pthread_mutex_lock(&pool.sleep_lock);
+        pthread_cond_broadcast(&pool.wake);
+        pthread_mutex_unlock(&pool.sleep_lock);
+    }
+    work();
+    for (unsigned spins = 1; atomic_load(&pool.unfinished); spins++) relax(spins);
+    const bool succeeded = !atomic_load(&pool.failed);
+    pthread_mutex_unlock(&pool.in_use);
+    return succeeded;
+}
+
+void *thread_scratch(size_t bytes) {
+    static _Thread_local size_t capacity;
+    void *memory = pthread_getspecific(scratch_key);
+    if (bytes > capacity) {
+        free(memory);
+        if (posix_memalign(&memory, 64, bytes) != 0) memory = NULL;
+        capacity = memory ? bytes : 0;
+        pthread_setspecific(scratch_key, memory);
+    }
+    return memory;
+}

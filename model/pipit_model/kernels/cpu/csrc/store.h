@@ -1,0 +1,74 @@
+// Rotates queries and keys, and stores keys and values in their pages.
+#pragma once
+
+#include "norm.h"
+
+enum { STORE_TOKENS = 4 * PANEL };  // so that two threads seldom write to one page
+
+INLINE char *key_page(const kv_pages *cache, int64_t page, int64_t head) {
+    const int64_t items = cache->head_dim * PANEL;
+    return cache->keys + (page * cache->kv_heads + head) * items * item_bytes(cache->type);
+}
+
+INLINE int64_t value_stride(const kv_pages *cache) {
+    return round_up(cache->head_dim, PANEL) * item_bytes(cache->type);
+}
+
+INLINE char *value_page(const kv_pages *cache, int64_t page, int64_t head) {
+    return cache->values + (page * cache->kv_heads + head) * PANEL * value_stride(cache);
+}
+
+static void rotate(const store_job *job, int64_t token, const norm_params *norm, const float *x,
+                   float *out) {
+    const int64_t dim = job->cache.head_dim, half = dim / 2;
+    memcpy(out, x, dim * sizeof *x);
+    if (norm->weight) normalise(norm, out, dim, out);
+    if (!job->cos) return;
+    const float *cos = job->cos + job->positions[token] * half;
+    const float *sin = job->sin + job->positions[token] * half;
+    for (int64_t d = 0; d < half; d++) {
+        const float low = out[d], high = out[half + d];
+        out[d] = low * cos[d] - high * sin[d];
+        out[half + d] = high * cos[d] + low * sin[d];
+    }
+}
+
+// Writes round_up(dim, PANEL) items.
+static void narrow_head(float_type type, const float *x, int64_t dim, char *out) {
+    for (int64_t d = 0; d < round_up(dim, PANEL); d += LANES)
+        narrow(type, out + d * item_bytes(type), d < dim ? load_upto(x + d, dim - d, 0) : splat(0));
+}
+
+// One task is one KV head, and the query heads that share it, for a run of tokens.
+static bool store_task(const void *context, int64_t task) {
+    const store_job *job = context;
+    const kv_pages *cache = &job->cache;
+    const int64_t dim = cache->head_dim, sharing = job->heads / cache->kv_heads;
+    const int64_t head = task % cache->kv_heads, first = task / cache->kv_heads * STORE_TOKENS;
+
+    for (int64_t token = first; token < smaller(first + STORE_TOKENS, job->tokens); token++) {
+        const float *qkv = job->qkv + token * (job->heads + 2 * cache->kv_heads) * dim;
+        for (int64_t h = head * sharing; h < (head + 1) * sharing; h++)
+            rotate(job, token, &job->query_norm, qkv + h * dim,
+                   job->queries + (token * job->heads + h) * dim);
+
+        const int64_t page = job->slots[token] / PANEL, offset = job->slots[token] % PANEL;
+        float key[MAX_HEAD_DIM];
+        _Alignas(vec) char narrowed[sizeof key];
+        rotate(job, token, &job->key_norm, qkv + (job->heads + head) * dim, key);
+        narrow_head(cache->type, key, dim, narrowed);
+        char *keys = key_page(cache, page, head);
+        for (int64_t d = 0; d < dim; d++) {
+            if (cache->type == FLOAT32) memcpy(keys + (d * PANEL + offset) * 4, narrowed + d * 4, 4);
+            else memcpy(keys + (d * PANEL + offset) * 2, narrowed + d * 2, 2);
+        }
+        narrow_head(cache->type, qkv + (job->heads + cache->kv_heads + head) * dim, dim,
+                    value_page(cache, page, head) + offset * value_stride(cache));
+    }
+    return true;
+}
+
+static bool store(const store_job *job, int threads) {
+    const int64_t tasks = job->cache.kv_heads * pieces(job->tokens, STORE_TOKENS);
+    return run_tasks(store_task, job, tasks, threads);
+}

@@ -1,0 +1,91 @@
+// The one inner loop: a few rows times GROUP columns, accumulated in registers.
+//
+// Every output is a single chain of fused multiply-adds in the order of the depth. So it does
+// not matter how many rows share the tile, or where the depth is cut. Matrix products and both
+// halves of attention are made of this.
+#pragma once
+
+#include "vec.h"
+
+enum { TILE_ROWS = 6, TILE_PANELS = GROUP / PANEL, CACHE_LINE = 64 };
+
+typedef struct {
+    int64_t depth;
+    const float *x;  // [rows, depth]
+    int64_t x_stride;
+    const char *panels[TILE_PANELS];  // each [depth, PANEL]
+    int64_t panel_stride;             // in bytes
+    float *sums;                      // [rows, GROUP]
+    int64_t sums_stride;
+    bool resume;  // add to the sums instead of starting from zero
+    // Memory to ask for meanwhile, spread evenly over the loop. It need not be valid.
+    uintptr_t ahead;
+    int64_t ahead_bytes;
+} tile;
+
+// As many panels at once as leave four registers for the operands.
+INLINE int panels_per_pass(int rows) {
+    int room = (REGISTERS - 4) / (rows * PANEL_VECS);
+    return room >= 4 ? 4 : room >= 2 ? 2 : 1;
+}
+
+INLINE void multiply_fixed(const tile *t, const float_type type, const int rows) {
+    const int panels = panels_per_pass(rows), vecs = panels * PANEL_VECS;
+    const int64_t depth = t->depth, x_stride = t->x_stride, panel_stride = t->panel_stride;
+    const int lines = (int)pieces(panels * PANEL * item_bytes(type), CACHE_LINE);
+    const int64_t ahead_step = pieces(t->ahead_bytes * panels, depth * TILE_PANELS);
+    uintptr_t ahead = t->ahead;
+
+    for (int first = 0; first < TILE_PANELS; first += panels) {
+        float *sums = t->sums + first * PANEL;
+        vec acc[TILE_ROWS][TILE_PANELS * PANEL_VECS];
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vecs; v++)
+                acc[r][v] = t->resume ? load(sums + r * t->sums_stride + v * LANES) : splat(0);
+
+        const float *x = t->x;
+        for (int64_t at = 0; x < t->x + depth; x++, at += panel_stride, ahead += ahead_step) {
+            UNROLLED for (int line = 0; line < lines; line++)
+                __builtin_prefetch((const void *)(ahead + line * CACHE_LINE), 0, 2);
+            vec w[TILE_PANELS * PANEL_VECS];
+#define WEIGHTS(v) \
+    widen(type, t->panels[first + v / PANEL_VECS] + at + v % PANEL_VECS * LANES * item_bytes(type))
+            // Hold whichever operand takes fewer registers, and stream the other past it.
+            if (vecs <= rows) {
+                UNROLLED for (int v = 0; v < vecs; v++) w[v] = WEIGHTS(v);
+                UNROLLED for (int r = 0; r < rows; r++)
+                    UNROLLED for (int v = 0; v < vecs; v++)
+                        acc[r][v] = fused(splat(x[r * x_stride]), w[v], acc[r][v]);
+            } else {
+                UNROLLED for (int v = 0; v < vecs; v++)
+                    UNROLLED for (int r = 0; r < rows; r++)
+                        acc[r][v] = fused(splat(x[r * x_stride]), WEIGHTS(v), acc[r][v]);
+            }
+#undef WEIGHTS
+        }
+
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vecs; v++)
+                put(sums + r * t->sums_stride + v * LANES, acc[r][v]);
+    }
+}
+
+INLINE void multiply_typed(const tile *t, const float_type type, int rows) {
+    switch (rows) {
+    case 1: multiply_fixed(t, type, 1); break;
+    case 2: multiply_fixed(t, type, 2); break;
+    case 3: multiply_fixed(t, type, 3); break;
+    case 4: multiply_fixed(t, type, 4); break;
+    case 5: multiply_fixed(t, type, 5); break;
+    default: multiply_fixed(t, type, TILE_ROWS);
+    }
+}
+
+// The switches turn the type and the row count into constants, so each case is unrolled.
+static __attribute__((noinline)) void multiply(const tile *t, float_type type, int rows) {
+    switch (type) {
+    case FLOAT32: multiply_typed(t, FLOAT32, rows); break;
+    case FLOAT16: multiply_typed(t, FLOAT16, rows); break;
+    default: multiply_typed(t, BFLOAT16, rows);
+    }
+}

@@ -1,0 +1,11 @@
+// The one source of every variant. The including file has defined the vector type for its
+// instruction set: LANES, REGISTERS, vec, and the few operations that C cannot spell.
+#pragma once
+
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+#include "sample.h"
+#include "store.h"
+
+#define VARIANT(name) {name, linear, embed, norm, store, attention, sample}

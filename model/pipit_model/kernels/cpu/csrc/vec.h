@@ -1,0 +1,113 @@
+// Loads, stores, reductions and elementary functions over the vector type.
+#pragma once
+
+typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+enum { PANEL_VECS = PANEL / LANES };
+
+INLINE vec load(const void *p) {
+    vec x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE void put(void *p, vec x) { memcpy(p, &x, sizeof x); }
+
+// A row's last few elements go through the same vector code as the rest, so they round alike.
+// `left` is the number of elements from p to the end of the row.
+INLINE vec load_upto(const float *p, int64_t left, float filler) {
+    if (left >= LANES) return load(p);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < left ? p[i] : filler;
+    return load(lanes);
+}
+
+INLINE void put_upto(float *p, int64_t left, vec x) {
+    if (left >= LANES) put(p, x);
+    else memcpy(p, &x, left * sizeof *p);
+}
+
+INLINE vec widen(float_type type, const void *p) {
+    return type == FLOAT32 ? load(p) : type == FLOAT16 ? load_float16(p) : load_bfloat16(p);
+}
+
+INLINE vec choose(uvec where, vec yes, vec no) {
+    return (vec)((where & (uvec)yes) | (~where & (uvec)no));
+}
+
+// Rounds to the nearest, ties to even.
+INLINE void narrow(float_type type, void *p, vec x) {
+    if (type == FLOAT32) put(p, x);
+    else if (type == FLOAT16) store_float16(p, x);
+    else {
+        uvec bits = (uvec)choose((uvec)(x == x), x, splat(NAN));
+        bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        for (int i = 0; i < LANES; i++) ((uint16_t *)p)[i] = (uint16_t)bits[i];
+    }
+}
+
+// Sums are kept in PANEL lanes whatever the register's width, and then folded in one fixed
+// order. That is what makes every instruction set give the same bits.
+typedef struct {
+    vec part[PANEL_VECS];
+} lane_sums;
+
+#define FOR_EACH_VEC(at, v, count)                        \
+    for (int64_t base = 0; base < (count); base += PANEL) \
+        UNROLLED for (int64_t v = 0, at = base; v < PANEL_VECS; v++, at += LANES)
+
+INLINE float fold(lane_sums sums) {
+    float lanes[PANEL];
+    memcpy(lanes, &sums, sizeof lanes);
+    for (int half = PANEL / 2; half; half /= 2)
+        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+// Of a row that is padded to a multiple of PANEL.
+INLINE float row_max(const float *x, int64_t count) {
+    vec best[PANEL_VECS];
+    for (int v = 0; v < PANEL_VECS; v++) best[v] = splat(-INFINITY);
+    FOR_EACH_VEC(at, v, count) best[v] = larger(load(x + at), best[v]);
+    float lanes[PANEL], result = -INFINITY;
+    memcpy(lanes, best, sizeof lanes);
+    for (int i = 0; i < PANEL; i++) result = lanes[i] > result ? lanes[i] : result;
+    return result;
+}
+
+INLINE void pad_row(float *x, int64_t count) {
+    for (int64_t i = count; i % PANEL; i++) x[i] = -INFINITY;
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87 and 1 at 0; NaN stays NaN.
+INLINE vec exponential(vec x) {
+    const vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+    uvec vanishes = (uvec)(x < splat(-87));
+    x = choose((uvec)(x > splat(88)), splat(88), x);
+    vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));  // ln 2, split
+    const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    vec series = splat(1 / 5040.f);
+    UNROLLED for (int i = 0; i < 7; i++) series = fused(series, r, splat(taylor[i]));
+    return choose(vanishes, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+// The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 7.1.26).
+INLINE vec normal_cdf(vec x) {
+    vec z = larger(x, -x) * 0.707106781f, t = 1.f / fused(z, splat(0.3275911f), splat(1));
+    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    vec series = splat(1.061405429f);
+    UNROLLED for (int i = 0; i < 4; i++) series = fused(series, t, splat(terms[i]));
+    vec tail = 0.5f * series * t * exponential(-z * z);
+    return choose((uvec)(x < splat(0)), tail, 1.f - tail);
+}
+
+INLINE vec activate(activation_kind kind, vec x) {
+    switch (kind) {
+    case GELU_TANH:  // (1 + tanh(u)) / 2 is the sigmoid of 2u
+        return x / (1.f + exponential(x * fused(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    case GELU: return x * normal_cdf(x);
+    case RELU: return larger(splat(0), x);
+    case SILU: return x / (1.f + exponential(-x));
+    default: return x;
+    }
+}

@@ -1,0 +1,118 @@
+"""Every C variant that this machine can run, against the reference and against itself."""
+
+import itertools
+
+import pytest
+import torch
+
+from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.interface import Norm
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.selection import DTYPES
+from tests.support import kernel_cases as cases
+from tests.support import sampling_cases
+from tests.support.kernel_cases import noise
+
+TOLERANCE = 2e-5
+
+
+@pytest.fixture(params=itertools.product(variants(), DTYPES), ids="-".join)
+def kernels(request):
+    variant, dtype = request.param
+    return CpuKernels(DTYPES[dtype], 2, variant)
+
+
+@pytest.fixture(params=variants())
+def sampler(request):
+    return CpuKernels(torch.float32, 2, request.param)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 13, 97])
+def test_linear(kernels, rows):
+    for inputs, outputs in [(1, 1), (33, 65), (600, 130)]:
+        cases.check_linear(kernels, TOLERANCE, rows, inputs, outputs)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_epilogues(kernels, activation, fused):
+    cases.check_linear(kernels, TOLERANCE, 7, 40, 75, activation, fused)
+
+
+@pytest.mark.parametrize("activation", ["gelu_tanh", "gelu", "relu", "silu"])
+def test_activations_over_their_whole_range(sampler, activation):
+    x = torch.cat(
+        [torch.linspace(-12, 12, 2001), torch.tensor([-1e10, -200, 200, 1e10, torch.nan])]
+    )
+    results = [
+        backend.linear(x[:, None], backend.pack(torch.ones(1, 1), None), activation=activation)
+        for backend in (sampler, ReferenceKernels(cases.CPU, torch.float32))
+    ]
+    torch.testing.assert_close(*results, rtol=1e-6, atol=2e-6, equal_nan=True)
+
+
+def test_embed(kernels):
+    cases.check_embed(kernels, 0, vocab=130, width=37)
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_norm(kernels, kind):
+    for width in (2, 15, 16, 17, 768):
+        cases.check_norm(kernels, TOLERANCE, kind, 5, width)
+
+
+@pytest.mark.parametrize(("rotate", "head_norms"), [(False, False), (True, False), (True, True)])
+def test_rotate_and_store(kernels, rotate, head_norms):
+    for heads in [(2, 2, 64), (6, 2, 10), (4, 1, 80)]:
+        cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms)
+
+
+@pytest.mark.parametrize("heads", [(2, 2, 64), (9, 3, 64), (8, 1, 7), (2, 1, 80), (1, 1, 128)])
+def test_attention(kernels, heads):
+    decodes = [(end - 1, end) for end in (1, 15, 16, 17, 63, 64, 65, 300)]
+    cases.check_attention(kernels, TOLERANCE, [(0, 33), *decodes, (14, 70)], *heads)
+
+
+@pytest.mark.parametrize("vocab", [2, 17, 300, 50257])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("ties", [False, True])
+def test_sampling(sampler, vocab, masked, ties):
+    rows = 24 if vocab > 1000 else 150
+    sampling_cases.check_sampling(sampler, vocab, rows, vocab // 16, masked, ties)
+
+
+def test_bad_rows_fail_alone(sampler):
+    sampling_cases.check_bad_rows_fail_alone(sampler)
+
+
+def test_several_draws_of_one_sequence(sampler):
+    sampling_cases.check_several_draws_of_one_sequence(sampler)
+
+
+def test_a_row_has_the_same_bits_in_any_batch_on_any_variant(kernels):
+    x, weight, bias = noise(110, 700), noise(70, 700), noise(70)
+    norm = Norm("layer", *noise(2, 700), 1e-5)
+
+    def compute(backend, rows):
+        layer = backend.pack(weight, bias)
+        return backend.linear(backend.norm(rows, norm), layer, activation="gelu_tanh")
+
+    together = compute(kernels, x)
+    for size, threads, variant in itertools.product((1, 4, 9), (1, 3), variants()):
+        backend = CpuKernels(kernels.dtype, threads, variant)
+        assert torch.equal(torch.cat([compute(backend, rows) for rows in x.split(size)]), together)
+
+
+def test_attention_has_the_same_bits_in_prefill_and_decode(kernels):
+    prefill = cases.attend(kernels, [(0, 90)], 4, 2, 24)
+    for start in (1, 17, 85, 89):
+        in_company = cases.attend(kernels, [(start, 90), (3, 40)], 4, 2, 24)
+        assert torch.equal(in_company[: 90 - start], prefill[start:])
+
+
+def test_a_nan_token_does_not_reach_back_to_earlier_ones(kernels):
+    batch, pool = cases.ragged_batch([(0, 5)])
+    pages, qkv = cases.poisoned_pages(kernels, pool, 1, 16), noise(5, 48)
+    qkv[3] = torch.nan
+    out = kernels.attention(kernels.rotate_and_store(qkv, pages, batch, None), pages, batch, 1)
+    assert out.isnan().any(1).tolist() == [False, False, False, True, True]

@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, engine drivers and real server processes."""

@@ -1,0 +1,58 @@
+"""Drives an engine in process."""
+
+from dataclasses import dataclass, field
+
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_server.engine.limits import EngineOptions
+from pipit_server.engine.loading import load_engine
+
+
+@dataclass
+class Output:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish: str | None = None
+    cached_tokens: int = field(default=0, compare=False)
+
+
+class Outputs(dict):
+    """Each request's output by id, put together from the reports of the steps."""
+
+    preemptions = 0
+    steps = 0
+
+    def __missing__(self, request_id):
+        self[request_id] = Output()
+        return self[request_id]
+
+    def record(self, report):
+        self.preemptions += report.preemptions
+        self.steps += 1
+        for started in report.started:
+            self[started.request_id].cached_tokens = started.cached_tokens
+        for update in report.updates:
+            output = self[update.request_id]
+            assert output.finish is None, "an update came after the end"
+            output.token_ids += update.token_ids
+            output.logprobs += update.logprobs
+            output.prompt_logprobs += update.prompt_logprobs
+            output.finish = update.finish
+
+
+def open_engine(folder, **options):
+    engine, _ = load_engine(
+        DecoderCheckpoint.open(folder), EngineOptions(**{"device": "cpu"} | options)
+    )
+    return engine
+
+
+def run(engine, *requests):
+    """Add the requests and step until the engine is idle, and has given all its pages back."""
+    for request in requests:
+        engine.add(request)
+    outputs = Outputs()
+    while engine.has_work:
+        outputs.record(engine.step())
+    engine.scheduler.pool.audit(running=[])
+    return outputs

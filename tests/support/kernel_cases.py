@@ -1,0 +1,135 @@
+"""What any backend must do. Each case takes a backend and holds it against the reference."""
+
+import itertools
+import random
+
+import torch
+
+from pipit_model.batch import Batch
+from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.spec import PAGE_TOKENS, pages_for
+
+CPU = torch.device("cpu")
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(hash((seed, *shape)) % 2**31))
+
+
+def ints(values, device=CPU):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def assert_agrees(kernels, compute, tolerance):
+    """`compute(backend)` returns a tensor or a tuple of them."""
+    results, expected = compute(kernels), compute(ReferenceKernels(CPU, kernels.dtype))
+    if isinstance(results, torch.Tensor):
+        results, expected = (results,), (expected,)
+    for result, wanted in zip(results, expected, strict=True):
+        torch.testing.assert_close(
+            result.cpu().float(), wanted.float(), rtol=tolerance, atol=tolerance
+        )
+
+
+def ragged_batch(spans, device=CPU, spare_pages=2):
+    """Sequence b feeds its tokens spans[b] = (start, end), on shuffled pages.
+
+    Returns the batch and the size of the pool. Equal ends give equal pages.
+    """
+    counts = [pages_for(end) for _, end in spans]
+    pool = list(range(sum(counts) + spare_pages))
+    random.Random(0).shuffle(pool)
+    tables = [[pool.pop() for _ in range(count)] for count in counts]
+    tokens = [(b, p) for b, (start, end) in enumerate(spans) for p in range(start, end)]
+    starts = list(itertools.accumulate((end - start for start, end in spans), initial=0))
+    slots = [tables[b][p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for b, p in tokens]
+    batch = Batch(
+        positions=ints([p for _, p in tokens], device),
+        slots=ints(slots, device),
+        query_start=ints(starts, device),
+        kv_len=ints([end for _, end in spans], device),
+        block_table=ints([t + pool[:1] * (max(counts) - len(t)) for t in tables], device),
+        sample_at=ints([start - 1 for start in starts[1:]], device),
+        max_query_len=max(end - start for start, end in spans),
+    )
+    return batch, sum(counts) + spare_pages
+
+
+def poisoned_pages(kernels, count, kv_heads, head_dim):
+    pages = kernels.new_pages(count, kv_heads, head_dim)
+    pages.keys.fill_(torch.nan)
+    pages.values.fill_(torch.nan)
+    return pages
+
+
+def check_linear(kernels, tolerance, rows, inputs, outputs, activation=None, fused=False):
+    """`fused` adds a bias, a gate and a residual."""
+
+    def compute(backend):
+        def matrix(seed):
+            bias = noise(outputs, seed=seed) if fused else None
+            return backend.pack(noise(outputs, inputs, seed=seed) * 2 / inputs**0.5, bias)
+
+        return backend.linear(
+            noise(rows, inputs).to(backend.device),
+            matrix(1),
+            activation=activation,
+            gate=matrix(2) if fused and activation else None,
+            residual=noise(rows, outputs, seed=3).to(backend.device) if fused else None,
+        )
+
+    assert_agrees(kernels, compute, tolerance)
+
+
+def check_embed(kernels, tolerance, vocab, width):
+    def compute(backend):
+        table = backend.pack(noise(width, vocab).T, None)
+        ids = ints([0, vocab - 1, vocab // 2, 0], backend.device)
+        first = backend.embed(table, ids)
+        return first, backend.embed(table, ids.flip(0), residual=first)
+
+    assert_agrees(kernels, compute, tolerance)
+
+
+def check_norm(kernels, tolerance, kind, rows, width):
+    def compute(backend):
+        weight, bias = noise(2, width).to(backend.device)
+        norm = Norm(kind, weight, bias if kind == "layer" else None, 1e-5)
+        return backend.norm((noise(rows, width) * 3 + 1).to(backend.device), norm)
+
+    assert_agrees(kernels, compute, tolerance)
+
+
+def check_rotate_and_store(kernels, tolerance, heads, kv_heads, head_dim, rotate, head_norms):
+    def compute(backend):
+        batch, pool = ragged_batch([(0, 17), (15, 16), (30, 33)], backend.device)
+        pages = poisoned_pages(backend, pool, kv_heads, head_dim)
+        angles = (noise(33, head_dim // 2) * 3).to(backend.device)
+        scales = noise(2, head_dim).to(backend.device) if head_norms else []
+        norms = [Norm("rms", weight, None, 1e-6) for weight in scales]
+        rotary = Rotary(angles.cos(), angles.sin(), *norms) if rotate else None
+        qkv = noise(21, (heads + 2 * kv_heads) * head_dim).to(backend.device)
+        queries = backend.rotate_and_store(qkv, pages, batch, rotary)
+        # The marker shows that no other slot was written.
+        return queries, pages.keys.nan_to_num(99), pages.values.nan_to_num(99)
+
+    # A key may round to either neighbour in the cache's type.
+    assert_agrees(kernels, compute, max(tolerance, torch.finfo(kernels.dtype).eps))
+
+
+def attend(backend, spans, heads, kv_heads, head_dim):
+    """Attention for the spans, over a cache that holds their sequences and NaN everywhere else."""
+    whole, pool = ragged_batch([(0, end) for _, end in spans], backend.device)
+    pages = poisoned_pages(backend, pool, kv_heads, head_dim)
+    width = (heads + 2 * kv_heads) * head_dim
+    # A token's values depend on its sequence's length and its position alone.
+    qkv = torch.cat([noise(end, width) for _, end in spans]).to(backend.device)
+    queries = backend.rotate_and_store(qkv, pages, whole, None).split([end for _, end in spans])
+    fed = torch.cat([own[start:] for own, (start, _) in zip(queries, spans, strict=True)])
+    batch, _ = ragged_batch(spans, backend.device)
+    return backend.attention(fed, pages, batch, head_dim**-0.5)
+
+
+def check_attention(kernels, tolerance, spans, heads, kv_heads, head_dim):
+    assert_agrees(kernels, lambda b: attend(b, spans, heads, kv_heads, head_dim), tolerance)

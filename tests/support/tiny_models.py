@@ -1,0 +1,43 @@
+"""Small random models, built and saved by transformers, which is then their reference."""
+
+import torch
+import transformers
+
+TINY_VOCAB = 300
+
+_GPT2 = {"n_embd": 48, "n_head": 3, "n_layer": 2, "n_positions": 128}
+_LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 128,
+}
+
+
+def tiny_model(family="gpt2", seed=0, **settings):
+    """Every parameter is random, biases and norms too, so that a skipped one shows."""
+    tokens = {"vocab_size": TINY_VOCAB, "bos_token_id": 0, "eos_token_id": 0}
+    sizes = _GPT2 if family == "gpt2" else _LLAMA
+    config = transformers.AutoConfig.for_model(family, **(tokens | sizes | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale
+    return model
+
+
+def save_tiny_model(folder, family="gpt2", **settings):
+    model = tiny_model(family, **settings)
+    model.save_pretrained(folder)
+    return model
+
+
+@torch.inference_mode()
+def reference_logprobs(model, token_ids):
+    """[len(token_ids), vocab]: row i is the distribution of the token after token i."""
+    ids = torch.tensor([token_ids], device=model.device)
+    return model(ids).logits[0].float().log_softmax(-1).cpu()
