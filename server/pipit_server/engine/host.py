@@ -1,0 +1,56 @@
+"""How many cores and how much memory this process may really use, in a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# A small model's step is too short to share among more.
+_MOST_THREADS = 16
+
+
+def default_threads(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    counts = [_MOST_THREADS, psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    version_1 = cgroups / "cpu"
+    quotas = [_numbers(group / "cpu.max") for group in _own_groups(cgroups, membership)]
+    quotas.append(
+        _numbers(version_1 / "cpu.cfs_quota_us") + _numbers(version_1 / "cpu.cfs_period_us")
+    )
+    counts += [math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
+    return max(min(counts), 1)
+
+
+def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    limits = _numbers(cgroups / "memory" / "memory.limit_in_bytes")
+    for group in _own_groups(cgroups, membership):
+        limits += _numbers(group / "memory.max")
+    # Not the group's own usage, which counts file pages that the kernel would give back.
+    used = psutil.Process().memory_info().rss
+    return max(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]), 0)
+
+
+def _own_groups(cgroups: Path, membership: Path) -> Iterator[Path]:
+    """The process's version 2 group and its ancestors, any of which may set a limit."""
+    yield cgroups
+    for line in _read(membership).splitlines():
+        if line.startswith("0::/"):
+            own = Path(line.removeprefix("0::/"))
+            yield from (cgroups / group for group in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """No limit is spelled "max" or -1, and both are left out."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

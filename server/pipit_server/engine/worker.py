@@ -1,0 +1,155 @@
+"""The process that owns the device and every model on it.
+
+The front end starts it as `python -m pipit_server.engine.worker SOCKET_FD THREADS`.
+"""
+
+import gc
+import logging
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.kernels.selection import DeviceError
+from pipit_server.engine.limits import PoolTooLargeError
+from pipit_server.engine.loading import load_engine
+from pipit_server.engine.messages import (
+    HEADER,
+    Abort,
+    Add,
+    Command,
+    Event,
+    Load,
+    Loaded,
+    LoadFailed,
+    Stepped,
+    frame,
+)
+from pipit_server.logs import configure_logging
+
+logger = logging.getLogger("pipit_server.engine.worker")
+
+
+class Steppable(Protocol):
+    """What the worker needs of an engine."""
+
+    @property
+    def has_work(self) -> bool: ...
+    def add(self, request: Any) -> None: ...
+    def abort(self, request_id: int) -> None: ...
+    def step(self) -> Any: ...
+
+
+@dataclass
+class _Hosted:
+    engine: Steppable
+    seconds: float = 0  # spent in its steps; the model that has had least goes next
+    is_due: bool = False  # it has work, or its gauges have changed
+
+
+class _Built(NamedTuple):
+    model: int
+    engine: Steppable
+    facts: Any
+
+
+class Worker:
+    """One thread reads commands, one loads each model, and only the main one steps and sends."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self._inbox: queue.SimpleQueue[Command | _Built | LoadFailed] = queue.SimpleQueue()
+        self._models: dict[int, _Hosted] = {}
+        self._clock = 0.0
+        self._loading = threading.Lock()  # one at a time, so that each sees what memory is left
+
+    def run(self) -> None:
+        threading.Thread(target=self._read, daemon=True).start()
+        while True:
+            while not self._inbox.empty() or not any(m.is_due for m in self._models.values()):
+                self._handle(self._inbox.get())
+            _, model = min((m.seconds, model) for model, m in self._models.items() if m.is_due)
+            self._step(model)
+
+    def _step(self, model: int) -> None:
+        hosted, start = self._models[model], time.perf_counter()
+        report = hosted.engine.step()
+        self._clock = hosted.seconds
+        hosted.seconds += time.perf_counter() - start
+        hosted.is_due = hosted.engine.has_work
+        self._send(Stepped(model, report))
+
+    def _handle(self, message: Command | _Built | LoadFailed) -> None:
+        match message:
+            case Add(model, request):
+                self._wake(model).add(request)
+            case Abort(model, request_id):
+                self._wake(model).abort(request_id)
+            case Load():
+                threading.Thread(target=self._load, args=(message,), daemon=True).start()
+            case _Built(model, engine, facts):
+                self._models[model] = _Hosted(engine)
+                self._send(Loaded(model, facts))
+            case LoadFailed():
+                self._send(message)
+
+    def _wake(self, model: int) -> Steppable:
+        hosted = self._models[model]
+        hosted.seconds = max(hosted.seconds, self._clock)  # idling earns no credit
+        hosted.is_due = True
+        return hosted.engine
+
+    def _load(self, command: Load) -> None:
+        recipe = command.recipe
+        try:
+            with self._loading:
+                engine, facts = load_engine(
+                    recipe.checkpoint,
+                    recipe.options,
+                    drawable=recipe.drawable,
+                    version=recipe.version,
+                )
+        except (CheckpointError, DeviceError, PoolTooLargeError) as error:
+            self._inbox.put(LoadFailed(command.model, str(error)))
+        except Exception as error:
+            logger.exception("Loading a model failed")
+            self._inbox.put(LoadFailed(command.model, f"{type(error).__name__}: {error}"))
+        else:
+            self._inbox.put(_Built(command.model, engine, facts))
+
+    def _read(self) -> None:
+        try:
+            with self._link.makefile("rb") as stream:
+                while header := stream.read(HEADER.size):
+                    self._inbox.put(pickle.loads(stream.read(*HEADER.unpack(header))))
+        finally:
+            os._exit(0)  # the front end is gone, so end even in the middle of a step
+
+    def _send(self, event: Event) -> None:
+        try:
+            self._link.sendall(frame(event))
+        except ConnectionError:
+            os._exit(0)
+
+
+def main() -> None:
+    descriptor, threads = map(int, sys.argv[1:])
+    # A service manager may signal the whole group, but the front end needs us in order to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    configure_logging()
+    torch.set_num_threads(threads)
+    gc.freeze()  # or each full collection walks all of torch, in the middle of a stream
+    Worker(socket.socket(fileno=descriptor)).run()
+
+
+if __name__ == "__main__":
+    main()
