@@ -1,0 +1,1 @@
+"""MLPs, CNNs and ResNets. Opening a folder and preparing inputs need no torch; running does."""

@@ -1,0 +1,62 @@
+"""What the text in a table's cell means: a name, a number, or nothing."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_MISSING = frozenset(
+    ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--")
+) | {"\N{EN DASH}", "\N{EM DASH}"}
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def tidy(text: str) -> str:
+    """The text without differences that nobody can see."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
+    return " ".join(text.split())
+
+
+def name_key(name: str) -> str:
+    """Equal for the spellings of one column's name, such as `Body Mass` and `body_mass`."""
+    return tidy(name.replace("_", " ")).casefold()
+
+
+def is_missing(text: str) -> bool:
+    return tidy(text).casefold() in _MISSING
+
+
+def is_ambiguous(text: str) -> bool:
+    """Whether this is like 1,234, which is a thousand times larger in some countries."""
+    return bool(_AMBIGUOUS.fullmatch(_numeral(text)))
+
+
+def parse_number(text: str, decimal: str = ".") -> float | None:
+    """The number that the text spells, if any. `decimal` matters only where it is ambiguous."""
+    text = _numeral(text)
+    if _AMBIGUOUS.fullmatch(text):
+        return float(text.replace(",", ".") if decimal in text else re.sub("[.,]", "", text))
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    text = text.replace(",", ".")
+    return float(text) if _PLAIN.fullmatch(text) else None
+
+
+def decimal_marks(texts: Iterable[str]) -> set[str]:
+    """The decimal marks that the unambiguous numbers among these texts use."""
+    marks = set()
+    for text in map(_numeral, set(texts)):
+        if is_ambiguous(text) or parse_number(text) is None:
+            continue
+        if grouped := _GROUPED.fullmatch(text):
+            marks.add(grouped[2] or {",": ".", ".": ","}.get(grouped[1], ""))
+        else:
+            marks.update(mark for mark in ".," if mark in text)
+    return marks - {""}
+
+
+def _numeral(text: str) -> str:
+    return tidy(text).replace("\N{MINUS SIGN}", "-")

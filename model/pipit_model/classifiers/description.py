@@ -1,0 +1,17 @@
+"""What each reader of a classifier's folder produces."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipit_model.classifiers.images import ImageInput
+from pipit_model.classifiers.layers import Layer
+from pipit_model.classifiers.tables import TableInput
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: Literal["mlp", "cnn", "resnet"]
+    input: TableInput | ImageInput
+    layers: tuple[Layer, ...]
+    labels: tuple[str, ...]
+    threshold: float | None  # of a single sigmoid output; None means softmax

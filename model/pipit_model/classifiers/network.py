@@ -1,0 +1,180 @@
+"""Turns a classifier's layers into functions on a device."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import StoredTensor
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.convolution import Convolution, Geometry, convolution
+from pipit_model.classifiers.layers import (
+    Activation,
+    BatchNorm,
+    Conv,
+    Flatten,
+    GlobalPool,
+    Layer,
+    LayerNorm,
+    Linear,
+    Pool,
+    Residual,
+    Shape,
+)
+
+Stage = Callable[[Tensor], Tensor]
+
+_ACTIVATIONS: dict[str, Stage] = {
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "step": lambda x: (x > 0).to(x.dtype),
+    "step_inclusive": lambda x: (x >= 0).to(x.dtype),
+}
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """The first stage takes [N, *input shape] from the host, and the last gives float32 logits
+    [N, outputs] on the device. No stage keeps state or overwrites its input."""
+
+    stages: list[Stage]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for stage in self.stages:
+            x = stage(x)
+        return x
+
+
+def load_classifier(
+    checkpoint: ClassifierCheckpoint,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Classifier:
+    builder = _Builder(torch.device(device), dtype)
+    groups: list[list[Stage]] = [[builder.receive]]
+    for layer, step in builder.build(checkpoint.layers, checkpoint.input.shape):
+        # A stage starts at each convolution or block but the first, since they take the time.
+        if isinstance(layer, Conv | Residual) and len(groups[-1]) > (len(groups) == 1):
+            groups.append([])
+        groups[-1].append(step)
+    groups[-1].append(Tensor.float)
+    return Classifier([Classifier(group) for group in groups])
+
+
+@dataclass(frozen=True)
+class _Builder:
+    device: torch.device
+    dtype: torch.dtype
+
+    def receive(self, x: Tensor) -> Tensor:
+        x = x.to(self.device, self.dtype)
+        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+    def build(self, layers: Sequence[Layer], shape: Shape) -> list[tuple[Layer, Stage]]:
+        """A function for each layer. A convolution takes in the batch norm and ReLU after it."""
+        steps: list[tuple[Layer, Stage]] = []
+        waiting = deque(layers)
+        while waiting:
+            layer = waiting.popleft()
+            if isinstance(layer, Conv):
+                norm = waiting[0] if waiting and isinstance(waiting[0], BatchNorm) else None
+                if norm:
+                    waiting.popleft()
+                if relu := bool(waiting and waiting[0] == Activation("relu")):
+                    waiting.popleft()
+                top, bottom, left, right = layer.padding
+                if (top, left) != (bottom, right):
+                    steps.append((Layer(), partial(functional.pad, pad=(left, right, top, bottom))))
+                steps.append((layer, self._convolution(layer, norm, relu, shape)))
+            else:
+                steps.append((layer, self._step(layer, shape)))
+            shape = layer.output_shape(shape)
+        return steps
+
+    def _step(self, layer: Layer, shape: Shape) -> Stage:
+        match layer:
+            case Linear():
+                weight, bias = self._place(_read(layer.weight)), self._optional(layer.bias)
+                return lambda x: functional.linear(x, weight, bias)
+            case BatchNorm():
+                axes = (-1, *[1] * (len(shape) - 1))
+                scale, shift = (self._place(part).view(axes) for part in _scale_and_shift(layer))
+                return lambda x: torch.addcmul(shift, x, scale)
+            case LayerNorm():
+                gain, offset = self._optional(layer.weight), self._optional(layer.bias)
+                return lambda x: functional.layer_norm(x, shape, gain, offset, layer.epsilon)
+            case Activation():
+                return _ACTIVATIONS[layer.function]
+            case Pool():
+                return partial(_pool, layer)
+            case GlobalPool():
+                reduce = torch.amax if layer.reduce == "max" else torch.mean
+                return lambda x: reduce(x, (2, 3), keepdim=True)
+            case Flatten():
+                return lambda x: x.flatten(1)
+            case Residual():
+                return self._residual(layer, shape)
+        raise TypeError(f"{layer} has no implementation")
+
+    def _residual(self, block: Residual, shape: Shape) -> Stage:
+        *inner, conv, norm = block.main
+        assert isinstance(conv, Conv) and isinstance(norm, BatchNorm)
+        main = Classifier([step for _, step in self.build(inner, shape)])
+        shortcut = Classifier([step for _, step in self.build(block.shortcut, shape)])
+        for layer in inner:
+            shape = layer.output_shape(shape)
+        last = self._convolution(conv, norm, True, shape)
+        return lambda x: last(main(x), shortcut(x))
+
+    def _convolution(
+        self, conv: Conv, norm: BatchNorm | None, relu: bool, shape: Shape
+    ) -> Convolution:
+        weight = _read(conv.weight)
+        bias = _read(conv.bias) if conv.bias else weight.new_zeros(weight.shape[0])
+        if norm:
+            scale, shift = _scale_and_shift(norm)
+            weight, bias = weight * scale[:, None, None, None], bias * scale + shift
+        top, bottom, left, right = conv.padding
+        if (top, left) != (bottom, right):  # `build` pads these beforehand
+            shape, top, left = (shape[0], shape[1] + top + bottom, shape[2] + left + right), 0, 0
+        geometry = Geometry(conv.stride, (top, left), conv.dilation, conv.groups)
+        return convolution(self._place(weight), self._place(bias), geometry, relu, shape)
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        # A copy, so that the model does not change with the file that was mapped.
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def _optional(self, stored: StoredTensor | None) -> Tensor | None:
+        return self._place(_read(stored)) if stored else None
+
+
+def _read(stored: StoredTensor) -> Tensor:
+    tensor = stored.read().float()
+    if not tensor.sum().isfinite():
+        raise CheckpointError(f"{stored.path}: `{stored.name}` holds NaN or infinity")
+    return tensor
+
+
+def _scale_and_shift(norm: BatchNorm) -> tuple[Tensor, Tensor]:
+    """At inference a batch norm is x * scale + shift, each [channels]."""
+    scale = (_read(norm.variance) + norm.epsilon).rsqrt()
+    if norm.weight:
+        scale = scale * _read(norm.weight)
+    shift = -_read(norm.mean) * scale
+    return scale, shift + _read(norm.bias) if norm.bias else shift
+
+
+def _pool(pool: Pool, x: Tensor) -> Tensor:
+    window = pool.kernel, pool.stride, pool.padding
+    if pool.reduce == "max":
+        return functional.max_pool2d(x, *window, ceil_mode=pool.round_up)
+    return functional.avg_pool2d(x, *window, pool.round_up, pool.count_padding)

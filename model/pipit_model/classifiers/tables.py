@@ -1,0 +1,202 @@
+"""From a table's rows to the features that a network takes, in training and serving alike."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipit_model.classifiers import cells
+from pipit_model.classifiers.errors import InputError
+from pipit_model.classifiers.sheets import Sheet
+
+Row = Sequence[object] | Mapping[str, object]
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    """One feature: (value - mean) / std."""
+
+    name: str
+    mean: float = 0.0
+    std: float = 1.0
+    fill: float | None = None  # stands in for a missing value; None refuses one
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def encode(self, cell: object) -> list[float]:
+        value = cell if type(cell) in (int, float) and cell == cell else self._read(cell)
+        if not isinstance(value, int | float) or isinstance(value, bool):
+            raise InputError(f"expected a number, got {cell!r:.60}")
+        if abs(value) > FLOAT32_MAX or abs(scaled := (value - self.mean) / self.std) > FLOAT32_MAX:
+            raise InputError(f"expected a number that fits float32 when scaled, got {cell!r:.60}")
+        return [scaled]
+
+    def _read(self, cell: object) -> object:
+        if isinstance(cell, np.generic):
+            cell = cell.item()
+        if _is_missing(cell):
+            if self.fill is None:
+                raise InputError(f"expected a number, got {cell!r}: this model takes no gaps")
+            return self.fill
+        if not isinstance(cell, str):
+            return cell
+        if "," in cell and cells.is_ambiguous(cell):
+            raise InputError(f"the comma in {cell!r} is ambiguous; expected a plain number")
+        return cells.parse_number(cell)
+
+
+@dataclass(frozen=True)
+class CategoryColumn:
+    """One feature for each category, of which one is 1. None is the category of missing values."""
+
+    name: str
+    categories: tuple[str | None, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def encode(self, cell: object) -> list[float]:
+        features = [0.0] * self.width
+        if (position := self.position(cell)) is not None:
+            features[position] = 1.0
+        return features
+
+    def position(self, cell: object) -> int | None:
+        if _is_missing(cell):
+            return self._positions.get(None)
+        text = cells.tidy(str(cell))
+        for spelling in (text, text.casefold()):
+            if spelling in self._positions:
+                return self._positions[spelling]
+        if (number := cells.parse_number(text)) is not None and number in self._positions:
+            return self._positions[number]
+        known = [repr(name) for name in self.categories if name is not None]
+        listed = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
+        raise InputError(f"expected one of {listed}; got {cell!r:.60}")
+
+    @cached_property
+    def _positions(self) -> dict[str | float | None, int]:
+        positions: dict[str | float | None, int] = {}
+        for at, name in enumerate(self.categories):
+            if name is not None:
+                positions.setdefault(name.casefold(), at)
+                if (number := cells.parse_number(name)) is not None:
+                    positions.setdefault(number, at)  # JSON sends the code "3" as 3.0
+        return positions | {name: at for at, name in enumerate(self.categories)}
+
+
+Column = NumberColumn | CategoryColumn
+
+
+@dataclass(frozen=True)
+class TableInput:
+    columns: tuple[Column, ...]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @cached_property
+    def shape(self) -> tuple[int]:
+        """Of one encoded row, which is wider than the table if that has categories."""
+        return (sum(column.width for column in self.columns),)
+
+    def encode(self, rows: Sequence[Row]) -> NDArray[np.float32]:
+        """Rows, each a list of cells or a dict keyed by column name, as [N, features]."""
+        return self._encode(rows, lambda at: f"row {at + 1}")
+
+    def read_csv(self, data: bytes) -> NDArray[np.float32]:
+        """A CSV or TSV file as [N, features]. Without a header, its columns must be in order."""
+        return self.encode_sheet(Sheet.read(data, self.names))
+
+    def encode_sheet(self, sheet: Sheet) -> NDArray[np.float32]:
+        if sheet.header:
+            found = [sheet.find(name) for name in self.names]
+            if None in found:
+                raise InputError(f"the header {self._lacks(found)}; it has {_list(sheet.header)}")
+            positions = [at for at in found if at is not None]
+        else:
+            for at, row in enumerate(sheet.rows):
+                self._check_length(
+                    row, f"no header names the model's columns, and {sheet.place(at)}"
+                )
+            positions = list(range(len(self.columns)))
+        values = [
+            sheet.numbers(at, column.name) if isinstance(column, NumberColumn) else sheet.texts(at)
+            for at, column in zip(positions, self.columns, strict=True)
+        ]
+        return self._encode(list(zip(*values, strict=True)), sheet.place)
+
+    def _encode(self, rows: Sequence[Row], place: Callable[[int], str]) -> NDArray[np.float32]:
+        if not len(rows):
+            raise InputError("there are no rows to classify")
+        encoded = []
+        for at, row in enumerate(rows):
+            features: list[float] = []
+            for column, cell in zip(self.columns, self._cells(row, place(at)), strict=True):
+                try:
+                    features += column.encode(cell)
+                except InputError as error:
+                    raise InputError(f"{place(at)}, column {column.name!r}: {error}") from None
+            encoded.append(np.array(features, np.float32))
+        return np.stack(encoded)
+
+    def _cells(self, row: object, place: str) -> Sequence[object]:
+        if isinstance(row, Mapping):
+            return self._named_cells(row, place)
+        if isinstance(row, np.ndarray):
+            row = row.tolist()
+        if not isinstance(row, Sequence) or isinstance(row, str | bytes):
+            raise InputError(f"{place} is {row!r:.60}; expected a list of cells or an object")
+        self._check_length(row, place)
+        return row
+
+    def _named_cells(self, row: Mapping[str, object], place: str) -> list[object]:
+        """Other keys, such as an id or the label, are passed over. A typo shows as a lack."""
+        if all(name in row for name in self.names):
+            return [row[name] for name in self.names]
+        spellings: dict[str, list[str]] = {}
+        for key in row:
+            spellings.setdefault(cells.name_key(str(key)), []).append(key)
+        found = [[n] if n in row else spellings.get(cells.name_key(n)) for n in self.names]
+        if None in found:
+            raise InputError(
+                f"{place} {self._lacks(found)} (a missing value is null); it has {_list(list(row))}"
+            )
+        if twice := next((keys for keys in found if keys and len(keys) > 1), None):
+            raise InputError(f"{place} names one column twice: {_list(twice)}")
+        return [row[keys[0]] for keys in found if keys]
+
+    def _check_length(self, row: Sequence[object], place: str) -> None:
+        if len(row) == len(self.names):
+            return
+        if len(row) < len(self.names):
+            fault = f"ends before column {self.names[len(row)]!r}"
+        else:
+            fault = f"runs past the last column, {self.names[-1]!r}"
+        raise InputError(
+            f"{place} has {len(row)} cells and {fault}; expected {len(self.names)}: "
+            f"{_list(self.names)}"
+        )
+
+    def _lacks(self, found: Sequence[object]) -> str:
+        absent = [name for name, at in zip(self.names, found, strict=True) if at is None]
+        return f"lacks the column{'s' * (len(absent) > 1)} {_list(absent)}"
+
+
+def _is_missing(cell: object) -> bool:
+    if isinstance(cell, str):
+        return cells.is_missing(cell)
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _list(names: Sequence[str]) -> str:
+    return ", ".join(f"{name!r:.40}" for name in names[:10]) + (", ..." if len(names) > 10 else "")
