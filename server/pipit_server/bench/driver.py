@@ -1,0 +1,92 @@
+"""Runs one workload against a server."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from pipit_server.bench.client import Client, Recording
+from pipit_server.bench.errors import BenchError
+from pipit_server.bench.figures import Figures, Percentiles, first_token_waits, gaps_between_tokens
+from pipit_server.bench.replies import read_reply
+from pipit_server.bench.workloads import WARM_UP, Request, Workload, rng_for
+
+
+def measure(client: Client, name: str, workload: Workload, seed: int) -> Figures:
+    read_reply(asyncio.run(client.record(WARM_UP)))
+    rng = rng_for(name, seed)
+    requests = workload.draw(rng)
+    if intruder := workload.interrupted_by:
+        run = _interrupt(client, requests, workload.clients, intruder.draw(rng), intruder.clients)
+    else:
+        run = _undisturbed(client, requests, workload.clients)
+
+    started, cpu_before = time.perf_counter(), time.process_time()
+    recordings = asyncio.run(run)
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_before
+
+    replies, interruptions = ([read_reply(each) for each in group] for group in recordings)
+    gaps = gaps_between_tokens(replies, interruptions)
+    if interruptions and not gaps:
+        raise BenchError("the streams ended before the long prompts arrived")
+    everything = replies + interruptions
+    prompt_tokens = sum(reply.prompt_tokens for reply in everything)
+    output_tokens = sum(reply.output_tokens for reply in everything)
+    return Figures(
+        workload=name,
+        seed=seed,
+        clients=workload.clients,
+        requests=len(everything),
+        seconds=round(seconds, 4),
+        prompt_tokens=prompt_tokens,
+        cached_tokens=sum(reply.cached_tokens for reply in everything),
+        output_tokens=output_tokens,
+        prompt_tokens_per_second=round(prompt_tokens / seconds, 1),
+        output_tokens_per_second=round(output_tokens / seconds, 1),
+        first_token_ms=Percentiles.of(first_token_waits(interruptions or replies)),
+        between_tokens_ms=Percentiles.of(gaps),
+        client_cpu_seconds=round(cpu_seconds, 3),
+    )
+
+
+async def _undisturbed(
+    client: Client, requests: list[Request], clients: int
+) -> tuple[list[Recording], list[Recording]]:
+    return await _send_all(client, requests, clients), []
+
+
+async def _interrupt(
+    client: Client, streams: list[Request], clients: int, late: list[Request], late_clients: int
+) -> tuple[list[Recording], list[Recording]]:
+    started = asyncio.Semaphore(0)
+
+    async def arrive() -> list[Recording]:
+        for _ in range(clients):
+            await started.acquire()
+        return await _send_all(client, late, late_clients)
+
+    async def stream() -> list[Recording]:
+        recordings = await _send_all(client, streams, clients, started.release)
+        for _ in range(clients):  # a stream without events must not leave `arrive` waiting
+            started.release()
+        return recordings
+
+    return await asyncio.gather(stream(), arrive())
+
+
+async def _send_all(
+    client: Client,
+    requests: list[Request],
+    clients: int,
+    on_first_event: Callable[[], None] | None = None,
+) -> list[Recording]:
+    unsent, recordings = iter(requests), []
+
+    async def send_in_turn() -> None:
+        for request in unsent:
+            recording = await client.record(request, on_first_event)
+            if not recording.was_accepted:
+                read_reply(recording)  # raises with the server's words, sparing the rest of the run
+            recordings.append(recording)
+
+    await asyncio.gather(*(send_in_turn() for _ in range(clients)))
+    return recordings

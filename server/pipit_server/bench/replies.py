@@ -1,0 +1,114 @@
+"""Reads a recorded reply: when each piece of text came, and whether all of it did."""
+
+import http.client
+import io
+import json
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from pipit_server.bench.client import Recording
+from pipit_server.bench.errors import BenchError
+
+
+@dataclass(frozen=True)
+class Reply:
+    sent_at: float
+    arrivals: list[float]  # of the events that carry tokens; one event may carry several
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int
+
+
+class _Replay(io.RawIOBase):
+    """Stands in for the socket. `now` is when the last byte handed out had arrived."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.now = recording.sent_at
+        self._packets = iter(recording.packets)
+        self._unread = b""
+
+    def makefile(self, mode: str) -> "io.BufferedReader[_Replay]":
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._unread:
+            self.now, self._unread = next(self._packets, (self.now, b""))
+        data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def read_reply(recording: Recording) -> Reply:
+    """Fails unless the server produced exactly the tokens that were asked for."""
+    arrivals: list[float] = []
+    usage: dict[str, Any] = {}
+    for now, event in _events(recording):
+        if event.get("error"):
+            raise BenchError(f"the stream ended in an error: {_message_of(event)}")
+        usage = event.get("usage") or usage
+        choices = event.get("choices")
+        # Some servers close with a choice that holds only the finish reason.
+        if choices and (not arrivals or choices[0].get("text")):
+            arrivals.append(now)
+    if "completion_tokens" not in usage:
+        raise BenchError(
+            "a stream ended without a token count: it was cut short, "
+            "or the server ignores stream_options.include_usage"
+        )
+    asked, produced = recording.request.max_tokens, usage["completion_tokens"]
+    if produced != asked:
+        raise BenchError(
+            f"asked for {asked} tokens and got {produced}; the server must honour "
+            "max_tokens and ignore_eos, and have room for them in its context"
+        )
+    if not arrivals:
+        raise BenchError(f"the server counted {produced} tokens but streamed none")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Reply(recording.sent_at, arrivals, usage.get("prompt_tokens", 0), produced, cached)
+
+
+def _events(recording: Recording) -> Iterator[tuple[float, dict[str, Any]]]:
+    replay = _Replay(recording)
+    response = http.client.HTTPResponse(cast(socket.socket, replay))
+    try:
+        response.begin()
+        if response.status != 200:
+            raise BenchError(f"HTTP {response.status}: {_explain(response.read())}")
+        if "text/event-stream" not in (kind := response.getheader("Content-Type", "untyped")):
+            raise BenchError(f"asked for a stream of events and got {kind}")
+        for line in response:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                yield replay.now, _parse_event(data)
+    except http.client.HTTPException as error:
+        raise BenchError(f"the reply was cut short or is not HTTP: {error!r:.200}") from None
+
+
+def _parse_event(data: bytes) -> dict[str, Any]:
+    try:
+        event = json.loads(data)
+    except ValueError:
+        event = None
+    if not isinstance(event, dict):
+        raise BenchError(f"an event is not a JSON object: {data[:100]!r}")
+    return event
+
+
+def _explain(body: bytes) -> str:
+    try:
+        return _message_of(json.loads(body))
+    except (ValueError, KeyError, TypeError):
+        return _one_line(body.decode(errors="replace"))
+
+
+def _message_of(body: dict[str, Any]) -> str:
+    error = body["error"]
+    return _one_line(str(error.get("message", error) if isinstance(error, dict) else error))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:300]
