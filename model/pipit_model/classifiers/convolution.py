@@ -26,14 +26,19 @@ class PlainConvolution:
         self._weight = weight.contiguous(memory_format=torch.channels_last)
         self._bias, self._geometry, self._relu = bias, geometry, relu
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._convolve(x)
+        return y.relu_() if self._relu else y
+
+    def add_to(self, total: Tensor, x: Tensor) -> None:
+        """total = relu(total + convolution(x)), in place."""
+        total.add_(self._convolve(x)).relu_()
+
+    def _convolve(self, x: Tensor) -> Tensor:
         g = self._geometry
-        y = functional.conv2d(
+        return functional.conv2d(
             x, self._weight, self._bias, g.stride, g.padding, g.dilation, g.groups
         )
-        if residual is not None:
-            y += residual
-        return y.relu_() if self._relu else y
 
 
 class PackedConvolution:
@@ -48,17 +53,16 @@ class PackedConvolution:
         settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, [1, *shape])
         self._arguments = (packed, bias, *settings)
-        self._relu = relu
+        self._activation = "relu" if relu else "none"
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        operator = torch.ops.mkldnn._convolution_pointwise
-        y: Tensor
-        if residual is None:
-            y = operator.default(x, *self._arguments, "relu" if self._relu else "none", [], "")
-        else:
-            after = "relu" if self._relu else None
-            y = operator.binary(x, residual, *self._arguments, "add", None, after, [], None)
+    def __call__(self, x: Tensor) -> Tensor:
+        operator = torch.ops.mkldnn._convolution_pointwise.default
+        y: Tensor = operator(x, *self._arguments, self._activation, [], "")
         return y
+
+    def add_to(self, total: Tensor, x: Tensor) -> None:
+        operator = torch.ops.mkldnn._convolution_pointwise_.binary
+        operator(total, x, *self._arguments, "add", None, "relu", [], None)
 
 
 Convolution = PlainConvolution | PackedConvolution
@@ -86,7 +90,10 @@ def packing_works() -> bool:
     plain = PlainConvolution(weight, bias, geometry, relu=True)
     try:
         packed = PackedConvolution(weight, bias, geometry, relu=True, shape=(4, 6, 6))
-        if all(packed(x, r).allclose(plain(x, r), atol=1e-4) for r in (None, residual)):
+        expected = residual.clone()
+        plain.add_to(expected, x)
+        packed.add_to(residual, x)
+        if packed(x).allclose(plain(x), atol=1e-4) and residual.allclose(expected, atol=1e-4):
             return True
         cause = "its results differ"
     except (AttributeError, RuntimeError, TypeError) as error:

@@ -1,5 +1,6 @@
 """Turns a classifier's layers into functions on a device."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ from pipit_model.classifiers.layers import (
 
 Stage = Callable[[Tensor], Tensor]
 
+# On the CPU, items go one at a time through a stage with a convolution of this many
+# multiplications. Activations then stay in the cache, and oneDNN keeps the weights as packed: for
+# another batch size it may want another layout, and converts them on every call.
+_HEAVY = 10_000_000
+
 _ACTIVATIONS: dict[str, Stage] = {
     "relu": torch.relu,
     "gelu": functional.gelu,
@@ -44,7 +50,8 @@ _ACTIVATIONS: dict[str, Stage] = {
 @dataclass(frozen=True)
 class Classifier:
     """The first stage takes [N, *input shape] from the host, and the last gives float32 logits
-    [N, outputs] on the device. No stage keeps state or overwrites its input."""
+    [N, outputs] on the device. No stage keeps state, but any except the first may overwrite its
+    input."""
 
     stages: list[Stage]
 
@@ -60,14 +67,34 @@ def load_classifier(
     dtype: torch.dtype = torch.float32,
 ) -> Classifier:
     builder = _Builder(torch.device(device), dtype)
-    groups: list[list[Stage]] = [[builder.receive]]
-    for layer, step in builder.build(checkpoint.layers, checkpoint.input.shape):
-        # A stage starts at each convolution or block but the first, since they take the time.
-        if isinstance(layer, Conv | Residual) and len(groups[-1]) > (len(groups) == 1):
+    stages: list[Stage] = []
+    shape: Shape = checkpoint.input.shape
+    for group in _groups(checkpoint.layers):
+        steps = builder.build(group, shape)
+        if not stages:
+            steps.insert(0, builder.receive)
+        stage: Stage = Classifier(steps)
+        if builder.runs_singly(group, shape):
+            stage = partial(_singly, stage)
+        stages.append(stage)
+        for layer in group:
+            shape = layer.output_shape(shape)
+    stages[-1] = Classifier([stages[-1], Tensor.float])
+    return Classifier(stages)
+
+
+def _groups(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """A stage starts at each convolution and residual block, since they take the time."""
+    groups: list[list[Layer]] = []
+    for layer in layers:
+        if not groups or isinstance(layer, Conv | Residual):
             groups.append([])
-        groups[-1].append(step)
-    groups[-1].append(Tensor.float)
-    return Classifier([Classifier(group) for group in groups])
+        groups[-1].append(layer)
+    return groups
+
+
+def _singly(stage: Stage, x: Tensor) -> Tensor:
+    return stage(x) if len(x) == 1 else torch.cat([stage(item) for item in x.split(1)])
 
 
 @dataclass(frozen=True)
@@ -79,9 +106,16 @@ class _Builder:
         x = x.to(self.device, self.dtype)
         return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
 
-    def build(self, layers: Sequence[Layer], shape: Shape) -> list[tuple[Layer, Stage]]:
-        """A function for each layer. A convolution takes in the batch norm and ReLU after it."""
-        steps: list[tuple[Layer, Stage]] = []
+    def runs_singly(self, layers: Sequence[Layer], shape: Shape) -> bool:
+        for layer in layers:
+            shape = layer.output_shape(shape)
+            if isinstance(layer, Conv) and math.prod(layer.weight.shape + shape[1:]) >= _HEAVY:
+                return self.device.type == "cpu"
+        return False
+
+    def build(self, layers: Sequence[Layer], shape: Shape) -> list[Stage]:
+        """The layers as functions. A convolution takes in the batch norm and ReLU after it."""
+        steps: list[Stage] = []
         waiting = deque(layers)
         while waiting:
             layer = waiting.popleft()
@@ -93,10 +127,10 @@ class _Builder:
                     waiting.popleft()
                 top, bottom, left, right = layer.padding
                 if (top, left) != (bottom, right):
-                    steps.append((Layer(), partial(functional.pad, pad=(left, right, top, bottom))))
-                steps.append((layer, self._convolution(layer, norm, relu, shape)))
+                    steps.append(partial(functional.pad, pad=(left, right, top, bottom)))
+                steps.append(self._convolution(layer, norm, relu, shape))
             else:
-                steps.append((layer, self._step(layer, shape)))
+                steps.append(self._step(layer, shape))
             shape = layer.output_shape(shape)
         return steps
 
@@ -128,12 +162,25 @@ class _Builder:
     def _residual(self, block: Residual, shape: Shape) -> Stage:
         *inner, conv, norm = block.main
         assert isinstance(conv, Conv) and isinstance(norm, BatchNorm)
-        main = Classifier([step for _, step in self.build(inner, shape)])
-        shortcut = Classifier([step for _, step in self.build(block.shortcut, shape)])
+        main, shortcut = (Classifier(self.build(path, shape)) for path in (inner, block.shortcut))
+        singly = self.runs_singly(block.main, shape)
         for layer in inner:
             shape = layer.output_shape(shape)
-        last = self._convolution(conv, norm, True, shape)
-        return lambda x: last(main(x), shortcut(x))
+        last = self._convolution(conv, norm, False, shape)
+
+        def run(x: Tensor) -> Tensor:
+            total = shortcut(x)  # often x itself
+            last.add_to(total, main(x))
+            return total
+
+        def run_in_place(x: Tensor) -> Tensor:
+            for item in x.split(1):
+                last.add_to(item, main(item))
+            return x
+
+        if not singly:
+            return run
+        return partial(_singly, run) if block.shortcut else run_in_place
 
     def _convolution(
         self, conv: Conv, norm: BatchNorm | None, relu: bool, shape: Shape

@@ -1,0 +1,1 @@
+"""Trains an MLP on a table, or a CNN on a folder of pictures."""

@@ -1,0 +1,63 @@
+"""Labelled examples, split into those to learn from and those to validate on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipit_model.classifiers.images import ImageInput
+from pipit_model.classifiers.tables import TableInput
+from pipit_model.training.recipe import Recipe, TrainingError
+
+Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    input: TableInput | ImageInput  # fitted to the training part
+    items: NDArray[np.float32 | np.uint8]  # encoded rows [N, F], or pixels [N, C, H, W]
+    labels: list[str]
+    targets: Indices  # [N]
+    training: Indices
+    validation: Indices
+    notes: list[str]  # what was left out or assumed, for the user to read
+
+    def batch(self, indices: Indices) -> NDArray[np.float32]:
+        if isinstance(self.input, ImageInput):
+            return self.input.normalize(self.items[indices].astype(np.uint8, copy=False))
+        return self.items[indices].astype(np.float32, copy=False)
+
+
+def natural_order(names: set[str]) -> list[str]:
+    """Whole numbers by their value, so that 10 follows 9, and then the rest."""
+
+    def key(name: str) -> tuple[bool, float, str]:
+        is_number = name.removeprefix("-").isdecimal()
+        return not is_number, float(name) if is_number else 0, name
+
+    return sorted(names, key=key)
+
+
+def number_labels(names: list[str]) -> tuple[list[str], Indices]:
+    labels = natural_order(set(names))
+    if len(labels) < 2:
+        raise TrainingError(f"training needs at least two classes, and the data has {labels}")
+    numbers = {label: number for number, label in enumerate(labels)}
+    return labels, np.array([numbers[name] for name in names], np.intp)
+
+
+def split(
+    labels: list[str], targets: Indices, recipe: Recipe, notes: list[str]
+) -> tuple[Indices, Indices]:
+    """Hold out the same share of each class, and always keep one of each to learn from."""
+    generator = np.random.default_rng(recipe.seed)
+    held = np.zeros(len(targets), bool)
+    for number, label in enumerate(labels):
+        members = generator.permutation(np.flatnonzero(targets == number))
+        count = min(max(round(recipe.validation * len(members)), 1), len(members) - 1)
+        held[members[:count]] = True
+        if not count:
+            notes.append(f"the class {label!r} has a single example, so it is not validated")
+    if not held.any():
+        raise TrainingError("every class has a single example, which leaves none to validate on")
+    return np.flatnonzero(~held), np.flatnonzero(held)

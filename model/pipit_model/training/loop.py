@@ -1,0 +1,98 @@
+"""Adam with a decaying learning rate, stopped early by the validation loss."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from tqdm import tqdm
+
+from pipit_model.training.dataset import Dataset, Indices
+from pipit_model.training.modules import build_module
+from pipit_model.training.recipe import Recipe, TrainingError
+
+_VALIDATION_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Epoch:
+    learning_rate: float  # at its start
+    validation_loss: float
+
+
+@dataclass(frozen=True)
+class Trained:
+    module: nn.Module  # as it was after the best epoch
+    history: list[Epoch]
+    best_epoch: int  # from 1
+    confusion: NDArray[np.int64]  # [true class, predicted class], of the validation part
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.confusion.trace() / self.confusion.sum())
+
+
+def train(data: Dataset, recipe: Recipe, *, progress: bool = False) -> Trained:
+    """The same data, recipe and thread count give the same weights on one machine."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        module = build_module(recipe, data.input.shape, len(data.labels))
+        history, best_epoch = _fit(module, data, recipe, progress)
+    predicted = _validation_logits(module, data).argmax(1).numpy()
+    confusion = np.zeros((len(data.labels),) * 2, np.int64)
+    np.add.at(confusion, (data.targets[data.validation], predicted), 1)
+    return Trained(module, history, best_epoch, confusion)
+
+
+def _fit(
+    module: nn.Module, data: Dataset, recipe: Recipe, progress: bool
+) -> tuple[list[Epoch], int]:
+    steps = math.ceil(len(data.training) / recipe.batch_size)
+    optimizer = torch.optim.Adam(module.parameters(), recipe.learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs * steps)
+    shuffler = np.random.default_rng(recipe.seed)
+    answers = torch.from_numpy(data.targets[data.validation])
+    history: list[Epoch] = []
+    best_loss, best_epoch, best_state = math.inf, 0, module.state_dict()
+    total = recipe.epochs * steps
+    with tqdm(desc="training", total=total, unit="step", disable=not progress) as bar:
+        for epoch in range(1, recipe.epochs + 1):
+            rate = float(schedule.get_last_lr()[0])
+            module.train()
+            # Batches of even size, since a last one of a single item would upset batch norm.
+            for batch in np.array_split(shuffler.permutation(data.training), steps):
+                optimizer.zero_grad()
+                targets = torch.from_numpy(data.targets[batch])
+                functional.cross_entropy(_logits(module, data, batch), targets).backward()
+                optimizer.step()
+                schedule.step()
+                bar.update()
+            logits = _validation_logits(module, data)
+            loss = float(functional.cross_entropy(logits, answers))
+            if not math.isfinite(loss):
+                raise TrainingError(f"the loss is {loss} in epoch {epoch}: lower the learning rate")
+            history.append(Epoch(rate, loss))
+            accuracy = float((logits.argmax(1) == answers).float().mean())
+            bar.set_postfix_str(f"epoch {epoch}, validation {accuracy:.1%}", refresh=False)
+            if loss < best_loss:
+                best_loss, best_epoch, best_state = loss, epoch, copy.deepcopy(module.state_dict())
+            elif epoch - best_epoch >= recipe.patience:
+                break
+    module.load_state_dict(best_state)
+    return history, best_epoch
+
+
+def _logits(module: nn.Module, data: Dataset, indices: Indices) -> Tensor:
+    logits: Tensor = module(torch.from_numpy(data.batch(indices)))
+    return logits
+
+
+def _validation_logits(module: nn.Module, data: Dataset) -> Tensor:
+    module.eval()
+    batches = np.array_split(data.validation, math.ceil(len(data.validation) / _VALIDATION_BATCH))
+    with torch.no_grad():
+        return torch.cat([_logits(module, data, batch) for batch in batches])
