@@ -17,6 +17,8 @@ class Geometry:
     padding: tuple[int, int]
     dilation: tuple[int, int]
     groups: int
+    shape: tuple[int, ...]  # of one item of the input
+    batches: tuple[int, ...]  # the numbers of items that it is mostly called with
 
 
 class PlainConvolution:
@@ -44,37 +46,39 @@ class PlainConvolution:
 class PackedConvolution:
     """oneDNN's fused convolution, through the operators that torch's own compiler emits.
 
-    The weights are laid out once, which eager torch does again on every call.
+    The weights are laid out once, which eager torch does again on every call. oneDNN chooses the
+    layout by the batch size too, and converts it slowly for any other, so each size has a copy.
     """
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor, geometry: Geometry, relu: bool, shape: tuple[int, ...]
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, geometry: Geometry, relu: bool) -> None:
         settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
-        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, [1, *shape])
-        self._arguments = (packed, bias, *settings)
+        pack = torch.ops.mkldnn._reorder_convolution_weight
+        self._arguments = {
+            items: (pack(weight, *settings, [items, *geometry.shape]), bias, *settings)
+            for items in {1, *geometry.batches}
+        }
         self._activation = "relu" if relu else "none"
 
     def __call__(self, x: Tensor) -> Tensor:
         operator = torch.ops.mkldnn._convolution_pointwise.default
-        y: Tensor = operator(x, *self._arguments, self._activation, [], "")
+        y: Tensor = operator(x, *self._arguments_for(x), self._activation, [], "")
         return y
 
     def add_to(self, total: Tensor, x: Tensor) -> None:
         operator = torch.ops.mkldnn._convolution_pointwise_.binary
-        operator(total, x, *self._arguments, "add", None, "relu", [], None)
+        operator(total, x, *self._arguments_for(x), "add", None, "relu", [], None)
+
+    def _arguments_for(self, x: Tensor) -> tuple[object, ...]:
+        return self._arguments.get(len(x), self._arguments[1])
 
 
 Convolution = PlainConvolution | PackedConvolution
 
 
-def convolution(
-    weight: Tensor, bias: Tensor, geometry: Geometry, relu: bool, shape: tuple[int, ...]
-) -> Convolution:
-    """The fastest one for weight [out, in / groups, h, w] and inputs of shape [N, *shape]."""
-    if weight.is_cpu and weight.dtype == torch.float32 and packing_works():
-        return PackedConvolution(weight, bias, geometry, relu, shape)
-    return PlainConvolution(weight, bias, geometry, relu)
+def convolution(weight: Tensor, bias: Tensor, geometry: Geometry, relu: bool) -> Convolution:
+    """The fastest one for this weight [out, in / groups, height, width]."""
+    packs = weight.is_cpu and weight.dtype == torch.float32 and packing_works()
+    return (PackedConvolution if packs else PlainConvolution)(weight, bias, geometry, relu)
 
 
 @functools.cache
@@ -86,10 +90,10 @@ def packing_works() -> bool:
         for shape in ((8, 4, 3, 3), (8,), (2, 4, 6, 6), (2, 8, 3, 3))
     )
     x, residual = (t.contiguous(memory_format=torch.channels_last) for t in (x, residual))
-    geometry = Geometry((2, 2), (1, 1), (1, 1), 1)
+    geometry = Geometry((2, 2), (1, 1), (1, 1), 1, shape=(4, 6, 6), batches=(2,))
     plain = PlainConvolution(weight, bias, geometry, relu=True)
     try:
-        packed = PackedConvolution(weight, bias, geometry, relu=True, shape=(4, 6, 6))
+        packed = PackedConvolution(weight, bias, geometry, relu=True)
         expected = residual.clone()
         plain.add_to(expected, x)
         packed.add_to(residual, x)

@@ -26,14 +26,16 @@ from pipit_model.classifiers.layers import (
     Pool,
     Residual,
     Shape,
+    walk,
 )
 
 Stage = Callable[[Tensor], Tensor]
 
-# On the CPU, items go one at a time through a stage with a convolution of this many
-# multiplications. Activations then stay in the cache, and oneDNN keeps the weights as packed: for
-# another batch size it may want another layout, and converts them on every call.
+# On the CPU, a batch goes in pieces of fixed sizes through a stage with a convolution of this many
+# multiplications. Activations then stay in the cache, and the weights are packed for those sizes.
 _HEAVY = 10_000_000
+_PIECE_ITEMS = 4
+_PIECE_VALUES = 1 << 21  # if a piece's activations would be larger, items go one at a time
 
 _ACTIVATIONS: dict[str, Stage] = {
     "relu": torch.relu,
@@ -66,16 +68,20 @@ def load_classifier(
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
 ) -> Classifier:
-    builder = _Builder(torch.device(device), dtype)
+    device = torch.device(device)
     stages: list[Stage] = []
     shape: Shape = checkpoint.input.shape
     for group in _groups(checkpoint.layers):
+        sizes = _piece_sizes(group, shape) if device.type == "cpu" else ()
+        builder = _Builder(device, dtype, sizes)
         steps = builder.build(group, shape)
         if not stages:
             steps.insert(0, builder.receive)
         stage: Stage = Classifier(steps)
-        if builder.runs_singly(group, shape):
-            stage = partial(_singly, stage)
+        if sizes:
+            *_, last = group
+            in_place = len(group) == 1 and isinstance(last, Residual) and not last.shortcut
+            stage = partial(_in_pieces, stage, sizes, in_place)
         stages.append(stage)
         for layer in group:
             shape = layer.output_shape(shape)
@@ -93,25 +99,33 @@ def _groups(layers: Sequence[Layer]) -> list[list[Layer]]:
     return groups
 
 
-def _singly(stage: Stage, x: Tensor) -> Tensor:
-    return stage(x) if len(x) == 1 else torch.cat([stage(item) for item in x.split(1)])
+def _piece_sizes(layers: Sequence[Layer], shape: Shape) -> tuple[int, ...]:
+    """Largest first. None at all for a light stage, which takes any batch whole."""
+    steps = [(layer, output) for _, layer, output in walk(layers, shape)]
+    work = (math.prod(x.weight.shape + output[1:]) for x, output in steps if isinstance(x, Conv))
+    if max(work, default=0) < _HEAVY:
+        return ()
+    largest = max(math.prod(shape), *(math.prod(output) for _, output in steps))
+    return (_PIECE_ITEMS, 1) if largest * _PIECE_ITEMS <= _PIECE_VALUES else (1,)
+
+
+def _in_pieces(stage: Stage, sizes: tuple[int, ...], in_place: bool, x: Tensor) -> Tensor:
+    if len(x) in sizes:
+        return stage(x)
+    whole, rest = divmod(len(x), sizes[0])
+    results = [stage(piece) for piece in x.split([sizes[0]] * whole + [1] * rest)]
+    return x if in_place else torch.cat(results)
 
 
 @dataclass(frozen=True)
 class _Builder:
     device: torch.device
     dtype: torch.dtype
+    batches: tuple[int, ...]
 
     def receive(self, x: Tensor) -> Tensor:
         x = x.to(self.device, self.dtype)
         return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-
-    def runs_singly(self, layers: Sequence[Layer], shape: Shape) -> bool:
-        for layer in layers:
-            shape = layer.output_shape(shape)
-            if isinstance(layer, Conv) and math.prod(layer.weight.shape + shape[1:]) >= _HEAVY:
-                return self.device.type == "cpu"
-        return False
 
     def build(self, layers: Sequence[Layer], shape: Shape) -> list[Stage]:
         """The layers as functions. A convolution takes in the batch norm and ReLU after it."""
@@ -163,7 +177,6 @@ class _Builder:
         *inner, conv, norm = block.main
         assert isinstance(conv, Conv) and isinstance(norm, BatchNorm)
         main, shortcut = (Classifier(self.build(path, shape)) for path in (inner, block.shortcut))
-        singly = self.runs_singly(block.main, shape)
         for layer in inner:
             shape = layer.output_shape(shape)
         last = self._convolution(conv, norm, False, shape)
@@ -173,14 +186,7 @@ class _Builder:
             last.add_to(total, main(x))
             return total
 
-        def run_in_place(x: Tensor) -> Tensor:
-            for item in x.split(1):
-                last.add_to(item, main(item))
-            return x
-
-        if not singly:
-            return run
-        return partial(_singly, run) if block.shortcut else run_in_place
+        return run
 
     def _convolution(
         self, conv: Conv, norm: BatchNorm | None, relu: bool, shape: Shape
@@ -193,8 +199,10 @@ class _Builder:
         top, bottom, left, right = conv.padding
         if (top, left) != (bottom, right):  # `build` pads these beforehand
             shape, top, left = (shape[0], shape[1] + top + bottom, shape[2] + left + right), 0, 0
-        geometry = Geometry(conv.stride, (top, left), conv.dilation, conv.groups)
-        return convolution(self._place(weight), self._place(bias), geometry, relu, shape)
+        geometry = Geometry(
+            conv.stride, (top, left), conv.dilation, conv.groups, shape, self.batches
+        )
+        return convolution(self._place(weight), self._place(bias), geometry, relu)
 
     def _place(self, tensor: Tensor) -> Tensor:
         # A copy, so that the model does not change with the file that was mapped.

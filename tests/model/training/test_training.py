@@ -1,0 +1,122 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from pipit_model.classifiers.errors import InputError
+from pipit_model.classifiers.tables import CategoryColumn
+from pipit_model.training.image_data import read_pictures
+from pipit_model.training.loop import train
+from pipit_model.training.modules import build_module
+from pipit_model.training.recipe import CNN, MLP, TrainingError
+from pipit_model.training.table_data import read_table
+
+QUICK = replace(MLP, hidden=(8,), epochs=4)
+CLEAN = "kind,size,colour\n" + "".join(
+    f"{n % 12},{'NA' if n == 5 else n / 4},{('red', 'blå', '')[n % 3]}\n" for n in range(60)
+)
+
+
+def read(text, **options):
+    return read_table(text.encode(), "kind", QUICK, **options)
+
+
+def test_columns_are_fitted_to_the_training_rows_alone():
+    data = read(CLEAN)
+    size, colour = data.input.columns
+    seen = [n / 4 for n in data.training if n != 5]
+    assert (size.mean, size.std) == pytest.approx((np.mean(seen), np.std(seen)))
+    assert data.items[5, 0] == 0
+    assert colour == CategoryColumn("colour", ("blå", "red", None))
+    assert data.labels == [str(number) for number in range(12)]
+    assert sorted(data.targets[data.validation]) == list(range(12))
+    assert sorted([*data.training, *data.validation]) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace(",", ";").replace(".", ",").encode("cp1252"),
+        CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+        ("Kind\nA survey, 2024\n\n" + CLEAN.replace("\n", "\n,,\n")).encode("utf-8-sig"),
+        CLEAN.replace("kind", "KIND").replace("red", "Red ", 2).encode(),
+        "\n".join(",".join(np.roll(line.split(","), -1)) for line in CLEAN.split()).encode(),
+    ],
+    ids=["European", "Unicode text", "title and empty rows", "letter case", "reordered"],
+)
+def test_a_file_gives_the_clean_files_dataset(saved):
+    clean, data = read(CLEAN), read_table(saved, "kind", QUICK)
+    assert (data.input, data.labels) == (clean.input, clean.labels)
+    np.testing.assert_array_equal(data.items, clean.items)
+    np.testing.assert_array_equal(data.targets, clean.targets)
+
+
+def test_what_is_left_out_is_reported():
+    rows = "".join(f"{n},{'ab'[n % 2]},id{n},{n % 3},{n}\n" for n in range(30))
+    data = read(f",kind,name,code,leak\n{rows}30,,x,1,1", ignore=["leak"], categorical=["code"])
+    assert data.input.columns == (CategoryColumn("code", ("0", "1", "2")),)
+    for note, part in zip(data.notes, ["line 32", "column 1", "column 'name'"], strict=True):
+        assert part in note
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN + "1,big,red", r"row 61 \(line 62\), column 'size': expected a number"),
+        (CLEAN + "1,1e39,red", "column 'size': expected a number that fits float32"),
+        (CLEAN + "1,2", "line 62 has 2 cells and ends before column 'colour'"),
+        (CLEAN.replace("kind", "sort"), "no column 'kind'; it has sort, size, colour"),
+        (CLEAN.replace("kind,size", "size,kind"), "looks like a measurement"),
+        ("kind,size\na,1\na,2", "at least two classes"),
+        ("kind,size\na,1\nb,2", "none to validate on"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_bad_table_names_the_cause(text, cause):
+    with pytest.raises((InputError, TrainingError), match=cause):
+        read(text)
+
+
+def test_pictures_are_read_by_class_and_a_broken_one_is_named(tmp_path):
+    for name in ("10/a.png", "10/deeper/b.PNG", "9/a.png", "9/b.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGBA", (9, 7), (200, 0, 0, 255 * name.startswith("9"))).save(tmp_path / name)
+    for name in ("9/._a.png", "9/Thumbs.db", "9/notes.txt"):
+        (tmp_path / name).write_text("not a picture")
+    data = read_pictures(tmp_path, CNN)
+    assert (data.labels, data.input.shape) == (["9", "10"], (3, 9, 9))
+    assert data.items[:, :, 0, 0].tolist() == [[255, 255, 255]] * 2 + [[200, 0, 0]] * 2
+    assert "notes.txt" in data.notes[0]
+    served = data.input.decode((tmp_path / "9/b.png").read_bytes())
+    np.testing.assert_array_equal(served, data.batch(np.array([3]))[0])
+    (tmp_path / "9/c.jpg").touch()
+    with pytest.raises(InputError, match=r"c\.jpg: the image is empty"):
+        read_pictures(tmp_path, CNN)
+
+
+def test_the_seed_decides_the_weights():
+    data = read(CLEAN)
+    first, again, other = (train(data, replace(QUICK, seed=s)).module[0].weight for s in (1, 1, 2))
+    assert first.equal(again)
+    assert not first.equal(other)
+
+
+def test_training_stops_early_and_keeps_the_best_epoch():
+    data = read(CLEAN)  # its size says nothing of its kind, so a large network soon overfits
+    trained = train(data, replace(MLP, epochs=500, patience=3))
+    losses = [epoch.validation_loss for epoch in trained.history]
+    assert len(losses) == trained.best_epoch + 3 < 500
+    logits = trained.module(torch.from_numpy(data.items[data.validation])).detach()
+    kept = torch.nn.functional.cross_entropy(logits, torch.tensor(data.targets[data.validation]))
+    assert float(kept) == pytest.approx(min(losses))
+    assert all(a.learning_rate > b.learning_rate for a, b in pairwise(trained.history))
+
+
+@pytest.mark.parametrize(("activation", "variance"), [("gelu", 2 / 200), ("tanh", 2 / 800)])
+def test_the_initialisation_suits_the_activation(activation, variance):
+    torch.manual_seed(0)
+    module = build_module(replace(MLP, hidden=(600,), activation=activation), (200,), 2)
+    assert module[0].weight.var().item() == pytest.approx(variance, rel=0.03)

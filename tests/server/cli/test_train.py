@@ -1,0 +1,103 @@
+import argparse
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+
+from pipit_model.bundled import digits_folder
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.network import load_classifier
+from pipit_model.training.dataset import split
+from pipit_model.training.digits import write_digits
+from pipit_model.training.recipe import MLP
+from pipit_server.cli import train
+from pipit_server.cli.errors import CommandError
+
+DIGITS = load_digits()
+_, HELD_OUT = split(list("0123456789"), DIGITS.target, MLP, [])
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    return write_digits(tmp_path_factory.mktemp("digits"))
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def pipit_train(*arguments):
+    parser = argparse.ArgumentParser()
+    train.register(parser.add_subparsers())
+    args = parser.parse_args(["train", *map(str, arguments)])
+    args.run(args)
+
+
+def predict(checkpoint, x):
+    winners = checkpoint.score(load_classifier(checkpoint)(torch.from_numpy(x)).numpy()).winners
+    return np.array([int(checkpoint.labels[winner]) for winner in winners])
+
+
+def reported_accuracy(output):
+    right, total = re.search(r"Validation accuracy: \S+ \((\d+) of (\d+)\)", output).groups()
+    return int(right) / int(total)
+
+
+def test_the_digits_as_a_table(digits, tmp_path, capsys):
+    pipit_train("mlp", digits[0], "--label", "digit", "--out", tmp_path / "my model")
+    output, progress = capsys.readouterr()
+    checkpoint = ClassifierCheckpoint.open(tmp_path / "my model")
+    predicted = predict(checkpoint, checkpoint.input.read_csv(digits[0].read_bytes()))[HELD_OUT]
+    assert (predicted == DIGITS.target[HELD_OUT]).mean() == reported_accuracy(output) >= 0.96
+    eights = np.bincount(predicted[DIGITS.target[HELD_OUT] == 8], minlength=10)
+    assert ["8", *map(str, eights)] in [line.split() for line in output.splitlines()]
+    assert f"pipit serve '{tmp_path}/my model'" in output
+    assert "training" in progress
+
+
+def test_the_digits_as_pictures(digits, tmp_path, capsys):
+    pipit_train("cnn", digits[1], "--out", tmp_path, "--epochs", 5, "--threads", 1)
+    checkpoint = ClassifierCheckpoint.open(tmp_path)
+    assert (checkpoint.kind, checkpoint.input.shape) == ("cnn", (1, 8, 8))
+    assert reported_accuracy(capsys.readouterr().out) >= 0.96
+    paths = sorted(digits[1].glob("*/*.png"))[::10]
+    predicted = predict(
+        checkpoint, np.stack([checkpoint.input.decode(p.read_bytes()) for p in paths])
+    )
+    assert (predicted == [int(path.parent.name) for path in paths]).mean() >= 0.96
+
+
+def test_the_bundled_model_reads_held_out_digits_and_the_sample():
+    checkpoint = ClassifierCheckpoint.open(digits_folder())
+    predicted = predict(checkpoint, checkpoint.input.encode(DIGITS.data[HELD_OUT].tolist()))
+    assert (predicted == DIGITS.target[HELD_OUT]).mean() >= 0.96
+    sample = Path(__file__).parents[3] / "docs" / "samples" / "digit.csv"
+    assert predict(checkpoint, checkpoint.input.read_csv(sample.read_bytes())).tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("mlp absent.csv --label y --out out", "absent.csv: No such file"),
+        ("mlp t.csv --label z --out out", "no column 'z'; it has x, y"),
+        ("mlp t.csv --label y --out out --dropout nan", "dropout is nan"),
+        ("mlp t.csv --label y --out taken", "taken already exists"),
+        ("mlp t.csv --label y --out taken --overwrite", "did not write"),
+        ("mlp t.csv --label y --out t.csv/out", "not a writable folder"),
+        ("cnn taken --out out", "a folder of pictures for each class"),
+    ],
+)
+def test_a_mistake_is_one_clear_line_and_writes_nothing(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("t.csv").write_text("x,y\n1,a\n2,a\n3,b\n4,b\n")
+    Path("taken").mkdir()
+    Path("taken/thesis.txt").write_text("mine")
+    with pytest.raises(CommandError, match=cause):
+        pipit_train(*arguments.split())
+    assert {path.name for path in tmp_path.rglob("*")} == {"t.csv", "taken", "thesis.txt"}
