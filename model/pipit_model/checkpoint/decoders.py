@@ -9,7 +9,8 @@ from pipit_model.checkpoint import gpt2, llama
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.layout import DecoderLayout
-from pipit_model.checkpoint.source import CONFIG_FILE
+from pipit_model.checkpoint.lora import Adapter
+from pipit_model.checkpoint.source import CONFIG_FILE, has_tokenizer
 from pipit_model.checkpoint.tensors import TensorIndex, fingerprint, weight_files
 from pipit_model.spec import DecoderSpec
 
@@ -28,7 +29,7 @@ _BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
 
 @dataclass(frozen=True)
 class DecoderCheckpoint:
-    folder: Path
+    tokenizer_folder: Path
     spec: DecoderSpec
     layout: DecoderLayout
     eos_token_ids: frozenset[int]
@@ -36,17 +37,22 @@ class DecoderCheckpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "DecoderCheckpoint":
-        config = Config.read(folder / CONFIG_FILE)
+        """`folder` holds a model, or a LoRA adapter that names its base."""
+        adapter = Adapter.find(folder)
+        base = adapter.locate_base() if adapter else folder
+        config = Config.read(base / CONFIG_FILE)
         describe = config.choice("model_type", FAMILIES)
         if not _TEXT_ARCHITECTURE.search(_architecture(config)):
             raise config.error("architectures", "a model that generates text")
         config.refuse("quantization_config")
-        index = TensorIndex.read(folder)
+        index, files = TensorIndex.read(base), (config.path, *weight_files(base))
+        if adapter:
+            index, files = adapter.apply(index), (*files, adapter.config.path, adapter.weights)
         spec, layout = describe(config, index)
         _refuse_unused(index, layout)
-        generation = Config.read(folder / "generation_config.json", optional=True)
+        generation = Config.read(base / "generation_config.json", optional=True)
         eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
-        return cls(folder, spec, layout, eos, (config.path, *weight_files(folder)))
+        return cls(folder if has_tokenizer(folder) else base, spec, layout, eos, files)
 
     @property
     def parameters(self) -> int:
@@ -70,10 +76,10 @@ def _architecture(config: Config) -> str:
 
 def _refuse_unused(index: TensorIndex, layout: DecoderLayout) -> None:
     """A block weight that we would skip means that we would compute some other model."""
-    used = {tensor.name for _, part in layout.parts() for tensor in part.tensors}
+    used = {tensor for _, part in layout.parts() for tensor in part.tensors}
     for name, tensor in index.tensors.items():
         matters = name == "lm_head.bias" or (_IN_A_BLOCK.search(name) and not _BUFFER.search(name))
-        if matters and name not in used:
+        if matters and tensor not in used:
             raise CheckpointError(
                 f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
             )

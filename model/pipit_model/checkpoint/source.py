@@ -1,6 +1,7 @@
 """Finds a model's folder: as given, in the hub's cache, or by downloading it."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 
 from pipit_model.checkpoint.config import Config
@@ -8,6 +9,8 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
 
 CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 _SETTINGS_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -56,14 +59,17 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):  # a malformed id, which the download reports
-        found = try_to_load_from_cache(repo, CONFIG_FILE, revision=revision)
-        if isinstance(found, str):
-            return Path(found).parent
+        for filename in (CONFIG_FILE, ADAPTER_CONFIG_FILE):
+            found = try_to_load_from_cache(repo, filename, revision=revision)
+            if isinstance(found, str):
+                return Path(found).parent
     return None
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
     """Another program, or a download cut short, may have cached only some of the files."""
+    if (folder / ADAPTER_CONFIG_FILE).exists():
+        return (folder / ADAPTER_WEIGHTS_FILE).exists()
     try:
         if weights and not all(path.exists() for path in weight_files(folder)):
             return False
@@ -74,50 +80,45 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
 
 def _download(repo: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(filename: str, at: str | None) -> Path:
-        try:
-            return Path(hf_hub_download(repo, filename, revision=at, library_name="pipit"))
-        except errors.EntryNotFoundError:
-            raise
-        except errors.GatedRepoError:
-            cause = "it is gated: accept its terms on the hub and set HF_TOKEN"
-        except errors.RevisionNotFoundError:
-            cause = f"it has no revision {revision!r}"
-        except errors.RepositoryNotFoundError:
-            cause = "there is no such folder or hub model (a private one needs HF_TOKEN)"
-        except Exception as error:  # the hub's HTTP library differs between its versions
-            cause = f"{filename}: {error}"
-        raise CheckpointError(f"cannot fetch {repo}: {cause}")
-
-    try:
-        folder = fetch(CONFIG_FILE, revision).parent
-    except errors.EntryNotFoundError:
+    config = _fetch(repo, revision, CONFIG_FILE) or _fetch(repo, revision, ADAPTER_CONFIG_FILE)
+    if config is None:
         raise CheckpointError(
             f"cannot find {repo}: it is not a folder or in the cache, and the hub is out of reach "
             f"or has no {CONFIG_FILE} under that name" + (f" at {revision}" if revision else "")
-        ) from None
-
-    def fetch_if_present(filename: str) -> bool:
-        try:
-            # Files from one commit only, even if the branch moves meanwhile.
-            fetch(filename, folder.name)
-        except errors.EntryNotFoundError:
-            return False
-        return True
-
+        )
+    folder = config.parent
+    fetch = partial(_fetch, repo, folder.name)  # from one commit, even if the branch moves
     for filename in _SETTINGS_FILES:
-        fetch_if_present(filename)
-    if not fetch_if_present("tokenizer.json"):
+        fetch(filename)
+    if not fetch("tokenizer.json"):
         for filename in _OLD_TOKENIZER_FILES:
-            fetch_if_present(filename)
-    if weights and not fetch_if_present(WEIGHTS_FILE):
-        if not fetch_if_present(INDEX_FILE):
+            fetch(filename)
+    wanted = ADAPTER_WEIGHTS_FILE if config.name == ADAPTER_CONFIG_FILE else WEIGHTS_FILE
+    if weights and not fetch(wanted):
+        if not fetch(INDEX_FILE):
             raise CheckpointError(
-                f"cannot fetch {repo}: the hub is out of reach or has no {WEIGHTS_FILE} for it. "
+                f"cannot fetch {repo}: the hub is out of reach or has no {wanted} for it. "
                 "Pipit reads safetensors only, since loading pickled weights can run code"
             )
         for shard in weight_files(folder):
-            fetch_if_present(shard.name)
+            fetch(shard.name)
     return folder
+
+
+def _fetch(repo: str, revision: str | None, filename: str) -> Path | None:
+    """Download with a progress bar. None if there is no such file, or no hub to ask."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, filename, revision=revision, library_name="pipit"))
+    except errors.EntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        cause = "it is gated: accept its terms on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except errors.RepositoryNotFoundError:
+        cause = "there is no such folder or hub model (a private one needs HF_TOKEN)"
+    except Exception as error:  # the hub's HTTP library differs between its versions
+        cause = f"{filename}: {error}"
+    raise CheckpointError(f"cannot fetch {repo}: {cause}")

@@ -37,9 +37,9 @@ class StoredTensor:
         return tensor
 
     def holds_same_values(self, other: "StoredTensor") -> bool:
-        return self.dtype == other.dtype and self._digest() == other._digest()
+        return self.dtype == other.dtype and self.digest() == other.digest()
 
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
         # From the raw bytes, since only torch could give us a bfloat16 array.
         with self.path.open("rb") as file:
             header_size = int.from_bytes(file.read(8), "little")

@@ -5,8 +5,8 @@
 
 enum {
     BLOCK_ROWS = 16 * TILE_ROWS,  // rows that reuse a block of weights while it is in the cache
-    BLOCK_BYTES = 32 * 1024,      // of weights
-    STREAM_AHEAD = 4096,          // how far to prefetch when weights are used only once
+    BLOCK_BYTES = 16 * 1024,      // of weights
+    STREAM_AHEAD = 1024,          // how far to prefetch when weights are used only once
 };
 
 static void finish_rows(const linear_job *job, const float *sums, int64_t first_row, int64_t rows,

@@ -2,15 +2,11 @@
 #pragma once
 
 typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+typedef float unaligned_vec __attribute__((vector_size(sizeof(vec)), aligned(1), may_alias));
 enum { PANEL_VECS = PANEL / LANES };
 
-INLINE vec load(const void *p) {
-    vec x;
-    memcpy(&x, p, sizeof x);
-    return x;
-}
-
-INLINE void put(void *p, vec x) { memcpy(p, &x, sizeof x); }
+INLINE vec load(const void *p) { return *(const unaligned_vec *)p; }
+INLINE void put(void *p, vec x) { *(unaligned_vec *)p = x; }
 
 // A row's last few elements go through the same vector code as the rest, so they round alike.
 // `left` is the number of elements from p to the end of the row.
@@ -23,7 +19,7 @@ INLINE vec load_upto(const float *p, int64_t left, float filler) {
 
 INLINE void put_upto(float *p, int64_t left, vec x) {
     if (left >= LANES) put(p, x);
-    else memcpy(p, &x, left * sizeof *p);
+    else for (int i = 0; i < left; i++) p[i] = x[i];
 }
 
 INLINE vec widen(float_type type, const void *p) {

@@ -1,0 +1,116 @@
+"""Two ways from text to ids: tiktoken where it is exact, and the `tokenizers` library elsewhere.
+
+Both release the GIL while they work.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Protocol
+
+import tiktoken
+import tokenizers
+
+from pipit_model.tokenizer.definition import Definition
+
+Span = tuple[int, int]  # of characters
+
+# What a ByteLevel pre-tokenizer splits on.
+_GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+class Encoder(Protocol):
+    name: str
+
+    def encode(self, text: str, parse_special: bool, add_special: bool) -> list[int]: ...
+
+    def spans(self, text: str, parse_special: bool, add_special: bool) -> list[Span]: ...
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts, as one group. With no texts it never matches."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len)[::-1])) or '(?!)'})")
+
+
+class TiktokenEncoder:
+    name = "tiktoken"
+
+    def __init__(self, definition: Definition, spellings: list[bytes]) -> None:
+        added = definition.get("added_tokens") or []
+        self._spellings = spellings
+        self._added = {token["content"]: token["id"] for token in added}
+        self._split_all = any_of(self._added)
+        self._split_plain = any_of(token["content"] for token in added if not token["special"])
+        vocab = definition["model"]["vocab"]
+        tokens = [token for piece, token in vocab.items() if len(piece) == 1]
+        ranks = {spellings[token]: token for token in tokens + _merged_ids(definition)}
+        self._bpe = tiktoken.Encoding(
+            "pipit", pat_str=_GPT2_PIECES, mergeable_ranks=ranks, special_tokens={}
+        )
+
+    @staticmethod
+    def is_exact_for(definition: Definition) -> bool:
+        """tiktoken merges in the order of the ids, and knows nothing before or after the BPE."""
+        model, splitter = definition["model"], definition.get("pre_tokenizer") or {}
+        after = definition.get("post_processor") or {"type": "ByteLevel"}
+        added = definition.get("added_tokens") or []
+        return (
+            model.get("type", "BPE") == "BPE"
+            and not any(map(model.get, ("dropout", "continuing_subword_prefix", "ignore_merges")))
+            and not model.get("end_of_word_suffix")
+            and not definition.get("normalizer")
+            and splitter.get("type") == "ByteLevel"
+            and splitter.get("use_regex", True)
+            and not splitter.get("add_prefix_space")
+            and (after["type"] == "ByteLevel" or len(after.get("single", ())) == 1)
+            and not any(a.get(f) for a in added for f in ("lstrip", "rstrip", "single_word"))
+            and model["vocab"].keys() >= set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+            and all(a < b for a, b in itertools.pairwise(_merged_ids(definition)))
+        )
+
+    def encode(self, text: str, parse_special: bool, add_special: bool) -> list[int]:
+        ids: list[int] = []
+        parts = (self._split_all if parse_special else self._split_plain).split(text)
+        for index, part in enumerate(parts):
+            ids += [self._added[part]] if index % 2 else self._bpe.encode_ordinary(part)
+        return ids
+
+    def spans(self, text: str, parse_special: bool, add_special: bool) -> list[Span]:
+        """A token that holds part of a character spans all of it."""
+        spans, end = [], 0
+        for token in self.encode(text, parse_special, add_special):
+            continues = [byte & 0xC0 == 0x80 for byte in self._spellings[token]]
+            start, end = end - continues[0], end + continues.count(False)
+            spans.append((start, end))
+        return spans
+
+
+def _merged_ids(definition: Definition) -> list[int]:
+    vocab, merges = definition["model"]["vocab"], definition["model"]["merges"]
+    return [vocab[m.replace(" ", "") if isinstance(m, str) else "".join(m)] for m in merges]
+
+
+class LibraryEncoder:
+    name = "tokenizers"
+
+    def __init__(self, definition: Definition) -> None:
+        # Training scripts leave these two switched on in the file.
+        self._json = json.dumps(definition | {"truncation": None, "padding": None})
+        self._parsing = tokenizers.Tokenizer.from_str(self._json)
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """A second copy, since threads share the first and this is a setting of the object."""
+        plain = tokenizers.Tokenizer.from_str(self._json)
+        plain.encode_special_tokens = True
+        return plain
+
+    def encode(self, text: str, parse_special: bool, add_special: bool) -> list[int]:
+        chosen = self._parsing if parse_special else self._plain
+        return list(chosen.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+
+    def spans(self, text: str, parse_special: bool, add_special: bool) -> list[Span]:
+        chosen = self._parsing if parse_special else self._plain
+        return list(chosen.encode_batch([text], add_special_tokens=add_special)[0].offsets)

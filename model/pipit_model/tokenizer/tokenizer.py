@@ -1,0 +1,90 @@
+"""One model's tokenizer."""
+
+import codecs
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.tokenizer import definition as files
+from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Span, TiktokenEncoder
+
+
+class TextError(ValueError):
+    """This text cannot be turned into tokens."""
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.named_tokens = files.read_named_tokens(folder)
+        definition = files.read_definition(folder)
+        try:
+            self.spellings = files.spell_tokens(definition)  # the bytes of each id
+            added = definition.get("added_tokens") or []
+            self.special = {token["content"]: token["id"] for token in added if token["special"]}
+            self._adds_leading_space = files.adds_leading_space(definition)
+            self.encoder: Encoder = (
+                TiktokenEncoder(definition, self.spellings)
+                if TiktokenEncoder.is_exact_for(definition)
+                else LibraryEncoder(definition)
+            )
+        except Exception as error:  # the library raises nothing narrower
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"{folder / 'tokenizer.json'} is not usable: {cause}") from None
+        self.special_ids = frozenset(self.special.values())
+
+    def __len__(self) -> int:
+        return len(self.spellings)
+
+    def encode(
+        self, text: str, *, parse_special: bool = True, add_special_tokens: bool = True
+    ) -> list[int]:
+        with _explaining_failure():
+            return self.encoder.encode(text, parse_special, add_special_tokens)
+
+    def spans(
+        self, text: str, *, parse_special: bool = True, add_special_tokens: bool = True
+    ) -> list[Span]:
+        """Where in the text each token of `encode` lies."""
+        with _explaining_failure():
+            return self.encoder.spans(text, parse_special, add_special_tokens)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out, and broken UTF-8 becomes U+FFFD."""
+        text = b"".join([self.spellings[token] for token in ids]).decode(errors="replace")
+        return text.removeprefix(" ") if self._adds_leading_space else text
+
+    def piece(self, token: int) -> str:
+        """One token's text, with any leading space."""
+        return self.spellings[token].decode(errors="replace")
+
+    def incremental(self) -> "IncrementalDecoder":
+        return IncrementalDecoder(self)
+
+
+class IncrementalDecoder:
+    """Decodes a continuation token by token, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._spellings = tokenizer.spellings
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        return self._utf8.decode(self._spellings[token])
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A panic in Rust arrives as a BaseException of a class that cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise TextError(
+            f"the tokenizer gave up, as it does on a very long run of whitespace ({error})"
+        ) from None
