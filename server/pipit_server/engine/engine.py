@@ -120,6 +120,8 @@ class Engine:
                 break
         if chunk.guesses:
             sequence.roll_back()
+        if sequence.constraint and sequence.constraint.fault:
+            return Update(sequence.request.id, [], [], [], "rejected", sequence.constraint.fault)
         scores: list[Logprobs] = []
         if accepted:
             scores, sequence.prompt_logprobs = sequence.prompt_logprobs, scores

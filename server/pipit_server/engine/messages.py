@@ -6,6 +6,7 @@ The two ends are a parent and its child on a private socket pair, so pickle is s
 import pickle
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
@@ -20,6 +21,8 @@ class DecoderRecipe:
     options: EngineOptions
     drawable: int
     version: str
+    tokenizer_folder: Path
+    eos_token_ids: frozenset[int]
 
 
 @dataclass(frozen=True)

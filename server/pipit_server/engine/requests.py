@@ -5,8 +5,13 @@ from typing import Literal, NamedTuple
 
 from pipit_model.sampling import SamplingParams
 
-# "error": the logits were not finite, or a constraint left no token.
-Finish = Literal["stop", "length", "error"]
+# "error": the logits were not finite. "rejected": the request's grammar is at fault.
+Finish = Literal["stop", "length", "error", "rejected"]
+
+
+class Grammar(NamedTuple):
+    kind: Literal["json_schema", "regex", "allowed_texts"]
+    source: str  # the pattern, or the JSON of the schema or of the list of texts
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Request:
     output_ids: list[int] = field(default_factory=list)
     cache_salt: bytes = b""  # requests share cached prefixes only if their salts are equal
     score_prompt: bool = False  # also report the logprobs of the prompt, from its second token
+    grammar: Grammar | None = None
 
 
 class Logprobs(NamedTuple):
@@ -42,6 +48,7 @@ class Update(NamedTuple):
     logprobs: list[Logprobs]  # one for each token, if they were asked for
     prompt_logprobs: list[Logprobs]  # all of them, with the first token
     finish: Finish | None
+    reason: str = ""  # why it was rejected
 
 
 class StepReport(NamedTuple):

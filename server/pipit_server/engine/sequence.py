@@ -13,6 +13,10 @@ NO_ROW = -1
 class Constraint(Protocol):
     """Limits which token may come next."""
 
+    @property
+    def fault(self) -> str:
+        """Why it cannot go on, if it cannot."""
+
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         """Write one row of `Draws.masks`."""
 

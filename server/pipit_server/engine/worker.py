@@ -20,6 +20,7 @@ import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.selection import DeviceError
+from pipit_server.engine.grammars import GrammarCompiler, GrammarGate
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.engine.loading import load_engine
 from pipit_server.engine.messages import (
@@ -27,6 +28,7 @@ from pipit_server.engine.messages import (
     Abort,
     Add,
     Command,
+    DecoderRecipe,
     Event,
     Load,
     Loaded,
@@ -62,12 +64,21 @@ class _Built(NamedTuple):
     facts: Any
 
 
+class _Nudge(NamedTuple):
+    """Another thread has prepared work for this model."""
+
+    model: int
+
+
+_Message = Command | _Built | LoadFailed | _Nudge
+
+
 class Worker:
     """One thread reads commands, one loads each model, and only the main one steps and sends."""
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link
-        self._inbox: queue.SimpleQueue[Command | _Built | LoadFailed] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._models: dict[int, _Hosted] = {}
         self._clock = 0.0
         self._loading = threading.Lock()  # one at a time, so that each sees what memory is left
@@ -88,12 +99,14 @@ class Worker:
         hosted.is_due = hosted.engine.has_work
         self._send(Stepped(model, report))
 
-    def _handle(self, message: Command | _Built | LoadFailed) -> None:
+    def _handle(self, message: _Message) -> None:
         match message:
             case Add(model, request):
                 self._wake(model).add(request)
             case Abort(model, request_id):
                 self._wake(model).abort(request_id)
+            case _Nudge(model):
+                self._wake(model)
             case Load():
                 threading.Thread(target=self._load, args=(message,), daemon=True).start()
             case _Built(model, engine, facts):
@@ -109,15 +122,9 @@ class Worker:
         return hosted.engine
 
     def _load(self, command: Load) -> None:
-        recipe = command.recipe
         try:
             with self._loading:
-                engine, facts = load_engine(
-                    recipe.checkpoint,
-                    recipe.options,
-                    drawable=recipe.drawable,
-                    version=recipe.version,
-                )
+                engine, facts = self._build(*command)
         except (CheckpointError, DeviceError, PoolTooLargeError) as error:
             self._inbox.put(LoadFailed(command.model, str(error)))
         except Exception as error:
@@ -125,6 +132,13 @@ class Worker:
             self._inbox.put(LoadFailed(command.model, f"{type(error).__name__}: {error}"))
         else:
             self._inbox.put(_Built(command.model, engine, facts))
+
+    def _build(self, model: int, recipe: DecoderRecipe) -> tuple[Steppable, Any]:
+        engine, facts = load_engine(
+            recipe.checkpoint, recipe.options, drawable=recipe.drawable, version=recipe.version
+        )
+        compiler = GrammarCompiler(recipe.tokenizer_folder, recipe.drawable, recipe.eos_token_ids)
+        return GrammarGate(engine, compiler, lambda: self._inbox.put(_Nudge(model))), facts
 
     def _read(self) -> None:
         try:

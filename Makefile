@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+C_SOURCES := $(wildcard model/pipit_model/kernels/cpu/csrc/*)
+PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+STUBS_TO ?= proto
+
+.PHONY: serve test lint stubs check-stubs gpu-check
+
+# As in: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
+serve: $(VENV)/.installed
+	$(BIN)/pipit serve $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev check-stubs
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+stubs: $(VENV)/.installed-dev
+	$(BIN)/python -m grpc_tools.protoc --proto_path=proto \
+		--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+		--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+		$(foreach kind,python grpc_python,--$(kind)_out=$(STUBS_TO)) \
+		$(foreach kind,mypy mypy_grpc,--$(kind)_out=quiet:$(STUBS_TO)) $(PROTOS)
+
+check-stubs: $(VENV)/.installed-dev
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(MAKE) -s stubs STUBS_TO=$$fresh && \
+	for stub in $$(cd $$fresh && find . -type f); do \
+		cmp $$fresh/$$stub proto/$$stub || { echo "Run: make stubs"; exit 1; }; \
+	done
+
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt setup.py $(C_SOURCES) | $(BIN)/pip
+	@echo "Installing Pipit into $(VENV). The first time takes a few minutes."
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt setup.py $(C_SOURCES) | $(BIN)/pip
+	@echo "Installing Pipit and its test tools into $(VENV). The first time takes a few minutes."
+	$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/.installed

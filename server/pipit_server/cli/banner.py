@@ -1,0 +1,39 @@
+"""The message that says the server is ready, and what to try first."""
+
+import json
+
+from pipit_server.addresses import join_address
+from pipit_server.service.served_decoder import ServedDecoder
+from pipit_server.service.service import Service
+
+_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def banner(service: Service, port: int, grpc_port: int) -> str:
+    info, host = service.info(), service.settings.host
+    host = _REACHED_AT.get(host, host)
+    url = f"http://{join_address(host, port)}"
+    rows = [("model", _describe(model)) for model in info["models"]]
+    rows.append(("device", f"{info['device']}, {info['threads']} threads"))
+    if info["kernels"]:
+        promise = "reproducible" if info["deterministic"] else "NOT reproducible"
+        rows.append(("kernels", f"{info['kernels']}; seeded replies are {promise} under load"))
+    rows += [("REST", f"{url}  (/docs, /metrics)"), ("gRPC", join_address(host, grpc_port))]
+    table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
+    return f"\nPipit {info['version']} is ready.\n{table}\n\nTry:\n  {_example(service, url)}\n"
+
+
+def _describe(model: dict[str, object]) -> str:
+    context = f", context {model['context_length']}" if model.get("context_length") else ""
+    return f"{model['name']}: {model['parameters']:,} parameters, {model['dtype']}{context}"
+
+
+def _example(service: Service, url: str) -> str:
+    first = next((model for model in service.models if isinstance(model, ServedDecoder)), None)
+    if first is None:
+        return f"curl {url}/info"
+    if first.text.template:
+        body = {"messages": [{"role": "user", "content": "What is a pipit?"}], "max_tokens": 60}
+    else:
+        body = {"prompt": "Hello, my name is", "max_tokens": 20}
+    return f"curl {url}/generate -d '{json.dumps(body)}'"

@@ -1,0 +1,30 @@
+"""The entry point."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_server.cli.errors import CommandError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pipit", description="A fast, reproducible inference server for small models."
+    )
+    parser.add_argument("--version", action="version", version=version("pipit-serve"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in ("serve", "pull", "inspect", "train", "bench"):
+        if importlib.util.find_spec(f"pipit_server.cli.{name}"):
+            importlib.import_module(f"pipit_server.cli.{name}").register(commands)
+    args = parser.parse_args(arguments)
+    try:
+        return args.run(args) or 0
+    except (CommandError, CheckpointError) as error:
+        print(f"pipit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,24 @@
+"""`pipit pull`."""
+
+import argparse
+
+from pipit_model.checkpoint.lora import Adapter
+from pipit_model.checkpoint.source import locate
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "pull",
+        help="download models now, or update cached ones",
+        description="Download the newest files of each model, so that it can be served offline.",
+    )
+    parser.add_argument("models", nargs="+", metavar="MODEL[@REVISION]")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    for model in args.models:
+        folder = locate(model, refresh=True)
+        if adapter := Adapter.find(folder):
+            adapter.locate_base(refresh=True)
+        print(f"{model} is in {folder}")

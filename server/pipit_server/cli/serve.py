@@ -1,0 +1,58 @@
+"""`pipit serve`: its flags."""
+
+import argparse
+import os
+from typing import Literal, get_args, get_origin
+
+from pipit_server.cli.errors import CommandError
+from pipit_server.logs import configure_logging
+from pipit_server.settings import DEFAULT_MODELS, OPTIONS, SettingsError, load_settings
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "serve",
+        help="serve models over REST and gRPC",
+        description="Serve models over REST and gRPC.",
+        epilog="A flag beats the variable PIPIT_<FLAG>, which beats the config file.",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=[],
+        metavar="[NAME=]MODEL[@REVISION]",
+        help=f"Hugging Face ids or folders (default: {' '.join(DEFAULT_MODELS)})",
+    )
+    parser.add_argument("--config", metavar="FILE", help="TOML file of settings")
+    for name, field in OPTIONS.items():
+        flag, kind = f"--{name.replace('_', '-')}", field.annotation
+        if kind is bool:
+            parser.add_argument(flag, action="store_true", help=field.description)
+            continue
+        default = "" if field.default is None else f" (default: {field.default})"
+        if get_origin(kind) is Literal:
+            metavar = "|".join(get_args(kind))
+        else:
+            metavar = name.upper() if str in (kind, *get_args(kind)) else "N"
+        parser.add_argument(flag, metavar=metavar, help=f"{field.description}{default}")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        settings = load_settings(args.models, vars(args), os.environ)
+    except SettingsError as error:
+        raise CommandError(str(error)) from None
+    configure_logging()
+    # Idle BLAS threads would compete with the engine, and gRPC's fork hooks only log noise here.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+    import uvloop
+
+    from pipit_server.cli.lifecycle import serve
+
+    uvloop.run(serve(settings))

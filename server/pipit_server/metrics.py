@@ -1,0 +1,60 @@
+"""The Prometheus metrics. Every label's values come from a fixed set, never from a request."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (
+    *(0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),
+    *(0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300),
+)
+_SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        by_model, by_call = ("model",), ("model", "transport", "endpoint")
+
+        def counter(name: str, text: str, labels: tuple[str, ...] = by_model) -> Counter:
+            return Counter(name, text, labels, namespace="pipit", registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(name, text, by_model, namespace="pipit", registry=registry)
+
+        def histogram(
+            name: str,
+            text: str,
+            labels: tuple[str, ...] = by_model,
+            buckets: tuple[float, ...] = _SECONDS,
+        ) -> Histogram:
+            return Histogram(name, text, labels, "pipit", registry=registry, buckets=buckets)
+
+        self.requests = counter("requests", "Calls that have ended.", (*by_call, "outcome"))
+        self.duration = histogram("request_duration_seconds", "Length of a call.", by_call)
+        self.engine_restarts = counter("engine_restarts", "Restarts of the worker process.", ())
+        self.running = gauge("requests_running", "Requests in the engine's batch.")
+        self.waiting = gauge("requests_waiting", "Requests admitted but not in the batch.")
+        self.batch_size = histogram("batch_size", "Sequences or items a step.", buckets=_SEQUENCES)
+        self.queue = histogram("queue_duration_seconds", "From arrival to the first step.")
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.")
+        self.inter_token = histogram("inter_token_seconds", "Time between a request's tokens.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated for callers.")
+        self.preemptions = counter("preemptions", "Sequences that gave up their KV pages.")
+        self.kv_usage = gauge("kv_cache_usage_ratio", "Share of KV pages held by running requests.")
+
+
+class DecoderMetrics:
+    """One decoder's series, looked up once because they change with every token."""
+
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        self.batch_size = metrics.batch_size.labels(model)
+        self.queue = metrics.queue.labels(model)
+        self.first_token = metrics.first_token.labels(model)
+        self.inter_token = metrics.inter_token.labels(model)
+        self.prompt_tokens = metrics.prompt_tokens.labels(model)
+        self.cached_tokens = metrics.cached_tokens.labels(model)
+        self.generated_tokens = metrics.generated_tokens.labels(model)
+        self.preemptions = metrics.preemptions.labels(model)
+        self.kv_usage = metrics.kv_usage.labels(model)

@@ -1,0 +1,1 @@
+"""REST: translations between HTTP dialects and the service layer, one file for each."""

@@ -1,0 +1,136 @@
+"""OpenAI's request bodies, translated into the native request."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from pipit_model.sampling import MAX_LOGPROBS
+from pipit_server.rest.dialects import Dialect, pick
+from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.orders import Extras
+from pipit_server.service.schema import MAX_MESSAGES, GenerateRequest
+
+_SAME_FIELDS = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
+    *("stream", "max_tokens", "timeout", "regex", "allowed_texts", "json_schema"),
+)
+# OpenAI's own, and the extras of vLLM, TGI and llama.cpp.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "repeat_penalty": (1,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "bad_words": ([],),
+    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("structured_outputs", "grammar", "guided_grammar"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), ()),
+}
+
+
+class _StreamOptions(Dialect):
+    include_usage: bool = False
+
+
+class _NamedSchema(Dialect):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ResponseFormat(Dialect):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class _Common(Dialect):
+    n: int = Field(1, ge=1, le=128)
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+
+    def _native_fields(self, body: dict[str, Any]) -> dict[str, Any]:
+        fields, wanted = pick(body, *_SAME_FIELDS), self.response_format
+        if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
+            fields["seed"] = seed + 2**63  # OpenAI's seeds are signed
+        if wanted.type == "json_object":
+            fields["json_schema"] = {"type": "object"}
+        elif wanted.type == "json_schema":
+            if wanted.json_schema is None:
+                raise InvalidRequest("`response_format.json_schema` is required", "response_format")
+            fields["json_schema"] = wanted.json_schema.definition
+        return fields
+
+
+class CompletionBody(_Common):
+    unsupported = _UNSUPPORTED | {"suffix": ("",)}
+
+    prompt: Any
+    echo: bool = False
+
+    def translate(self, body: dict[str, Any]) -> tuple[GenerateRequest, Extras]:
+        fields = self._native_fields(body) | pick(body, "logprobs", "add_special_tokens")
+        prompt = self.prompt
+        is_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        fields["prompts" if is_many else "prompt"] = prompt
+        only_score = type(fields.get("max_tokens")) is int and fields["max_tokens"] == 0
+        if only_score:
+            del fields["max_tokens"]
+        request = GenerateRequest.parse(fields)
+        return request, Extras(
+            copies=self.n,
+            default_max_tokens=16,
+            score_prompt=self.echo and request.logprobs is not None,
+            only_score=only_score,
+        )
+
+
+class _ChatMessage(Dialect):
+    unsupported = {"tool_calls": ([],), "function_call": (), "audio": ()}
+
+    role: str
+    content: Any = ""
+
+    def translate(self, index: int) -> dict[str, Any]:
+        content = self.content
+        if isinstance(content, list):
+            for part in content:
+                if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+                    raise InvalidRequest(
+                        f"`messages[{index}].content` may hold only parts of type text", "messages"
+                    )
+            content = "\n".join(part["text"] for part in content)
+        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+
+
+class ChatBody(_Common):
+    unsupported = _UNSUPPORTED | {
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        **dict.fromkeys(("audio", "web_search_options", "chat_template", "documents"), ()),
+    }
+
+    messages: list[_ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def translate(self, body: dict[str, Any]) -> tuple[GenerateRequest, Extras]:
+        fields = self._native_fields(body) | pick(body, "chat_template_kwargs")
+        fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
+        if self.max_completion_tokens:
+            fields["max_tokens"] = self.max_completion_tokens
+        if self.logprobs:
+            fields["logprobs"] = self.top_logprobs
+        elif self.top_logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+        return GenerateRequest.parse(fields), Extras(copies=self.n)

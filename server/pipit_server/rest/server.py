@@ -1,0 +1,49 @@
+"""Serves the application with uvicorn, on the caller's event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import uvicorn
+
+from pipit_server.addresses import listen
+from pipit_server.rest.app import create_app
+from pipit_server.service.service import Service
+
+# Longer than a load balancer's usual 60 s, so that we never close a connection under it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the caller drains both transports together
+
+
+class RestServer:
+    def __init__(self, service: Service) -> None:
+        """Raises OSError if the address cannot be had."""
+        self._socket = listen(service.settings.host, service.settings.port)
+        self.port: int = self._socket.getsockname()[1]
+        config = uvicorn.Config(
+            create_app(service),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+        self._server = _Uvicorn(config)
+        self._serving: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._serving = asyncio.create_task(self._server.serve([self._socket]))
+
+    async def stop(self) -> None:
+        self._server.should_exit = True
+        if self._serving:
+            await self._serving

@@ -1,0 +1,1 @@
+"""gRPC: translations between protocol buffers and the service layer."""

@@ -1,0 +1,62 @@
+"""The gRPC server, with health checks and reflection."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from pipit_server.addresses import join_address, listen
+from pipit_server.rpc import inference
+from pipit_server.rpc.methods import service_handler
+from pipit_server.service.service import Service
+
+MAX_MESSAGE_BYTES = 64 << 20
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", -1),
+]
+_STATUS = health_pb2.HealthCheckResponse
+
+
+class RpcServer:
+    def __init__(self, service: Service) -> None:
+        """Raises OSError if the address cannot be had."""
+        self._service = service
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._server.add_generic_rpc_handlers(
+            [service_handler(service, inference.DESCRIPTOR, inference.METHODS)]
+        )
+        self._names = [inference.DESCRIPTOR.full_name]
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        host, port = service.settings.host, service.settings.grpc_port
+        # gRPC would log the cause and raise without it.
+        listen(host, port).close()
+        try:
+            self.port = self._server.add_insecure_port(join_address(host, port))
+        except RuntimeError as error:
+            raise OSError(str(error)) from None
+        self._reporting: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._reporting = asyncio.create_task(self._report_health())
+        await self._server.start()
+
+    async def stop(self) -> None:
+        if self._reporting:
+            self._reporting.cancel()
+        await self._server.stop(grace=1)
+
+    async def _report_health(self) -> None:
+        while True:
+            self._service.readiness_changed.clear()
+            status = _STATUS.NOT_SERVING if self._service.why_not_ready else _STATUS.SERVING
+            for name in ("", *self._names):
+                await self._health.set(name, status)
+            await self._service.readiness_changed.wait()

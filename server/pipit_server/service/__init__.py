@@ -1,0 +1,1 @@
+"""What REST and gRPC share: validating, admitting, tokenizing, streaming and cancelling."""

@@ -1,0 +1,142 @@
+"""Checks a request against one model, and turns it into orders for the engine."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pipit_model.sampling import SamplingParams
+from pipit_server.engine.requests import Grammar, Request
+from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.generation import Order
+from pipit_server.service.schema import MAX_GRAMMAR_CHARACTERS, GenerateRequest
+from pipit_server.service.text_model import TextModel
+
+_DEFAULT_MAX_TOKENS = 64
+_JAVASCRIPT_BITS = 53  # so that any client can send a reported seed back
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What other servers' dialects can ask for, beyond the native request."""
+
+    copies: int = 1  # replies for each prompt
+    default_max_tokens: int | None = _DEFAULT_MAX_TOKENS  # None is all the room that is left
+    keep_last: int | None = None  # prompt tokens
+    score_prompt: bool = False
+    only_score: bool = False  # generate nothing
+
+
+def make_orders(
+    text: TextModel,
+    context: int,
+    request: GenerateRequest,
+    extras: Extras,
+    new_id: Callable[[], int],
+) -> list[Order]:
+    """In the order of the prompts, and then of the copies. This may run on another thread."""
+    biases = {int(token): bias for token, bias in request.logit_bias.items()}
+    text.check_ids(biases, "logit_bias")
+    text.check_ids(request.stop_token_ids, "stop_token_ids")
+    stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else text.eos_ids)
+    stops = [request.stop] if isinstance(request.stop, str) else request.stop
+    grammar = _grammar(request, text)
+
+    orders = []
+    for param, whole in _prompts(text, request):
+        ids, max_tokens = _fit(whole, param, context, request, extras)
+        seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
+        for copy in range(extras.copies):
+            sampling = SamplingParams(
+                seed=_derive_seed(seed, copy),
+                temperature=request.temperature,
+                top_k=min(max(request.top_k, 0), text.vocab_size),
+                top_p=request.top_p,
+                min_p=request.min_p,
+                repetition_penalty=request.repetition_penalty,
+                presence_penalty=request.presence_penalty,
+                frequency_penalty=request.frequency_penalty,
+                logit_bias=tuple(biases.items()),
+                logprobs=request.logprobs,
+            )
+            for_engine = Request(
+                new_id(),
+                ids,
+                max(max_tokens, 1),
+                sampling,
+                stop_ids,
+                score_prompt=extras.score_prompt,
+                grammar=grammar,
+            )
+            orders.append(Order(for_engine, stops, len(whole) - len(ids), max_tokens > 0))
+    return orders
+
+
+def _prompts(text: TextModel, request: GenerateRequest) -> Iterable[tuple[str, list[int]]]:
+    if request.messages is not None:
+        yield "messages", text.encode_chat(request.messages, request.chat_template_kwargs)
+        return
+    for index, prompt in enumerate(request.prompts or [request.prompt or ""]):
+        param = f"prompts[{index}]" if request.prompts else "prompt"
+        if not prompt:
+            raise InvalidRequest(f"`{param}` must not be empty", param)
+        if isinstance(prompt, str):
+            yield param, text.encode(prompt, param, request)
+        else:
+            text.check_ids(prompt, param)
+            yield param, prompt
+
+
+def _fit(
+    ids: list[int], param: str, context: int, request: GenerateRequest, extras: Extras
+) -> tuple[list[int], int]:
+    """The prompt as it will be fed, and the most tokens to generate."""
+    if not ids:
+        raise InvalidRequest(f"`{param}` has no tokens", param)
+    ids = ids[-extras.keep_last :] if extras.keep_last else ids
+    asked = 0 if extras.only_score else request.max_tokens
+    if request.truncate:
+        kept = context - (min(_DEFAULT_MAX_TOKENS, context // 2) if asked is None else asked)
+        ids = ids[-kept:] if kept > 0 else ids
+    if asked is None:
+        default = None if request.messages else extras.default_max_tokens
+        asked = max(min(default or context, context - len(ids)), 1)
+    if len(ids) + asked > context:
+        raise InvalidRequest(
+            f"`{param}` has {len(ids)} tokens and `max_tokens` is {asked}, but together they "
+            f"must fit the context of {context}: shorten one, or set `truncate`",
+            "max_tokens" if len(ids) < context else param,
+        )
+    return ids, asked
+
+
+def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
+    if request.regex is not None:
+        grammar = Grammar("regex", request.regex)
+    elif request.allowed_texts is not None:
+        grammar = Grammar("allowed_texts", json.dumps(request.allowed_texts, ensure_ascii=False))
+    elif request.json_schema is not None:
+        try:
+            grammar = Grammar("json_schema", json.dumps(request.json_schema, allow_nan=False))
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"`json_schema` is not JSON: {error}", "json_schema") from None
+    else:
+        return None
+    if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequest(
+            f"`{grammar.kind}` has {len(grammar.source):,} characters; "
+            f"the limit is {MAX_GRAMMAR_CHARACTERS:,}",
+            grammar.kind,
+        )
+    if not text.eos_ids:
+        raise InvalidRequest(f"`{grammar.kind}` needs a model that has an EOS token", grammar.kind)
+    return grammar
+
+
+def _derive_seed(seed: int, copy: int) -> int:
+    """Hashed, so that the copies of one seed are not those of the next."""
+    if copy == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed}/{copy}".encode()).digest()
+    return int.from_bytes(digest, "big") % (1 << _JAVASCRIPT_BITS)

@@ -1,0 +1,136 @@
+"""The models that are served, and whether the server is taking requests."""
+
+import asyncio
+import contextlib
+import reprlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from pipit_model.checkpoint.source import locate, split_revision
+from pipit_server.engine.host import default_threads
+from pipit_server.engine.limits import EngineOptions
+from pipit_server.metrics import Metrics
+from pipit_server.service.calls import Call, Calls
+from pipit_server.service.errors import InvalidRequest, ModelNotFound, Unavailable
+from pipit_server.service.served_decoder import ServedDecoder
+from pipit_server.service.supervisor import LoadError, Supervisor
+from pipit_server.settings import ModelSettings, Settings
+
+T = TypeVar("T")
+
+ServedModel = ServedDecoder
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.version = version("pipit-serve")
+        self.threads = settings.threads or default_threads()
+        self.metrics = Metrics()
+        self.calls = Calls(self.metrics)
+        self.readiness_changed = asyncio.Event()
+        self.supervisor = Supervisor(self.threads, self.metrics, self.readiness_changed.set)
+        self.models: list[ServedModel] = []
+        self._is_draining = False
+
+    async def load_models(self) -> None:
+        """The supervisor must have been started. One model is read while another is packed."""
+        loads = []
+        try:
+            for settings in self.settings.models:
+                model = await _in_background(partial(self._open, settings))
+                loads.append(asyncio.ensure_future(self._load(model)))
+            self.models = list(await asyncio.gather(*loads))
+            self.readiness_changed.set()
+        finally:
+            for load in loads:
+                load.cancel()
+
+    async def drain(self) -> None:
+        """Take no more requests, and give those that were admitted the grace time to finish."""
+        self._is_draining = True
+        self.readiness_changed.set()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.calls.none_open.wait(), self.settings.grace_seconds)
+
+    @property
+    def why_not_ready(self) -> str | None:
+        if self._is_draining:
+            return "the server is shutting down"
+        if not self.models:
+            return "the models are still loading"
+        return None if self.supervisor.is_up else "the engine is restarting"
+
+    def require_ready(self) -> None:
+        if reason := self.why_not_ready:
+            raise Unavailable(reason)
+
+    def decoder(self, call: Call, name: str | None, *, chat: bool = False) -> ServedDecoder:
+        """The named model, or else the first that can take the input."""
+        self.require_ready()
+        candidates = self.models if name is None else [self.find(name)]
+        decoders = [model for model in candidates if isinstance(model, ServedDecoder)]
+        if not decoders:
+            cause = f"{candidates[0].name} is not" if name else "none of the models is"
+            raise InvalidRequest(f"this needs a language model, and {cause} one", "model")
+        chosen = next((model for model in decoders if not chat or model.text.template), decoders[0])
+        call.model = chosen.name
+        return chosen
+
+    def find(self, name: str) -> ServedModel:
+        """By its name, or by its full id."""
+        for model in sorted(self.models, key=lambda model: model.name != name):
+            source = model.settings.source
+            if name in (model.name, source, split_revision(source)[0]):
+                return model
+        loaded = ", ".join(model.name for model in self.models)
+        raise ModelNotFound(f"no model is named {reprlib.repr(name)}; loaded: {loaded}", "model")
+
+    def info(self) -> dict[str, Any]:
+        decoders = [model.facts for model in self.models if isinstance(model, ServedDecoder)]
+        return {
+            "version": self.version,
+            "device": self.models[0].facts.device if self.models else None,
+            "kernels": ", ".join(sorted({facts.kernels for facts in decoders})) or None,
+            "threads": self.threads,
+            "deterministic": bool(decoders) and all(facts.deterministic for facts in decoders),
+            "models": [model.describe() for model in self.models],
+        }
+
+    def _open(self, settings: ModelSettings) -> ServedModel:
+        return ServedDecoder(settings, locate(settings.source), self.supervisor, self.metrics)
+
+    async def _load(self, model: ServedModel) -> ServedModel:
+        own = model.settings
+        options = EngineOptions(
+            device=self.settings.device,
+            threads=self.threads,
+            dtype=own.dtype,
+            max_running=own.max_running,
+            step_tokens=own.step_tokens,
+            kv_cache_tokens=own.kv_cache_tokens,
+            context_length=own.context_length,
+        )
+        try:
+            return await model.load(options)
+        except LoadError as error:
+            raise LoadError(f"cannot load {model.name}: {error}") from None
+
+
+async def _in_background(work: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, a download that is under way does not hold up the exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

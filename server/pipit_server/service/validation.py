@@ -1,0 +1,90 @@
+"""Strict parsing of requests, with errors that name the field, the rule and the value."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge
+
+MAX_TEXT_CHARACTERS = 2_000_000
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"has a lone surrogate at character {error.start}") from None
+    return text
+
+
+Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS), AfterValidator(_encodable)]
+
+
+class Strict(BaseModel):
+    """No coercion, no NaN and no unknown field. A null stands for the default."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
+    synonyms: ClassVar[Mapping[str, str]] = {}  # other names for fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls.model_fields
+        fields: dict[str, Any] = {}
+        for key, value in data.items():
+            name = cls.synonyms.get(key, key)
+            if name not in known and cls.model_config["extra"] == "forbid":
+                raise _UnknownFieldError(str(key), [*known, *cls.synonyms])
+            if value is None:
+                continue
+            if name in fields and fields[name] != value:
+                raise ValueError(f"`{name}` is given under two names, with different values")
+            fields[name] = value
+        return fields
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise _explain(error.errors(include_url=False)[0]) from None
+
+
+class _UnknownFieldError(ValueError):
+    def __init__(self, key: str, known: list[str]) -> None:
+        self.key = key[:60]
+        nearest = difflib.get_close_matches(self.key, known, n=1, cutoff=0.5)
+        hint = f"did you mean `{nearest[0]}`?" if nearest else f"the fields are {', '.join(known)}"
+        super().__init__(f"unknown field `{self.key.encode(errors='replace').decode()}`; {hint}")
+
+
+def _explain(error: ErrorDetails) -> ServiceError:
+    # A union's branches are tagged "<like this>", which is not part of the caller's path.
+    path = [part for part in error["loc"] if not str(part).startswith(("<", "["))]
+    where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path).lstrip(".")
+    param, kind, value = (str(path[0]) if path else None), error["type"], error["input"]
+    context = error.get("ctx", {})
+    subject = f"`{where}`" if where else "the request"
+    if kind == "value_error":
+        cause = context["error"]
+        param = param or getattr(cause, "key", None)
+        return InvalidRequest(f"{subject}: {cause}" if where else str(cause), param)
+    if kind in ("too_long", "string_too_long"):
+        unit = "characters" if isinstance(value, str) else "items"
+        limit = context["max_length"]
+        return TooLarge(f"{subject} has {len(value):,} {unit}; the limit is {limit:,}", param)
+    if kind == "missing":
+        return InvalidRequest(f"{subject} is required", param)
+    if kind in ("too_short", "string_too_short"):
+        return InvalidRequest(f"{subject} must not be empty", param)
+    if kind == "string_unicode":
+        return InvalidRequest(f"{subject} has a lone surrogate, which is not text", param)
+    rule = "must be an object" if kind == "model_type" else error["msg"]
+    rule = rule.replace("Input should", "must").replace("String should", "must")
+    return InvalidRequest(f"{subject} {rule}, but is {reprlib.repr(value)}", param)

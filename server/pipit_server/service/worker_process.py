@@ -1,0 +1,66 @@
+"""The front end's handle on one worker process."""
+
+import asyncio
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Callable
+from typing import Self
+
+from pipit_server.engine.messages import HEADER, Command, Event, frame
+
+
+class WorkerProcess(asyncio.Protocol):
+    """Always reads, whatever clients do, so the engine never waits on a socket."""
+
+    def __init__(
+        self, process: asyncio.subprocess.Process, on_event: Callable[[Event], None]
+    ) -> None:
+        self._process, self._on_event = process, on_event
+        self._received = bytearray()
+        self._transport: asyncio.Transport | None = None
+
+    @classmethod
+    async def start(cls, threads: int, on_event: Callable[[Event], None]) -> Self:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable,
+                "-P",  # a file in the user's folder must not shadow a module
+                *("-m", "pipit_server.engine.worker", str(theirs.fileno()), str(threads)),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # torch's threads would spin for milliseconds after their work, on our cores.
+                env={"GOMP_SPINCOUNT": "20000", "OPENBLAS_NUM_THREADS": "1", **os.environ},
+                start_new_session=True,  # Ctrl-C is for the front end, which drains first
+            )
+        worker = cls(process, on_event)
+        loop = asyncio.get_running_loop()
+        worker._transport, _ = await loop.create_unix_connection(lambda: worker, sock=ours)
+        return worker
+
+    def send(self, command: Command) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(frame(command))
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        while len(self._received) >= HEADER.size:
+            end = HEADER.size + HEADER.unpack_from(self._received)[0]
+            if len(self._received) < end:
+                return
+            event = pickle.loads(self._received[HEADER.size : end])
+            del self._received[:end]
+            self._on_event(event)
+
+    async def wait(self) -> int:
+        return await self._process.wait()
+
+    async def kill(self) -> None:
+        """It holds nothing that is worth saving."""
+        if self._transport:
+            self._transport.abort()
+        if self._process.returncode is None:
+            self._process.kill()
+        await self._process.wait()
