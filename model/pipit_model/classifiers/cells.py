@@ -22,7 +22,12 @@ def tidy(text: str) -> str:
 
 def name_key(name: str) -> str:
     """Equal for the spellings of one column's name, such as `Body Mass` and `body_mass`."""
-    return tidy(name.replace("_", " ")).casefold()
+    return value_key(tidy(name.replace("_", " ")))
+
+
+def value_key(text: str) -> str:
+    """Equal for the spellings of one category, such as `Male`, `male.` and full-width letters."""
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
 
 
 def is_missing(text: str) -> bool:

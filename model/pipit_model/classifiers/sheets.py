@@ -103,9 +103,8 @@ class Sheet:
 def _decode(data: bytes) -> str:
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=100).best()
     if match is None or "\0" in str(match):
-        raise InputError(
-            f"the table is not text (it starts with {data[:8]!r}): save it as CSV in UTF-8"
-        )
+        cause = "holds NUL bytes" if b"\0" in data else "has an unknown encoding"
+        raise InputError(f"the table is not text, since it {cause}: save it as CSV in UTF-8")
     return str(match).rstrip("\x1a")  # DOS's end-of-file mark
 
 

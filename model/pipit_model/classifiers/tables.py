@@ -73,7 +73,7 @@ class CategoryColumn:
         if _is_missing(cell):
             return self._positions.get(None)
         text = cells.tidy(str(cell))
-        for spelling in (text, text.casefold()):
+        for spelling in (text, cells.value_key(text)):
             if spelling in self._positions:
                 return self._positions[spelling]
         if (number := cells.parse_number(text)) is not None and number in self._positions:
@@ -87,7 +87,7 @@ class CategoryColumn:
         positions: dict[str | float | None, int] = {}
         for at, name in enumerate(self.categories):
             if name is not None:
-                positions.setdefault(name.casefold(), at)
+                positions.setdefault(cells.value_key(name), at)
                 if (number := cells.parse_number(name)) is not None:
                     positions.setdefault(number, at)  # JSON sends the code "3" as 3.0
         return positions | {name: at for at, name in enumerate(self.categories)}

@@ -122,7 +122,7 @@ def _fit_numbers(sheet: Sheet, at: int, training: Indices) -> NumberColumn | str
 
 def _merge_spellings(texts: list[str]) -> list[str]:
     """Male and male become the commoner of the two. In short codes, like Aa and AA, case counts."""
-    keys = {text: text.casefold() if len(text) > 2 else text for text in set(texts)}
+    keys = {text: cells.value_key(text) if len(text) > 2 else text for text in set(texts)}
     usual: dict[str, str] = {}
     for text, _ in Counter(texts).most_common():
         usual.setdefault(keys[text], text)

@@ -43,9 +43,17 @@ def test_columns_are_fitted_to_the_training_rows_alone():
         CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
         ("Kind\nA survey, 2024\n\n" + CLEAN.replace("\n", "\n,,\n")).encode("utf-8-sig"),
         CLEAN.replace("kind", "KIND").replace("red", "Red ", 2).encode(),
+        CLEAN.replace("red", "red.", 1).replace("blå", "\uff42la\u030a", 1).encode(),
         "\n".join(",".join(np.roll(line.split(","), -1)) for line in CLEAN.split()).encode(),
     ],
-    ids=["European", "Unicode text", "title and empty rows", "letter case", "reordered"],
+    ids=[
+        "European",
+        "Unicode text",
+        "title and empty rows",
+        "letter case",
+        "spelling",
+        "reordered",
+    ],
 )
 def test_a_file_gives_the_clean_files_dataset(saved):
     clean, data = read(CLEAN), read_table(saved, "kind", QUICK)
