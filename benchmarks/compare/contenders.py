@@ -1,0 +1,124 @@
+"""Who is compared, and with which settings."""
+
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from pipit_server.bench.errors import BenchError
+
+MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+Engine = Literal["pipit", "llama.cpp", "openvino", "ctranslate2", "transformers"]
+Precision = Literal["16-bit", "int8"]  # peers with fp32 weights compete in the first class
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    engine: Engine
+    precision: Precision
+    file_format: str | None = None  # as peers/export.py names it; Pipit reads the checkpoint
+    flags: str = ""
+    # Added to `flags`. A peer is restarted wherever other settings serve it better.
+    flags_by_workload: dict[str, str] = field(default_factory=dict)
+    model: str = "gpt2"
+    only_workloads: tuple[str, ...] = ()
+
+    @property
+    def is_server(self) -> bool:
+        return self.engine in ("pipit", "llama.cpp")
+
+    def flags_for(self, workload: str) -> str:
+        return f"{self.flags} {self.flags_by_workload.get(workload, '')}".strip()
+
+    def with_flags(self, flags: str) -> "Contender":
+        """A trial of other settings, which gets a row of its own in the report."""
+        return replace(
+            self,
+            name=f"{self.name} {flags}",
+            flags=f"{self.flags} {flags}",
+            flags_by_workload={
+                workload: f"{own} {flags}" for workload, own in self.flags_by_workload.items()
+            },
+        )
+
+
+def _smollm2(contender: Contender) -> Contender:
+    name = f"smollm2-{contender.name}"
+    return replace(contender, name=name, model="smollm2", only_workloads=("solo", "crowd"))
+
+
+# The peers' settings are the best of short trials on two Zen 3 cores. To try others, select a
+# contender together with more flags.
+_LLAMA_CPP = Contender(
+    "llama.cpp-f16",
+    "llama.cpp",
+    "16-bit",
+    "gguf-f16",
+    flags="--flash-attn on",
+    flags_by_workload={
+        **dict.fromkeys(("solo", "natural", "prose", "copy"), "-np 1 -c 1024"),
+        "crowd": "-np 16 -c 16384 --kv-unified",
+        # Slots do not share a prefix, so each further one computes it again.
+        **dict.fromkeys(("long", "prefix"), "-np 4 -c 4096 --no-kv-unified"),
+        "stall": "-np 8 -c 8192 --no-kv-unified -b 128",  # a short step makes a short stall
+    },
+)
+_OPENVINO = Contender(
+    "openvino-fp16",
+    "openvino",
+    "16-bit",
+    "openvino-fp16",
+    flags_by_workload=dict.fromkeys(
+        ("solo", "long"), "--batch-tokens 1024 --cache-gb 1 --property KV_CACHE_PRECISION f16"
+    ),
+)
+_OPENVINO_INT8 = Contender(
+    "openvino-int8",
+    "openvino",
+    "int8",
+    "openvino-int8",
+    flags_by_workload={"solo": "--property DYNAMIC_QUANTIZATION_GROUP_SIZE 0"},
+)
+_CTRANSLATE2 = Contender(
+    "ctranslate2-fp32",
+    "ctranslate2",
+    "16-bit",
+    "ctranslate2-float32",
+    flags_by_workload=dict.fromkeys(("crowd", "long", "prefix"), "--replicas 2"),
+)
+_PIPIT = Contender("pipit", "pipit", "16-bit")
+
+# Pipit and its peers take turns, so that a slow spell of the machine falls on both.
+CONTENDERS = (
+    _PIPIT,
+    _LLAMA_CPP,
+    _OPENVINO,
+    Contender("pipit-nospec", "pipit", "16-bit", flags="--speculation off"),
+    _CTRANSLATE2,
+    Contender("transformers-fp32", "transformers", "16-bit", "transformers"),
+    Contender("pipit-int8", "pipit", "int8", flags="--dtype int8"),
+    replace(_LLAMA_CPP, name="llama.cpp-q8", precision="int8", file_format="gguf-q8_0"),
+    _OPENVINO_INT8,
+    Contender("pipit-int8-nospec", "pipit", "int8", flags="--dtype int8 --speculation off"),
+    replace(
+        _CTRANSLATE2, name="ctranslate2-int8", precision="int8", file_format="ctranslate2-int8"
+    ),
+    _smollm2(_PIPIT),
+    _smollm2(_LLAMA_CPP),
+)
+
+
+def select_contenders(patterns: list[str]) -> list[Contender]:
+    """Each pattern is a name with shell wildcards, and may go on with flags to try."""
+    chosen: dict[str, Contender] = {}
+    for pattern in patterns:
+        wildcard, _, flags = pattern.partition(" ")
+        matches = [each for each in CONTENDERS if fnmatchcase(each.name, wildcard)]
+        if not matches:
+            known = ", ".join(each.name for each in CONTENDERS)
+            raise BenchError(f"no contender matches {wildcard!r}; there are {known}")
+        for match in matches:
+            contender = match.with_flags(flags) if flags else match
+            chosen[contender.name] = contender
+    return list(chosen.values())
