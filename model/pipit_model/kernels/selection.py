@@ -30,8 +30,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels[Any]:
-    for build in _candidates(device, dtype, threads):
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, threads: int, deterministic: bool = False
+) -> Kernels[Any]:
+    """`deterministic` asks for a fixed order of summation where that is not the default."""
+    if device.type == "cuda":
+        candidates = _cuda_candidates(device, dtype, deterministic)
+    else:
+        candidates = _cpu_candidates(dtype, threads)
+    for build in candidates:
         try:
             kernels = build()
             compare_with_reference(kernels)
@@ -47,11 +54,18 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Ke
     return ReferenceKernels(device, dtype)
 
 
-def _candidates(
-    device: torch.device, dtype: torch.dtype, threads: int
+def _cuda_candidates(
+    device: torch.device, dtype: torch.dtype, fixed_order: bool
 ) -> list[Callable[[], Kernels[Any]]]:
-    if device.type != "cpu":
+    try:
+        from pipit_model.kernels.cuda.backend import CudaKernels
+    except ImportError as error:
+        logger.warning("The CUDA kernels need Triton: pip install triton. (%s)", error)
         return []
+    return [partial(CudaKernels, device, dtype, fixed_order)]
+
+
+def _cpu_candidates(dtype: torch.dtype, threads: int) -> list[Callable[[], Kernels[Any]]]:
     try:
         from pipit_model.kernels.cpu import backend
     except ImportError as error:

@@ -24,6 +24,15 @@ class FlatStep(NamedTuple):
     draw_rows: Ints  # [S]
     draw_positions: Ints  # [S]
 
+    @property
+    def max_query_len(self) -> int:
+        return int(np.diff(self.query_start).max())
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether each sequence feeds one token and draws one."""
+        return len(self.positions) == len(self.sample_at) == len(self.kv_len)
+
 
 def flatten(chunks: list[Chunk]) -> FlatStep:
     spans = [(c.sequence.row, c.start, c.end, len(c.draws)) for c in chunks]
@@ -51,6 +60,14 @@ def flatten(chunks: list[Chunk]) -> FlatStep:
         token_rows[sample_at],
         positions[sample_at] + 1,
     )
+
+
+def padding_step(count: int, row: int, page: int) -> FlatStep:
+    """`count` sequences of one token, which all use the same state row and page."""
+    rows, zeros, ones, pages = (np.full(count, value, np.int32) for value in (row, 0, 1, page))
+    starts = np.arange(count + 1, dtype=np.int32)
+    slots = pages * PAGE_TOKENS
+    return FlatStep(rows, zeros, slots, starts, ones, pages[:, None], starts[:-1], rows, ones)
 
 
 def build_masks(chunks: list[Chunk], drawable: int) -> Ints | None:

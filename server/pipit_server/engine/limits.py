@@ -19,6 +19,8 @@ class EngineOptions:
     step_tokens: int | None = None
     kv_cache_tokens: int | None = None
     context_length: int | None = None
+    # On CUDA, sum in an order that does not depend on the batch. The C kernels always do.
+    deterministic: bool = False
 
 
 @dataclass(frozen=True)

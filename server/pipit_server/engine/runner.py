@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pipit_model.batch import Batch
 from pipit_model.decoder import Decoder
 from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_server.engine.flat_step import FlatStep, Ints, build_masks, flatten
+from pipit_server.engine.flat_step import Ints, build_masks, flatten
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.scheduler import Plan
 
@@ -46,7 +47,9 @@ class Runner:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
         self._write_state(plan)
-        parts = self._compute(flatten(plan.chunks), build_masks(plan.chunks, self.drawable))
+        step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
+        allowed = None if masks is None else self._to_device(masks)
+        parts = self._compute([*map(self._to_device, step)], allowed, step.max_query_len)
         return lambda: _to_host(parts)
 
     def _write_state(self, plan: Plan) -> None:
@@ -59,23 +62,23 @@ class Runner:
             if guesses:
                 self.state.write_tokens(sequence.row, end - len(guesses), guesses)
 
-    def _compute(self, step: FlatStep, masks: Ints | None) -> list[Samples]:
-        token_rows, *layout, draw_rows, draw_positions = map(self._to_device, step)
+    def _compute(self, step: list[Tensor], masks: Tensor | None, longest: int) -> list[Samples]:
+        """`step` is a `FlatStep` on the device, and `longest` its `max_query_len`."""
+        token_rows, *layout, draw_rows, draw_positions = step
         positions, slots, query_start, kv_len, block_table, sample_at = layout
-        longest = int(np.diff(step.query_start).max())
         batch = Batch(positions, slots, query_start, kv_len, block_table, sample_at, longest)
         states = self.decoder.forward(self.state.tokens[token_rows, positions], batch, self.cache)
 
         parts = []
         for first in range(0, max(len(states), 1), _DRAWS_AT_ONCE):
             part = slice(first, first + _DRAWS_AT_ONCE)
-            allowed = None if masks is None else self._to_device(masks[part])
+            allowed = None if masks is None else masks[part]
             draws = Draws(draw_rows[part], draw_positions[part], allowed)
             logits = self.decoder.logits(states[part])
             parts.append(self.decoder.kernels.sample(logits, self.state, draws))
         return parts
 
-    def _to_device(self, array: Ints) -> torch.Tensor:
+    def _to_device(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
 

@@ -1,0 +1,73 @@
+"""The kernel interface on top of the Triton kernels."""
+
+import torch
+from torch import Tensor
+
+from pipit_model.batch import Batch
+from pipit_model.kernels.cuda import rowwise
+from pipit_model.kernels.cuda.attention import attention
+from pipit_model.kernels.cuda.draw import draw_tokens
+from pipit_model.kernels.cuda.linear import Matrix, linear
+from pipit_model.kernels.cuda.logprobs import report_logprobs
+from pipit_model.kernels.cuda.scores import compute_scores
+from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kv_cache import KVPages
+from pipit_model.sampling_state import Draws, Samples, SamplingState
+from pipit_model.spec import PAGE_TOKENS, Activation
+
+
+class CudaKernels:
+    """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`.
+
+    With `fixed_order`, no kernel's tiles or order of summation depend on the batch.
+    """
+
+    # `fixed_order` is built to be invariant, but that has not been seen on a GPU.
+    deterministic = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, fixed_order: bool = False) -> None:
+        self.name = "triton-fixed-order" if fixed_order else "triton"
+        self.device, self.dtype, self._fixed_order = device, dtype, fixed_order
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        packed = torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight)
+        return Matrix(
+            packed, None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        )
+
+    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
+        shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
+        return KVPages(*torch.empty(shape, dtype=self.dtype, device=self.device))
+
+    def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        return rowwise.embed(table.weight, ids, residual)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Matrix,
+        *,
+        activation: Activation | None = None,
+        gate: Matrix | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return linear(x, layer, activation, gate, residual, self._fixed_order)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.normalise(x, norm, self.dtype)
+
+    def rotate_and_store(
+        self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
+    ) -> Tensor:
+        return rowwise.rotate_and_store(qkv, pages, batch, rotary)
+
+    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
+        return attention(queries, pages, batch, scale, self._fixed_order)
+
+    def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+        samples = Samples.empty(logits.shape[0], self.device)
+        if logits.shape[0]:
+            # Separate launches, so that every penalty has read the tokens before any is recorded.
+            draw_tokens(compute_scores(logits, state, draws), state, draws, samples.tokens)
+            report_logprobs(logits, state, draws, samples)
+        return samples

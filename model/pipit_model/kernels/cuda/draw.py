@@ -1,0 +1,208 @@
+# mypy: allow-untyped-decorators
+"""The second stage of sampling: one program draws one row's token, with nothing sorted.
+
+Top-k finds its cut-off by bisection. Top-p needs none: the tokens race, and if too much mass lies
+above the winner, the race is run again among the tokens above it. Each token keeps its waiting
+time, so the first winner that is allowed is the one that the reference finds.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pipit_model.kernels.cuda.rowwise import block_for
+from pipit_model.kernels.cuda.scores import Scores
+from pipit_model.sampling import NO_TOKEN
+from pipit_model.sampling_state import Draws, Real, SamplingState, Whole
+
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+_REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))
+_TEMPERATURE = tl.constexpr(Real.TEMPERATURE.value)
+_TOP_P, _MIN_P = tl.constexpr(Real.TOP_P.value), tl.constexpr(Real.MIN_P.value)
+_SEED, _TOP_K = tl.constexpr(Whole.SEED.value), tl.constexpr(Whole.TOP_K.value)
+_PROMPT_LENGTH = tl.constexpr(Whole.PROMPT_LENGTH.value)
+_TOP_RANK = tl.constexpr(0x7F800000)  # the rank of infinity
+
+
+def draw_tokens(scores: Scores, state: SamplingState, draws: Draws, tokens: Tensor) -> None:
+    """Writes tokens [S], and records them in the state."""
+    count, chunks = scores.chunk_best.shape
+    _draw[(count,)](
+        *scores,
+        draws.rows,
+        draws.positions,
+        state.tokens,
+        state.reals,
+        state.wholes,
+        tokens,
+        state.tokens.shape[1],
+        chunks,
+        block_for(chunks),
+        scores.values.shape[1] // chunks,
+        num_warps=16,
+        num_stages=1,
+        maxnreg=128,  # all that 16 warps can have; left alone, the assembler spills for sm_80
+    )
+
+
+@triton.jit(do_not_specialize=["history_width", "chunks"])
+def _draw(
+    scores: tl.tensor,
+    chunk_best: tl.tensor,
+    chunk_best_id: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    history: tl.tensor,
+    reals: tl.tensor,
+    wholes: tl.tensor,
+    tokens: tl.tensor,
+    history_width: tl.tensor,
+    chunks: tl.tensor,
+    CHUNKS_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    draw = tl.program_id(0).to(tl.int64)
+    row, position = tl.load(rows + draw).to(tl.int64), tl.load(positions + draw)
+    scores += draw * chunks * CHUNK
+    reals += row * _REALS
+    wholes += row * _WHOLES
+    recorded = history + row * history_width + position
+
+    chunk = tl.arange(0, CHUNKS_BLOCK)
+    bests = tl.load(chunk_best + draw * chunks + chunk, chunk < chunks, other=-float("inf"))
+    best_ids = tl.load(chunk_best_id + draw * chunks + chunk, chunk < chunks, other=0)
+    best = tl.max(bests)
+    token = tl.min(tl.where(bests == best, best_ids, chunks * CHUNK))
+    if tl.abs(best) == float("inf"):
+        token = tl.full((), _NO_TOKEN, tl.int32)
+    elif position < tl.load(wholes + _PROMPT_LENGTH):
+        token = tl.load(recorded)
+    else:
+        if tl.load(reals + _TEMPERATURE) > 0:
+            token = _sample(scores, chunks, best, reals, wholes, position, CHUNK)
+        tl.store(recorded, token)
+    tl.store(tokens + draw, token)
+
+
+@triton.jit
+def _sample(
+    scores: tl.tensor,
+    chunks: tl.tensor,
+    best: tl.tensor,
+    reals: tl.tensor,
+    wholes: tl.tensor,
+    position: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    temperature = tl.load(reals + _TEMPERATURE)
+    top_p, min_p = tl.load(reals + _TOP_P), tl.load(reals + _MIN_P)
+    top_k = tl.load(wholes + _TOP_K).to(tl.int32)
+    seed = tl.load(wholes + _SEED).to(tl.uint64)
+    key = _split_mix(_split_mix(seed, tl.zeros((), tl.int32)), position)
+
+    cut_off = tl.full((), -_TOP_RANK, tl.int32)
+    if top_k > 0:
+        cut_off = _kth_rank(scores, chunks, top_k, _rank(best), CHUNK)
+    floor, winner = cut_off, tl.full((), _NO_TOKEN, tl.int32)
+    while winner == _NO_TOKEN:  # the floor rises every time, and the best token is always allowed
+        winner = _race(scores, chunks, best, temperature, min_p, floor, key, CHUNK)
+        if top_p < 1:
+            floor = _rank(tl.load(scores + winner)) + 1
+            above, total = _masses(scores, chunks, best, temperature, floor, cut_off, CHUNK)
+            winner = tl.where((above > 0) & (above >= top_p * total), _NO_TOKEN, winner)
+    return winner
+
+
+@triton.jit
+def _rank(score: tl.tensor) -> tl.tensor:
+    """An int32 that compares as the float does, with both zeros equal."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _kth_rank(
+    scores: tl.tensor, chunks: tl.tensor, k: tl.tensor, high: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """The rank of the k-th best score, in at most 32 passes: the bounds jump to actual scores."""
+    low = tl.full((), -_TOP_RANK, tl.int32)
+    while low < high:
+        middle = ((low.to(tl.int64) + high.to(tl.int64) + 1) >> 1).to(tl.int32)
+        passed = tl.zeros((CHUNK,), tl.int32)
+        worst_in = tl.full((CHUNK,), _TOP_RANK, tl.int32)
+        best_out = tl.full((CHUNK,), -_TOP_RANK, tl.int32)
+        for chunk in range(chunks):
+            rank = _rank(tl.load(scores + chunk * CHUNK + tl.arange(0, CHUNK)))
+            is_in = rank >= middle
+            passed += is_in.to(tl.int32)
+            worst_in = tl.where(is_in, tl.minimum(worst_in, rank), worst_in)
+            best_out = tl.where(is_in, best_out, tl.maximum(best_out, rank))
+        count = tl.sum(passed)
+        if count < k:
+            high = tl.max(best_out)
+        else:
+            low = tl.min(worst_in)
+            high = tl.where(count == k, low, high)
+    return low
+
+
+@triton.jit
+def _masses(
+    scores: tl.tensor,
+    chunks: tl.tensor,
+    best: tl.tensor,
+    temperature: tl.tensor,
+    first_floor: tl.tensor,
+    second_floor: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The total weight of the tokens from each of two ranks up."""
+    first, second = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
+    for chunk in range(chunks):
+        score = tl.load(scores + chunk * CHUNK + tl.arange(0, CHUNK))
+        weight, rank = tl.exp((score - best) / temperature), _rank(score)
+        first += tl.where(rank >= first_floor, weight, 0.0)
+        second += tl.where(rank >= second_floor, weight, 0.0)
+    return tl.sum(first), tl.sum(second)
+
+
+@triton.jit
+def _race(
+    scores: tl.tensor,
+    chunks: tl.tensor,
+    best: tl.tensor,
+    temperature: tl.tensor,
+    min_p: tl.tensor,
+    floor: tl.tensor,
+    key: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    lead, leader = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.int32)
+    for chunk in range(chunks):
+        token = chunk * CHUNK + tl.arange(0, CHUNK)
+        score = tl.load(scores + token)
+        weight = tl.exp((score - best) / temperature)
+        runs = (_rank(score) >= floor) & ((weight >= min_p) | (score == best))
+        speed = tl.where(runs, weight / _waiting_time(key, token), 0.0)
+        leader = tl.where(speed > lead, token, leader)
+        lead = tl.maximum(lead, speed)
+    return tl.min(tl.where(lead == tl.max(lead), leader, chunks * CHUNK))
+
+
+@triton.jit
+def _waiting_time(key: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """-log(1 - u) for the reference's uniform noise u, accurate in float32 at both ends."""
+    bits = (_split_mix(key, token) >> 32).to(tl.uint32)
+    u = (bits.to(tl.float32) + 0.5) * 2.0**-32
+    rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
+    return tl.where(u < 1 / 16, series, -tl.log(rest))
+
+
+@triton.jit
+def _split_mix(state: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Output number `index` of the SplitMix64 generator that starts at the uint64 `state`."""
+    z = state + (index + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
