@@ -12,7 +12,7 @@ from pipit_model.checkpoint.source import split_revision
 from pipit_server.service.errors import ServiceError
 from pipit_server.service.schema import SamplingFields
 
-DEFAULT_MODELS = ("openai-community/gpt2",)
+DEFAULT_MODELS = ("openai-community/gpt2", "microsoft/resnet-50", "digits")
 
 _NAME = re.compile(r"[\w][\w.+@-]*")
 
@@ -39,7 +39,7 @@ class ServerOptions(_Options):
 class ModelOptions(_Options):
     """These apply to each model, and a [models.NAME] table sets them for one."""
 
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
         "auto", description="of a decoder's weights and KV cache; auto is 16 bits"
     )
     max_running: int | None = Field(
@@ -57,6 +57,12 @@ class ModelOptions(_Options):
     context_length: int | None = Field(
         None, ge=2, description="cap on prompt plus reply (default: the model's own)"
     )
+    speculation: Literal["auto", "off"] = Field(
+        "auto", description="guess tokens from the text so far, on the CPU; replies stay the same"
+    )
+    deterministic: bool = Field(
+        False, description="on a GPU, sum in an order that does not depend on the batch"
+    )
     tokenizer: str | None = Field(None, description="hub id or folder to take the tokenizer from")
     chat_template: str | None = Field(None, description="Jinja file to use as the chat template")
 
@@ -64,6 +70,7 @@ class ModelOptions(_Options):
 class ModelSettings(ModelOptions):
     name: str
     source: str
+    classifier_dtype: str = "float32"  # only a table's own `dtype` changes it
     sampling: SamplingFields = SamplingFields.parse({})
 
 
@@ -103,6 +110,8 @@ def load_settings(
         if text == name:  # only the name of a table
             source = table.get("source", source)
         own = _only(ModelOptions, shared) | table | _only(ModelOptions, overrides)
+        if table.get("dtype", "auto") != "auto":
+            own["classifier_dtype"] = table["dtype"]
         chosen[name] = ModelSettings.model_validate(own | {"name": name, "source": source})
     if not listed and (unused := tables.keys() - chosen.keys()):
         raise SettingsError(f"{config}: [models.{min(unused)}] needs a `source`")

@@ -4,6 +4,7 @@ import contextlib
 from functools import partial
 from pathlib import Path
 
+from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
@@ -30,13 +31,15 @@ def split_revision(source: str) -> tuple[str, str | None]:
 
 
 def locate(source: str, *, weights: bool = True, refresh: bool = False) -> Path:
-    """The folder of `source`, which is a path or `hub-id[@revision]`.
+    """The folder of `source`, which is a path, `hub-id[@revision]`, or the bundled `digits`.
 
     A complete copy in the cache is used without asking the hub, unless `refresh` is set, so a
     server starts at once and its answers do not change under it.
     """
     name, revision = split_revision(source)
     path = Path(name).expanduser()
+    if source == "digits" and not (path / CONFIG_FILE).exists():
+        return digits_folder()
     if path.is_dir():
         return path.absolute()
     if path.exists():

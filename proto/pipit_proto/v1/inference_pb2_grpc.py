@@ -55,6 +55,11 @@ class InferenceStub:
                 request_serializer=pipit__proto_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=pipit__proto_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/pipit.v1.Inference/Classify',
+                request_serializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/pipit.v1.Inference/ListModels',
                 request_serializer=pipit__proto_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -94,6 +99,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Classify(self, request, context):
+        """Classifies rows or pictures.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Describes the loaded models.
         """
@@ -123,6 +135,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=pipit__proto_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=pipit__proto_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -239,6 +256,33 @@ class Inference:
             '/pipit.v1.Inference/Detokenize',
             pipit__proto_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             pipit__proto_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pipit.v1.Inference/Classify',
+            pipit__proto_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            pipit__proto_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,7 +31,9 @@ def _describe(model: dict[str, object]) -> str:
 def _example(service: Service, url: str) -> str:
     first = next((model for model in service.models if isinstance(model, ServedDecoder)), None)
     if first is None:
-        return f"curl {url}/info"
+        model = service.models[0].describe()
+        file = "rows.csv" if "columns" in model else "picture.jpg"
+        return f"curl {url}/classify --data-binary @{file}"
     if first.text.template:
         body = {"messages": [{"role": "user", "content": "What is a pipit?"}], "max_tokens": 60}
     else:

@@ -18,15 +18,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from pathlib import Path
-
-    from pipit_model.bundled import digits_folder
     from pipit_model.checkpoint.decoders import DecoderCheckpoint
     from pipit_model.checkpoint.source import locate
     from pipit_model.classifiers.checkpoint import ClassifierCheckpoint, is_classifier
 
-    is_bundled = args.model == "digits" and not Path(args.model).is_dir()
-    folder = digits_folder() if is_bundled else locate(args.model)
+    folder = locate(args.model)
     if is_classifier(folder):
         lines = _classifier(ClassifierCheckpoint.open(folder))
     else:

@@ -2,22 +2,17 @@
 
 import json
 import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from pipit_model.tokenizer.definition import read_definition
+from pipit_model.tokenizer import Tokenizer
 from pipit_server.engine.engine import Engine
 from pipit_server.engine.requests import Grammar, Request, StepReport, Update
 from pipit_server.engine.sequence import Constraint
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
 
 # JSON allows endless whitespace, and a small model will happily fill its reply with it.
 _ONE_LINE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -28,7 +23,7 @@ class GrammarError(ValueError):
 
 
 class Matcher:
-    def __init__(self, matcher: "LLMatcher") -> None:
+    def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
     @property
@@ -42,19 +37,29 @@ class Matcher:
         self._matcher.consume_token(token)
 
 
+class _Vocabulary:
+    """A tokenizer in the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, eos
+        self.tokens, self.special_token_ids = tokenizer.spellings, sorted(tokenizer.special_ids)
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        """For text that a grammar forces, which stays text even if it spells a special token."""
+        text = text if isinstance(text, str) else text.decode()
+        return self._tokenizer.encode(text, parse_special=False, add_special_tokens=False)
+
+
 class GrammarCompiler:
-    def __init__(self, tokenizer_folder: Path, drawable: int, eos: frozenset[int]) -> None:
-        self._folder, self._drawable, self._eos = tokenizer_folder, drawable, sorted(eos)
-        self._tokenizer: LLTokenizer | None = None  # most servers never need it
-        self._lock = threading.Lock()
+    def __init__(self, tokenizer: Tokenizer, eos: frozenset[int]) -> None:
+        """This holds the GIL for a moment, so it is part of loading and not of a first request."""
+        ends = sorted(eos) or [0]  # the front end refuses grammars for a model without EOS
+        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, ends[0]))
+        self._tokenizer = LLTokenizer(vocabulary, eos_token=ends)
 
     def compile(self, grammar: Grammar) -> Constraint:
-        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-        with self._lock:
-            if self._tokenizer is None:
-                definition = json.dumps(read_definition(self._folder))
-                self._tokenizer = LLTokenizer(definition, eos_token=self._eos)
         if grammar.kind == "json_schema":
             source = LLMatcher.grammar_from_json_schema(grammar.source, defaults=_ONE_LINE)  # type: ignore[arg-type]
         elif grammar.kind == "regex":

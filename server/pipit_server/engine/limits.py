@@ -21,6 +21,7 @@ class EngineOptions:
     context_length: int | None = None
     # On CUDA, sum in an order that does not depend on the batch. The C kernels always do.
     deterministic: bool = False
+    speculation: bool = True  # only the CPU has arithmetic to spare for it
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,14 @@ The two ends are a parent and its child on a private socket pair, so pickle is s
 import pickle
 import struct
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_server.engine.limits import EngineLimits, EngineOptions
+
+if TYPE_CHECKING:
+    from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+    from pipit_model.tokenizer import Tokenizer
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 
@@ -21,18 +24,33 @@ class DecoderRecipe:
     options: EngineOptions
     drawable: int
     version: str
-    tokenizer_folder: Path
+    tokenizer: "Tokenizer"
     eos_token_ids: frozenset[int]
 
 
 @dataclass(frozen=True)
-class DecoderFacts:
+class ClassifierRecipe:
+    checkpoint: "ClassifierCheckpoint"
+    device: str
+    dtype: str
+    max_running: int
+
+
+Recipe = DecoderRecipe | ClassifierRecipe
+
+
+@dataclass(frozen=True)
+class ModelFacts:
     """What is known only once the model is on its device."""
 
     device: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class DecoderFacts(ModelFacts):
     kernels: str
     deterministic: bool
-    dtype: str
     limits: EngineLimits
 
 
@@ -42,7 +60,7 @@ class DecoderFacts:
 
 class Load(NamedTuple):
     model: int
-    recipe: DecoderRecipe
+    recipe: Recipe
 
 
 class Add(NamedTuple):

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipit_model.sampling import SamplingParams
 
 # "error": the logits were not finite. "rejected": the request's grammar is at fault.
@@ -58,3 +61,16 @@ class StepReport(NamedTuple):
     preemptions: int
     running: int
     kv_usage: float  # the share of pages that running sequences hold
+
+
+class ClassifierRequest(NamedTuple):
+    id: int
+    inputs: NDArray[np.float32]  # [N, ...], preprocessed
+
+
+class ClassifierReport(NamedTuple):
+    started: list[int]  # requests that have left the queue
+    at: float  # when, on time.monotonic()
+    results: list[tuple[int, NDArray[np.float32]]]  # a request's id and its logits [N, outputs]
+    batch_size: int  # items in a batch that this step began
+    running: int

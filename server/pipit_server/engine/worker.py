@@ -20,6 +20,7 @@ import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.selection import DeviceError
+from pipit_server.engine.classifier_engine import load_classifier_engine
 from pipit_server.engine.grammars import GrammarCompiler, GrammarGate
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.engine.loading import load_engine
@@ -27,12 +28,13 @@ from pipit_server.engine.messages import (
     HEADER,
     Abort,
     Add,
+    ClassifierRecipe,
     Command,
-    DecoderRecipe,
     Event,
     Load,
     Loaded,
     LoadFailed,
+    Recipe,
     Stepped,
     frame,
 )
@@ -133,11 +135,13 @@ class Worker:
         else:
             self._inbox.put(_Built(command.model, engine, facts))
 
-    def _build(self, model: int, recipe: DecoderRecipe) -> tuple[Steppable, Any]:
+    def _build(self, model: int, recipe: Recipe) -> tuple[Steppable, Any]:
+        if isinstance(recipe, ClassifierRecipe):
+            return load_classifier_engine(recipe)
         engine, facts = load_engine(
             recipe.checkpoint, recipe.options, drawable=recipe.drawable, version=recipe.version
         )
-        compiler = GrammarCompiler(recipe.tokenizer_folder, recipe.drawable, recipe.eos_token_ids)
+        compiler = GrammarCompiler(recipe.tokenizer, recipe.eos_token_ids)
         return GrammarGate(engine, compiler, lambda: self._inbox.put(_Nudge(model))), facts
 
     def _read(self) -> None:
@@ -161,6 +165,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging()
     torch.set_num_threads(threads)
+    sys.setswitchinterval(0.0002)  # a step takes the GIL back after each of its many kernels
     gc.freeze()  # or each full collection walks all of torch, in the middle of a stream
     Worker(socket.socket(fileno=descriptor)).run()
 

@@ -3,10 +3,9 @@
 import reprlib
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
-from pipit_server.rest import native, openai, status, tgi
+from pipit_server.rest import classify, hub, kserve, native, openai, playground, status, tgi
 from pipit_server.rest.exchange import error_response, json_response, native_error
 from pipit_server.service.errors import InvalidRequest, ServiceError
 from pipit_server.service.service import Service
@@ -22,12 +21,8 @@ def create_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    for dialect in (native, openai, tgi, status):
+    for dialect in (native, classify, openai, tgi, hub, kserve, status, playground):
         app.include_router(dialect.router)
-
-    @app.get("/", include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("docs")
 
     @app.exception_handler(ServiceError)
     async def refuse(request: Request, error: ServiceError) -> Response:

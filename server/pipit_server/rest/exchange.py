@@ -14,6 +14,7 @@ from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge
 from pipit_server.service.service import Service
 
 MAX_TEXT_BODY_BYTES = 4 << 20
+MAX_UPLOAD_BYTES = 32 << 20
 
 STATUS = {
     "invalid_request": 400,
@@ -60,6 +61,10 @@ class Exchange:
     request: Request
     error_format: ErrorFormat  # a handler may change it once it knows the dialect
     body: bytes = b""
+
+    @property
+    def looks_like_json(self) -> bool:
+        return self.body[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[["))
 
     def json(self) -> dict[str, Any]:
         """Whatever the content type says, so that a bare `curl -d` works."""

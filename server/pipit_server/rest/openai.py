@@ -16,7 +16,6 @@ from pipit_server.service.errors import ServiceError
 from pipit_server.service.generation import Delta
 from pipit_server.service.job import Job
 from pipit_server.service.served_decoder import ServedDecoder
-from pipit_server.service.service import ServedModel
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -99,8 +98,8 @@ async def _chat(exchange: Exchange) -> Any:
     raw = exchange.json()
     body = ChatBody.parse(raw)
     request, extras = body.translate(raw)
-    # TGI has one model, and its clients send this name whatever the model is.
-    name = None if request.model == "tgi" else request.model
+    # TGI has one model, and its clients send these names whatever the model is.
+    name = None if request.model in ("tgi", "dummy") else request.model
     model = exchange.service.decoder(exchange.call, name, chat=True)
     job = await model.generate(exchange.call, request, extras)
     choice = partial(chat_choice, model.text, logprobs=body.logprobs, stream=request.stream)
@@ -140,7 +139,7 @@ def _envelope(reply_id: str, kind: str, model: ServedDecoder) -> dict[str, Any]:
 
 async def _list_models(exchange: Exchange) -> Any:
     exchange.service.require_ready()
-    models: list[ServedModel] = exchange.service.models
+    models = exchange.service.models
     return {"object": "list", "data": [_card(m) for m in models if isinstance(m, ServedDecoder)]}
 
 

@@ -1,7 +1,6 @@
 """The dialect of Hugging Face's Text Generation Inference."""
 
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -29,7 +28,7 @@ _ERRORS = {
     "internal": (424, "generation"),
 }
 _FINISH = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
-_EXAMPLE = {"Greedy": {"inputs": "Hello, my name is", "parameters": {"max_new_tokens": 8}}}
+EXAMPLE = {"Greedy": {"inputs": "Hello, my name is", "parameters": {"max_new_tokens": 8}}}
 
 
 class _Grammar(Dialect):
@@ -106,20 +105,14 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
     return status, {"error": reworded(error, _NAMES)[0], "error_type": kind}
 
 
-@router.post("/generate_stream", **documented(_EXAMPLE, reply={"token": {"text": " John"}}))
+@router.post("/generate_stream", **documented(EXAMPLE, reply={"token": {"text": " John"}}))
 async def generate_stream(request: Request) -> Response:
     """One server-sent event for each token."""
-    return Handled(request, "generate", partial(_from_route, always_stream=True), error_format)
+    return Handled(request, "generate", _stream, error_format)
 
 
-@router.post("/", **documented(_EXAMPLE, reply=[{"generated_text": "Hello, my name is John."}]))
-async def generate_at_root(request: Request) -> Response:
-    """What `InferenceClient(url)` calls. The text includes the prompt unless told otherwise."""
-    return Handled(request, "generate", partial(_from_route, at_root=True), error_format)
-
-
-async def _from_route(exchange: Exchange, **how: bool) -> Any:
-    return await generate(exchange, exchange.json(), **how)
+async def _stream(exchange: Exchange) -> Any:
+    return await generate(exchange, exchange.json(), always_stream=True)
 
 
 async def generate(

@@ -9,8 +9,9 @@ from google.protobuf.message import Message
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.rpc.methods import Method
 from pipit_server.service.calls import Call
+from pipit_server.service.classify_inputs import ClassifyOptions, Images, Inputs, Rows, Tables
 from pipit_server.service.errors import InvalidRequest
-from pipit_server.service.replies import Fields, generate_reply, tokenize_reply
+from pipit_server.service.replies import Fields, classify_reply, generate_reply, tokenize_reply
 from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from pipit_server.service.service import Service
 
@@ -70,6 +71,30 @@ async def _detokenize(service: Service, call: Call, message: Any) -> AsyncIterat
     yield {"text": await service.decoder(call, request.model).detokenize(request)}
 
 
+async def _classify(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+    given: list[Inputs] = []
+    if message.features:
+        given.append(Rows([_row(row) for row in message.features]))
+    if message.images:
+        given.append(Images(list(message.images)))
+    if message.HasField("csv"):
+        given.append(Tables([message.csv]))
+    if len(given) != 1:
+        raise InvalidRequest("send one of `features`, `images` and `csv`")
+    chosen = [name for name in ClassifyOptions.model_fields if message.HasField(name)]
+    options = ClassifyOptions.parse({name: getattr(message, name) for name in chosen})
+    yield await classify_reply(await service.classify(call, given[0], options), options)
+
+
+def _row(row: pb.Row) -> list[float] | Fields:
+    if not row.cells:
+        return list(row.numbers)
+    if row.numbers:
+        raise InvalidRequest("a row has both `numbers` and `cells`", "features")
+    cells = ((name, cell, cell.WhichOneof("value")) for name, cell in row.cells.items())
+    return {name: kind and getattr(cell, kind) for name, cell, kind in cells}
+
+
 async def _list_models(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
     service.require_ready()
     yield {"models": [model.describe() for model in service.models]}
@@ -80,5 +105,6 @@ METHODS: dict[str, tuple[str, Method]] = {
     "GenerateStream": ("generate", _generate_stream),
     "Tokenize": ("tokenize", _tokenize),
     "Detokenize": ("detokenize", _detokenize),
+    "Classify": ("classify", _classify),
     "ListModels": ("list_models", _list_models),
 }

@@ -7,7 +7,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pipit_server.addresses import join_address, listen
-from pipit_server.rpc import inference
+from pipit_server.rpc import inference, kserve
 from pipit_server.rpc.methods import service_handler
 from pipit_server.service.service import Service
 
@@ -27,9 +27,9 @@ class RpcServer:
         self._service = service
         self._server = grpc.aio.server(options=_OPTIONS)
         self._server.add_generic_rpc_handlers(
-            [service_handler(service, inference.DESCRIPTOR, inference.METHODS)]
+            [service_handler(service, api.DESCRIPTOR, api.METHODS) for api in (inference, kserve)]
         )
-        self._names = [inference.DESCRIPTOR.full_name]
+        self._names = [inference.DESCRIPTOR.full_name, kserve.DESCRIPTOR.full_name]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(

@@ -52,7 +52,7 @@ class Calls:
             logger.exception("Call %s to %s failed", call.id, endpoint)
             raise Internal(f"the server failed; its log has the cause, under {call.id}") from error
         finally:
-            labels = (call.model, transport, endpoint)
+            labels = (call.model, transport, call.endpoint)
             self._metrics.requests.labels(*labels, outcome).inc()
             self._metrics.duration.labels(*labels).observe(time.monotonic() - call.arrived)
             self._open -= 1

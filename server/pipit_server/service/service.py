@@ -5,24 +5,26 @@ import contextlib
 import reprlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 from pipit_model.checkpoint.source import locate, split_revision
+from pipit_model.classifiers.checkpoint import is_classifier
 from pipit_server.engine.host import default_threads
-from pipit_server.engine.limits import EngineOptions
 from pipit_server.metrics import Metrics
 from pipit_server.service.calls import Call, Calls
+from pipit_server.service.classify_inputs import ClassifyOptions, Images, Inputs, Pixels
 from pipit_server.service.errors import InvalidRequest, ModelNotFound, Unavailable
+from pipit_server.service.served_classifier import Classified, ServedClassifier
 from pipit_server.service.served_decoder import ServedDecoder
-from pipit_server.service.supervisor import LoadError, Supervisor
+from pipit_server.service.supervisor import Supervisor
 from pipit_server.settings import ModelSettings, Settings
 
 T = TypeVar("T")
 
-ServedModel = ServedDecoder
+AnyModel = ServedDecoder | ServedClassifier
 
 
 class Service:
@@ -34,17 +36,22 @@ class Service:
         self.calls = Calls(self.metrics)
         self.readiness_changed = asyncio.Event()
         self.supervisor = Supervisor(self.threads, self.metrics, self.readiness_changed.set)
-        self.models: list[ServedModel] = []
+        self.models: list[AnyModel] = []
+        # Few, so that a flood of pictures leaves the engine most of the cores.
+        self._image_threads = ThreadPoolExecutor(max(self.threads // 2, 1), "images")
         self._is_draining = False
 
     async def load_models(self) -> None:
         """The supervisor must have been started. One model is read while another is packed."""
-        loads = []
+        models, loads = [], []
         try:
             for settings in self.settings.models:
-                model = await _in_background(partial(self._open, settings))
-                loads.append(asyncio.ensure_future(self._load(model)))
-            self.models = list(await asyncio.gather(*loads))
+                models.append(await _in_background(partial(self._open, settings)))
+                loads.append(
+                    asyncio.create_task(models[-1].load(self.settings.device, self.threads))
+                )
+            await asyncio.gather(*loads)
+            self.models = models
             self.readiness_changed.set()
         finally:
             for load in loads:
@@ -81,7 +88,35 @@ class Service:
         call.model = chosen.name
         return chosen
 
-    def find(self, name: str) -> ServedModel:
+    def classifier(self, call: Call, name: str) -> ServedClassifier:
+        self.require_ready()
+        model = self.find(name)
+        if not isinstance(model, ServedClassifier):
+            raise InvalidRequest(f"this needs a classifier, and {model.name} is not one", "model")
+        call.model = model.name
+        return model
+
+    async def classify(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Classified:
+        """With the named model, or else with the first that can take the input."""
+        if options.model is not None:
+            return await self.classifier(call, options.model).classify(call, inputs, options)
+        self.require_ready()
+        is_images = isinstance(inputs, Images | Pixels)
+        refusals = []
+        for model in self.models:
+            if isinstance(model, ServedClassifier) and model.takes(inputs):
+                call.model = model.name
+                try:
+                    return await model.classify(call, inputs, options)
+                except InvalidRequest as error:
+                    if is_images:  # what one cannot decode, none can
+                        raise
+                    refusals.append(f"{model.name}: {error}")
+        wanted = "images" if is_images else "rows, and this input is not a picture"
+        message = "; ".join(refusals) or f"none of the models classifies {wanted}"
+        raise InvalidRequest(message, "images" if is_images else "features")
+
+    def find(self, name: str) -> AnyModel:
         """By its name, or by its full id."""
         for model in sorted(self.models, key=lambda model: model.name != name):
             source = model.settings.source
@@ -101,24 +136,13 @@ class Service:
             "models": [model.describe() for model in self.models],
         }
 
-    def _open(self, settings: ModelSettings) -> ServedModel:
-        return ServedDecoder(settings, locate(settings.source), self.supervisor, self.metrics)
-
-    async def _load(self, model: ServedModel) -> ServedModel:
-        own = model.settings
-        options = EngineOptions(
-            device=self.settings.device,
-            threads=self.threads,
-            dtype=own.dtype,
-            max_running=own.max_running,
-            step_tokens=own.step_tokens,
-            kv_cache_tokens=own.kv_cache_tokens,
-            context_length=own.context_length,
-        )
-        try:
-            return await model.load(options)
-        except LoadError as error:
-            raise LoadError(f"cannot load {model.name}: {error}") from None
+    def _open(self, settings: ModelSettings) -> AnyModel:
+        folder = locate(settings.source)
+        if is_classifier(folder):
+            return ServedClassifier(
+                settings, folder, self.supervisor, self.metrics, self._image_threads
+            )
+        return ServedDecoder(settings, folder, self.supervisor, self.metrics)
 
 
 async def _in_background(work: Callable[[], T]) -> T:

@@ -1,0 +1,160 @@
+"""POST /classify, and the image classification of Hugging Face's clients."""
+
+import json
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from starlette.exceptions import HTTPException
+from starlette.types import Message
+
+from pipit_server.rest.dialects import Dialect
+from pipit_server.rest.exchange import MAX_UPLOAD_BYTES, Exchange, Handled
+from pipit_server.rest.openapi import documented
+from pipit_server.service.classify_inputs import (
+    ClassifyOptions,
+    Images,
+    Inputs,
+    Rows,
+    Tables,
+    image_bytes,
+    is_image,
+)
+from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.replies import classify_reply
+
+router = APIRouter(tags=["Classifiers"])
+
+_A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 16, 2, 0, 0] * 6
+_A_RED_DOT = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+)
+
+
+class _Body(ClassifyOptions):
+    features: list[Any] | dict[str, Any] | None = Field(
+        None, description="Rows or one row, each a list of cells or an object keyed by column."
+    )
+    images: list[str] | None = Field(None, fail_fast=True, description="Base64, or data: URLs.")
+
+
+class _HubParameters(Dialect):
+    unsupported = {"function_to_apply": ("softmax",)}
+
+    top_k: int = 5
+
+
+class _HubBody(Dialect):
+    inputs: str
+    parameters: _HubParameters = _HubParameters.parse({})
+
+
+_CLASSIFY = documented(
+    {
+        "A row, for digits": {"features": [_A_ONE], "top_k": 2},
+        "A picture in base64": {"images": [_A_RED_DOT], "top_k": 2},
+    },
+    _Body,
+    reply={
+        "model": "digits",
+        "model_version": "0123456789abcdef",
+        "results": [{"label": "1", "index": 1, "score": 0.98, "top": []}],
+    },
+)
+
+
+@router.post("/classify", **_CLASSIFY)
+async def classify(request: Request) -> Response:
+    """Classify rows or pictures.
+
+    The body is JSON, a picture, a CSV file, or a multipart upload of such files. `model`, `top_k`
+    and `logits` go in the JSON, the form or the query.
+    """
+    return Handled(request, "classify", _classify, max_body_bytes=MAX_UPLOAD_BYTES)
+
+
+async def _classify(exchange: Exchange) -> Any:
+    fields = _from_text(dict(exchange.request.query_params))
+    content_type = exchange.request.headers.get("content-type", "")
+    inputs: Inputs
+    if content_type.lower().startswith("multipart/form-data"):
+        form, files = await _read_form(exchange)
+        options, inputs = ClassifyOptions.parse(fields | _from_text(form)), _sort_files(files)
+    elif exchange.looks_like_json:
+        raw = exchange.json()
+        if "inputs" in raw:
+            return await classify_for_hub(exchange, raw)
+        options = body = _Body.parse(fields | raw)
+        inputs = _from_json(body)
+    else:
+        options = ClassifyOptions.parse(fields)
+        is_picture = content_type.startswith("image/")
+        inputs = Images([exchange.body]) if is_picture else _sort_files([exchange.body])
+    return await classify_reply(
+        await exchange.service.classify(exchange.call, inputs, options), options
+    )
+
+
+def holds_image(raw: dict[str, Any]) -> bool:
+    """Whether `inputs` is a picture in base64, as opposed to a prompt."""
+    try:
+        return isinstance(raw.get("inputs"), str) and is_image(image_bytes(raw["inputs"]))
+    except InvalidRequest:
+        return False
+
+
+async def classify_for_hub(exchange: Exchange, raw: dict[str, Any] | None) -> Any:
+    """`raw` is the JSON body, or None if the body is the picture itself."""
+    exchange.call.endpoint = "classify"
+    fields, images = _from_text(dict(exchange.request.query_params)), Images([exchange.body])
+    if raw is not None:
+        body = _HubBody.parse(raw)
+        fields, images = fields | {"top_k": body.parameters.top_k}, Images([body.inputs])
+    options = ClassifyOptions.parse(fields)
+    reply = await classify_reply(
+        await exchange.service.classify(exchange.call, images, options), options
+    )
+    return [{"label": top["label"], "score": top["score"]} for top in reply["results"][0]["top"]]
+
+
+def _from_json(body: _Body) -> Inputs:
+    if (body.features is None) == (body.images is None):
+        raise InvalidRequest("send one of `features` and `images`")
+    if body.features is None:
+        return Images(body.images or [])
+    rows = body.features
+    if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict)):
+        return Rows([rows])
+    return Rows(rows)
+
+
+def _from_text(fields: dict[str, str]) -> dict[str, Any]:
+    """A query or a form has only text, so read numbers and truth values as JSON spells them."""
+
+    def read(text: str) -> Any:
+        try:
+            return json.loads(text[:100].lower())
+        except ValueError:
+            return text
+
+    return {name: text if name == "model" else read(text) for name, text in fields.items()}
+
+
+def _sort_files(files: list[bytes]) -> Inputs:
+    if not any(files):
+        raise InvalidRequest("there is nothing to classify: no file was sent, or it has 0 bytes")
+    return Images(files) if any(map(is_image, files)) else Tables(files)
+
+
+async def _read_form(exchange: Exchange) -> tuple[dict[str, str], list[bytes]]:
+    async def replay() -> Message:
+        return {"type": "http.request", "body": exchange.body}
+
+    try:
+        async with Request(exchange.request.scope, replay).form() as form:
+            parts = form.multi_items()
+            files = [await value.read() for _, value in parts if not isinstance(value, str)]
+            return {name: value for name, value in parts if isinstance(value, str)}, files
+    except (HTTPException, ValueError) as error:
+        cause = error.detail if isinstance(error, HTTPException) else error
+        raise InvalidRequest(f"the multipart body cannot be read: {cause}") from None
