@@ -1,0 +1,76 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pipit_model.checkpoint.source import locate
+from tests.support.servers import serving
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the tests' children only ever exec
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return locate("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory, gpt2_folder):
+    """GPT-2's tokenizer and context on random weights, which are far quicker to run."""
+    from tests.support.tiny_models import save_tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny_model(folder, vocab_size=50257, n_positions=1024, eos_token_id=50256)
+    shutil.copy(gpt2_folder / "tokenizer.json", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory, gpt2_folder, smollm_folder, tiny_folder):
+    from tests.support.scripted_model import save_scripted_model
+
+    scripted = tmp_path_factory.mktemp("scripted")
+    save_scripted_model(scripted, gpt2_folder)
+    with serving(
+        "openai-community/gpt2",
+        "smol=HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"tiny={tiny_folder}",
+        f"scripted={scripted}",
+        "microsoft/resnet-50",
+        "digits",
+    ) as server:
+        server.usual_reply = _usual_reply(server)
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """Serves `gpt2`, `smol`, `tiny`, `scripted`, `resnet-50` and `digits`.
+
+    Whatever a test sends must leave no trace.
+    """
+    yield shared_server
+    shared_server.wait_until_idle()
+    assert _usual_reply(shared_server) == shared_server.usual_reply
+    assert shared_server.metric("engine_restarts_total") == 0
+    assert "Traceback" not in shared_server.log
+
+
+def _usual_reply(server):
+    return server.generate(model="tiny", prompt="Is all well?", max_tokens=4, seed=1)["token_ids"]
