@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import signal
 import sys
 from pathlib import Path
 
@@ -31,9 +32,7 @@ def _run(args: argparse.Namespace) -> None:
     turns = plan_turns(contenders, args.workloads, args.repeats, args.repeats_of)
     for turn in turns:  # what is missing is named now, not after minutes of measuring
         installation.command(turn.contender, turn.flags)
-    args.results.touch()
-    if not read_records(args.results, "machine"):
-        append_record(args.results, "machine", describe_machine())
+    append_record(args.results, "machine", describe_machine())
     seed = random.randrange(10**6) if args.seed is None else args.seed
     Comparison(installation, args.results, seed, args.requests).run(turns)
 
@@ -94,6 +93,8 @@ def _parser() -> argparse.ArgumentParser:
 
 if __name__ == "__main__":
     arguments = _parser().parse_args()
+    # As an exception, so that the running contender is stopped too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         arguments.action(arguments)
     except (BenchError, OSError) as error:

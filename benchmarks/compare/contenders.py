@@ -21,6 +21,7 @@ class Contender:
     flags: str = ""
     # Added to `flags`. A peer is restarted wherever other settings serve it better.
     flags_by_workload: dict[str, str] = field(default_factory=dict)
+    trial_flags: str = ""  # these come last, so they win
     model: str = "gpt2"
     only_workloads: tuple[str, ...] = ()
 
@@ -29,18 +30,12 @@ class Contender:
         return self.engine in ("pipit", "llama.cpp")
 
     def flags_for(self, workload: str) -> str:
-        return f"{self.flags} {self.flags_by_workload.get(workload, '')}".strip()
+        parts = (self.flags, self.flags_by_workload.get(workload), self.trial_flags)
+        return " ".join(part for part in parts if part)
 
     def with_flags(self, flags: str) -> "Contender":
         """A trial of other settings, which gets a row of its own in the report."""
-        return replace(
-            self,
-            name=f"{self.name} {flags}",
-            flags=f"{self.flags} {flags}",
-            flags_by_workload={
-                workload: f"{own} {flags}" for workload, own in self.flags_by_workload.items()
-            },
-        )
+        return replace(self, name=f"{self.name} {flags}", trial_flags=flags)
 
 
 def _smollm2(contender: Contender) -> Contender:
@@ -48,8 +43,7 @@ def _smollm2(contender: Contender) -> Contender:
     return replace(contender, name=name, model="smollm2", only_workloads=("solo", "crowd"))
 
 
-# The peers' settings are the best of short trials on two Zen 3 cores. To try others, select a
-# contender together with more flags.
+# The peers' settings suit two Zen 3 cores. To try others, select a contender with more flags.
 _LLAMA_CPP = Contender(
     "llama.cpp-f16",
     "llama.cpp",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.compare.results import Record, read_records, unit_of
 from benchmarks.compare.standings import Row, Standings, rank
+from pipit_server.bench.errors import BenchError
 
 _KEY = (
     "Each figure is the median, then the lowest and highest, and the number of repeats. "
@@ -25,11 +26,17 @@ def markdown(results: Path) -> str:
 
 
 def _machine(records: list[Record]) -> str:
-    return "\n".join(
-        f"{each['processor']}, {each['cores']} cores ({', '.join(each['features'])}). Ceilings: "
-        f"{each['fp32_gflops']} GFLOP/s of fp32, {each['read_gb_per_second']} GB/s read."
+    if not records:
+        return ""
+    machines = {
+        f"{each['processor']}, {each['cores']} cores ({', '.join(each['features'])})"
         for each in records
-    )
+    }
+    if len(machines) > 1:
+        raise BenchError(f"the results mix machines: {' and '.join(sorted(machines))}")
+    gflops = max(each["fp32_gflops"] for each in records)
+    read_rate = max(each["read_gb_per_second"] for each in records)
+    return f"{machines.pop()}. Ceilings: {gflops} GFLOP/s of fp32, {read_rate} GB/s read."
 
 
 def _scores(standings: Standings) -> str:
