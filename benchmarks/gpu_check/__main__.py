@@ -1,0 +1,200 @@
+"""Runs the checks side by side, and then the timings one at a time."""
+
+import argparse
+import os
+import sys
+import tempfile
+import textwrap
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu_check import report
+from benchmarks.gpu_check.lanes import Job, Lane
+from benchmarks.gpu_check.subjects import Subject, Workload, subjects
+
+_SECONDS = 460  # which leaves time to clear up within eight minutes
+# The shares of that time by which the weights are written and the checks are over.
+_WEIGHTS_BY, _CHECKS_BY = 0.25, 0.6
+_PIPIT_RUNS = {
+    report.DEFAULT: ("default", False),
+    report.FIXED: ("fixed-order", False),
+    report.CUBLAS: ("cuBLAS", False),
+    "Pipit, top-k and top-p": ("default", True),
+}
+_ENGINE_CHECKS = (
+    "graphs_against_eager",
+    "launches_never_wait",
+    "overlap_against_synchronous",
+    "invariance",
+    "capture_while_serving",
+)
+
+
+class Session:
+    def __init__(self, device: str, seconds: float, only: str) -> None:
+        self.device, self.failed = device, list[str]()
+        self._start, self._seconds, self._only = time.monotonic(), seconds, only
+        self._lanes: dict[object, Lane] = defaultdict(Lane)
+
+    def run(self, lane: object, job: Job, by: float = 1, *, always: bool = False) -> Any:
+        """The job's result, or None if it failed or was not asked for."""
+        if not always and self._only not in job.title:
+            return None
+        outcome = self._lanes[lane if self.device == "cuda" else None].run(
+            job, self._start + by * self._seconds
+        )
+        line = f"{time.monotonic() - self._start:4.0f}s  {'ok  ' if outcome.passed else 'FAIL'}"
+        if not outcome.passed:
+            self.failed.append(job.title)
+            print(f"{line}  {job.title}\n{textwrap.indent(outcome.value, ' ' * 13)}", flush=True)
+            return None
+        detail = f": {outcome.value}" if isinstance(outcome.value, str) else ""
+        print(f"{line}  {job.title}{detail}", flush=True)
+        return outcome.value
+
+    def run_side_by_side(
+        self, jobs: dict[object, list[Job]], by: float, *, always: bool = False
+    ) -> dict[object, list[Any]]:
+        def run_lane(lane: object) -> list[Any]:
+            return [self.run(lane, job, by, always=always) for job in jobs[lane]]
+
+        with ThreadPoolExecutor(len(jobs) if self.device == "cuda" else 1) as pool:
+            return dict(zip(jobs, pool.map(run_lane, jobs), strict=True))
+
+    def close(self, keep: list[object]) -> None:
+        for name, lane in self._lanes.items():
+            if name not in keep:
+                lane.close()
+
+
+def _kernel_jobs(device: str) -> dict[object, list[Job]]:
+    jobs: dict[object, list[Job]] = {}
+    for dtype in ("float16", "bfloat16", "float32") if device == "cuda" else ("float16",):
+        own = [Job(f"self-check, {dtype}", ".kernel_checks.check_start_up", (device, dtype))]
+        for kernel in ("embed", "norm", "rotate_and_store", "linear", "attention"):
+            has_two_orders = kernel in ("linear", "attention") and dtype != "float32"
+            for fixed in (False, True) if has_two_orders else (False,):
+                title = f"kernel {kernel}, {dtype}" + ", fixed order" * fixed
+                own.append(
+                    Job(title, ".kernel_checks.check_kernel", (kernel, device, dtype, fixed))
+                )
+        jobs[dtype] = own
+    jobs["sampler"] = [
+        Job("kernel sample", ".kernel_checks.check_sampler", (device,)),
+        Job("self-check, cuBLAS products", ".kernel_checks.check_yardstick", (device,)),
+    ]
+    return jobs
+
+
+def _model_jobs(subject: Subject) -> dict[object, list[Job]]:
+    name = subject.name
+    dtypes = [subject.dtype, "float32"] if subject.family == "gpt2" else [subject.dtype]
+    compare, compile_ = ".engine_checks.against_transformers", ".timing.compile_transformers"
+    return {
+        (name, "transformers"): [
+            Job(f"{name} against transformers, {d}", compare, (subject, d)) for d in dtypes
+        ],
+        (name, "engines"): [
+            Job(f"{name}: {check.replace('_', ' ')}", f".engine_checks.{check}", (subject,))
+            for check in _ENGINE_CHECKS
+        ],
+        **{
+            (name, load): [
+                Job(_baseline_title(subject, load, "compiling"), compile_, (subject, load))
+            ]
+            for load in subject.workloads
+        },
+    }
+
+
+def _baseline_title(subject: Subject, load: Workload, what: str) -> str:
+    return f"timing {subject.name} in transformers, {load.streams} streams, {what}"
+
+
+def _time(
+    session: Session, models: list[Subject], compiled: list[object]
+) -> dict[Subject, report.Rates]:
+    """The figures that matter most come first, in case time runs out."""
+    rates: dict[Subject, report.Rates] = {subject: defaultdict(dict) for subject in models}
+    for name, arguments in _PIPIT_RUNS.items():
+        for subject in models:
+            job = Job(
+                f"timing {subject.name} in {name}", ".timing.time_pipit", (subject, *arguments)
+            )
+            rates[subject][name] = session.run("timing", job) or {}
+    for static, kind in [(True, "static cache, compiled"), (False, "eager")]:
+        for subject in models:
+            for load in subject.workloads:
+                has_lane = (subject.name, load) in compiled
+                if has_lane or not static:
+                    title = _baseline_title(subject, load, kind)
+                    job = Job(title, ".timing.time_transformers", (subject, load, static))
+                    lane = (subject.name, load) if has_lane else "timing"
+                    rates[subject][f"transformers, {kind}"] |= session.run(lane, job) or {}
+    return rates
+
+
+def _check_and_time(session: Session, root: Path) -> None:
+    device, models = session.device, subjects(root, session.device)
+    machine = Job("machine", ".timing.describe_machine", (device,))
+    if not session.run("timing", machine, _WEIGHTS_BY, always=True):
+        return
+    first: dict[object, list[Job]] = {
+        (s.name, "weights"): [
+            Job(f"random weights for {s.name}", ".models.save_random_model", (s,))
+        ]
+        for s in models
+    }
+    session.run_side_by_side(first, _WEIGHTS_BY, always=True)
+    session.close(keep=[None, "timing"])
+
+    jobs = _kernel_jobs(device)
+    for subject in models:
+        jobs |= _model_jobs(subject)
+    results = session.run_side_by_side(jobs, _CHECKS_BY)
+    baselines = [(s.name, load) for s in models for load in s.workloads]
+    compiled: list[object] = [lane for lane in baselines if results[lane][0]]
+    session.close(keep=[None, "timing", *compiled])
+
+    job = Job("timing a copy", ".timing.copy_bandwidth", (device,))
+    bandwidth = session.run("timing", job, always=True)
+    token_bytes = {
+        s: session.run(
+            "timing", Job(f"sizing {s.name}", ".timing.bytes_per_token", (s,)), always=True
+        )
+        for s in models
+    }
+    for subject, rates in _time(session, models, compiled).items():
+        print("\n" + report.speed_table(subject, rates, token_bytes[subject], bandwidth))
+    print("\nA column is streams x (prompt + new tokens).")
+    if bandwidth:
+        print(f"A copy moves {bandwidth / 1e9:,.0f} GB/s here.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="try the check itself, without a GPU")
+    parser.add_argument("--only", default="", help="run the jobs whose titles contain this")
+    parser.add_argument("--seconds", type=float, default=_SECONDS, help="the time limit")
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1" if arguments.cpu else "0"
+    os.environ["OMP_NUM_THREADS"] = "1" if arguments.cpu else "2"  # the lanes share the cores
+
+    session = Session("cpu" if arguments.cpu else "cuda", arguments.seconds, arguments.only)
+    with tempfile.TemporaryDirectory(prefix="pipit-gpu-check-") as root:
+        try:
+            _check_and_time(session, Path(root))
+        finally:
+            session.close(keep=[])
+    if arguments.cpu:
+        print("This was the CPU mode. Its figures say nothing about a GPU.")
+    print(f"FAILED: {'; '.join(session.failed)}" if session.failed else "All jobs passed.")
+    return bool(session.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""A yardstick for the Triton matrix product: torch's own, with the epilogue as separate kernels."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.kernels.cuda.backend import CudaKernels
+from pipit_model.kernels.cuda.linear import Matrix
+from pipit_model.spec import Activation
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+class CublasKernels(CudaKernels):
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        own_bias = None if bias is None else bias.to(self.device, self.dtype)
+        return Matrix(super().pack(weight, None).weight, own_bias)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Matrix,
+        *,
+        activation: Activation | None = None,
+        gate: Matrix | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = x.to(self.dtype)
+        y = functional.linear(x, layer.weight, layer.bias)
+        if activation and gate:
+            y = y * _ACTIVATIONS[activation](functional.linear(x, gate.weight, gate.bias))
+        elif activation:
+            y = _ACTIVATIONS[activation](y)
+        if residual is not None:
+            return residual + y
+        return y if activation else y.float()

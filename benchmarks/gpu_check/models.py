@@ -1,0 +1,96 @@
+"""Random weights of real shapes, and engines over them."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu_check.subjects import Subject
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.decoder import Decoder
+from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.selection import DTYPES, choose_device, choose_kernels
+from pipit_server.engine.device_queue import Action, CudaQueue, DeviceQueue
+from pipit_server.engine.engine import Engine
+from pipit_server.engine.graphs import GraphRunner
+from pipit_server.engine.limits import EngineLimits
+
+
+def _transformers() -> Any:
+    import transformers  # slow, and most lanes do without it
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def save_random_model(subject: Subject) -> str:
+    library = _transformers()
+    config = library.AutoConfig.for_model(subject.family, **dict(subject.config))
+    torch.manual_seed(0)
+    with torch.device(subject.device):
+        model = library.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # or a skipped bias or scale would not show
+            parameter.data += torch.randn_like(parameter) * 0.05
+    model.to(DTYPES[subject.dtype]).save_pretrained(subject.folder)
+    return f"{DecoderCheckpoint.open(subject.folder).parameters:,} parameters"
+
+
+def load_in_transformers(subject: Subject, dtype: str) -> Any:
+    loader = _transformers().AutoModelForCausalLM
+    return loader.from_pretrained(subject.folder, dtype=DTYPES[dtype]).to(subject.device).eval()
+
+
+def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
+    """`variant` is default, fixed-order or cuBLAS. A failed self-check does not hide them."""
+    device, dtype = choose_device(subject.device), DTYPES[subject.dtype]
+    if not subject.on_gpu:  # the interpreter is too slow for whole engines
+        return choose_kernels(device, dtype, threads=1)
+    from benchmarks.gpu_check.cublas import CublasKernels
+    from pipit_model.kernels.cuda.backend import CudaKernels
+
+    backend = CublasKernels if variant == "cuBLAS" else CudaKernels
+    return backend(device, dtype, fixed_order=variant == "fixed-order")
+
+
+@cache
+def load_decoder(subject: Subject, variant: str) -> Decoder[Any]:
+    checkpoint = DecoderCheckpoint.open(subject.folder)
+    return Decoder(checkpoint.spec, checkpoint.layout, new_kernels(subject, variant))
+
+
+class _HostQueue:
+    """For the CPU mode, where all work is done at once."""
+
+    def host_buffer(self, words: int) -> Tensor:
+        return torch.empty(words, dtype=torch.int32)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
+
+    def capture(self, work: Action) -> Action:
+        return work
+
+
+class _UncapturedQueue(CudaQueue):
+    def capture(self, work: Action) -> Action:
+        return work
+
+
+def new_engine(
+    decoder: Decoder[Any], limits: EngineLimits, *, graphs: bool = True, overlap: bool = True
+) -> Engine:
+    """Without `graphs`, the same padded steps are launched kernel by kernel."""
+    device = decoder.kernels.device
+    queue: DeviceQueue = _HostQueue()
+    if device.type == "cuda":
+        queue = CudaQueue(device) if graphs else _UncapturedQueue(device)
+    runner = GraphRunner(decoder, limits, decoder.spec.vocab_size, queue)
+    assert runner.has_graphs, "a capture failed"
+    return Engine(runner, limits, overlap=overlap)
