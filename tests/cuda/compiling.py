@@ -1,0 +1,81 @@
+"""What runs in the processes that compile for a GPU."""
+
+import os
+import random
+
+import torch
+
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.decoder import Decoder
+from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.sampling import SamplingParams
+from pipit_server.engine.engine import Engine
+from pipit_server.engine.limits import EngineLimits
+from pipit_server.engine.requests import Request
+from tests.cuda.interpreter import backend
+from tests.cuda.offline_triton import build, record_launches
+from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner
+from tests.support import kernel_cases as cases
+from tests.support.engines import run
+from tests.support.sampling_cases import random_params, sample_rows
+
+
+def switch_on():
+    os.environ.pop("TRITON_INTERPRET", None)
+    torch.set_num_threads(1)
+
+
+def build_every_kernel(capability, dtype):
+    """Each tile of each kernel, with the options and the head size that need the most room."""
+    variants, kernels = record_launches(capability), backend(dtype)
+    scale, matrix = torch.empty(2048), kernels.pack(torch.empty(4096, 64), torch.empty(4096))
+    kernels.embed(matrix, cases.ints([0]), residual=torch.empty(1, 64))
+    kernels.norm(torch.empty(1, 2048), Norm("layer", scale, scale, 1e-5))
+    for rows, activation in [(1, "gelu"), (32, "gelu_tanh"), (512, "silu")]:
+        kernels.linear(torch.empty(rows, 64), matrix, activation=activation, gate=matrix)
+    kernels.linear(torch.empty(512, 64), matrix, residual=torch.empty(512, 4096))
+    head_norm = Norm("rms", scale, None, 1e-6)
+    for spans in ([(0, 40)], [(1100, 1101)]):
+        batch, pool = cases.ragged_batch(spans)
+        pages, qkv = kernels.new_pages(pool, 8, 128), torch.empty(len(batch.slots), 48 * 128)
+        rotary = Rotary(scale, scale, head_norm, head_norm)
+        kernels.attention(kernels.rotate_and_store(qkv, pages, batch, rotary), pages, batch, 0.1)
+    sample_rows(kernels, torch.empty(1, 50257), [SamplingParams()])
+    return [build(*variant) for variant in variants.values()]
+
+
+class _AnyToken:
+    fault = ""
+
+    def fill_mask(self, mask):
+        mask[:] = 1
+
+    def advance(self, token):
+        pass
+
+
+def count_compilations(folder):
+    """How many kernels loading compiles, and the names of those compiled in captures or later."""
+    variants, late = record_launches(90), []
+    capture = SimulatedQueue.capture
+
+    def watched_capture(queue, work):
+        before = len(variants)
+        replay = capture(queue, work)
+        late.extend(name for name, _ in list(variants)[before:])
+        return replay
+
+    SimulatedQueue.capture = watched_capture
+    checkpoint = DecoderCheckpoint.open(folder)
+    decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(torch.float16))
+    limits = EngineLimits(max_running=35, step_tokens=150, pages=400, context_length=1200)
+    engine = Engine(SimulatedRunner(decoder, limits), limits, overlap=True)
+    at_load, rng = len(variants), random.Random(0)
+
+    # No kernel runs, so the tokens are garbage. Only the shapes of the steps matter.
+    for number, length in enumerate([1, 16, 17, 1100]):
+        run(engine, Request(number, [number] * length, 2, score_prompt=True))
+    engine.add(Request(99, [1, 2, 3], 3), _AnyToken())
+    crowd = [Request(n, [n] * (n % 9 + 1), n + 1, random_params(rng, 300)) for n in range(40)]
+    run(engine, *crowd)
+    return at_load, late + [name for name, _ in list(variants)[at_load:]]

@@ -1,0 +1,108 @@
+"""What runs in the interpreting process. It stays clear of transformers, which imports slowly."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.decoder import Decoder
+from pipit_model.kernels.interface import Norm
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_server.engine.engine import Engine
+from pipit_server.engine.limits import EngineLimits
+from tests.cuda.simulated_queue import SimulatedRunner
+from tests.support import kernel_cases as cases
+from tests.support.engines import run
+
+
+def switch_on():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+
+    np.seterr(all="ignore")  # a GPU overflows quietly too, and the kernels count on it
+    torch.set_num_threads(1)
+    # It would repeat all integer arithmetic in 64 bits, for assertions that are switched off.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    multiply = InterpreterBuilder.create_dot
+
+    def widen_and_multiply(builder, left, right, *rest):
+        # The interpreter keeps bfloat16 in integers, and would multiply those.
+        left, right = (builder.cast_impl(side, tl.float32) for side in (left, right))
+        return multiply(builder, left, right, *rest)
+
+    InterpreterBuilder.create_dot = widen_and_multiply
+
+
+def backend(dtype, fixed_order=False):
+    from pipit_model.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(cases.CPU, dtype, fixed_order)
+
+
+def check(case, dtype, *arguments):
+    case(backend(dtype), *arguments)
+
+
+def linear_with_large_tiles(kernels, tolerance):
+    from pipit_model.kernels.cuda.linear import choose_tile
+
+    rows, outputs = 130, 48 * 128 - 7
+    assert choose_tile(rows, outputs, kernels.dtype, False).rows == 128
+    cases.check_linear(kernels, tolerance, rows, 8, outputs)
+
+
+def attend(kernels, spans, heads, kv_heads, head_dim):
+    """Like `cases.attend`, but torch fills the cache: interpreting that would take seconds."""
+    batch, pool = cases.ragged_batch(spans)
+    pages = cases.poisoned_pages(kernels, pool, kv_heads, head_dim)
+    slots = cases.ragged_batch([(0, end) for _, end in spans])[0].slots
+    for seed, stored in enumerate((pages.keys, pages.values)):
+        values = torch.cat([cases.noise(end, kv_heads, head_dim, seed=seed) for _, end in spans])
+        stored[slots // 16, :, slots % 16] = values.to(kernels.dtype) * 2
+    queries = torch.cat([cases.noise(end, heads * head_dim)[start:] for start, end in spans])
+    return kernels.attention(queries, pages, batch, head_dim**-0.5)
+
+
+def attention(kernels, tolerance, spans, *heads):
+    cases.assert_agrees(kernels, lambda backend: attend(backend, spans, *heads), tolerance)
+
+
+def split_attention(kernels, tolerance, spans, heads, kv_heads, head_dim):
+    from pipit_model.kernels.cuda.attention import choose_splits
+
+    assert choose_splits(cases.ragged_batch(spans)[0], kv_heads) > 1
+    attention(kernels, tolerance, spans, heads, kv_heads, head_dim)
+
+
+def activations_of(x, activation):
+    """Ours and the reference's."""
+    return [
+        kernels.linear(x[:, None], kernels.pack(torch.ones(1, 1), None), activation=activation)
+        for kernels in (backend(torch.float32), ReferenceKernels(cases.CPU, torch.float32))
+    ]
+
+
+def empty_batch_shapes():
+    kernels, nothing = backend(torch.float16), torch.empty(0, 8)
+    normed = kernels.norm(nothing, Norm("rms", torch.ones(8), None, 1e-5))
+    return normed.shape, kernels.linear(normed, kernels.pack(torch.ones(5, 8), None)).shape
+
+
+def fixed_order_attention(spans):
+    return attend(backend(torch.float16, fixed_order=True), spans, 2, 1, 16)
+
+
+def generate(folder, dtype, requests):
+    """Through the Triton kernels, the graph runner and the overlapped loop."""
+    checkpoint = DecoderCheckpoint.open(folder)
+    decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(dtype))
+    limits = EngineLimits(max_running=2, step_tokens=12, pages=6, context_length=48)
+    return dict(run(Engine(_ColdRunner(decoder, limits), limits, overlap=True), *requests))
+
+
+class _ColdRunner(SimulatedRunner):
+    def _warm_up_prefill(self, step_tokens):
+        """The interpreter has nothing to compile."""

@@ -1,0 +1,58 @@
+"""The GPU check's own code, so that it does not fail on a typo when a GPU is at hand."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu_check import report
+from benchmarks.gpu_check.lanes import Job, Lane
+from benchmarks.gpu_check.subjects import subjects
+
+ROOT = Path(__file__).parents[2]
+
+
+def gpu_check(*arguments):
+    command = [sys.executable, "-m", "benchmarks.gpu_check", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_the_cpu_mode_passes():
+    pytest.importorskip("triton")
+    result = gpu_check("--cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+    for expected in ("kernel attention", "tiny Llama: invariance", "share of bandwidth"):
+        assert expected in result.stdout
+
+
+def test_running_out_of_time_is_a_failure():
+    result = gpu_check("--cpu", "--seconds", "0")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "FAILED: machine")
+
+
+def test_a_lane_outlives_an_error_a_crash_and_a_hang():
+    lane, later = Lane(), time.monotonic() + 200
+    healthy = Job("", "os.getpid", ())
+    try:
+        first = lane.run(healthy, later).value
+        assert "ValueError" in lane.run(Job("", "builtins.int", ("x",)), later).value
+        assert lane.run(Job("", "os._exit", (1,)), later) == (False, "its process died")
+        hang = Job("", "signal.pause", ())
+        assert lane.run(hang, time.monotonic() + 0.5) == (False, "it ran out of time")
+        passed, last = lane.run(healthy, later)
+    finally:
+        lane.close()
+    assert passed
+    assert last != first
+
+
+def test_the_table_gives_the_share_of_bandwidth_and_the_cost_of_fixed_order():
+    subject = subjects(Path(), "cuda")[0]
+    solo = subject.workloads[0]
+    rates = {report.DEFAULT: {solo: 2000}, report.FIXED: {solo: 1500}}
+    table = report.speed_table(subject, rates, {solo: 250e6}, 2e12)
+    cells = {line[:42].strip(): line[42:].split() for line in table.splitlines()}
+    assert cells["share of bandwidth, Pipit"] == ["25%", "-", "-", "-"]
+    assert cells["cost of fixed order against the default"][0] == "+25%"
