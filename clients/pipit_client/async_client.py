@@ -1,0 +1,173 @@
+"""The client for asyncio. It mirrors client.py."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Self, Unpack
+
+from pipit_client import results
+from pipit_client.attempts import Patience
+from pipit_client.endpoint import DEFAULT_URL, Endpoint, File
+from pipit_client.errors import PipitError
+from pipit_client.items import classify_fields
+from pipit_client.options import (
+    Chat,
+    GenerateOptions,
+    Prompt,
+    generate_fields,
+    plain,
+    require_chat,
+    text_fields,
+)
+from pipit_client.results import Classification, Completion, Fields, Model, Tokenized
+from pipit_client.streams import AsyncStream
+from pipit_client.transport import AsyncTransport, Operation
+
+
+class AsyncClient:
+    """`Client` for asyncio. Cancelling a task cancels its request on the server."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float = 600,
+        retries: int = 2,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+    ) -> None:
+        self._patience = Patience(timeout, retries)
+        self._transport = _connect(Endpoint(url, api_key, tls_ca, tls_cert, tls_key))
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion:
+        """Continues a text, or a list of token ids."""
+        fields = generate_fields(prompt, model, options)
+        return results.read_completion(await self._call("generate", fields, timeout))
+
+    async def chat(
+        self,
+        messages: Chat,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion:
+        """Answers a chat, through the model's template."""
+        fields = generate_fields(require_chat(messages), model, options)
+        return results.read_completion(await self._call("generate", fields, timeout))
+
+    def stream(
+        self,
+        prompt: Prompt | Chat,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncStream:
+        """As `generate` or `chat`, but gives the reply as it grows."""
+        return AsyncStream(self._events(generate_fields(prompt, model, options), timeout))
+
+    async def tokenize(
+        self,
+        prompt: str | Chat,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        pieces: bool = False,
+        parse_special: bool = True,
+        add_special_tokens: bool = True,
+    ) -> Tokenized:
+        """The ids of a text or a chat. `pieces` adds each token's text and place."""
+        fields = text_fields(
+            prompt,
+            model=model,
+            pieces=pieces,
+            parse_special=parse_special,
+            add_special_tokens=add_special_tokens,
+        )
+        return results.read_tokenized(await self._call("tokenize", fields, timeout))
+
+    async def detokenize(
+        self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        fields = {"tokens": plain(tokens), "model": model}
+        return str((await self._call("detokenize", fields, timeout))["text"])
+
+    async def classify(
+        self,
+        items: object,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        top_k: int = 5,
+        logits: bool = False,
+    ) -> list[Classification]:
+        """One result for each picture or row. `Client.classify` lists what `items` can be."""
+        # On a thread, since it may read files and encode pictures.
+        fields = await asyncio.to_thread(
+            classify_fields, items, model=model, top_k=top_k, logits=logits
+        )
+        return results.read_classifications(await self._call("classify", fields, timeout))
+
+    async def models(self, *, timeout: float | None = None) -> list[Model]:
+        reply = await self._call("models", {}, timeout)
+        return [results.read_model(model) for model in reply["models"]]
+
+    async def load_model(self, name: str, source: str, *, timeout: float | None = None) -> Model:
+        """Serves a hub id or a folder of the server's as `name`. Needs REST and the admin key."""
+        return results.read_model(
+            await self._call("load", {"name": name, "source": source}, timeout)
+        )
+
+    async def unload_model(self, name: str, *, timeout: float | None = None) -> None:
+        """Needs REST and the admin key."""
+        await self._call("unload", {"name": name}, timeout)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _call(self, operation: Operation, fields: Fields, timeout: float | None) -> Fields:
+        attempts = self._patience.begin(timeout)
+        while True:
+            try:
+                return await self._transport.call(operation, fields, attempts)
+            except PipitError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+    async def _events(self, fields: Fields, timeout: float | None) -> AsyncGenerator[Fields, None]:
+        attempts = self._patience.begin(timeout)
+        while True:
+            try:
+                async with aclosing(self._transport.stream(fields, attempts)) as events:
+                    async for event in events:
+                        attempts.forbid_retries()
+                        yield event
+                return
+            except PipitError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+
+def _connect(endpoint: Endpoint) -> AsyncTransport:
+    """The imports are late, so that a caller pays only for the transport that it uses."""
+    if endpoint.uses_grpc:
+        from pipit_client.rpc import AsyncRpcTransport
+
+        return AsyncRpcTransport(endpoint)
+    from pipit_client.rest import AsyncRestTransport
+
+    return AsyncRestTransport(endpoint)

@@ -1,0 +1,59 @@
+"""When a call is tried again, and how long it may take in all."""
+
+import math
+import random
+import time
+
+from pipit_client.errors import DeadlineExceeded, Overloaded, PipitError, Unavailable
+
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 8.0
+
+
+class Patience:
+    """A client's settings."""
+
+    def __init__(self, timeout: float, retries: int) -> None:
+        if retries < 0:
+            raise ValueError(f"retries must be 0 or more, but is {retries!r}")
+        self._timeout, self._retries = _checked(timeout), retries
+
+    def begin(self, timeout: float | None) -> "Attempts":
+        return Attempts(self._timeout if timeout is None else _checked(timeout), self._retries)
+
+
+class Attempts:
+    """One call's budget. Its timeout covers every attempt and the pauses between them."""
+
+    def __init__(self, timeout: float, retries: int) -> None:
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self._retries, self._pause = retries, _FIRST_PAUSE
+
+    def seconds_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise self.too_late()
+        return left
+
+    def too_late(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"not finished within its timeout of {self._timeout:g} s")
+
+    def forbid_retries(self) -> None:
+        """Once the caller has seen part of a reply, another attempt would repeat it."""
+        self._retries = 0
+
+    def pause_after(self, error: PipitError) -> float:
+        """The seconds to wait before the next attempt. Raises `error` if there is to be none."""
+        # At least what the server asked for, and spread out so that a crowd does not return as one.
+        pause = max(error.retry_after or 0, self._pause) * random.uniform(1, 1.25)
+        can_help = isinstance(error, Overloaded | Unavailable)
+        if not (can_help and self._retries and time.monotonic() + pause < self._deadline):
+            raise error
+        self._retries -= 1
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return pause
+
+
+def _checked(timeout: float) -> float:
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"the timeout must be a positive number of seconds, but is {timeout!r}")
+    return min(timeout, 1e7)  # sockets and gRPC overflow on huge ones

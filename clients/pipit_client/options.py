@@ -1,0 +1,82 @@
+"""What a text call takes, and its translation into the native API's fields."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from pipit_client.errors import InvalidRequest
+
+
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+
+
+Prompt = str | Sequence[int]
+Chat = Sequence[Message | Mapping[str, str]]
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The fields of POST /generate. One that is left out, or None, takes the server's default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    truncate: bool | None
+    parse_special: bool | None
+    add_special_tokens: bool | None
+    chat_template_kwargs: Mapping[str, bool] | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    allowed_texts: Sequence[str] | None
+
+
+def text_fields(prompt: Prompt | Chat, **others: Any) -> dict[str, Any]:
+    """A list that holds mappings is a chat."""
+    value = plain(prompt)
+    is_list = isinstance(value, list)
+    if is_list and any(isinstance(item, str) for item in value):
+        raise InvalidRequest("a prompt is one text, token ids or a chat, not a list of texts")
+    name = "messages" if is_list and any(isinstance(item, dict) for item in value) else "prompt"
+    return {name: value} | {key: plain(own) for key, own in others.items() if own is not None}
+
+
+def generate_fields(
+    prompt: Prompt | Chat, model: str | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    known = GenerateOptions.__annotations__
+    if unknown := options.keys() - known.keys():
+        name = min(unknown)
+        nearest = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean `{nearest[0]}`?" if nearest else f"the options are {', '.join(known)}"
+        raise InvalidRequest(f"unknown option `{name}`; {hint}", name)
+    return text_fields(prompt, model=model, **options)
+
+
+def require_chat(messages: Chat) -> Chat:
+    if not messages or not all(isinstance(message, Mapping) for message in messages):
+        example = '[{"role": "user", "content": "Hello"}]'
+        raise InvalidRequest(f"`messages` must be a list such as {example}", "messages")
+    return messages
+
+
+def plain(value: Any) -> Any:
+    """As JSON has it: tuples, arrays, tensors and their scalars become lists and numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(plain(key)): plain(own) for key, own in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [plain(own) for own in value]
+    return value

@@ -1,0 +1,162 @@
+"""The REST transport."""
+
+import contextlib
+import json
+import ssl
+import time
+from collections.abc import AsyncGenerator, Generator, Iterator
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from pipit_client import errors
+from pipit_client.attempts import Attempts
+from pipit_client.endpoint import Endpoint
+from pipit_client.results import Fields
+from pipit_client.transport import Operation
+
+_CONNECT_SECONDS = 10
+# For replies that are not Pipit's own, such as a proxy's.
+_BY_STATUS: dict[int, type[errors.PipitError]] = {
+    401: errors.Unauthenticated,
+    403: errors.Forbidden,
+    413: errors.TooLarge,
+    429: errors.Overloaded,
+    502: errors.Unavailable,
+    503: errors.Unavailable,
+    504: errors.DeadlineExceeded,
+}
+
+
+class RestTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._url, self._http = endpoint.url, httpx2.Client(**_settings(endpoint))
+
+    def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
+        with _typed_errors(self._url, attempts):
+            return _reply(self._http.request(**_request(operation, fields, attempts)))
+
+    def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
+        request = _request("generate", {**fields, "stream": True}, attempts)
+        with _typed_errors(self._url, attempts), self._http.stream(**request) as response:
+            if not response.is_success:
+                response.read()
+                raise _refusal(response)
+            for line in response.iter_lines():
+                if event := _event(line, attempts):
+                    yield event
+
+    def close(self) -> None:
+        self._http.close()
+
+
+class AsyncRestTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._url, self._http = endpoint.url, httpx2.AsyncClient(**_settings(endpoint))
+
+    async def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
+        with _typed_errors(self._url, attempts):
+            return _reply(await self._http.request(**_request(operation, fields, attempts)))
+
+    async def stream(self, fields: Fields, attempts: Attempts) -> AsyncGenerator[Fields, None]:
+        request = _request("generate", {**fields, "stream": True}, attempts)
+        with _typed_errors(self._url, attempts):
+            async with self._http.stream(**request) as response:
+                if not response.is_success:
+                    await response.aread()
+                    raise _refusal(response)
+                async for line in response.aiter_lines():
+                    if event := _event(line, attempts):
+                        yield event
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+
+def _settings(endpoint: Endpoint) -> dict[str, Any]:
+    verify: ssl.SSLContext | bool = True
+    if endpoint.tls_ca or endpoint.tls_cert:
+        verify = ssl.create_default_context(cafile=endpoint.tls_ca)
+        if endpoint.tls_cert:
+            verify.load_cert_chain(endpoint.tls_cert, endpoint.tls_key)
+    return {
+        "base_url": endpoint.url,
+        "headers": endpoint.headers,
+        "verify": verify,
+        "trust_env": not endpoint.is_local,
+        "limits": httpx2.Limits(max_connections=None),  # the server has the queue
+    }
+
+
+def _request(operation: Operation, fields: Fields, attempts: Attempts) -> dict[str, Any]:
+    left, rest = attempts.seconds_left(), dict(fields)
+    timeout = httpx2.Timeout(left, connect=min(left, _CONNECT_SECONDS))
+    request: dict[str, Any] = {"method": "POST", "url": operation, "timeout": timeout}
+    if operation == "models":
+        return request | {"method": "GET", "url": "info"}
+    if operation in ("load", "unload"):
+        request["method"] = "PUT" if operation == "load" else "DELETE"
+        request["url"] = f"admin/models/{quote(rest.pop('name'), safe='')}"
+    if files := [rest.pop("csv")] if "csv" in rest else rest.pop("images", None):
+        return request | {"params": rest, "files": [("file", ("file", data)) for data in files]}
+    try:
+        # Not httpx's encoder, which refuses NaN: the server reads it as a gap, or names the field.
+        body = json.dumps(rest)
+    except TypeError as error:
+        raise errors.InvalidRequest(str(error)) from None
+    return request | {"content": body, "headers": {"content-type": "application/json"}}
+
+
+@contextlib.contextmanager
+def _typed_errors(url: str, attempts: Attempts) -> Iterator[None]:
+    try:
+        yield
+    except (httpx2.ReadTimeout, httpx2.WriteTimeout):
+        raise attempts.too_late() from None
+    except (httpx2.RequestError, ssl.SSLError) as error:
+        cause = str(error) or type(error).__name__
+        raise errors.ConnectionFailed(f"no answer from {url}: {cause}") from error
+
+
+def _reply(response: httpx2.Response) -> Fields:
+    if not response.is_success:
+        raise _refusal(response)
+    with contextlib.suppress(ValueError):
+        if isinstance(fields := json.loads(response.content or "{}"), dict):
+            return fields
+    raise errors.PipitError(f"{response.url} did not answer as a Pipit server does")
+
+
+def _event(line: str, attempts: Attempts) -> Fields | None:
+    if not line.startswith("data:"):
+        return None
+    attempts.seconds_left()  # httpx's timeout is for each read, not for the whole stream
+    try:
+        event: Fields = json.loads(line.removeprefix("data:"))
+    except ValueError:
+        raise errors.ConnectionFailed("the stream broke off inside an event") from None
+    if error := event.get("error"):
+        raise errors.error_class(error["type"])(error["message"], error["param"])
+    return event
+
+
+def _refusal(response: httpx2.Response) -> errors.PipitError:
+    wait = _retry_after(response.headers.get("retry-after", ""))
+    try:
+        error = response.json()["error"]
+        return errors.error_class(error["type"])(error["message"], error["param"], wait)
+    except (ValueError, LookupError, TypeError):
+        message = f"{response.url} answered {response.status_code} {response.reason_phrase}"
+        return _BY_STATUS.get(response.status_code, errors.PipitError)(message, None, wait)
+
+
+def _retry_after(header: str) -> float | None:
+    """It holds seconds or a date."""
+    if header.isdecimal():
+        return float(header)
+    try:
+        return max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
+    except ValueError:
+        return None
