@@ -65,6 +65,12 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
         mixed, matrix(_WIDTH), activation="silu", gate=matrix(_WIDTH), residual=x
     )
 
+    # A GPU decodes with other tiles, and splits the keys when the table of pages is long.
+    table = ints([[2] + [0] * 99])
+    last = Batch(ints([18]), ints([2]), ints([0, 1]), ints([19]), table, ints([0]), 1)
+    decoded = kernels.attention(queries[18:19], pages, last, _HEAD_DIM**-0.5)
+    one_row = kernels.linear(decoded, matrix(_WIDTH), activation="gelu_tanh")
+
     state = SamplingState(2, 4, _VOCAB, kernels.device)
     state.assign(0, SamplingParams(seed=1, top_k=20, top_p=0.9, logprobs=2), [1, 2], 1)
     state.assign(1, SamplingParams(temperature=0, repetition_penalty=1.5, logprobs=2), [3], 1)
@@ -77,6 +83,8 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
         "rotate_and_store": queries,
         "attention": mixed,
         "fused linear": fused,
+        "decode attention": decoded,
+        "one-row linear": one_row,
         "sample": samples.tokens,
         "logprobs": samples.logprobs,
     }
