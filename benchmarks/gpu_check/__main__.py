@@ -36,6 +36,7 @@ _ENGINE_CHECKS = (
 class Session:
     def __init__(self, device: str, seconds: float, only: str) -> None:
         self.device, self.failed = device, list[str]()
+        self.has_matched = False  # whether `only` has let any job through
         self._start, self._seconds, self._only = time.monotonic(), seconds, only
         self._lanes: dict[object, Lane] = defaultdict(Lane)
 
@@ -43,6 +44,7 @@ class Session:
         """The job's result, or None if it failed or was not asked for."""
         if not always and self._only not in job.title:
             return None
+        self.has_matched |= not always
         outcome = self._lanes[lane if self.device == "cuda" else None].run(
             job, self._start + by * self._seconds
         )
@@ -190,6 +192,8 @@ def main() -> int:
             _check_and_time(session, Path(root))
         finally:
             session.close(keep=[])
+    if not session.has_matched and not session.failed:
+        parser.error(f"no job's title contains {arguments.only!r}")
     if arguments.cpu:
         print("This was the CPU mode. Its figures say nothing about a GPU.")
     print(f"FAILED: {'; '.join(session.failed)}" if session.failed else "All jobs passed.")
