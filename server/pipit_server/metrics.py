@@ -1,5 +1,8 @@
 """The Prometheus metrics. Every label's values come from a fixed set, never from a request."""
 
+from collections import defaultdict
+from typing import Protocol
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (
@@ -7,6 +10,16 @@ _SECONDS = (
     *(0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300),
 )
 _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+
+class Occupancy(Protocol):
+    """How full one loaded version of a model is."""
+
+    running: int
+    kv_usage: float
+
+    @property
+    def waiting(self) -> int: ...
 
 
 class Metrics:
@@ -43,6 +56,24 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "Tokens generated for callers.")
         self.preemptions = counter("preemptions", "Sequences that gave up their KV pages.")
         self.kv_usage = gauge("kv_cache_usage_ratio", "Share of KV pages held by running requests.")
+        self._versions: defaultdict[str, list[Occupancy]] = defaultdict(list)
+
+    def watch(self, model: str, occupancy: Occupancy, *, has_kv_cache: bool) -> None:
+        """While a model is being replaced, its gauges cover both versions."""
+        versions = self._versions[model]
+        versions.append(occupancy)
+        self.running.labels(model).set_function(lambda: sum(v.running for v in versions))
+        self.waiting.labels(model).set_function(lambda: sum(v.waiting for v in versions))
+        if has_kv_cache:
+            self.kv_usage.labels(model).set_function(lambda: max(v.kv_usage for v in versions))
+
+    def unwatch(self, model: str, occupancy: Occupancy) -> None:
+        self._versions[model].remove(occupancy)
+        if not self._versions[model]:
+            del self._versions[model]
+            for gauge in (self.running, self.waiting, self.kv_usage):
+                gauge.labels(model)  # older clients refuse to remove what is not there
+                gauge.remove(model)
 
 
 class DecoderMetrics:
@@ -57,4 +88,3 @@ class DecoderMetrics:
         self.cached_tokens = metrics.cached_tokens.labels(model)
         self.generated_tokens = metrics.generated_tokens.labels(model)
         self.preemptions = metrics.preemptions.labels(model)
-        self.kv_usage = metrics.kv_usage.labels(model)

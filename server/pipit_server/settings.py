@@ -4,9 +4,9 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pipit_model.checkpoint.source import split_revision
 from pipit_server.service.errors import ServiceError
@@ -15,6 +15,17 @@ from pipit_server.service.schema import SamplingFields
 DEFAULT_MODELS = ("openai-community/gpt2", "microsoft/resnet-50", "digits")
 
 _NAME = re.compile(r"[\w][\w.+@-]*")
+_KEY = re.compile(r"[!-+\--~]+")  # printable ASCII, without the comma
+_KEY_RULE = "must be printable ASCII with no space or comma, and not empty"
+_PATHS = (
+    *("source", "tokenizer", "chat_template"),
+    *("api_key_file", "tls_cert", "tls_key", "tls_client_ca"),
+)
+# Given several times as a flag, as a list in the config file, or with commas in a variable.
+Several = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda v: [p.strip() for p in v.split(",")] if isinstance(v, str) else v),
+]
 
 
 class SettingsError(Exception):
@@ -34,6 +45,33 @@ class ServerOptions(_Options):
         None, ge=1, le=256, description="CPU threads (default: the usable cores, up to 16)"
     )
     grace_seconds: float = Field(25, ge=0, description="time to finish requests at shutdown")
+    hang_seconds: float = Field(
+        30, gt=0, description="restart an engine that does nothing for this long"
+    )
+    slow_client_seconds: float = Field(
+        60, gt=0, description="how long a client may stall in sending or in reading"
+    )
+    api_key: Several = Field((), repr=False, description="require this key; may be repeated")
+    api_key_file: str | None = Field(None, min_length=1, description="file of keys, one a line")
+    admin_key: str | None = Field(
+        None, repr=False, description="let this key load and unload models"
+    )
+    public_metrics: bool = Field(False, description="serve /metrics without a key")
+    tls_cert: str | None = Field(
+        None, min_length=1, description="PEM certificate chain, for REST and gRPC"
+    )
+    tls_key: str | None = Field(None, min_length=1, description="its PEM private key")
+    tls_client_ca: str | None = Field(
+        None, min_length=1, description="require client certificates signed by one in this file"
+    )
+    cors_origin: Several = Field(
+        (), description="let web pages from this origin call, or * for all; may be repeated"
+    )
+    log_format: Literal["text", "json"] = Field("text", description="json is one object a line")
+    log_requests: bool = Field(False, description="log one line for each request")
+    otlp_endpoint: str | None = Field(
+        None, pattern="^https?://", description="send traces to this OTLP/HTTP collector"
+    )
 
 
 class ModelOptions(_Options):
@@ -74,10 +112,42 @@ class ModelSettings(ModelOptions):
     sampling: SamplingFields = SamplingFields.parse({})
 
 
+class _ModelLayers(_Options):
+    """Where a model's options come from, weakest first."""
+
+    shared: dict[str, Any] = {}
+    tables: dict[str, dict[str, Any]] = {}
+    overrides: dict[str, Any] = {}
+
+    def resolve(self, name: str, source: str, asked: Mapping[str, Any]) -> ModelSettings:
+        table = self.tables.get(name, {})
+        own = self.shared | table | self.overrides | dict(asked)
+        if (dtype := asked.get("dtype", table.get("dtype", "auto"))) != "auto":
+            own["classifier_dtype"] = dtype
+        return ModelSettings.model_validate(own | {"name": name, "source": source})
+
+
 class Settings(ServerOptions):
+    """Here `api_key` also holds the keys of `api_key_file`."""
+
     models: tuple[ModelSettings, ...]
+    layers: _ModelLayers = _ModelLayers()
+
+    @property
+    def has_several_keys(self) -> bool:
+        return len(self.api_key) > 1
+
+    def another_model(self, name: str, table: Mapping[str, Any]) -> ModelSettings:
+        """For a model that is loaded at run time. `table` beats the server's own settings."""
+        if not _NAME.fullmatch(name) or len(name) > 200:
+            raise SettingsError(f"the name {name!r:.60} must be up to 200 letters, digits and ._-")
+        given = {key: value for key, value in table.items() if value is not None}
+        if not (isinstance(source := given.get("source"), str) and source.isprintable() and source):
+            raise SettingsError("`source` must be a hub id or a folder")
+        return self.layers.resolve(name, source, _read_table(given, _MODEL_KEYS, ""))
 
 
+_MODEL_KEYS = ["source", *ModelOptions.model_fields, *SamplingFields.model_fields]
 OPTIONS = ServerOptions.model_fields | ModelOptions.model_fields
 
 
@@ -101,21 +171,38 @@ def load_settings(
     from_config = [
         f"{name}={table['source']}" for name, table in tables.items() if "source" in table
     ]
+    layers = _ModelLayers(
+        shared=_only(ModelOptions, shared), tables=tables, overrides=_only(ModelOptions, overrides)
+    )
     chosen: dict[str, ModelSettings] = {}
     for text in listed or from_config or DEFAULT_MODELS:
         name, source = _split_name(text)
         if name in chosen:
             raise SettingsError(f"two models are named {name}: tell them apart as NAME={source}")
-        table = tables.get(name, {})
         if text == name:  # only the name of a table
-            source = table.get("source", source)
-        own = _only(ModelOptions, shared) | table | _only(ModelOptions, overrides)
-        if table.get("dtype", "auto") != "auto":
-            own["classifier_dtype"] = table["dtype"]
-        chosen[name] = ModelSettings.model_validate(own | {"name": name, "source": source})
+            source = tables.get(name, {}).get("source", source)
+        chosen[name] = layers.resolve(name, source, {})
     if not listed and (unused := tables.keys() - chosen.keys()):
         raise SettingsError(f"{config}: [models.{min(unused)}] needs a `source`")
-    return Settings(**_only(ServerOptions, shared | overrides), models=tuple(chosen.values()))
+    server = _only(ServerOptions, shared | overrides)
+    server["api_key"] = _gather_keys(ServerOptions(**server))
+    return Settings(**server, models=tuple(chosen.values()), layers=layers)
+
+
+def _gather_keys(options: ServerOptions) -> tuple[str, ...]:
+    """An empty key or file is an error, since it would leave the server open by mistake."""
+    keys = [("an API key", key) for key in options.api_key]
+    if path := options.api_key_file:
+        lines = enumerate(map(str.strip, _read_text(Path(path), "text").splitlines()), 1)
+        from_file = [(f"{path}: line {n}", key) for n, key in lines if key and key[0] != "#"]
+        if not from_file:
+            raise SettingsError(f"{path} holds no key")
+        keys += from_file
+    admin = [] if options.admin_key is None else [("the admin key", options.admin_key)]
+    for place, key in keys + admin:
+        if not _KEY.fullmatch(key):
+            raise SettingsError(f"{place} {_KEY_RULE}")
+    return tuple(dict.fromkeys(key for _, key in keys))
 
 
 def _split_name(text: str) -> tuple[str, str]:
@@ -145,47 +232,50 @@ def _checked(
             error = invalid.errors()[0]
             rule = error["msg"].replace("Input should", "must")
             name = where.replace("{}", spell(str(error["loc"][0])))
-            raise SettingsError(f"{name} {rule}, but is {error['input']!r}") from None
+            is_secret = error["loc"][0] in ("api_key", "admin_key")
+            found = "" if is_secret else f", but is {error['input']!r}"
+            raise SettingsError(f"{name} {rule}{found}") from None
     return checked
+
+
+def _read_text(path: Path, kind: str) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid {kind}: {error}") from None
 
 
 def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The top-level options, and each model's table."""
     try:
-        data = path.read_bytes()
-        values = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+        values = tomllib.loads(_read_text(path, "TOML"))
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from None
     tables = values.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise SettingsError(f"{path}: `models` must hold tables, as in [models.gpt2]")
-    return _read_table(values, list(OPTIONS), path, ""), {
-        name: _read_table(
-            table,
-            ["source", *ModelOptions.model_fields, *SamplingFields.model_fields],
-            path,
-            f"[models.{name}] ",
-        )
+    return _beside(path, _read_table(values, list(OPTIONS), f"{path}: ")), {
+        name: _beside(path, _read_table(table, _MODEL_KEYS, f"{path}: [models.{name}] "))
         for name, table in tables.items()
     }
 
 
-def _read_table(raw: dict[str, Any], known: list[str], path: Path, title: str) -> dict[str, Any]:
+def _beside(config: Path, table: dict[str, Any]) -> dict[str, Any]:
+    """A path in a config file is relative to that file."""
+    paths = {key: config.parent.absolute() / table[key] for key in _PATHS if table.get(key)}
+    return table | {key: str(path) for key, path in paths.items() if path.exists()}
+
+
+def _read_table(raw: dict[str, Any], known: list[str], where: str) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in raw.items()}
-    where = f"{path}: {title}"
     if unknown := values.keys() - set(known):
         raise SettingsError(f"{where}unknown key `{min(unknown)}`; the keys are {', '.join(known)}")
     table = _checked(values, where + "`{}`")
     if "source" in values:
         table["source"] = str(values["source"])
-    for key in ("source", "tokenizer", "chat_template"):
-        # A path in a config file is relative to that file.
-        if table.get(key) and (path.parent / table[key]).exists():
-            table[key] = str(path.parent.absolute() / table[key])
     if sampling := {key: values[key] for key in values.keys() & SamplingFields.model_fields.keys()}:
         try:
             table["sampling"] = SamplingFields.parse(sampling)

@@ -12,7 +12,7 @@ _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def banner(service: Service, port: int, grpc_port: int) -> str:
     info, host = service.info(), service.settings.host
     host = _REACHED_AT.get(host, host)
-    url = f"http://{join_address(host, port)}"
+    url = f"{'https' if service.settings.tls_cert else 'http'}://{join_address(host, port)}"
     rows = [("model", _describe(model)) for model in info["models"]]
     rows.append(("device", f"{info['device']}, {info['threads']} threads"))
     if info["kernels"]:
@@ -20,7 +20,9 @@ def banner(service: Service, port: int, grpc_port: int) -> str:
         rows.append(("kernels", f"{info['kernels']}; seeded replies are {promise} under load"))
     rows += [("REST", f"{url}  (/docs, /metrics)"), ("gRPC", join_address(host, grpc_port))]
     table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
-    return f"\nPipit {info['version']} is ready.\n{table}\n\nTry:\n  {_example(service, url)}\n"
+    key = ' -H "Authorization: Bearer $PIPIT_API_KEY"' if service.access.needs_key else ""
+    example = _example(service, url) + key
+    return f"\nPipit {info['version']} is ready.\n{table}\n\nTry:\n  {example}\n"
 
 
 def _describe(model: dict[str, object]) -> str:

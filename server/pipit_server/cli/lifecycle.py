@@ -6,15 +6,16 @@ import gc
 import logging
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
-from pipit_server.addresses import join_address
+from pipit_server.addresses import is_loopback, join_address
 from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
 from pipit_server.service.service import Service
 from pipit_server.service.supervisor import LoadError
 from pipit_server.settings import Settings
+from pipit_server.tls import Tls
 
 logger = logging.getLogger(__name__)
 
@@ -26,23 +27,56 @@ class Transport(Protocol):
     async def stop(self) -> None: ...
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, tls: Tls | None) -> None:
+    warn_if_exposed(settings)
+    service = Service(settings)
+    with _tracing(service):
+        await _run(service, tls)
+
+
+def warn_if_exposed(settings: Settings) -> None:
+    if is_loopback(settings.host):
+        return
+    if not (settings.api_key or settings.tls_client_ca):
+        logger.warning(
+            "Anyone who can reach %s can use this server: set --api-key or --tls-client-ca.",
+            settings.host,
+        )
+    if (settings.api_key or settings.admin_key) and not settings.tls_cert:
+        logger.warning("Keys cross the network in the clear: set --tls-cert, or use a TLS proxy.")
+
+
+@contextlib.contextmanager
+def _tracing(service: Service) -> Iterator[None]:
+    if (endpoint := service.settings.otlp_endpoint) is None:
+        yield
+        return
+    try:
+        from pipit_server.service.tracing import Tracing
+    except ImportError:
+        raise CommandError("--otlp-endpoint needs: pip install 'pipit-serve[tracing]'") from None
+    with contextlib.closing(Tracing(endpoint, service.version)) as tracing:
+        service.calls.observers.append(tracing.record)
+        yield
+
+
+async def _run(service: Service, tls: Tls | None) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    service, transports = Service(settings), list[Transport]()
+    settings, transports = service.settings, list[Transport]()
     try:
         await service.supervisor.start()
         # Only now, so that the worker imports torch meanwhile.
         from pipit_server.rest.server import RestServer
         from pipit_server.rpc.server import RpcServer
 
-        transports.append(await _listen(RestServer, service, settings.port, "--port"))
-        transports.append(await _listen(RpcServer, service, settings.grpc_port, "--grpc-port"))
+        transports.append(await _listen(RestServer, service, tls, settings.port, "--port"))
+        transports.append(await _listen(RpcServer, service, tls, settings.grpc_port, "--grpc-port"))
         logger.info("Loading %s", ", ".join(model.name for model in settings.models))
         if await _unless(signalled, service.load_models()):
             gc.freeze()  # spares streams the pauses of walking what will never be freed
-            print(banner(service, *(transport.port for transport in transports)), flush=True)
+            _announce(service, *(transport.port for transport in transports))
             await signalled.wait()
             signalled.clear()
             logger.info("Finishing the open requests; signal again to stop at once")
@@ -54,11 +88,23 @@ async def serve(settings: Settings) -> None:
         await asyncio.gather(*(transport.stop() for transport in transports))
 
 
+def _announce(service: Service, port: int, grpc_port: int) -> None:
+    if service.settings.log_format == "json":
+        where = {"host": service.settings.host, "port": port, "grpc_port": grpc_port}
+        logger.info("Ready", extra={"fields": where | service.info()})
+    else:
+        print(banner(service, port, grpc_port), flush=True)
+
+
 async def _listen(
-    build: Callable[[Service], Transport], service: Service, port: int, flag: str
+    build: Callable[[Service, Tls | None], Transport],
+    service: Service,
+    tls: Tls | None,
+    port: int,
+    flag: str,
 ) -> Transport:
     try:
-        transport = build(service)
+        transport = build(service, tls)
     except OSError as error:
         address = join_address(service.settings.host, port)
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error

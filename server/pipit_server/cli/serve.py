@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 from pipit_server.cli.errors import CommandError
 from pipit_server.logs import configure_logging
 from pipit_server.settings import DEFAULT_MODELS, OPTIONS, SettingsError, load_settings
+from pipit_server.tls import load_tls
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -30,6 +31,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         if kind is bool:
             parser.add_argument(flag, action="store_true", help=field.description)
             continue
+        if get_origin(kind) is tuple:
+            parser.add_argument(flag, action="append", metavar=name.upper(), help=field.description)
+            continue
         default = "" if field.default is None else f" (default: {field.default})"
         if get_origin(kind) is Literal:
             metavar = "|".join(get_args(kind))
@@ -42,17 +46,20 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> None:
     try:
         settings = load_settings(args.models, vars(args), os.environ)
+        tls = load_tls(settings)
     except SettingsError as error:
         raise CommandError(str(error)) from None
-    configure_logging()
+    configure_logging(settings.log_format)
     # Idle BLAS threads would compete with the engine, and gRPC's fork hooks only log noise here.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
     import uvloop
 
     from pipit_server.cli.lifecycle import serve
 
-    uvloop.run(serve(settings))
+    uvloop.run(serve(settings, tls))

@@ -45,7 +45,8 @@ class ClassifierEngine:
             max_running,
             batch_items,
         )
-        self._waiting: dict[int, _Pending] = {}  # in the order of their turns
+        # By caller and then by id, both in the order of their turns.
+        self._waiting: dict[str, dict[int, _Pending]] = {}
         self._batch: _Batch | None = None
         self._aborted: set[int] = set()  # since the batch was formed
 
@@ -54,10 +55,15 @@ class ClassifierEngine:
         return bool(self._waiting or self._batch)
 
     def add(self, request: ClassifierRequest) -> None:
-        self._waiting[request.id] = _Pending(request)
+        self._queue(_Pending(request))
 
     def abort(self, request_id: int) -> None:
-        if self._waiting.pop(request_id, None) is None and self._batch:
+        for caller, line in self._waiting.items():
+            if line.pop(request_id, None):
+                if not line:
+                    del self._waiting[caller]
+                return
+        if self._batch:
             self._aborted.add(request_id)
 
     @torch.inference_mode()
@@ -75,11 +81,22 @@ class ClassifierEngine:
         running = len(self._batch.shares) if self._batch else 0
         return ClassifierReport(started, now, results, size, running)
 
+    def _queue(self, own: _Pending) -> None:
+        self._waiting.setdefault(own.request.caller, {})[own.request.id] = own
+
+    def _take_next(self) -> _Pending:
+        caller = next(iter(self._waiting))
+        line = self._waiting.pop(caller)
+        own = line.pop(next(iter(line)))
+        if line:
+            self._waiting[caller] = line
+        return own
+
     def _form_batch(self) -> _Batch:
         shares: list[tuple[_Pending, int]] = []
         parts, room = [], self._batch_items
         while self._waiting and room and len(shares) < self._max_running:
-            own = self._waiting.pop(next(iter(self._waiting)))
+            own = self._take_next()
             part = own.request.inputs[own.batched : own.batched + room]
             own.batched += len(part)
             room -= len(part)
@@ -100,7 +117,7 @@ class ClassifierEngine:
             if own.batched == len(own.request.inputs):
                 results.append((own.request.id, np.concatenate(own.logits)))
             else:  # to the back, so that a large request does not hold up the small ones
-                self._waiting[own.request.id] = own
+                self._queue(own)
         return results
 
 

@@ -46,12 +46,21 @@ class ModelFacts:
     device: str
     dtype: str
 
+    @property
+    def promises(self) -> tuple[object, ...]:
+        """What a second load must give again, for requests to go on where they were."""
+        return self.device, self.dtype
+
 
 @dataclass(frozen=True)
 class DecoderFacts(ModelFacts):
     kernels: str
     deterministic: bool
     limits: EngineLimits
+
+    @property
+    def promises(self) -> tuple[object, ...]:
+        return self.device, self.dtype, self.kernels, self.limits.context_length
 
 
 # To the worker. `model` is a handle that the front end picks for one version of one model, so a
@@ -61,6 +70,14 @@ class DecoderFacts(ModelFacts):
 class Load(NamedTuple):
     model: int
     recipe: Recipe
+
+
+class Unload(NamedTuple):
+    model: int
+
+
+class Ping(NamedTuple):
+    """The thread that steps answers this, between two steps."""
 
 
 class Add(NamedTuple):
@@ -73,7 +90,7 @@ class Abort(NamedTuple):
     request_id: int
 
 
-Command = Load | Add | Abort
+Command = Load | Unload | Ping | Add | Abort
 
 
 # To the front end.
@@ -89,12 +106,20 @@ class LoadFailed(NamedTuple):
     reason: str
 
 
+class AddFailed(NamedTuple):
+    request_id: int
+
+
+class Pong(NamedTuple):
+    pass
+
+
 class Stepped(NamedTuple):
     model: int
     report: Any  # one for all the model's requests together
 
 
-Event = Loaded | LoadFailed | Stepped
+Event = Loaded | LoadFailed | AddFailed | Pong | Stepped
 
 
 def frame(message: Command | Event) -> bytes:

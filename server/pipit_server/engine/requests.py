@@ -27,7 +27,7 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_token_ids: frozenset[int] = frozenset()
     output_ids: list[int] = field(default_factory=list)
-    cache_salt: bytes = b""  # requests share cached prefixes only if their salts are equal
+    cache_salt: bytes = b""  # the caller: each has its own cached prefixes, and its own turns
     score_prompt: bool = False  # also report the logprobs of the prompt, from its second token
     grammar: Grammar | None = None
 
@@ -66,6 +66,7 @@ class StepReport(NamedTuple):
 class ClassifierRequest(NamedTuple):
     id: int
     inputs: NDArray[np.float32]  # [N, ...], preprocessed
+    caller: str = ""  # callers take turns
 
 
 class ClassifierReport(NamedTuple):

@@ -1,12 +1,15 @@
 """Decides what each step computes. It has no phases and knows no tensors."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipit_server.engine.blocks import PagePool
 from pipit_server.engine.sequence import NO_ROW, Sequence
+from pipit_server.engine.waiting import WaitingLine
+
+# Up to about this many tokens, a CPU step waits for the weights and not for the arithmetic.
+_CHEAP_TOKENS = 8
 
 # Guesses at most so many of the sequence's next tokens. The step keeps those that are right.
 Drafter = Callable[[Sequence, int], list[int]]
@@ -34,7 +37,7 @@ class Scheduler:
         self, pool: PagePool, max_running: int, step_tokens: int, drafter: Drafter | None = None
     ) -> None:
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingLine()
         # Oldest first. Only the youngest can be in the middle of its prompt, since the next is
         # admitted only when budget is left over. So no prompt can starve a decoding sequence.
         self.running: list[Sequence] = []
@@ -67,11 +70,12 @@ class Scheduler:
                 budget -= count + len(guesses)
         # After a preemption memory is short, and the victim may still have a token in flight.
         while self.waiting and self._free_rows and budget > 0 and not plan.preemptions:
-            sequence = self.waiting[0]
+            sequence = self.waiting.next(self.running)
             if not self.pool.admit(sequence, spare=len(self.running)):
                 break
             sequence.row = self._free_rows.pop()
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
             chunk = self._schedule(sequence, min(sequence.uncomputed, budget), [])
             plan.chunks.append(chunk)
             plan.admitted.append(chunk)
@@ -83,7 +87,7 @@ class Scheduler:
         while not self.pool.grow(sequence, sequence.computed + count):
             victim = self.running[-1]
             self._stop_running(victim)
-            self.waiting.appendleft(victim)
+            self.waiting.put_back(victim)
             plan.preemptions += 1
             if victim is sequence:
                 return False
@@ -94,7 +98,8 @@ class Scheduler:
         if self._drafter is None or sequence.constraint or sequence.uncomputed != 1:
             return []
         known = len(sequence.tokens)
-        room = min(spare_budget, sequence.max_length - known - 1)
+        share = _CHEAP_TOKENS // len(self.running) - 1
+        room = min(share, spare_budget, sequence.max_length - known - 1)
         guesses = self._drafter(sequence, room) if room > 0 else []
         return guesses if self.pool.grow(sequence, known + len(guesses)) else []
 

@@ -1,16 +1,11 @@
-"""The process that owns the device and every model on it.
-
-The front end starts it as `python -m pipit_server.engine.worker SOCKET_FD THREADS`.
-"""
+"""The process that owns the device and every model on it."""
 
 import gc
 import logging
 import os
 import pickle
 import queue
-import signal
 import socket
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -28,19 +23,23 @@ from pipit_server.engine.messages import (
     HEADER,
     Abort,
     Add,
+    AddFailed,
     ClassifierRecipe,
     Command,
     Event,
     Load,
     Loaded,
     LoadFailed,
+    Ping,
+    Pong,
     Recipe,
     Stepped,
+    Unload,
     frame,
 )
-from pipit_server.logs import configure_logging
+from pipit_server.logs import trace_without_message
 
-logger = logging.getLogger("pipit_server.engine.worker")
+logger = logging.getLogger(__name__)
 
 
 class Steppable(Protocol):
@@ -104,11 +103,17 @@ class Worker:
     def _handle(self, message: _Message) -> None:
         match message:
             case Add(model, request):
-                self._wake(model).add(request)
-            case Abort(model, request_id):
+                self._add(model, request)
+            case Abort(model, request_id) if model in self._models:
                 self._wake(model).abort(request_id)
-            case _Nudge(model):
+            case _Nudge(model) if model in self._models:
                 self._wake(model)
+            case Ping():
+                self._send(Pong())
+            case Unload(model) if model in self._models:
+                del self._models[model]
+                gc.collect()
+                torch.cuda.empty_cache()  # so that the next model sees the memory as free
             case Load():
                 threading.Thread(target=self._load, args=(message,), daemon=True).start()
             case _Built(model, engine, facts):
@@ -116,6 +121,13 @@ class Worker:
                 self._send(Loaded(model, facts))
             case LoadFailed():
                 self._send(message)
+
+    def _add(self, model: int, request: Any) -> None:
+        try:
+            self._wake(model).add(request)
+        except Exception as error:  # the engine has not changed, so no other request suffers
+            logger.error("The engine refused a request:\n%s", trace_without_message(error))
+            self._send(AddFailed(request.id))
 
     def _wake(self, model: int) -> Steppable:
         hosted = self._models[model]
@@ -157,18 +169,3 @@ class Worker:
             self._link.sendall(frame(event))
         except ConnectionError:
             os._exit(0)
-
-
-def main() -> None:
-    descriptor, threads = map(int, sys.argv[1:])
-    # A service manager may signal the whole group, but the front end needs us in order to drain.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    configure_logging()
-    torch.set_num_threads(threads)
-    sys.setswitchinterval(0.0002)  # a step takes the GIL back after each of its many kernels
-    gc.freeze()  # or each full collection walks all of torch, in the middle of a stream
-    Worker(socket.socket(fileno=descriptor)).run()
-
-
-if __name__ == "__main__":
-    main()

@@ -4,9 +4,11 @@ import reprlib
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from pipit_server.rest import classify, hub, kserve, native, openai, playground, status, tgi
+from pipit_server.rest import admin, classify, hub, kserve, native, openai, playground, status, tgi
 from pipit_server.rest.exchange import error_response, json_response, native_error
+from pipit_server.rest.gate import KeyGate
 from pipit_server.service.errors import InvalidRequest, ServiceError
 from pipit_server.service.service import Service
 
@@ -17,12 +19,26 @@ def create_app(service: Service) -> FastAPI:
         version=service.version,
         summary="A fast, reproducible inference server for small models.",
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    for dialect in (native, classify, openai, tgi, hub, kserve, status, playground):
+    for dialect in (native, classify, openai, tgi, hub, kserve, admin, status, playground):
         app.include_router(dialect.router)
+    if service.access.needs_key or service.access.has_admin:
+        _document_keys(app)
+    if service.access.needs_key:
+        app.add_middleware(KeyGate, service=service)
+    if origins := service.settings.cors_origin:
+        # Outside the gate, because a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-request-id"],
+        )
 
     @app.exception_handler(ServiceError)
     async def refuse(request: Request, error: ServiceError) -> Response:
@@ -39,3 +55,11 @@ def create_app(service: Service) -> FastAPI:
         return response
 
     return app
+
+
+def _document_keys(app: FastAPI) -> None:
+    """Gives /docs its Authorize button."""
+    document = app.openapi()  # FastAPI keeps this very object
+    schemes = {"key": {"type": "http", "scheme": "bearer"}}
+    document.setdefault("components", {})["securitySchemes"] = schemes
+    document["security"] = [{"key": []}]

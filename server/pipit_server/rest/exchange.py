@@ -10,15 +10,20 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from pipit_server.service.calls import Call
-from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge
+from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
+from pipit_server.service.nesting import check_nesting
 from pipit_server.service.service import Service
 
 MAX_TEXT_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20
+SLOWEST_BYTES_PER_SECOND = 16 << 10
 
 STATUS = {
     "invalid_request": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
     "model_not_found": 404,
+    "too_slow": 408,
     "too_large": 413,
     "overloaded": 429,
     "internal": 500,
@@ -51,6 +56,8 @@ def error_response(error: ServiceError, error_format: ErrorFormat = native_error
     response = json_response(content, status)
     if error.retry_seconds:
         response.headers["retry-after"] = str(error.retry_seconds)
+    if status == 401:
+        response.headers["www-authenticate"] = "Bearer"
     return response
 
 
@@ -68,6 +75,7 @@ class Exchange:
 
     def json(self) -> dict[str, Any]:
         """Whatever the content type says, so that a bare `curl -d` works."""
+        check_nesting(self.body, "the body")
         try:
             value = json.loads(self.body)
         except RecursionError:
@@ -121,9 +129,9 @@ class Handled(Response):
     ) -> None:
         service: Service = self._request.app.state.service
         try:
-            with service.calls.track("rest", self._endpoint) as call:
+            with service.calls.track("rest", self._endpoint, self._request.headers) as call:
                 exchange = Exchange(service, call, self._request, self._error_format)
-                exchange.body = await self._read_body(receive, patience)
+                exchange.body = await self._read_body(exchange, receive, patience)
                 self._watcher = asyncio.create_task(_watch(receive, patience))
                 reply = await self._handler(exchange)
                 if isinstance(reply, EventStream):
@@ -135,20 +143,33 @@ class Handled(Response):
                 await send(_chunk(_event(exchange.error_format(error)[1]), is_last=True))
                 return
             response = error_response(error, exchange.error_format)
-        response.raw_headers.append(self._id_header(call))
+        response.raw_headers.append(_id_header(call))
         await response(scope, receive, send)
 
-    async def _read_body(self, receive: Receive, patience: asyncio.Timeout) -> bytes:
+    async def _read_body(
+        self, exchange: Exchange, receive: Receive, patience: asyncio.Timeout
+    ) -> bytes:
         limit, body = self._max_body_bytes, bytearray()
         declared = self._request.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
             raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
-        while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            if len(body) > limit:
-                raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
-            if not message.get("more_body"):
-                return bytes(body)
+        seconds = exchange.service.settings.slow_client_seconds
+        try:
+            async with asyncio.timeout(seconds) as slowness:
+                deadline = slowness.when() or 0
+                while (message := await receive())["type"] == "http.request":
+                    body += message.get("body", b"")
+                    if len(body) > limit:
+                        raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
+                    exchange.service.calls.hold_body(exchange.call, len(body))
+                    if not message.get("more_body"):
+                        return bytes(body)
+                    slowness.reschedule(deadline + len(body) / SLOWEST_BYTES_PER_SECOND)
+        except TimeoutError:
+            raise TooSlow(
+                f"the body stopped at {len(body):,} bytes; the limit is {seconds:g} s, "
+                f"and a second more for every {SLOWEST_BYTES_PER_SECOND:,} bytes"
+            ) from None
         patience.reschedule(0)
         return await asyncio.Future[bytes]()
 
@@ -156,16 +177,15 @@ class Handled(Response):
         async for event in stream.events:
             # Not before the first event, so that an early failure still gets its own status.
             if not self._is_streaming:
-                headers = [*_STREAM_HEADERS, self._id_header(call)]
+                headers = [*_STREAM_HEADERS, _id_header(call)]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 self._is_streaming = True
             await send(_chunk(_event(event)))
         await send(_chunk(stream.last_line, is_last=True))
 
-    def _id_header(self, call: Call) -> tuple[bytes, bytes]:
-        theirs = self._request.headers.get("x-request-id", "")
-        is_plain = 0 < len(theirs) <= 200 and theirs.isascii() and theirs.isprintable()
-        return b"x-request-id", (theirs if is_plain else call.id).encode()
+
+def _id_header(call: Call) -> tuple[bytes, bytes]:
+    return b"x-request-id", call.request_id.encode()
 
 
 async def _watch(receive: Receive, patience: asyncio.Timeout) -> None:

@@ -85,6 +85,7 @@ async def model_metadata(request: Request, name: str) -> Response:
 @router.get("/models/{name}/ready")
 async def model_ready(request: Request, name: str) -> Response:
     async def check(exchange: Exchange) -> Any:
+        exchange.service.require_ready()
         return {"name": _model(exchange).name, "ready": True}
 
     return _handled(request, "model_ready", check)

@@ -138,7 +138,7 @@ def _envelope(reply_id: str, kind: str, model: ServedDecoder) -> dict[str, Any]:
 
 
 async def _list_models(exchange: Exchange) -> Any:
-    exchange.service.require_ready()
+    exchange.service.require_open()
     models = exchange.service.models
     return {"object": "list", "data": [_card(m) for m in models if isinstance(m, ServedDecoder)]}
 

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 import uvicorn
 
 from pipit_server.addresses import listen
 from pipit_server.rest.app import create_app
+from pipit_server.rest.connection import GuardedConnection
 from pipit_server.service.service import Service
+from pipit_server.tls import Tls
 
 # Longer than a load balancer's usual 60 s, so that we never close a connection under it.
 _KEEP_ALIVE_SECONDS = 75
@@ -21,13 +24,13 @@ class _Uvicorn(uvicorn.Server):
 
 
 class RestServer:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, tls: Tls | None) -> None:
         """Raises OSError if the address cannot be had."""
         self._socket = listen(service.settings.host, service.settings.port)
         self.port: int = self._socket.getsockname()[1]
         config = uvicorn.Config(
             create_app(service),
-            http="httptools",
+            http=partial(GuardedConnection, service.settings.slow_client_seconds),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -37,6 +40,8 @@ class RestServer:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = tls.context if tls else None
         self._server = _Uvicorn(config)
         self._serving: asyncio.Task[None] | None = None
 

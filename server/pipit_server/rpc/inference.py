@@ -11,6 +11,7 @@ from pipit_server.rpc.methods import Method
 from pipit_server.service.calls import Call
 from pipit_server.service.classify_inputs import ClassifyOptions, Images, Inputs, Rows, Tables
 from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.nesting import check_nesting
 from pipit_server.service.replies import Fields, classify_reply, generate_reply, tokenize_reply
 from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from pipit_server.service.service import Service
@@ -39,6 +40,7 @@ def _generate_request(message: Any) -> GenerateRequest:
             raise InvalidRequest("send only one of `prompt` and `prompt_token_ids`", "prompt")
         fields["prompt"] = fields.pop("prompt_token_ids")
     if "json_schema" in fields:
+        check_nesting(fields["json_schema"].encode(), "`json_schema`", "json_schema")
         try:
             fields["json_schema"] = json.loads(fields["json_schema"])
         except (ValueError, RecursionError) as error:
@@ -96,7 +98,7 @@ def _row(row: pb.Row) -> list[float] | Fields:
 
 
 async def _list_models(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    service.require_ready()
+    service.require_open()
     yield {"models": [model.describe() for model in service.models]}
 
 

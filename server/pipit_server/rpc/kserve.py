@@ -24,6 +24,7 @@ async def _server_ready(service: Service, call: Call, message: Any) -> AsyncIter
 
 async def _model_ready(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
     try:
+        service.require_ready()
         open_inference.find_model(service, call, message.name, message.version)
     except Unavailable:
         yield {"ready": False}

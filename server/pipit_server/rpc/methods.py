@@ -1,7 +1,8 @@
 """Wraps each RPC in a tracked call, and turns the service's errors into statuses."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
 import grpc
@@ -12,15 +13,18 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from pipit_server.service.calls import Call
-from pipit_server.service.errors import InvalidRequest, ServiceError
+from pipit_server.service.errors import InvalidRequest, ServiceError, TooSlow
 from pipit_server.service.service import Service
 
 # Takes the request message, and yields each response's fields. A unary method yields once.
 Method = Callable[[Service, Call, Any], AsyncIterator[Mapping[str, Any]]]
-_Context = grpc.aio.ServicerContext[bytes, bytes]
+Context = grpc.aio.ServicerContext[bytes, bytes]
 
 _CODES = {
     "invalid_request": grpc.StatusCode.INVALID_ARGUMENT,
+    "unauthenticated": grpc.StatusCode.UNAUTHENTICATED,
+    "forbidden": grpc.StatusCode.PERMISSION_DENIED,
+    "too_slow": grpc.StatusCode.DEADLINE_EXCEEDED,
     "model_not_found": grpc.StatusCode.NOT_FOUND,
     "too_large": grpc.StatusCode.INVALID_ARGUMENT,  # a retry cannot help
     "overloaded": grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -38,27 +42,95 @@ def service_handler(
     return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
 
 
+def as_headers(metadata: Iterable[Any] | None) -> dict[str, str]:
+    return {name: value for name, value in metadata or () if isinstance(value, str)}
+
+
+async def abort(context: Context, call: Call, error: ServiceError) -> None:
+    status = _status(error)
+    metadata = (*status.trailing_metadata, ("x-request-id", call.request_id))
+    await context.abort(status.code, status.details, metadata)
+
+
 def _handler(
     service: Service, rpc: MethodDescriptor, endpoint: str, method: Method
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_type = message_factory.GetMessageClass(rpc.input_type)
     response_type = message_factory.GetMessageClass(rpc.output_type)
 
-    async def handle(data: bytes, context: _Context) -> bytes | None:
-        response = None
+    slow_seconds = service.settings.slow_client_seconds
+
+    async def handle(messages: object, context: Context) -> bytes | None:
+        response, headers = None, as_headers(context.invocation_metadata())
         try:
-            with service.calls.track("grpc", endpoint) as call:
-                async for fields in method(service, call, _decode(request_type, data)):
-                    response = response_type(**fields).SerializeToString()
-                    if rpc.server_streaming:
-                        await _write(context, response)
+            with service.calls.track("grpc", endpoint, headers) as call:
+                if (left := context.time_remaining()) is not None:
+                    # A little early, since the client rounds it up and then cancels by its own.
+                    call.deadline = time.monotonic() + 0.98 * left - 0.05
+                async with _Peer(context, slow_seconds) as peer:
+                    data = await peer.read()
+                    service.calls.hold_body(call, len(data))
+                    async for fields in method(service, call, _decode(request_type, data)):
+                        response = response_type(**fields).SerializeToString()
+                        if rpc.server_streaming:
+                            await peer.write(response)
         except ServiceError as error:
-            await context.abort_with_status(_status(error))
+            await abort(context, call, error)
+        context.set_trailing_metadata((("x-request-id", call.request_id),))
         return None if rpc.server_streaming else response
 
+    # On the wire one request is a stream of one. Reading it ourselves bounds the wait for it.
     if rpc.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(handle)
-    return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_stream_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
+
+
+class _Peer:
+    """Reads and writes one call's messages, and gives up on a client that stalls in either.
+
+    One timer looks in now and then, so that no message pays for a timer of its own.
+    """
+
+    def __init__(self, context: Context, seconds: float) -> None:
+        self._context, self._seconds = context, seconds
+        self._waiting_since: float | None = None
+        self._patience = asyncio.timeout(None)
+
+    async def __aenter__(self) -> "_Peer":
+        await self._patience.__aenter__()
+        self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check)
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self._timer.cancel()
+        try:
+            await self._patience.__aexit__(*exception)
+        except TimeoutError:
+            limit = f"the limit of {self._seconds:g} s"
+            raise TooSlow(f"a message was not sent or not read within {limit}") from None
+
+    async def read(self) -> bytes:
+        self._waiting_since = time.monotonic()
+        data: object = await self._context.read()
+        self._waiting_since = None
+        if not isinstance(data, bytes):
+            raise InvalidRequest("the call ended without a whole request message")
+        return data
+
+    async def write(self, response: bytes) -> None:
+        self._waiting_since = time.monotonic()
+        try:
+            await self._context.write(response)
+        except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
+            raise asyncio.CancelledError from error  # the client left just before we were told
+        self._waiting_since = None
+
+    def _check(self) -> None:
+        waited = 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+        if waited >= self._seconds:
+            self._patience.reschedule(0)
+        else:
+            self._timer = asyncio.get_running_loop().call_later(self._seconds - waited, self._check)
 
 
 def _decode(request_type: type[Message], data: bytes) -> Message:
@@ -67,13 +139,6 @@ def _decode(request_type: type[Message], data: bytes) -> Message:
         return request_type.FromString(data)
     except DecodeError as error:
         raise InvalidRequest(f"the message is damaged, or its text is not UTF-8: {error}") from None
-
-
-async def _write(context: _Context, response: bytes) -> None:
-    try:
-        await context.write(response)
-    except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
-        raise asyncio.CancelledError from error  # the client left just before we were told
 
 
 def _status(error: ServiceError) -> grpc.Status:

@@ -7,9 +7,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pipit_server.addresses import join_address, listen
-from pipit_server.rpc import inference, kserve
+from pipit_server.rpc import admin, inference, kserve
+from pipit_server.rpc.gate import KeyGate
 from pipit_server.rpc.methods import service_handler
 from pipit_server.service.service import Service
+from pipit_server.tls import Tls
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -18,18 +20,20 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", -1),
 ]
+_APIS = (inference, kserve, admin)
 _STATUS = health_pb2.HealthCheckResponse
 
 
 class RpcServer:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, tls: Tls | None) -> None:
         """Raises OSError if the address cannot be had."""
         self._service = service
-        self._server = grpc.aio.server(options=_OPTIONS)
+        gates = [KeyGate(service)] if service.access.needs_key else []
+        self._server = grpc.aio.server(interceptors=gates, options=_OPTIONS)
         self._server.add_generic_rpc_handlers(
-            [service_handler(service, api.DESCRIPTOR, api.METHODS) for api in (inference, kserve)]
+            [service_handler(service, api.DESCRIPTOR, api.METHODS) for api in _APIS]
         )
-        self._names = [inference.DESCRIPTOR.full_name, kserve.DESCRIPTOR.full_name]
+        self._names = [api.DESCRIPTOR.full_name for api in _APIS]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
@@ -39,7 +43,7 @@ class RpcServer:
         # gRPC would log the cause and raise without it.
         listen(host, port).close()
         try:
-            self.port = self._server.add_insecure_port(join_address(host, port))
+            self.port = self._bind(join_address(host, port), tls)
         except RuntimeError as error:
             raise OSError(str(error)) from None
         self._reporting: asyncio.Task[None] | None = None
@@ -52,6 +56,16 @@ class RpcServer:
         if self._reporting:
             self._reporting.cancel()
         await self._server.stop(grace=1)
+
+    def _bind(self, address: str, tls: Tls | None) -> int:
+        if tls is None:
+            return self._server.add_insecure_port(address)
+        credentials = grpc.ssl_server_credentials(
+            [(tls.key, tls.certificates)],
+            tls.client_authorities,
+            require_client_auth=tls.client_authorities is not None,
+        )
+        return self._server.add_secure_port(address, credentials)
 
     async def _report_health(self) -> None:
         while True:

@@ -21,6 +21,18 @@ class InvalidRequest(ServiceError):
     type = "invalid_request"
 
 
+class Unauthenticated(ServiceError):
+    type = "unauthenticated"
+
+
+class Forbidden(ServiceError):
+    type = "forbidden"
+
+
+class TooSlow(ServiceError):
+    type = "too_slow"
+
+
 class ModelNotFound(ServiceError):
     type = "model_not_found"
 

@@ -34,6 +34,8 @@ def make_orders(
     request: GenerateRequest,
     extras: Extras,
     new_id: Callable[[], int],
+    *,
+    cache_salt: bytes,
 ) -> list[Order]:
     """In the order of the prompts, and then of the copies. This may run on another thread."""
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
@@ -66,6 +68,7 @@ def make_orders(
                 max(max_tokens, 1),
                 sampling,
                 stop_ids,
+                cache_salt=cache_salt,
                 score_prompt=extras.score_prompt,
                 grammar=grammar,
             )

@@ -1,6 +1,7 @@
 """One classifier as the front end sees it."""
 
 import asyncio
+from collections import defaultdict
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,6 +39,7 @@ from pipit_server.settings import ModelSettings
 Floats = NDArray[np.float32]
 
 _DEFAULT_MAX_RUNNING = 64
+_DECODES_PER_CALLER = 8  # in the threads' queue, which is all that another caller waits behind
 
 
 class Classified(NamedTuple):
@@ -54,7 +56,7 @@ class _Ticket:
     logits: asyncio.Future[Floats] = field(default_factory=asyncio.Future)
 
     def engine_request(self) -> ClassifierRequest:
-        return ClassifierRequest(self.id, self.inputs)
+        return ClassifierRequest(self.id, self.inputs, self.call.caller)
 
     def fail(self, error: ServiceError) -> None:
         if not self.logits.done():
@@ -75,6 +77,9 @@ class ServedClassifier(ServedModel[ModelFacts]):
         self.kind, self.parameters = checkpoint.kind, checkpoint.parameters
         self.version = checkpoint.version()
         self._image_threads = image_threads
+        self._decodes = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_DECODES_PER_CALLER)
+        )
 
     def describe(self) -> dict[str, Any]:
         own = self.checkpoint.input
@@ -93,12 +98,12 @@ class ServedClassifier(ServedModel[ModelFacts]):
         _check_count(count, MAX_IMAGES, "images")
         self._admission.reserve(call, count)
         try:
-            values = await self._prepare(inputs)
+            values = await self._prepare(inputs, call.caller)
         except InputError as error:
             raise _refusal(error, "", "images" if is_images else "features") from None
         ticket = _Ticket(self._supervisor.new_id(), call, values)
         self._supervisor.submit(self._handle, ticket)
-        call.cleanup.callback(self._supervisor.withdraw, ticket)
+        call.cleanup.callback(self._dispatch.withdraw, ticket)
         fail_after(call, options.timeout, ticket.fail)
         logits = await ticket.logits
         scores = self.checkpoint.score(logits)
@@ -107,7 +112,7 @@ class ServedClassifier(ServedModel[ModelFacts]):
             raise InvalidRequest(f"item {number} has values so large that {self.name} overflows")
         return Classified(self, logits, scores)
 
-    async def _prepare(self, inputs: Inputs) -> Floats:
+    async def _prepare(self, inputs: Inputs, caller: str) -> Floats:
         match self.checkpoint.input, inputs:
             case TableInput() as table, Rows(rows):
                 _check_count(len(rows), MAX_ROWS, "rows")
@@ -119,9 +124,11 @@ class ServedClassifier(ServedModel[ModelFacts]):
             case ImageInput() as image, Images(pictures):
                 # One after another, so that requests take turns on the few threads.
                 decode = partial(asyncio.get_running_loop().run_in_executor, self._image_threads)
-                return np.stack(
-                    [await decode(_decode, image, *file) for file in enumerate(pictures)]
-                )
+                decoded = []
+                for file in enumerate(pictures):
+                    async with self._decodes[caller]:
+                        decoded.append(await decode(_decode, image, *file))
+                return np.stack(decoded)
         wanted = "rows" if isinstance(self.checkpoint.input, TableInput) else "images"
         raise InvalidRequest(f"{self.name} classifies {wanted}, which this input is not", "model")
 
@@ -138,11 +145,11 @@ class ServedClassifier(ServedModel[ModelFacts]):
         if report.batch_size:
             self._metrics.batch_size.labels(self.name).observe(report.batch_size)
         for request_id in report.started:
-            if ticket := self._supervisor.ticket(request_id):
+            if ticket := self._dispatch.ticket(request_id):
                 self._metrics.queue.labels(self.name).observe(report.at - ticket.call.arrived)
         for request_id, logits in report.results:
-            if (ticket := self._supervisor.ticket(request_id)) and not ticket.logits.done():
-                self._supervisor.withdraw(ticket, engine_is_done=True)
+            if (ticket := self._dispatch.ticket(request_id)) and not ticket.logits.done():
+                self._dispatch.withdraw(ticket, engine_is_done=True)
                 ticket.logits.set_result(logits)
 
 

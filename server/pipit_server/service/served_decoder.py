@@ -32,7 +32,10 @@ class ServedDecoder(ServedModel[DecoderFacts]):
         self._checkpoint = checkpoint = DecoderCheckpoint.open(folder)
         self.text = TextModel(checkpoint, settings)
         self.version, self.parameters = checkpoint.version(), checkpoint.parameters
-        self._series = DecoderMetrics(metrics, self.name)
+
+    async def load(self, device: str, threads: int, *, is_shared: bool) -> None:
+        await super().load(device, threads, is_shared=is_shared)
+        self._series = DecoderMetrics(self._metrics, self.name)  # a failed load leaves none
 
     @property
     def context_length(self) -> int:
@@ -66,12 +69,15 @@ class ServedDecoder(ServedModel[DecoderFacts]):
                 request,
                 extras,
                 self._supervisor.new_id,
+                cache_salt=call.caller.encode(),
             ),
         )
 
         def retire(generation: Generation) -> None:
-            self._supervisor.withdraw(generation, engine_is_done=generation.engine_is_done)
+            self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
             places.release(1)
+            if generation.summary:
+                call.replies.append(generation.summary)
 
         job = Job(retire)
         call.cleanup.callback(job.cancel)
@@ -114,21 +120,17 @@ class ServedDecoder(ServedModel[DecoderFacts]):
 
     def _on_report(self, report: StepReport) -> None:
         now = time.monotonic()
-        self._admission.running = report.running
-        self._series.kv_usage.set(report.kv_usage)
+        self._admission.running, self._admission.kv_usage = report.running, report.kv_usage
         if report.batch_size:
             self._series.batch_size.observe(report.batch_size)
         if report.preemptions:
             self._series.preemptions.inc(report.preemptions)
         for started in report.started:
-            if generation := self._supervisor.ticket(started.request_id):
+            if generation := self._dispatch.ticket(started.request_id):
                 generation.note_started(started)
         for update in report.updates:
-            if generation := self._supervisor.ticket(update.request_id):
+            if generation := self._dispatch.ticket(update.request_id):
                 generation.apply(update, now)
-
-    def _on_reset(self) -> None:
-        self._on_report(StepReport([], [], batch_size=0, preemptions=0, running=0, kv_usage=0))
 
 
 def _chat_size(request: GenerateRequest | TokenizeRequest) -> int:

@@ -1,9 +1,10 @@
 """What the front end knows of any model."""
 
 import asyncio
+import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from pipit_server.engine.messages import ModelFacts, Recipe
@@ -35,19 +36,46 @@ class ServedModel(ABC, Generic[Facts]):
 
     def __init__(self, settings: ModelSettings, supervisor: Supervisor, metrics: Metrics) -> None:
         self.settings, self.name = settings, settings.name
-        self._supervisor, self._metrics = supervisor, metrics
+        self._supervisor, self._dispatch, self._metrics = supervisor, supervisor.dispatch, metrics
+        self._calls, self._is_retired = 0, False
 
-    async def load(self, device: str, threads: int) -> None:
+    async def load(self, device: str, threads: int, *, is_shared: bool) -> None:
+        """`is_shared` says that several keys share its queue."""
         try:
             self._handle, self.facts = await self._supervisor.load(
-                self._recipe(device, threads), self._on_report, self._on_reset
+                self.name, self._recipe(device, threads), self._on_report, self._on_reset
             )
         except LoadError as error:
             raise LoadError(f"cannot load {self.name}: {error}") from None
         self._admission = Admission(
-            self.name, self._max_running, self.settings.max_waiting, self._metrics
+            self.name, self._max_running, self.settings.max_waiting, is_shared=is_shared
         )
+        self._metrics.watch(self.name, self._admission, has_kv_cache=self.kind == "decoder")
         self.loaded_at = int(time.time())
+
+    def assign(self, call: Call) -> None:
+        """This version then stays loaded until the call has ended."""
+        call.model = self.name
+        call.cleanup.enter_context(self._in_use())
+
+    def retire(self) -> None:
+        """Unload it as soon as no call is using it."""
+        self._is_retired = True
+        self._unload_if_unused()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._unload_if_unused()
+
+    def _unload_if_unused(self) -> None:
+        if self._is_retired and not self._calls:
+            self._supervisor.unload(self._handle)
+            self._metrics.unwatch(self.name, self._admission)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -73,7 +101,8 @@ class ServedModel(ABC, Generic[Facts]):
 
     def _on_reset(self) -> None:
         """The worker is gone, and with it whatever was running."""
-        self._admission.running = 0
+        if hasattr(self, "_admission"):  # not if it died of loading this model
+            self._admission.running, self._admission.kv_usage = 0, 0
 
 
 def fail_after(call: Call, timeout: float | None, fail: Callable[[ServiceError], None]) -> None:

@@ -1,164 +1,253 @@
-"""Keeps a worker running with every model loaded, and knows which requests are in it."""
+"""Keeps a worker running with every model loaded."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
-from pipit_server.engine.messages import Abort, Add, Event, Load, Loaded, LoadFailed, Stepped
+from pipit_server.engine.messages import (
+    AddFailed,
+    Event,
+    Load,
+    Loaded,
+    LoadFailed,
+    Recipe,
+    Stepped,
+    Unload,
+)
 from pipit_server.metrics import Metrics
-from pipit_server.service.errors import Internal, ServiceError, Unavailable
+from pipit_server.service.dispatch import Dispatch, Ticket
+from pipit_server.service.errors import Internal, Unavailable
+from pipit_server.service.watchdog import until_hung
 from pipit_server.service.worker_process import WorkerProcess
+from pipit_server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_PAUSE_SECONDS = 30
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 30
+_STEADY_SECONDS = 10  # a worker that served this long is restarted after the first pause
+_FAILED_STARTS_TO_WAIT_FOR = 3
 
 
 class LoadError(Exception):
     """The worker could not load a model."""
 
 
-class Ticket(Protocol):
-    """One request that is in the worker."""
-
-    id: int
-
-    def engine_request(self) -> Any:
-        """What an engine needs in order to do the part that is not done yet."""
-
-    def fail(self, error: ServiceError) -> None: ...
-
-
 @dataclass
 class _Model:
-    recipe: Any
+    name: str
+    recipe: Recipe
     on_report: Callable[[Any], None]
     on_reset: Callable[[], None]
-    loaded: asyncio.Future[Any]
+    stamps: list[tuple[int, int] | None]
+    facts: Any = None  # from its first load
+    fault: str | None = None  # why it did not come back after a restart
 
 
 class Supervisor:
-    def __init__(self, threads: int, metrics: Metrics, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when the worker goes down or comes back."""
-        self._threads, self._metrics, self._on_change = threads, metrics, on_change
+    def __init__(
+        self, settings: Settings, threads: int, metrics: Metrics, on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called when `why_not_ready` may have changed."""
+        self._settings, self._threads = settings, threads
+        self._metrics, self._on_change = metrics, on_change
+        self.dispatch = Dispatch()
         self._numbers = itertools.count()
         self._models: dict[int, _Model] = {}
-        self._tickets: dict[int, tuple[int, Ticket]] = {}  # by id, each with its model
+        self._loads: dict[int, asyncio.Future[Any]] = {}
         self._worker: WorkerProcess | None = None
         self._watcher: asyncio.Task[None] | None = None
-        self.is_up = False
+        self._is_up, self._up_since = asyncio.Event(), 0.0
+        self._refusal: str | None = None  # set when waiting for the worker is of no use
+
+    @property
+    def why_not_ready(self) -> str | None:
+        if not self._is_up.is_set():
+            return self._refusal or "the engine is restarting"
+        return next((model.fault for model in self._models.values() if model.fault), None)
 
     async def start(self) -> None:
-        self._worker = await WorkerProcess.start(self._threads, self._on_event)
-        self._watcher = asyncio.create_task(self._watch(self._worker))
-        self.is_up = True
+        self._watcher = asyncio.create_task(self._keep_running(await self._spawn()))
 
     async def stop(self) -> None:
-        self.is_up = False
+        self._is_up.clear()
         if self._watcher:
             self._watcher.cancel()
-        self._fail_all(Unavailable("the server is shutting down"))
+        self._refuse_all("the server is shutting down")
+        self._fail_loads("the server is shutting down")
         if self._worker:
             await self._worker.kill()
 
     async def load(
-        self, recipe: Any, on_report: Callable[[Any], None], on_reset: Callable[[], None]
+        self,
+        name: str,
+        recipe: Recipe,
+        on_report: Callable[[Any], None],
+        on_reset: Callable[[], None],
     ) -> tuple[int, Any]:
         """Returns the model's handle and its facts. `on_reset` says that its engine is gone."""
-        model = self.new_id()
-        self._models[model] = _Model(recipe, on_report, on_reset, asyncio.Future())
+        while not self._is_up.is_set():
+            if self._refusal:
+                raise LoadError(self._refusal)
+            await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+        handle = self.new_id()
+        model = _Model(name, recipe, on_report, on_reset, _stamps(recipe.checkpoint.files))
+        self._models[handle] = model
         try:
-            self._send(Load(model, recipe))
-            return model, await self._models[model].loaded
-        except LoadError:
-            del self._models[model]
+            return handle, await self._load(handle, recipe)
+        except BaseException:
+            self.unload(handle)
             raise
+
+    def unload(self, handle: int) -> None:
+        del self._models[handle]
+        self._send(Unload(handle))
+        self._on_change()
 
     def new_id(self) -> int:
         return next(self._numbers)
 
     def submit(self, model: int, ticket: Ticket) -> None:
-        if not self.is_up:
-            raise Unavailable("the engine is restarting; try again shortly")
-        self._tickets[ticket.id] = (model, ticket)
-        self._send(Add(model, ticket.engine_request()))
+        """During a restart it waits, in the place that it has in its model's queue."""
+        if reason := self._refusal or self._models[model].fault:
+            raise Unavailable(reason)
+        self.dispatch.submit(model, ticket)
 
-    def ticket(self, ticket_id: int) -> Any:
-        """None if it was withdrawn: the worker hears of that a step or two later."""
-        return self._tickets.get(ticket_id, (None, None))[1]
-
-    def withdraw(self, ticket: Ticket, *, engine_is_done: bool = False) -> None:
-        if (entry := self._tickets.pop(ticket.id, None)) and not engine_is_done:
-            self._send(Abort(entry[0], ticket.id))
-
-    def _send(self, command: Load | Add | Abort) -> None:
+    def _send(self, command: Load | Unload) -> None:
         if self._worker:
             self._worker.send(command)
 
-    def _on_event(self, event: Event) -> None:
-        model = self._models.get(event.model)
-        match event:
-            case Stepped(_, report) if model:
-                model.on_report(report)
-            case Loaded(_, facts) if model and not model.loaded.done():
-                model.loaded.set_result(facts)
-            case LoadFailed(_, reason) if model and not model.loaded.done():
-                model.loaded.set_exception(LoadError(reason))
-
-    async def _watch(self, worker: WorkerProcess) -> None:
-        while True:
-            status = await worker.wait()
-            await worker.kill()
-            logger.error("The engine's process ended with status %d.", status)
-            self.is_up = False
-            self._on_change()
-            self._fail_all(Internal("the engine stopped while it was working on this request"))
-            for model in self._models.values():
-                if model.loaded.done():
-                    model.on_reset()
-                else:
-                    model.loaded.set_exception(LoadError(_ended(status)))
-            worker = await self._restart()
-            self.is_up = True
-            self._on_change()
-
-    async def _restart(self) -> WorkerProcess:
-        pause = 0.1
-        while True:
-            await asyncio.sleep(pause)
-            self._metrics.engine_restarts.inc()
-            self._worker = worker = await WorkerProcess.start(self._threads, self._on_event)
-            try:
-                await self._reload(worker)
-            except LoadError as error:
-                logger.error("The engine did not come back: %s", error)
-                await worker.kill()
-                pause = min(4 * pause, _LONGEST_PAUSE_SECONDS)
-            else:
-                return worker
-
-    async def _reload(self, worker: WorkerProcess) -> None:
-        ended = asyncio.ensure_future(worker.wait())
+    async def _load(self, handle: int, recipe: Recipe) -> Any:
+        self._loads[handle] = asyncio.Future()
         try:
-            for handle, model in list(self._models.items()):
-                model.loaded = asyncio.Future()
-                worker.send(Load(handle, model.recipe))
-                await asyncio.wait([model.loaded, ended], return_when=asyncio.FIRST_COMPLETED)
-                if ended.done():
-                    raise LoadError(_ended(ended.result()))
-                model.loaded.result()
+            self._send(Load(handle, recipe))
+            return await self._loads[handle]
         finally:
-            ended.cancel()
+            del self._loads[handle]
 
-    def _fail_all(self, error: ServiceError) -> None:
-        tickets, self._tickets = self._tickets, {}
-        for _, ticket in tickets.values():
-            ticket.fail(error)
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case Stepped(handle, report):
+                if model := self._models.get(handle):
+                    model.on_report(report)
+            case Loaded(handle, facts):
+                if model := self._models.get(handle):
+                    model.facts = model.facts or facts
+                else:
+                    self._send(Unload(handle))  # it was given up while it loaded
+                if (load := self._loads.get(handle)) and not load.done():
+                    load.set_result(facts)
+            case LoadFailed(handle, reason):
+                if (load := self._loads.get(handle)) and not load.done():
+                    load.set_exception(LoadError(reason))
+            case AddFailed(request_id):
+                if ticket := self.dispatch.ticket(request_id):
+                    ticket.fail(Internal("the engine failed on this request; the log says where"))
+
+    async def _spawn(self) -> WorkerProcess:
+        log_format = self._settings.log_format
+        self._worker = await WorkerProcess.start(self._threads, log_format, self._on_event)
+        return self._worker
+
+    async def _keep_running(self, first: WorkerProcess) -> None:
+        pause, failed_starts = _FIRST_PAUSE_SECONDS, 0
+        fate = await self._outlive(first)
+        while True:
+            was_up = self._is_up.is_set()
+            self._is_up.clear()
+            self._fail_loads(f"the engine's process {fate}")
+            has_culprit = self.dispatch.note_crash()
+            for model in self._models.values():
+                model.on_reset()
+            if has_culprit or (was_up and time.monotonic() - self._up_since > _STEADY_SECONDS):
+                pause = _FIRST_PAUSE_SECONDS
+            failed_starts = 0 if was_up else failed_starts + 1
+            if failed_starts >= _FAILED_STARTS_TO_WAIT_FOR:
+                self._refuse_all(f"the engine cannot start: its process {fate}")
+            self._on_change()
+            logger.error("The engine's process %s. It restarts in %g s.", fate, pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self._metrics.engine_restarts.inc()
+            try:
+                fate = await self._outlive(await self._spawn())
+            except OSError as error:
+                fate = f"could not be made: {error.strerror}"
+
+    async def _outlive(self, worker: WorkerProcess) -> str:
+        """Put the worker to work until it ends or hangs. Returns which."""
+        recovery = asyncio.create_task(self._recover(worker))
+        ended = asyncio.create_task(worker.wait())
+        hung = asyncio.create_task(
+            until_hung(worker, self._settings.hang_seconds, lambda: bool(self._loads))
+        )
+        try:
+            await asyncio.wait([ended, hung], return_when=asyncio.FIRST_COMPLETED)
+            fate = _ended(ended.result()) if ended.done() else hung.result()
+        finally:
+            for task in (recovery, ended, hung):
+                task.cancel()
+        await worker.kill()
+        return fate
+
+    async def _recover(self, worker: WorkerProcess) -> None:
+        for handle in list(self._models):
+            await self._reload(handle)
+        self._refusal, self._up_since = None, time.monotonic()
+        self._is_up.set()
+        self._on_change()
+        await self.dispatch.replay(worker)
+        pause = 1
+        while faulty := [handle for handle, model in self._models.items() if model.fault]:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            for handle in faulty:
+                await self._reload(handle)
+            self._on_change()
+
+    async def _reload(self, handle: int) -> None:
+        """A model that does not come back fails its own requests, and the others go on."""
+        if (model := self._models.get(handle)) is None:
+            return
+        try:
+            # Or a reply would go on with other weights than it began with.
+            if _stamps(model.recipe.checkpoint.files) != model.stamps:
+                raise LoadError("its files have changed or gone, so it must be loaded anew")
+            if (await self._load(handle, model.recipe)).promises != model.facts.promises:
+                self._send(Unload(handle))
+                raise LoadError("it no longer gets the device, kernels and context that it had")
+        except LoadError as error:
+            model.fault = f"{model.name} did not come back after the engine restarted"
+            logger.error("%s: %s", model.fault, error)
+            self.dispatch.fail(Unavailable(model.fault), handle)
+        else:
+            model.fault = None
+
+    def _refuse_all(self, reason: str) -> None:
+        self._refusal = reason
+        self.dispatch.fail(Unavailable(reason))
+
+    def _fail_loads(self, reason: str) -> None:
+        for load in self._loads.values():
+            if not load.done():
+                load.set_exception(LoadError(reason))
+
+
+def _stamps(files: Iterable[Path]) -> list[tuple[int, int] | None]:
+    def stamp(file: Path) -> tuple[int, int] | None:
+        try:
+            status = file.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns
+
+    return [stamp(file) for file in files]
 
 
 def _ended(status: int) -> str:
     hint = ", as happens when memory runs out" if status == -9 else ""
-    return f"the engine's process ended with status {status}{hint}"
+    return f"ended with status {status}{hint}"

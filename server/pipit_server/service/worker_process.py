@@ -1,14 +1,18 @@
 """The front end's handle on one worker process."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-from pipit_server.engine.messages import HEADER, Command, Event, frame
+import psutil
+
+from pipit_server.engine.messages import HEADER, Command, Event, Ping, Pong, frame
 
 
 class WorkerProcess(asyncio.Protocol):
@@ -20,15 +24,17 @@ class WorkerProcess(asyncio.Protocol):
         self._process, self._on_event = process, on_event
         self._received = bytearray()
         self._transport: asyncio.Transport | None = None
+        self._pings: deque[asyncio.Future[None]] = deque()
 
     @classmethod
-    async def start(cls, threads: int, on_event: Callable[[Event], None]) -> Self:
+    async def start(cls, threads: int, log_format: str, on_event: Callable[[Event], None]) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 "-P",  # a file in the user's folder must not shadow a module
-                *("-m", "pipit_server.engine.worker", str(theirs.fileno()), str(threads)),
+                *("-m", "pipit_server.engine.worker_main"),
+                *(str(theirs.fileno()), str(threads), log_format),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # torch's threads would spin for milliseconds after their work, on our cores.
@@ -44,6 +50,12 @@ class WorkerProcess(asyncio.Protocol):
         if self._transport and not self._transport.is_closing():
             self._transport.write(frame(command))
 
+    def ping(self) -> asyncio.Future[None]:
+        """Done once the worker is between two steps, and has read all that was sent before."""
+        self._pings.append(asyncio.Future())
+        self.send(Ping())
+        return self._pings[-1]
+
     def data_received(self, data: bytes) -> None:
         self._received += data
         while len(self._received) >= HEADER.size:
@@ -52,7 +64,17 @@ class WorkerProcess(asyncio.Protocol):
                 return
             event = pickle.loads(self._received[HEADER.size : end])
             del self._received[:end]
-            self._on_event(event)
+            if not isinstance(event, Pong):
+                self._on_event(event)
+            elif not (ping := self._pings.popleft()).done():
+                ping.set_result(None)
+
+    def cpu_seconds(self) -> float:
+        try:
+            times = psutil.Process(self._process.pid).cpu_times()
+        except psutil.Error:
+            return 0
+        return times.user + times.system
 
     async def wait(self) -> int:
         return await self._process.wait()
@@ -61,6 +83,7 @@ class WorkerProcess(asyncio.Protocol):
         """It holds nothing that is worth saving."""
         if self._transport:
             self._transport.abort()
-        if self._process.returncode is None:
-            self._process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            if self._process.returncode is None:
+                self._process.kill()
         await self._process.wait()

@@ -1,0 +1,93 @@
+"""Limits on one HTTP connection that uvicorn does not have: slow peers and long headers."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from pipit_server.rest.exchange import error_response
+from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
+
+MAX_HEADER_BYTES = 64 << 10
+
+
+class GuardedConnection(HttpToolsProtocol):
+    def __init__(self, slow_seconds: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._slow_seconds = slow_seconds
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._header_bytes: int | None = None  # None unless headers are being read
+        self._refusal: ServiceError | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in (self._read_timer, self._write_timer):
+            if timer:
+                timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if (self._header_bytes or 0) > MAX_HEADER_BYTES:
+            self._refuse(_too_long())
+        elif self.cycle is None or self.cycle.response_complete:
+            self._await_headers()  # this also ends the endless body of a refused request
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._header_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        if self._read_timer:
+            self._read_timer.cancel()
+            self._read_timer = None
+        if len(self.url) + sum(len(k) + len(v) for k, v in self.headers) > MAX_HEADER_BYTES:
+            self._refusal = _too_long()
+            raise self._refusal  # the parser stops, and uvicorn calls `send_400_response`
+        super().on_headers_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(self._refusal or InvalidRequest("the request is not valid HTTP/1.1"))
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_timer = self.loop.call_later(self._slow_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
+
+    def _await_headers(self) -> None:
+        if self._read_timer is None:
+            self._read_timer = self.loop.call_later(self._slow_seconds, self._give_up)
+
+    def _give_up(self) -> None:
+        if self._header_bytes is not None:
+            limit = f"the limit of {self._slow_seconds:g} s"
+            self._refuse(TooSlow(f"the headers did not arrive within {limit}"))
+        self.transport.close()
+
+    def _refuse(self, error: ServiceError) -> None:
+        if self.transport.is_closing():
+            return
+        # In the middle of another reply, an error would be read as part of that.
+        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+            response = error_response(error)
+            status = HTTPStatus(response.status_code)
+            lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
+            lines += [b": ".join(header) for header in response.raw_headers]
+            self.transport.write(b"\r\n".join([*lines, b"", response.body]))
+        self.transport.close()
+
+
+def _too_long() -> ServiceError:
+    return TooLarge(f"the URL and headers have more than the limit of {MAX_HEADER_BYTES:,} bytes")
