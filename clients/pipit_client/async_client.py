@@ -1,5 +1,8 @@
 """The client for asyncio. It mirrors client.py."""
 
+# ruff: noqa: ASYNC109
+# `timeout` is as in the blocking client: it also limits retries, and gRPC sends it to the server.
+
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing

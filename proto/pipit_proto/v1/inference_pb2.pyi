@@ -3,6 +3,8 @@
 isort:skip_file
 Pipit's gRPC API. Fields have the names and meanings of the REST API's.
 
+If the server has a key, send it as the metadata `authorization: Bearer KEY`.
+
 A failed call carries google.rpc.ErrorInfo in its status details, with the error's type as
 `reason`, and google.rpc.RetryInfo where trying again may help.
 """
@@ -145,6 +147,7 @@ class GenerateRequest(_message.Message):
     seed: _builtins.int
     """0 to 2^63 - 1. Unset: drawn, and reported."""
     ignore_eos: _builtins.bool
+    """Goes on past the model's EOS."""
     logprobs: _builtins.int
     """Asks for each token's log-probability, and for so many of the likeliest tokens."""
     json_schema: _builtins.str
@@ -171,7 +174,9 @@ class GenerateRequest(_message.Message):
         """Strings that end the reply, and are cut from its text."""
 
     @_builtins.property
-    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens that end the reply, besides the model's EOS."""
+
     @_builtins.property
     def allowed_texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -522,6 +527,7 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """The server's log knows the call by this."""
     model: _builtins.str
     model_version: _builtins.str
     """Identifies the weights."""
@@ -530,6 +536,7 @@ class GenerateResponse(_message.Message):
     finish_reason: _builtins.str
     """"stop" or "length"."""
     seed: _builtins.int
+    """Send it back to get the same reply."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1122,7 +1129,9 @@ class Classification(_message.Message):
         """The likeliest labels, best first."""
 
     @_builtins.property
-    def logits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def logits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The raw outputs in label order, if they were asked for."""
+
     def __init__(
         self,
         *,
@@ -1239,6 +1248,7 @@ class Model(_message.Message):
     parameters: _builtins.int
     dtype: _builtins.str
     max_running: _builtins.int
+    """Requests in one batch, and those that may queue beyond them."""
     max_waiting: _builtins.int
     kernels: _builtins.str
     """These are for language models."""

@@ -3,6 +3,8 @@
 isort:skip_file
 Pipit's gRPC API. Fields have the names and meanings of the REST API's.
 
+If the server has a key, send it as the metadata `authorization: Bearer KEY`.
+
 A failed call carries google.rpc.ErrorInfo in its status details, with the error's type as
 `reason`, and google.rpc.RetryInfo where trying again may help.
 """

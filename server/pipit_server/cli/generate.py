@@ -1,0 +1,85 @@
+"""`pipit generate`."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipit_server.cli import remote
+from pipit_server.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from pipit_client import Stream
+
+_OPTIONS = (
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
+    *("stop", "logprobs", "truncate", "regex", "allowed_texts"),
+)
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "generate",
+        help="continue a prompt on a running server",
+        description="Continue a prompt on a running server, and print the reply as it grows.",
+        epilog='Example: pipit generate "Once upon a time" --max-tokens 40',
+    )
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="default: standard input")
+    remote.add_model_flag(parser)
+    parser.add_argument("--chat", action="store_true", help="send PROMPT as a user's message")
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+
+    add = parser.add_argument_group("sampling (the defaults are the server's)").add_argument
+    add("--max-tokens", type=int, metavar="N", help="the longest reply")
+    add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
+    add("--top-k", type=int, metavar="N", help="keep the N likeliest tokens")
+    add("--top-p", type=float, metavar="X", help="then keep this share of the probability")
+    add("--min-p", type=float, metavar="X", help="then drop those below this share of the best")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats")
+    add("--seed", type=int, metavar="N", help="the same seed gives the same reply")
+    add("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
+    add("--logprobs", type=int, metavar="N", help="with --json, score each token and N rivals")
+    add("--truncate", action="store_true", help="drop the start of a prompt that is too long")
+
+    add = parser.add_argument_group("constraining the reply").add_argument
+    add("--json-schema", metavar="FILE", help="to JSON that fits this schema")
+    add("--regex", metavar="PATTERN", help="to a match of this")
+    add("--allowed-text", dest="allowed_texts", action="append", metavar="TEXT", help="repeatable")
+    remote.add_server_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    prompt: Any = remote.read_text(args.prompt, "PROMPT")
+    if args.chat or args.system is not None:
+        system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        prompt = [*system, {"role": "user", "content": prompt}]
+    options: Any = {name: getattr(args, name) for name in _OPTIONS}
+    with remote.connected(args) as client:
+        if args.json_schema:
+            options["json_schema"] = _read_schema(Path(args.json_schema))
+        with client.stream(prompt, model=args.model, **options) as stream:
+            if args.json:
+                print(json.dumps(asdict(stream.result())))
+            else:
+                _show(stream)
+
+
+def _show(stream: "Stream") -> None:
+    is_terminal, has_begun = sys.stdout.isatty(), False
+    try:
+        for delta in stream:
+            print(remote.harmless(delta.text) if is_terminal else delta.text, end="", flush=True)
+            has_begun = True
+    finally:
+        if has_begun:  # so that an error, or the shell's prompt, gets a line of its own
+            print()
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CommandError(f"{path} is not JSON: {error}") from None

@@ -1,0 +1,87 @@
+"""What the commands that call a running server have in common."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pipit_server.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from pipit_client import Client
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+_BROKEN_PIPE = 141  # as if SIGPIPE had ended us
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    add = parser.add_argument_group("reaching the server").add_argument
+    add("--url", help=f"http(s):// or grpc(s):// (default: $PIPIT_URL, or {_DEFAULT_URL})")
+    add("--api-key", metavar="KEY", help="default: $PIPIT_API_KEY")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="default: %(default)s")
+    add("--tls-ca", metavar="FILE", help="the authority that signed the server's certificate")
+    add("--tls-cert", metavar="FILE", help="our certificate, if the server asks for one")
+    add("--tls-key", metavar="FILE", help="its key")
+
+
+def add_model_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="NAME", help="default: the first that takes the input")
+
+
+@contextlib.contextmanager
+def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Client"]:
+    """Whatever goes wrong inside becomes one line. `key` beats $PIPIT_API_KEY but not the flag."""
+    from pipit_client import Client, ConnectionFailed, PipitError, Unauthenticated
+
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log what we report anyway
+    try:
+        with Client(
+            args.url or os.environ.get("PIPIT_URL") or _DEFAULT_URL,
+            api_key=args.api_key or key or os.environ.get("PIPIT_API_KEY"),
+            timeout=args.timeout,
+            tls_ca=args.tls_ca,
+            tls_cert=args.tls_cert,
+            tls_key=args.tls_key,
+        ) as client:
+            yield client
+            sys.stdout.flush()
+    except ConnectionFailed as error:
+        raise CommandError(f"{one_line(str(error))}; is `pipit serve` running there?") from None
+    except Unauthenticated as error:
+        raise CommandError(f"{one_line(str(error))} (see --api-key)") from None
+    except (PipitError, ValueError) as error:
+        raise CommandError(one_line(str(error))) from None
+    except BrokenPipeError:  # as under `| head`; Python would complain of it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(_BROKEN_PIPE) from None
+    except OSError as error:
+        cause = f"cannot read {error.filename}: {error.strerror}" if error.filename else str(error)
+        raise CommandError(cause) from None
+
+
+def read_text(argument: str | None, what: str) -> str:
+    """The argument, or else standard input without the newline that `echo` adds."""
+    if argument not in (None, "-"):
+        return str(argument)
+    if argument is None and sys.stdin.isatty():
+        raise CommandError(f"give {what} as an argument, or on standard input")
+    data = sys.stdin.buffer.read()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CommandError(f"standard input is not UTF-8 text, at byte {error.start}") from None
+    return re.sub(r"\r?\n\Z", "", text)
+
+
+def harmless(text: str) -> str:
+    """A model's escape codes must not drive the terminal."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str) -> str:
+    return harmless(" ".join(text.split()))

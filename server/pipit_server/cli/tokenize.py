@@ -1,0 +1,34 @@
+"""`pipit tokenize`."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from pipit_server.cli import remote
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "tokenize",
+        help="turn text into token ids on a running server",
+        description="Print the token ids of a text, by the tokenizer of a running server's model.",
+        epilog='Example: pipit tokenize "Hello world" --pieces',
+    )
+    parser.add_argument("text", nargs="?", metavar="TEXT", help="default: standard input")
+    remote.add_model_flag(parser)
+    parser.add_argument("--pieces", action="store_true", help="also show each token's text")
+    remote.add_server_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    text = remote.read_text(args.text, "TEXT")
+    with remote.connected(args) as client:
+        result = client.tokenize(text, model=args.model, pieces=args.pieces)
+        if args.json:
+            print(json.dumps(asdict(result) | {"count": len(result.tokens)}))
+        elif args.pieces:
+            for piece in result.pieces:
+                print(f"{piece.id:>7}  {piece.text!r}")
+        else:
+            print(*result.tokens)
