@@ -23,7 +23,7 @@ def ints(values, device=CPU):
 
 def assert_agrees(kernels, compute, tolerance):
     """`compute(backend)` returns a tensor or a tuple of them."""
-    results, expected = compute(kernels), compute(ReferenceKernels(CPU, kernels.dtype))
+    results, expected = compute(kernels), compute(ReferenceKernels(CPU, kernels.weight_dtype))
     if isinstance(results, torch.Tensor):
         results, expected = (results,), (expected,)
     for result, wanted in zip(results, expected, strict=True):

@@ -34,7 +34,7 @@ class Rotary:
 
 
 class Kernels(Protocol[Packed]):
-    """Weights and the cache are kept in `dtype`, and every sum is accumulated in float32.
+    """The cache is kept in `dtype`, and every sum is accumulated in float32 or exactly.
 
     Activations are contiguous [tokens, features] tensors, and no input is overwritten.
     """
@@ -42,6 +42,7 @@ class Kernels(Protocol[Packed]):
     name: str
     device: torch.device
     dtype: torch.dtype
+    weight_dtype: torch.dtype  # the same, or int8 as quantise.py defines it
     # Whether a row's bits are the same whatever else is in the batch.
     deterministic: bool
 

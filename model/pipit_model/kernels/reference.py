@@ -11,6 +11,7 @@ from torch.nn import functional
 from pipit_model.batch import Batch
 from pipit_model.kernels import reference_sampling
 from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.quantise import cache_dtype, quantise
 from pipit_model.kv_cache import KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
@@ -38,11 +39,13 @@ class ReferenceKernels:
     deterministic = False  # torch picks its order of summation by the batch's shape
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.weight_dtype, self.dtype = device, dtype, cache_dtype(dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        is_int8 = self.weight_dtype == torch.int8
+        rounded = quantise(weight).restored() if is_int8 else weight.to(self.dtype)
         return Matrix(
-            weight.to(self.dtype).to(self.device, torch.float32, copy=True),
+            rounded.to(self.device, torch.float32, copy=True),
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
         )
 

@@ -14,6 +14,7 @@ from pipit_model.kernels.self_check import compare_with_reference
 logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+DECODER_DTYPES = DTYPES | {"int8": torch.int8}
 
 
 class DeviceError(Exception):

@@ -23,7 +23,7 @@ class KernelMismatchError(Exception):
 
 
 def compare_with_reference(kernels: Kernels[Any]) -> None:
-    expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.dtype))
+    expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.weight_dtype))
     for name, result in _exercise(kernels).items():
         error = float((result.cpu().float() - expected[name]).abs().max())
         scale = float(expected[name].abs().max()) if result.is_floating_point() else 0

@@ -8,7 +8,7 @@ import torch
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DTYPES
+from pipit_model.kernels.selection import DECODER_DTYPES
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
 from tests.support.kernel_cases import noise
@@ -16,10 +16,15 @@ from tests.support.kernel_cases import noise
 TOLERANCE = 2e-5
 
 
-@pytest.fixture(params=itertools.product(variants(), DTYPES), ids="-".join)
+def product_tolerance(kernels):
+    """Beside int8 weights, the activations are rounded to 16 bits."""
+    return 1e-3 if kernels.weight_dtype == torch.int8 else TOLERANCE
+
+
+@pytest.fixture(params=itertools.product(variants(), DECODER_DTYPES), ids="-".join)
 def kernels(request):
     variant, dtype = request.param
-    return CpuKernels(DTYPES[dtype], 2, variant)
+    return CpuKernels(DECODER_DTYPES[dtype], 2, variant)
 
 
 @pytest.fixture(params=variants())
@@ -30,13 +35,13 @@ def sampler(request):
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 13, 97])
 def test_linear(kernels, rows):
     for inputs, outputs in [(1, 1), (33, 65), (600, 130)]:
-        cases.check_linear(kernels, TOLERANCE, rows, inputs, outputs)
+        cases.check_linear(kernels, product_tolerance(kernels), rows, inputs, outputs)
 
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_epilogues(kernels, activation, fused):
-    cases.check_linear(kernels, TOLERANCE, 7, 40, 75, activation, fused)
+    cases.check_linear(kernels, product_tolerance(kernels), 7, 40, 75, activation, fused)
 
 
 @pytest.mark.parametrize("activation", ["gelu_tanh", "gelu", "relu", "silu"])
@@ -99,7 +104,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_variant(kernels):
 
     together = compute(kernels, x)
     for size, threads, variant in itertools.product((1, 4, 9), (1, 3), variants()):
-        backend = CpuKernels(kernels.dtype, threads, variant)
+        backend = CpuKernels(kernels.weight_dtype, threads, variant)
         assert torch.equal(torch.cat([compute(backend, rows) for rows in x.split(size)]), together)
 
 

@@ -1,6 +1,9 @@
 """The kernel interface on top of the C extension."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,16 +11,16 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.batch import Batch
-from pipit_model.kernels.cpu import _native
+from pipit_model.kernels.cpu import _native, packing
+from pipit_model.kernels.cpu.memory import HugePages
+from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix
 from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.quantise import cache_dtype
 from pipit_model.kv_cache import KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
 
-Capsule = Any  # a DLPack view, which keeps its tensor alive
-
 # As in csrc/kernels.h.
-_GROUP = 64
 _ACTIVATIONS: dict[Activation | None, int] = {
     None: 0,
     "gelu_tanh": 1,
@@ -28,17 +31,21 @@ _ACTIVATIONS: dict[Activation | None, int] = {
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
-    weights: Capsule  # [groups, inputs, _GROUP]
-    bias: Capsule | None  # [outputs] float32
-    inputs: int
-    outputs: int
-
-
-@dataclass(frozen=True)
 class _Pages(KVPages):
     stored_keys: Capsule  # [pages, kv_heads, head_dim, PAGE_TOKENS]
     stored_values: Capsule  # [pages, kv_heads, PAGE_TOKENS, padded head_dim]
+
+
+@dataclass
+class Tape:
+    """Kernel calls, bound to their tensors. Playing them again reads what those hold by then."""
+
+    new_output: Callable[[int, int, int], Tensor]  # from the call's number, its rows and its width
+    calls: list[Callable[[], None]] = field(default_factory=list)
+
+    def play(self) -> None:
+        for call in self.calls:
+            call()
 
 
 def variants() -> list[str]:
@@ -51,37 +58,32 @@ class CpuKernels:
     deterministic = True
 
     def __init__(self, dtype: torch.dtype, threads: int, variant: str) -> None:
-        self.name, self.dtype = f"c-{variant}", dtype
+        self.name, self.weight_dtype, self.dtype = f"c-{variant}", dtype, cache_dtype(dtype)
         self._on = (variants().index(variant), threads)
+        self._memory = HugePages()
+        self._tape: Tape | None = None
+
+    @contextlib.contextmanager
+    def recording(self, tape: Tape) -> Iterator[None]:
+        """Inside this, kernels are not run but written on the tape."""
+        self._tape = tape
+        try:
+            yield
+        finally:
+            self._tape = None
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        outputs, inputs = weight.shape
-        whole, rest = divmod(outputs, _GROUP)
-        packed = torch.empty(whole + bool(rest), inputs, _GROUP, dtype=self.dtype)
-        packed[:whole] = weight[: whole * _GROUP].unflatten(0, (whole, _GROUP)).mT
-        if rest:
-            packed[whole] = 0
-            packed[whole, :, :rest] = weight[whole * _GROUP :].T
-        own_bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return PackedMatrix(to_dlpack(packed), _optional(own_bias), inputs, outputs)
+        return packing.pack(weight, bias, self.weight_dtype, self._memory)
 
     def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
         padded = pages_for(head_dim) * PAGE_TOKENS
-        keys = torch.empty(pages, kv_heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
-        values = torch.empty(pages, kv_heads, PAGE_TOKENS, padded, dtype=self.dtype)
+        keys = self._memory.empty(pages, kv_heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
+        values = self._memory.empty(pages, kv_heads, PAGE_TOKENS, padded, dtype=self.dtype)
         return _Pages(keys.mT, values[..., :head_dim], to_dlpack(keys), to_dlpack(values))
 
     def embed(self, table: PackedMatrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        out = torch.empty(ids.shape[0], table.inputs, dtype=torch.float32)
-        _native.embed(
-            *self._on,
-            to_dlpack(ids),
-            table.weights,
-            table.outputs,
-            _optional(residual),
-            to_dlpack(out),
-        )
-        return out
+        arguments = (to_dlpack(ids), table.arguments, _optional(residual))
+        return self._into_new(ids.shape[0], table.inputs, _native.embed, *arguments)
 
     def linear(
         self,
@@ -95,57 +97,36 @@ class CpuKernels:
         factor = None
         if gate is not None:
             factor, activation = self.linear(x, gate, activation=activation), None
-        out = x.new_empty(x.shape[0], layer.outputs)
-        _native.linear(
-            *self._on,
-            to_dlpack(x),
-            layer.weights,
-            layer.outputs,
-            layer.bias,
-            _ACTIVATIONS[activation],
-            _optional(factor),
-            _optional(residual),
-            to_dlpack(out),
+        epilogue = (_ACTIVATIONS[activation], _optional(factor), _optional(residual))
+        return self._into_new(
+            x.shape[0], layer.outputs, _native.linear, to_dlpack(x), layer.arguments, *epilogue
         )
-        return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = torch.empty_like(x)
-        _native.norm(*self._on, to_dlpack(x), _norm_params(norm), to_dlpack(out))
-        return out
+        return self._into_new(x.shape[0], x.shape[-1], _native.norm, to_dlpack(x), _norm(norm))
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
     ) -> Tensor:
         _, kv_heads, _, head_dim = pages.keys.shape
-        queries = qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * kv_heads * head_dim)
-        _native.store(
-            *self._on,
+        return self._into_new(
+            qkv.shape[0],
+            qkv.shape[-1] - 2 * kv_heads * head_dim,
+            _native.store,
             to_dlpack(qkv),
             *_stored(pages),
             to_dlpack(batch.positions),
             to_dlpack(batch.slots),
             to_dlpack(rotary.cos) if rotary else None,
             to_dlpack(rotary.sin) if rotary else None,
-            _norm_params(rotary.query_norm) if rotary and rotary.query_norm else None,
-            _norm_params(rotary.key_norm) if rotary and rotary.key_norm else None,
-            to_dlpack(queries),
+            _norm(rotary.query_norm) if rotary and rotary.query_norm else None,
+            _norm(rotary.key_norm) if rotary and rotary.key_norm else None,
         )
-        return queries
 
     def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
-        out = torch.empty_like(queries)
-        _native.attention(
-            *self._on,
-            to_dlpack(queries),
-            *_stored(pages),
-            to_dlpack(batch.query_start),
-            to_dlpack(batch.kv_len),
-            to_dlpack(batch.block_table),
-            scale,
-            to_dlpack(out),
-        )
-        return out
+        layout = map(to_dlpack, (batch.query_start, batch.kv_len, batch.block_table))
+        arguments = (to_dlpack(queries), *_stored(pages), *layout, scale)
+        return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out = Samples.empty(logits.shape[0], self.device)
@@ -154,15 +135,29 @@ class CpuKernels:
             *(state.tokens, state.reals, state.wholes, state.bias_ids, state.bias_values),
             *(out.tokens, out.logprobs, out.top_ids, out.top_logprobs),
         )
-        _native.sample(*self._on, state.drawable, *map(_optional, tensors))
+        self._run(_native.sample, state.drawable, *map(_optional, tensors))
         return out
+
+    def _into_new(self, rows: int, width: int, kernel: Callable[..., None], *inputs: Any) -> Tensor:
+        if self._tape is None:
+            out = torch.empty(rows, width, dtype=torch.float32)
+        else:
+            out = self._tape.new_output(len(self._tape.calls), rows, width)
+        self._run(kernel, *inputs, to_dlpack(out))
+        return out
+
+    def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        if self._tape is None:
+            kernel(*self._on, *arguments)
+        else:
+            self._tape.calls.append(partial(kernel, *self._on, *arguments))
 
 
 def _optional(tensor: Tensor | None) -> Capsule | None:
     return None if tensor is None else to_dlpack(tensor)
 
 
-def _norm_params(norm: Norm) -> tuple[bool, Capsule, Capsule | None, float]:
+def _norm(norm: Norm) -> tuple[bool, Capsule, Capsule | None, float]:
     return norm.kind == "layer", to_dlpack(norm.weight), _optional(norm.bias), norm.epsilon
 
 

@@ -28,6 +28,7 @@ class CudaKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype, fixed_order: bool = False) -> None:
         self.name = "triton-fixed-order" if fixed_order else "triton"
         self.device, self.dtype, self._fixed_order = device, dtype, fixed_order
+        self.weight_dtype = dtype
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         packed = torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight)

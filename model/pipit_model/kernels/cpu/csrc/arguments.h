@@ -17,14 +17,15 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-enum { DL_CPU = 1, INT32 = BFLOAT16 + 1, INT64, UNBOUND = -1 };
+enum { DL_CPU = 1, INT32 = INT8_PAIRS + 1, INT64, UNBOUND = -1 };
 
 static const struct {
     uint8_t code, bits;
     const char *name;
 } element_types[] = {
     [FLOAT32] = {2, 32, "float32"}, [FLOAT16] = {2, 16, "float16"},
-    [BFLOAT16] = {4, 16, "bfloat16"}, [INT32] = {0, 32, "int32"}, [INT64] = {0, 64, "int64"},
+    [BFLOAT16] = {4, 16, "bfloat16"}, [INT8_PAIRS] = {0, 16, "int16"},
+    [INT32] = {0, 32, "int32"}, [INT64] = {0, 64, "int64"},
 };
 
 #define REQUIRE(condition, ...) \
@@ -43,7 +44,7 @@ static bool has_type(const dl_tensor *tensor, int type) {
 }
 
 // Which of the float types the tensor has. If it has none, `take` will say so.
-static float_type float_type_of(PyObject *capsule, const char *name) {
+static item_type float_type_of(PyObject *capsule, const char *name) {
     const dl_tensor *tensor = unwrap(capsule, name);
     if (tensor && has_type(tensor, FLOAT16)) return FLOAT16;
     return tensor && has_type(tensor, BFLOAT16) ? BFLOAT16 : FLOAT32;

@@ -21,11 +21,17 @@ static void score_keys(const query_tile *q, const float *queries) {
     const int64_t pages = pieces(q->visible[q->rows - 1], PANEL);
     tile t = {.depth = cache->head_dim, .x = queries, .x_stride = cache->head_dim,
               .panel_stride = PANEL * item_bytes(cache->type), .sums_stride = q->stride};
+    t.ahead_step = t.panel_stride;
     for (int64_t first = 0; first < pages; first += TILE_PANELS) {
-        for (int p = 0; p < TILE_PANELS; p++)
+        for (int p = 0; p < TILE_PANELS; p++) {
+            const int64_t next = first + TILE_PANELS + p;
             t.panels[p] = key_page(cache, q->pages[smaller(first + p, pages - 1)], q->head);
+            // After the last keys come the first values.
+            t.ahead[p] = next < round_up(pages, TILE_PANELS)
+                             ? (uintptr_t)key_page(cache, q->pages[smaller(next, pages - 1)], q->head)
+                             : (uintptr_t)value_page(cache, q->pages[smaller(p, pages - 1)], q->head);
+        }
         t.sums = q->weights + first * PANEL;
-        t.ahead = (uintptr_t)t.panels[0];
         multiply(&t, cache->type, q->rows);
     }
 }
@@ -48,19 +54,20 @@ static void mix_values(const query_tile *q, int first_row, int rows, int64_t fro
                        float *sums) {
     const kv_pages *cache = q->cache;
     const int64_t panels = pieces(cache->head_dim, PANEL), stride = value_stride(cache);
-    tile t = {.x_stride = q->stride, .panel_stride = stride, .sums_stride = MAX_HEAD_DIM};
+    tile t = {.x_stride = q->stride, .panel_stride = stride, .ahead_step = stride,
+              .sums_stride = MAX_HEAD_DIM};
     for (int64_t token = from; token < to; token += t.depth) {
         const char *page = value_page(cache, q->pages[token / PANEL], q->head);
         t.depth = smaller(PANEL - token % PANEL, to - token);
         t.x = q->weights + first_row * q->stride + token;
         t.resume = token > 0;
-        const int64_t upcoming = smaller(token + 2 * PANEL, to - 1) / PANEL;
-        t.ahead = (uintptr_t)value_page(cache, q->pages[upcoming], q->head);
-        t.ahead_bytes = t.depth * smaller(stride, GROUP * item_bytes(cache->type));
-        for (int64_t first = 0; first < panels; first += TILE_PANELS, t.ahead += t.ahead_bytes) {
-            for (int p = 0; p < TILE_PANELS; p++)
-                t.panels[p] = page + token % PANEL * stride +
-                              smaller(first + p, panels - 1) * PANEL * item_bytes(cache->type);
+        const int32_t upcoming = q->pages[smaller(token + GROUP, to - 1) / PANEL];
+        for (int64_t first = 0; first < panels; first += TILE_PANELS) {
+            for (int p = 0; p < TILE_PANELS; p++) {
+                const int64_t at = smaller(first + p, panels - 1) * PANEL * item_bytes(cache->type);
+                t.panels[p] = page + token % PANEL * stride + at;
+                t.ahead[p] = (uintptr_t)value_page(cache, upcoming, q->head) + at;
+            }
             t.sums = sums + first_row * MAX_HEAD_DIM + first * PANEL;
             multiply(&t, cache->type, rows);
         }
@@ -130,8 +137,9 @@ static bool attention(const attention_job *job, int threads) {
     if (count == 0) return true;
     attention_item *items = malloc(count * sizeof *items), *next = items;
     if (!items) return false;
-    for (int32_t sequence = 0; sequence < job->sequences; sequence++)
-        for (int32_t head = 0; head < job->cache.kv_heads; head++)
+    // Head by head, so that a prefix which sequences share stays in the cache.
+    for (int32_t head = 0; head < job->cache.kv_heads; head++)
+        for (int32_t sequence = 0; sequence < job->sequences; sequence++)
             for (int32_t query = 0; query < query_count(job, sequence); query += TILE_ROWS)
                 *next++ = (attention_item){sequence, head, query};
     const bool done = run_tasks(attention_task, &(attention_plan){job, items}, count, threads);

@@ -19,6 +19,10 @@ INLINE vec load_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(
 INLINE vec load_bfloat16(const void *p) {
     return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
 }
+INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
+INLINE vec add_pair_products(vec a, vec b, vec sum) {
+    return (vec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
 INLINE void store_float16(void *p, vec x) {
     _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -3,7 +3,7 @@
 
 #include "prelude.h"
 
-BEGIN_TARGET("avx512f,avx2,fma,f16c")
+BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
 
 #define LANES 16
 #define REGISTERS 32
@@ -16,6 +16,10 @@ INLINE bool any_at_least(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE
 INLINE vec load_float16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vec load_bfloat16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
+}
+INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+INLINE vec add_pair_products(vec a, vec b, vec sum) {
+    return (vec)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
 }
 INLINE void store_float16(void *p, vec x) {
     _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

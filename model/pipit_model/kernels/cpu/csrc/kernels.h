@@ -12,24 +12,33 @@
 enum {
     PANEL = 16,  // columns that one tile pass takes as a unit, and the tokens in a KV page
     GROUP = 64,  // columns of a packed matrix that lie together
+    BLOCK = 256,  // inputs of an int8 matrix that share a scale
     MAX_HEAD_DIM = 512,
     NO_TOKEN = -1,
 };
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } float_type;
+// An item of INT8_PAIRS is the weights of two neighbouring inputs. A cache is never of that type.
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8_PAIRS } item_type;
 typedef enum { IDENTITY, GELU_TANH, GELU, RELU, SILU } activation_kind;
 
-static inline size_t item_bytes(float_type type) { return type == FLOAT32 ? 4 : 2; }
+static inline size_t item_bytes(item_type type) { return type == FLOAT32 ? 4 : 2; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 static inline int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
 
 typedef struct {
-    float_type type;
+    item_type type;
     int64_t inputs, outputs;
-    const char *weights;  // [pieces(outputs, GROUP), inputs, GROUP]
+    const char *weights;  // [groups, depth, GROUP]
     const float *bias;    // [outputs], or NULL
+    // For INT8_PAIRS, as quantise.py explains them.
+    const float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]
+    const float *centre, *spread;  // [inputs]
 } matrix;
+
+static inline int64_t depth_of(const matrix *m) {
+    return m->type == INT8_PAIRS ? pieces(m->inputs, 2) : m->inputs;
+}
 
 // out = activation(x * layer + bias) * factor + residual
 typedef struct {
@@ -64,7 +73,7 @@ typedef struct {
 
 // Keys lie with the tokens innermost, so that a page is a panel for the query-key product.
 typedef struct {
-    float_type type;
+    item_type type;
     int64_t pages, kv_heads, head_dim;
     char *keys;    // [pages, kv_heads, head_dim, PANEL]
     char *values;  // [pages, kv_heads, PANEL, round_up(head_dim, PANEL)]

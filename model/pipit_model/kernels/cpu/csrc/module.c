@@ -1,5 +1,4 @@
 // The Python binding: checks every shape, type and index, then runs the kernel without the GIL.
-// _native.pyi has the signatures.
 #include "arguments.h"
 #include "pool.h"
 
@@ -23,12 +22,25 @@ static const variant *take_variant(int index, int threads) {
     int variant_index, threads; \
     if (!PyArg_ParseTuple(args, "ii" format, &variant_index, &threads, __VA_ARGS__)) return NULL
 
-static matrix take_matrix(PyObject *weights, int64_t outputs, PyObject *bias) {
-    matrix m = {.type = float_type_of(weights, "weights"), .inputs = UNBOUND, .outputs = outputs};
-    REQUIRE(outputs > 0, "a matrix needs at least one output");
-    m.weights = TAKE(weights, m.type, EXACTLY(pieces(outputs, GROUP)), &m.inputs, EXACTLY(GROUP));
+// `parts` is (inputs, outputs, weights, bias), and for int8 also (scales, centre, spread).
+static matrix take_matrix(PyObject *parts) {
+    PyObject *weights, *bias, *scales = NULL, *centre = Py_None, *spread = Py_None;
+    int inputs, outputs;
+    REQUIRE(PyTuple_Check(parts), "a matrix must be a tuple");
+    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOO|OOO", &inputs, &outputs, &weights, &bias,
+                                              &scales, &centre, &spread))
+        return (matrix){0};
+    REQUIRE(inputs > 0 && outputs > 0, "a matrix needs an input and an output");
+    matrix m = {.inputs = inputs, .outputs = outputs};
+    m.type = scales ? INT8_PAIRS : float_type_of(weights, "weights");
+    int64_t groups = pieces(outputs, GROUP);
+    m.weights = TAKE(weights, m.type, &groups, EXACTLY(depth_of(&m)), EXACTLY(GROUP));
     m.bias = TAKE_OPTIONAL(bias, FLOAT32, &m.outputs);
-    REQUIRE(m.inputs > 0, "a matrix needs at least one input");
+    if (scales) {
+        m.scales = TAKE(scales, FLOAT32, &groups, EXACTLY(pieces(inputs, BLOCK)), EXACTLY(GROUP));
+        m.centre = TAKE(centre, FLOAT32, &m.inputs);
+        m.spread = TAKE(spread, FLOAT32, &m.inputs);
+    }
     return m;
 }
 
@@ -64,11 +76,11 @@ static int64_t count_heads(int64_t query_width, const kv_pages *cache) {
 }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    PyObject *x, *weights, *bias, *factor, *residual, *out;
-    int outputs, activation;
-    PARSE("OOiOiOOO", &x, &weights, &outputs, &bias, &activation, &factor, &residual, &out);
+    PyObject *x, *layer, *factor, *residual, *out;
+    int activation;
+    PARSE("OOiOOO", &x, &layer, &activation, &factor, &residual, &out);
     REQUIRE(activation >= IDENTITY && activation <= SILU, "no activation number %d", activation);
-    linear_job job = {.rows = UNBOUND, .layer = take_matrix(weights, outputs, bias)};
+    linear_job job = {.rows = UNBOUND, .layer = take_matrix(layer)};
     job.activation = activation;
     job.x = TAKE(x, FLOAT32, &job.rows, &job.layer.inputs);
     job.factor = TAKE_OPTIONAL(factor, FLOAT32, &job.rows, &job.layer.outputs);
@@ -78,14 +90,13 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_embed(PyObject *self, PyObject *args) {
-    PyObject *ids, *weights, *residual, *out;
-    int outputs;
-    PARSE("OOiOO", &ids, &weights, &outputs, &residual, &out);
-    embed_job job = {.rows = UNBOUND, .table = take_matrix(weights, outputs, Py_None)};
+    PyObject *ids, *table, *residual, *out;
+    PARSE("OOOO", &ids, &table, &residual, &out);
+    embed_job job = {.rows = UNBOUND, .table = take_matrix(table)};
     job.ids = TAKE(ids, INT32, &job.rows);
     job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.table.inputs);
     job.out = TAKE(out, FLOAT32, &job.rows, &job.table.inputs);
-    require_indices("ids", job.ids, 0, job.rows, outputs);
+    require_indices("ids", job.ids, 0, job.rows, job.table.outputs);
     RUN(embed, job);
 }
 

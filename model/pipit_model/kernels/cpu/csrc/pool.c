@@ -149,6 +149,7 @@ bool run_tasks(task_function function, const void *context, int64_t count, int t
 
 void *thread_scratch(size_t bytes) {
     static _Thread_local size_t capacity;
+    pthread_once(&prepared, prepare);
     void *memory = pthread_getspecific(scratch_key);
     if (bytes > capacity) {
         free(memory);

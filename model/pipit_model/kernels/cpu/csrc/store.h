@@ -34,7 +34,7 @@ static void rotate(const store_job *job, int64_t token, const norm_params *norm,
 }
 
 // Writes round_up(dim, PANEL) items.
-static void narrow_head(float_type type, const float *x, int64_t dim, char *out) {
+static void narrow_head(item_type type, const float *x, int64_t dim, char *out) {
     for (int64_t d = 0; d < round_up(dim, PANEL); d += LANES)
         narrow(type, out + d * item_bytes(type), d < dim ? load_upto(x + d, dim - d, 0) : splat(0));
 }

@@ -1,5 +1,6 @@
 // The one source of every variant. The including file has defined the vector type for its
 // instruction set: LANES, REGISTERS, vec, and the few operations that C cannot spell.
+// In load_pairs and add_pair_products, a lane holds two int16 values or one int32 sum.
 #pragma once
 
 #include "attention.h"

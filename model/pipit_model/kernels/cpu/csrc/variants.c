@@ -10,7 +10,7 @@ const variant *runnable_variant(int index) {
     // These also check that the operating system saves the registers. AVX2 implies F16C.
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f")) runnable[count++] = &avx512_variant;
+        if (__builtin_cpu_supports("avx512bw")) runnable[count++] = &avx512_variant;
         runnable[count++] = &avx2_variant;
     }
 #elif defined(__aarch64__)

@@ -4,6 +4,7 @@
 typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
 typedef float unaligned_vec __attribute__((vector_size(sizeof(vec)), aligned(1), may_alias));
 enum { PANEL_VECS = PANEL / LANES };
+#define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the low bits
 
 INLINE vec load(const void *p) { return *(const unaligned_vec *)p; }
 INLINE void put(void *p, vec x) { *(unaligned_vec *)p = x; }
@@ -22,7 +23,8 @@ INLINE void put_upto(float *p, int64_t left, vec x) {
     else for (int i = 0; i < left; i++) p[i] = x[i];
 }
 
-INLINE vec widen(float_type type, const void *p) {
+INLINE vec widen(item_type type, const void *p) {
+    if (type == INT8_PAIRS) return load_pairs(p);
     return type == FLOAT32 ? load(p) : type == FLOAT16 ? load_float16(p) : load_bfloat16(p);
 }
 
@@ -31,7 +33,7 @@ INLINE vec choose(uvec where, vec yes, vec no) {
 }
 
 // Rounds to the nearest, ties to even.
-INLINE void narrow(float_type type, void *p, vec x) {
+INLINE void narrow(item_type type, void *p, vec x) {
     if (type == FLOAT32) put(p, x);
     else if (type == FLOAT16) store_float16(p, x);
     else {
@@ -76,7 +78,7 @@ INLINE void pad_row(float *x, int64_t count) {
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87 and 1 at 0; NaN stays NaN.
 INLINE vec exponential(vec x) {
-    const vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+    const vec rounder = splat(ROUNDER);
     uvec vanishes = (uvec)(x < splat(-87));
     x = choose((uvec)(x > splat(88)), splat(88), x);
     vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;

@@ -1,0 +1,52 @@
+"""Lays a matrix out as csrc/kernels.h describes it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from pipit_model.kernels.cpu.memory import HugePages
+from pipit_model.kernels.quantise import quantise
+
+Capsule = Any  # a DLPack view, which keeps its tensor alive
+
+_GROUP = 64
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    inputs: int
+    outputs: int
+    # The inputs and outputs again, the weights and the bias; for int8, then its three scalings.
+    arguments: tuple[Any, ...]
+
+
+def pack(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, memory: HugePages
+) -> PackedMatrix:
+    outputs, inputs = weight.shape
+    if dtype == torch.int8:
+        small = quantise(weight)
+        # Two neighbouring inputs are multiplied at once, so they travel as one 16-bit item.
+        pairs = functional.pad(small.values, (0, inputs % 2)).view(torch.int16)
+        grouped = _by_group(pairs, torch.int16, memory)
+        scalings = [_by_group(small.scales, torch.float32, memory), small.centre, small.spread]
+    else:
+        grouped, scalings = _by_group(weight, dtype, memory), []
+    own_bias = None if bias is None else to_dlpack(bias.to(torch.float32, copy=True))
+    arguments = (inputs, outputs, to_dlpack(grouped), own_bias, *map(to_dlpack, scalings))
+    return PackedMatrix(inputs, outputs, arguments)
+
+
+def _by_group(matrix: Tensor, dtype: torch.dtype, memory: HugePages) -> Tensor:
+    """[outputs, depth] -> [groups, depth, _GROUP], with zeros after the last output."""
+    whole, rest = divmod(len(matrix), _GROUP)
+    grouped = memory.empty(whole + bool(rest), matrix.shape[1], _GROUP, dtype=dtype)
+    grouped[:whole] = matrix[: whole * _GROUP].unflatten(0, (whole, _GROUP)).mT
+    if rest:
+        grouped[whole] = 0
+        grouped[whole, :, :rest] = matrix[whole * _GROUP :].T
+    return grouped

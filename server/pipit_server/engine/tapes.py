@@ -1,0 +1,86 @@
+"""Replays small decode steps on the CPU, as graphs do on a GPU.
+
+Each matrix pushes the interpreter out of the cache, so the Python between two kernels runs
+several times slower than it would alone. For one stream that is a sixth of the step.
+"""
+
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipit_model.batch import Batch
+from pipit_model.decoder import Decoder
+from pipit_model.kernels.cpu.backend import CpuKernels, Tape
+from pipit_model.kernels.cpu.packing import PackedMatrix
+from pipit_model.sampling_state import Draws
+from pipit_model.spec import pages_for
+from pipit_server.engine.flat_step import flatten
+from pipit_server.engine.limits import EngineLimits
+from pipit_server.engine.runner import Drawn, Runner
+from pipit_server.engine.scheduler import Plan
+
+_MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
+
+
+class TapeRunner(Runner):
+    """A result is valid until the next launch, so this cannot overlap steps."""
+
+    def __init__(self, decoder: Decoder[PackedMatrix], limits: EngineLimits, drawable: int) -> None:
+        super().__init__(decoder, limits, drawable)
+        self._kernels = cast(CpuKernels, decoder.kernels)
+        self._history = self.state.tokens.numpy()
+        # Every tape reads these, and writes the same outputs.
+        self._by_token = np.zeros((5, _MOST_TOKENS), np.int32)
+        self._query_start = np.zeros(_MOST_TOKENS + 1, np.int32)
+        self._kv_len = np.zeros(_MOST_TOKENS, np.int32)
+        self._block_table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
+        self._outputs: dict[int, Tensor] = {}
+        self._tapes: dict[tuple[int, int], tuple[Tape, Drawn]] = {}
+
+    def launch(self, plan: Plan) -> Callable[[], Drawn]:
+        shape = sum(chunk.end - chunk.start for chunk in plan.chunks), len(plan.chunks)
+        tokens, sequences = shape
+        if tokens > _MOST_TOKENS or any(
+            len(draws) != end - start or sequence.constraint
+            for sequence, start, end, draws, _ in plan.chunks
+        ):
+            return super().launch(plan)
+        self._write_state(plan)
+        step = flatten(plan.chunks)
+        ids = self._history[step.token_rows, step.positions]
+        by_token = (ids, step.positions, step.slots, step.draw_rows, step.draw_positions)
+        self._by_token[:, :tokens] = by_token
+        self._query_start[: sequences + 1] = step.query_start
+        self._kv_len[:sequences] = step.kv_len
+        self._block_table[:sequences, : step.block_table.shape[1]] = step.block_table
+        if shape not in self._tapes:
+            self._tapes[shape] = self._record(tokens, sequences)
+        tape, drawn = self._tapes[shape]
+        tape.play()
+        return lambda: drawn
+
+    def _record(self, tokens: int, sequences: int) -> tuple[Tape, Drawn]:
+        ids, positions, slots, rows, draw_positions = torch.from_numpy(self._by_token[:, :tokens])
+        batch = Batch(
+            positions,
+            slots,
+            torch.from_numpy(self._query_start[: sequences + 1]),
+            torch.from_numpy(self._kv_len[:sequences]),
+            torch.from_numpy(self._block_table[:sequences]),
+            sample_at=torch.arange(tokens, dtype=torch.int32),
+            max_query_len=tokens,
+        )
+        tape = Tape(self._output)
+        with self._kernels.recording(tape):
+            logits = self.decoder.logits(self.decoder.forward(ids, batch, self.cache))
+            out = self._kernels.sample(logits, self.state, Draws(rows, draw_positions))
+        columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
+        return tape, Drawn(*(column.numpy() for column in columns))
+
+    def _output(self, call: int, rows: int, width: int) -> Tensor:
+        if call not in self._outputs:
+            self._outputs[call] = torch.empty(_MOST_TOKENS, width, dtype=torch.float32)
+        return self._outputs[call][:rows]

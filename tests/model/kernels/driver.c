@@ -1,0 +1,219 @@
+// Runs every kernel of every variant that this processor has, without Python or torch.
+//
+// Each result is held against plain loops in double precision. All results also go into one
+// checksum for each variant, which must be the same on every instruction set.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+static const variant *kernels;
+static uint64_t random_state, checksum;
+static int failures;
+static void *allocations[64];
+static int allocation_count;
+
+static uint32_t random_bits(void) {
+    random_state = random_state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(random_state >> 32);
+}
+
+// Of exactly this size, so that a sanitizer sees any overrun; and full of NaN.
+static void *room(int64_t bytes) {
+    return allocations[allocation_count++] = memset(malloc(bytes), 0xff, bytes);
+}
+
+static void free_all(void) {
+    while (allocation_count) free(allocations[--allocation_count]);
+}
+
+static float *noise(int64_t count) {
+    float *values = room(count * sizeof *values);
+    for (int64_t i = 0; i < count; i++) values[i] = (float)(random_bits() >> 8) * 0x1p-23f - 1;
+    return values;
+}
+
+static void expect(const char *what, float got, double wanted, double tolerance) {
+    uint32_t bits;
+    memcpy(&bits, &got, sizeof bits);
+    checksum = (checksum ^ bits) * 0x100000001b3u;
+    if (!(fabs(got - wanted) <= tolerance * (1 + fabs(wanted))) && failures++ < 10)
+        printf("%s: %s gave %g, not %g\n", kernels->name, what, got, wanted);
+}
+
+static double item(item_type type, const char *items, int64_t at) {
+    if (type == FLOAT32) return ((const float *)items)[at];
+    const int bits = ((const uint16_t *)items)[at], width = type == FLOAT16 ? 10 : 7;
+    const int exponent = (bits & 0x7fff) >> width, bias = type == FLOAT16 ? 15 : 127;
+    const int mantissa = (bits & ((1 << width) - 1)) + (exponent ? 1 << width : 0);
+    return (bits >> 15 ? -1 : 1) * ldexp(mantissa, (exponent ? exponent : 1) - bias - width);
+}
+
+static matrix random_matrix(item_type type, int64_t inputs, int64_t outputs) {
+    matrix m = {.type = type, .inputs = inputs, .outputs = outputs, .bias = noise(outputs)};
+    const int64_t groups = pieces(outputs, GROUP), count = groups * depth_of(&m) * GROUP;
+    uint16_t *items = type == FLOAT32 ? (uint16_t *)noise(count) : room(count * 2);
+    const uint32_t quarter = type == FLOAT16 ? 0x3400 : 0x3e00, mask = type == FLOAT16 ? 0x83ff : 0x80ff;
+    for (int64_t i = 0; i < count && type != FLOAT32; i++)
+        items[i] = (uint16_t)(type == INT8_PAIRS ? random_bits() : quarter | (random_bits() & mask));
+    m.weights = (char *)items;
+    float *scales = noise(groups * pieces(inputs, BLOCK) * GROUP);
+    for (int64_t i = 0; i < groups * pieces(inputs, BLOCK) * GROUP; i++) scales[i] /= 256;
+    m.scales = scales;
+    m.centre = noise(inputs);
+    m.spread = noise(inputs);
+    return m;
+}
+
+static double weight(const matrix *m, int64_t output, int64_t k) {
+    const int64_t group = output / GROUP, column = output % GROUP;
+    if (m->type != INT8_PAIRS)
+        return item(m->type, m->weights, (group * m->inputs + k) * GROUP + column);
+    const int8_t value = m->weights[((group * depth_of(m) + k / 2) * GROUP + column) * 2 + k % 2];
+    const double scale = m->scales[(group * pieces(m->inputs, BLOCK) + k / BLOCK) * GROUP + column];
+    return m->centre[k] + m->spread[k] * scale * value;
+}
+
+static double activated(activation_kind kind, double x) {
+    switch (kind) {
+    case GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case GELU: return x / 2 * (1 + erf(x / sqrt(2)));
+    case RELU: return x > 0 ? x : 0;
+    case SILU: return x / (1 + exp(-x));
+    default: return x;
+    }
+}
+
+static void check_linear(item_type type, int64_t rows, int threads) {
+    const int64_t inputs = rows > 20 ? 5 : 271, outputs = 67;
+    linear_job job = {.rows = rows, .layer = random_matrix(type, inputs, outputs)};
+    job.activation = rows % 5;
+    job.x = noise(rows * inputs);
+    job.factor = noise(rows * outputs);
+    job.residual = noise(rows * outputs);
+    job.out = noise(rows * outputs);
+    kernels->linear(&job, threads);
+    for (int64_t at = 0; at < rows * outputs; at++) {
+        double sum = job.layer.bias[at % outputs];
+        for (int64_t k = 0; k < inputs; k++)
+            sum += job.x[at / outputs * inputs + k] * weight(&job.layer, at % outputs, k);
+        expect("linear", job.out[at], activated(job.activation, sum) * job.factor[at] + job.residual[at],
+               type == INT8_PAIRS ? 1e-3 : 2e-5);
+    }
+    embed_job lookup = {2, (int32_t[]){66, 1}, job.layer, noise(2 * inputs), room(8 * inputs)};
+    kernels->embed(&lookup, threads);
+    for (int64_t at = 0; at < 2 * inputs; at++)
+        expect("embed", lookup.out[at],
+               weight(&job.layer, lookup.ids[at / inputs], at % inputs) + lookup.residual[at], 1e-6);
+}
+
+static void check_norm(int64_t width, bool centred, int threads) {
+    norm_job job = {1, width, noise(width), {centred, NULL, NULL, 1e-5f}, room(4 * width)};
+    job.norm.weight = noise(width);
+    job.norm.bias = noise(width);
+    kernels->norm(&job, threads);
+    double mean = 0, variance = 0;
+    for (int64_t i = 0; i < width && centred; i++) mean += job.x[i] / (double)width;
+    for (int64_t i = 0; i < width; i++) variance += pow(job.x[i] - mean, 2) / (double)width;
+    for (int64_t i = 0; i < width; i++)
+        expect("norm", job.out[i],
+               (job.x[i] - mean) / sqrt(variance + 1e-5) * job.norm.weight[i] + job.norm.bias[i], 1e-5);
+}
+
+static double rotated(const store_job *job, int64_t token, int64_t head, int64_t d) {
+    const int64_t dim = job->cache.head_dim, half = dim / 2, turn = token * half + d % half;
+    const float *x = job->qkv + (token * (job->heads + 2) + head) * dim;
+    return (double)x[d] * job->cos[turn] + (d < half ? -x[d + half] : x[d - half]) * job->sin[turn];
+}
+
+// Two query heads share one KV head. The last `fed` tokens attend, over shuffled pages.
+static void check_attention(item_type type, int64_t dim, int32_t fed, int threads) {
+    enum { TOKENS = 70, HEADS = 2 };
+    const int32_t table[] = {3, 0, 5, 1, 4};
+    const int64_t padded = round_up(dim, PANEL), bytes = 6 * PANEL * item_bytes(type);
+    const kv_pages cache = {type, 6, 1, dim, room(bytes * dim), room(bytes * padded)};
+    int32_t positions[TOKENS], slots[TOKENS];
+    for (int32_t t = 0; t < TOKENS; t++) positions[t] = t, slots[t] = table[t / PANEL] * PANEL + t % PANEL;
+    store_job store = {TOKENS, HEADS, noise(TOKENS * (HEADS + 2) * dim), positions, slots};
+    store.cos = noise(TOKENS * dim / 2);
+    store.sin = noise(TOKENS * dim / 2);
+    store.cache = cache;
+    store.queries = room(TOKENS * HEADS * dim * 4);
+    kernels->store(&store, threads);
+#define KEY(t, d) item(type, cache.keys, (slots[t] / PANEL * dim + d) * PANEL + t % PANEL)
+#define VALUE(t, d) item(type, cache.values, slots[t] * padded + d)
+    const double rounding = type == FLOAT32 ? 1e-6 : type == FLOAT16 ? 0x1p-11 : 0x1p-8;
+    for (int64_t t = 0; t < TOKENS; t++) {
+        for (int64_t d = 0; d < dim; d++) {
+            expect("query", store.queries[(t * HEADS + 1) * dim + d], rotated(&store, t, 1, d), 1e-6);
+            expect("key", (float)KEY(t, d), rotated(&store, t, HEADS, d), rounding);
+            expect("value", (float)VALUE(t, d), store.qkv[(t * 4 + 3) * dim + d], rounding);
+        }
+    }
+
+    attention_job job = {1, HEADS, 5, store.queries + (TOKENS - fed) * HEADS * dim, (int32_t[]){0, fed},
+                         (int32_t[]){TOKENS}, table, 0.5f, cache, room(fed * HEADS * dim * 4)};
+    kernels->attention(&job, threads);
+    for (int64_t query = 0; query < fed * HEADS; query++) {
+        double total = 0, mixed[MAX_HEAD_DIM] = {0};
+        for (int64_t t = 0; t <= TOKENS - fed + query / HEADS; t++) {
+            double score = 0;
+            for (int64_t d = 0; d < dim; d++) score += job.queries[query * dim + d] * KEY(t, d);
+            total += score = exp(score * job.scale);
+            for (int64_t d = 0; d < dim; d++) mixed[d] += score * VALUE(t, d);
+        }
+        for (int64_t d = 0; d < dim; d++)
+            expect("attention", job.out[query * dim + d], mixed[d] / total, 1e-5);
+    }
+}
+
+// The checksum ties the drawn tokens to the variant that is tested against the reference.
+static void check_sample(int64_t vocab, int threads) {
+    enum { DRAWS = 12, TOP = 3 };
+    int32_t rows[DRAWS], positions[DRAWS], history[DRAWS][4], bias_ids[DRAWS], tokens[DRAWS];
+    int32_t top_ids[DRAWS][TOP];
+    float logprobs[DRAWS], top_logprobs[DRAWS][TOP];
+    sampling_reals reals[DRAWS];
+    sampling_wholes wholes[DRAWS];
+    for (int32_t i = 0; i < DRAWS; i++) {
+        rows[i] = bias_ids[i] = i, positions[i] = 3;
+        for (int j = 0; j < 4; j++) history[i][j] = (int32_t)(random_bits() % 9);
+        reals[i] = (sampling_reals){i % 6 * 0.1f, i % 2 ? 0.8f : 1, i % 5 ? 0 : 0.2f, 1.2f, 0.1f, 0.2f};
+        wholes[i] = (sampling_wholes){i, i % 3 * 7, TOP, 1, 1};
+    }
+    uint32_t *masks = memset(room(DRAWS * pieces(vocab, 32) * 4), 0x55, DRAWS * pieces(vocab, 32) * 4);
+    const float *logits = noise(DRAWS * vocab);
+    sample_job job = {DRAWS, vocab, vocab, 4, 1, TOP, logits, rows, positions, masks, history[0], reals,
+                      wholes, bias_ids, noise(DRAWS), tokens, logprobs, top_ids[0], top_logprobs[0]};
+    kernels->sample(&job, threads);
+    for (int64_t i = 0; i < DRAWS; i++, logits += vocab) {
+        double total = 0, best = -1;
+        for (int64_t id = 0; id < vocab; id++) total += exp(logits[id]), best = fmax(best, logits[id]);
+        expect("an allowed token", (float)tokens[i], tokens[i] & ~1, 0);
+        expect("history", (float)history[i][3], tokens[i], 0);
+        expect("logprob", logprobs[i], logits[tokens[i]] - log(total), 1e-6);
+        expect("top logprob", top_logprobs[i][0], best - log(total), 1e-6);
+    }
+}
+
+int main(int count, char **arguments) {
+    const int threads = count > 1 ? atoi(arguments[1]) : 1;
+    for (int index = 0; (kernels = runnable_variant(index)); index++) {
+        random_state = checksum = 1;
+        for (int type = INT8_PAIRS; type >= FLOAT32; type--)
+            for (int64_t rows = 1; rows <= 8; rows++, free_all())
+                check_linear(type, rows == 8 ? 98 : rows, threads);
+        for (int64_t width = 1; width < 50; width += 3, free_all())
+            check_norm(width, width % 2, threads);
+        for (int type = FLOAT32; type <= BFLOAT16; type++, free_all()) {
+            check_attention(type, 10, 70, threads);
+            check_attention(type, 80, 2, threads);
+            check_attention(type, 64, 1, threads);
+        }
+        for (int64_t vocab = 17; vocab < 3000; vocab *= 5, free_all()) check_sample(vocab, threads);
+        printf("%s %016llx\n", kernels->name, (unsigned long long)checksum);
+    }
+    return failures != 0;
+}

@@ -1,0 +1,35 @@
+"""The start-up check, and the loud fallback."""
+
+import sys
+
+import torch
+
+import pipit_model.kernels.cpu
+from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.selection import choose_kernels
+from tests.support.kernel_cases import CPU
+from tests.support.references import assert_matches_transformers
+from tests.support.tiny_models import save_tiny_model
+
+
+def test_the_fastest_variant_is_chosen_quietly(caplog):
+    assert choose_kernels(CPU, torch.float16, 2).name == f"c-{variants()[0]}"
+    assert not caplog.text
+
+
+def test_a_backend_that_is_wrong_is_not_used(monkeypatch, caplog):
+    attention = CpuKernels.attention
+    monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: attention(*arguments) * 1.05)
+    kernels = choose_kernels(CPU, torch.float16, 2)
+    assert (kernels.name, kernels.deterministic) == ("reference", False)
+    assert "attention is off" in caplog.text
+    assert "FALLING BACK" in caplog.text
+
+
+def test_without_the_extension_a_model_still_runs(monkeypatch, caplog, tmp_path):
+    for module in ("backend", "_native"):
+        monkeypatch.delattr(pipit_model.kernels.cpu, module)
+        monkeypatch.setitem(sys.modules, f"pipit_model.kernels.cpu.{module}", None)
+    assert_matches_transformers(tmp_path, save_tiny_model(tmp_path, "qwen3"))
+    assert "Install a C compiler" in caplog.text
+    assert "FALLING BACK" in caplog.text
