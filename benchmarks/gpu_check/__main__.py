@@ -74,7 +74,7 @@ class Session:
 
 def _kernel_jobs(device: str) -> dict[object, list[Job]]:
     jobs: dict[object, list[Job]] = {}
-    for dtype in ("float16", "bfloat16", "float32") if device == "cuda" else ("float16",):
+    for dtype in ("float16", "bfloat16", "float32", "int8") if device == "cuda" else ("float16",):
         own = [Job(f"self-check, {dtype}", ".kernel_checks.check_start_up", (device, dtype))]
         for kernel in ("embed", "norm", "rotate_and_store", "linear", "attention"):
             has_two_orders = kernel in ("linear", "attention") and dtype != "float32"

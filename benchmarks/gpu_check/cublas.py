@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.kernels.cuda.backend import CudaKernels
-from pipit_model.kernels.cuda.linear import Matrix
+from pipit_model.kernels.cuda.matrix import Matrix
 from pipit_model.spec import Activation
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -7,13 +7,13 @@ import torch
 
 from benchmarks.gpu_check.cublas import CublasKernels
 from pipit_model.kernels.cuda.backend import CudaKernels
-from pipit_model.kernels.selection import DTYPES, choose_device
+from pipit_model.kernels.selection import DECODER_DTYPES, choose_device
 from pipit_model.kernels.self_check import compare_with_reference
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
 
 # The 16-bit kernels round the operands of their products, and the reference does not.
-_TOLERANCE = {"float32": 2e-4, "float16": 2e-2, "bfloat16": 1.5e-1}
+_TOLERANCE = {"float32": 2e-4, "float16": 2e-2, "bfloat16": 1.5e-1, "int8": 2e-2}
 _DECODES = [(end - 1, end) for end in (1, 15, 16, 17, 127, 128, 129, 1000)]
 _HEADS = [(12, 12, 64), (32, 8, 64), (9, 3, 80), (16, 8, 128)]
 
@@ -50,14 +50,14 @@ _CASES: dict[str, tuple[Callable[..., None], list[tuple[Any, ...]]]] = {
 
 
 def check_kernel(kernel: str, device: str, dtype: str, fixed_order: bool) -> str:
-    kernels = CudaKernels(choose_device(device), DTYPES[dtype], fixed_order)
+    kernels = CudaKernels(choose_device(device), DECODER_DTYPES[dtype], fixed_order)
     case, every = _CASES[kernel]
     chosen = every if device == "cuda" else every[:1]
     return _run_all([(case, kernels, _TOLERANCE[dtype], *arguments) for arguments in chosen])
 
 
 def check_start_up(device: str, dtype: str) -> str:
-    compare_with_reference(CudaKernels(choose_device(device), DTYPES[dtype]))
+    compare_with_reference(CudaKernels(choose_device(device), DECODER_DTYPES[dtype]))
     return "agrees"
 
 

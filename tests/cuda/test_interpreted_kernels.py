@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pipit_model.kernels.selection import DTYPES
+from pipit_model.kernels.selection import DECODER_DTYPES
 from pipit_model.kernels.self_check import compare_with_reference
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.requests import Request
@@ -15,11 +15,12 @@ from tests.support.tiny_models import reference_logprobs
 
 # The 16-bit kernels round the operands of their products, and the reference does not.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+TOLERANCE[torch.int8] = TOLERANCE[torch.float16]  # which it is widened to
 
 
-@pytest.fixture(params=DTYPES)
+@pytest.fixture(params=DECODER_DTYPES)
 def check(request, interpreted):
-    dtype = DTYPES[request.param]
+    dtype = DECODER_DTYPES[request.param]
     return lambda case, *rest: interpreted(interpreter.check, case, dtype, TOLERANCE[dtype], *rest)
 
 
@@ -28,9 +29,9 @@ def check_sampler(interpreted):
     return lambda case, *rest: interpreted(interpreter.check, case, torch.float32, *rest)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DECODER_DTYPES)
 def test_the_self_check_passes(interpreted, dtype):
-    interpreted(interpreter.check, compare_with_reference, DTYPES[dtype])
+    interpreted(interpreter.check, compare_with_reference, DECODER_DTYPES[dtype])
 
 
 def test_linear(check):
@@ -61,6 +62,7 @@ def test_a_step_may_sample_nothing(interpreted):
 
 def test_embed(check):
     check(cases.check_embed, 130, 37)
+    check(cases.check_embed, 9, 300)
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
@@ -119,7 +121,7 @@ def test_a_tiny_model_generates_the_reference_tokens(interpreted, models, family
         Request(0, list(range(5, 20)), 3, SamplingParams(temperature=0, logprobs=0)),
         Request(1, [7, 8], 2, SamplingParams(seed=3, top_p=0.9, logprobs=0)),
     ]
-    outputs = interpreted(interpreter.generate, folder, DTYPES[dtype], requests)
+    outputs = interpreted(interpreter.generate, folder, DECODER_DTYPES[dtype], requests)
     expected = run(open_engine(folder, dtype=dtype), *requests)
     for request in requests:
         tokens = outputs[request.id].token_ids

@@ -39,8 +39,8 @@ def _decoder(checkpoint: "DecoderCheckpoint") -> list[str]:
         bias = str(stacked[0]) if part.biases else ""
         rows.append([name, _shape(stacked), bias, f"{part.parameters:,}"])
     memory = [["dtype", "weights", "KV bytes per token"]] + [
-        [dtype, _bytes(checkpoint.parameters * size), f"{spec.kv_bytes_per_token(size):,}"]
-        for dtype, size in _ITEM_BYTES.items()
+        [dtype, _bytes(checkpoint.parameters * size), f"{spec.kv_bytes_per_token(max(size, 2)):,}"]
+        for dtype, size in (_ITEM_BYTES | {"int8": 1}).items()  # its cache stays in 16 bits
     ]
     return [
         f"decoder of {spec.layers} layers, width {spec.width}, {spec.heads} heads "

@@ -7,10 +7,12 @@ from pipit_model.batch import Batch
 from pipit_model.kernels.cuda import rowwise
 from pipit_model.kernels.cuda.attention import attention
 from pipit_model.kernels.cuda.draw import draw_tokens
-from pipit_model.kernels.cuda.linear import Matrix, linear
+from pipit_model.kernels.cuda.linear import linear
 from pipit_model.kernels.cuda.logprobs import report_logprobs
+from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.quantise import cache_dtype
 from pipit_model.kv_cache import KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation
@@ -27,21 +29,18 @@ class CudaKernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, fixed_order: bool = False) -> None:
         self.name = "triton-fixed-order" if fixed_order else "triton"
-        self.device, self.dtype, self._fixed_order = device, dtype, fixed_order
+        self.device, self.dtype, self._fixed_order = device, cache_dtype(dtype), fixed_order
         self.weight_dtype = dtype
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        packed = torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight)
-        return Matrix(
-            packed, None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        )
+        return pack(weight, bias, self.weight_dtype, self.device)
 
     def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
         shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
         return KVPages(*torch.empty(shape, dtype=self.dtype, device=self.device))
 
     def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        return rowwise.embed(table.weight, ids, residual)
+        return rowwise.embed(table, ids, residual)
 
     def linear(
         self,

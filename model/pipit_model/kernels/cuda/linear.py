@@ -1,7 +1,6 @@
 # mypy: allow-untyped-decorators
 """The matrix product, with its bias, activation, gate and residual."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,13 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pipit_model.kernels.cuda.matrix import Matrix, restore
+from pipit_model.kernels.quantise import cache_dtype
 from pipit_model.spec import Activation
-
-
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor  # [outputs, inputs], contiguous
-    bias: Tensor | None  # [outputs] float32
 
 
 class Tile(NamedTuple):
@@ -28,6 +23,7 @@ class Tile(NamedTuple):
 
 # Narrow and deep, so that even a small matrix is read by many multiprocessors at once.
 _SMALL = Tile(16, 16, 256, warps=2, stages=4)
+_SMALL_INT8 = _SMALL._replace(inputs=128)  # restoring the weights takes registers
 _MEDIUM = Tile(64, 32, 128, warps=4, stages=4)
 _LARGE = Tile(128, 128, 64, warps=8, stages=3)
 _LARGE_GATED = _LARGE._replace(outputs=64)  # two sums have to fit in the registers
@@ -56,7 +52,8 @@ def linear(
     residual: Tensor | None,
     fixed_order: bool,
 ) -> Tensor:
-    rows, (outputs, inputs), dtype = x.shape[0], layer.weight.shape, layer.weight.dtype
+    rows, (outputs, inputs) = x.shape[0], layer.weight.shape
+    dtype = cache_dtype(layer.weight.dtype)  # int8 is widened in registers
     # An activation feeds the next product, which would round it anyway.
     is_operand = activation is not None and residual is None
     out = x.new_empty((rows, outputs), dtype=dtype if is_operand else torch.float32)
@@ -64,12 +61,16 @@ def linear(
         tile = choose_tile(rows, outputs, dtype, fixed_order)
         if gate and tile is _LARGE:
             tile = _LARGE_GATED
+        elif layer.scalings is not None and tile is _SMALL:
+            tile = _SMALL_INT8
         # Rows vary fastest, so the programs that share weights run together.
         _linear[-(-rows // tile.rows), -(-outputs // tile.outputs)](
             x.to(dtype),
             layer.weight,
+            layer.scalings,
             layer.bias,
             gate.weight if gate else None,
+            gate.scalings if gate else None,
             gate.bias if gate else None,
             residual,
             out,
@@ -90,8 +91,10 @@ def linear(
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
+    scalings: tl.tensor,
     bias: tl.tensor,
     gate_weight: tl.tensor,
+    gate_scalings: tl.tensor,
     gate_bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -117,9 +120,22 @@ def _linear(
         left = tl.load(x + first + x_at, has_row[:, None] & inside[None, :], other=0.0)
         has_weight = inside[:, None] & has_column[None, :]
         right = tl.load(weight + first + weight_at, has_weight, other=0.0)
+        # A tile's inputs never straddle two blocks of scales.
+        where = (
+            inputs,
+            first + depth[:, None],
+            inside[:, None],
+            first,
+            column[None, :],
+            has_column[None, :],
+        )
+        if scalings is not None:
+            right = restore(right, scalings, *where).to(left.dtype)
         y = tl.dot(left, right, y, input_precision="ieee")  # float32 would default to TF32
         if gate_weight is not None:
             right = tl.load(gate_weight + first + weight_at, has_weight, other=0.0)
+            if gate_scalings is not None:
+                right = restore(right, gate_scalings, *where).to(left.dtype)
             gated = tl.dot(left, right, gated, input_precision="ieee")
 
     if bias is not None:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pipit_model.batch import Batch
+from pipit_model.kernels.cuda.matrix import Matrix, restore
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.kv_cache import KVPages
 from pipit_model.spec import PAGE_TOKENS
@@ -23,17 +24,18 @@ def _warps_for(elements: int) -> int:
     return 4 if elements <= 2048 else 8
 
 
-def embed(table: Tensor, ids: Tensor, residual: Tensor | None) -> Tensor:
-    tokens, width = ids.shape[0], table.shape[1]
-    out = table.new_empty((tokens, width), dtype=torch.float32)
+def embed(table: Matrix, ids: Tensor, residual: Tensor | None) -> Tensor:
+    tokens, width = ids.shape[0], table.weight.shape[1]
+    out = ids.new_empty((tokens, width), dtype=torch.float32)
     if tokens:
-        _embed[(tokens,)](table, ids, residual, out, width, block_for(width))
+        _embed[(tokens,)](table.weight, table.scalings, ids, residual, out, width, block_for(width))
     return out
 
 
 @triton.jit
 def _embed(
     table: tl.tensor,
+    scalings: tl.tensor,
     ids: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -42,7 +44,10 @@ def _embed(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
-    y = tl.load(table + tl.load(ids + token).to(tl.int64) * WIDTH + column, inside).to(tl.float32)
+    row = tl.load(ids + token).to(tl.int64)
+    y = tl.load(table + row * WIDTH + column, inside).to(tl.float32)
+    if scalings is not None:
+        y = restore(y, scalings, WIDTH, column, inside, column, row, inside)
     if residual is not None:
         y += tl.load(residual + token * WIDTH + column, inside)
     tl.store(out + token * WIDTH + column, y, inside)

@@ -1,0 +1,53 @@
+# mypy: allow-untyped-decorators
+"""A matrix on the GPU, and how a kernel reads its weights."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pipit_model.kernels.quantise import BLOCK, quantise
+
+_BLOCK = tl.constexpr(BLOCK)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # [outputs, inputs], contiguous
+    bias: Tensor | None  # [outputs] float32
+    # For int8 weights, end to end in float32: the centre, the spread, and the scales.
+    scalings: Tensor | None = None
+
+
+def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Matrix:
+    scalings = None
+    if dtype == torch.int8:
+        small = quantise(weight)
+        weight = small.values
+        scalings = torch.cat([small.centre, small.spread, small.scales.flatten()]).to(device)
+    return Matrix(
+        torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight),
+        None if bias is None else bias.to(device, torch.float32, copy=True),
+        scalings,
+    )
+
+
+@triton.jit
+def restore(
+    values: tl.tensor,
+    scalings: tl.tensor,
+    inputs: tl.tensor,
+    input: tl.tensor,
+    has_input: tl.tensor,
+    first_input: tl.tensor,
+    output: tl.tensor,
+    has_output: tl.tensor,
+) -> tl.tensor:
+    """Int8 `values` as float32. `first_input` is any input in the same block as `input`."""
+    centre = tl.load(scalings + input, has_input, other=0.0)
+    spread = tl.load(scalings + inputs + input, has_input, other=0.0)
+    scale_at = 2 * inputs + output * tl.cdiv(inputs, _BLOCK) + first_input // _BLOCK
+    scale = tl.load(scalings + scale_at, has_output, other=0.0)
+    return centre + spread * (scale * values.to(tl.float32))
