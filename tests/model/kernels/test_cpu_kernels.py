@@ -1,6 +1,7 @@
 """Every C variant that this machine can run, against the reference and against itself."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -121,3 +122,29 @@ def test_a_nan_token_does_not_reach_back_to_earlier_ones(kernels):
     qkv[3] = torch.nan
     out = kernels.attention(kernels.rotate_and_store(qkv, pages, batch, None), pages, batch, 1)
     assert out.isnan().any(1).tolist() == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize("heads", [2, 6])
+def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, heads):
+    pages = kernels.new_pages(40, 2, 24)
+    pages.keys.copy_(noise(40, 2, 16, 24))
+    pages.values.copy_(noise(40, 2, 16, 24, seed=1))
+    # Pages in common with the others, the length, and the tokens fed.
+    sequences = [(6, 100, 1), (6, 97, 1), (5, 120, 3), (6, 96, 1), (1, 110, 1), (6, 128, 9)] * 2
+    tables = [
+        [*range(common), *range(8 + 2 * b, 16 + 2 * b)][:8]
+        for b, (common, _, _) in enumerate(sequences)
+    ]
+
+    def attend(backend, chosen):
+        batch, _ = cases.ragged_batch(
+            [(sequences[b][1] - sequences[b][2], sequences[b][1]) for b in chosen]
+        )
+        batch = replace(batch, block_table=cases.ints([tables[b] for b in chosen]))
+        queries = torch.cat([noise(sequences[b][2], heads * 24, seed=b) for b in chosen])
+        return backend.attention(queries, pages, batch, 0.2)
+
+    together = attend(kernels, range(12))
+    assert torch.equal(together, torch.cat([attend(kernels, [b]) for b in range(12)]))
+    expected = attend(ReferenceKernels(cases.CPU, kernels.dtype), range(12))
+    torch.testing.assert_close(together, expected, rtol=TOLERANCE, atol=TOLERANCE)
