@@ -1,11 +1,11 @@
 import os
-import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from pipit_model.checkpoint.source import locate
 from tests.support.servers import serving
+from tests.support.tiny_decoder import save_tiny_decoder
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the tests' children only ever exec
@@ -32,12 +32,8 @@ def smollm_folder():
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory, gpt2_folder):
-    """GPT-2's tokenizer and context on random weights, which are far quicker to run."""
-    from tests.support.tiny_models import save_tiny_model
-
     folder = tmp_path_factory.mktemp("tiny")
-    save_tiny_model(folder, vocab_size=50257, n_positions=1024, eos_token_id=50256)
-    shutil.copy(gpt2_folder / "tokenizer.json", folder)
+    save_tiny_decoder(folder, gpt2_folder)
     return folder
 
 

@@ -1,7 +1,9 @@
 """`pipit serve`: its flags."""
 
 import argparse
+import contextlib
 import os
+import resource
 from typing import Literal, get_args, get_origin
 
 from pipit_server.cli.errors import CommandError
@@ -57,9 +59,17 @@ def run(args: argparse.Namespace) -> None:
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    _allow_many_connections()
 
     import uvloop
 
     from pipit_server.cli.lifecycle import serve
 
     uvloop.run(serve(settings, tls))
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1024 open files is less than one model's queue."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS names a limit that it will not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -32,7 +32,13 @@ from pipit_server.service.classify_inputs import (
     image_bytes,
 )
 from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge
-from pipit_server.service.served_model import ServedModel, fail_after, run_by_size
+from pipit_server.service.served_model import (
+    ServedModel,
+    fail_after,
+    run_by_size,
+    time_left,
+    too_late,
+)
 from pipit_server.service.supervisor import Supervisor
 from pipit_server.settings import ModelSettings
 
@@ -98,7 +104,10 @@ class ServedClassifier(ServedModel[ModelFacts]):
         _check_count(count, MAX_IMAGES, "images")
         self._admission.reserve(call, count)
         try:
-            values = await self._prepare(inputs, call.caller)
+            async with asyncio.timeout(time_left(call, options.timeout)):
+                values = await self._prepare(inputs, call.caller)
+        except TimeoutError:
+            raise too_late(options.timeout) from None
         except InputError as error:
             raise _refusal(error, "", "images" if is_images else "features") from None
         ticket = _Ticket(self._supervisor.new_id(), call, values)

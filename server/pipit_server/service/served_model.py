@@ -105,11 +105,18 @@ class ServedModel(ABC, Generic[Facts]):
             self._admission.running, self._admission.kv_usage = 0, 0
 
 
+def time_left(call: Call, timeout: float | None) -> float | None:
+    return None if timeout is None else call.arrived + timeout - time.monotonic()
+
+
+def too_late(timeout: float | None) -> DeadlineExceeded:
+    return DeadlineExceeded(f"not finished within its `timeout` of {timeout:g} s")
+
+
 def fail_after(call: Call, timeout: float | None, fail: Callable[[ServiceError], None]) -> None:
-    if timeout is not None:
-        late = DeadlineExceeded(f"not finished within its `timeout` of {timeout:g} s")
-        left = call.arrived + timeout - time.monotonic()
-        call.cleanup.callback(asyncio.get_running_loop().call_later(left, fail, late).cancel)
+    if (left := time_left(call, timeout)) is not None:
+        timer = asyncio.get_running_loop().call_later(left, fail, too_late(timeout))
+        call.cleanup.callback(timer.cancel)
 
 
 async def run_by_size(size: int, work: Callable[[], T]) -> T:

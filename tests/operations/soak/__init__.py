@@ -1,0 +1,1 @@
+"""Overload, disconnects, bad input and crashes at once, with every answer checked."""

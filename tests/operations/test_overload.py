@@ -1,0 +1,98 @@
+"""Fair shares, deadlines, and callers that leave or stall."""
+
+import json
+import socket
+
+import grpc
+import pytest
+
+from pipit_proto.v1 import inference_pb2 as pb
+from tests.operations.support import (
+    BOB,
+    LONG,
+    as_caller,
+    connect,
+    post_head,
+    wait_for_requests,
+)
+from tests.support.servers import TRANSPORTS, wait_until
+
+VERBOSE = LONG | {"max_tokens": 1000, "logprobs": 20}
+
+
+def test_a_flood_leaves_another_key_a_place_and_a_turn(keyed, brake, pool):
+    request = LONG | {"max_tokens": 100}
+    with brake():
+        flood = [pool.submit(keyed.generate, TRANSPORTS[n % 4], **request) for n in range(24)]
+        wait_until(lambda: sum(call.done() for call in flood) == 8)  # 16 of the 20 places
+        bobs = pool.submit(as_caller(keyed, BOB).generate, **request)
+        wait_for_requests(keyed, 17)
+    refusals = [error for call in flood if (error := call.exception())]
+    assert [(error.type, "its share" in error.message) for error in refusals] == [
+        ("overloaded", True)
+    ] * 8
+    assert len(bobs.result()["token_ids"]) == 100
+    ended = [line for line in keyed.log.splitlines() if 'outcome="ok"' in line][-17:]
+    # Two run at a time, and Bob, who came last, is in the second pair.
+    assert ['caller="key-2"' in line for line in ended].index(True) in (2, 3)
+
+
+@pytest.mark.parametrize("method", ["Generate", "GenerateStream"])
+def test_a_grpc_deadline_ends_the_work_and_is_counted_as_one(keyed, brake, method):
+    before = keyed.metric("requests_total", outcome="deadline_exceeded")
+    with brake():
+        with pytest.raises(grpc.RpcError) as raised:
+            request = getattr(pb, f"{method}Request")(**LONG)
+            list(getattr(keyed.stub, method)(request, timeout=0.3))
+        keyed.wait_until_idle()
+    assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    assert keyed.metric("requests_total", outcome="deadline_exceeded") == before + 1
+
+
+def test_a_caller_that_leaves_the_queue_is_never_run(keyed, brake, pool):
+    started, body = keyed.metric("queue_duration_seconds_count"), json.dumps(LONG).encode()
+    with brake():
+        running = pool.submit(keyed.generate, **LONG | {"prompt": None, "prompts": ["a", "b"]})
+        wait_for_requests(keyed, 2)
+        stream = keyed.stub.GenerateStream(pb.GenerateStreamRequest(**LONG))
+        with connect(keyed) as link:
+            link.sendall(post_head("/generate", len(body)) + body)
+            wait_for_requests(keyed, 4)
+        stream.cancel()
+        wait_for_requests(keyed, 2)
+    running.result()
+    assert keyed.metric("queue_duration_seconds_count") == started + 2
+
+
+def test_a_client_that_reads_late_misses_no_token(keyed):
+    stream = keyed.events("/generate", LONG | {"seed": 1, "stream": True})
+    first = next(stream)
+    keyed.wait_until_idle()
+    ids = [token for event in (first, *stream) for token in event["token_ids"]]
+    assert ids == keyed.generate(**LONG, seed=1)["token_ids"]
+
+
+def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
+    def dropped():
+        return (
+            keyed.metric("requests_total", transport="rest", outcome="cancelled"),
+            keyed.metric("requests_total", transport="grpc", outcome="too_slow"),
+        )
+
+    expected = tuple(count + 1 for count in dropped())
+    # More than the kernel will buffer.
+    body = json.dumps(VERBOSE | {"prompt": None, "prompts": ["a"] * 4, "stream": True}).encode()
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
+    with socket.socket() as link, grpc.insecure_channel(keyed.grpc_address, options) as channel:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        link.connect(("127.0.0.1", keyed.http.base_url.port))
+        link.sendall(post_head("/generate", len(body)) + body)
+        stream = channel.unary_stream("/pipit.v1.Inference/GenerateStream")(
+            pb.GenerateStreamRequest(**VERBOSE).SerializeToString(),
+            metadata=list(keyed.stub.Generate.keywords["metadata"]),
+        )
+        assert as_caller(keyed, BOB).generate(prompt="a", max_tokens=1)["token_ids"]
+        wait_until(lambda: dropped() == expected)
+        with pytest.raises(grpc.RpcError, match="not read within the limit"):
+            list(stream)
