@@ -22,8 +22,8 @@ class Endpoint:
     def __post_init__(self) -> None:
         try:
             parts = urlsplit(self.url)
-            is_sound = parts.scheme in ("http", "https", "grpc", "grpcs") and parts.hostname
-            is_sound = is_sound and parts.port != 0
+            is_known = parts.scheme in ("http", "https", "grpc", "grpcs")
+            is_sound = is_known and bool(parts.hostname) and parts.port != 0
         except ValueError:
             is_sound = False
         if not is_sound:

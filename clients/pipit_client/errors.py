@@ -56,6 +56,7 @@ class DeadlineExceeded(PipitError, TimeoutError):
 
 
 _BY_TYPE = {kind.type: kind for kind in PipitError.__subclasses__()}
+_BY_TYPE["too_slow"] = DeadlineExceeded  # the server tired of waiting for us
 
 
 def error_class(type_name: str) -> type[PipitError]:

@@ -1,1 +1,20 @@
-"""The server: an engine in a worker process, behind REST and gRPC front ends."""
+"""The server: an engine in a worker process, behind REST and gRPC front ends.
+
+`LanguageModel` runs the same engine in your own process. It is this package's whole Python API.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pipit_server.library import LanguageModel
+
+__all__ = ["LanguageModel"]
+
+
+def __getattr__(name: str) -> object:
+    """Late, because the library imports torch and the server's front end must not."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from pipit_server import library
+
+    return getattr(library, name)

@@ -53,7 +53,9 @@ def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Cli
     except ConnectionFailed as error:
         raise CommandError(f"{one_line(str(error))}; is `pipit serve` running there?") from None
     except Unauthenticated as error:
-        raise CommandError(f"{one_line(str(error))} (see --api-key)") from None
+        cause = one_line(error.message.partition(": send")[0])  # the rest speaks of HTTP headers
+        flag = "--admin-key" if "admin" in cause else "--api-key"
+        raise CommandError(f"{cause}: give it as {flag} KEY") from None
     except (PipitError, ValueError) as error:
         raise CommandError(one_line(str(error))) from None
     except BrokenPipeError:  # as under `| head`; Python would complain of it again at exit

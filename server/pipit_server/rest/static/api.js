@@ -1,0 +1,43 @@
+// Calls to the server. Routes are relative, so the page also works behind a proxy's prefix.
+
+import { find } from "./dom.js";
+
+export const apiKey = () => find("#key").value.trim();
+
+/** `body` is a file or a value for JSON. Without one, this is a GET. */
+export async function call(route, body, signal) {
+  if (/[^ -~]/.test(apiKey())) throw new Error("An API key has only plain ASCII characters.");
+  const request = { signal, headers: apiKey() ? { authorization: `Bearer ${apiKey()}` } : {} };
+  if (body) {
+    request.method = "POST";
+    request.body = body instanceof Blob ? body : JSON.stringify(body);
+  }
+  const response = await fetch(route, request).catch(explain);
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  const message = reply?.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+/** The events of a streamed reply. One that holds an error is thrown. */
+export async function* events(route, body, signal) {
+  const response = await call(route, body, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(explain);
+    if (done) throw new Error("The connection ended before the reply was finished.");
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const event = JSON.parse(line.slice("data:".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+      if (event.finish_reason) return;
+    }
+  }
+}
+
+function explain(error) {
+  throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+}

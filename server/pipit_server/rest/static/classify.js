@@ -1,0 +1,145 @@
+// The Classify tab.
+
+import { call } from "./api.js";
+import { copyAsCurl } from "./curl.js";
+import { bar, element, find, say } from "./dom.js";
+import { Pad } from "./pad.js";
+import { chosenModel } from "./settings.js";
+
+const MOST_ROWS_SHOWN = 50;
+
+const form = find("#classify");
+const [output, error, cells, preview] = [".output", ".error", ".cells", ".drop img"].map((name) => find(name, form));
+const inputs = () => [...cells.querySelectorAll("input")];
+const pad = new Pad(find("canvas", form), (pixels) => {
+  fillRow(pixels);
+  classifyNow();
+});
+let model = null;
+let file = null;
+let latest = null;
+
+function use() {
+  if (model?.name === chosenModel().name && model.version === chosenModel().version) return;
+  model = chosenModel();
+  const isDigits = model.source === "digits";
+  find(".row", form).hidden = !model.columns;
+  find(".pad", form).hidden = !isDigits;
+  find(".drop", form).classList.toggle("tall", !model.columns);
+  form.elements.file.accept = model.columns ? ".csv,.tsv,.txt" : "image/*";
+  cells.classList.toggle("pixels", isDigits);
+  cells.replaceChildren(
+    ...(model.columns ?? []).map((name) => {
+      const input = Object.assign(element("input"), { ariaLabel: name, autocomplete: "off" });
+      return isDigits ? input : element("label", "", name, input);
+    }),
+  );
+  clear();
+}
+
+function clear() {
+  latest?.abort();
+  fillRow(inputs().map(() => (model.source === "digits" ? 0 : "")));
+  pad.clear();
+  output.replaceChildren();
+  say(error);
+}
+
+function fillRow(values) {
+  inputs().forEach((input, at) => (input.value = values[at]));
+  noteRowChange();
+}
+
+function noteRowChange() {
+  for (const input of inputs()) {
+    input.style.setProperty("--shade", `${Math.min(4 * Number(input.value) || 0, 64)}%`);
+  }
+  holdFile(null);
+}
+
+function holdFile(chosen) {
+  file = chosen;
+  form.elements.file.value = ""; // so that choosing the same file again counts as a change
+  URL.revokeObjectURL(preview.src);
+  preview.hidden = true;
+  if (file && !model.columns) preview.src = URL.createObjectURL(file);
+  const invitation = model.columns
+    ? "Drop or choose a CSV file, or fill in a row below"
+    : "Drop, paste or choose a picture";
+  find(".drop span", form).textContent = file?.name ?? invitation;
+}
+
+/** The route and the body. Cells go as typed, since the server reads numbers in text too. */
+function request() {
+  if (file || !model.columns) {
+    return [`classify?model=${encodeURIComponent(model.name)}`, file ?? new File([], "picture.jpg")];
+  }
+  return ["classify", { model: model.name, features: [inputs().map((input) => input.value.trim() || null)] }];
+}
+
+async function classifyNow() {
+  latest?.abort();
+  const { signal } = (latest = new AbortController());
+  try {
+    const { results } = await (await call(...request(), signal)).json();
+    output.replaceChildren(
+      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top, index }, at) => [
+        ...(results.length > 1 ? [element("p", "hint", `Row ${at + 1} of ${results.length}`)] : []),
+        ...top.map((own) => bar(own.label, own.score, own.index === index)),
+      ]),
+    );
+    say(error);
+  } catch (failure) {
+    if (signal.aborted) return;
+    output.replaceChildren();
+    say(error, failure.message);
+  }
+}
+
+function classifyFile([chosen]) {
+  if (!chosen || form.hidden) return;
+  holdFile(chosen);
+  classifyNow();
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (file || model.columns) classifyNow();
+  else form.elements.file.click();
+});
+form.elements.file.addEventListener("change", (event) => classifyFile(event.target.files));
+form.elements.clear.addEventListener("click", clear);
+form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
+preview.addEventListener("load", () => (preview.hidden = !file));
+cells.addEventListener("input", noteRowChange);
+cells.addEventListener("paste", (event) => {
+  // A whole row, as a spreadsheet or a CSV file has it, is spread over the cells.
+  const text = event.clipboardData.getData("text").replace(/[\r\n]+$/, "");
+  const values = text.split(["\t", ";"].find((mark) => text.includes(mark)) ?? ",");
+  if (values.length < 2 || values.length !== inputs().length) return;
+  event.preventDefault();
+  fillRow(values);
+});
+
+// On the whole page, because a file that missed its target would replace the page.
+const holdsFiles = (event) => event.dataTransfer.types.includes("Files");
+addEventListener("dragover", (event) => {
+  if (!holdsFiles(event)) return;
+  event.preventDefault();
+  form.classList.add("dragging");
+});
+addEventListener("dragleave", () => form.classList.remove("dragging"));
+addEventListener("drop", (event) => {
+  if (!holdsFiles(event)) return;
+  event.preventDefault();
+  form.classList.remove("dragging");
+  classifyFile(event.dataTransfer.files);
+});
+addEventListener("paste", (event) => model?.image_shape && classifyFile(event.clipboardData.files));
+
+export const classify = {
+  form,
+  takes: (model) => model.kind !== "decoder",
+  lacking: "This server has no classifier. Try: pipit serve microsoft/resnet-50 digits",
+  use,
+};

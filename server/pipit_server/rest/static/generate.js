@@ -1,0 +1,26 @@
+// The Generate tab.
+
+import { copyAsCurl } from "./curl.js";
+import { find } from "./dom.js";
+import { Reply } from "./reply.js";
+import { generationFields, samplingIsValid } from "./settings.js";
+import { isStreaming, streamInto } from "./streaming.js";
+
+const form = find("#generate");
+const body = () => ({ prompt: form.elements.prompt.value, ...generationFields() });
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (isStreaming(form) || !samplingIsValid()) return;
+  const reply = new Reply(form.elements.prompt.value);
+  find(".output", form).replaceChildren(reply.view);
+  streamInto(form, body(), reply);
+});
+form.elements.curl.addEventListener("click", () => copyAsCurl("generate", body()));
+
+export const generate = {
+  form,
+  samples: true,
+  takes: (model) => model.kind === "decoder",
+  lacking: "This server has no language model. Try: pipit serve openai-community/gpt2",
+};

@@ -1,0 +1,96 @@
+import signal
+import sys
+
+import pytest
+
+from pipit_client import Client, Internal, InvalidRequest
+from pipit_server import LanguageModel
+from tests.support.scripted_model import cue, save_scripted_model
+
+PROMPTS = ["Hello", "The pipit is a small bird that " * 8, [1, 2, 3], "\U0001f600", "a b"] * 2
+
+
+@pytest.fixture(scope="module")
+def model(tiny_folder):
+    return LanguageModel(tiny_folder, device="cpu", max_running=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "logprobs": 2, "max_tokens": 5},
+        {"top_p": 0.9, "repetition_penalty": 1.2, "stop": ["e", "ing"]},
+        {"regex": "[a-z]{3} [0-9]{2}"},
+    ],
+)
+def test_a_batch_gets_exactly_the_servers_replies(model, server, options):
+    replies = model.generate(PROMPTS, seed=5, progress=False, **options)
+    with Client(server.url) as client:
+        expected = [client.generate(own, model="tiny", seed=5, **options) for own in PROMPTS]
+    for name in ("text", "token_ids", "logprobs", "finish_reason", "seed", "model_version"):
+        assert [getattr(own, name) for own in replies] == [getattr(own, name) for own in expected]
+
+
+def test_chats_go_through_the_template(tiny_folder, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    model = LanguageModel(tiny_folder, device="cpu", chat_template=str(template))
+    chat = [{"role": "user", "content": "Hi"}]
+    assert model.detokenize(model.tokenize(chat)) == "user: Hi\n"
+    first, second = model.generate([chat, "user: Hi\n"], seed=1, max_tokens=4, progress=False)
+    assert first.token_ids == second.token_ids
+
+
+def test_the_progress_bar(model, capsys):
+    first, second = model.generate(iter(["a", "a"]), max_tokens=4)
+    assert first.seed != second.seed
+    assert "2/2" in capsys.readouterr().err
+    assert len(model.generate("one text", max_tokens=1, progress=False)) == 1
+    assert model.generate([], progress=False) == []
+    assert capsys.readouterr().err == ""
+
+
+def test_bad_input_is_named(model, tiny_folder):
+    with pytest.raises(InvalidRequest, match=r"prompts\[1\]: .*must not be empty"):
+        model.generate(["a", ""])
+    with pytest.raises(InvalidRequest, match="`regex` cannot be used"):
+        model.generate(["a"], regex="(")
+    with pytest.raises(InvalidRequest, match="list of prompts"):
+        model.generate([{"role": "user", "content": "Hi"}])
+    with pytest.raises(ValueError, match="dtype must be"):
+        LanguageModel(tiny_folder, dtype="half")
+    with pytest.raises(ValueError, match="digits is a classifier"):
+        LanguageModel("digits")
+
+
+def test_a_failed_batch_leaves_the_model_usable(tmp_path, gpt2_folder):
+    save_scripted_model(tmp_path, gpt2_folder)
+    model = LanguageModel(tmp_path, device="cpu")
+    with pytest.raises(Internal, match="not finite"):
+        model.generate([cue(14), cue(1)], temperature=0, progress=False)
+    [reply] = model.generate([cue(11)], temperature=0, progress=False)
+    assert (reply.text, reply.finish_reason) == ("ab", "stop")
+
+
+def test_an_interrupt_inside_a_step_does_not_spoil_the_cache(model, server, monkeypatch):
+    prompt, options = list(range(100, 150)), {"max_tokens": 4, "seed": 1}
+    runner = model._engine.runner
+    launch = runner.launch
+
+    def interrupted(plan):
+        signal.raise_signal(signal.SIGINT)
+        return launch(plan)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runner, "launch", interrupted)
+        model.generate([prompt], progress=False, **options)
+    assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+    [reply] = model.generate([prompt], progress=False, **options)
+    assert reply.usage.cached_tokens == 48
+    assert reply.token_ids == server.generate(model="tiny", prompt=prompt, **options)["token_ids"]
+
+
+def test_the_packages_import_without_torch(run):
+    code = "import sys, pipit_server, pipit_client; print({'torch', 'grpc'} & set(sys.modules))"
+    assert run(sys.executable, "-c", code).stdout == "set()\n"

@@ -1,0 +1,197 @@
+"""The playground, in headless Chromium."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.servers import wait_until
+
+SAMPLES = Path(__file__).parents[2] / "docs/samples"
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser(require):
+    chromium = require("chromium")
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic"]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+
+
+@pytest.fixture
+def visit(browser):
+    """No page may raise, break its security policy, or ask another origin for anything."""
+    contexts, faults = [], []
+
+    def open_page(url, tab="generate", **settings):
+        contexts.append(browser.new_context(**settings))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(60_000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: url in request.url or faults.append(request.url))
+        page.goto(f"{url}/#/{tab}")
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def fill(page, **fields):
+    for name, value in fields.items():
+        page.fill(f"[name={name}]", str(value))
+
+
+def generate(page, model, **fields):
+    page.select_option("[name=model]", model)
+    fill(page, temperature=0, **fields)
+    page.click("#generate [name=run]")
+    expect(page.locator("#generate [name=run]")).to_be_enabled()
+    return page.locator(".token").all_text_contents()
+
+
+def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run, require):
+    page = visit(server.url, permissions=["clipboard-read", "clipboard-write"])
+    fill(page, temperature=0, max_tokens=8, prompt="Hello, my name is")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#generate .summary")).to_contain_text("8 tokens")
+    expect(page.locator(".reply")).to_have_text("Hello, my name is John. I'm a writer, and")
+
+    expected = server.generate(prompt="Hello, my name is", max_tokens=8, temperature=0, logprobs=5)
+    shades = page.locator(".token").evaluate_all(
+        "spans => spans.map(span => parseFloat(span.style.getPropertyValue('--shade')))"
+    )
+    by_logprob = sorted(zip((own["logprob"] for own in expected["logprobs"]), shades, strict=True))
+    assert [shade for _, shade in by_logprob] == sorted(shades, reverse=True)
+    assert max(shades) > min(shades)
+
+    for key in ("Tab", "Tab", "Tab", "ArrowRight"):
+        page.keyboard.press(key)
+    rivals = [own["text"].replace(" ", "·") for own in expected["logprobs"][0]["top"]]
+    expect(page.locator("#rivals .label")).to_have_text(rivals)
+    page.locator(".token", has_text="writer").hover()
+    expect(page.locator("#rivals .winner")).to_contain_text("writer")
+
+    require("curl")
+    prompt = "It's $HOME and `date`"
+    shown = "".join(generate(page, "tiny", prompt=prompt))
+    page.click("#generate [name=curl]")
+    expect(page.locator("#curl")).to_contain_text("Copied")
+    lines = run("sh", "-c", page.evaluate("navigator.clipboard.readText()")).stdout.split("data: ")
+    assert "".join(json.loads(line)["text"] for line in lines[1:]) == shown != ""
+
+
+def test_stop_cancels_and_the_gauges_follow(visit, server):
+    before = server.metric("requests_total", outcome="cancelled")
+    page = visit(server.url)
+    fill(page, temperature=0, max_tokens=1000, prompt="a a a a a a a a")
+    page.click("#generate [name=run]")
+    expect(page.locator("#running")).to_have_text("1")
+    expect(page.locator("#throughput")).to_have_text(re.compile("^[1-9]"))
+    expect(page.locator("#kv")).not_to_have_text("0%")
+    page.click("#generate [name=stop]")
+    expect(page.locator("#generate .summary")).to_have_text("Stopped")
+    assert page.locator(".token").count() > 0
+    wait_until(lambda: server.metric("requests_total", outcome="cancelled") == before + 1)
+
+
+def test_split_characters_stop_strings_and_errors(visit, server):
+    page = visit(server.url)
+    assert generate(page, "scripted", prompt="a a a a a", max_tokens=3) == ["\U0001f600", "!"]
+    fill(page, prompt="a", max_tokens=4)
+    page.fill("input[name=stop]", "de")
+    assert generate(page, "scripted") == ["ab", "c"]
+    page.fill("input[name=stop]", "")
+    assert generate(page, "scripted", prompt="a" + " a" * 13, max_tokens=8)[:2] == ["ab", "cd"]
+    expect(page.locator("#generate .error")).to_contain_text("not finite")
+    generate(page, "scripted", max_tokens=500)
+    expect(page.locator("#generate .error")).to_contain_text("context of 32")
+
+
+def test_a_chat_keeps_its_history_and_shows_markup_as_text(visit, server):
+    page = visit(server.url, "chat")
+    fill(page, temperature=0, max_tokens=2)
+    for turn, said in enumerate(["<b>Hi</b>", "And you?"], 1):
+        with page.expect_request("**/generate") as sent:
+            fill(page, message=said)
+            page.keyboard.press("Enter")
+        expect(page.locator("#chat .reply[aria-busy=false]")).to_have_count(turn)
+    first_reply = page.locator("#chat .reply").first.text_content()
+    contents = [message["content"] for message in sent.value.post_data_json["messages"]]
+    assert contents == ["<b>Hi</b>", first_reply, "And you?"]
+    expect(page.locator(".said").first).to_have_text("<b>Hi</b>")
+
+    page.click("#tab-generate")
+    markup = "".join(generate(page, "gpt2", prompt="<b>x</b> " * 5 + "<b>x", max_tokens=6))
+    assert "</b>" in markup
+    assert page.locator("main b").count() == 0
+
+
+def test_a_dark_phone_tokenizes_and_classifies(visit, server):
+    phone = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
+    page = visit(server.url, "tokenize", color_scheme="dark", **phone)
+    fill(page, text="Hello world")
+    expect(page.locator(".piece")).to_have_text(["Hello15496", "·world995"])
+    background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", background))) < 50
+
+    page.press("#tab-tokenize", "ArrowRight")
+    expect(page.locator(".drop")).to_contain_text("picture")
+    dropped = page.evaluate_handle(
+        """bytes => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], "cat.jpg"));
+            return transfer;
+        }""",
+        list((SAMPLES / "cat.jpg").read_bytes()),
+    )
+    page.dispatch_event(".drop", "drop", {"dataTransfer": dropped})
+    expect(page.locator(".scores .winner")).to_contain_text("Egyptian cat")
+    expect(page.locator(".drop img")).to_be_visible()
+
+    page.select_option("[name=model]", "digits")
+    page.set_input_files("[name=file]", SAMPLES / "digit.csv")
+    expect(page.locator(".scores .winner .label")).to_have_text("3")
+    page.locator("canvas").hover(position={"x": 70, "y": 50})
+    page.mouse.down()
+    for x, y in ((190, 50), (120, 210)):
+        page.locator("canvas").hover(position={"x": x, "y": y})
+    page.mouse.up()
+    expect(page.locator(".scores .winner .label")).to_have_text("7")
+
+    for tab in ("classify", "generate", "chat", "tokenize"):
+        page.tap(f"#tab-{tab}")
+        expect(page.locator(f"#{tab}")).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_key_unlocks_it_and_labels_stay_text(visit, guarded):
+    files = {"certPath": guarded.tls["tls_cert"], "keyPath": guarded.tls["tls_key"]}
+    identity = [{"origin": guarded.url, **files}]
+    page = visit(guarded.url, "classify", ignore_https_errors=True, client_certificates=identity)
+    expect(page.locator("#notice")).to_contain_text("needs its API key")
+    page.fill("#key", "user")
+    page.keyboard.press("Enter")
+    page.get_by_label("<i>a</i>").fill("2")
+    page.keyboard.press("Enter")
+    expect(page.locator("#classify .error")).to_contain_text("column 'b'")
+    page.get_by_label("b", exact=True).fill("0")
+    page.keyboard.press("Enter")
+    expect(page.locator(".scores .bar")).to_have_text(["<img src=x>88.1%", "<b>bold</b>11.9%"])
+    page.click("#classify [name=curl]")
+    expect(page.locator("#curl pre")).to_contain_text("Bearer $PIPIT_API_KEY")
+    page.keyboard.press("Escape")
+    page.click("#tab-chat")
+    expect(page.locator("#notice")).to_contain_text("No model here has a chat template")
+
+
+def test_only_its_own_files_are_served(server):
+    assert server.http.get("/static/app.js").headers["content-type"].startswith("text/javascript")
+    for name in ("absent.js", "..%2Fplayground.py"):
+        assert server.http.get(f"/static/{name}").status_code == 404
