@@ -15,8 +15,9 @@ class PagePool:
     hash covers its tokens and all before them, so equal hashes mean equal keys and values.
     """
 
-    def __init__(self, size: int, salt: bytes = b"") -> None:
+    def __init__(self, size: int, salt: bytes = b"", most_evictable: int | None = None) -> None:
         self.size = size
+        self._most_evictable = size if most_evictable is None else most_evictable
         self._salt = hashlib.sha256(salt).digest()
         self._holders = [0] * size
         # A stack, so that memory which was never needed is never touched.
@@ -83,6 +84,8 @@ class PagePool:
                 self._evictable[page] = None
             else:
                 self._free.append(page)
+        while len(self._evictable) > self._most_evictable:
+            self._free.append(self._evict())
         sequence.pages, sequence.computed, sequence.published_pages = [], 0, 0
 
     def audit(self, running: list[Sequence]) -> None:

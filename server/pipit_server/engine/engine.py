@@ -27,7 +27,7 @@ class Engine:
         if overlap and drafter:
             raise ValueError("guessing needs each step's tokens, so it cannot overlap steps")
         self.runner, self.limits = runner, limits
-        pool = PagePool(limits.pages, salt=version.encode())
+        pool = PagePool(limits.pages, version.encode(), limits.idle_pages)
         self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, drafter)
         self._overlap = overlap
         self._sequences: dict[int, Sequence] = {}

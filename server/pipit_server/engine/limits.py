@@ -30,6 +30,7 @@ class EngineLimits:
     step_tokens: int  # the most tokens that one step feeds
     pages: int
     context_length: int  # never more than the pages hold, so any one request fits
+    idle_pages: int | None = None  # the most that keep prefixes which no request is using
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,11 @@ class DeviceDefaults:
 
 
 DEFAULTS = {
-    "cpu": DeviceDefaults(max_running=64, step_tokens=288, pool_bytes=512 << 20),
+    "cpu": DeviceDefaults(max_running=64, step_tokens=96, pool_bytes=512 << 20),
     "cuda": DeviceDefaults(max_running=256, step_tokens=4096, pool_bytes=16 << 30),
 }
+
+_STEP_TOKENS_PER_THREAD = 48  # so that a step takes about as long on any number of cores
 
 
 class PoolTooLargeError(Exception):
@@ -77,4 +80,11 @@ def resolve_limits(
             pages * PAGE_TOKENS,
         )
         context = pages * PAGE_TOKENS
-    return EngineLimits(max_running, options.step_tokens or defaults.step_tokens, pages, context)
+    # By default there is room for a full batch of streams, and for some prompt beside them.
+    step_tokens = options.step_tokens or max(
+        defaults.step_tokens, _STEP_TOKENS_PER_THREAD * (options.threads or 1), max_running + 32
+    )
+    # The host's memory is taken only as pages are written, so old prefixes would fill it for good.
+    is_frugal = device == "cpu" and not options.kv_cache_tokens
+    idle_pages = max(pages // 4, pages_for(context)) if is_frugal else None
+    return EngineLimits(max_running, step_tokens, pages, context, idle_pages)

@@ -152,3 +152,12 @@ def test_a_long_prompt_does_not_hold_up_a_running_stream():
     engine.step()
     engine.add(Request(1, [2] * 300, 1))
     assert all([u.request_id for u in engine.step().updates] == [0] for _ in range(19))
+
+
+def test_idle_prefixes_do_not_spread_over_the_whole_pool():
+    limits = EngineLimits(4, 256, pages=64, context_length=64, idle_pages=4)
+    engine = Engine(ArithmeticRunner(limits), limits)
+    for token in range(20):
+        run(engine, Request(0, [token] * 33, 1))
+    assert max(engine.runner.slots) < (4 + 3) * PAGE_TOKENS
+    assert run(engine, Request(0, [19] * 33, 1))[0].cached_tokens == 32
