@@ -1,7 +1,6 @@
 """The mix of requests that every locust file sends."""
 
 import contextlib
-import itertools
 import os
 import random
 import time
@@ -33,7 +32,7 @@ class PipitUser(User):
     """Of ten requests, six generate, two tokenize and two classify."""
 
     abstract = True
-    wait_time = between(0.1, 1)  # type: ignore[no-untyped-call]
+    wait_time = between(0.1, 1)
     transport: str  # as the report names it
     streams: bool
 
@@ -44,7 +43,7 @@ class PipitUser(User):
         # No retries: they would hide the refusals that a load test is there to find.
         self._client = Client(self.url(), api_key=os.environ.get("PIPIT_API_KEY"), retries=0)
         models = self._client.models()
-        self._decoders = itertools.cycle([m.name for m in models if m.kind == "decoder"] or [None])
+        self._decoders = [model.name for model in models if model.kind == "decoder"]
         self._classifiers = [model for model in models if model.kind != "decoder"]
 
     def on_stop(self) -> None:
@@ -52,19 +51,19 @@ class PipitUser(User):
 
     @task(6)
     def generate(self) -> None:
-        if (model := next(self._decoders)) is None:
+        if not self._decoders:
             return
         with self._reported("generate") as reported:
-            reply, first_token_ms = self._generate(model)
+            reply, first_token_ms = self._generate(random.choice(self._decoders))
             reported["response_length"] = reply.usage.completion_tokens
             self._note(thresholds.FIRST_TOKEN, first_token_ms)
             self._note("tokens/s of one reply", 1000 * len(reply.token_ids) / reply.timing.total_ms)
 
     @task(2)
     def tokenize(self) -> None:
-        if model := next(self._decoders):
+        if self._decoders:
             with self._reported("tokenize"):
-                self._client.tokenize(_prompt(), model=model)
+                self._client.tokenize(_prompt(), model=random.choice(self._decoders))
 
     @task(2)
     def classify(self) -> None:
