@@ -33,6 +33,7 @@ def use_key(server, key):
 def as_caller(server, key):
     """The same server, called with another key."""
     other = copy.copy(server)
+    # It speaks plain HTTP, and loading the authorities would take longer than the test.
     other.http = httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=False)
     use_key(other, key)
     return other

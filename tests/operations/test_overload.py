@@ -4,18 +4,27 @@ import json
 import socket
 
 import grpc
+import numpy as np
 import pytest
 
+from pipit_model.bundled import digits_folder
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_proto.v1 import inference_pb2 as pb
+from pipit_server.engine.classifier_engine import load_classifier_engine
+from pipit_server.engine.messages import ClassifierRecipe
+from pipit_server.engine.requests import ClassifierRequest
 from tests.operations.support import (
+    ADMIN,
+    ALICE,
     BOB,
     LONG,
     as_caller,
+    bearer,
     connect,
     post_head,
     wait_for_requests,
 )
-from tests.support.servers import TRANSPORTS, wait_until
+from tests.support.servers import TRANSPORTS, Refused, wait_until
 
 VERBOSE = LONG | {"max_tokens": 1000, "logprobs": 20}
 
@@ -64,6 +73,43 @@ def test_a_caller_that_leaves_the_queue_is_never_run(keyed, brake, pool):
     assert keyed.metric("queue_duration_seconds_count") == started + 2
 
 
+@pytest.fixture(scope="module")
+def cramped(shared_keyed_server, tiny_folder):
+    """The name of a model that holds 128 tokens, and feeds four in a step."""
+    path, headers = "/admin/models/cramped", bearer(ADMIN)
+    body = {"source": str(tiny_folder), "kv_cache_tokens": 128, "step_tokens": 4, "max_running": 4}
+    shared_keyed_server.http.put(path, json=body, headers=headers).raise_for_status()
+    yield "cramped"
+    shared_keyed_server.http.delete(path, headers=headers).raise_for_status()
+
+
+def test_requests_that_do_not_fit_the_pool(keyed, cramped):
+    request = LONG | {"model": cramped, "prompt": None, "max_tokens": 100, "seed": 1}
+    with pytest.raises(Refused, match=r"400.*context of 128"):
+        keyed.generate(**request | {"prompt": "a", "max_tokens": 128})
+    replies = keyed.generate(**request | {"prompts": list("abcd")})["results"]
+    assert [len(reply["token_ids"]) for reply in replies] == [100] * 4
+    assert keyed.metric("preemptions_total", model=cramped) > 0
+
+
+def test_a_caller_that_leaves_in_prefill_is_gone_within_two_steps(keyed, cramped, brake):
+    def steps():
+        return keyed.metric("batch_size_count", model=cramped)
+
+    cancelled, tokens = {"model": cramped, "outcome": "cancelled"}, "generated_tokens_total"
+    request = pb.GenerateStreamRequest(model=cramped, prompt_token_ids=range(120), max_tokens=8)
+    generated = keyed.metric(tokens)
+    with brake():
+        stream = keyed.stub.GenerateStream(request)
+        wait_for_requests(keyed, 1)
+        stream.cancel()
+        wait_until(lambda: keyed.metric("requests_total", **cancelled))
+        heard_at = steps()
+        keyed.wait_until_idle()
+    assert steps() <= heard_at + 2
+    assert (keyed.metric("requests_total", **cancelled), keyed.metric(tokens)) == (1, generated)
+
+
 def test_a_client_that_reads_late_misses_no_token(keyed):
     stream = keyed.events("/generate", LONG | {"seed": 1, "stream": True})
     first = next(stream)
@@ -90,9 +136,21 @@ def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
         link.sendall(post_head("/generate", len(body)) + body)
         stream = channel.unary_stream("/pipit.v1.Inference/GenerateStream")(
             pb.GenerateStreamRequest(**VERBOSE).SerializeToString(),
-            metadata=list(keyed.stub.Generate.keywords["metadata"]),
+            metadata=list(bearer(ALICE).items()),
         )
         assert as_caller(keyed, BOB).generate(prompt="a", max_tokens=1)["token_ids"]
         wait_until(lambda: dropped() == expected)
         with pytest.raises(grpc.RpcError, match="not read within the limit"):
             list(stream)
+
+
+def test_callers_take_turns_in_a_classifiers_batches():
+    recipe = ClassifierRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2)
+    engine, _ = load_classifier_engine(recipe)
+    for number, caller in enumerate("aaaaab"):
+        engine.add(ClassifierRequest(number, np.zeros((1, 64), np.float32), caller))
+    engine.abort(1)
+    started = []
+    while engine.has_work:
+        started += engine.step().started
+    assert started == [0, 5, 2, 3, 4]
