@@ -1,7 +1,8 @@
-"""The C kernels in other builds: for Arm under an emulator, and under the sanitizers."""
+"""The C kernels in other builds: for Arm and AVX-512 under emulators, and under the sanitizers."""
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from pipit_model.kernels.cpu.backend import variants
 
 SOURCES = Path(__file__).parents[3] / "model/pipit_model/kernels/cpu/csrc"
 DRIVER = Path(__file__).with_name("driver.c")
+BARE_METAL = Path(__file__).with_name("bare_metal")
 
 
 def require(*programs):
@@ -49,6 +51,24 @@ def run_driver(folder, compiler, flags, threads, emulator=()):
     return dict(line.split() for line in result.stdout.splitlines())
 
 
+def run_in_bochs(folder):
+    """The checksums of the static driver in `folder`, on an emulated processor with AVX-512."""
+    subprocess.run(["cc", "-c", BARE_METAL / "rom.S", "-o", "rom.o"], cwd=folder, check=True)
+    subprocess.run(["objcopy", "-Obinary", "-j.text", "rom.o", "rom.bin"], cwd=folder, check=True)
+    result = subprocess.run(
+        ["bochs", "-q", "-f", BARE_METAL / "bochsrc"],
+        cwd=folder,
+        env={**os.environ, "TERM": "dumb"},
+        input="continue\nquit\n",  # Debian's build starts in its debugger
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    output = re.search(r"^begin\n(.*)^exit 0$", result.stdout, re.DOTALL | re.MULTILINE)
+    assert output, result.stdout + result.stderr
+    return dict(line.split() for line in output[1].splitlines())
+
+
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
     """Under ASan and UBSan, on buffers of exactly the stated sizes."""
@@ -72,3 +92,16 @@ def test_neon_gives_the_same_bits(native, tmp_path):
         tmp_path, "aarch64-linux-gnu-gcc", ["-O3", "-static"], 1, ["qemu-aarch64"]
     )
     assert emulated == {"neon": native["avx2"]}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler and AVX2")
+@pytest.mark.skipif("avx512" in variants(), reason="AVX-512 is native here")
+def test_avx512_gives_the_same_bits(native, tmp_path):
+    require("bochs", "objcopy")
+    # Bochs 2.7 rounds ties to float16 away from zero, where processors round them to even.
+    # Setting the lowest bit makes AVX2 do the same here, and leaves the AVX-512 code as shipped.
+    narrow = "__builtin_ia32_vcvtps2ph256"
+    ties_away = f"-D{narrow}(x, mode)={narrow}((__v8sf)((__v8si)(x) | 1), mode)"
+    flags = ["-O3", "-fwrapv", "-fPIC", "-static", ties_away]
+    like_bochs = run_driver(tmp_path, "cc", flags, threads=1)
+    assert run_in_bochs(tmp_path)["avx512"] in (native["avx2"], like_bochs["avx2"])
