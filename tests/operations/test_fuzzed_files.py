@@ -94,3 +94,13 @@ def test_tables():
         assert np.isfinite(values).all()
 
     read()
+
+
+@pytest.mark.parametrize("folder", ["qwen3"], indirect=True)
+@pytest.mark.parametrize("key", ["factor", "beta_fast"])
+def test_a_number_too_small_to_divide_by(folder, key):
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"][key] = 1e-320
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match=f"`{key}` is 1e-320"):
+        DecoderCheckpoint.open(folder)

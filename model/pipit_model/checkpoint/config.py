@@ -1,7 +1,6 @@
 """Typed access to a checkpoint's JSON files, with errors that name the file and the key."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,8 +62,8 @@ class Config:
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.ldexp(1, 127):
-            raise self.error(key, "a positive number")
+        if type(value) not in (int, float) or not 2.0**-126 <= value < 2.0**127:
+            raise self.error(key, "a positive number that float32 can hold")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
