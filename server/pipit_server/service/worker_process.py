@@ -23,6 +23,7 @@ class WorkerProcess(asyncio.Protocol):
     ) -> None:
         self._process, self._on_event = process, on_event
         self._received = bytearray()
+        self._unsent: list[bytes] = []
         self._transport: asyncio.Transport | None = None
         self._pings: deque[asyncio.Future[None]] = deque()
 
@@ -47,8 +48,15 @@ class WorkerProcess(asyncio.Protocol):
         return worker
 
     def send(self, command: Command) -> None:
+        """What one turn of the event loop sends goes together, and so into one batch."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(frame(command))
+
+    def _flush(self) -> None:
+        frames, self._unsent = self._unsent, []
         if self._transport and not self._transport.is_closing():
-            self._transport.write(frame(command))
+            self._transport.writelines(frames)
 
     def ping(self) -> asyncio.Future[None]:
         """Done once the worker is between two steps, and has read all that was sent before."""
