@@ -6,7 +6,7 @@ PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 STUBS_TO ?= proto
 
-.PHONY: serve test lint stubs check-stubs gpu-check
+.PHONY: serve test lint stubs check-stubs sanitize check-install test-ray gpu-check load soak
 
 # As in: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(VENV)/.installed
@@ -33,6 +33,23 @@ check-stubs: $(VENV)/.installed-dev
 	for stub in $$(cd $$fresh && find . -type f); do \
 		cmp $$fresh/$$stub proto/$$stub || { echo "Run: make stubs"; exit 1; }; \
 	done
+
+sanitize: $(VENV)/.installed-dev
+	$(BIN)/pytest -m sanitize tests/model/kernels
+
+check-install:
+	.ci/check-install
+	.ci/check-client-install
+
+test-ray: $(VENV)/.installed-dev
+	$(INSTALL) '.[dev,ray]'
+	PYTHON=$(BIN)/python .ci/test-ray $(ARGS)
+
+load: $(VENV)/.installed-dev
+	$(BIN)/python clients/load/run.py $(ARGS)
+
+soak: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.operations.soak --minutes 10 $(ARGS)
 
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
