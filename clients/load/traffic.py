@@ -1,6 +1,7 @@
 """The mix of requests that every locust file sends."""
 
 import contextlib
+import logging
 import os
 import random
 import time
@@ -11,6 +12,8 @@ from locust import User, between, task
 
 import thresholds
 from pipit_client import Client, Completion, PipitError
+
+logging.getLogger("httpx2").setLevel(logging.WARNING)  # or each request gets a line
 
 _PICTURE = (Path(__file__).parents[2] / "docs/samples/cat.jpg").read_bytes()
 _SENTENCES = (

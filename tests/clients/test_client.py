@@ -3,10 +3,12 @@
 import asyncio
 import io
 import json
+import tomllib
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -61,11 +63,16 @@ def test_rows_in_every_form(client, server):
     row = list(map(int, cells))
     [expected] = server.post("/classify", {"features": row, "logits": True})["results"]
     named = dict(zip(names, row, strict=True))
-    for one in (row, np.float32(row), named, SAMPLES / "digit.csv", ",".join(cells).encode()):
+    frame = pd.DataFrame([named, named]).iloc[:, ::-1]
+    files = (SAMPLES / "digit.csv", ",".join(cells).encode())
+    for one in (row, np.float32(row), named, frame.iloc[0], *files):
         [result] = client.classify(one, logits=True)
         assert (result.label, result.logits) == ("3", expected["logits"])
-    for two in ([row, row], np.array([row, row]), [np.array(row), named], iter([row, row])):
+    for two in ([row, row], np.array([row, row]), [np.array(row), named], iter([row, row]), frame):
         assert [(r.label, len(r.top)) for r in client.classify(two, top_k=2)] == [("3", 2)] * 2
+    [gaps] = server.post("/classify", {"features": [None] * 64, "logits": True})["results"]
+    for empty in (pd.DataFrame([[pd.NA] * 64]), np.full(64, np.nan), dict.fromkeys(names)):
+        assert client.classify(empty, logits=True)[0].logits == gaps["logits"]
 
 
 @pytest.mark.parametrize("flavour", ["http", "grpc-async"])
@@ -181,3 +188,12 @@ def test_a_server_that_is_down(connect, nobody):
 def test_bad_settings_are_refused_at_once(settings, words):
     with pytest.raises(ValueError, match=words):
         Client(**settings)
+
+
+def test_both_distributions_ship_the_same_client():
+    whole, alone = (
+        tomllib.loads((SAMPLES.parents[1] / name).read_text())["project"]
+        for name in ("pyproject.toml", "clients/pyproject.toml")
+    )
+    assert alone["version"] == whole["version"]
+    assert set(alone["dependencies"]) <= set(whole["dependencies"])

@@ -26,6 +26,7 @@ function show() {
     Object.assign(tabOf(task), { ariaSelected: String(isCurrent), tabIndex: isCurrent ? 0 : -1 });
     task.form.hidden = !isCurrent || !chosenModel();
   }
+  find("#settings").hidden = !chosenModel();
   find("#sampling").hidden = !current.samples;
   showNotice();
   if (chosenModel()) current.use?.();
