@@ -126,13 +126,13 @@ class AsyncClient:
         return [results.read_model(model) for model in reply["models"]]
 
     async def load_model(self, name: str, source: str, *, timeout: float | None = None) -> Model:
-        """Serves a hub id or a folder of the server's as `name`. Needs REST and the admin key."""
+        """Serves a hub id or a folder of the server's as `name`. Needs the admin key."""
         return results.read_model(
             await self._call("load", {"name": name, "source": source}, timeout)
         )
 
     async def unload_model(self, name: str, *, timeout: float | None = None) -> None:
-        """Needs REST and the admin key."""
+        """Needs the admin key."""
         await self._call("unload", {"name": name}, timeout)
 
     async def close(self) -> None:

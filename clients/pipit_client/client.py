@@ -131,11 +131,11 @@ class Client:
         return [results.read_model(model) for model in reply["models"]]
 
     def load_model(self, name: str, source: str, *, timeout: float | None = None) -> Model:
-        """Serves a hub id or a folder of the server's as `name`. Needs REST and the admin key."""
+        """Serves a hub id or a folder of the server's as `name`. Needs the admin key."""
         return results.read_model(self._call("load", {"name": name, "source": source}, timeout))
 
     def unload_model(self, name: str, *, timeout: float | None = None) -> None:
-        """Needs REST and the admin key."""
+        """Needs the admin key."""
         self._call("unload", {"name": name}, timeout)
 
     def close(self) -> None:

@@ -19,8 +19,12 @@ from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
 from pipit_client.results import Fields
 from pipit_client.transport import Operation
+from pipit_proto.v1 import admin_pb2
 from pipit_proto.v1 import inference_pb2 as pb
+from pipit_proto.v1.admin_pb2_grpc import AdminStub
 from pipit_proto.v1.inference_pb2_grpc import InferenceStub
+
+_Stubs = tuple[object, object]  # of Inference and Admin
 
 _METHODS = {
     "generate": "Generate",
@@ -28,6 +32,8 @@ _METHODS = {
     "detokenize": "Detokenize",
     "classify": "Classify",
     "models": "ListModels",
+    "load": "LoadModel",
+    "unload": "UnloadModel",
 }
 # For a status without Pipit's details: gRPC's own, or a proxy's.
 _BY_CODE: dict[grpc.StatusCode, type[errors.PipitError]] = {
@@ -42,14 +48,16 @@ class RpcTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._metadata = endpoint.url, tuple(endpoint.headers.items())
         self._channel = _open_channel(grpc, endpoint)
-        self._stub = InferenceStub(self._channel)
+        self._stubs = InferenceStub(self._channel), AdminStub(self._channel)
 
     def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
         with _typed_errors(self._url, attempts):
-            return _reply(_start(self._stub, _method(operation), fields, self._metadata, attempts))
+            return _reply(
+                _start(self._stubs, _METHODS[operation], fields, self._metadata, attempts)
+            )
 
     def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
-        call = _start(self._stub, "GenerateStream", fields, self._metadata, attempts)
+        call = _start(self._stubs, "GenerateStream", fields, self._metadata, attempts)
         try:
             with _typed_errors(self._url, attempts):
                 yield from map(_reply, call)
@@ -66,18 +74,18 @@ class AsyncRpcTransport:
         self._channel: Any = None
 
     @cached_property
-    def _stub(self) -> object:
+    def _stubs(self) -> _Stubs:
         """Made on first use, because a channel belongs to the event loop that makes it."""
         self._channel = _open_channel(grpc.aio, self._endpoint)
-        return InferenceStub(self._channel)
+        return InferenceStub(self._channel), AdminStub(self._channel)
 
     async def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
-        call = _start(self._stub, _method(operation), fields, self._metadata, attempts)
+        call = _start(self._stubs, _METHODS[operation], fields, self._metadata, attempts)
         with _typed_errors(self._endpoint.url, attempts):
             return _reply(await call)
 
     async def stream(self, fields: Fields, attempts: Attempts) -> AsyncGenerator[Fields, None]:
-        call = _start(self._stub, "GenerateStream", fields, self._metadata, attempts)
+        call = _start(self._stubs, "GenerateStream", fields, self._metadata, attempts)
         try:
             with _typed_errors(self._endpoint.url, attempts):
                 async for message in call:
@@ -107,14 +115,9 @@ def _open_channel(api: Any, endpoint: Endpoint) -> Any:
     return api.secure_channel(address, grpc.ssl_channel_credentials(*contents), options)
 
 
-def _method(operation: Operation) -> str:
-    if operation not in _METHODS:
-        raise errors.InvalidRequest(f"only REST can {operation} a model: use the server's http URL")
-    return _METHODS[operation]
-
-
-def _start(stub: object, method: str, fields: Fields, metadata: Any, attempts: Attempts) -> Any:
-    request_type = getattr(pb, f"{method}Request")
+def _start(stubs: _Stubs, method: str, fields: Fields, metadata: Any, attempts: Attempts) -> Any:
+    stub, messages = (stubs[0], pb) if hasattr(stubs[0], method) else (stubs[1], admin_pb2)
+    request_type = getattr(messages, f"{method}Request")
     request = request_type()
     for name, value in fields.items():  # one by one, so that an error can name the field
         if value == [] and name in ("prompt", "allowed_texts"):  # it would arrive as unset
@@ -160,6 +163,8 @@ def _cell(cell: object) -> pb.Cell:
 
 
 def _reply(message: Message) -> Fields:
+    if isinstance(message, admin_pb2.LoadModelResponse):
+        message = message.model  # as REST answers
     return MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )

@@ -23,12 +23,8 @@ def test_keys_and_mutual_tls(connect, guarded):
             connect(guarded, api_key="user", retries=0, **guarded.tls | lacking).models()
 
 
-def test_loading_a_model_needs_rest_and_the_admin_key(connect, guarded, flavour):
+def test_loading_a_model_needs_the_admin_key(connect, guarded):
     admin = connect(guarded, api_key="admin", **guarded.tls)
-    if "grpc" in flavour:
-        with pytest.raises(pipit_client.InvalidRequest, match="only REST can load"):
-            admin.load_model("extra", "digits")
-        return
     with pytest.raises(pipit_client.Forbidden):
         connect(guarded, api_key="user", **guarded.tls).load_model("extra", "digits")
     assert admin.load_model("extra", "digits") == admin.models()[-1]
