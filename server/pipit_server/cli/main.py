@@ -1,20 +1,24 @@
 """The entry point."""
 
 import argparse
-import importlib
-import importlib.util
 import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_server.cli.errors import CommandError
-
-COMMANDS = (
-    *("serve", "generate", "tokenize", "classify", "models"),
-    *("pull", "inspect", "train", "bench"),
+from pipit_server.cli import (
+    bench,
+    classify,
+    generate,
+    inspect,
+    models,
+    pull,
+    serve,
+    tokenize,
+    train,
 )
+from pipit_server.cli.errors import CommandError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,9 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("pipit-serve"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        if importlib.util.find_spec(f"pipit_server.cli.{name}"):
-            importlib.import_module(f"pipit_server.cli.{name}").register(commands)
+    for command in (serve, generate, tokenize, classify, models, pull, inspect, train, bench):
+        command.register(commands)
     args = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels need not fit the locale

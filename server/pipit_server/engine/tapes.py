@@ -1,7 +1,7 @@
 """Replays small decode steps on the CPU, as graphs do on a GPU.
 
 Each matrix pushes the interpreter out of the cache, so the Python between two kernels runs
-several times slower than it would alone. For one stream that is a sixth of the step.
+several times slower than it would alone. For one stream that is a seventh of the step.
 """
 
 from collections.abc import Callable
