@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev check-stubs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	MYPYPATH=clients/load $(BIN)/mypy clients/load/*.py clients/examples/grpc_stub.py
 	$(BIN)/lint-imports --no-cache
 
 stubs: $(VENV)/.installed-dev

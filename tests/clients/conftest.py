@@ -1,6 +1,4 @@
 import asyncio
-import os
-import shutil
 import socket
 import ssl
 import subprocess
@@ -125,20 +123,6 @@ def guarded(tmp_path_factory, tiny_folder):
                 "tls_key": folder / "client.key",
             },
         )
-
-
-@pytest.fixture(scope="session")
-def require():
-    """Gives an outside program's path. A missing one skips the test, or fails it in CI."""
-
-    def find(name):
-        path = ROOT / name if "/" in name else shutil.which(name)
-        if not (path and Path(path).exists()):
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up(f"{name} is not installed; .ci/install-client-tools installs it")
-        return str(path)
-
-    return find
 
 
 @pytest.fixture(scope="session")

@@ -4,15 +4,18 @@ import sys
 
 import pytest
 
+from tests.clients.conftest import ROOT
+from tests.support.programs import require
+
 ANSWER = " John. I'm a writer, and"
 
 
-def test_the_protos_pass_buf_lint(run, require):
+def test_the_protos_pass_buf_lint(run):
     done = run(require("buf"), "lint", "proto")
     assert (done.returncode, done.stdout) == (0, "")
 
 
-def test_curl(run, require, server):
+def test_curl(run, server):
     require("curl")
     done = run("clients/examples/curl.sh", server.url, PIPIT_API_KEY="not needed here")
     assert done.returncode == 0, done.stderr
@@ -20,7 +23,7 @@ def test_curl(run, require, server):
         assert part in done.stdout
 
 
-def test_grpcurl(run, require, server):
+def test_grpcurl(run, server):
     require("grpcurl")
     done = run("clients/examples/grpcurl.sh", server.grpc_address)
     assert done.returncode == 0, done.stderr
@@ -29,11 +32,11 @@ def test_grpcurl(run, require, server):
 
 
 @pytest.mark.parametrize("example", ["grpc_stub.py", "node/client.js"])
-def test_grpc_programs(run, require, server, example):
+def test_grpc_programs(run, server, example):
     program = sys.executable
     if example.endswith(".js"):
         program = require("node")
-        require("clients/examples/node/node_modules")
+        require(ROOT / "clients/examples/node/node_modules")
     done = run(program, f"clients/examples/{example}", server.grpc_address)
     assert done.returncode == 0, done.stderr
     text, tokens, label = done.stdout.splitlines()

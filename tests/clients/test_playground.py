@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.programs import require
 from tests.support.servers import wait_until
 
 SAMPLES = Path(__file__).parents[2] / "docs/samples"
@@ -15,7 +16,7 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def browser(require):
+def browser():
     chromium = require("chromium")
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic"]
@@ -56,7 +57,7 @@ def generate(page, model, **fields):
     return page.locator(".token").all_text_contents()
 
 
-def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run, require):
+def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run):
     page = visit(server.url, permissions=["clipboard-read", "clipboard-write"])
     fill(page, temperature=0, max_tokens=8, prompt="Hello, my name is")
     page.keyboard.press("Control+Enter")

@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,20 +10,17 @@ from pathlib import Path
 import pytest
 
 from pipit_model.kernels.cpu.backend import variants
+from tests.support.programs import require
 
 SOURCES = Path(__file__).parents[3] / "model/pipit_model/kernels/cpu/csrc"
 DRIVER = Path(__file__).with_name("driver.c")
 BARE_METAL = Path(__file__).with_name("bare_metal")
 
 
-def require(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
-
-
 def run_driver(folder, compiler, flags, threads, emulator=()):
     """Each variant's checksum. The driver fails if any result is off."""
-    require(compiler, *emulator)
+    for program in (compiler, *emulator):
+        require(program)
     flags = [
         *flags,
         "-std=gnu11",
@@ -97,7 +93,7 @@ def test_neon_gives_the_same_bits(native, tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler and AVX2")
 @pytest.mark.skipif("avx512" in variants(), reason="AVX-512 is native here")
 def test_avx512_gives_the_same_bits(native, tmp_path):
-    require("bochs", "objcopy")
+    require("bochs")
     # Bochs 2.7 rounds ties to float16 away from zero, where processors round them to even.
     # Setting the lowest bit makes AVX2 do the same here, and leaves the AVX-512 code as shipped.
     narrow = "__builtin_ia32_vcvtps2ph256"
