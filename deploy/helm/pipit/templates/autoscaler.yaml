@@ -1,0 +1,25 @@
+{{- if .Values.autoscaling.enabled }}
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ include "pipit.name" . }}
+  labels: {{- include "pipit.labels" . | nindent 4 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "pipit.name" . }}}
+  minReplicas: {{ .Values.autoscaling.minReplicas }}
+  maxReplicas: {{ .Values.autoscaling.maxReplicas }}
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: pipit_requests_waiting}
+        target: {type: AverageValue, averageValue: {{ quote .Values.autoscaling.waitingPerPod }}}
+    - type: Pods
+      pods:
+        metric: {name: pipit_requests_running}
+        target: {type: AverageValue, averageValue: {{ quote .Values.autoscaling.runningPerPod }}}
+  behavior:
+    scaleUp:
+      # A queue grows until the new pods have loaded, and would ask for ever more of them.
+      policies:
+        - {type: Percent, value: 100, periodSeconds: 60}
+{{- end }}

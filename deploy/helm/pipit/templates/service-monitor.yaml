@@ -1,0 +1,20 @@
+{{- if .Values.serviceMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "pipit.name" . }}
+  labels: {{ merge (include "pipit.labels" . | fromYaml) .Values.serviceMonitor.labels | toJson }}
+spec:
+  jobLabel: app.kubernetes.io/name  # the alert rules expect job="pipit"
+  selector:
+    matchLabels: {{- include "pipit.selector" . | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      honorLabels: true  # or the operator's own `endpoint` label would displace ours
+      {{- if and .Values.keysSecret (not .Values.settings.public_metrics) }}
+      authorization:
+        credentials: {name: {{ quote .Values.keysSecret }}, key: scrape-key}
+      {{- end }}
+{{- end }}

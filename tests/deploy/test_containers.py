@@ -1,0 +1,91 @@
+"""What can be checked of the image and the compose files without a container engine."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trustme
+import yaml
+
+from pipit_server.settings import load_settings
+from tests.deploy.programs import DEPLOY, run
+from tests.support.servers import clean_environment, serving, wait_until
+
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+
+
+def services(*names):
+    files = [f"--file={DEPLOY / name}" for name in names]
+    return json.loads(run("docker-compose", *files, "config", "--format=json"))["services"]
+
+
+@pytest.fixture(scope="module")
+def stack():
+    return services("compose.yaml")
+
+
+def test_ports_are_published_on_loopback_only(stack):
+    hosts = {port.get("host_ip") for service in stack.values() for port in service["ports"]}
+    assert hosts == {"127.0.0.1"}
+
+
+def test_the_builds_name_targets_of_the_dockerfile(stack):
+    with_gpu = services("compose.yaml", "compose.cuda.yaml")
+    builds = [one["pipit"]["build"] for one in (stack, with_gpu)]
+    assert [build["target"] for build in builds] == ["cpu", "cuda"]
+    for build in builds:
+        text = Path(build["context"], build["dockerfile"]).read_text()
+        assert build["target"] in re.findall(r"^FROM \S+ AS (\w+)$", text, re.MULTILINE)
+
+
+def test_the_services_find_each_other_and_their_files(stack):
+    def outside(service, path):
+        mounts = [m for m in stack[service]["volumes"] if Path(path).is_relative_to(m["target"])]
+        return Path(mounts[0]["source"], Path(path).relative_to(mounts[0]["target"]))
+
+    def read(service, path):
+        return yaml.safe_load(outside(service, path).read_text())
+
+    variables = dict(re.findall(r"(PIPIT_HOST)=(\S+)", DOCKERFILE)) | stack["pipit"]["environment"]
+    settings = load_settings([], {}, variables)
+    assert settings.host == "0.0.0.0" and settings.public_metrics
+    assert int(stack["pipit"]["stop_grace_period"].removesuffix("s")) > settings.grace_seconds
+    [job] = read("prometheus", "/etc/prometheus/prometheus.yml")["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [f"pipit:{settings.port}"]}]
+
+    provisioning = "/etc/grafana/provisioning"
+    [source] = read("grafana", f"{provisioning}/datasources/prometheus.yaml")["datasources"]
+    assert source["url"] == f"http://prometheus:{stack['prometheus']['ports'][0]['target']}"
+    [provider] = read("grafana", f"{provisioning}/dashboards/pipit.yaml")["providers"]
+    home = stack["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    dashboards = outside("grafana", provider["options"]["path"]).iterdir()
+    assert list(dashboards) == [outside("grafana", home)]
+
+
+@pytest.mark.parametrize("has_tls", [False, True], ids=["plain", "tls"])
+def test_the_health_check_follows_readiness(tmp_path, has_tls):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        variables = {"PIPIT_PORT": str(free.getsockname()[1]), "PIPIT_API_KEY": "key"}
+    if has_tls:
+        pem = tmp_path / "server.pem"
+        trustme.CA().issue_cert("pipit.example").private_key_and_cert_chain_pem.write_to_path(pem)
+        variables |= {"PIPIT_TLS_CERT": str(pem), "PIPIT_TLS_KEY": str(pem)}
+
+    def check():
+        command = [sys.executable, DEPLOY / "healthcheck.py"]
+        environment = clean_environment(**variables)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == int(bool(done.stderr))
+        return done.stderr
+
+    assert "no answer" in check()
+    port = ("--port", variables["PIPIT_PORT"])
+    with serving("digits", *port, environment=variables, connect=False) as server:
+        wait_until(lambda: "gRPC" in server.log)
+        assert check() == ""
+        server.worker.kill()
+        wait_until(lambda: "restarting" in check())
