@@ -18,7 +18,10 @@ def banner(service: Service, port: int, grpc_port: int) -> str:
     if info["kernels"]:
         promise = "reproducible" if info["deterministic"] else "NOT reproducible"
         rows.append(("kernels", f"{info['kernels']}; seeded replies are {promise} under load"))
-    rows += [("REST", f"{url}  (playground at /, also /docs and /metrics)"), ("gRPC", join_address(host, grpc_port))]
+    rows += [
+        ("REST", f"{url}  (playground at /, also /docs and /metrics)"),
+        ("gRPC", join_address(host, grpc_port)),
+    ]
     table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
     key = ' -H "Authorization: Bearer $PIPIT_API_KEY"' if service.access.needs_key else ""
     example = _example(service, url) + key
