@@ -54,7 +54,9 @@ def _tracing(service: Service) -> Iterator[None]:
     try:
         from pipit_server.service.tracing import Tracing
     except ImportError:
-        raise CommandError("--otlp-endpoint needs: pip install 'pipit-serve[tracing]'") from None
+        raise CommandError(
+            "--otlp-endpoint needs Pipit installed with its extra [tracing]"
+        ) from None
     with contextlib.closing(Tracing(endpoint, service.version)) as tracing:
         service.calls.observers.append(tracing.record)
         yield
