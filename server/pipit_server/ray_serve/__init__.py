@@ -1,0 +1,1 @@
+"""Replicas of the service layer on Ray Serve. Needs the extra `ray`."""

@@ -1,0 +1,59 @@
+"""One replica: a service and its worker process, behind Ray's proxies."""
+
+import asyncio
+import os
+from typing import Any
+
+from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pipit_server.logs import configure_logging
+from pipit_server.ray_serve.metrics import mirror_metrics
+from pipit_server.ray_serve.options import replica_settings
+from pipit_server.ray_serve.rpc import REPLICA_HEADER, rpc_methods
+from pipit_server.rest.app import create_app
+from pipit_server.service.service import Service
+
+
+class Replica:
+    # Serve awaits the constructor, and sends no request until it has returned.
+    async def __init__(self, models: list[str], flags: dict[str, Any]) -> None:  # type: ignore[misc]
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        settings = replica_settings(models, flags, os.environ)
+        configure_logging(settings.log_format)
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._service = Service(settings)
+        await self._service.supervisor.start()
+        await self._service.load_models()
+        self._mirroring = asyncio.create_task(mirror_metrics(self._service.metrics.registry))
+        # Serve calls the attribute that has the RPC's name.
+        for name, method in rpc_methods(self._service, self._id).items():
+            setattr(self, name, method)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        app, header = create_app(self._service), (REPLICA_HEADER.encode(), self._id.encode())
+
+        async def signed_app(scope: Scope, receive: Receive, send: Send) -> None:
+            async def sign(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    message["headers"] = [*message["headers"], header]
+                await send(message)
+
+            if scope["type"] == "http":
+                await app(scope, receive, sign)
+            else:  # the key gate takes only requests
+                await app.router(scope, receive, send)
+
+        return signed_app
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that fails three in a row, which outlasts a usual restart."""
+        self._service.require_ready()
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the replica's requests have ended, or if it failed to start."""
+        if hasattr(self, "_mirroring"):
+            self._mirroring.cancel()
+        if hasattr(self, "_service"):
+            await self._service.supervisor.stop()
