@@ -74,8 +74,9 @@ def serve_plain(kind: str, port: int) -> None:
 
 
 async def requests_per_second(port: int, seconds: float) -> float:
-    head = f"POST /classify HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(BODY)}"
-    request, start = f"{head}\r\n\r\n".encode() + BODY, time.perf_counter()
+    head = "POST /classify HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    request = f"{head}Content-Length: {len(BODY)}\r\n\r\n".encode() + BODY
+    start = time.perf_counter()
 
     async def client() -> int:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
