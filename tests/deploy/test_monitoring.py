@@ -13,7 +13,8 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.programs import DEPLOY, program, run
+from tests.deploy.programs import DEPLOY, run
+from tests.support.programs import require
 from tests.support.servers import Refused, serving, wait_until
 
 CONFIG = DEPLOY / "prometheus/prometheus.yml"
@@ -49,7 +50,7 @@ class Prometheus:
 
 @pytest.fixture(scope="module")
 def small_server(tiny_folder):
-    program("prometheus")
+    require("prometheus")
     limits = ("--max-running", 2, "--max-waiting", 2, "--threads", 1)
     with serving(f"tiny={tiny_folder}", "digits", *limits) as server:
         yield server
@@ -68,7 +69,7 @@ def prometheus(small_server, tmp_path_factory):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     process = subprocess.Popen(
         [
-            program("prometheus"),
+            require("prometheus"),
             f"--config.file={folder}/prometheus.yml",
             f"--storage.tsdb.path={folder}/data",
             f"--web.listen-address={address}",
