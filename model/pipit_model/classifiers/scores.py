@@ -13,6 +13,9 @@ class Scores:
     winners: NDArray[np.intp]  # [N]; under a threshold other than 0.5, not always the likeliest
     finite: NDArray[np.bool_]  # [N]; false where the network overflowed, and the row means nothing
 
+    def __getitem__(self, rows: slice) -> "Scores":
+        return Scores(self.probabilities[rows], self.winners[rows], self.finite[rows])
+
 
 def softmax_scores(logits: NDArray[np.float32]) -> Scores:
     values, finite = _finite_rows(logits)

@@ -111,7 +111,8 @@ class TableInput:
 
     def encode(self, rows: Sequence[Row]) -> NDArray[np.float32]:
         """Rows, each a list of cells or a dict keyed by column name, as [N, features]."""
-        return self._encode(rows, lambda at: f"row {at + 1}")
+        plain = self._encode_plain_numbers(rows)
+        return self._encode(rows, lambda at: f"row {at + 1}") if plain is None else plain
 
     def read_csv(self, data: bytes) -> NDArray[np.float32]:
         """A CSV or TSV file as [N, features]. Without a header, its columns must be in order."""
@@ -134,6 +135,31 @@ class TableInput:
             for at, column in zip(positions, self.columns, strict=True)
         ]
         return self._encode(list(zip(*values, strict=True)), sheet.place)
+
+    @cached_property
+    def _scaling(self) -> NDArray[np.float64] | None:
+        """The means and the deviations [2, columns], if every column is a number."""
+        pairs = [(own.mean, own.std) for own in self.columns if isinstance(own, NumberColumn)]
+        return np.array(pairs, np.float64).T if len(pairs) == len(self.columns) else None
+
+    def _encode_plain_numbers(self, rows: Sequence[Row]) -> NDArray[np.float32] | None:
+        """The usual case, all at once. None leaves gaps and faults to be found cell by cell."""
+        if self._scaling is None or not all(
+            type(row) is list
+            and len(row) == len(self.columns)
+            and {*map(type, row)} <= {int, float}
+            for row in rows
+        ):
+            return None
+        try:
+            values = np.array(rows, np.float64)
+        except OverflowError:
+            return None
+        if not (values.size and np.abs(values).max() <= FLOAT32_MAX):
+            return None
+        mean, std = self._scaling
+        scaled = (values - mean) / std
+        return scaled.astype(np.float32) if np.abs(scaled).max() <= FLOAT32_MAX else None
 
     def _encode(self, rows: Sequence[Row], place: Callable[[int], str]) -> NDArray[np.float32]:
         if not len(rows):

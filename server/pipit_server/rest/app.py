@@ -9,6 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from pipit_server.rest import admin, classify, hub, kserve, native, openai, playground, status, tgi
 from pipit_server.rest.exchange import error_response, json_response, native_error
 from pipit_server.rest.gate import KeyGate
+from pipit_server.rest.shortcut import Shortcut
 from pipit_server.service.errors import InvalidRequest, ServiceError
 from pipit_server.service.service import Service
 
@@ -26,6 +27,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for dialect in (native, classify, openai, tgi, hub, kserve, admin, status, playground):
         app.include_router(dialect.router)
+    # The first middleware is the innermost, so the gate and CORS still come before this.
+    app.add_middleware(Shortcut, routers=[native.router, classify.router, openai.router])
     if service.access.needs_key or service.access.has_admin:
         _document_keys(app)
     if service.access.needs_key:

@@ -74,7 +74,7 @@ async def classify(request: Request) -> Response:
 
 
 async def _classify(exchange: Exchange) -> Any:
-    fields = _from_text(dict(exchange.request.query_params))
+    fields = _query(exchange)
     content_type = exchange.request.headers.get("content-type", "")
     inputs: Inputs
     if content_type.lower().startswith("multipart/form-data"):
@@ -106,7 +106,7 @@ def holds_image(raw: dict[str, Any]) -> bool:
 async def classify_for_hub(exchange: Exchange, raw: dict[str, Any] | None) -> Any:
     """`raw` is the JSON body, or None if the body is the picture itself."""
     exchange.call.endpoint = "classify"
-    fields, images = _from_text(dict(exchange.request.query_params)), Images([exchange.body])
+    fields, images = _query(exchange), Images([exchange.body])
     if raw is not None:
         body = _HubBody.parse(raw)
         fields, images = fields | {"top_k": body.parameters.top_k}, Images([body.inputs])
@@ -126,6 +126,11 @@ def _from_json(body: _Body) -> Inputs:
     if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict)):
         return Rows([rows])
     return Rows(rows)
+
+
+def _query(exchange: Exchange) -> dict[str, Any]:
+    request = exchange.request
+    return _from_text(dict(request.query_params)) if request.scope["query_string"] else {}
 
 
 def _from_text(fields: dict[str, str]) -> dict[str, Any]:

@@ -59,14 +59,14 @@ class _Ticket:
     id: int
     call: Call
     inputs: Floats
-    logits: asyncio.Future[Floats] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Classified] = field(default_factory=asyncio.Future)
 
     def engine_request(self) -> ClassifierRequest:
         return ClassifierRequest(self.id, self.inputs, self.call.caller)
 
     def fail(self, error: ServiceError) -> None:
-        if not self.logits.done():
-            self.logits.set_exception(error)
+        if not self.result.done():
+            self.result.set_exception(error)
 
 
 class ServedClassifier(ServedModel[ModelFacts]):
@@ -114,12 +114,11 @@ class ServedClassifier(ServedModel[ModelFacts]):
         self._supervisor.submit(self._handle, ticket)
         call.cleanup.callback(self._dispatch.withdraw, ticket)
         fail_after(call, options.timeout, ticket.fail)
-        logits = await ticket.logits
-        scores = self.checkpoint.score(logits)
-        if not scores.finite.all():
-            number = int(scores.finite.argmin()) + 1
+        result = await ticket.result
+        if not result.scores.finite.all():
+            number = int(result.scores.finite.argmin()) + 1
             raise InvalidRequest(f"item {number} has values so large that {self.name} overflows")
-        return Classified(self, logits, scores)
+        return result
 
     async def _prepare(self, inputs: Inputs, caller: str) -> Floats:
         match self.checkpoint.input, inputs:
@@ -156,10 +155,16 @@ class ServedClassifier(ServedModel[ModelFacts]):
         for request_id in report.started:
             if ticket := self._dispatch.ticket(request_id):
                 self._metrics.queue.labels(self.name).observe(report.at - ticket.call.arrived)
+        if not report.results:
+            return
+        # Together, since for a row or two numpy's cost is all in the call.
+        scores = self.checkpoint.score(np.concatenate([logits for _, logits in report.results]))
+        end = 0
         for request_id, logits in report.results:
-            if (ticket := self._dispatch.ticket(request_id)) and not ticket.logits.done():
+            start, end = end, end + len(logits)
+            if (ticket := self._dispatch.ticket(request_id)) and not ticket.result.done():
                 self._dispatch.withdraw(ticket, engine_is_done=True)
-                ticket.logits.set_result(logits)
+                ticket.result.set_result(Classified(self, logits, scores[start:end]))
 
 
 def _check_count(count: int, limit: int, things: str) -> None:

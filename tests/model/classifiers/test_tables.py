@@ -95,3 +95,13 @@ def test_a_bad_row_is_named(row, cause):
 def test_a_bad_file_names_the_cause(data, cause):
     with pytest.raises(InputError, match=cause):
         TABLE.read_csv(data)
+
+
+def test_lists_of_numbers_get_the_features_that_named_cells_get():
+    table = TableInput((NumberColumn("a", 0.1, 3.0), NumberColumn("b", -2.0, 0.7, fill=5.0)))
+    for rows in ([[1, 2.5], [-3e20, 0]], [[1, float("nan")]]):
+        named = [dict(zip("ab", row, strict=True)) for row in rows]
+        np.testing.assert_array_equal(table.encode(rows), table.encode(named))
+    for cell in (True, 10**400, 3e38):
+        with pytest.raises(InputError, match="row 1, column 'b'"):
+            table.encode([[1, cell]])
