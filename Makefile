@@ -5,15 +5,21 @@ C_SOURCES := $(wildcard model/pipit_model/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 STUBS_TO ?= proto
+# These need emulators, sanitizers or many processes, and would take `make test` past ten minutes.
+SLOW := tests/cuda tests/operations tests/deploy tests/model/kernels/test_builds.py \
+	tests/model/kernels/test_sanitized_extension.py
 
-.PHONY: serve test lint stubs check-stubs sanitize check-install test-ray gpu-check load soak
+.PHONY: serve test test-slow lint stubs check-stubs check-install test-ray gpu-check load soak
 
 # As in: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(VENV)/.installed
 	$(BIN)/pipit serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest $(SLOW) $(ARGS)
 
 lint: $(VENV)/.installed-dev check-stubs
 	$(BIN)/ruff check
@@ -34,9 +40,6 @@ check-stubs: $(VENV)/.installed-dev
 	for stub in $$(cd $$fresh && find . -type f); do \
 		cmp $$fresh/$$stub proto/$$stub || { echo "Run: make stubs"; exit 1; }; \
 	done
-
-sanitize: $(VENV)/.installed-dev
-	$(BIN)/pytest -m sanitize tests/model/kernels
 
 check-install:
 	.ci/check-install

@@ -30,7 +30,6 @@ sys.exit(pytest.main(["-q", "-s", "--noconftest", "-p", "no:cacheprovider", *sys
 """
 
 
-@pytest.mark.sanitize
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer as Linux does")
 def test_the_extension_passes_its_tests_under_the_sanitizers(tmp_path):
