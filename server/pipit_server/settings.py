@@ -1,16 +1,26 @@
-"""The server's settings. A flag beats PIPIT_<FLAG>, which beats the TOML config file."""
+"""Loads the server's settings. A flag beats PIPIT_<FLAG>, which beats the TOML config file."""
 
 import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from pipit_model.checkpoint.source import split_revision
+from pipit_server.options import OPTIONS, ModelOptions, Options, ServerOptions
 from pipit_server.service.errors import ServiceError
 from pipit_server.service.schema import SamplingFields
+
+__all__ = [
+    "DEFAULT_MODELS",
+    "OPTIONS",
+    "ModelSettings",
+    "Settings",
+    "SettingsError",
+    "load_settings",
+]
 
 DEFAULT_MODELS = ("openai-community/gpt2", "microsoft/resnet-50", "digits")
 
@@ -21,88 +31,10 @@ _PATHS = (
     *("source", "tokenizer", "chat_template"),
     *("api_key_file", "tls_cert", "tls_key", "tls_client_ca"),
 )
-# Given several times as a flag, as a list in the config file, or with commas in a variable.
-Several = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda v: [p.strip() for p in v.split(",")] if isinstance(v, str) else v),
-]
 
 
 class SettingsError(Exception):
     pass
-
-
-class _Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class ServerOptions(_Options):
-    host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
-    port: int = Field(8000, ge=0, le=65535, description="REST port; 0 picks a free one")
-    grpc_port: int = Field(50051, ge=0, le=65535, description="gRPC port; 0 picks a free one")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if any")
-    threads: int | None = Field(
-        None, ge=1, le=256, description="CPU threads (default: the usable cores, up to 16)"
-    )
-    grace_seconds: float = Field(25, ge=0, description="time to finish requests at shutdown")
-    hang_seconds: float = Field(
-        30, gt=0, description="restart an engine that does nothing for this long"
-    )
-    slow_client_seconds: float = Field(
-        60, gt=0, description="how long a client may stall in sending or in reading"
-    )
-    api_key: Several = Field((), repr=False, description="require this key; may be repeated")
-    api_key_file: str | None = Field(None, min_length=1, description="file of keys, one a line")
-    admin_key: str | None = Field(
-        None, repr=False, description="let this key load and unload models"
-    )
-    public_metrics: bool = Field(False, description="serve /metrics without a key")
-    tls_cert: str | None = Field(
-        None, min_length=1, description="PEM certificate chain, for REST and gRPC"
-    )
-    tls_key: str | None = Field(None, min_length=1, description="its PEM private key")
-    tls_client_ca: str | None = Field(
-        None, min_length=1, description="require client certificates signed by one in this file"
-    )
-    cors_origin: Several = Field(
-        (), description="let web pages from this origin call, or * for all; may be repeated"
-    )
-    log_format: Literal["text", "json"] = Field("text", description="json is one object a line")
-    log_requests: bool = Field(False, description="log one line for each request")
-    otlp_endpoint: str | None = Field(
-        None, pattern="^https?://", description="send traces to this OTLP/HTTP collector"
-    )
-
-
-class ModelOptions(_Options):
-    """These apply to each model, and a [models.NAME] table sets them for one."""
-
-    dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
-        "auto", description="of a decoder's weights and KV cache; auto is 16 bits"
-    )
-    max_running: int | None = Field(
-        None, ge=1, le=4096, description="requests in one batch (default: 64, or 256 on a GPU)"
-    )
-    max_waiting: int = Field(1024, ge=0, description="requests queued beyond those, before a 429")
-    kv_cache_tokens: int | None = Field(
-        None, ge=2, description="size of the KV cache (default: from the limits and free memory)"
-    )
-    step_tokens: int | None = Field(
-        None,
-        ge=1,
-        description="tokens in one step; fewer keeps streams smoother beside long prompts",
-    )
-    context_length: int | None = Field(
-        None, ge=2, description="cap on prompt plus reply (default: the model's own)"
-    )
-    speculation: Literal["auto", "off"] = Field(
-        "auto", description="guess tokens from the text so far, on the CPU; replies stay the same"
-    )
-    deterministic: bool = Field(
-        False, description="on a GPU, sum in an order that does not depend on the batch"
-    )
-    tokenizer: str | None = Field(None, description="hub id or folder to take the tokenizer from")
-    chat_template: str | None = Field(None, description="Jinja file to use as the chat template")
 
 
 class ModelSettings(ModelOptions):
@@ -112,7 +44,7 @@ class ModelSettings(ModelOptions):
     sampling: SamplingFields = SamplingFields.parse({})
 
 
-class _ModelLayers(_Options):
+class _ModelLayers(Options):
     """Where a model's options come from, weakest first."""
 
     shared: dict[str, Any] = {}
@@ -148,7 +80,6 @@ class Settings(ServerOptions):
 
 
 _MODEL_KEYS = ["source", *ModelOptions.model_fields, *SamplingFields.model_fields]
-OPTIONS = ServerOptions.model_fields | ModelOptions.model_fields
 
 
 def load_settings(
@@ -216,7 +147,7 @@ def _split_name(text: str) -> tuple[str, str]:
     return name, source
 
 
-def _only(options: type[_Options], values: Mapping[str, Any]) -> dict[str, Any]:
+def _only(options: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in options.model_fields}
 
 
