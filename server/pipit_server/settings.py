@@ -99,14 +99,11 @@ def load_settings(
     )
 
     listed = models or variables.get("models", "").replace(",", " ").split()
-    from_config = [
-        f"{name}={table['source']}" for name, table in tables.items() if "source" in table
-    ]
     layers = _ModelLayers(
         shared=_only(ModelOptions, shared), tables=tables, overrides=_only(ModelOptions, overrides)
     )
     chosen: dict[str, ModelSettings] = {}
-    for text in listed or from_config or DEFAULT_MODELS:
+    for text in listed or _with_sources(tables, f"{config}: ") or DEFAULT_MODELS:
         name, source = _split_name(text)
         if name in chosen:
             raise SettingsError(f"two models are named {name}: tell them apart as NAME={source}")
@@ -118,6 +115,17 @@ def load_settings(
     server = _only(ServerOptions, shared | overrides)
     server["api_key"] = _gather_keys(ServerOptions(**server))
     return Settings(**server, models=tuple(chosen.values()), layers=layers)
+
+
+def _with_sources(tables: Mapping[str, Mapping[str, Any]], where: str) -> list[str]:
+    """The tables that have a `source`, each as NAME=MODEL."""
+    sources = {name: table["source"] for name, table in tables.items() if "source" in table}
+    for name, source in sources.items():
+        if not _NAME.fullmatch(name):
+            raise SettingsError(f"{where}the name {name!r} must be letters, digits and ._-")
+        if not source:
+            raise SettingsError(f"{where}[models.{name}] needs a `source`")
+    return [f"{name}={source}" for name, source in sources.items()]
 
 
 def _gather_keys(options: ServerOptions) -> tuple[str, ...]:
@@ -161,7 +169,7 @@ def _checked(
             checked |= options(**_only(options, values)).model_dump(exclude_unset=True)
         except ValidationError as invalid:
             error = invalid.errors()[0]
-            rule = error["msg"].replace("Input should", "must")
+            rule = re.sub(r"^\w+ should", "must", error["msg"])
             name = where.replace("{}", spell(str(error["loc"][0])))
             is_secret = error["loc"][0] in ("api_key", "admin_key")
             found = "" if is_secret else f", but is {error['input']!r}"

@@ -68,6 +68,9 @@ def test_names(tmp_path):
         ({"text": "port = \n"}, "not valid TOML.*line 1"),
         ({"text": "[models.a]\nsource = 'x'\ntop_p = 2"}, r"\[models.a\] `top_p`"),
         ({"text": "[models.a]\ndtype = 'float32'"}, r"\[models.a\] needs a `source`"),
+        ({"text": "[models.a]\nsource = ''"}, r"pipit.toml: \[models.a\] needs a `source`"),
+        ({"text": "[models.'a b']\nsource = 'x'"}, "pipit.toml: the name 'a b' must be"),
+        ({"flags": {"host": ""}}, "--host must have at least 1 character"),
     ],
 )
 def test_mistakes_are_named(tmp_path, arguments, message):
