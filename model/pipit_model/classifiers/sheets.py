@@ -40,8 +40,9 @@ class Sheet:
         matches, position = found[delimiter]
         header = records[position][1] if matches else []
         if header:
-            # Joining two files repeats the header.
-            records = [record for record in records[position:] if record[1] != header]
+            records = records[position + 1 :]
+            if not _is_numbers(header):  # joining two files repeats the header
+                records = [record for record in records if record[1] != header]
             while not header[-1]:
                 header.pop()
             records = [(line, _fit(row, header, line)) for line, row in records]
@@ -133,12 +134,20 @@ def _find_header(rows: list[list[str]], keys: set[str]) -> tuple[int, int]:
     """How many of the names the best row holds, and its position."""
     widest = max((sum(map(bool, row)) for row in rows), default=0)
     best = (0, 0)
+    above: list[list[str]] = []
     for position, row in enumerate(rows):
-        is_title = widest > 1 and sum(map(bool, row)) == 1
+        if widest > 1 and sum(map(bool, row)) == 1:  # a title
+            continue
         matches = len(keys.intersection(map(cells.name_key, row)))
-        if matches > best[0] and not is_title:
+        # Where columns are named 0, 1 and so on, a row of data can look like the header.
+        if matches > best[0] and not (_is_numbers(row) and any(map(_is_numbers, above))):
             best = (matches, position)
+        above.append(row)
     return best
+
+
+def _is_numbers(row: list[str]) -> bool:
+    return all(cells.parse_number(cell) is not None for cell in row if cell)
 
 
 def _regularity(rows: list[list[str]]) -> int:

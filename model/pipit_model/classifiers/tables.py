@@ -70,12 +70,15 @@ class CategoryColumn:
         return features
 
     def position(self, cell: object) -> int | None:
-        if _is_missing(cell):
-            return self._positions.get(None)
+        missing = _is_missing(cell)
         text = cells.tidy(str(cell))
-        for spelling in (text, cells.value_key(text)):
-            if spelling in self._positions:
-                return self._positions[spelling]
+        # An exported model may have a category that is spelled like a gap, such as "none".
+        if isinstance(cell, str) or not missing:
+            for spelling in (text, cells.value_key(text)):
+                if spelling in self._positions:
+                    return self._positions[spelling]
+        if missing:
+            return self._positions.get(None)
         if (number := cells.parse_number(text)) is not None and number in self._positions:
             return self._positions[number]
         known = [repr(name) for name in self.categories if name is not None]

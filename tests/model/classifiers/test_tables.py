@@ -27,6 +27,7 @@ SAVED_AS = {
     "Windows-1252": CLEAN.encode("cp1252"),
     "title": ("Town,,\nMeasured in May, 2024\n\n" + CLEAN).encode(),
     "empty rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
+    "repeated header": CLEAN.replace("NA,", "length,town,body_mass\nNA,").encode(),
     "spaces": CLEAN.replace(",", " , ").encode(),
     "letter case": CLEAN.upper().replace("_", " ").encode(),
     "no header": CLEAN.partition("\n")[2].encode(),
@@ -54,6 +55,18 @@ def test_lists_and_dicts_give_the_same():
 def test_a_numeric_code_finds_its_category():
     table = TableInput((CategoryColumn("class", ("1", "2")),))
     assert table.encode([[2.0], [1], [None]]).tolist() == [[0, 1], [1, 0], [0, 0]]
+
+
+def test_a_category_may_be_spelled_like_a_gap():
+    table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)),))
+    rows = [["none"], ["None"], ["-"], ["NA"], [None], [float("nan")]]
+    assert table.encode(rows).argmax(axis=1).tolist() == [0, 0, 1, 3, 3, 3]
+
+
+@pytest.mark.parametrize("header", [b"0,1\n", b"2024,\n0,1\n", b""])
+def test_a_row_is_not_taken_for_a_header_of_numbers(header):
+    table = TableInput((NumberColumn("0"), NumberColumn("1")))  # pandas' default names
+    assert table.read_csv(header + b"5,6\n0,1\n7,8\n").tolist() == [[5, 6], [0, 1], [7, 8]]
 
 
 @pytest.mark.parametrize(
