@@ -102,7 +102,7 @@ def write_classifier(
         for name, tensor in step.tensors.items()
     }
     with staged_folder(folder, overwrite) as staged:
-        text = json.dumps(config, indent=2) + "\n"
+        text = json.dumps(config, indent=2, default=_plain) + "\n"
         (staged / CONFIG_FILE).write_text(text, encoding="ascii")
         (staged / WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
         try:
@@ -111,6 +111,13 @@ def write_classifier(
             cause = str(error).replace(f"{staged}{os.sep}", "")
             raise ExportError(f"the result would not be a valid classifier: {cause}") from None
         _compare(finish(network(probe)), expected)
+
+
+def _plain(value: object) -> object:
+    """A column's statistics and categories are often numpy's or torch's."""
+    if not isinstance(value, np.generic | np.ndarray | Tensor):
+        raise ExportError(f"expected a number, a string or a list of them, not {value!r:.60}")
+    return value.tolist()
 
 
 def _drop_output_function(chain: list[Traced], single: bool) -> Stage:

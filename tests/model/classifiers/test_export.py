@@ -8,6 +8,7 @@ from pipit_model import export_classifier
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 
 
 class Apply(nn.Module):
@@ -127,6 +128,18 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_written(tmp_path, middl
     with pytest.raises(ExportError, match=cause):
         export_classifier(module, tmp_path / "out", labels="ab")
     assert not list(tmp_path.iterdir())
+
+
+def test_columns_may_be_described_with_numpys_and_torchs_values(tmp_path):
+    columns = [
+        NumberColumn("mass", np.float32(1.5), torch.tensor(2.0), np.int64(3)),
+        CategoryColumn("colour", np.array(["red", "blue"])),
+    ]
+    export_classifier(nn.Linear(3, 2), tmp_path, labels="ab", columns=columns)
+    assert ClassifierCheckpoint.open(tmp_path).input.columns == (
+        NumberColumn("mass", 1.5, 2, 3),
+        CategoryColumn("colour", ("red", "blue")),
+    )
 
 
 def test_the_labels_must_fit_the_outputs(tmp_path):
