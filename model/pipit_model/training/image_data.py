@@ -17,6 +17,7 @@ from pipit_model.training.recipe import Recipe, TrainingError
 
 _LARGEST_DEFAULT_SIDE = 64
 _PICTURES_MEASURED = 25
+_SPLITS = {"train", "test", "val", "valid", "validation"}
 
 
 def read_pictures(
@@ -78,7 +79,7 @@ def _list_pictures(folder: Path, notes: list[str]) -> tuple[list[Path], list[str
             notes.append(f"{entry} is left out: it holds no pictures")
     if not paths:
         raise TrainingError(f"{folder} must hold a folder of pictures for each class, and has none")
-    if {"train"} < {name.lower() for name in names} <= {"train", "test", "val", "valid"}:
+    if {"train"} < {name.lower() for name in names} <= _SPLITS:
         raise TrainingError(f"{folder} holds splits, not classes: name its train folder")
     if others:
         notes.append(

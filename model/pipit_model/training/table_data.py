@@ -42,6 +42,7 @@ def read_table(
             "rows: it looks like a measurement or an identifier, not a class"
         )
     labels, targets = number_labels(names)
+    _note_lookalikes(labels, notes)
     training, validation = split(labels, targets, recipe, notes)
     skipped = {target, *(_position(sheet, name) for name in ignore)}
     forced = {_position(sheet, name) for name in categorical}
@@ -68,8 +69,10 @@ def _position(sheet: Sheet, name: str) -> int:
 
 
 def _labelled_rows(sheet: Sheet, target: int, notes: list[str]) -> Sheet:
-    # "None" is a common name for a class, and a rare one for a gap.
-    gaps = [cells.is_missing(text) and text.casefold() != "none" for text in sheet.texts(target)]
+    texts = sheet.texts(target)
+    # "None" is a common name for a class, and a rare one for a gap. So is "-", beside "+".
+    classes = {"none", "-"} if "+" in texts else {"none"}
+    gaps = [cells.is_missing(text) and text.casefold() not in classes for text in texts]
     if any(gaps):
         first = sheet.lines[gaps.index(True)]
         notes.append(f"rows without a label are left out: {sum(gaps)}, the first on line {first}")
@@ -77,6 +80,16 @@ def _labelled_rows(sheet: Sheet, target: int, notes: list[str]) -> Sheet:
     return replace(
         sheet, rows=[sheet.rows[at] for at in kept], lines=[sheet.lines[at] for at in kept]
     )
+
+
+def _note_lookalikes(labels: list[str], notes: list[str]) -> None:
+    """No and no, or 1 and 1.0, may be one class; but Aa and AA, or 1.1 and 1.10, may be two."""
+    seen: dict[str | float, str] = {}
+    for label in labels:
+        number = cells.parse_number(label)
+        first = seen.setdefault(cells.value_key(label) if number is None else number, label)
+        if first != label:
+            notes.append(f"{first!r} and {label!r} are two classes: spell them alike to make one")
 
 
 def _fit_column(sheet: Sheet, at: int, training: Indices, categorical: bool) -> Column | str:

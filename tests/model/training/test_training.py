@@ -70,6 +70,19 @@ def test_what_is_left_out_is_reported():
         assert part in note
 
 
+@pytest.mark.parametrize(("other", "labels"), [("+", ["+", "-", "a"]), ("b", ["a", "b"])])
+def test_a_dash_is_a_class_only_beside_a_plus(other, labels):
+    assert read("kind,size\n" + f"a,1\n-,2\n{other},3\n" * 2).labels == labels
+
+
+@pytest.mark.parametrize(("one", "other"), [("No", "no"), ("1", "1.0")])
+def test_classes_that_may_be_one_are_pointed_out(one, other):
+    data = read("kind,size\n" + f"{one},1\n{other},2\nyes,3\n" * 2)
+    assert data.labels == [one, other, "yes"]
+    [note] = data.notes
+    assert f"{one!r} and {other!r}" in note
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -102,6 +115,16 @@ def test_pictures_are_read_by_class_and_a_broken_one_is_named(tmp_path):
     np.testing.assert_array_equal(served, data.batch(np.array([3]))[0])
     (tmp_path / "9/c.jpg").touch()
     with pytest.raises(InputError, match=r"c\.jpg: the image is empty"):
+        read_pictures(tmp_path, CNN)
+
+
+@pytest.mark.parametrize("splits", ["train test", "Train Val", "train validation test"])
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path, splits):
+    for name in splits.split():
+        for animal in ("cat", "dog"):
+            (tmp_path / name / animal).mkdir(parents=True)
+            Image.new("L", (8, 8)).save(tmp_path / name / animal / "a.png")
+    with pytest.raises(TrainingError, match="holds splits, not classes"):
         read_pictures(tmp_path, CNN)
 
 
