@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import AsyncGenerator, Generator, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -35,13 +36,17 @@ _METHODS = {
     "load": "LoadModel",
     "unload": "UnloadModel",
 }
-# For a status without Pipit's details: gRPC's own, or a proxy's.
+# For a status without Pipit's details: gRPC's own, a proxy's, or one whose details a proxy dropped.
 _BY_CODE: dict[grpc.StatusCode, type[errors.PipitError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequest,
     grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
     grpc.StatusCode.PERMISSION_DENIED: errors.Forbidden,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.TooLarge,
+    grpc.StatusCode.NOT_FOUND: errors.ModelNotFound,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.Overloaded,
     grpc.StatusCode.INTERNAL: errors.Internal,
 }
+# gRPC's own size limits share RESOURCE_EXHAUSTED with a full queue, so only their words differ.
+_OVER_A_SIZE_LIMIT = re.compile(r"larger than max|size exceeds|exceeds maximum size")
 
 
 class RpcTransport:
@@ -102,6 +107,8 @@ def _open_channel(api: Any, endpoint: Endpoint) -> Any:
     """`api` is `grpc` or `grpc.aio`."""
     options = [
         ("grpc.max_receive_message_length", -1),
+        # The default keeps to the first address of a name, and so to one pod of a headless Service.
+        ("grpc.lb_policy_name", "round_robin"),
         ("grpc.enable_http_proxy", int(not endpoint.is_local)),
         # Calls fail at once between two tries to connect, which by default grow to two minutes.
         ("grpc.initial_reconnect_backoff_ms", 200),
@@ -124,7 +131,7 @@ def _start(stubs: _Stubs, method: str, fields: Fields, metadata: Any, attempts: 
             raise errors.InvalidRequest(f"`{name}` must not be empty", name)
         try:
             request.MergeFrom(request_type(**_translate(name, value)))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise errors.InvalidRequest(f"`{name}` cannot be sent: {error}", name) from None
     return getattr(stub, method)(request, timeout=attempts.seconds_left(), metadata=metadata)
 
@@ -193,4 +200,6 @@ def _refusal(error: Any, url: str, attempts: Attempts) -> errors.PipitError:
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return errors.ConnectionFailed(f"no answer from {url}: {error.details()}")
     kind = _BY_CODE.get(error.code(), errors.PipitError)
+    if kind is errors.Overloaded and _OVER_A_SIZE_LIMIT.search(error.details() or ""):
+        kind = errors.TooLarge
     return kind(f"{url} answered {error.code().name}: {error.details()}")

@@ -11,7 +11,7 @@ spec:
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
 ---
 # A cluster IP balances connections, and gRPC keeps one. This name resolves to every ready pod, so
-# that a client with the round_robin policy balances its own calls.
+# that a client with the round_robin policy, such as pipit_client, balances its own calls.
 apiVersion: v1
 kind: Service
 metadata:
