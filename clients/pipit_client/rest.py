@@ -39,7 +39,7 @@ class RestTransport:
             return _reply(self._http.request(**_request(operation, fields, attempts)))
 
     def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
-        request = _request("generate", {**fields, "stream": True}, attempts)
+        request = _stream_request(fields, attempts)
         with _typed_errors(self._url, attempts), self._http.stream(**request) as response:
             if not response.is_success:
                 response.read()
@@ -61,7 +61,7 @@ class AsyncRestTransport:
             return _reply(await self._http.request(**_request(operation, fields, attempts)))
 
     async def stream(self, fields: Fields, attempts: Attempts) -> AsyncGenerator[Fields, None]:
-        request = _request("generate", {**fields, "stream": True}, attempts)
+        request = _stream_request(fields, attempts)
         with _typed_errors(self._url, attempts):
             async with self._http.stream(**request) as response:
                 if not response.is_success:
@@ -107,6 +107,12 @@ def _request(operation: Operation, fields: Fields, attempts: Attempts) -> dict[s
     except TypeError as error:
         raise errors.InvalidRequest(str(error)) from None
     return request | {"content": body, "headers": {"content-type": "application/json"}}
+
+
+def _stream_request(fields: Fields, attempts: Attempts) -> dict[str, Any]:
+    """httpx's timeout starts anew with each read, so the server must end a stream that stalls."""
+    own = {"stream": True, "timeout": attempts.seconds_left()}
+    return _request("generate", {**fields, **own}, attempts)
 
 
 @contextlib.contextmanager

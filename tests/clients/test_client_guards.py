@@ -1,5 +1,6 @@
 """Keys, TLS and retries."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -66,16 +67,17 @@ def test_a_full_queue_is_retried_after_the_wait_that_it_asks_for(connect, guarde
 @pytest.fixture
 def proxy():
     """Gives the scripted `answers`, as something between us and a server might."""
-    answers = []
+    answers, bodies = [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.rfile.read(int(self.headers["content-length"]))
+            bodies.append(self.rfile.read(int(self.headers["content-length"])))
             self.wfile.write(b"HTTP/1.0 " + answers.pop(0))
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", answers=answers)
+        url = f"http://127.0.0.1:{server.server_port}"
+        yield SimpleNamespace(url=url, answers=answers, bodies=bodies)
         server.shutdown()
 
 
@@ -106,6 +108,16 @@ def test_a_stream_that_breaks_off_fails_and_is_not_repeated(connect, proxy, tail
     with pytest.raises(pipit_client.ConnectionFailed):
         next(stream)
     assert len(proxy.answers) == 1
+
+
+@pytest.mark.parametrize("flavour", ["http", "http-async"])
+def test_a_stream_tells_the_server_how_long_it_has(connect, proxy):
+    """Or one that stalled near its deadline would wait a whole timeout more."""
+    proxy.answers += [b'200 OK\r\n\r\ndata: {"text": "a", "token_ids": [64]}\n\n']
+    stream = connect(proxy).stream("Hello", timeout=300)
+    next(stream)
+    stream.close()
+    assert 0 < json.loads(proxy.bodies[0])["timeout"] <= 300
 
 
 def test_another_kind_of_server_is_not_mistaken_for_pipit(proxy):
