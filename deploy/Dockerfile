@@ -8,11 +8,12 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1
 WORKDIR /source
 # An index with a CPU build of torch. pip's default index has the CUDA build, several GB larger.
+# Only torch comes from it, since it may lack the pinned versions of what torch needs.
 ARG TORCH_INDEX
 COPY constraints.txt .
 RUN python -m venv /opt/pipit \
     && /opt/pipit/bin/pip install --constraint constraints.txt \
-        ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+        ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch
 COPY . .
 # The kernels are optional to pip, so only the import shows that they were built.
 RUN /opt/pipit/bin/pip install --constraint constraints.txt '.[tracing]' \

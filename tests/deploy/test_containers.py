@@ -1,10 +1,12 @@
 """What can be checked of the image and the compose files without a container engine."""
 
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,29 @@ def test_the_builds_name_targets_of_the_dockerfile(stack):
     for build in builds:
         text = Path(build["context"], build["dockerfile"]).read_text()
         assert build["target"] in re.findall(r"^FROM \S+ AS (\w+)$", text, re.MULTILINE)
+
+
+def test_torchs_index_need_not_have_the_pinned_versions_of_its_dependencies(tmp_path):
+    constraints = (DEPLOY.parent / "constraints.txt").read_text()
+    version = re.search(r"^torch==(\S+)", constraints, re.MULTILINE)[1] + "+cpu"
+    name = f"torch-{version}-py3-none-any.whl"
+    (folder := tmp_path / "torch").mkdir()
+    (folder / "index.html").write_text(f'<!DOCTYPE html><a href="{name}">{name}</a>')
+    with zipfile.ZipFile(folder / name, "w") as wheel:
+        metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\nRequires-Dist: sympy\n"
+        wheel.writestr(f"torch-{version}.dist-info/METADATA", metadata)
+        wheel.writestr(f"torch-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+
+    step = re.search(r"/pip (install .*? torch)$", DOCKERFILE, re.MULTILINE | re.DOTALL)[1]
+    pip = f"'{sys.executable}' -m pip --disable-pip-version-check"
+    done = subprocess.run(
+        ["sh", "-c", f"{pip} {step} --dry-run --ignore-installed"],
+        cwd=DEPLOY.parent,
+        env={"TORCH_INDEX": tmp_path.as_uri(), "PIP_CONFIG_FILE": os.devnull},  # no other index
+        capture_output=True,
+        text=True,
+    )
+    assert f"Would install torch-{version}" in done.stdout, done.stderr
 
 
 def test_the_services_find_each_other_and_their_files(stack):
