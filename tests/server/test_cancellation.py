@@ -1,4 +1,8 @@
-"""A caller that leaves, a deadline, and a full queue."""
+"""A caller that leaves, a deadline, and a full queue.
+
+The front end needs no step to notice that a caller has left. engine/test_aborts.py counts the
+steps that the worker then takes.
+"""
 
 import json
 import socket
@@ -30,11 +34,19 @@ def begin(server, transport, **fields):
 def test_a_caller_that_leaves_is_cancelled_and_counted_once(server, transport):
     cancelled = server.metric("requests_total", outcome="cancelled")
     calls, tokens = server.metric("requests_total"), server.metric("generated_tokens_total")
+    steps = server.metric("batch_size_count")
     leave = begin(server, transport, **LONG)
     wait_until(lambda: server.metric("generated_tokens_total") > tokens)
-    leave()
+    server.worker.suspend()
+    try:
+        leave()
+        wait_until(lambda: server.metric("requests_total", outcome="cancelled") > cancelled)
+    finally:
+        server.worker.resume()
     server.wait_until_idle()
     assert server.metric("generated_tokens_total") - tokens < 1000
+    # Tokens are not counted once their caller has left, but steps are.
+    assert server.metric("batch_size_count") - steps < 900
     assert server.metric("requests_total", outcome="cancelled") == cancelled + 1
     assert server.metric("requests_total") == calls + 1
 
