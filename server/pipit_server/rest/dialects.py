@@ -1,5 +1,6 @@
 """What the dialects of other servers have in common."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -39,7 +40,10 @@ def pick(body: Mapping[str, Any], *names: str) -> dict[str, Any]:
 
 def reworded(error: ServiceError, names: Mapping[str, str]) -> tuple[str, str | None]:
     """The message and the param, with native field names changed to the dialect's."""
-    message = error.message
-    for ours, theirs in names.items():
-        message = message.replace(f"`{ours}`", f"`{theirs}`")
-    return message, error.param and names.get(error.param, error.param)
+
+    def rename(match: re.Match[str]) -> str:
+        return names.get(match[0], match[0])
+
+    # Either may go on with an index, as in `prompts[1]`.
+    message = re.sub(r"(?<=`)\w+(?=[`\[])", rename, error.message)
+    return message, error.param and re.sub(r"^\w+", rename, error.param)

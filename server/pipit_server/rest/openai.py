@@ -33,6 +33,7 @@ _CHAT = documented(
 
 def _error(error: ServiceError) -> tuple[int, Any]:
     message, param = reworded(error, {"json_schema": "response_format", "prompts": "prompt"})
+    message = message.removesuffix(", or set `truncate`")  # which this dialect does not have
     fields = {"message": message, "type": error.type, "param": param, "code": error.type}
     return STATUS[error.type], {"error": fields}
 

@@ -150,6 +150,16 @@ def test_errors(client, fields, error, param, stream):
     assert raised.value.param == param
 
 
+@pytest.mark.parametrize("bad", ["", [50257], 5, [7] * 1024], ids=lambda bad: str(bad)[:9])
+def test_errors_speak_only_of_fields_that_this_dialect_has(client, bad):
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.completions.create(model="tiny", prompt=["a", bad])
+    message = raised.value.body["message"]
+    assert message.startswith("`prompt[1]`")
+    assert raised.value.param in ("prompt", "prompt[1]")
+    assert "truncate" not in message
+
+
 def test_a_failure_in_mid_stream_raises(client):
     stream = client.completions.create(model="scripted", prompt=cue(14), max_tokens=4, stream=True)
     with pytest.raises(openai.APIError, match="not finite"):
