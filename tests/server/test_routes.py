@@ -92,16 +92,30 @@ def test_unknown_paths_and_models_add_no_series(server):
 
 def test_every_example_in_the_docs_works(server):
     assert "swagger" in server.http.get("/docs").text
+    paths = server.http.get("/openapi.json").json()["paths"]
     examples = [
         (path, example["value"])
-        for path, methods in server.http.get("/openapi.json").json()["paths"].items()
+        for path, methods in paths.items()
         for content in methods.get("post", {}).get("requestBody", {}).get("content", {}).values()
         for example in content.get("examples", {}).values()
     ]
     assert {"/generate", "/tokenize", "/detokenize", "/v1/completions"} <= dict(examples).keys()
+    assert dict(examples).keys() == {path for path, methods in paths.items() if "post" in methods}
     for path, body in examples:
-        response = server.http.post(path, json=body)
+        response = server.http.post(path.format(name="digits"), json=body)
         assert response.status_code == 200, (path, response.text)
+
+
+def test_the_docs_do_not_promise_fastapis_stock_error(server):
+    assert "ValidationError" not in server.http.get("/openapi.json").text
+
+
+def test_the_docs_page_asks_no_other_host_than_swagger_uis(server):
+    page = server.http.get("/docs").text
+    links = [*re.findall(r'(?:href|src)="(.*?)"', page), re.search(r"url: '(.*?)'", page)[1]]
+    own = [link for link in links if "/swagger-ui-dist@" not in link]
+    assert own == ["static/pipit.svg", "openapi.json"]
+    assert [server.http.get(link).status_code for link in own] == [200, 200]
 
 
 def test_the_start_up_message_has_a_curl_line_that_works(server):

@@ -9,6 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from pipit_server.rest import admin, classify, hub, kserve, native, openai, playground, status, tgi
 from pipit_server.rest.exchange import error_response, json_response, native_error
 from pipit_server.rest.gate import KeyGate
+from pipit_server.rest.openapi import docs_page
 from pipit_server.rest.shortcut import Shortcut
 from pipit_server.service.errors import InvalidRequest, ServiceError
 from pipit_server.service.service import Service
@@ -19,12 +20,14 @@ def create_app(service: Service) -> FastAPI:
         title="Pipit",
         version=service.version,
         summary="A fast, reproducible inference server for small models.",
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
-        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
+        # Without this, FastAPI lists its stock 422, which no route sends.
+        responses={"default": {"description": "An error, whose message gives the cause."}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
+    app.add_route("/docs", docs_page, include_in_schema=False)
     for dialect in (native, classify, openai, tgi, hub, kserve, admin, status, playground):
         app.include_router(dialect.router)
     # The first middleware is the innermost, so the gate and CORS still come before this.

@@ -10,7 +10,7 @@ from starlette.types import Message
 
 from pipit_server.rest.dialects import Dialect
 from pipit_server.rest.exchange import MAX_UPLOAD_BYTES, Exchange, Handled
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import A_ONE, documented
 from pipit_server.service.classify_inputs import (
     ClassifyOptions,
     Images,
@@ -25,7 +25,6 @@ from pipit_server.service.replies import classify_reply
 
 router = APIRouter(tags=["Classifiers"])
 
-_A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 16, 2, 0, 0] * 6
 _A_RED_DOT = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 )
@@ -41,7 +40,7 @@ class _Body(ClassifyOptions):
 class _HubParameters(Dialect):
     unsupported = {"function_to_apply": ("softmax",)}
 
-    top_k: int = 5
+    top_k: int | None = None
 
 
 class _HubBody(Dialect):
@@ -51,7 +50,7 @@ class _HubBody(Dialect):
 
 _CLASSIFY = documented(
     {
-        "A row, for digits": {"features": [_A_ONE], "top_k": 2},
+        "A row, for digits": {"features": [A_ONE], "top_k": 2},
         "A picture in base64": {"images": [_A_RED_DOT], "top_k": 2},
     },
     _Body,
@@ -67,8 +66,8 @@ _CLASSIFY = documented(
 async def classify(request: Request) -> Response:
     """Classify rows or pictures.
 
-    The body is JSON, a picture, a CSV file, or a multipart upload of such files. `model`, `top_k`
-    and `logits` go in the JSON, the form or the query.
+    The body is JSON, a picture, a CSV file, or a multipart upload of such files. `model`, `top_k`,
+    `logits` and `timeout` go in the JSON, the form or the query.
     """
     return Handled(request, "classify", _classify, max_body_bytes=MAX_UPLOAD_BYTES)
 
@@ -109,7 +108,8 @@ async def classify_for_hub(exchange: Exchange, raw: dict[str, Any] | None) -> An
     fields, images = _query(exchange), Images([exchange.body])
     if raw is not None:
         body = _HubBody.parse(raw)
-        fields, images = fields | {"top_k": body.parameters.top_k}, Images([body.inputs])
+        fields |= body.parameters.model_dump(exclude_none=True)
+        images = Images([body.inputs])
     options = ClassifyOptions.parse(fields)
     reply = await classify_reply(
         await exchange.service.classify(exchange.call, images, options), options

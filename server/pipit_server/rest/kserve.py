@@ -14,6 +14,7 @@ from pipit_server.rest.exchange import (
     Handler,
     json_response,
 )
+from pipit_server.rest.openapi import A_ONE, documented
 from pipit_server.service import open_inference
 from pipit_server.service.errors import InvalidRequest, ServiceError
 from pipit_server.service.served_classifier import ServedClassifier
@@ -39,6 +40,22 @@ class _Body(Dialect):
     parameters: dict[str, Any] = {}
     inputs: list[_Input] = Field(min_length=1, fail_fast=True)
     outputs: list[_Named] = Field([], fail_fast=True)
+
+
+_INFER = documented(
+    {
+        "A row, for digits": {
+            "inputs": [{"name": "features", "shape": [1, 64], "datatype": "FP32", "data": A_ONE}],
+            "outputs": [{"name": "label"}],
+        }
+    },
+    _Body,
+    reply={
+        "model_name": "digits",
+        "model_version": "0123456789abcdef",
+        "outputs": [{"name": "label", "datatype": "BYTES", "shape": [1], "data": ["1"]}],
+    },
+)
 
 
 def _error(error: ServiceError) -> tuple[int, Any]:
@@ -92,7 +109,7 @@ async def model_ready(request: Request, name: str) -> Response:
 
 
 @router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
-@router.post("/models/{name}/infer")
+@router.post("/models/{name}/infer", **_INFER)
 async def infer(request: Request, name: str) -> Response:
     """Takes one tensor of rows or pictures. Gives `label`, `index`, `scores` and `logits`."""
     return _handled(request, "infer", _infer)

@@ -1,9 +1,24 @@
-"""Describes, for /docs, the bodies that routes parse themselves."""
+"""The /docs page, and its descriptions of the bodies that routes parse themselves."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from fastapi import Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from pydantic import BaseModel
+
+# A row for the `digits` model.
+A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 16, 2, 0, 0] * 6
+
+
+async def docs_page(request: Request) -> Response:
+    """Not FastAPI's own, whose icon would come from yet another host."""
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="Pipit API",
+        swagger_favicon_url="static/pipit.svg",
+        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
+    )
 
 
 def documented(
@@ -19,10 +34,7 @@ def documented(
     }
     return {
         "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": body}}},
-        "responses": {
-            200: {"content": {"application/json": {"example": reply}}},
-            "default": {"description": "An error, whose message gives the cause."},
-        },
+        "responses": {200: {"content": {"application/json": {"example": reply}}}},
     }
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from huggingface_hub import InferenceClient, errors
 
+from tests.server.test_classify import CAT, b64
 from tests.support.scripted_model import EOS
 
 PROMPT, REPLY = "Hello, my name is", " John. I'm a writer, and"
@@ -70,6 +71,13 @@ def test_chat_completion(server):
     assert "Paris" in text
     chunks = client.chat_completion(**how, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+
+
+@pytest.mark.parametrize("path", ["/", "/classify"])
+@pytest.mark.parametrize(("parameters", "count"), [({}, 2), ({"top_k": 3}, 3)])
+def test_top_k_in_the_query_counts_unless_the_body_has_one(server, path, parameters, count):
+    body = {"inputs": b64(CAT), "parameters": parameters}
+    assert len(server.post(f"{path}?top_k=2", body)) == count
 
 
 def test_the_routes_own_shapes(server):
