@@ -25,6 +25,7 @@ typedef struct {
     float *queries;  // [rows, head_dim]
     float *weights;  // [rows, stride]
     float *sums;     // [rows, MAX_HEAD_DIM]
+    const char *next_keys[TILE_PANELS];  // the first pages that the next task reads
 } head_work;
 
 // Scores pages `from` to `to` for some rows. It also writes scores for slots past the end, which
@@ -71,7 +72,10 @@ static void mix_values(const head_work *w, int first_row, int rows, int64_t from
               .sums_stride = MAX_HEAD_DIM};
     for (int64_t token = from; token < to; token += t.depth) {
         const char *page = value_page(cache, pages[token / PANEL], w->head);
-        const char *later = value_page(cache, pages[smaller(token + GROUP, to - 1) / PANEL], w->head);
+        // After the last values come the next task's keys.
+        const int64_t past_end = (token + GROUP) / PANEL - pieces(to, PANEL);
+        const char *later = past_end < 0 ? value_page(cache, pages[(token + GROUP) / PANEL], w->head)
+                                         : w->next_keys[past_end];
         t.depth = smaller(PANEL - token % PANEL, to - token);
         t.x = w->weights + first_row * w->stride + token;
         t.resume = token > 0;
@@ -102,7 +106,12 @@ static bool attention_task(const void *context, int64_t task) {
     _Alignas(CACHE_LINE) float queries[TILE_ROWS * MAX_HEAD_DIM], sums[TILE_ROWS * MAX_HEAD_DIM];
     float *weights = thread_scratch(group->rows * stride * sizeof *weights), totals[TILE_ROWS];
     if (!weights) return false;
-    const head_work w = {&job->cache, group, task / plan->count, stride, queries, weights, sums};
+    head_work w = {&job->cache, group, task / plan->count, stride, queries, weights, sums};
+    const query_group *next = &plan->groups[(task + 1) % plan->count];
+    for (int p = 0; p < TILE_PANELS; p++) {
+        const int32_t page = next->pages[0][smaller(p, (next->visible[0] - 1) / PANEL)];
+        w.next_keys[p] = key_page(&job->cache, page, (task + 1) / plan->count % job->cache.kv_heads);
+    }
 
     // Values are mixed together only as far as every row sees: a zero weight would not hide a NaN.
     int64_t offsets[TILE_ROWS], together = group->shared_pages * PANEL;

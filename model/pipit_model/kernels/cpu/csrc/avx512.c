@@ -18,6 +18,7 @@ INLINE vec load_bfloat16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
 }
 INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+INLINE vec add_product(vec a, vec b, vec sum) { return fused(a, b, sum); }
 INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return (vec)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
 }

@@ -17,6 +17,7 @@ INLINE vec load_bfloat16(const void *p) {
     return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16));
 }
 INLINE vec load_pairs(const void *p) { return (vec)vmovl_s8(vld1_s8(p)); }
+INLINE vec add_product(vec a, vec b, vec sum) { return fused(a, b, sum); }
 INLINE vec add_pair_products(vec a, vec b, vec sum) {
     const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     const int32x4_t low = vmull_s16(vget_low_s16(x), vget_low_s16(y)), high = vmull_high_s16(x, y);

@@ -16,14 +16,18 @@ enum {
     PATIENCE_NANOSECONDS = 500 * 1000,
 };
 
+// A run of tasks that nobody has claimed: the first in the low half, and the end in the high one.
+typedef struct {
+    _Alignas(64) atomic_uint_fast64_t bounds;
+} share;
+
 static struct {
-    // Tasks are claimed by lowering this count. A claim keeps the loop open, so the fields
-    // below are stable for whoever holds one.
-    _Alignas(64) atomic_int_fast64_t unclaimed;
+    // One for each thread. A claim keeps the loop open, so the fields below are stable for
+    // whoever holds one.
+    share shares[MAX_THREADS];
     _Alignas(64) atomic_int_fast64_t unfinished;
     _Alignas(64) task_function function;
     const void *context;
-    int64_t count;
     atomic_bool failed;
     atomic_int threads, sleepers;
     int helpers;
@@ -51,22 +55,32 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-// Long runs first, which stream well, and single tasks last, so that all finish together.
-static void work(void) {
-    int_fast64_t left = atomic_load(&pool.unclaimed);
-    while (left > 0) {
-        const int64_t share = left / (2 * atomic_load(&pool.threads)), taken = share ? share : 1;
-        if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - taken)) continue;
-        for (int64_t task = pool.count - left; task < pool.count - left + taken; task++)
-            if (!pool.function(pool.context, task)) atomic_store(&pool.failed, true);
-        atomic_fetch_sub(&pool.unfinished, taken);
-        left = atomic_load(&pool.unclaimed);
+static bool is_empty(uint64_t bounds) { return (uint32_t)bounds == bounds >> 32; }
+
+// The first task of a share or its last, or -1 if there is none.
+static int64_t claim(int owner, bool from_end) {
+    uint_fast64_t bounds = atomic_load(&pool.shares[owner].bounds);
+    while (!is_empty(bounds)) {
+        const uint64_t rest = from_end ? bounds - (1ULL << 32) : bounds + 1;
+        if (atomic_compare_exchange_weak(&pool.shares[owner].bounds, &bounds, rest))
+            return from_end ? rest >> 32 : (uint32_t)bounds;
     }
+    return -1;
 }
 
-static bool has_work(int helper) {
-    return atomic_load(&pool.unclaimed) > 0 && helper < atomic_load(&pool.threads);
+// A thread goes through its own share in order, so that what one task prefetches is what the next
+// reads. Then it takes from the ends of the others, so that all finish together.
+static void work(int self) {
+    const int threads = atomic_load(&pool.threads);
+    int64_t done = 0;
+    for (int step = 0; step < threads; step++) {
+        for (int64_t task; (task = claim((self + step) % threads, step > 0)) >= 0; done++)
+            if (!pool.function(pool.context, task)) atomic_store(&pool.failed, true);
+    }
+    atomic_fetch_sub(&pool.unfinished, done);
 }
+
+static bool has_work(int helper) { return !is_empty(atomic_load(&pool.shares[helper].bounds)); }
 
 static void await_work(int helper) {
     int64_t deadline = nanoseconds() + PATIENCE_NANOSECONDS;
@@ -86,7 +100,7 @@ static void await_work(int helper) {
 static void *help(void *number) {
     for (;;) {
         await_work((int)(intptr_t)number);
-        work();
+        work((int)(intptr_t)number);
     }
     return NULL;
 }
@@ -108,7 +122,7 @@ static void hire(int helpers) {
 static void forget_helpers_after_fork(void) {
     pool.helpers = 0;
     atomic_store(&pool.sleepers, 0);
-    atomic_store(&pool.unclaimed, 0);
+    for (int owner = 0; owner < MAX_THREADS; owner++) atomic_store(&pool.shares[owner].bounds, 0);
     pthread_mutex_init(&pool.in_use, NULL);
     pthread_mutex_init(&pool.sleep_lock, NULL);
     pthread_cond_init(&pool.wake, NULL);
@@ -129,18 +143,21 @@ bool run_tasks(task_function function, const void *context, int64_t count, int t
     }
     pool.function = function;
     pool.context = context;
-    pool.count = count;
     atomic_store(&pool.threads, threads);
     atomic_store(&pool.failed, false);
     atomic_store(&pool.unfinished, count);
-    atomic_store(&pool.unclaimed, count);
+    for (int owner = 0; owner < threads; owner++) {
+        const uint64_t first = (count * owner + threads - 1) / threads;
+        const uint64_t end = (count * (owner + 1) + threads - 1) / threads;
+        atomic_store(&pool.shares[owner].bounds, first | end << 32);
+    }
     if (pool.helpers < threads - 1) hire(threads - 1);
     if (atomic_load(&pool.sleepers)) {
         pthread_mutex_lock(&pool.sleep_lock);
         pthread_cond_broadcast(&pool.wake);
         pthread_mutex_unlock(&pool.sleep_lock);
     }
-    work();
+    work(0);
     for (unsigned spins = 1; atomic_load(&pool.unfinished); spins++) relax(spins);
     const bool succeeded = !atomic_load(&pool.failed);
     pthread_mutex_unlock(&pool.in_use);

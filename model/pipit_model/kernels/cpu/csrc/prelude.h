@@ -11,13 +11,15 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define PRAGMA(text) _Pragma(#text)
-#define UNROLLED PRAGMA(GCC unroll 16)
 
 #if defined(__clang__)
+// Given a count, clang unrolls before it knows the bounds, and the sums stay in memory.
+#define UNROLLED PRAGMA(clang loop unroll(full))
 #define BEGIN_TARGET(features) \
     PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
+#define UNROLLED PRAGMA(GCC unroll 16)
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention.h"
+#include "embed.h"
 #include "linear.h"
 #include "norm.h"
 #include "sample.h"
