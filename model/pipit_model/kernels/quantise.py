@@ -12,12 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 BLOCK = 256  # inputs that share a scale; csrc/kernels.h has the same number
 
-_SAMPLED_ROWS = 1024
-_ROWS_AT_ONCE = 512
+_SAMPLED_ROWS = 256
+_WEIGHTS_AT_ONCE = 1 << 18  # so that the passes over them stay in the cache
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,29 @@ def cache_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def quantise(weight: Tensor) -> Quantised:
     outputs, inputs = weight.shape
-    # numpy, because torch's order of summation depends on the number of threads.
-    sample = weight[:: max(outputs // _SAMPLED_ROWS, 1)].float().contiguous().numpy()
-    sample = np.nan_to_num(sample, posinf=0, neginf=0).astype(np.float64)
-    deviation = sample.std(0)
-    deviation = np.maximum(deviation, deviation.mean() / 100) if deviation.any() else deviation + 1
-    centre, spread = (torch.from_numpy(x).float() for x in (sample.mean(0), deviation))
-
-    values = torch.empty(outputs, inputs, dtype=torch.int8)
+    centre, spread = _centre_and_spread(weight[:: max(outputs // _SAMPLED_ROWS, 1)])
     scales = torch.empty(outputs, -(-inputs // BLOCK))
-    for first in range(0, outputs, _ROWS_AT_ONCE):
-        rows = slice(first, first + _ROWS_AT_ONCE)
-        normal = functional.pad((weight[rows].float() - centre) / spread, (0, -inputs % BLOCK))
-        blocks = normal.unflatten(1, (-1, BLOCK))  # [rows, blocks, BLOCK]
-        scales[rows] = blocks.abs().amax(2) / 127
-        rounded = blocks.div_(scales[rows, :, None]).nan_to_num_(0, 0, 0).round_()
-        values[rows] = rounded.flatten(1)[:, :inputs]
+    rows_at_once = min(max(_WEIGHTS_AT_ONCE // inputs, 1), outputs)
+    # From numpy, because glibc seldom reuses the aligned blocks that torch frees, and a model's
+    # worth of them would take more memory than its weights.
+    values = torch.from_numpy(np.empty((outputs, inputs), np.int8))
+    work, sizes = torch.from_numpy(np.zeros((2, rows_at_once, scales.shape[1], BLOCK), np.float32))
+    for first in range(0, outputs, rows_at_once):
+        rows = slice(first, first + rows_at_once)
+        blocks = work[: outputs - first]  # [rows, blocks, BLOCK], zero past the last input
+        normal = blocks.flatten(1)[:, :inputs].copy_(weight[rows]).sub_(centre).div_(spread)
+        scales[rows] = torch.abs(blocks, out=sizes[: len(blocks)]).amax(2) / 127
+        blocks.div_(scales[rows, :, None]).nan_to_num_(0, 0, 0).round_()
+        values[rows] = normal
     return Quantised(values, scales, centre, spread)
+
+
+def _centre_and_spread(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each column. By numpy, because torch's order of summation depends on the threads."""
+    rows = np.empty(sample.shape, np.float32)
+    torch.from_numpy(rows).copy_(sample)
+    if not np.isfinite(rows).all():
+        rows = np.nan_to_num(rows, posinf=0, neginf=0)
+    deviation = rows.std(0)
+    deviation = np.maximum(deviation, deviation.mean() / 100) if deviation.any() else deviation + 1
+    return torch.from_numpy(rows.mean(0)), torch.from_numpy(deviation)

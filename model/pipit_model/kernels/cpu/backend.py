@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.batch import Batch
 from pipit_model.kernels.cpu import _native, packing
-from pipit_model.kernels.cpu.memory import HugePages
+from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.kernels.quantise import cache_dtype
@@ -60,7 +60,9 @@ class CpuKernels:
     def __init__(self, dtype: torch.dtype, threads: int, variant: str) -> None:
         self.name, self.weight_dtype, self.dtype = f"c-{variant}", dtype, cache_dtype(dtype)
         self._on = (variants().index(variant), threads)
-        self._memory = HugePages()
+        # Streaming weights through small pages misses the TLB, most of all in a virtual machine.
+        # Attention gains nothing from huge ones, and each layer would waste the rest of its last.
+        self._for_weights, self._for_cache = Slabs(huge_pages=True), Slabs(huge_pages=False)
         self._tape: Tape | None = None
 
     @contextlib.contextmanager
@@ -73,12 +75,12 @@ class CpuKernels:
             self._tape = None
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        return packing.pack(weight, bias, self.weight_dtype, self._memory)
+        return packing.pack(weight, bias, self.weight_dtype, self._for_weights)
 
     def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
         padded = pages_for(head_dim) * PAGE_TOKENS
-        keys = self._memory.empty(pages, kv_heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
-        values = self._memory.empty(pages, kv_heads, PAGE_TOKENS, padded, dtype=self.dtype)
+        keys = self._for_cache.empty(pages, kv_heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
+        values = self._for_cache.empty(pages, kv_heads, PAGE_TOKENS, padded, dtype=self.dtype)
         return _Pages(keys.mT, values[..., :head_dim], to_dlpack(keys), to_dlpack(values))
 
     def embed(self, table: PackedMatrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:

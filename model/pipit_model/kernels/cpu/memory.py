@@ -1,8 +1,4 @@
-"""Memory for weights and KV pages, in huge pages where the system has them.
-
-Streaming through 4 KiB pages costs a TLB miss every few hundred nanoseconds, most of all in a
-virtual machine. Pages that are never written take no memory.
-"""
+"""Memory for weights and KV pages, of which only what has been written is resident."""
 
 import contextlib
 import math
@@ -16,10 +12,11 @@ _SMALL_BYTES = 256 << 10
 _ALIGNMENT = 4096
 
 
-class HugePages:
+class Slabs:
     """Cuts tensors from large mappings, each of which lives as long as any of its tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, huge_pages: bool) -> None:
+        self._advice = "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE"
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -30,7 +27,7 @@ class HugePages:
             length = -(-size // _SLAB_BYTES) * _SLAB_BYTES
             slab = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
-                slab.madvise(mmap.MADV_HUGEPAGE)
+                slab.madvise(getattr(mmap, self._advice))
             self._rest = torch.frombuffer(slab, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

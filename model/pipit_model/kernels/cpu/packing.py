@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.kernels.cpu.memory import HugePages
+from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.quantise import quantise
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive
@@ -24,15 +24,13 @@ class PackedMatrix:
     arguments: tuple[Any, ...]
 
 
-def pack(
-    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, memory: HugePages
-) -> PackedMatrix:
+def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, memory: Slabs) -> PackedMatrix:
     outputs, inputs = weight.shape
     if dtype == torch.int8:
         small = quantise(weight)
         # Two neighbouring inputs are multiplied at once, so they travel as one 16-bit item.
-        pairs = functional.pad(small.values, (0, inputs % 2)).view(torch.int16)
-        grouped = _by_group(pairs, torch.int16, memory)
+        even = functional.pad(small.values, (0, 1)) if inputs % 2 else small.values
+        grouped = _by_group(even.view(torch.int16), torch.int16, memory)
         scalings = [_by_group(small.scales, torch.float32, memory), small.centre, small.spread]
     else:
         grouped, scalings = _by_group(weight, dtype, memory), []
@@ -41,7 +39,7 @@ def pack(
     return PackedMatrix(inputs, outputs, arguments)
 
 
-def _by_group(matrix: Tensor, dtype: torch.dtype, memory: HugePages) -> Tensor:
+def _by_group(matrix: Tensor, dtype: torch.dtype, memory: Slabs) -> Tensor:
     """[outputs, depth] -> [groups, depth, _GROUP], with zeros after the last output."""
     whole, rest = divmod(len(matrix), _GROUP)
     grouped = memory.empty(whole + bool(rest), matrix.shape[1], _GROUP, dtype=dtype)
