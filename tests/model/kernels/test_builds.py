@@ -1,48 +1,27 @@
-"""The C kernels in other builds: for Arm and AVX-512 under emulators, and under the sanitizers."""
+"""The C kernels in other builds: by clang, under the sanitizers, and for emulated processors."""
 
 import os
 import platform
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from pipit_model.kernels.cpu.backend import variants
+from tests.support.c_builds import build
 from tests.support.programs import require
 
-SOURCES = Path(__file__).parents[3] / "model/pipit_model/kernels/cpu/csrc"
 DRIVER = Path(__file__).with_name("driver.c")
 BARE_METAL = Path(__file__).with_name("bare_metal")
 
 
 def run_driver(folder, compiler, flags, threads, emulator=()):
     """Each variant's checksum. The driver fails if any result is off."""
-    for program in (compiler, *emulator):
+    for program in emulator:
         require(program)
-    flags = [
-        *flags,
-        "-std=gnu11",
-        "-ffp-contract=off",
-        "-pthread",
-        "-Wall",
-        "-Werror",
-        f"-I{SOURCES}",
-    ]
-
-    def compile_one(source):
-        target = folder / f"{source.stem}.o"
-        subprocess.run([compiler, *flags, "-c", source, "-o", target], check=True)
-        return target
-
-    sources = [DRIVER, *(path for path in SOURCES.glob("*.c") if path.name != "module.c")]
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, sources))
-    subprocess.run([compiler, *flags, *objects, "-lm", "-o", folder / "driver"], check=True)
-    result = subprocess.run(
-        [*emulator, folder / "driver", str(threads)], capture_output=True, text=True
-    )
+    driver = build(folder / "driver", DRIVER, compiler, flags)
+    result = subprocess.run([*emulator, driver, str(threads)], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return dict(line.split() for line in result.stdout.splitlines())
 
@@ -80,6 +59,10 @@ def native(tmp_path_factory):
 def test_every_native_variant_is_clean_under_the_sanitizers_and_gives_the_same_bits(native):
     assert list(native) == variants()
     assert len(set(native.values())) == 1
+
+
+def test_clang_gives_the_same_bits(native, tmp_path):
+    assert run_driver(tmp_path, "clang", ["-O3"], threads=5) == native
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="NEON is native here")

@@ -4,17 +4,18 @@ import os
 import subprocess
 import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from tests.support.c_builds import SOURCES, build
+
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[2] / "model/pipit_model/kernels/cpu/csrc"
 FLAGS = [
     "-O1",
     "-fPIC",
-    "-ffp-contract=off",
+    "-shared",
+    f"-I{sysconfig.get_path('include')}",
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover",
 ]
@@ -33,15 +34,7 @@ sys.exit(pytest.main(["-q", "-s", "--noconftest", "-p", "no:cacheprovider", *sys
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer as Linux does")
 def test_the_extension_passes_its_tests_under_the_sanitizers(tmp_path):
-    def compile_one(source):
-        include = f"-I{sysconfig.get_path('include')}"
-        subprocess.run(["gcc", *FLAGS, include, "-c", source], cwd=tmp_path, check=True)
-        return tmp_path / f"{source.stem}.o"
-
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, SOURCES.glob("*.c")))
-    library = tmp_path / "_native.so"
-    subprocess.run(["gcc", *FLAGS, "-shared", *objects, "-o", library], check=True)
+    library = build(tmp_path / "_native.so", SOURCES / "module.c", "gcc", FLAGS)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     environment = {
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
