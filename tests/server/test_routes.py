@@ -37,6 +37,7 @@ def test_pieces_on_both_transports(server):
 
 def test_probes_and_info(server):
     assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
+    assert [server.http.head(path).status_code for path in ("/health", "/ready")] == [200, 200]
     info = server.http.get("/info").json()
     assert (info["device"], info["kernels"][:2]) == ("cpu", "c-")
     gpt2, smol = info["models"][:2]

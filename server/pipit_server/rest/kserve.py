@@ -149,8 +149,8 @@ async def _infer(exchange: Exchange) -> Any:
     return Response(b"".join([response.body, *raw]), 200, headers, "application/octet-stream")
 
 
-def _read_inputs(inputs: list[_Input], binary: bytes) -> dict[str, open_inference.Array]:
-    tensors, at = {}, 0
+def _read_inputs(inputs: list[_Input], binary: bytes) -> list[tuple[str, open_inference.Array]]:
+    tensors, at = [], 0
     for tensor in inputs:
         data: bytes | list[Any] = tensor.data
         if (size := tensor.parameters.get("binary_data_size")) is not None:
@@ -160,7 +160,6 @@ def _read_inputs(inputs: list[_Input], binary: bytes) -> dict[str, open_inferenc
                     f"but {len(binary) - at} bytes are left"
                 )
             data, at = binary[at : at + size], at + size
-        tensors[tensor.name] = open_inference.read_tensor(
-            tensor.name, tensor.datatype, tensor.shape, data
-        )
+        values = open_inference.read_tensor(tensor.name, tensor.datatype, tensor.shape, data)
+        tensors.append((tensor.name, values))
     return tensors

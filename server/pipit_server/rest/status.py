@@ -10,12 +10,14 @@ from pipit_server.service.service import Service
 router = APIRouter(tags=["Status"])
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health() -> dict[str, str]:
     """200 while the process is alive, also during loading."""
     return {"status": "ok"}
 
 
+@router.head("/ready", include_in_schema=False)
 @router.get("/ready", responses={503: {"description": "Loading, restarting or draining."}})
 async def ready(request: Request) -> dict[str, str]:
     """200 when requests are being served."""

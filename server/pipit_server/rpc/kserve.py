@@ -48,15 +48,11 @@ async def _model_infer(service: Service, call: Call, message: Any) -> AsyncItera
     raw = message.raw_input_contents
     if raw and len(raw) != len(message.inputs):
         raise InvalidRequest(f"{len(message.inputs)} inputs have {len(raw)} raw_input_contents")
-    tensors = {
-        own.name: open_inference.read_tensor(
-            own.name,
-            own.datatype,
-            list(own.shape),
-            raw[index] if raw else [x for _, values in own.contents.ListFields() for x in values],
-        )
-        for index, own in enumerate(message.inputs)
-    }
+    tensors = []
+    for index, own in enumerate(message.inputs):
+        data = raw[index] if raw else [x for _, items in own.contents.ListFields() for x in items]
+        values = open_inference.read_tensor(own.name, own.datatype, list(own.shape), data)
+        tensors.append((own.name, values))
     wanted = [output.name for output in message.outputs]
     outputs = await open_inference.infer(service, call, model, tensors, wanted)
     yield {

@@ -3,6 +3,7 @@
 import math
 import reprlib
 import struct
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -96,10 +97,13 @@ async def infer(
     service: Service,
     call: Call,
     model: ServedClassifier,
-    tensors: Mapping[str, Array],
+    inputs: Sequence[tuple[str, Array]],
     wanted: Iterable[str],
 ) -> list[tuple[str, str, Array]]:
     """The name, datatype and values of each wanted output, or of all if none is named."""
+    if len(tensors := dict(inputs)) < len(inputs):
+        [(repeated, _)] = Counter(name for name, _ in inputs).most_common(1)
+        raise InvalidRequest(f"several inputs are named {repeated!r:.60}")
     names = list(dict.fromkeys(wanted)) or list(_OUTPUTS)
     if unknown := [name for name in names if name not in _OUTPUTS]:
         raise InvalidRequest(

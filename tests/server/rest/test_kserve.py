@@ -65,6 +65,7 @@ def test_json_tensors(server, model, inputs, label):
         ({"inputs": [tensor([], parameters={"binary_data_size": 256})]}, "0 bytes are left"),
         ({"inputs": [tensor(THREE)], "outputs": [{"name": "y"}]}, "label, index"),
         ({"inputs": [tensor(THREE, parameters={"shared_memory_region": "a"})]}, "shared_memory"),
+        ({"inputs": [tensor(THREE), tensor(THREE)]}, "several inputs are named 'x'"),
         ({}, "`inputs` is required"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
