@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from pipit_client import Client
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
-_BROKEN_PIPE = 141  # as if SIGPIPE had ended us
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -49,7 +48,6 @@ def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Cli
             tls_key=args.tls_key,
         ) as client:
             yield client
-            sys.stdout.flush()
     except ConnectionFailed as error:
         raise CommandError(f"{one_line(str(error))}; is `pipit serve` running there?") from None
     except Unauthenticated as error:
@@ -58,9 +56,8 @@ def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Cli
         raise CommandError(f"{cause}: give it as {flag} KEY") from None
     except (PipitError, ValueError) as error:
         raise CommandError(one_line(str(error))) from None
-    except BrokenPipeError:  # as under `| head`; Python would complain of it again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(_BROKEN_PIPE) from None
+    except BrokenPipeError:
+        raise
     except OSError as error:
         cause = f"cannot read {error.filename}: {error.strerror}" if error.filename else str(error)
         raise CommandError(cause) from None

@@ -74,6 +74,8 @@ def run(args: argparse.Namespace) -> None:
         _train(args)
     except (TrainingError, InputError, ExportError) as error:
         raise CommandError(str(error)) from None
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise CommandError(f"{error.filename or args.data}: {error.strerror}") from None
 
