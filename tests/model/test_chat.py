@@ -97,3 +97,7 @@ def test_a_template_runs_in_a_sandbox(with_template, source, cause):
 def test_a_broken_template_is_refused_at_the_start(with_template):
     with pytest.raises(CheckpointError, match=r"chat_template\.jinja is not valid"):
         with_template("{% for %}")
+
+
+def test_an_empty_template_is_no_template(with_template):
+    assert with_template("\r\n") is None

@@ -1,6 +1,7 @@
 """Ids, offsets and text against the `tokenizers` library."""
 
 import json
+import pickle
 
 import pytest
 import tokenizers
@@ -116,6 +117,22 @@ def test_added_tokens_in_the_old_layout(gpt2_folder, tmp_path):
     assert (ours.encoder.name, ours.special_ids) == ("tiktoken", {50256, 50259})
     assert ours.encode(text) == theirs.encode(text).ids
     assert ours.decode(ours.encode(text)) == text
+
+
+def test_merges_may_have_blank_lines_but_must_not_be_empty(gpt2_folder, tmp_path):
+    library(gpt2_folder).model.save(str(tmp_path))
+    merges = tmp_path / "merges.txt"
+    merges.write_bytes(merges.read_bytes() + b"  \r\n")
+    assert Tokenizer(tmp_path).encode("Hello world") == [15496, 995]
+    merges.write_bytes(b"")
+    with pytest.raises(CheckpointError, match="no merges"):
+        Tokenizer(tmp_path)
+
+
+def test_a_pickled_copy_gives_the_same_ids(pair):
+    ours, theirs, _ = pair
+    text = "the bat ate 12 caf\u00e9s"
+    assert pickle.loads(pickle.dumps(ours)).encode(text) == theirs.encode(text).ids
 
 
 def test_text_that_tiktoken_cannot_split(gpt2_pair):

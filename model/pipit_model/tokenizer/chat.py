@@ -33,17 +33,19 @@ class ChatTemplate:
     def find(cls, tokenizer: Tokenizer, file: Path | None = None) -> "ChatTemplate | None":
         """From `file`, or else from the tokenizer's folder, if that has one."""
         path = file or tokenizer.folder / "chat_template.jinja"
+        source: Any
         if file or path.exists():
             try:
-                return cls(read_bytes(path).decode("utf-8-sig"), path, tokenizer)
+                source = read_bytes(path).decode("utf-8-sig")
             except UnicodeDecodeError as error:
                 raise CheckpointError(f"{path} is not UTF-8: {error}") from None
-        config = Config.read(tokenizer.folder / "tokenizer_config.json", optional=True)
-        source = config.get("chat_template")
+        else:
+            path = tokenizer.folder / "tokenizer_config.json"
+            source = Config.read(path, optional=True).get("chat_template")
         if isinstance(source, list):
             named = (t for t in source if isinstance(t, dict) and t.get("name") == "default")
             source = next(named, {}).get("template")
-        return cls(source, config.path, tokenizer) if isinstance(source, str) else None
+        return cls(source, path, tokenizer) if isinstance(source, str) and source.strip() else None
 
     def encode(
         self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, bool] | None = None

@@ -105,8 +105,10 @@ def _from_vocab_and_merges(folder: Path) -> Definition:
         ids = {text: vocab[text] for text in special & vocab.keys()} | dict(added)
         ids |= {token["content"]: int(number) for number, token in described.items()}
         lines = (folder / "merges.txt").read_text("utf-8-sig").splitlines()
-        pairs = (line.split() for line in lines if line and not line.startswith("#version"))
+        pairs = (line.split() for line in lines if line.strip() and not line.startswith("#version"))
         merges = [(left, right) for left, right in pairs]
+        if not merges and any(len(piece) > 1 for piece in vocab.keys() - ids.keys()):
+            raise ValueError("there are no merges")
         built = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | ids, merges))
     except Exception as error:  # the library raises nothing narrower
         raise CheckpointError(f"{folder}: vocab.json or merges.txt is damaged: {error}") from None

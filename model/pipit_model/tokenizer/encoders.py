@@ -95,15 +95,23 @@ def _merged_ids(definition: Definition) -> list[int]:
 class LibraryEncoder:
     name = "tokenizers"
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, source: bytes) -> None:
+        self._source = source
+        self._parsing = tokenizers.Tokenizer.from_buffer(source)
+
+    @staticmethod
+    def source_of(definition: Definition) -> bytes:
         # Training scripts leave these two switched on in the file.
-        self._json = json.dumps(definition | {"truncation": None, "padding": None})
-        self._parsing = tokenizers.Tokenizer.from_str(self._json)
+        plain = definition | {"truncation": None, "padding": None}
+        return json.dumps(plain, separators=(",", ":")).encode()
+
+    def __reduce__(self) -> tuple[type["LibraryEncoder"], tuple[bytes]]:
+        return LibraryEncoder, (self._source,)
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
         """A second copy, since threads share the first and this is a setting of the object."""
-        plain = tokenizers.Tokenizer.from_str(self._json)
+        plain = tokenizers.Tokenizer.from_buffer(self._source)
         plain.encode_special_tokens = True
         return plain
 

@@ -24,11 +24,12 @@ class Tokenizer:
             added = definition.get("added_tokens") or []
             self.special = {token["content"]: token["id"] for token in added if token["special"]}
             self._adds_leading_space = files.adds_leading_space(definition)
-            self.encoder: Encoder = (
-                TiktokenEncoder(definition, self.spellings)
-                if TiktokenEncoder.is_exact_for(definition)
-                else LibraryEncoder(definition)
-            )
+            if TiktokenEncoder.is_exact_for(definition):
+                self.encoder: Encoder = TiktokenEncoder(definition, self.spellings)
+            else:
+                source = LibraryEncoder.source_of(definition)
+                del definition  # or the vocabulary is in memory twice
+                self.encoder = LibraryEncoder(source)
         except Exception as error:  # the library raises nothing narrower
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{folder / 'tokenizer.json'} is not usable: {cause}") from None
