@@ -8,7 +8,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, Unpack
 
 from tqdm.auto import tqdm
@@ -78,7 +77,8 @@ class LanguageModel:
             raise ValueError(f"{settings.name} is a classifier, not a language model")
         checkpoint = DecoderCheckpoint.open(folder)
         self._name, self._version = settings.name, checkpoint.version()
-        self._text = TextModel(checkpoint, settings)
+        self._text = text = TextModel(checkpoint, settings)
+        self._grammars = GrammarCompiler(lambda: text.tokenizer, text.eos_ids)
         self._engine, _ = load_engine(
             checkpoint,
             EngineOptions(**for_engine),
@@ -117,10 +117,6 @@ class LanguageModel:
     def detokenize(self, tokens: Sequence[int]) -> str:
         with _client_errors():
             return self._text.detokenize(DetokenizeRequest.parse({"tokens": plain(tokens)}).tokens)
-
-    @cached_property
-    def _grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self._text.tokenizer, self._text.eos_ids)
 
     def _order(self, at: int, prompt: Prompt | Chat, options: Mapping[str, Any]) -> Order:
         if isinstance(prompt, int | Mapping):

@@ -3,6 +3,8 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -86,7 +88,7 @@ def test_steps_go_on_while_a_grammar_compiles_and_then_share_a_batch(tiny_folder
             may_compile.wait()
             return super().compile(grammar)
 
-    compiler = SlowCompiler(Tokenizer(tiny_folder), frozenset({50256}))
+    compiler = SlowCompiler(lambda: Tokenizer(tiny_folder), frozenset({50256}))
     gate, outputs = GrammarGate(open_engine(tiny_folder), compiler, compiled.set), Outputs()
     free = Request(1, [5], 20, SamplingParams(seed=3))
     gate.add(
@@ -104,3 +106,13 @@ def test_steps_go_on_while_a_grammar_compiles_and_then_share_a_batch(tiny_folder
     while gate.has_work:
         outputs.record(gate.step())
     assert (outputs[0].finish, outputs[1].token_ids) == ("stop", outputs[2].token_ids)
+
+
+def test_the_vocabulary_is_indexed_once_and_only_for_a_grammar(tiny_folder):
+    open_tokenizer = Mock(return_value=Tokenizer(tiny_folder))
+    compiler = GrammarCompiler(open_tokenizer, frozenset({50256}))
+    open_tokenizer.assert_not_called()
+    with ThreadPoolExecutor(2) as threads:
+        matchers = list(threads.map(compiler.compile, [Grammar("regex", "a+")] * 2))
+    open_tokenizer.assert_called_once()
+    assert [matcher.fault for matcher in matchers] == ["", ""]

@@ -12,8 +12,11 @@ from typing import Protocol
 from pipit_server.addresses import is_loopback, join_address
 from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
+from pipit_server.rest.server import RestServer
+from pipit_server.rpc.server import RpcServer
 from pipit_server.service.service import Service
 from pipit_server.service.supervisor import LoadError
+from pipit_server.service.worker_process import WorkerProcess
 from pipit_server.settings import Settings
 from pipit_server.tls import Tls
 
@@ -27,11 +30,11 @@ class Transport(Protocol):
     async def stop(self) -> None: ...
 
 
-async def serve(settings: Settings, tls: Tls | None) -> None:
+async def serve(settings: Settings, tls: Tls | None, worker: WorkerProcess) -> None:
     warn_if_exposed(settings)
     service = Service(settings)
     with _tracing(service):
-        await _run(service, tls)
+        await _run(service, tls, worker)
 
 
 def warn_if_exposed(settings: Settings) -> None:
@@ -62,17 +65,13 @@ def _tracing(service: Service) -> Iterator[None]:
         yield
 
 
-async def _run(service: Service, tls: Tls | None) -> None:
+async def _run(service: Service, tls: Tls | None, worker: WorkerProcess) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     settings, transports = service.settings, list[Transport]()
     try:
-        await service.supervisor.start()
-        # Only now, so that the worker imports torch meanwhile.
-        from pipit_server.rest.server import RestServer
-        from pipit_server.rpc.server import RpcServer
-
+        await service.supervisor.start(worker)
         transports.append(await _listen(RestServer, service, tls, settings.port, "--port"))
         transports.append(await _listen(RpcServer, service, tls, settings.grpc_port, "--grpc-port"))
         logger.info("Loading %s", ", ".join(model.name for model in settings.models))

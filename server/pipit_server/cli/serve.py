@@ -8,8 +8,8 @@ from typing import Literal, get_args, get_origin
 
 from pipit_server.cli.errors import CommandError
 from pipit_server.logs import configure_logging
-from pipit_server.settings import DEFAULT_MODELS, OPTIONS, SettingsError, load_settings
-from pipit_server.tls import load_tls
+from pipit_server.settings import DEFAULT_MODELS, OPTIONS, Settings, SettingsError, load_settings
+from pipit_server.tls import Tls, load_tls
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -63,9 +63,21 @@ def run(args: argparse.Namespace) -> None:
 
     import uvloop
 
-    from pipit_server.cli.lifecycle import serve
+    uvloop.run(_start(settings, tls))
 
-    uvloop.run(serve(settings, tls))
+
+async def _start(settings: Settings, tls: Tls | None) -> None:
+    """The worker comes first, so that it imports torch while this process imports the rest."""
+    from pipit_server.engine.host import default_threads
+    from pipit_server.service.worker_process import WorkerProcess
+
+    worker = await WorkerProcess.start(settings.threads or default_threads(), settings.log_format)
+    try:
+        from pipit_server.cli.lifecycle import serve
+
+        await serve(settings, tls, worker)
+    finally:
+        await worker.kill()
 
 
 def _allow_many_connections() -> None:

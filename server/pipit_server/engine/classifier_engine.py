@@ -40,11 +40,8 @@ class ClassifierEngine:
     """A batch is whatever has arrived, so an idle server adds no wait."""
 
     def __init__(self, classifier: Classifier, max_running: int, batch_items: int) -> None:
-        self._classifier, self._max_running, self._batch_items = (
-            classifier,
-            max_running,
-            batch_items,
-        )
+        self._classifier = classifier
+        self._max_running, self._batch_items = max_running, batch_items
         # By caller and then by id, both in the order of their turns.
         self._waiting: dict[str, dict[int, _Pending]] = {}
         self._batch: _Batch | None = None

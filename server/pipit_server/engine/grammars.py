@@ -2,17 +2,21 @@
 
 import json
 import queue
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from pipit_model.tokenizer import Tokenizer
 from pipit_server.engine.engine import Engine
 from pipit_server.engine.requests import Grammar, Request, StepReport, Update
 from pipit_server.engine.sequence import Constraint
+
+if TYPE_CHECKING:
+    from pipit_model.tokenizer import Tokenizer
 
 # JSON allows endless whitespace, and a small model will happily fill its reply with it.
 _ONE_LINE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -42,7 +46,7 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer", eos: int) -> None:
         self._tokenizer, self.eos_token_id = tokenizer, eos
         self.tokens, self.special_token_ids = tokenizer.spellings, sorted(tokenizer.special_ids)
 
@@ -53,11 +57,12 @@ class _Vocabulary:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, eos: frozenset[int]) -> None:
-        """This holds the GIL for a moment, so it is part of loading and not of a first request."""
-        ends = sorted(eos) or [0]  # the front end refuses grammars for a model without EOS
-        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, ends[0]))
-        self._tokenizer = LLTokenizer(vocabulary, eos_token=ends)
+    """Its index of the vocabulary takes tens of MB, so it waits for the first grammar."""
+
+    def __init__(self, open_tokenizer: Callable[[], "Tokenizer"], eos: frozenset[int]) -> None:
+        self._open_tokenizer, self._ends = open_tokenizer, sorted(eos)
+        self._index: LLTokenizer | None = None
+        self._indexing = threading.Lock()
 
     def compile(self, grammar: Grammar) -> Constraint:
         if grammar.kind == "json_schema":
@@ -68,11 +73,18 @@ class GrammarCompiler:
             texts = (json.dumps(text, ensure_ascii=False) for text in json.loads(grammar.source))
             source = LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {' | '.join(texts)}")
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        matcher = LLMatcher(self._indexed(), source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask builds most of the lexer, so do it here
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
         return Matcher(matcher)
+
+    def _indexed(self) -> LLTokenizer:
+        with self._indexing:
+            if self._index is None:
+                vocabulary = _Vocabulary(self._open_tokenizer(), self._ends[0])
+                self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._ends)
+            return self._index
 
 
 class GrammarGate:

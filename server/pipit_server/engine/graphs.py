@@ -113,9 +113,7 @@ class GraphRunner(Runner):
         block_table = table[_HEADER_ROWS:].T.contiguous()
         batch = Batch(positions, slots, starts, kv_len, block_table, every, max_query_len=1)
         states = self.decoder.forward(self.state.tokens[rows, positions], batch, self.cache)
-        logits = self.decoder.logits(states)
-        samples = self.decoder.kernels.sample(logits, self.state, Draws(rows, kv_len))
-        _pack(samples, out=self._results[:bucket])
+        _pack(self._draw(states, Draws(rows, kv_len)), out=self._results[:bucket])
 
     def _warm_up_prefill(self, step_tokens: int) -> None:
         """Compiles the kernels that prompts of any size will need, so that no request waits."""

@@ -1,5 +1,6 @@
 """How many cores and how much memory this process may really use, in a container too."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -33,6 +34,12 @@ def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int
     # Not the group's own usage, which counts file pages that the kernel would give back.
     used = psutil.Process().memory_info().rss
     return max(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]), 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed below the top of its heap, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _own_groups(cgroups: Path, membership: Path) -> Iterator[Path]:

@@ -41,6 +41,7 @@ def load_engine(
     try:
         kernels = choose_kernels(device, weight_dtype, threads, options.deterministic)
         decoder = Decoder(spec, checkpoint.layout, kernels)
+        host.return_freed_memory()
         free = _free_bytes(device)
         limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free)
         engine = _build_engine(decoder, limits, drawable, version, options.speculation)

@@ -8,23 +8,22 @@ import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_server.engine.limits import EngineLimits, EngineOptions
 
 if TYPE_CHECKING:
+    from pipit_model.checkpoint.decoders import DecoderCheckpoint
     from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-    from pipit_model.tokenizer import Tokenizer
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 
 
 @dataclass(frozen=True)
 class DecoderRecipe:
-    checkpoint: DecoderCheckpoint
+    checkpoint: "DecoderCheckpoint"
     options: EngineOptions
     drawable: int
     version: str
-    tokenizer: "Tokenizer"
+    pickled_tokenizer: bytes  # the worker needs it only for grammars
     eos_token_ids: frozenset[int]
 
 

@@ -74,9 +74,11 @@ class Runner:
             part = slice(first, first + _DRAWS_AT_ONCE)
             allowed = None if masks is None else masks[part]
             draws = Draws(draw_rows[part], draw_positions[part], allowed)
-            logits = self.decoder.logits(states[part])
-            parts.append(self.decoder.kernels.sample(logits, self.state, draws))
+            parts.append(self._draw(states[part], draws))
         return parts
+
+    def _draw(self, states: Tensor, draws: Draws) -> Samples:
+        return self.decoder.kernels.sample(self.decoder.logits(states), self.state, draws)
 
     def _to_device(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.device)

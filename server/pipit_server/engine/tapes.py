@@ -23,6 +23,9 @@ from pipit_server.engine.runner import Drawn, Runner
 from pipit_server.engine.scheduler import Plan
 
 _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
+# An output may be overwritten after this many more calls. The decoder's last reading of one comes
+# five calls later, and reusing a few buffers keeps them in the cache.
+_OUTPUT_LIFETIME = 8
 
 
 class TapeRunner(Runner):
@@ -37,7 +40,7 @@ class TapeRunner(Runner):
         self._query_start = np.zeros(_MOST_TOKENS + 1, np.int32)
         self._kv_len = np.zeros(_MOST_TOKENS, np.int32)
         self._block_table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
-        self._outputs: dict[int, Tensor] = {}
+        self._outputs: dict[tuple[int, int], Tensor] = {}
         self._tapes: dict[tuple[int, int], tuple[Tape, Drawn]] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
@@ -75,12 +78,13 @@ class TapeRunner(Runner):
         )
         tape = Tape(self._output)
         with self._kernels.recording(tape):
-            logits = self.decoder.logits(self.decoder.forward(ids, batch, self.cache))
-            out = self._kernels.sample(logits, self.state, Draws(rows, draw_positions))
+            states = self.decoder.forward(ids, batch, self.cache)
+            out = self._draw(states, Draws(rows, draw_positions))
         columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
         return tape, Drawn(*(column.numpy() for column in columns))
 
     def _output(self, call: int, rows: int, width: int) -> Tensor:
-        if call not in self._outputs:
-            self._outputs[call] = torch.empty(_MOST_TOKENS, width, dtype=torch.float32)
-        return self._outputs[call][:rows]
+        place = call % _OUTPUT_LIFETIME, width
+        if place not in self._outputs:
+            self._outputs[place] = torch.empty(_MOST_TOKENS, width, dtype=torch.float32)
+        return self._outputs[place][:rows]

@@ -9,13 +9,13 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.selection import DeviceError
-from pipit_server.engine.classifier_engine import load_classifier_engine
 from pipit_server.engine.grammars import GrammarCompiler, GrammarGate
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.engine.loading import load_engine
@@ -149,11 +149,16 @@ class Worker:
 
     def _build(self, model: int, recipe: Recipe) -> tuple[Steppable, Any]:
         if isinstance(recipe, ClassifierRecipe):
+            # Late, so that a server without classifiers starts sooner.
+            from pipit_server.engine.classifier_engine import load_classifier_engine
+
             return load_classifier_engine(recipe)
         engine, facts = load_engine(
             recipe.checkpoint, recipe.options, drawable=recipe.drawable, version=recipe.version
         )
-        compiler = GrammarCompiler(recipe.tokenizer, recipe.eos_token_ids)
+        compiler = GrammarCompiler(
+            partial(pickle.loads, recipe.pickled_tokenizer), recipe.eos_token_ids
+        )
         return GrammarGate(engine, compiler, lambda: self._inbox.put(_Nudge(model))), facts
 
     def _read(self) -> None:

@@ -26,6 +26,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     configure_logging(log_format)
     try:
+        gc.disable()  # importing makes a great many objects, and next to no garbage
         import torch
 
         from pipit_server.engine.worker import Worker
@@ -33,6 +34,7 @@ def main() -> None:
         torch.set_num_threads(int(threads))
         sys.setswitchinterval(0.0002)  # a step takes the GIL back after each of its many kernels
         gc.freeze()  # or each full collection walks all of torch, in the middle of a stream
+        gc.enable()
         Worker(socket.socket(fileno=int(descriptor))).run()
     except BaseException:
         # After half a step neither the pages nor the device can be trusted, so start afresh.

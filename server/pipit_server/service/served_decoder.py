@@ -1,5 +1,6 @@
 """One language model as the front end sees it."""
 
+import pickle
 import time
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,7 @@ class ServedDecoder(ServedModel[DecoderFacts]):
         super().__init__(settings, supervisor, metrics)
         self._checkpoint = checkpoint = DecoderCheckpoint.open(folder)
         self.text = TextModel(checkpoint, settings)
+        self._pickled_tokenizer = pickle.dumps(self.text.tokenizer)
         self.version, self.parameters = checkpoint.version(), checkpoint.parameters
 
     async def load(self, device: str, threads: int, *, is_shared: bool) -> None:
@@ -115,7 +117,12 @@ class ServedDecoder(ServedModel[DecoderFacts]):
             speculation=own.speculation == "auto",
         )
         return DecoderRecipe(
-            self._checkpoint, options, text.vocab_size, self.version, text.tokenizer, text.eos_ids
+            self._checkpoint,
+            options,
+            text.vocab_size,
+            self.version,
+            self._pickled_tokenizer,
+            text.eos_ids,
         )
 
     def _on_report(self, report: StepReport) -> None:

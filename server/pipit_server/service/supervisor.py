@@ -70,8 +70,9 @@ class Supervisor:
             return self._refusal or "the engine is restarting"
         return next((model.fault for model in self._models.values() if model.fault), None)
 
-    async def start(self) -> None:
-        self._watcher = asyncio.create_task(self._keep_running(await self._spawn()))
+    async def start(self, worker: WorkerProcess | None = None) -> None:
+        """`worker` is one that was started ahead of time."""
+        self._watcher = asyncio.create_task(self._keep_running(await self._take_on(worker)))
 
     async def stop(self) -> None:
         self._is_up.clear()
@@ -148,9 +149,9 @@ class Supervisor:
                 if ticket := self.dispatch.ticket(request_id):
                     ticket.fail(Internal("the engine failed on this request; the log says where"))
 
-    async def _spawn(self) -> WorkerProcess:
-        log_format = self._settings.log_format
-        self._worker = await WorkerProcess.start(self._threads, log_format, self._on_event)
+    async def _take_on(self, worker: WorkerProcess | None = None) -> WorkerProcess:
+        self._worker = worker or await WorkerProcess.start(self._threads, self._settings.log_format)
+        self._worker.on_event = self._on_event
         return self._worker
 
     async def _keep_running(self, first: WorkerProcess) -> None:
@@ -174,7 +175,7 @@ class Supervisor:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             self._metrics.engine_restarts.inc()
             try:
-                fate = await self._outlive(await self._spawn())
+                fate = await self._outlive(await self._take_on())
             except OSError as error:
                 fate = f"could not be made: {error.strerror}"
 

@@ -18,17 +18,17 @@ from pipit_server.engine.messages import HEADER, Command, Event, Ping, Pong, fra
 class WorkerProcess(asyncio.Protocol):
     """Always reads, whatever clients do, so the engine never waits on a socket."""
 
-    def __init__(
-        self, process: asyncio.subprocess.Process, on_event: Callable[[Event], None]
-    ) -> None:
-        self._process, self._on_event = process, on_event
+    on_event: Callable[[Event], None]  # set it before sending: the worker only ever answers
+
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
         self._received = bytearray()
         self._unsent: list[bytes] = []
         self._transport: asyncio.Transport | None = None
         self._pings: deque[asyncio.Future[None]] = deque()
 
     @classmethod
-    async def start(cls, threads: int, log_format: str, on_event: Callable[[Event], None]) -> Self:
+    async def start(cls, threads: int, log_format: str) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
@@ -42,7 +42,7 @@ class WorkerProcess(asyncio.Protocol):
                 env={"GOMP_SPINCOUNT": "20000", "OPENBLAS_NUM_THREADS": "1", **os.environ},
                 start_new_session=True,  # Ctrl-C is for the front end, which drains first
             )
-        worker = cls(process, on_event)
+        worker = cls(process)
         loop = asyncio.get_running_loop()
         worker._transport, _ = await loop.create_unix_connection(lambda: worker, sock=ours)
         return worker
@@ -73,7 +73,7 @@ class WorkerProcess(asyncio.Protocol):
             event = pickle.loads(self._received[HEADER.size : end])
             del self._received[:end]
             if not isinstance(event, Pong):
-                self._on_event(event)
+                self.on_event(event)
             elif not (ping := self._pings.popleft()).done():
                 ping.set_result(None)
 
