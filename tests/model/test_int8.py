@@ -44,3 +44,19 @@ def test_perplexity_stays_within_two_percent(request, model):
     )
     assert not torch.equal(exact, small)
     assert (exact - small).mean().exp() == pytest.approx(1, abs=0.02)
+
+
+def test_every_row_counts_toward_the_grid_whatever_the_threads_and_strides():
+    weight = noise(3000, 300) + 100
+    weight[1501] *= 3
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        alone = quantise(weight)
+        torch.set_num_threads(5)
+        shared = quantise(weight.T.contiguous().T)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(alone.restored(), shared.restored())
+    torch.testing.assert_close(alone.centre, weight.mean(0))
+    torch.testing.assert_close(alone.spread, weight.std(0, correction=0), rtol=1e-4, atol=0)

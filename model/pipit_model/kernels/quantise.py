@@ -15,7 +15,6 @@ from torch import Tensor
 
 BLOCK = 256  # inputs that share a scale; csrc/kernels.h has the same number
 
-_SAMPLED_ROWS = 256
 _WEIGHTS_AT_ONCE = 1 << 18  # so that the passes over them stay in the cache
 
 
@@ -38,13 +37,13 @@ def cache_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def quantise(weight: Tensor) -> Quantised:
     outputs, inputs = weight.shape
-    centre, spread = _centre_and_spread(weight[:: max(outputs // _SAMPLED_ROWS, 1)])
     scales = torch.empty(outputs, -(-inputs // BLOCK))
     rows_at_once = min(max(_WEIGHTS_AT_ONCE // inputs, 1), outputs)
     # From numpy, because glibc seldom reuses the aligned blocks that torch frees, and a model's
     # worth of them would take more memory than its weights.
     values = torch.from_numpy(np.empty((outputs, inputs), np.int8))
     work, sizes = torch.from_numpy(np.zeros((2, rows_at_once, scales.shape[1], BLOCK), np.float32))
+    centre, spread = _centre_and_spread(weight, work.flatten(1)[:, :inputs])
     for first in range(0, outputs, rows_at_once):
         rows = slice(first, first + rows_at_once)
         blocks = work[: outputs - first]  # [rows, blocks, BLOCK], zero past the last input
@@ -55,12 +54,16 @@ def quantise(weight: Tensor) -> Quantised:
     return Quantised(values, scales, centre, spread)
 
 
-def _centre_and_spread(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each column. By numpy, because torch's order of summation depends on the threads."""
-    rows = np.empty(sample.shape, np.float32)
-    torch.from_numpy(rows).copy_(sample)
-    if not np.isfinite(rows).all():
-        rows = np.nan_to_num(rows, posinf=0, neginf=0)
-    deviation = rows.std(0)
+def _centre_and_spread(weight: Tensor, work: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and deviation, leaving aside what is not finite."""
+    origin = weight[0].float().nan_to_num(0, 0, 0)  # near the centre, so that no digits cancel
+    sums = np.zeros((2, weight.shape[1]))
+    for part in weight.split(len(work)):
+        # numpy, because torch's order of summation depends on the number of threads.
+        rows = work[: len(part)].copy_(part).sub_(origin).nan_to_num_(0, 0, 0).numpy()
+        sums[0] += rows.sum(0)
+        sums[1] += np.square(rows, out=rows).sum(0)
+    mean, mean_square = sums / len(weight)
+    deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
     deviation = np.maximum(deviation, deviation.mean() / 100) if deviation.any() else deviation + 1
-    return torch.from_numpy(rows.mean(0)), torch.from_numpy(deviation)
+    return origin + torch.from_numpy(mean).float(), torch.from_numpy(deviation).float()
