@@ -52,7 +52,8 @@ static double item(item_type type, const char *items, int64_t at) {
 }
 
 static matrix random_matrix(item_type type, int64_t inputs, int64_t outputs) {
-    matrix m = {.type = type, .inputs = inputs, .outputs = outputs, .bias = noise(outputs)};
+    matrix m = {.type = type, .inputs = inputs, .outputs = outputs, .unit = 1,
+                .bias = noise(outputs)};
     const int64_t groups = pieces(outputs, GROUP), count = groups * depth_of(&m) * GROUP;
     uint16_t *items = type == FLOAT32 ? (uint16_t *)noise(count) : room(count * 2);
     const uint32_t quarter = type == FLOAT16 ? 0x3400 : 0x3e00, mask = type == FLOAT16 ? 0x83ff : 0x80ff;

@@ -57,6 +57,19 @@ def test_activations_over_their_whole_range(sampler, activation):
     torch.testing.assert_close(*results, rtol=1e-6, atol=2e-6, equal_nan=True)
 
 
+@pytest.mark.parametrize("variant", variants())
+@pytest.mark.parametrize("largest", [1e-30, 1e-9, 0.999, 1, 7e4, 1e30, torch.inf])
+def test_bfloat16_weights_of_any_size_stay_exact(variant, largest):
+    kernels = CpuKernels(torch.bfloat16, 2, variant)
+    weight = torch.logspace(-9, 0, 200).view(20, 10) * min(largest, 1e30)
+    weight[::2] *= -1
+    weight[-1, -1] = largest
+    weight = weight.bfloat16()
+    table, expected = kernels.pack(weight, None), weight.float()
+    assert torch.equal(kernels.embed(table, torch.arange(20, dtype=torch.int32)), expected)
+    assert torch.equal(kernels.linear(torch.eye(10), table).T[:-1], expected[:-1])
+
+
 def test_embed(kernels):
     cases.check_embed(kernels, 0, vocab=130, width=37)
 

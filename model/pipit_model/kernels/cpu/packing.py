@@ -1,5 +1,6 @@
 """Lays a matrix out as csrc/kernels.h describes it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ _GROUP = 64
 class PackedMatrix:
     inputs: int
     outputs: int
-    # The inputs and outputs again, the weights and the bias; for int8, then its three scalings.
+    # The inputs and outputs again, the weights, their unit and the bias; then int8's scalings.
     arguments: tuple[Any, ...]
 
 
@@ -34,9 +35,23 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, memory: Slabs)
         scalings = [_by_group(small.scales, torch.float32, memory), small.centre, small.spread]
     else:
         grouped, scalings = _by_group(weight, dtype, memory), []
+    grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
     own_bias = None if bias is None else to_dlpack(bias.to(torch.float32, copy=True))
-    arguments = (inputs, outputs, to_dlpack(grouped), own_bias, *map(to_dlpack, scalings))
+    arguments = (inputs, outputs, to_dlpack(grouped), unit, own_bias, *map(to_dlpack, scalings))
     return PackedMatrix(inputs, outputs, arguments)
+
+
+def _as_float16(weights: Tensor) -> tuple[Tensor, float]:
+    """Turns bfloat16, in place, into float16 multiples of the unit that it also returns.
+
+    Widening those takes one instruction and not two. Every weight above a billionth of the
+    largest stays exact, and the others are off by far less than a float32 sum can show.
+    """
+    largest = float(torch.stack(weights.aminmax()).abs().max())
+    if not 2**-60 < largest < 2**60:  # or NaN
+        return weights, 1.0
+    unit = math.ldexp(1, math.frexp(largest)[1] - 15)
+    return weights.view(torch.float16).copy_(weights.div_(unit)), unit
 
 
 def _by_group(matrix: Tensor, dtype: torch.dtype, memory: Slabs) -> Tensor:

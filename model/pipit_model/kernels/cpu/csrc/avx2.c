@@ -17,10 +17,7 @@ INLINE bool any_at_least(vec a, vec b) {
 }
 INLINE vec load_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vec load_bfloat16(const void *p) {
-    // One shuffle moves each item to the top of its lane, where widening and shifting take two.
-    const __m256i tops = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
-                                           -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
-    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(p)), tops);
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
 }
 INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 // With 16 registers a tile has none to spare, so the assembly keeps each sum in its own. Left to

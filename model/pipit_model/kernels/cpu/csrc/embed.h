@@ -22,7 +22,7 @@ static void widen_row(const matrix *table, int64_t id, float *out) {
             if (item == 2) memcpy(gathered + i * 2, column + (k + i) * GROUP * 2, 2);
             else memcpy(gathered + i * 4, column + (k + i) * GROUP * 4, 4);
         }
-        put_upto(out + k, width - k, widen(table->type, gathered));
+        put_upto(out + k, width - k, widen(table->type, gathered) * table->unit);
     }
 }
 

@@ -30,6 +30,7 @@ typedef struct {
     item_type type;
     int64_t inputs, outputs;
     const char *weights;  // [groups, depth, GROUP]
+    float unit;           // what the stored weights are multiples of: a power of two, 1 for int8
     const float *bias;    // [outputs], or NULL
     // For INT8_PAIRS, as quantise.py explains them.
     const float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]

@@ -26,19 +26,28 @@ static void add_block(const operand *x, int64_t first_row, int64_t rows, int64_t
     }
 }
 
+// Each option is tested once for a row, not for each of its vectors.
+INLINE void finish_row(const linear_job *job, const float *sums, int64_t row, int64_t column,
+                       const int64_t columns) {
+    const int64_t at = row * job->layer.outputs + column;
+    vec y[GROUP / LANES];
+#define EACH UNROLLED for (int v = 0, c = 0; v < GROUP / LANES; v++, c += LANES)
+    EACH y[v] = load(sums + c) * job->layer.unit;
+    if (job->layer.bias) { EACH y[v] += load_upto(job->layer.bias + column + c, columns - c, 0); }
+    if (job->activation) { EACH y[v] = activate(job->activation, y[v]); }
+    if (job->factor) { EACH y[v] *= load_upto(job->factor + at + c, columns - c, 0); }
+    if (job->residual) { EACH y[v] += load_upto(job->residual + at + c, columns - c, 0); }
+    float *out = job->out + at;
+    EACH put_upto(out + c, columns - c, y[v]);
+#undef EACH
+}
+
 static void finish_rows(const linear_job *job, const float *sums, int64_t first_row, int64_t rows,
                         int64_t column) {
-    const int64_t outputs = job->layer.outputs, columns = smaller(GROUP, outputs - column);
+    const int64_t columns = job->layer.outputs - column;
     for (int64_t r = 0; r < rows; r++) {
-        for (int64_t c = 0; c < columns; c += LANES) {
-            const int64_t at = (first_row + r) * outputs + column + c, left = columns - c;
-            vec y = load(sums + r * GROUP + c);
-            if (job->layer.bias) y += load_upto(job->layer.bias + column + c, left, 0);
-            y = activate(job->activation, y);
-            if (job->factor) y *= load_upto(job->factor + at, left, 0);
-            if (job->residual) y += load_upto(job->residual + at, left, 0);
-            put_upto(job->out + at, left, y);
-        }
+        if (columns >= GROUP) finish_row(job, sums + r * GROUP, first_row + r, column, GROUP);
+        else finish_row(job, sums + r * GROUP, first_row + r, column, columns);
     }
 }
 

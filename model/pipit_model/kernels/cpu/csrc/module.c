@@ -22,16 +22,17 @@ static const variant *take_variant(int index, int threads) {
     int variant_index, threads; \
     if (!PyArg_ParseTuple(args, "ii" format, &variant_index, &threads, __VA_ARGS__)) return NULL
 
-// `parts` is (inputs, outputs, weights, bias), and for int8 also (scales, centre, spread).
+// `parts` is (inputs, outputs, weights, unit, bias), and for int8 also (scales, centre, spread).
 static matrix take_matrix(PyObject *parts) {
     PyObject *weights, *bias, *scales = NULL, *centre = Py_None, *spread = Py_None;
     int inputs, outputs;
+    float unit;
     REQUIRE(PyTuple_Check(parts), "a matrix must be a tuple");
-    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOO|OOO", &inputs, &outputs, &weights, &bias,
-                                              &scales, &centre, &spread))
+    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfO|OOO", &inputs, &outputs, &weights, &unit,
+                                              &bias, &scales, &centre, &spread))
         return (matrix){0};
     REQUIRE(inputs > 0 && outputs > 0, "a matrix needs an input and an output");
-    matrix m = {.inputs = inputs, .outputs = outputs};
+    matrix m = {.inputs = inputs, .outputs = outputs, .unit = unit};
     m.type = scales ? INT8_PAIRS : float_type_of(weights, "weights");
     int64_t groups = pieces(outputs, GROUP);
     m.weights = TAKE(weights, m.type, &groups, EXACTLY(depth_of(&m)), EXACTLY(GROUP));

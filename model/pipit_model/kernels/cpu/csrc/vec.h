@@ -10,7 +10,7 @@ INLINE vec load(const void *p) { return *(const unaligned_vec *)p; }
 INLINE void put(void *p, vec x) { *(unaligned_vec *)p = x; }
 
 // A row's last few elements go through the same vector code as the rest, so they round alike.
-// `left` is the number of elements from p to the end of the row.
+// `left` is the number of elements from p to the end of the row, and negative past it.
 INLINE vec load_upto(const float *p, int64_t left, float filler) {
     if (left >= LANES) return load(p);
     float lanes[LANES];
