@@ -11,7 +11,7 @@ from pathlib import Path
 from locust import User, between, task
 
 import thresholds
-from pipit_client import Client, Completion, PipitError
+from pipit_client import Client, Completion, GenerateOptions, Model, PipitError
 
 logging.getLogger("httpx2").setLevel(logging.WARNING)  # or each request gets a line
 
@@ -46,7 +46,7 @@ class PipitUser(User):
         # No retries: they would hide the refusals that a load test is there to find.
         self._client = Client(self.url(), api_key=os.environ.get("PIPIT_API_KEY"), retries=0)
         models = self._client.models()
-        self._decoders = [model.name for model in models if model.kind == "decoder"]
+        self._decoders = [model for model in models if model.kind == "decoder"]
         self._classifiers = [model for model in models if model.kind != "decoder"]
 
     def on_stop(self) -> None:
@@ -66,7 +66,7 @@ class PipitUser(User):
     def tokenize(self) -> None:
         if self._decoders:
             with self._reported("tokenize"):
-                self._client.tokenize(_prompt(), model=random.choice(self._decoders))
+                self._client.tokenize(_prompt(), model=random.choice(self._decoders).name)
 
     @task(2)
     def classify(self) -> None:
@@ -77,13 +77,15 @@ class PipitUser(User):
         with self._reported("classify a row" if row else "classify a picture"):
             self._client.classify(row or _PICTURE, model=model.name)
 
-    def _generate(self, model: str) -> tuple[Completion, float]:
-        prompt, max_tokens = _prompt(), random.choice(_MAX_TOKENS)
+    def _generate(self, model: Model) -> tuple[Completion, float]:
+        # A short context is no failure of the server's, so every request is made to fit.
+        max_tokens = min(random.choice(_MAX_TOKENS), (model.context_length or 2) // 2)
+        prompt, options = _prompt(), GenerateOptions(max_tokens=max_tokens, truncate=True)
         if not self.streams:  # only the server sees the first token then
-            reply = self._client.generate(prompt, model=model, max_tokens=max_tokens)
+            reply = self._client.generate(prompt, model=model.name, **options)
             return reply, reply.timing.first_token_ms
         start = time.perf_counter()
-        with self._client.stream(prompt, model=model, max_tokens=max_tokens) as stream:
+        with self._client.stream(prompt, model=model.name, **options) as stream:
             next(stream)
             first_token_ms = 1000 * (time.perf_counter() - start)
             return stream.result(), first_token_ms

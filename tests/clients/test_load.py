@@ -88,7 +88,9 @@ def test_the_runner_writes_a_report_and_leaves_no_server(run, tiny_folder, tmp_p
     report, name = tmp_path / "reports/load.html", f"{tmp_path.name}={tiny_folder}"
     flags = ("--models", name, "--seconds", 2, "--users", 12, "--report", report)
     lenient = ("--max-first-token-ms", 1e6, "--max-latency-ms", 1e6)
-    done = run(sys.executable, "clients/load/run.py", *flags, *lenient, PIPIT_DEVICE="cpu")
+    # No prompt fits this context unless it is cut.
+    settings = {"PIPIT_DEVICE": "cpu", "PIPIT_CONTEXT_LENGTH": "8"}
+    done = run(sys.executable, "clients/load/run.py", *flags, *lenient, **settings)
     assert done.returncode == 0, done.stderr
     assert "first token" in report.read_text()
     assert not any(name in (own.info["cmdline"] or ()) for own in psutil.process_iter(["cmdline"]))
