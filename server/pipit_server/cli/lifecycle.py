@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
@@ -30,11 +29,13 @@ class Transport(Protocol):
     async def stop(self) -> None: ...
 
 
-async def serve(settings: Settings, tls: Tls | None, worker: WorkerProcess) -> None:
+async def serve(
+    settings: Settings, tls: Tls | None, worker: WorkerProcess, signalled: asyncio.Event
+) -> None:
     warn_if_exposed(settings)
     service = Service(settings)
     with _tracing(service):
-        await _run(service, tls, worker)
+        await _run(service, tls, worker, signalled)
 
 
 def warn_if_exposed(settings: Settings) -> None:
@@ -65,10 +66,9 @@ def _tracing(service: Service) -> Iterator[None]:
         yield
 
 
-async def _run(service: Service, tls: Tls | None, worker: WorkerProcess) -> None:
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+async def _run(
+    service: Service, tls: Tls | None, worker: WorkerProcess, signalled: asyncio.Event
+) -> None:
     settings, transports = service.settings, list[Transport]()
     try:
         await service.supervisor.start(worker)

@@ -1,9 +1,11 @@
 """`pipit serve`: its flags."""
 
 import argparse
+import asyncio
 import contextlib
 import os
 import resource
+import signal
 from typing import Literal, get_args, get_origin
 
 from pipit_server.cli.errors import CommandError
@@ -71,11 +73,14 @@ async def _start(settings: Settings, tls: Tls | None) -> None:
     from pipit_server.engine.host import default_threads
     from pipit_server.service.worker_process import WorkerProcess
 
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     worker = await WorkerProcess.start(settings.threads or default_threads(), settings.log_format)
     try:
         from pipit_server.cli.lifecycle import serve
 
-        await serve(settings, tls, worker)
+        await serve(settings, tls, worker, signalled)
     finally:
         await worker.kill()
 
