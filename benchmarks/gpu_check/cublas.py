@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class CublasKernels(CudaKernels):
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         own_bias = None if bias is None else bias.to(self.device, self.dtype)
-        return Matrix(super().pack(weight, None).weight, own_bias)
+        return Matrix(super().pack(weight, None).weight, self.dtype, own_bias)
 
     def linear(
         self,

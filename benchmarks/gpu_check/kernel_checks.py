@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from benchmarks.gpu_check.cublas import CublasKernels
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.cuda.backend import CudaKernels
-from pipit_model.kernels.selection import DECODER_DTYPES, choose_device
+from pipit_model.kernels.selection import choose_device
 from pipit_model.kernels.self_check import compare_with_reference
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
@@ -50,24 +50,24 @@ _CASES: dict[str, tuple[Callable[..., None], list[tuple[Any, ...]]]] = {
 
 
 def check_kernel(kernel: str, device: str, dtype: str, fixed_order: bool) -> str:
-    kernels = CudaKernels(choose_device(device), DECODER_DTYPES[dtype], fixed_order)
+    kernels = CudaKernels(choose_device(device), FORMATS[dtype], fixed_order)
     case, every = _CASES[kernel]
     chosen = every if device == "cuda" else every[:1]
     return _run_all([(case, kernels, _TOLERANCE[dtype], *arguments) for arguments in chosen])
 
 
 def check_start_up(device: str, dtype: str) -> str:
-    compare_with_reference(CudaKernels(choose_device(device), DECODER_DTYPES[dtype]))
+    compare_with_reference(CudaKernels(choose_device(device), FORMATS[dtype]))
     return "agrees"
 
 
 def check_yardstick(device: str) -> str:
-    compare_with_reference(CublasKernels(choose_device(device), torch.float16))
+    compare_with_reference(CublasKernels(choose_device(device), FLOAT16))
     return "agrees"
 
 
 def check_sampler(device: str) -> str:
-    kernels = CudaKernels(choose_device(device), torch.float32)
+    kernels = CudaKernels(choose_device(device), FLOAT32)
     sizes = [(300, 150), (50257, 48), (128256, 24)] if device == "cuda" else [(17, 1)]
     return _run_all(
         [

@@ -10,6 +10,7 @@ from torch import Tensor
 from benchmarks.gpu_check.subjects import Subject
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
+from pipit_model.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import DTYPES, choose_device, choose_kernels
 from pipit_server.engine.device_queue import Action, CudaQueue, DeviceQueue
@@ -46,14 +47,14 @@ def load_in_transformers(subject: Subject, dtype: str) -> Any:
 
 def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
     """`variant` is default, fixed-order or cuBLAS. A failed self-check does not hide them."""
-    device, dtype = choose_device(subject.device), DTYPES[subject.dtype]
+    device = choose_device(subject.device)
     if not subject.on_gpu:  # the interpreter is too slow for whole engines
-        return choose_kernels(device, dtype, threads=1)
+        return choose_kernels(device, subject.dtype, threads=1)
     from benchmarks.gpu_check.cublas import CublasKernels
     from pipit_model.kernels.cuda.backend import CudaKernels
 
     backend = CublasKernels if variant == "cuBLAS" else CudaKernels
-    return backend(device, dtype, fixed_order=variant == "fixed-order")
+    return backend(device, FORMATS[subject.dtype], fixed_order=variant == "fixed-order")
 
 
 @cache

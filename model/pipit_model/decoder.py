@@ -37,7 +37,7 @@ class Decoder(Generic[Packed]):
 
     def new_cache(self, pages: int) -> KVCache:
         spec = self.spec
-        return [self.kernels.new_pages(pages, spec.kv_heads, spec.head_dim) for _ in self._blocks]
+        return self.kernels.new_cache(spec.layers, pages, spec.kv_heads, spec.head_dim)
 
     def forward(self, token_ids: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """Store the keys and values of token_ids [T]. Gives the states [S, width] at sample_at."""

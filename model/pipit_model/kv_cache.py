@@ -1,8 +1,11 @@
-"""The paged key and value memory of one layer. The engine decides who owns which page."""
+"""The paged key and value memory. The engine decides who owns which page."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+from pipit_model.spec import PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,11 @@ class KVPages:
 
 
 KVCache = list[KVPages]  # one for each layer
+
+
+def empty_cache(
+    layers: int, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> KVCache:
+    """With contiguous keys and values."""
+    shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
+    return [KVPages(*torch.empty(shape, dtype=dtype, device=device)) for _ in range(layers)]

@@ -30,6 +30,7 @@ from pipit_server.engine.grammars import GrammarCompiler
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.engine.loading import load_engine
 from pipit_server.metrics import DecoderMetrics, Metrics
+from pipit_server.options import Dtype
 from pipit_server.service.errors import ServiceError
 from pipit_server.service.generation import Generation, Order
 from pipit_server.service.orders import Extras, make_orders
@@ -49,7 +50,7 @@ class LanguageModel:
         source: str | os.PathLike[str],
         *,
         device: Literal["auto", "cpu", "cuda"] = "auto",
-        dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto",
+        dtype: Dtype = "auto",
         threads: int | None = None,
         max_running: int | None = None,
         kv_cache_tokens: int | None = None,

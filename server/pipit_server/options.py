@@ -9,6 +9,7 @@ Several = Annotated[
     tuple[str, ...],
     BeforeValidator(lambda v: [p.strip() for p in v.split(",")] if isinstance(v, str) else v),
 ]
+Dtype = Literal["auto", "float32", "float16", "bfloat16", "int16", "int8"]
 
 
 class Options(BaseModel):
@@ -56,8 +57,8 @@ class ServerOptions(Options):
 class ModelOptions(Options):
     """These apply to each model, and a [models.NAME] table sets them for one."""
 
-    dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
-        "auto", description="of a decoder's weights and KV cache; auto is 16 bits"
+    dtype: Dtype = Field(
+        "auto", description="of a decoder's weights; auto is int16, or 16-bit floats on a GPU"
     )
     max_running: int | None = Field(
         None, ge=1, le=4096, description="requests in one batch (default: 64, or 256 on a GPU)"

@@ -7,6 +7,7 @@ import torch
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
+from pipit_model.formats.floats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.engine import Engine
@@ -37,7 +38,7 @@ def build_every_kernel(capability, dtype):
     head_norm = Norm("rms", scale, None, 1e-6)
     for spans in ([(0, 40)], [(1100, 1101)]):
         batch, pool = cases.ragged_batch(spans)
-        pages, qkv = kernels.new_pages(pool, 8, 128), torch.empty(len(batch.slots), 48 * 128)
+        [pages], qkv = kernels.new_cache(1, pool, 8, 128), torch.empty(len(batch.slots), 48 * 128)
         rotary = Rotary(scale, scale, head_norm, head_norm)
         kernels.attention(kernels.rotate_and_store(qkv, pages, batch, rotary), pages, batch, 0.1)
     sample_rows(kernels, torch.empty(1, 50257), [SamplingParams()])
@@ -67,7 +68,7 @@ def count_compilations(folder):
 
     SimulatedQueue.capture = watched_capture
     checkpoint = DecoderCheckpoint.open(folder)
-    decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(torch.float16))
+    decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(FLOAT16))
     limits = EngineLimits(max_running=35, step_tokens=150, pages=400, context_length=1200)
     engine = Engine(SimulatedRunner(decoder, limits), limits, overlap=True)
     at_load, rng = len(variants), random.Random(0)

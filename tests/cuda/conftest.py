@@ -3,7 +3,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from pipit_model.kernels.selection import DECODER_DTYPES
+from pipit_model.formats import FORMATS
 from tests.cuda import compiling, interpreter
 from tests.support.tiny_models import save_tiny_model
 
@@ -39,7 +39,7 @@ def builds(request, compiler):
     ]
     return {
         (capability, dtype): compiler.submit(
-            compiling.build_every_kernel, capability, DECODER_DTYPES[dtype]
+            compiling.build_every_kernel, capability, FORMATS[dtype]
         )
         for capability, dtype in wanted
     }

@@ -8,6 +8,8 @@ import torch
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_server.engine.engine import Engine
@@ -15,6 +17,8 @@ from pipit_server.engine.limits import EngineLimits
 from tests.cuda.simulated_queue import SimulatedRunner
 from tests.support import kernel_cases as cases
 from tests.support.engines import run
+
+DTYPES = [name for name in FORMATS if name != "int16"]  # which a GPU serves as floats
 
 
 def switch_on():
@@ -81,18 +85,18 @@ def activations_of(x, activation):
     """Ours and the reference's."""
     return [
         kernels.linear(x[:, None], kernels.pack(torch.ones(1, 1), None), activation=activation)
-        for kernels in (backend(torch.float32), ReferenceKernels(cases.CPU, torch.float32))
+        for kernels in (backend(FLOAT32), ReferenceKernels(cases.CPU, FLOAT32))
     ]
 
 
 def empty_batch_shapes():
-    kernels, nothing = backend(torch.float16), torch.empty(0, 8)
+    kernels, nothing = backend(FLOAT16), torch.empty(0, 8)
     normed = kernels.norm(nothing, Norm("rms", torch.ones(8), None, 1e-5))
     return normed.shape, kernels.linear(normed, kernels.pack(torch.ones(5, 8), None)).shape
 
 
 def fixed_order_attention(spans):
-    return attend(backend(torch.float16, fixed_order=True), spans, 2, 1, 16)
+    return attend(backend(FLOAT16, fixed_order=True), spans, 2, 1, 16)
 
 
 def generate(folder, dtype, requests):

@@ -32,7 +32,7 @@ ROOMY = EngineLimits(max_running=6, step_tokens=40, pages=48, context_length=128
 @pytest.fixture(scope="module", params=["gpt2", "qwen3"])
 def new_decoder(request, models):
     checkpoint = DecoderCheckpoint.open(models[request.param][0])
-    kernels = choose_kernels(CPU, torch.float32, 1)
+    kernels = choose_kernels(CPU, "float32", 1)
     return lambda: Decoder(checkpoint.spec, checkpoint.layout, kernels)
 
 

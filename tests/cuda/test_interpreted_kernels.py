@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from pipit_model.kernels.selection import DECODER_DTYPES
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.formats.integers import INT8
 from pipit_model.kernels.self_check import compare_with_reference
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.requests import Request
@@ -14,24 +16,24 @@ from tests.support.engines import open_engine, run
 from tests.support.tiny_models import reference_logprobs
 
 # The 16-bit kernels round the operands of their products, and the reference does not.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-TOLERANCE[torch.int8] = TOLERANCE[torch.float16]  # which it is widened to
+TOLERANCE = {FLOAT32: 2e-5, FLOAT16: 1e-2, BFLOAT16: 8e-2}
+TOLERANCE[INT8] = TOLERANCE[FLOAT16]  # which it is widened to
 
 
-@pytest.fixture(params=DECODER_DTYPES)
+@pytest.fixture(params=interpreter.DTYPES)
 def check(request, interpreted):
-    dtype = DECODER_DTYPES[request.param]
+    dtype = FORMATS[request.param]
     return lambda case, *rest: interpreted(interpreter.check, case, dtype, TOLERANCE[dtype], *rest)
 
 
 @pytest.fixture
 def check_sampler(interpreted):
-    return lambda case, *rest: interpreted(interpreter.check, case, torch.float32, *rest)
+    return lambda case, *rest: interpreted(interpreter.check, case, FLOAT32, *rest)
 
 
-@pytest.mark.parametrize("dtype", DECODER_DTYPES)
+@pytest.mark.parametrize("dtype", interpreter.DTYPES)
 def test_the_self_check_passes(interpreted, dtype):
-    interpreted(interpreter.check, compare_with_reference, DECODER_DTYPES[dtype])
+    interpreted(interpreter.check, compare_with_reference, FORMATS[dtype])
 
 
 def test_linear(check):
@@ -40,7 +42,7 @@ def test_linear(check):
 
 
 def test_linear_with_large_tiles(interpreted):
-    interpreted(interpreter.check, interpreter.linear_with_large_tiles, torch.float16, 1e-2)
+    interpreted(interpreter.check, interpreter.linear_with_large_tiles, FLOAT16, 1e-2)
 
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu"])
@@ -86,7 +88,7 @@ def test_decode_attention_around_the_edges_of_pages(check):
 
 
 def test_long_decode_attention_is_split_and_merged(interpreted):
-    arguments = (torch.float16, 1e-2, [(1152, 1153), (127, 128)], 3, 1, 80)
+    arguments = (FLOAT16, 1e-2, [(1152, 1153), (127, 128)], 3, 1, 80)
     interpreted(interpreter.check, interpreter.split_attention, *arguments)
 
 
@@ -121,7 +123,7 @@ def test_a_tiny_model_generates_the_reference_tokens(interpreted, models, family
         Request(0, list(range(5, 20)), 3, SamplingParams(temperature=0, logprobs=0)),
         Request(1, [7, 8], 2, SamplingParams(seed=3, top_p=0.9, logprobs=0)),
     ]
-    outputs = interpreted(interpreter.generate, folder, DECODER_DTYPES[dtype], requests)
+    outputs = interpreted(interpreter.generate, folder, FORMATS[dtype], requests)
     expected = run(open_engine(folder, dtype=dtype), *requests)
     for request in requests:
         tokens = outputs[request.id].token_ids

@@ -30,8 +30,17 @@ def test_triton_is_chosen_and_promises_no_invariance(monkeypatch, asked, name):
     pytest.importorskip("triton")
     checked = []
     monkeypatch.setattr(selection, "compare_with_reference", checked.append)
-    kernels = choose_kernels(CUDA, torch.float16, 1, deterministic=asked)
+    kernels = choose_kernels(CUDA, "float16", 1, deterministic=asked)
     assert (kernels.name, kernels.deterministic, checked) == (name, False, [kernels])
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("auto", "bfloat16"), ("int16", "bfloat16"), ("int8", "int8")]
+)
+def test_a_gpu_serves_int16_as_floats(monkeypatch, asked, given):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(selection, "compare_with_reference", lambda kernels: None)
+    assert choose_kernels(CUDA, asked, 1, half_dtype="bfloat16").weights.name == given
 
 
 def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
@@ -41,7 +50,7 @@ def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
 
     monkeypatch.setattr(selection, "_cuda_candidates", lambda _, d, __: [lambda: Blind(CPU, d)])
     with caplog.at_level(logging.WARNING):
-        assert type(choose_kernels(CUDA, torch.bfloat16, 1)) is ReferenceKernels
+        assert type(choose_kernels(CUDA, "bfloat16", 1)) is ReferenceKernels
     assert "attention is off by" in caplog.text
     assert "FALLING BACK" in caplog.text
 
@@ -49,7 +58,7 @@ def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
 def test_missing_triton_means_a_loud_fallback(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "pipit_model.kernels.cuda.backend", None)
     with caplog.at_level(logging.WARNING):
-        assert choose_kernels(CUDA, torch.float16, 1).name == "reference"
+        assert choose_kernels(CUDA, "float16", 1).name == "reference"
     assert "need Triton" in caplog.text
     assert "FALLING BACK" in caplog.text
 

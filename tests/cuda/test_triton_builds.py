@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from pipit_model.kernels.selection import DECODER_DTYPES
 from tests.cuda import compiling
+from tests.cuda.interpreter import DTYPES
 from tests.support.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
@@ -20,7 +20,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
-@pytest.mark.parametrize("dtype", DECODER_DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_kernel_compiles_and_fits(builds, capability, dtype):
     kernels = builds[capability, dtype].result()
     assert {kernel.name for kernel in kernels} == KERNELS

@@ -5,6 +5,7 @@ import scipy.stats
 import torch
 from transformers.generation import logits_process
 
+from pipit_model.formats.floats import FLOAT32
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.reference_sampling import uniform_noise
@@ -13,8 +14,8 @@ from pipit_model.sampling_state import Draws, SamplingState
 from tests.support import sampling_cases
 from tests.support.kernel_cases import CPU, ints, noise
 
-KERNELS = CpuKernels(torch.float32, 2, variants()[0])
-REFERENCE = ReferenceKernels(CPU, torch.float32)
+KERNELS = CpuKernels(FLOAT32, 2, variants()[0])
+REFERENCE = ReferenceKernels(CPU, FLOAT32)
 HISTORY = [3, 9, 9, 20, 20, 20]
 PROMPT_LENGTH = 3
 

@@ -41,8 +41,8 @@ def test_probes_and_info(server):
     info = server.http.get("/info").json()
     assert (info["device"], info["kernels"][:2]) == ("cpu", "c-")
     gpt2, smol = info["models"][:2]
-    assert (gpt2["name"], gpt2["parameters"], gpt2["dtype"]) == ("gpt2", 124_439_808, "float16")
-    assert (smol["dtype"], smol["chat"], gpt2["chat"]) == ("bfloat16", True, False)
+    assert (gpt2["name"], gpt2["parameters"], gpt2["dtype"]) == ("gpt2", 124_439_808, "int16")
+    assert (smol["dtype"], smol["chat"], gpt2["chat"]) == ("int16", True, False)
     listed = server.stub.ListModels(pb.ListModelsRequest()).models
     assert [(m.name, m.version) for m in listed] == [
         (m["name"], m["version"]) for m in info["models"]

@@ -23,7 +23,7 @@ def ints(values, device=CPU):
 
 def assert_agrees(kernels, compute, tolerance):
     """`compute(backend)` returns a tensor or a tuple of them."""
-    results, expected = compute(kernels), compute(ReferenceKernels(CPU, kernels.weight_dtype))
+    results, expected = compute(kernels), compute(ReferenceKernels(CPU, kernels.weights))
     if isinstance(results, torch.Tensor):
         results, expected = (results,), (expected,)
     for result, wanted in zip(results, expected, strict=True):
@@ -57,7 +57,7 @@ def ragged_batch(spans, device=CPU, spare_pages=2):
 
 
 def poisoned_pages(kernels, count, kv_heads, head_dim):
-    pages = kernels.new_pages(count, kv_heads, head_dim)
+    _, pages = kernels.new_cache(2, count, kv_heads, head_dim)
     pages.keys.fill_(torch.nan)
     pages.values.fill_(torch.nan)
     return pages

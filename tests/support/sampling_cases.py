@@ -62,7 +62,7 @@ def check_sampling(kernels, vocab, rows, padding=0, masked=False, ties=False):
     arguments = (logits, params, histories, 3, masks, drawable)
 
     result, state = sample_rows(kernels, *arguments)
-    expected, expected_state = sample_rows(ReferenceKernels(CPU, kernels.dtype), *arguments)
+    expected, expected_state = sample_rows(ReferenceKernels(CPU, kernels.weights), *arguments)
 
     assert result.tokens.tolist() == expected.tokens.tolist()
     assert torch.equal(state.tokens.cpu(), expected_state.tokens)

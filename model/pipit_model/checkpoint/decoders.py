@@ -62,10 +62,9 @@ class DecoderCheckpoint:
         """Identifies the weights. For a folder outside the hub's cache, this reads them all."""
         return fingerprint(self.files)
 
-    def resolve_dtype(self, dtype: str) -> str:
-        """`auto` is 16 bits: the checkpoint's own if that is bfloat16, else float16."""
-        if dtype != "auto":
-            return dtype
+    @property
+    def half_dtype(self) -> str:
+        """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
         return "bfloat16" if self.layout.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
 
 

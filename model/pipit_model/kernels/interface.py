@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pipit_model.batch import Batch
-from pipit_model.kv_cache import KVPages
+from pipit_model.formats.interface import WeightFormat
+from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import Activation, NormKind
 
@@ -41,16 +42,16 @@ class Kernels(Protocol[Packed]):
 
     name: str
     device: torch.device
+    weights: WeightFormat
     dtype: torch.dtype
-    weight_dtype: torch.dtype  # the same, or int8 as quantise.py defines it
     # Whether a row's bits are the same whatever else is in the batch.
     deterministic: bool
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Packed:
         """Take weight [out, in] and bias [out] from the host, in any float type and strides."""
 
-    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
-        """One layer's cache, not initialised."""
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        """Not initialised."""
 
     def embed(self, table: Packed, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         """table[ids] + residual. It reads a packed matrix so that a tied head is stored once."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.batch import Batch
+from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels import reference_sampling
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.kernels.quantise import cache_dtype, quantise
-from pipit_model.kv_cache import KVPages
+from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
 
@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor  # [out, in] float32, rounded to the backend's dtype
+    weight: Tensor  # [out, in] float32, rounded to the backend's format
     bias: Tensor | None  # [out] float32
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -38,20 +38,17 @@ class ReferenceKernels:
     name = "reference"
     deterministic = False  # torch picks its order of summation by the batch's shape
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.weight_dtype, self.dtype = device, dtype, cache_dtype(dtype)
+    def __init__(self, device: torch.device, weights: WeightFormat) -> None:
+        self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        is_int8 = self.weight_dtype == torch.int8
-        rounded = quantise(weight).restored() if is_int8 else weight.to(self.dtype)
         return Matrix(
-            rounded.to(self.device, torch.float32, copy=True),
+            self.weights.rounded(weight).to(self.device, torch.float32, copy=True),
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
         )
 
-    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
-        shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
-        return KVPages(*torch.empty(shape, dtype=self.dtype, device=self.device))
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
 
     def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         return table.weight[ids] if residual is None else table.weight[ids] + residual

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import FloatFormat
+from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.self_check import compare_with_reference
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-DECODER_DTYPES = DTYPES | {"int8": torch.int8}
+DTYPES = {name: each.dtype for name, each in FORMATS.items() if isinstance(each, FloatFormat)}
 
 
 class DeviceError(Exception):
@@ -32,13 +34,22 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_kernels(
-    device: torch.device, dtype: torch.dtype, threads: int, deterministic: bool = False
+    device: torch.device,
+    dtype: str,
+    threads: int,
+    deterministic: bool = False,
+    half_dtype: str = "float16",
 ) -> Kernels[Any]:
-    """`deterministic` asks for a fixed order of summation where that is not the default."""
+    """`dtype` is a format's name or `auto`. Where int16 would gain nothing, `half_dtype` is used.
+
+    `deterministic` asks for a fixed order of summation where that is not the default.
+    """
     if device.type == "cuda":
-        candidates = _cuda_candidates(device, dtype, deterministic)
+        weights = FORMATS[half_dtype if dtype in ("auto", "int16") else dtype]
+        candidates = _cuda_candidates(device, weights, deterministic)
     else:
-        candidates = _cpu_candidates(dtype, threads)
+        weights = FORMATS[half_dtype if dtype == "auto" else dtype]
+        candidates = _cpu_candidates(FORMATS["int16"] if dtype == "auto" else weights, threads)
     for build in candidates:
         try:
             kernels = build()
@@ -52,21 +63,21 @@ def choose_kernels(
         "request may get different answers under different load.",
         device.type,
     )
-    return ReferenceKernels(device, dtype)
+    return ReferenceKernels(device, weights)
 
 
 def _cuda_candidates(
-    device: torch.device, dtype: torch.dtype, fixed_order: bool
+    device: torch.device, weights: WeightFormat, fixed_order: bool
 ) -> list[Callable[[], Kernels[Any]]]:
     try:
         from pipit_model.kernels.cuda.backend import CudaKernels
     except ImportError as error:
         logger.warning("The CUDA kernels need Triton: pip install triton. (%s)", error)
         return []
-    return [partial(CudaKernels, device, dtype, fixed_order)]
+    return [partial(CudaKernels, device, weights, fixed_order)]
 
 
-def _cpu_candidates(dtype: torch.dtype, threads: int) -> list[Callable[[], Kernels[Any]]]:
+def _cpu_candidates(weights: WeightFormat, threads: int) -> list[Callable[[], Kernels[Any]]]:
     try:
         from pipit_model.kernels.cpu import backend
     except ImportError as error:
@@ -78,4 +89,4 @@ def _cpu_candidates(dtype: torch.dtype, threads: int) -> list[Callable[[], Kerne
         return []
     if not backend.variants():
         logger.warning("The C kernels need AVX2 or NEON, which this processor lacks.")
-    return [partial(backend.CpuKernels, dtype, threads, name) for name in backend.variants()]
+    return [partial(backend.CpuKernels, weights, threads, name) for name in backend.variants()]

@@ -23,7 +23,7 @@ class KernelMismatchError(Exception):
 
 
 def compare_with_reference(kernels: Kernels[Any]) -> None:
-    expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.weight_dtype))
+    expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.weights))
     for name, result in _exercise(kernels).items():
         error = float((result.cpu().float() - expected[name]).abs().max())
         scale = float(expected[name].abs().max()) if result.is_floating_point() else 0
@@ -54,7 +54,7 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
         max_query_len=19,
     )
     angles = noise(19, _HEAD_DIM // 2).to(kernels.device)
-    pages = kernels.new_pages(3, _KV_HEADS, _HEAD_DIM)
+    _, pages = kernels.new_cache(2, 3, _KV_HEADS, _HEAD_DIM)
     x = kernels.embed(matrix(_VOCAB), ints(range(0, _VOCAB, 5)))
     weight, bias = noise(2, _WIDTH).to(kernels.device)
     normed = kernels.norm(x, Norm("layer", weight, bias, 1e-5))

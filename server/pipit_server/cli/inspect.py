@@ -4,11 +4,12 @@ import argparse
 import re
 from typing import TYPE_CHECKING
 
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import FloatFormat
+
 if TYPE_CHECKING:
     from pipit_model.checkpoint.decoders import DecoderCheckpoint
     from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -39,8 +40,12 @@ def _decoder(checkpoint: "DecoderCheckpoint") -> list[str]:
         bias = str(stacked[0]) if part.biases else ""
         rows.append([name, _shape(stacked), bias, f"{part.parameters:,}"])
     memory = [["dtype", "weights", "KV bytes per token"]] + [
-        [dtype, _bytes(checkpoint.parameters * size), f"{spec.kv_bytes_per_token(max(size, 2)):,}"]
-        for dtype, size in (_ITEM_BYTES | {"int8": 1}).items()  # its cache stays in 16 bits
+        [
+            dtype,
+            _bytes(each.bytes_for(checkpoint.parameters)),
+            f"{spec.kv_bytes_per_token(each.cache.item_bytes):,}",
+        ]
+        for dtype, each in FORMATS.items()
     ]
     return [
         f"decoder of {spec.layers} layers, width {spec.width}, {spec.heads} heads "
@@ -65,7 +70,11 @@ def _classifier(checkpoint: "ClassifierCheckpoint") -> list[str]:
             kind = kind.replace("pool", f"{layer.reduce} pool")
         weight = _shape(layer.tensors[0].shape) if layer.tensors else ""
         rows.append([name, kind, weight, _shape(shape), f"{layer.parameters:,}"])
-    memory = [[dtype, _bytes(checkpoint.parameters * size)] for dtype, size in _ITEM_BYTES.items()]
+    memory = [
+        [dtype, _bytes(each.bytes_for(checkpoint.parameters))]
+        for dtype, each in FORMATS.items()
+        if isinstance(each, FloatFormat)
+    ]
     if isinstance(source, TableInput):
         takes = f"{len(source.names)} columns: {_some(source.names)}"
     else:

@@ -53,9 +53,17 @@ class PoolTooLargeError(Exception):
 
 
 def resolve_limits(
-    options: EngineOptions, device: str, model_context: int, token_bytes: int, free_bytes: int
+    options: EngineOptions,
+    device: str,
+    model_context: int,
+    token_bytes: int,
+    free_bytes: int,
+    pace: int = 1,
 ) -> EngineLimits:
-    """`free_bytes` is what the device has left beside the weights."""
+    """`free_bytes` is what the device has left beside the weights.
+
+    `pace` is about how many times as fast as float32 arithmetic the products are.
+    """
     defaults = DEFAULTS[device]
     max_running = options.max_running or defaults.max_running
     context = min(options.context_length or model_context, model_context)
@@ -82,7 +90,8 @@ def resolve_limits(
         context = pages * PAGE_TOKENS
     # By default there is room for a full batch of streams, and for some prompt beside them.
     step_tokens = options.step_tokens or max(
-        defaults.step_tokens, _STEP_TOKENS_PER_THREAD * (options.threads or 1), max_running + 32
+        pace * max(defaults.step_tokens, _STEP_TOKENS_PER_THREAD * (options.threads or 1)),
+        max_running + 32,
     )
     # The host's memory is taken only as pages are written, so old prefixes would fill it for good.
     is_frugal = device == "cpu" and not options.kv_cache_tokens

@@ -7,9 +7,9 @@ import torch
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
-from pipit_model.kernels.quantise import cache_dtype
+from pipit_model.formats.integers import IntegerFormat
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DECODER_DTYPES, DeviceError, choose_device, choose_kernels
+from pipit_model.kernels.selection import DeviceError, choose_device, choose_kernels
 from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine import host
 from pipit_server.engine.device_queue import CudaQueue
@@ -29,24 +29,28 @@ def load_engine(
     version: str = "",
 ) -> tuple[Engine, DecoderFacts]:
     """`drawable` is the size of the tokenizer, if the model's vocabulary is padded beyond it."""
-    device, dtype = choose_device(options.device), checkpoint.resolve_dtype(options.dtype)
+    device, spec = choose_device(options.device), checkpoint.spec
     threads = options.threads or host.default_threads()
-    spec, weight_dtype = checkpoint.spec, DECODER_DTYPES[dtype]
     spec = replace(
         spec, context_length=min(spec.context_length, options.context_length or spec.context_length)
     )
-    token_bytes = spec.kv_bytes_per_token(cache_dtype(weight_dtype).itemsize)
     drawable = drawable or spec.vocab_size
     free_at_first, limits = _free_bytes(device), None
+    kernels = choose_kernels(
+        device, options.dtype, threads, options.deterministic, checkpoint.half_dtype
+    )
+    dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.dtype.itemsize)
     try:
-        kernels = choose_kernels(device, weight_dtype, threads, options.deterministic)
         decoder = Decoder(spec, checkpoint.layout, kernels)
         host.return_freed_memory()
         free = _free_bytes(device)
-        limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free)
+        pace = (
+            2 if kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat) else 1
+        )
+        limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free, pace)
         engine = _build_engine(decoder, limits, drawable, version, options.speculation)
     except torch.OutOfMemoryError as error:
-        weight_bytes = checkpoint.parameters * weight_dtype.itemsize
+        weight_bytes = kernels.weights.bytes_for(checkpoint.parameters)
         need = f"the weights take {weight_bytes >> 20:,} MiB in {dtype}"
         if limits:
             cache_bytes = limits.pages * PAGE_TOKENS * token_bytes

@@ -26,6 +26,7 @@ _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
 # An output may be overwritten after this many more calls. The decoder's last reading of one comes
 # five calls later, and reusing a few buffers keeps them in the cache.
 _OUTPUT_LIFETIME = 8
+_KEPT_BYTES = 32 << 20
 
 
 class TapeRunner(Runner):
@@ -33,6 +34,9 @@ class TapeRunner(Runner):
 
     def __init__(self, decoder: Decoder[PackedMatrix], limits: EngineLimits, drawable: int) -> None:
         super().__init__(decoder, limits, drawable)
+        # glibc keeps as much freed memory as twice the largest block that it has unmapped. With
+        # less, every layer of a large step would fault its outputs in afresh.
+        np.empty(_KEPT_BYTES // 2, np.uint8)
         self._kernels = cast(CpuKernels, decoder.kernels)
         self._history = self.state.tokens.numpy()
         # Every tape reads these, and writes the same outputs.

@@ -12,7 +12,7 @@
 static const variant *kernels;
 static uint64_t random_state, checksum;
 static int failures;
-static void *allocations[64];
+static void *allocations[128];
 static int allocation_count;
 
 static uint32_t random_bits(void) {
@@ -51,30 +51,48 @@ static double item(item_type type, const char *items, int64_t at) {
     return (bits >> 15 ? -1 : 1) * ldexp(mantissa, (exponent ? exponent : 1) - bias - width);
 }
 
-static matrix random_matrix(item_type type, int64_t inputs, int64_t outputs) {
-    matrix m = {.type = type, .inputs = inputs, .outputs = outputs, .unit = 1,
-                .bias = noise(outputs)};
-    const int64_t groups = pieces(outputs, GROUP), count = groups * depth_of(&m) * GROUP;
+static char *random_items(item_type type, int64_t count) {
     uint16_t *items = type == FLOAT32 ? (uint16_t *)noise(count) : room(count * 2);
     const uint32_t quarter = type == FLOAT16 ? 0x3400 : 0x3e00, mask = type == FLOAT16 ? 0x83ff : 0x80ff;
     for (int64_t i = 0; i < count && type != FLOAT32; i++)
-        items[i] = (uint16_t)(type == INT8_PAIRS ? random_bits() : quarter | (random_bits() & mask));
-    m.weights = (char *)items;
-    float *scales = noise(groups * pieces(inputs, BLOCK) * GROUP);
-    for (int64_t i = 0; i < groups * pieces(inputs, BLOCK) * GROUP; i++) scales[i] /= 256;
-    m.scales = scales;
-    m.centre = noise(inputs);
-    m.spread = noise(inputs);
-    return m;
+        items[i] = (uint16_t)(quarter | (random_bits() & mask));
+    return (char *)items;
+}
+
+static int integer(const matrix *m, int64_t output, int64_t k) {
+    const char *bundle = bundle_at(m, output / GROUP, k);
+    const int64_t pair = k % BUNDLE / 2, at = output % GROUP * 2 + k % 2;
+    if (m->bits == 8) return ((const int8_t *)bundle)[pair * 2 * GROUP + at];
+    const int16_t *words = (const int16_t *)bundle + at;
+    if (pair < 3) return words[pair * 2 * GROUP] >> 4;
+    const int value = (words[0] & 15) << 8 | (words[2 * GROUP] & 15) << 4 | (words[4 * GROUP] & 15);
+    return value < 2048 ? value : value - 4096;
 }
 
 static double weight(const matrix *m, int64_t output, int64_t k) {
     const int64_t group = output / GROUP, column = output % GROUP;
-    if (m->type != INT8_PAIRS)
-        return item(m->type, m->weights, (group * m->inputs + k) * GROUP + column);
-    const int8_t value = m->weights[((group * depth_of(m) + k / 2) * GROUP + column) * 2 + k % 2];
-    const double scale = m->scales[(group * pieces(m->inputs, BLOCK) + k / BLOCK) * GROUP + column];
-    return m->centre[k] + m->spread[k] * scale * value;
+    if (!m->bits) return item(m->type, m->weights, (group * m->inputs + k) * GROUP + column);
+    return m->centre[k] + (double)m->spread[k] * scales_at(m, group, k)[column] * integer(m, output, k);
+}
+
+// Floats of `type`, or integers of `bits` that are rounded from such floats.
+static matrix random_matrix(item_type type, int bits, int64_t inputs, int64_t outputs, int threads) {
+    matrix m = {type, bits, inputs, outputs, .unit = 1, .bias = noise(outputs)};
+    const int64_t groups = pieces(outputs, GROUP);
+    if (!bits) return m.weights = random_items(type, groups * inputs * GROUP), m;
+    m.weights = room(groups * pieces(inputs, BUNDLE) * bundle_bytes(bits));
+    m.scales = room(groups * pieces(inputs, BLOCK) * GROUP * 4);
+    m.centre = room(inputs * 4);
+    m.spread = room(inputs * 4);
+    const bool transposed = random_bits() & 1;
+    const quantise_job job = {type, random_items(type, outputs * inputs), transposed, m};
+    kernels->quantise(&job, threads);
+    for (int64_t o = 0; o < outputs; o++)
+        for (int64_t k = 0; k < inputs; k++)
+            expect("quantise", (float)weight(&m, o, k),
+                   item(type, job.source, transposed ? k * outputs + o : o * inputs + k),
+                   1.0 / largest_weight(bits));
+    return m;
 }
 
 static double activated(activation_kind kind, double x) {
@@ -87,21 +105,21 @@ static double activated(activation_kind kind, double x) {
     }
 }
 
-static void check_linear(item_type type, int64_t rows, int threads) {
+static void check_linear(item_type type, int bits, int64_t rows, int threads) {
     const int64_t inputs = rows > 20 ? 5 : 271, outputs = 67;
-    linear_job job = {.rows = rows, .layer = random_matrix(type, inputs, outputs)};
+    linear_job job = {.rows = rows, .layer = random_matrix(type, bits, inputs, outputs, threads)};
     job.activation = rows % 5;
     job.x = noise(rows * inputs);
     job.factor = noise(rows * outputs);
     job.residual = noise(rows * outputs);
     job.out = noise(rows * outputs);
-    kernels->linear(&job, threads);
+    (bits ? kernels->integer_linear : kernels->float_linear)(&job, threads);
     for (int64_t at = 0; at < rows * outputs; at++) {
         double sum = job.layer.bias[at % outputs];
         for (int64_t k = 0; k < inputs; k++)
             sum += job.x[at / outputs * inputs + k] * weight(&job.layer, at % outputs, k);
         expect("linear", job.out[at], activated(job.activation, sum) * job.factor[at] + job.residual[at],
-               type == INT8_PAIRS ? 1e-3 : 2e-5);
+               bits == 8 ? 1e-3 : bits ? 4e-3 : 2e-5);
     }
     embed_job lookup = {2, (int32_t[]){66, 1}, job.layer, noise(2 * inputs), room(8 * inputs)};
     kernels->embed(&lookup, threads);
@@ -134,7 +152,7 @@ static void check_attention(item_type type, int64_t dim, int32_t fed, int thread
     enum { TOKENS = 70, HEADS = 2 };
     const int32_t table[] = {3, 0, 5, 1, 4};
     const int64_t padded = round_up(dim, PANEL), bytes = 6 * PANEL * item_bytes(type);
-    const kv_pages cache = {type, 6, 1, dim, room(bytes * dim), room(bytes * padded)};
+    const kv_pages cache = {type, 6, 1, dim, 0, 1, room(bytes * dim), room(bytes * padded)};
     int32_t positions[TOKENS], slots[TOKENS];
     for (int32_t t = 0; t < TOKENS; t++) positions[t] = t, slots[t] = table[t / PANEL] * PANEL + t % PANEL;
     store_job store = {TOKENS, HEADS, noise(TOKENS * (HEADS + 2) * dim), positions, slots};
@@ -203,9 +221,12 @@ int main(int count, char **arguments) {
     const int threads = count > 1 ? atoi(arguments[1]) : 1;
     for (int index = 0; (kernels = runnable_variant(index)); index++) {
         random_state = checksum = 1;
-        for (int type = INT8_PAIRS; type >= FLOAT32; type--)
-            for (int64_t rows = 1; rows <= 8; rows++, free_all())
-                check_linear(type, rows == 8 ? 98 : rows, threads);
+        for (int turn = 0; turn < 8; turn++, free_all()) {
+            const int64_t rows = turn == 7 ? 200 : turn + 1;
+            for (int type = FLOAT32; type <= BFLOAT16; type++) check_linear(type, 0, rows, threads);
+            check_linear(turn % 3, 8, rows, threads);
+            check_linear(turn % 3, 12, rows, threads);
+        }
         for (int64_t width = 1; width < 50; width += 3, free_all())
             check_norm(width, width % 2, threads);
         for (int type = FLOAT32; type <= BFLOAT16; type++, free_all()) {

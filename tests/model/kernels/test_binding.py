@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pipit_model.formats.floats import FLOAT16
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.sampling import SamplingParams
 from pipit_model.sampling_state import Draws, SamplingState
 from tests.support.kernel_cases import CPU, ints, noise, poisoned_pages, ragged_batch
 
-KERNELS = CpuKernels(torch.float16, 2, variants()[0])
+KERNELS = CpuKernels(FLOAT16, 2, variants()[0])
 LAYER = KERNELS.pack(noise(5, 8), None)
 BATCH, POOL = ragged_batch([(0, 3)])
 PAGES = poisoned_pages(KERNELS, POOL, 2, 4)
@@ -58,7 +59,7 @@ MISTAKES = {
     "logprobs is out of range": lambda: sample(logprobs=21),
     "drawable must be": lambda: sample(vocab=8),
     "masks must have size 1": lambda: sample(masks=ints([[1, 1]])),
-    "threads must be": lambda: CpuKernels(torch.float16, 0, variants()[0]).embed(LAYER, ints([0])),
+    "threads must be": lambda: CpuKernels(FLOAT16, 0, variants()[0]).embed(LAYER, ints([0])),
 }
 
 

@@ -16,18 +16,18 @@ DRIVER = Path(__file__).with_name("driver.c")
 BARE_METAL = Path(__file__).with_name("bare_metal")
 
 
-def run_driver(folder, compiler, flags, threads, emulator=()):
+def run_driver(folder, compiler, flags, threads, emulator=(), front=DRIVER):
     """Each variant's checksum. The driver fails if any result is off."""
     for program in emulator:
         require(program)
-    driver = build(folder / "driver", DRIVER, compiler, flags)
+    driver = build(folder / "driver", front, compiler, flags)
     result = subprocess.run([*emulator, driver, str(threads)], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return dict(line.split() for line in result.stdout.splitlines())
 
 
 def run_in_bochs(folder):
-    """The checksums of the static driver in `folder`, on an emulated processor with AVX-512."""
+    """The checksums of the static driver in `folder`, on an emulated Ice Lake."""
     subprocess.run(["cc", "-c", BARE_METAL / "rom.S", "-o", "rom.o"], cwd=folder, check=True)
     subprocess.run(["objcopy", "-Obinary", "-j.text", "rom.o", "rom.bin"], cwd=folder, check=True)
     result = subprocess.run(
@@ -74,7 +74,14 @@ def test_neon_gives_the_same_bits(native, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler and AVX2")
-@pytest.mark.skipif("avx512" in variants(), reason="AVX-512 is native here")
+@pytest.mark.skipif("avx-vnni" in variants(), reason="AVX-VNNI is native here")
+def test_avx_vnni_gives_the_same_bits(native, tmp_path):
+    front = DRIVER.with_name("avx_vnni_emulator.c")
+    assert run_driver(tmp_path, "cc", ["-O3"], 1, front=front) == {"avx-vnni": native["avx2"]}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler and AVX2")
+@pytest.mark.skipif("avx512-vnni" in variants(), reason="AVX-512 and its VNNI are native here")
 def test_avx512_gives_the_same_bits(native, tmp_path):
     require("bochs")
     # Bochs 2.7 rounds ties to float16 away from zero, where processors round them to even.
@@ -83,4 +90,5 @@ def test_avx512_gives_the_same_bits(native, tmp_path):
     ties_away = f"-D{narrow}(x, mode)={narrow}((__v8sf)((__v8si)(x) | 1), mode)"
     flags = ["-O3", "-fwrapv", "-fPIC", "-static", ties_away]
     like_bochs = run_driver(tmp_path, "cc", flags, threads=1)
-    assert run_in_bochs(tmp_path)["avx512"] in (native["avx2"], like_bochs["avx2"])
+    emulated = run_in_bochs(tmp_path)
+    assert emulated["avx512-vnni"] == emulated["avx512"] in (native["avx2"], like_bochs["avx2"])

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import BFLOAT16, FLOAT32
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DECODER_DTYPES
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
 from tests.support.kernel_cases import noise
@@ -18,19 +19,19 @@ TOLERANCE = 2e-5
 
 
 def product_tolerance(kernels):
-    """Beside int8 weights, the activations are rounded to 16 bits."""
-    return 1e-3 if kernels.weight_dtype == torch.int8 else TOLERANCE
+    """Activations are rounded to 16 bits beside int8 weights, and to 13 beside int16 ones."""
+    return {"int8": 1e-3, "int16": 3e-3}.get(kernels.weights.name, TOLERANCE)
 
 
-@pytest.fixture(params=itertools.product(variants(), DECODER_DTYPES), ids="-".join)
+@pytest.fixture(params=itertools.product(variants(), FORMATS), ids="-".join)
 def kernels(request):
     variant, dtype = request.param
-    return CpuKernels(DECODER_DTYPES[dtype], 2, variant)
+    return CpuKernels(FORMATS[dtype], 2, variant)
 
 
 @pytest.fixture(params=variants())
 def sampler(request):
-    return CpuKernels(torch.float32, 2, request.param)
+    return CpuKernels(FLOAT32, 2, request.param)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 13, 97])
@@ -52,7 +53,7 @@ def test_activations_over_their_whole_range(sampler, activation):
     )
     results = [
         backend.linear(x[:, None], backend.pack(torch.ones(1, 1), None), activation=activation)
-        for backend in (sampler, ReferenceKernels(cases.CPU, torch.float32))
+        for backend in (sampler, ReferenceKernels(cases.CPU, FLOAT32))
     ]
     torch.testing.assert_close(*results, rtol=1e-6, atol=2e-6, equal_nan=True)
 
@@ -60,7 +61,7 @@ def test_activations_over_their_whole_range(sampler, activation):
 @pytest.mark.parametrize("variant", variants())
 @pytest.mark.parametrize("largest", [1e-30, 1e-9, 0.999, 1, 7e4, 1e30, torch.inf])
 def test_bfloat16_weights_of_any_size_stay_exact(variant, largest):
-    kernels = CpuKernels(torch.bfloat16, 2, variant)
+    kernels = CpuKernels(BFLOAT16, 2, variant)
     weight = torch.logspace(-9, 0, 200).view(20, 10) * min(largest, 1e30)
     weight[::2] *= -1
     weight[-1, -1] = largest
@@ -118,7 +119,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_variant(kernels):
 
     together = compute(kernels, x)
     for size, threads, variant in itertools.product((1, 4, 9), (1, 3), variants()):
-        backend = CpuKernels(kernels.weight_dtype, threads, variant)
+        backend = CpuKernels(kernels.weights, threads, variant)
         assert torch.equal(torch.cat([compute(backend, rows) for rows in x.split(size)]), together)
 
 
@@ -139,7 +140,7 @@ def test_a_nan_token_does_not_reach_back_to_earlier_ones(kernels):
 
 @pytest.mark.parametrize("heads", [2, 6])
 def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, heads):
-    pages = kernels.new_pages(40, 2, 24)
+    [pages] = kernels.new_cache(1, 40, 2, 24)
     pages.keys.copy_(noise(40, 2, 16, 24))
     pages.values.copy_(noise(40, 2, 16, 24, seed=1))
     # Pages in common with the others, the length, and the tokens fed.
@@ -159,5 +160,5 @@ def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, he
 
     together = attend(kernels, range(12))
     assert torch.equal(together, torch.cat([attend(kernels, [b]) for b in range(12)]))
-    expected = attend(ReferenceKernels(cases.CPU, kernels.dtype), range(12))
+    expected = attend(ReferenceKernels(cases.CPU, kernels.weights), range(12))
     torch.testing.assert_close(together, expected, rtol=TOLERANCE, atol=TOLERANCE)

@@ -2,7 +2,7 @@
 
 import sys
 
-import torch
+import pytest
 
 import pipit_model.kernels.cpu
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
@@ -13,14 +13,26 @@ from tests.support.tiny_models import save_tiny_model
 
 
 def test_the_fastest_variant_is_chosen_quietly(caplog):
-    assert choose_kernels(CPU, torch.float16, 2).name == f"c-{variants()[0]}"
+    assert choose_kernels(CPU, "float16", 2).name == f"c-{variants()[0]}"
     assert not caplog.text
+
+
+@pytest.mark.parametrize(("asked", "given"), [("auto", "int16"), ("float16", "float16")])
+def test_auto_is_int16_on_the_c_kernels(asked, given):
+    assert choose_kernels(CPU, asked, 2, half_dtype="bfloat16").weights.name == given
+
+
+@pytest.mark.parametrize(("asked", "given"), [("auto", "bfloat16"), ("int16", "int16")])
+def test_auto_is_floats_on_the_fallback(monkeypatch, asked, given):
+    monkeypatch.setattr("pipit_model.kernels.cpu.backend.variants", list)
+    kernels = choose_kernels(CPU, asked, 2, half_dtype="bfloat16")
+    assert (kernels.name, kernels.weights.name) == ("reference", given)
 
 
 def test_a_backend_that_is_wrong_is_not_used(monkeypatch, caplog):
     attention = CpuKernels.attention
     monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: attention(*arguments) * 1.05)
-    kernels = choose_kernels(CPU, torch.float16, 2)
+    kernels = choose_kernels(CPU, "float16", 2)
     assert (kernels.name, kernels.deterministic) == ("reference", False)
     assert "attention is off" in caplog.text
     assert "FALLING BACK" in caplog.text

@@ -34,6 +34,7 @@ def test_gpt2(inspected):
     assert lines["blocks.0.ffn_up"] == "3072 x 768 3072 2,362,368"
     assert lines["total"] == "124,439,808"
     assert lines["float16"] == f"237.4 MiB {2 * 12 * 768 * 2:,}"
+    assert lines["int16"] == f"179.9 MiB {2 * 12 * 768 * 2:,}"  # 12 bits, and the scales
 
 
 def test_resnet_50(inspected):

@@ -37,7 +37,7 @@ def alone(folder):
     return output
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int16", "int8"])
 def test_any_crowd_chunk_size_and_thread_count(folder, dtype):
     expected = run(open_engine(folder, dtype=dtype), REQUEST)[0]
     for step_tokens, threads in [(1, 1), (5, 2), (16, 3), (17, 8), (500, 2)]:

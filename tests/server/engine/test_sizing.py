@@ -44,3 +44,12 @@ def test_memory_follows_the_cgroup_limit(tmp_path):
     (tmp_path / "memory.max").write_text("1000\n")
     assert host.free_memory(tmp_path, tmp_path / "none") == 0
     assert host.free_memory(tmp_path / "none", tmp_path / "none") > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "pace", "tokens"),
+    [({}, 1, 96), ({}, 2, 192), ({"threads": 8}, 2, 768), ({"step_tokens": 50}, 2, 50)],
+)
+def test_a_step_grows_with_the_speed_of_the_products(options, pace, tokens):
+    limits = resolve_limits(EngineOptions(**options), "cpu", 100, TOKEN_BYTES, 1 << 40, pace)
+    assert limits.step_tokens == tokens

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.batch import Batch
-from pipit_model.kernels.cpu import _native, packing
+from pipit_model.formats.interface import WeightFormat
+from pipit_model.kernels.cpu import _native
 from pipit_model.kernels.cpu.memory import Slabs
-from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix
+from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.kernels.quantise import cache_dtype
-from pipit_model.kv_cache import KVPages
+from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
 
@@ -32,8 +32,7 @@ _ACTIVATIONS: dict[Activation | None, int] = {
 
 @dataclass(frozen=True)
 class _Pages(KVPages):
-    stored_keys: Capsule  # [pages, kv_heads, head_dim, PAGE_TOKENS]
-    stored_values: Capsule  # [pages, kv_heads, PAGE_TOKENS, padded head_dim]
+    stored: tuple[Capsule, Capsule, int, int]  # all keys, all values, its first head, its heads
 
 
 @dataclass
@@ -57,12 +56,10 @@ class CpuKernels:
     device = torch.device("cpu")
     deterministic = True
 
-    def __init__(self, dtype: torch.dtype, threads: int, variant: str) -> None:
-        self.name, self.weight_dtype, self.dtype = f"c-{variant}", dtype, cache_dtype(dtype)
+    def __init__(self, weights: WeightFormat, threads: int, variant: str) -> None:
+        self.name, self.weights, self.dtype = f"c-{variant}", weights, weights.cache.dtype
         self._on = (variants().index(variant), threads)
-        # Streaming weights through small pages misses the TLB, most of all in a virtual machine.
-        # Attention gains nothing from huge ones, and each layer would waste the rest of its last.
-        self._for_weights, self._for_cache = Slabs(huge_pages=True), Slabs(huge_pages=False)
+        self._packer = Packer(partial(_native.quantise, *self._on))
         self._tape: Tape | None = None
 
     @contextlib.contextmanager
@@ -75,17 +72,27 @@ class CpuKernels:
             self._tape = None
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        return packing.pack(weight, bias, self.weight_dtype, self._for_weights)
+        own_bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return PackedMatrix(self.weights.pack(weight, self._packer), _optional(own_bias))
 
-    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
-        padded = pages_for(head_dim) * PAGE_TOKENS
-        keys = self._for_cache.empty(pages, kv_heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
-        values = self._for_cache.empty(pages, kv_heads, PAGE_TOKENS, padded, dtype=self.dtype)
-        return _Pages(keys.mT, values[..., :head_dim], to_dlpack(keys), to_dlpack(values))
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        # A page holds every layer, so that the pages in use fill whole huge pages. An odd number
+        # of heads spreads a head's pages over all the sets of the processor's caches.
+        heads, padded = layers * kv_heads | 1, pages_for(head_dim) * PAGE_TOKENS
+        keys = Slabs().empty(pages, heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
+        values = Slabs().empty(pages, heads, PAGE_TOKENS, padded, dtype=self.dtype)
+        return [
+            _Pages(
+                keys.narrow(1, first, kv_heads).mT,
+                values.narrow(1, first, kv_heads)[..., :head_dim],
+                (to_dlpack(keys), to_dlpack(values), first, kv_heads),
+            )
+            for first in range(0, layers * kv_heads, kv_heads)
+        ]
 
     def embed(self, table: PackedMatrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        arguments = (to_dlpack(ids), table.arguments, _optional(residual))
-        return self._into_new(ids.shape[0], table.inputs, _native.embed, *arguments)
+        arguments = (to_dlpack(ids), table.weights, _optional(residual))
+        return self._into_new(ids.shape[0], table.weights.inputs, _native.embed, *arguments)
 
     def linear(
         self,
@@ -100,9 +107,8 @@ class CpuKernels:
         if gate is not None:
             factor, activation = self.linear(x, gate, activation=activation), None
         epilogue = (_ACTIVATIONS[activation], _optional(factor), _optional(residual))
-        return self._into_new(
-            x.shape[0], layer.outputs, _native.linear, to_dlpack(x), layer.arguments, *epilogue
-        )
+        arguments = (to_dlpack(x), layer.weights, layer.bias, *epilogue)
+        return self._into_new(x.shape[0], layer.weights.outputs, _native.linear, *arguments)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._into_new(x.shape[0], x.shape[-1], _native.norm, to_dlpack(x), _norm(norm))
@@ -116,7 +122,7 @@ class CpuKernels:
             qkv.shape[-1] - 2 * kv_heads * head_dim,
             _native.store,
             to_dlpack(qkv),
-            *_stored(pages),
+            _stored(pages),
             to_dlpack(batch.positions),
             to_dlpack(batch.slots),
             to_dlpack(rotary.cos) if rotary else None,
@@ -127,7 +133,7 @@ class CpuKernels:
 
     def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
         layout = map(to_dlpack, (batch.query_start, batch.kv_len, batch.block_table))
-        arguments = (to_dlpack(queries), *_stored(pages), *layout, scale)
+        arguments = (to_dlpack(queries), _stored(pages), *layout, scale)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
@@ -163,7 +169,7 @@ def _norm(norm: Norm) -> tuple[bool, Capsule, Capsule | None, float]:
     return norm.kind == "layer", to_dlpack(norm.weight), _optional(norm.bias), norm.epsilon
 
 
-def _stored(pages: KVPages) -> tuple[Capsule, Capsule]:
+def _stored(pages: KVPages) -> tuple[Capsule, Capsule, int, int]:
     if not isinstance(pages, _Pages):
         raise TypeError("these pages belong to another backend")
-    return pages.stored_keys, pages.stored_values
+    return pages.stored

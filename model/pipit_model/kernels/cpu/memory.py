@@ -13,10 +13,13 @@ _ALIGNMENT = 4096
 
 
 class Slabs:
-    """Cuts tensors from large mappings, each of which lives as long as any of its tensors."""
+    """Cuts tensors from large mappings, each of which lives as long as any of its tensors.
 
-    def __init__(self, *, huge_pages: bool) -> None:
-        self._advice = "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE"
+    They are in huge pages. Small ones miss the TLB and take a fault each, which costs most of all
+    in a virtual machine.
+    """
+
+    def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -27,7 +30,7 @@ class Slabs:
             length = -(-size // _SLAB_BYTES) * _SLAB_BYTES
             slab = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
-                slab.madvise(getattr(mmap, self._advice))
+                slab.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(slab, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

@@ -1,44 +1,70 @@
 """Lays a matrix out as csrc/kernels.h describes it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from pipit_model.formats.integers import BLOCK
 from pipit_model.kernels.cpu.memory import Slabs
-from pipit_model.kernels.quantise import quantise
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive
 
-_GROUP = 64
+_GROUP, _BUNDLE = 64, 8
+
+
+class Weights(NamedTuple):
+    inputs: int
+    outputs: int
+    items: Capsule
+    unit: float = 1
+    # Only for integers.
+    bits: int = 0
+    scales: Capsule = None
+    centre: Capsule = None
+    spread: Capsule = None
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    inputs: int
-    outputs: int
-    # The inputs and outputs again, the weights, their unit and the bias; then int8's scalings.
-    arguments: tuple[Any, ...]
+    weights: Weights
+    bias: Capsule | None
 
 
-def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, memory: Slabs) -> PackedMatrix:
-    outputs, inputs = weight.shape
-    if dtype == torch.int8:
-        small = quantise(weight)
-        # Two neighbouring inputs are multiplied at once, so they travel as one 16-bit item.
-        even = functional.pad(small.values, (0, 1)) if inputs % 2 else small.values
-        grouped = _by_group(even.view(torch.int16), torch.int16, memory)
-        scalings = [_by_group(small.scales, torch.float32, memory), small.centre, small.spread]
-    else:
-        grouped, scalings = _by_group(weight, dtype, memory), []
-    grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
-    own_bias = None if bias is None else to_dlpack(bias.to(torch.float32, copy=True))
-    arguments = (inputs, outputs, to_dlpack(grouped), unit, own_bias, *map(to_dlpack, scalings))
-    return PackedMatrix(inputs, outputs, arguments)
+class Packer:
+    """Each method takes a weight [outputs, inputs]."""
+
+    def __init__(self, quantise: Callable[[Capsule, bool, Weights], None]) -> None:
+        self._quantise = quantise
+        self._memory = Slabs()
+
+    def floats(self, weight: Tensor, dtype: torch.dtype) -> Weights:
+        outputs, inputs = weight.shape
+        whole, rest = divmod(outputs, _GROUP)
+        grouped = self._memory.empty(whole + bool(rest), inputs, _GROUP, dtype=dtype)
+        grouped[:whole] = weight[: whole * _GROUP].unflatten(0, (whole, _GROUP)).mT
+        if rest:
+            grouped[whole] = 0
+            grouped[whole, :, :rest] = weight[whole * _GROUP :].T
+        grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
+        return Weights(inputs, outputs, to_dlpack(grouped), unit)
+
+    def integers(self, weight: Tensor, bits: int) -> Weights:
+        outputs, inputs = weight.shape
+        groups, bundles, blocks = -(-outputs // _GROUP), -(-inputs // _BUNDLE), -(-inputs // BLOCK)
+        items = self._memory.empty(groups, bundles, bits * _GROUP, dtype=torch.uint8)
+        shapes = (groups, blocks, _GROUP), (inputs,), (inputs,)
+        scalings = (to_dlpack(torch.empty(shape, dtype=torch.float32)) for shape in shapes)
+        packed = Weights(inputs, outputs, to_dlpack(items), 1, bits, *scalings)
+        weight = weight.float() if weight.dtype == torch.float64 else weight
+        transposed = weight.T.is_contiguous()
+        source = weight.T if transposed else weight.contiguous()
+        self._quantise(to_dlpack(source), transposed, packed)
+        return packed
 
 
 def _as_float16(weights: Tensor) -> tuple[Tensor, float]:
@@ -52,14 +78,3 @@ def _as_float16(weights: Tensor) -> tuple[Tensor, float]:
         return weights, 1.0
     unit = math.ldexp(1, math.frexp(largest)[1] - 15)
     return weights.view(torch.float16).copy_(weights.div_(unit)), unit
-
-
-def _by_group(matrix: Tensor, dtype: torch.dtype, memory: Slabs) -> Tensor:
-    """[outputs, depth] -> [groups, depth, _GROUP], with zeros after the last output."""
-    whole, rest = divmod(len(matrix), _GROUP)
-    grouped = memory.empty(whole + bool(rest), matrix.shape[1], _GROUP, dtype=dtype)
-    grouped[:whole] = matrix[: whole * _GROUP].unflatten(0, (whole, _GROUP)).mT
-    if rest:
-        grouped[whole] = 0
-        grouped[whole, :, :rest] = matrix[whole * _GROUP :].T
-    return grouped

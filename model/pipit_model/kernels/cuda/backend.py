@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pipit_model.batch import Batch
+from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.cuda import rowwise
 from pipit_model.kernels.cuda.attention import attention
 from pipit_model.kernels.cuda.draw import draw_tokens
@@ -12,10 +13,9 @@ from pipit_model.kernels.cuda.logprobs import report_logprobs
 from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.kernels.quantise import cache_dtype
-from pipit_model.kv_cache import KVPages
+from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_model.spec import PAGE_TOKENS, Activation
+from pipit_model.spec import Activation
 
 
 class CudaKernels:
@@ -27,17 +27,18 @@ class CudaKernels:
     # `fixed_order` is built to be invariant, but that has not been seen on a GPU.
     deterministic = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, fixed_order: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, weights: WeightFormat, fixed_order: bool = False
+    ) -> None:
         self.name = "triton-fixed-order" if fixed_order else "triton"
-        self.device, self.dtype, self._fixed_order = device, cache_dtype(dtype), fixed_order
-        self.weight_dtype = dtype
+        self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
+        self._fixed_order = fixed_order
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return pack(weight, bias, self.weight_dtype, self.device)
+        return pack(weight, bias, self.weights, self.device)
 
-    def new_pages(self, pages: int, kv_heads: int, head_dim: int) -> KVPages:
-        shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
-        return KVPages(*torch.empty(shape, dtype=self.dtype, device=self.device))
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
 
     def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         return rowwise.embed(table, ids, residual)

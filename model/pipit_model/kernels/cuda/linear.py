@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from pipit_model.kernels.cuda.matrix import Matrix, restore
-from pipit_model.kernels.quantise import cache_dtype
 from pipit_model.spec import Activation
 
 
@@ -53,7 +52,7 @@ def linear(
     fixed_order: bool,
 ) -> Tensor:
     rows, (outputs, inputs) = x.shape[0], layer.weight.shape
-    dtype = cache_dtype(layer.weight.dtype)  # int8 is widened in registers
+    dtype = layer.dtype
     # An activation feeds the next product, which would round it anyway.
     is_operand = activation is not None and residual is None
     out = x.new_empty((rows, outputs), dtype=dtype if is_operand else torch.float32)

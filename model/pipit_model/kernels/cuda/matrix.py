@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.kernels.quantise import BLOCK, quantise
+from pipit_model.formats.integers import BLOCK, IntegerFormat
+from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.quantise import quantise
 
 _BLOCK = tl.constexpr(BLOCK)
 
@@ -16,19 +18,23 @@ _BLOCK = tl.constexpr(BLOCK)
 @dataclass(frozen=True)
 class Matrix:
     weight: Tensor  # [outputs, inputs], contiguous
+    dtype: torch.dtype  # what it is multiplied in; integers are widened in registers
     bias: Tensor | None  # [outputs] float32
     # For int8 weights, end to end in float32: the centre, the spread, and the scales.
     scalings: Tensor | None = None
 
 
-def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Matrix:
-    scalings = None
-    if dtype == torch.int8:
-        small = quantise(weight)
-        weight = small.values
+def pack(
+    weight: Tensor, bias: Tensor | None, weights: WeightFormat, device: torch.device
+) -> Matrix:
+    stored, scalings = weights.cache.dtype, None
+    if isinstance(weights, IntegerFormat):
+        small = quantise(weight, weights.bits)
+        weight, stored = small.values, small.values.dtype
         scalings = torch.cat([small.centre, small.spread, small.scales.flatten()]).to(device)
     return Matrix(
-        torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight),
+        torch.empty(weight.shape, dtype=stored, device=device).copy_(weight),
+        weights.cache.dtype,
         None if bias is None else bias.to(device, torch.float32, copy=True),
         scalings,
     )

@@ -17,19 +17,21 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-enum { DL_CPU = 1, INT32 = INT8_PAIRS + 1, INT64, UNBOUND = -1 };
+enum { DL_CPU = 1, BYTES = BFLOAT16 + 1, INT32, INT64, UNBOUND = -1 };
 
 static const struct {
     uint8_t code, bits;
     const char *name;
 } element_types[] = {
     [FLOAT32] = {2, 32, "float32"}, [FLOAT16] = {2, 16, "float16"},
-    [BFLOAT16] = {4, 16, "bfloat16"}, [INT8_PAIRS] = {0, 16, "int16"},
+    [BFLOAT16] = {4, 16, "bfloat16"}, [BYTES] = {1, 8, "uint8"},
     [INT32] = {0, 32, "int32"}, [INT64] = {0, 64, "int64"},
 };
 
-#define REQUIRE(condition, ...) \
-    (PyErr_Occurred() || (condition) ? (void)0 : (void)PyErr_Format(PyExc_ValueError, __VA_ARGS__))
+// CHECK is quicker, for a condition that is safe to evaluate even after a failure.
+#define CHECK(condition, ...) \
+    ((condition) || PyErr_Occurred() ? (void)0 : (void)PyErr_Format(PyExc_ValueError, __VA_ARGS__))
+#define REQUIRE(condition, ...) CHECK(PyErr_Occurred() || (condition), __VA_ARGS__)
 
 static const dl_tensor *unwrap(PyObject *capsule, const char *name) {
     if (PyErr_Occurred()) return NULL;
@@ -54,20 +56,20 @@ static item_type float_type_of(PyObject *capsule, const char *name) {
 static void *take(PyObject *capsule, const char *name, int type, int ndim, int64_t *sizes[]) {
     const dl_tensor *tensor = unwrap(capsule, name);
     if (!tensor) return NULL;
-    REQUIRE(tensor->device_type == DL_CPU, "%s must be on the CPU", name);
-    REQUIRE(has_type(tensor, type), "%s must be %s", name, element_types[type].name);
-    REQUIRE(tensor->ndim == ndim, "%s must have %d dimensions, not %d", name, ndim, tensor->ndim);
+    CHECK(tensor->device_type == DL_CPU, "%s must be on the CPU", name);
+    CHECK(has_type(tensor, type), "%s must be %s", name, element_types[type].name);
+    CHECK(tensor->ndim == ndim, "%s must have %d dimensions, not %d", name, ndim, tensor->ndim);
     if (PyErr_Occurred()) return NULL;
     int64_t items = 1;
     bool contiguous = true;
     for (int axis = ndim - 1; axis >= 0; items *= tensor->shape[axis--]) {
         const long long size = tensor->shape[axis];
         if (*sizes[axis] == UNBOUND) *sizes[axis] = size;
-        REQUIRE(size == *sizes[axis], "%s must have size %lld on axis %d, not %lld", name,
-                (long long)*sizes[axis], axis, size);
+        CHECK(size == *sizes[axis], "%s must have size %lld on axis %d, not %lld", name,
+              (long long)*sizes[axis], axis, size);
         contiguous &= size == 1 || !tensor->strides || tensor->strides[axis] == items;
     }
-    REQUIRE(contiguous || items == 0, "%s must be contiguous", name);
+    CHECK(contiguous || items == 0, "%s must be contiguous", name);
     return PyErr_Occurred() || !tensor->data ? NULL : (char *)tensor->data + tensor->byte_offset;
 }
 

@@ -4,8 +4,8 @@
 // share a KV head, or sequences with a common prefix. Sharing changes no sum's order.
 #pragma once
 
+#include "page_tile.h"
 #include "store.h"
-#include "tile.h"
 
 // The batch's queries for one KV head are numbered by token, then by query head.
 typedef struct {
@@ -21,11 +21,11 @@ typedef struct {
 typedef struct {
     const kv_pages *cache;
     const query_group *group;
-    int64_t head, stride;
-    float *queries;  // [rows, head_dim]
-    float *weights;  // [rows, stride]
-    float *sums;     // [rows, MAX_HEAD_DIM]
-    const char *next_keys[TILE_PANELS];  // the first pages that the next task reads
+    int64_t head;
+    strip *queries, *sums;  // [pieces(head_dim, PANEL)]
+    strip *weights;         // [pages]
+    uintptr_t *ahead;       // [runs], for a tile
+    uintptr_t next_keys[TILE_PANELS];  // the first pages that the next task reads
 } head_work;
 
 // Scores pages `from` to `to` for some rows. It also writes scores for slots past the end, which
@@ -33,61 +33,68 @@ typedef struct {
 static void score_keys(const head_work *w, int first_row, int rows, int64_t from, int64_t to) {
     const kv_pages *cache = w->cache;
     const int32_t *pages = w->group->pages[first_row];
-    const int64_t dim = cache->head_dim, stride = PANEL * item_bytes(cache->type);
-    tile t = {.depth = dim, .x = w->queries + first_row * dim, .x_stride = dim,
-              .panel_stride = stride, .ahead_step = stride, .sums_stride = w->stride};
+    const int64_t stride = PANEL * item_bytes(cache->type), runs = pieces(cache->head_dim, PANEL);
+    page_tile t = {0, cache->head_dim, first_row, w->queries, .run_stride = PANEL * stride,
+                   .stride = stride, .ahead = w->ahead};
     for (int64_t first = from; first < to; first += TILE_PANELS) {
+        uintptr_t later[TILE_PANELS];
         for (int p = 0; p < TILE_PANELS; p++) {
             t.panels[p] = key_page(cache, pages[smaller(first + p, to - 1)], w->head);
             // After the last keys come the first values.
-            t.ahead[p] = (uintptr_t)(
+            later[p] = (uintptr_t)(
                 first + TILE_PANELS < to
                     ? key_page(cache, pages[smaller(first + TILE_PANELS + p, to - 1)], w->head)
                     : value_page(cache, pages[smaller(from + p, to - 1)], w->head));
         }
-        t.sums = w->weights + first_row * w->stride + first * PANEL;
-        multiply(&t, cache->type, rows);
+        for (int64_t run = 0; run < runs; run++)
+            w->ahead[run] = later[run % TILE_PANELS] + run / TILE_PANELS * TILE_PANELS * t.run_stride;
+        t.sums = w->weights + first;
+        multiply_pages(&t, cache->type, rows);
     }
 }
 
 // Leaves the weights of a softmax, not yet divided by the total that it returns.
-static float exponentiate(float *scores, int64_t count, float scale) {
-    pad_row(scores, count);
-    const float best = row_max(scores, count);
+static float exponentiate(strip *scores, int row, int64_t count, float scale) {
+    const int64_t pages = pieces(count, PANEL);
+    pad_row(scores[pages - 1].rows[row], count % PANEL);
+#define FOR_EACH_SCORE                           \
+    for (int64_t page = 0; page < pages; page++) \
+        UNROLLED for (int v = 0; v < PANEL_VECS; v++)
+    vec most = splat(-INFINITY);
+    FOR_EACH_SCORE most = larger(load(scores[page].rows[row] + v * LANES), most);
+    const float best = largest_lane(most);
     lane_sums total = {0};
-    FOR_EACH_VEC(at, v, count) {
-        vec weight = exponential((load(scores + at) - best) * scale);
+    FOR_EACH_SCORE {
+        float *score = scores[page].rows[row] + v * LANES;
+        const vec weight = exponential((load(score) - best) * scale);
         total.part[v] += weight;
-        put(scores + at, weight);
+        put(score, weight);
     }
+#undef FOR_EACH_SCORE
     return fold(total);
 }
 
 // Adds the values of tokens `from` to `to` to the sums of some rows.
 static void mix_values(const head_work *w, int first_row, int rows, int64_t from, int64_t to) {
+    if (from == to) return;
     const kv_pages *cache = w->cache;
     const int32_t *pages = w->group->pages[first_row];
     const int64_t panels = pieces(cache->head_dim, PANEL), stride = value_stride(cache);
-    tile t = {.x_stride = w->stride, .panel_stride = stride, .ahead_step = stride,
-              .sums_stride = MAX_HEAD_DIM};
-    for (int64_t token = from; token < to; token += t.depth) {
-        const char *page = value_page(cache, pages[token / PANEL], w->head);
+    const int64_t panel_bytes = PANEL * item_bytes(cache->type), end = pieces(to, PANEL);
+    page_tile t = {from, to, first_row, w->weights, .pages = pages,
+                   .run_stride = cache->page_heads * PANEL * stride, .stride = stride, .ahead = w->ahead};
+    for (int64_t first = 0; first < panels; first += TILE_PANELS) {
+        for (int p = 0; p < TILE_PANELS; p++)
+            t.panels[p] = value_page(cache, 0, w->head) + smaller(first + p, panels - 1) * panel_bytes;
         // After the last values come the next task's keys.
-        const int64_t past_end = (token + GROUP) / PANEL - pieces(to, PANEL);
-        const char *later = past_end < 0 ? value_page(cache, pages[(token + GROUP) / PANEL], w->head)
-                                         : w->next_keys[past_end];
-        t.depth = smaller(PANEL - token % PANEL, to - token);
-        t.x = w->weights + first_row * w->stride + token;
-        t.resume = token > 0;
-        for (int64_t first = 0; first < panels; first += TILE_PANELS) {
-            for (int p = 0; p < TILE_PANELS; p++) {
-                const int64_t at = smaller(first + p, panels - 1) * PANEL * item_bytes(cache->type);
-                t.panels[p] = page + token % PANEL * stride + at;
-                t.ahead[p] = (uintptr_t)later + at;
-            }
-            t.sums = w->sums + first_row * MAX_HEAD_DIM + first * PANEL;
-            multiply(&t, cache->type, rows);
+        for (int64_t page = from / PANEL; page < end; page++) {
+            const int64_t later = page + TILE_PANELS;
+            w->ahead[page] = first * PANEL * panel_bytes +
+                             (later < end ? (uintptr_t)value_page(cache, pages[later], w->head)
+                                          : w->next_keys[later - end]);
         }
+        t.sums = w->sums + first;
+        multiply_pages(&t, cache->type, rows);
     }
 }
 
@@ -102,15 +109,17 @@ static bool attention_task(const void *context, int64_t task) {
     const attention_job *job = plan->job;
     const query_group *group = &plan->groups[task % plan->count];
     const int64_t dim = job->cache.head_dim, sharing = job->heads / job->cache.kv_heads;
-    const int64_t stride = round_up(group->longest, GROUP) + GROUP + PANEL;  // never 4 KiB apart
-    _Alignas(CACHE_LINE) float queries[TILE_ROWS * MAX_HEAD_DIM], sums[TILE_ROWS * MAX_HEAD_DIM];
-    float *weights = thread_scratch(group->rows * stride * sizeof *weights), totals[TILE_ROWS];
+    // For the runs of either tile, and for scores past the last page.
+    const int64_t room = pieces(group->longest + dim, PANEL) + TILE_PANELS;
+    strip queries[MAX_HEAD_DIM / PANEL], sums[MAX_HEAD_DIM / PANEL];
+    strip *weights = thread_scratch(room * (sizeof(strip) + sizeof(uintptr_t)));
     if (!weights) return false;
-    head_work w = {&job->cache, group, task / plan->count, stride, queries, weights, sums};
+    head_work w = {&job->cache, group, task / plan->count, queries, sums, weights,
+                   (uintptr_t *)(weights + room)};
     const query_group *next = &plan->groups[(task + 1) % plan->count];
     for (int p = 0; p < TILE_PANELS; p++) {
         const int32_t page = next->pages[0][smaller(p, (next->visible[0] - 1) / PANEL)];
-        w.next_keys[p] = key_page(&job->cache, page, (task + 1) / plan->count % job->cache.kv_heads);
+        w.next_keys[p] = (uintptr_t)key_page(&job->cache, page, (task + 1) / plan->count % job->cache.kv_heads);
     }
 
     // Values are mixed together only as far as every row sees: a zero weight would not hide a NaN.
@@ -118,19 +127,24 @@ static bool attention_task(const void *context, int64_t task) {
     for (int r = 0; r < group->rows; r++) {
         const int64_t query = group->first_query + r;
         offsets[r] = (query / sharing * job->heads + w.head * sharing + query % sharing) * dim;
-        memcpy(queries + r * dim, job->queries + offsets[r], dim * sizeof(float));
+        FOR_EACH_VEC(d, v, dim) {
+            const float *from = job->queries + offsets[r] + smaller(d, dim);
+            put(queries[d / PANEL].rows[r] + v * LANES, load_upto(from, dim - d, 0));
+        }
+        fetch(job->out + offsets[r], dim * sizeof(float), true);
         together = smaller(together, group->visible[r]);
     }
+    float totals[TILE_ROWS];
     score_keys(&w, 0, group->rows, 0, group->shared_pages);
     for (int r = 0; r < group->rows; r++) {
         score_keys(&w, r, 1, group->shared_pages, pieces(group->visible[r], PANEL));
-        totals[r] = exponentiate(weights + r * stride, group->visible[r], job->scale);
+        totals[r] = exponentiate(weights, r, group->visible[r], job->scale);
     }
     mix_values(&w, 0, group->rows, 0, together);
     for (int r = 0; r < group->rows; r++) {
         mix_values(&w, r, 1, together, group->visible[r]);
         for (int64_t d = 0; d < dim; d += LANES)
-            put_upto(job->out + offsets[r] + d, dim - d, load(sums + r * MAX_HEAD_DIM + d) / totals[r]);
+            put_upto(job->out + offsets[r] + d, dim - d, load(sums[d / PANEL].rows[r] + d % PANEL) / totals[r]);
     }
     return true;
 }

@@ -5,34 +5,12 @@
 
 BEGIN_TARGET("avx2,fma,f16c")
 
-#define LANES 8
-#define REGISTERS 16
-typedef __m256 vec;
+#include "avx2.h"
 
-INLINE vec splat(float x) { return _mm256_set1_ps(x); }
-INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
-INLINE bool any_at_least(vec a, vec b) {
-    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
-}
-INLINE vec load_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE vec load_bfloat16(const void *p) {
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
-}
-INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
-// With 16 registers a tile has none to spare, so the assembly keeps each sum in its own. Left to
-// itself, gcc moves and regroups the sums of an unrolled loop, and spills them.
-INLINE vec add_product(vec a, vec b, vec sum) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-    return sum;
-}
 INLINE vec add_pair_products(vec a, vec b, vec sum) {
     sum = (vec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
-    __asm__("" : "+x"(sum));
+    __asm__("" : "+x"(sum));  // as in add_product
     return sum;
-}
-INLINE void store_float16(void *p, vec x) {
-    _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 #include "variant.h"

@@ -1,15 +1,20 @@
 // Look-ups in a packed matrix.
 #pragma once
 
-#include "vec.h"
+#include "bundles.h"
 
 static void restore_row(const matrix *table, int64_t id, float *out) {
-    const int64_t group = id / GROUP, column = id % GROUP;
-    const int8_t *pairs = (const int8_t *)table->weights + group * depth_of(table) * GROUP * 2;
-    const float *scales = table->scales + group * pieces(table->inputs, BLOCK) * GROUP + column;
-    for (int64_t k = 0; k < table->inputs; k++) {
-        const float value = scales[k / BLOCK * GROUP] * pairs[(k / 2 * GROUP + column) * 2 + k % 2];
-        out[k] = table->centre[k] + table->spread[k] * value;
+    const int64_t group = id / GROUP, column = id % GROUP, lane = id % LANES;
+    for (int64_t k = 0; k < table->inputs; k += BUNDLE) {
+        const float scale = scales_at(table, group, k)[column];
+        const char *bundle = bundle_at(table, group, k);
+        int16_t values[PAIRS][LANES][2];
+        UNROLLED for (int pair = 0; pair < PAIRS; pair++)
+            put(values[pair], read_pairs(table->bits, bundle, column - lane, pair));
+        for (int64_t i = 0; i < smaller(BUNDLE, table->inputs - k); i++) {
+            const float value = scale * values[i / 2][lane][i % 2];
+            out[k + i] = table->centre[k + i] + table->spread[k + i] * value;
+        }
     }
 }
 
@@ -30,7 +35,7 @@ static bool embed_task(const void *context, int64_t row) {
     const embed_job *job = context;
     const int64_t width = job->table.inputs;
     float *out = job->out + row * width;
-    (job->table.type == INT8_PAIRS ? restore_row : widen_row)(&job->table, job->ids[row], out);
+    (job->table.bits ? restore_row : widen_row)(&job->table, job->ids[row], out);
     for (int64_t k = 0; job->residual && k < width; k++) out[k] += job->residual[row * width + k];
     return true;
 }

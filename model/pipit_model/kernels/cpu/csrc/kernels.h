@@ -12,13 +12,13 @@
 enum {
     PANEL = 16,  // columns that one tile pass takes as a unit, and the tokens in a KV page
     GROUP = 64,  // columns of a packed matrix that lie together
-    BLOCK = 256,  // inputs of an int8 matrix that share a scale
+    BLOCK = 256,  // inputs of an integer matrix that share a scale
+    BUNDLE = 8,   // inputs of an integer matrix whose bits are packed together
     MAX_HEAD_DIM = 512,
     NO_TOKEN = -1,
 };
 
-// An item of INT8_PAIRS is the weights of two neighbouring inputs. A cache is never of that type.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8_PAIRS } item_type;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } item_type;
 typedef enum { IDENTITY, GELU_TANH, GELU, RELU, SILU } activation_kind;
 
 static inline size_t item_bytes(item_type type) { return type == FLOAT32 ? 4 : 2; }
@@ -26,20 +26,37 @@ static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 static inline int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
 
+// Its weights are floats of `type`, or else integers of `bits`.
 typedef struct {
     item_type type;
+    int bits;
     int64_t inputs, outputs;
-    const char *weights;  // [groups, depth, GROUP]
-    float unit;           // what the stored weights are multiples of: a power of two, 1 for int8
-    const float *bias;    // [outputs], or NULL
-    // For INT8_PAIRS, as quantise.py explains them.
-    const float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]
-    const float *centre, *spread;  // [inputs]
+    char *weights;      // floats [groups, inputs, GROUP], or bytes [groups, bundles, bits * GROUP]
+    float unit;         // what the stored weights are multiples of: a power of two, 1 for integers
+    const float *bias;  // [outputs], or NULL
+    // For integers, as quantise.py explains them.
+    float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]
+    float *centre, *spread;  // [inputs]
 } matrix;
 
-static inline int64_t depth_of(const matrix *m) {
-    return m->type == INT8_PAIRS ? pieces(m->inputs, 2) : m->inputs;
+static inline int64_t bundle_bytes(int bits) { return bits * GROUP; }
+static inline int largest_weight(int bits) { return (1 << (bits - 1)) - 1; }
+
+static inline char *bundle_at(const matrix *m, int64_t group, int64_t input) {
+    return m->weights + (group * pieces(m->inputs, BUNDLE) + input / BUNDLE) * bundle_bytes(m->bits);
 }
+
+static inline float *scales_at(const matrix *m, int64_t group, int64_t input) {
+    return m->scales + (group * pieces(m->inputs, BLOCK) + input / BLOCK) * GROUP;
+}
+
+// Fills an integer matrix: its weights, scales, centre and spread.
+typedef struct {
+    item_type type;
+    const char *source;  // [outputs, inputs], or [inputs, outputs] if it is transposed
+    bool transposed;
+    matrix out;
+} quantise_job;
 
 // out = activation(x * layer + bias) * factor + residual
 typedef struct {
@@ -75,9 +92,10 @@ typedef struct {
 // Keys lie with the tokens innermost, so that a page is a panel for the query-key product.
 typedef struct {
     item_type type;
-    int64_t pages, kv_heads, head_dim;
-    char *keys;    // [pages, kv_heads, head_dim, PANEL]
-    char *values;  // [pages, kv_heads, PANEL, round_up(head_dim, PANEL)]
+    int64_t pages, page_heads, head_dim;  // a page holds the heads of every layer
+    int64_t first_head, kv_heads;         // those of this layer
+    char *keys;    // [pages, page_heads, head_dim, PANEL]
+    char *values;  // [pages, page_heads, PANEL, round_up(head_dim, PANEL)]
 } kv_pages;
 
 typedef struct {
@@ -128,7 +146,9 @@ typedef struct {
 // The kernels compiled for one instruction set. Each returns false if it ran out of memory.
 typedef struct {
     const char *name;
-    bool (*linear)(const linear_job *, int threads);
+    bool (*quantise)(const quantise_job *, int threads);
+    bool (*float_linear)(const linear_job *, int threads);
+    bool (*integer_linear)(const linear_job *, int threads);
     bool (*embed)(const embed_job *, int threads);
     bool (*norm)(const norm_job *, int threads);
     bool (*store)(const store_job *, int threads);

@@ -10,38 +10,43 @@ static const variant *take_variant(int index, int threads) {
     return chosen;
 }
 
-#define RUN(kernel, job)                                        \
-    const variant *chosen = take_variant(variant_index, threads); \
-    if (PyErr_Occurred()) return NULL;                          \
-    PyThreadState *thread = PyEval_SaveThread();                \
-    const bool done = chosen->kernel(&job, threads);            \
-    PyEval_RestoreThread(thread);                               \
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory()
+#define RUN(kernel, job)                                              \
+    do {                                                              \
+        const variant *chosen = take_variant(variant_index, threads); \
+        if (PyErr_Occurred()) return NULL;                            \
+        PyThreadState *thread = PyEval_SaveThread();                  \
+        const bool done = chosen->kernel(&job, threads);              \
+        PyEval_RestoreThread(thread);                                 \
+        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();          \
+    } while (0)
 
 #define PARSE(format, ...)      \
     int variant_index, threads; \
     if (!PyArg_ParseTuple(args, "ii" format, &variant_index, &threads, __VA_ARGS__)) return NULL
 
-// `parts` is (inputs, outputs, weights, unit, bias), and for int8 also (scales, centre, spread).
+// `parts` is packing.py's `Weights`.
 static matrix take_matrix(PyObject *parts) {
-    PyObject *weights, *bias, *scales = NULL, *centre = Py_None, *spread = Py_None;
-    int inputs, outputs;
+    PyObject *weights, *scales, *centre, *spread;
+    int inputs, outputs, bits;
     float unit;
     REQUIRE(PyTuple_Check(parts), "a matrix must be a tuple");
-    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfO|OOO", &inputs, &outputs, &weights, &unit,
-                                              &bias, &scales, &centre, &spread))
+    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfiOOO", &inputs, &outputs, &weights, &unit,
+                                              &bits, &scales, &centre, &spread))
         return (matrix){0};
     REQUIRE(inputs > 0 && outputs > 0, "a matrix needs an input and an output");
-    matrix m = {.inputs = inputs, .outputs = outputs, .unit = unit};
-    m.type = scales ? INT8_PAIRS : float_type_of(weights, "weights");
+    matrix m = {.bits = bits, .inputs = inputs, .outputs = outputs, .unit = unit};
     int64_t groups = pieces(outputs, GROUP);
-    m.weights = TAKE(weights, m.type, &groups, EXACTLY(depth_of(&m)), EXACTLY(GROUP));
-    m.bias = TAKE_OPTIONAL(bias, FLOAT32, &m.outputs);
-    if (scales) {
-        m.scales = TAKE(scales, FLOAT32, &groups, EXACTLY(pieces(inputs, BLOCK)), EXACTLY(GROUP));
-        m.centre = TAKE(centre, FLOAT32, &m.inputs);
-        m.spread = TAKE(spread, FLOAT32, &m.inputs);
+    if (!bits) {
+        m.type = float_type_of(weights, "weights");
+        m.weights = TAKE(weights, m.type, &groups, &m.inputs, EXACTLY(GROUP));
+        return m;
     }
+    REQUIRE(bits == 8 || bits == 12, "no integers of %d bits", bits);
+    m.weights = TAKE(weights, BYTES, &groups, EXACTLY(pieces(inputs, BUNDLE)),
+                     EXACTLY(bundle_bytes(bits)));
+    m.scales = TAKE(scales, FLOAT32, &groups, EXACTLY(pieces(inputs, BLOCK)), EXACTLY(GROUP));
+    m.centre = TAKE(centre, FLOAT32, &m.inputs);
+    m.spread = TAKE(spread, FLOAT32, &m.inputs);
     return m;
 }
 
@@ -60,13 +65,20 @@ static norm_params take_norm(PyObject *params, int64_t width) {
     return norm;
 }
 
-static kv_pages take_pages(PyObject *keys, PyObject *values) {
-    kv_pages c = {float_type_of(keys, "keys"), UNBOUND, UNBOUND, UNBOUND, NULL, NULL};
-    c.keys = TAKE(keys, c.type, &c.pages, &c.kv_heads, &c.head_dim, EXACTLY(PANEL));
-    c.values = TAKE(values, c.type, &c.pages, &c.kv_heads, EXACTLY(PANEL),
+// `parts` is (keys, values, first_head, kv_heads).
+static kv_pages take_pages(PyObject *parts) {
+    PyObject *keys, *values;
+    int first, heads;
+    REQUIRE(PyTuple_Check(parts), "pages must be a tuple");
+    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "OOii", &keys, &values, &first, &heads))
+        return (kv_pages){0};
+    kv_pages c = {float_type_of(keys, "keys"), UNBOUND, UNBOUND, UNBOUND, first, heads};
+    c.keys = TAKE(keys, c.type, &c.pages, &c.page_heads, &c.head_dim, EXACTLY(PANEL));
+    c.values = TAKE(values, c.type, &c.pages, &c.page_heads, EXACTLY(PANEL),
                     EXACTLY(round_up(c.head_dim, PANEL)));
     REQUIRE(c.kv_heads > 0 && c.head_dim > 0 && c.head_dim <= MAX_HEAD_DIM,
             "the cache needs a head, of 1 to %d dimensions", MAX_HEAD_DIM);
+    REQUIRE(first >= 0 && first + c.kv_heads <= c.page_heads, "the layer's heads are not in a page");
     return c;
 }
 
@@ -76,18 +88,32 @@ static int64_t count_heads(int64_t query_width, const kv_pages *cache) {
     return PyErr_Occurred() ? 0 : query_width / cache->head_dim;
 }
 
+static PyObject *py_quantise(PyObject *self, PyObject *args) {
+    PyObject *source, *out;
+    int transposed;
+    PARSE("OpO", &source, &transposed, &out);
+    quantise_job job = {.transposed = transposed, .out = take_matrix(out)};
+    int64_t *sizes[] = {&job.out.outputs, &job.out.inputs};
+    REQUIRE(job.out.bits, "only integers are quantised");
+    job.type = float_type_of(source, "source");
+    job.source = TAKE(source, job.type, sizes[transposed], sizes[!transposed]);
+    RUN(quantise, job);
+}
+
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    PyObject *x, *layer, *factor, *residual, *out;
+    PyObject *x, *layer, *bias, *factor, *residual, *out;
     int activation;
-    PARSE("OOiOOO", &x, &layer, &activation, &factor, &residual, &out);
+    PARSE("OOOiOOO", &x, &layer, &bias, &activation, &factor, &residual, &out);
     REQUIRE(activation >= IDENTITY && activation <= SILU, "no activation number %d", activation);
     linear_job job = {.rows = UNBOUND, .layer = take_matrix(layer)};
     job.activation = activation;
+    job.layer.bias = TAKE_OPTIONAL(bias, FLOAT32, &job.layer.outputs);
     job.x = TAKE(x, FLOAT32, &job.rows, &job.layer.inputs);
     job.factor = TAKE_OPTIONAL(factor, FLOAT32, &job.rows, &job.layer.outputs);
     job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.layer.outputs);
     job.out = TAKE(out, FLOAT32, &job.rows, &job.layer.outputs);
-    RUN(linear, job);
+    if (job.layer.bits) RUN(integer_linear, job);
+    RUN(float_linear, job);
 }
 
 static PyObject *py_embed(PyObject *self, PyObject *args) {
@@ -113,10 +139,10 @@ static PyObject *py_norm(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_store(PyObject *self, PyObject *args) {
-    PyObject *qkv, *keys, *values, *positions, *slots, *cos, *sin, *query_norm, *key_norm, *queries;
-    PARSE("OOOOOOOOOO", &qkv, &keys, &values, &positions, &slots, &cos, &sin, &query_norm,
-          &key_norm, &queries);
-    store_job job = {.tokens = UNBOUND, .cache = take_pages(keys, values)};
+    PyObject *qkv, *pages, *positions, *slots, *cos, *sin, *query_norm, *key_norm, *queries;
+    PARSE("OOOOOOOOO", &qkv, &pages, &positions, &slots, &cos, &sin, &query_norm, &key_norm,
+          &queries);
+    store_job job = {.tokens = UNBOUND, .cache = take_pages(pages)};
     const int64_t dim = job.cache.head_dim;
     int64_t width = UNBOUND, context = UNBOUND;
     job.queries = TAKE(queries, FLOAT32, &job.tokens, &width);
@@ -137,12 +163,12 @@ static PyObject *py_store(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
-    PyObject *queries, *keys, *values, *query_start, *kv_len, *block_table, *out;
+    PyObject *queries, *pages, *query_start, *kv_len, *block_table, *out;
     float scale;
-    PARSE("OOOOOOfO", &queries, &keys, &values, &query_start, &kv_len, &block_table, &scale, &out);
+    PARSE("OOOOOfO", &queries, &pages, &query_start, &kv_len, &block_table, &scale, &out);
     attention_job job = {.sequences = UNBOUND, .table_width = UNBOUND, .scale = scale};
     int64_t tokens = UNBOUND, width = UNBOUND;
-    job.cache = take_pages(keys, values);
+    job.cache = take_pages(pages);
     job.queries = TAKE(queries, FLOAT32, &tokens, &width);
     job.heads = count_heads(width, &job.cache);
     job.out = TAKE(out, FLOAT32, &tokens, &width);
@@ -220,6 +246,7 @@ static PyObject *py_variants(PyObject *self, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"variants", py_variants, METH_NOARGS, NULL},
+    {"quantise", py_quantise, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
     {"embed", py_embed, METH_VARARGS, NULL},
     {"norm", py_norm, METH_VARARGS, NULL},

@@ -23,3 +23,8 @@
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif
+
+// An older compiler builds the other variants.
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define KNOWS_AVX_VNNI 1
+#endif

@@ -3,11 +3,18 @@
 
 #include "norm.h"
 
-enum { STORE_TOKENS = 4 * PANEL };  // so that two threads seldom write to one page
+enum {
+    STORE_TOKENS = 3 * PANEL,  // so that two threads seldom write to one page
+    TOKENS_AHEAD = 3,
+};
+
+INLINE int64_t head_place(const kv_pages *cache, int64_t page, int64_t head) {
+    return page * cache->page_heads + cache->first_head + head;
+}
 
 INLINE char *key_page(const kv_pages *cache, int64_t page, int64_t head) {
     const int64_t items = cache->head_dim * PANEL;
-    return cache->keys + (page * cache->kv_heads + head) * items * item_bytes(cache->type);
+    return cache->keys + head_place(cache, page, head) * items * item_bytes(cache->type);
 }
 
 INLINE int64_t value_stride(const kv_pages *cache) {
@@ -15,7 +22,7 @@ INLINE int64_t value_stride(const kv_pages *cache) {
 }
 
 INLINE char *value_page(const kv_pages *cache, int64_t page, int64_t head) {
-    return cache->values + (page * cache->kv_heads + head) * PANEL * value_stride(cache);
+    return cache->values + head_place(cache, page, head) * PANEL * value_stride(cache);
 }
 
 static void rotate(const store_job *job, int64_t token, const norm_params *norm, const float *x,
@@ -39,14 +46,34 @@ static void narrow_head(item_type type, const float *x, int64_t dim, char *out) 
         narrow(type, out + d * item_bytes(type), d < dim ? load_upto(x + d, dim - d, 0) : splat(0));
 }
 
+// A head's pieces are too short and scattered for the processor to foresee.
+INLINE void expect_token(const store_job *job, int64_t token, int64_t head, bool is_first) {
+    const kv_pages *cache = &job->cache;
+    const int64_t dim = cache->head_dim, sharing = job->heads / cache->kv_heads;
+    const int64_t page = job->slots[token] / PANEL, offset = job->slots[token] % PANEL;
+    const float *qkv = job->qkv + token * (job->heads + 2 * cache->kv_heads) * dim;
+    fetch(qkv + head * sharing * dim, sharing * dim * sizeof(float), false);
+    fetch(qkv + (job->heads + head) * dim, dim * sizeof(float), false);
+    fetch(qkv + (job->heads + cache->kv_heads + head) * dim, dim * sizeof(float), false);
+    fetch(job->queries + (token * job->heads + head * sharing) * dim,
+          sharing * dim * sizeof(float), true);
+    fetch(value_page(cache, page, head) + offset * value_stride(cache), value_stride(cache), true);
+    if (is_first || page != job->slots[token - 1] / PANEL)
+        fetch(key_page(cache, page, head), dim * PANEL * item_bytes(cache->type), true);
+}
+
 // One task is one KV head, and the query heads that share it, for a run of tokens.
 static bool store_task(const void *context, int64_t task) {
     const store_job *job = context;
     const kv_pages *cache = &job->cache;
     const int64_t dim = cache->head_dim, sharing = job->heads / cache->kv_heads;
     const int64_t head = task % cache->kv_heads, first = task / cache->kv_heads * STORE_TOKENS;
+    const int64_t end = smaller(first + STORE_TOKENS, job->tokens);
 
-    for (int64_t token = first; token < smaller(first + STORE_TOKENS, job->tokens); token++) {
+    for (int64_t token = first; token < smaller(first + TOKENS_AHEAD, end); token++)
+        expect_token(job, token, head, token == first);
+    for (int64_t token = first; token < end; token++) {
+        if (token + TOKENS_AHEAD < end) expect_token(job, token + TOKENS_AHEAD, head, false);
         const float *qkv = job->qkv + token * (job->heads + 2 * cache->kv_heads) * dim;
         for (int64_t h = head * sharing; h < (head + 1) * sharing; h++)
             rotate(job, token, &job->query_norm, qkv + h * dim,

@@ -5,9 +5,12 @@
 
 #include "attention.h"
 #include "embed.h"
-#include "linear.h"
+#include "float_linear.h"
+#include "integer_linear.h"
 #include "norm.h"
+#include "quantise.h"
 #include "sample.h"
 #include "store.h"
 
-#define VARIANT(name) {name, linear, embed, norm, store, attention, sample}
+#define VARIANT(name) \
+    {name, quantise, float_linear, integer_linear, embed, norm, store, attention, sample}

@@ -2,12 +2,21 @@
 #pragma once
 
 typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+typedef int32_t ivec __attribute__((vector_size(sizeof(vec))));
 typedef float unaligned_vec __attribute__((vector_size(sizeof(vec)), aligned(1), may_alias));
-enum { PANEL_VECS = PANEL / LANES };
+enum { PANEL_VECS = PANEL / LANES, CACHE_LINE = 64 };
 #define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the low bits
 
 INLINE vec load(const void *p) { return *(const unaligned_vec *)p; }
 INLINE void put(void *p, vec x) { *(unaligned_vec *)p = x; }
+
+// Asks for memory that is about to be read or written.
+INLINE void fetch(const void *start, int64_t bytes, const bool to_write) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) {
+        if (to_write) __builtin_prefetch((const char *)start + at, 1);
+        else __builtin_prefetch((const char *)start + at);
+    }
+}
 
 // A row's last few elements go through the same vector code as the rest, so they round alike.
 // `left` is the number of elements from p to the end of the row, and negative past it.
@@ -24,7 +33,6 @@ INLINE void put_upto(float *p, int64_t left, vec x) {
 }
 
 INLINE vec widen(item_type type, const void *p) {
-    if (type == INT8_PAIRS) return load_pairs(p);
     return type == FLOAT32 ? load(p) : type == FLOAT16 ? load_float16(p) : load_bfloat16(p);
 }
 
@@ -61,15 +69,23 @@ INLINE float fold(lane_sums sums) {
     return lanes[0];
 }
 
+// Of lanes that are not NaN.
+INLINE float largest_lane(vec x) {
+    float lanes[LANES];
+    put(lanes, x);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        for (int i = 0; i < half; i++)
+            lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
+    return lanes[0];
+}
+
 // Of a row that is padded to a multiple of PANEL.
 INLINE float row_max(const float *x, int64_t count) {
     vec best[PANEL_VECS];
     for (int v = 0; v < PANEL_VECS; v++) best[v] = splat(-INFINITY);
     FOR_EACH_VEC(at, v, count) best[v] = larger(load(x + at), best[v]);
-    float lanes[PANEL], result = -INFINITY;
-    memcpy(lanes, best, sizeof lanes);
-    for (int i = 0; i < PANEL; i++) result = lanes[i] > result ? lanes[i] : result;
-    return result;
+    for (int v = 1; v < PANEL_VECS; v++) best[0] = larger(best[v], best[0]);
+    return largest_lane(best[0]);
 }
 
 INLINE void pad_row(float *x, int64_t count) {

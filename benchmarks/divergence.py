@@ -1,0 +1,73 @@
+"""How far each weight format's predictions are from those of transformers in float32."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks.compare.contenders import MODELS
+from pipit_model.batch import Batch
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.checkpoint.source import locate
+from pipit_model.decoder import Decoder
+from pipit_model.formats import FORMATS
+from pipit_model.kernels.selection import choose_kernels
+from pipit_model.spec import pages_for
+from pipit_server.bench.passages import PASSAGES
+from pipit_server.engine.host import default_threads
+
+
+def divergences(folder: Path, texts: list[str], dtypes: list[str]) -> dict[str, float]:
+    """Each dtype's KL divergence in nats, as a mean over all the positions of the texts."""
+    checkpoint = DecoderCheckpoint.open(folder)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    passages = [tokenizer.encode(text).ids[: checkpoint.spec.context_length] for text in texts]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    decoders = {}
+    for dtype in dtypes:
+        kernels = choose_kernels(torch.device("cpu"), dtype, default_threads())
+        decoders[dtype] = Decoder(checkpoint.spec, checkpoint.layout, kernels)
+    totals = dict.fromkeys(dtypes, 0.0)
+    for ids in filter(None, passages):
+        with torch.inference_mode():
+            exact = reference(torch.tensor([ids])).logits[0].double().log_softmax(1)  # [T, vocab]
+        for dtype, decoder in decoders.items():
+            ours = _logits(decoder, ids).double().log_softmax(1)
+            totals[dtype] += float((exact.exp() * (exact - ours)).sum())
+    return {dtype: total / sum(map(len, passages)) for dtype, total in totals.items()}
+
+
+def _logits(decoder: Decoder[Any], ids: list[int]) -> Tensor:
+    def ints(values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32)
+
+    count, pages = len(ids), pages_for(len(ids))
+    every = ints(range(count))
+    batch = Batch(every, every, ints([0, count]), ints([count]), ints([range(pages)]), every, count)
+    return decoder.logits(decoder.forward(ints(ids), batch, decoder.new_cache(pages)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.divergence", description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", default=list(MODELS.values()), metavar="MODEL")
+    add("--dtypes", nargs="+", choices=FORMATS, default=list(FORMATS))
+    add("--texts", type=Path, help='JSON lines with a "text" (default: those of `pipit bench`)')
+    add("--passages", type=int, default=50, help="how many of them to read")
+    args = parser.parse_args()
+    texts = list(PASSAGES)
+    if args.texts:
+        texts = [json.loads(line)["text"] for line in args.texts.read_bytes().splitlines()]
+    for model in args.models:
+        measured = divergences(locate(model), texts[: args.passages], args.dtypes)
+        for dtype, divergence in measured.items():
+            print(f"{model} {dtype:>8} {divergence:.6f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Weights as floats, with a cache of the same type."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from pipit_model.kernels.cpu.packing import Packer, Weights
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    name: str  # torch's
+    item_bytes: int
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.name)
+        return dtype
+
+    @property
+    def cache(self) -> "FloatFormat":
+        return self
+
+    def bytes_for(self, parameters: int) -> int:
+        return parameters * self.item_bytes
+
+    def rounded(self, weight: "Tensor") -> "Tensor":
+        return weight.to(self.dtype)
+
+    def pack(self, weight: "Tensor", packer: "Packer") -> "Weights":
+        return packer.floats(weight, self.dtype)
+
+
+FLOAT32 = FloatFormat("float32", 4)
+FLOAT16 = FloatFormat("float16", 2)
+BFLOAT16 = FloatFormat("bfloat16", 2)

@@ -1,0 +1,36 @@
+"""Weights as integers with a scale for each block, and a float16 cache."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pipit_model.formats.floats import FLOAT16, FloatFormat
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipit_model.kernels.cpu.packing import Packer, Weights
+
+BLOCK = 256  # inputs that share a float32 scale; csrc/kernels.h has the same number
+
+
+@dataclass(frozen=True)
+class IntegerFormat:
+    name: str
+    bits: int
+    cache: FloatFormat = FLOAT16
+
+    def bytes_for(self, parameters: int) -> int:
+        return parameters * self.bits // 8 + parameters // BLOCK * 4
+
+    def rounded(self, weight: "Tensor") -> "Tensor":
+        from pipit_model.formats.quantise import quantise
+
+        return quantise(weight, self.bits).restored()
+
+    def pack(self, weight: "Tensor", packer: "Packer") -> "Weights":
+        return packer.integers(weight, self.bits)
+
+
+# Named for what is multiplied. Wider weights would overflow a block's int32 sum.
+INT16 = IntegerFormat("int16", bits=12)
+INT8 = IntegerFormat("int8", bits=8)

@@ -1,0 +1,28 @@
+"""What every weight format knows."""
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipit_model.formats.floats import FloatFormat
+    from pipit_model.kernels.cpu.packing import Packer, Weights
+
+
+class WeightFormat(Protocol):
+    """A weight [outputs, inputs] may come in any float type and strides."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def cache(self) -> "FloatFormat":
+        """The type of the keys and values beside such weights."""
+
+    def bytes_for(self, parameters: int) -> int: ...
+
+    def rounded(self, weight: "Tensor") -> "Tensor":
+        """The values that the format holds for a weight. Every backend must agree with them."""
+
+    def pack(self, weight: "Tensor", packer: "Packer") -> "Weights":
+        """Lay a weight out for the C kernels."""

@@ -1,0 +1,24 @@
+// AVX-512's integer products, with the multiplication and the addition in one instruction.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "prelude.h"
+
+BEGIN_TARGET("avx512f,avx512bw,avx512vnni,avx2,fma,f16c,prfchw")
+
+#include "avx512.h"
+
+// Given the intrinsic, gcc copies each sum to another register and back.
+INLINE vec add_pair_products(vec a, vec b, vec sum) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+#define SHIFTS_ARE_FREE __builtin_cpu_is("amd")
+
+#include "integer_linear.h"
+
+END_TARGET
+
+bool avx512_vnni_linear(const linear_job *job, int threads) { return integer_linear(job, threads); }
+#endif

@@ -1,0 +1,22 @@
+// AVX2's integer products, with the multiplication and the addition in one instruction.
+#include "prelude.h"
+
+#if KNOWS_AVX_VNNI
+#include <immintrin.h>
+
+BEGIN_TARGET("avx2,fma,f16c,avxvnni")
+
+#include "avx2.h"
+
+// Without the prefix, this would be the encoding that needs AVX-512.
+INLINE vec add_pair_products(vec a, vec b, vec sum) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+#include "integer_linear.h"
+
+END_TARGET
+
+bool avx_vnni_linear(const linear_job *job, int threads) { return integer_linear(job, threads); }
+#endif
