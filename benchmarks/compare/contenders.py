@@ -23,7 +23,6 @@ class Contender:
     flags_by_workload: dict[str, str] = field(default_factory=dict)
     trial_flags: str = ""  # these come last, so they win
     model: str = "gpt2"
-    only_workloads: tuple[str, ...] = ()
 
     @property
     def is_server(self) -> bool:
@@ -40,7 +39,7 @@ class Contender:
 
 def _smollm2(contender: Contender) -> Contender:
     name = f"smollm2-{contender.name}"
-    return replace(contender, name=name, model="smollm2", only_workloads=("solo", "crowd"))
+    return replace(contender, name=name, model="smollm2")
 
 
 # The peers' settings suit two Zen 3 cores. To try others, select a contender with more flags.
@@ -82,13 +81,14 @@ _CTRANSLATE2 = Contender(
     flags_by_workload=dict.fromkeys(("crowd", "long", "prefix"), "--replicas 2"),
 )
 _PIPIT = Contender("pipit", "pipit", "16-bit")
+_PIPIT_NOSPEC = replace(_PIPIT, name="pipit-nospec", flags="--speculation off")
 
 # Pipit and its peers take turns, so that a slow spell of the machine falls on both.
 CONTENDERS = (
     _PIPIT,
     _LLAMA_CPP,
     _OPENVINO,
-    Contender("pipit-nospec", "pipit", "16-bit", flags="--speculation off"),
+    _PIPIT_NOSPEC,
     _CTRANSLATE2,
     Contender("transformers-fp32", "transformers", "16-bit", "transformers"),
     Contender("pipit-int8", "pipit", "int8", flags="--dtype int8"),
@@ -98,8 +98,9 @@ CONTENDERS = (
     replace(
         _CTRANSLATE2, name="ctranslate2-int8", precision="int8", file_format="ctranslate2-int8"
     ),
-    _smollm2(_PIPIT),
     _smollm2(_LLAMA_CPP),
+    _smollm2(_PIPIT_NOSPEC),
+    _smollm2(_OPENVINO),
 )
 
 

@@ -45,9 +45,8 @@ def plan_turns(
 
 
 def _can_run(contender: Contender, workload: str) -> bool:
-    if WORKLOADS[workload].interrupted_by and not contender.is_server:
-        return False  # it is about streams, and the libraries are not made to stream here
-    return not contender.only_workloads or workload in contender.only_workloads
+    # An interruption is about streams, and the libraries are not made to stream here.
+    return contender.is_server or not WORKLOADS[workload].interrupted_by
 
 
 def _apply(exception: str, counts: dict[tuple[str, str], int]) -> None:
