@@ -6,9 +6,10 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from pipit_server.addresses import is_loopback
 from pipit_server.rest import admin, classify, hub, kserve, native, openai, playground, status, tgi
 from pipit_server.rest.exchange import error_response, json_response, native_error
-from pipit_server.rest.gate import KeyGate
+from pipit_server.rest.gate import BrowserGate, KeyGate
 from pipit_server.rest.openapi import docs_page
 from pipit_server.rest.shortcut import Shortcut
 from pipit_server.service.errors import InvalidRequest, ServiceError
@@ -36,15 +37,17 @@ def create_app(service: Service) -> FastAPI:
         _document_keys(app)
     if service.access.needs_key:
         app.add_middleware(KeyGate, service=service)
-    if origins := service.settings.cors_origin:
+    if origins := [origin.rstrip("/") for origin in service.settings.cors_origin]:
         # Outside the gate, because a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.rstrip("/") for origin in origins],
+            allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["retry-after", "x-request-id"],
         )
+    if is_loopback(service.settings.host) and not service.access.needs_key and "*" not in origins:
+        app.add_middleware(BrowserGate, service=service, origins=origins)
 
     @app.exception_handler(ServiceError)
     async def refuse(request: Request, error: ServiceError) -> Response:

@@ -1,0 +1,60 @@
+"""Tells which requests a foreign web page may have had a browser send.
+
+Loopback does not keep pages out. Any page can POST to it, and one whose name is then pointed at
+127.0.0.1 (DNS rebinding) can read the replies too.
+"""
+
+import shlex
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers
+
+from pipit_server.addresses import is_loopback
+from pipit_server.service.errors import Forbidden
+
+
+class PagePolicy:
+    def __init__(self, origins: Iterable[str]) -> None:
+        self._origins = set(origins)
+        # Without their ports, which a proxy may drop from `Host`.
+        self._names = {_name(_authority(origin)) for origin in self._origins}
+
+    def refusal(self, headers: Headers, scheme: str) -> Forbidden | None:
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if origin in self._origins or (origin is None and not _is_browser(headers)):
+            return None
+        # The browser's own word holds even if a proxy has rewritten `Host`.
+        is_same_origin = headers.get("sec-fetch-site") == "same-origin"
+        if self._is_ours(_name(host)) and (
+            origin is None or is_same_origin or _authority(origin) == host
+        ):
+            return None
+        page = shlex.quote((origin or f"{scheme}://{host}")[:300])
+        return Forbidden(
+            f"this server has no API key, so it refuses web pages from {page}; if that address "
+            f"is yours, as behind a proxy, start the server with --cors-origin {page}"
+        )
+
+    def _is_ours(self, name: str) -> bool:
+        # Browsers resolve *.localhost themselves, so nobody can rebind it.
+        return is_loopback(name) or name.endswith(".localhost") or name in self._names
+
+
+def _is_browser(headers: Headers) -> bool:
+    """For a request without `Origin`. Under a foreign name, only HTTPS gets `Sec-Fetch-Site`.
+
+    Programs send some of a browser's headers: PowerShell is "Mozilla/5.0" too, and Node's fetch
+    has `Accept-Language` and `Sec-Fetch-Mode`.
+    """
+    return "sec-fetch-site" in headers or (
+        "accept-language" in headers and headers.get("user-agent", "").startswith("Mozilla/")
+    )
+
+
+def _authority(origin: str) -> str:
+    return origin.partition("://")[2]
+
+
+def _name(authority: str) -> str:
+    name, _, port = authority.rpartition(":")
+    return (name if name and port.isdecimal() else authority).strip("[]").lower()
