@@ -1,9 +1,12 @@
-"""Limits on one HTTP connection that uvicorn does not have: slow peers and long headers."""
+"""What uvicorn lacks on one connection: limits on slow peers and long headers, and ignoring an
+offer to upgrade. This leans on its internals, so pyproject.toml bounds its version.
+"""
 
 import asyncio
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pipit_server.rest.exchange import error_response
@@ -18,7 +21,8 @@ class GuardedConnection(HttpToolsProtocol):
         self._slow_seconds = slow_seconds
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
-        self._header_bytes: int | None = None  # None unless headers are being read
+        self._header_bytes: int | None = None  # None unless headers or trailers are being read
+        self._plain_head: bytes | None = None  # of a request that offers an upgrade, without it
         self._refusal: ServiceError | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -34,11 +38,35 @@ class GuardedConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._header_bytes is not None:
             self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(memoryview(data))
+        except httptools.HttpParserError:
+            self.logger.warning("Invalid HTTP request received.")
+            self._refuse(self._refusal or InvalidRequest("the request is not valid HTTP/1.1"))
+            return
         if (self._header_bytes or 0) > MAX_HEADER_BYTES:
             self._refuse(_too_long())
         elif self.cycle is None or self.cycle.response_complete:
             self._await_headers()  # this also ends the endless body of a refused request
+
+    def _parse(self, data: memoryview) -> None:
+        """The parser takes all that follows `Upgrade` for the new protocol, even the body.
+
+        Java and `curl --http2` offer h2c, so such a request is parsed anew without that header.
+        """
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data = data[upgrade.args[0] :]
+            head, self._plain_head = self._plain_head, None
+            if head:
+                # The old parser reads nothing more if the request said `Connection: close`.
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
+                self.parser.feed_data(head)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -51,11 +79,25 @@ class GuardedConnection(HttpToolsProtocol):
             self._read_timer = None
         if len(self.url) + sum(len(k) + len(v) for k, v in self.headers) > MAX_HEADER_BYTES:
             self._refusal = _too_long()
-            raise self._refusal  # the parser stops, and uvicorn calls `send_400_response`
-        super().on_headers_complete()
+            raise self._refusal  # the parser stops, with an error of its own
+        if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
+            lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+            lines += [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+            self._plain_head = b"\r\n".join([*lines, b"", b""])
+        else:
+            super().on_headers_complete()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(self._refusal or InvalidRequest("the request is not valid HTTP/1.1"))
+    def on_chunk_header(self) -> None:
+        self._header_bytes = 0  # trailers follow, if this is the last chunk
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = None
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = None
+        if self._plain_head is None:
+            super().on_message_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
