@@ -192,6 +192,33 @@ def test_a_key_unlocks_it_and_labels_stay_text(visit, guarded):
     expect(page.locator("#notice")).to_contain_text("No model here has a chat template")
 
 
+def test_escape_closes_the_dialog_however_slow_the_clipboard_is(visit, server):
+    page = visit(server.url)
+    page.evaluate(
+        "() => { navigator.clipboard.writeText = () => new Promise(end => window.copied = end) }"
+    )
+    page.click("#generate [name=curl]")
+    page.keyboard.press("Escape")
+    page.evaluate("copied()")
+    expect(page.locator("#curl-title")).to_have_text("Copied to the clipboard")
+    assert page.locator("#curl").is_hidden()
+
+
+def test_escape_stops_the_run_only_outside_the_dialog(visit, server):
+    page = visit(server.url)
+    page.route("**/generate", lambda route: None)  # a reply that never comes
+    page.click("#generate [name=run]")
+    page.click("#generate [name=curl]")
+    expect(page.locator("#curl")).to_be_visible()
+    for _ in range(2):  # the second is the repeat of a key that is held
+        page.keyboard.down("Escape")
+    page.keyboard.up("Escape")
+    expect(page.locator("#curl")).to_be_hidden()
+    assert page.locator("#generate [name=stop]").is_enabled()
+    page.keyboard.press("Escape")
+    expect(page.locator("#generate .summary")).to_have_text("Stopped")
+
+
 def test_only_its_own_files_are_served(server):
     assert server.http.get("/static/app.js").headers["content-type"].startswith("text/javascript")
     for name in ("absent.js", "..%2Fplayground.py"):

@@ -15,9 +15,11 @@ export async function copyAsCurl(route, body) {
 
   const text = find("#curl pre");
   text.textContent = command;
+  // Before the clipboard answers, which can take long: until it is open, Esc would miss it.
+  find("#curl-title").textContent = "Copy this command";
+  find("#curl").showModal();
   // Only a page from localhost or over TLS may write to the clipboard.
   const isCopied = await navigator.clipboard?.writeText(command).then(() => true, () => false);
-  find("#curl-title").textContent = isCopied ? "Copied to the clipboard" : "Copy this command";
-  find("#curl").showModal();
-  if (!isCopied) getSelection().selectAllChildren(text);
+  if (isCopied) find("#curl-title").textContent = "Copied to the clipboard";
+  else if (find("#curl").open) getSelection().selectAllChildren(text);
 }

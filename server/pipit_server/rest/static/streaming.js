@@ -10,7 +10,7 @@ export async function streamInto(form, body, reply, onGrowth = () => {}) {
   const request = new AbortController();
   const listening = { signal: request.signal };
   stop.addEventListener("click", () => request.abort(), listening);
-  addEventListener("keydown", (event) => event.key === "Escape" && request.abort(), listening);
+  addEventListener("keydown", (event) => meansStop(event) && request.abort(), listening);
   summary.textContent = "";
   say(error);
   handOver(run, stop);
@@ -31,6 +31,9 @@ export async function streamInto(form, body, reply, onGrowth = () => {}) {
 }
 
 export const isStreaming = (form) => !form.elements.stop.disabled;
+
+/** Esc in a dialog only closes it, even if the key is held a little long. */
+const meansStop = (event) => event.key === "Escape" && !event.repeat && !find("dialog[open]");
 
 /** A button that is disabled would drop the keyboard's focus. */
 function handOver(from, to) {
