@@ -8,7 +8,7 @@ call() {
     route=$1
     shift
     curl --silent --show-error --fail-with-body --no-buffer \
-        ${PIPIT_API_KEY:+--header "Authorization: Bearer $PIPIT_API_KEY"} "$url/$route" "$@"
+        ${PIPIT_API_KEY:+--header "Authorization: Bearer ${PIPIT_API_KEY%%,*}"} "$url/$route" "$@"
     echo
 }
 

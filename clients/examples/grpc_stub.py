@@ -14,7 +14,7 @@ from pipit_proto.v1 import inference_pb2 as pb
 from pipit_proto.v1.inference_pb2_grpc import InferenceStub
 
 address = sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:50051"
-key = os.environ.get("PIPIT_API_KEY")
+key = os.environ.get("PIPIT_API_KEY", "").partition(",")[0]
 metadata = (("authorization", f"Bearer {key}"),) if key else ()
 
 with grpc.insecure_channel(address) as channel:

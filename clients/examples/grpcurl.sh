@@ -6,7 +6,7 @@ set -eu
 address=${1:-127.0.0.1:50051}
 
 call() {
-    grpcurl -plaintext ${PIPIT_API_KEY:+-H "authorization: Bearer $PIPIT_API_KEY"} \
+    grpcurl -plaintext ${PIPIT_API_KEY:+-H "authorization: Bearer ${PIPIT_API_KEY%%,*}"} \
         -d @ "$address" "pipit.v1.Inference/$1"
 }
 

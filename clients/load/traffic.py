@@ -44,7 +44,8 @@ class PipitUser(User):
 
     def on_start(self) -> None:
         # No retries: they would hide the refusals that a load test is there to find.
-        self._client = Client(self.url(), api_key=os.environ.get("PIPIT_API_KEY"), retries=0)
+        key = os.environ.get("PIPIT_API_KEY", "").partition(",")[0].strip()
+        self._client = Client(self.url(), api_key=key, retries=0)
         models = self._client.models()
         self._decoders = [model for model in models if model.kind == "decoder"]
         self._classifiers = [model for model in models if model.kind != "decoder"]

@@ -98,6 +98,14 @@ def test_models(pipit, guarded):
         models("load")
 
 
+def test_the_first_of_the_servers_keys_is_sent(pipit, guarded):
+    tls = [f"--{name.replace('_', '-')}={path}" for name, path in guarded.tls.items()]
+    os.environ["PIPIT_API_KEY"] = "user , another"
+    for url in (guarded.url, f"grpcs://{guarded.grpc_address}"):
+        assert pipit("tokenize", "Hello world", "--url", url, *tls).out == "15496 995\n"
+        assert pipit("generate", "Hi", *GREEDY, "--url", url, *tls).code == 0
+
+
 def test_a_failure_is_one_line(pipit, nobody):
     for arguments, words in [
         (("generate", "Hi", "--url", nobody.url), "is `pipit serve` running there?"),

@@ -17,7 +17,8 @@ const { Inference } = grpc.loadPackageDefinition(definition).pipit.v1;
 const client = new Inference(process.argv[2] ?? "127.0.0.1:50051", grpc.credentials.createInsecure());
 
 const metadata = new grpc.Metadata();
-if (process.env.PIPIT_API_KEY) metadata.set("authorization", `Bearer ${process.env.PIPIT_API_KEY}`);
+const key = process.env.PIPIT_API_KEY?.split(",")[0];
+if (key) metadata.set("authorization", `Bearer ${key}`);
 const call = (method, request) => promisify(client[method]).call(client, request, metadata);
 
 const request = { prompt: "Hello, my name is", maxTokens: 8, temperature: 0 };

@@ -23,7 +23,8 @@ def banner(service: Service, port: int, grpc_port: int) -> str:
         ("gRPC", join_address(host, grpc_port)),
     ]
     table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
-    key = ' -H "Authorization: Bearer $PIPIT_API_KEY"' if service.access.needs_key else ""
+    variable = "${PIPIT_API_KEY%%,*}" if service.settings.has_several_keys else "$PIPIT_API_KEY"
+    key = f' -H "Authorization: Bearer {variable}"' if service.access.needs_key else ""
     example = _example(service, url) + key
     return f"\nPipit {info['version']} is ready.\n{table}\n\nTry:\n  {example}\n"
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import random
 from dataclasses import asdict
 
@@ -12,6 +11,7 @@ from pipit_server.bench.errors import BenchError
 from pipit_server.bench.figures import Figures, Percentiles
 from pipit_server.bench.workloads import WORKLOADS
 from pipit_server.cli.errors import CommandError
+from pipit_server.cli.remote import key_from_environment
 
 _DEFAULT_WORKLOADS = ("solo", "crowd", "long", "prefix", "natural")
 _ROW = "{:<9}{:>8}{:>9}{:>14}{:>14}{:>28}{:>31}"
@@ -42,7 +42,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--seed", type=int, help="default: a new one, so that no prefix cache knows the prompts")
     add("--clients", type=_positive, metavar="N", help="concurrent clients, in every workload")
     add("--requests", type=_positive, metavar="N", help="default: in proportion to the clients")
-    add("--api-key", metavar="KEY", help="sent as a bearer token; default: $PIPIT_API_KEY")
+    add("--api-key", metavar="KEY", help="a bearer token; default: the first in $PIPIT_API_KEY")
     add("--timeout", type=_positive, default=600, metavar="SECONDS", help="for each request")
     add("--json", action="store_true", help="print one JSON object for each workload")
     parser.set_defaults(run=run)
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         if name not in WORKLOADS:
             raise CommandError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
     seed = random.randrange(10**6) if args.seed is None else args.seed
-    api_key = args.api_key or os.environ.get("PIPIT_API_KEY")
+    api_key = args.api_key or key_from_environment()
     try:
         client = Client(args.url, args.model, api_key, args.timeout)
         for index, name in enumerate(names):

@@ -21,7 +21,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     add = parser.add_argument_group("reaching the server").add_argument
     add("--url", help=f"http(s):// or grpc(s):// (default: $PIPIT_URL, or {_DEFAULT_URL})")
-    add("--api-key", metavar="KEY", help="default: $PIPIT_API_KEY")
+    add("--api-key", metavar="KEY", help="default: the first in $PIPIT_API_KEY")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="default: %(default)s")
     add("--tls-ca", metavar="FILE", help="the authority that signed the server's certificate")
     add("--tls-cert", metavar="FILE", help="our certificate, if the server asks for one")
@@ -30,6 +30,11 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_model_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME", help="default: the first that takes the input")
+
+
+def key_from_environment() -> str:
+    """`pipit serve` reads the same variable, where it may list several keys."""
+    return os.environ.get("PIPIT_API_KEY", "").partition(",")[0].strip()
 
 
 @contextlib.contextmanager
@@ -41,7 +46,7 @@ def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Cli
     try:
         with Client(
             args.url or os.environ.get("PIPIT_URL") or _DEFAULT_URL,
-            api_key=args.api_key or key or os.environ.get("PIPIT_API_KEY"),
+            api_key=args.api_key or key or key_from_environment(),
             timeout=args.timeout,
             tls_ca=args.tls_ca,
             tls_cert=args.tls_cert,

@@ -111,6 +111,12 @@ def test_path_model_and_key_reach_the_server(server, suffix):
     assert sent == {("/api/v1/completions", "m", "Bearer k")}
 
 
+def test_the_first_key_of_the_variable_is_sent(server, monkeypatch):
+    monkeypatch.setenv("PIPIT_API_KEY", "a,b")
+    bench("--url", server.url, "solo")
+    assert {one.headers["Authorization"] for one in server.seen} == {"Bearer a"}
+
+
 def test_table_has_a_row_for_each_default_workload(server, capsys):
     bench("--url", server.url, "--seed", "7", "--requests", "2")
     seed, header, *rows = capsys.readouterr().out.splitlines()
