@@ -1,5 +1,6 @@
 """What a server tells of its requests, and what it keeps to itself."""
 
+import contextlib
 import http.server
 import json
 import threading
@@ -11,6 +12,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from pipit_proto.v1 import inference_pb2 as pb
+from pipit_server.service.calls import Call
+from pipit_server.service.tracing import Tracing
 from tests.operations.support import ALICE, bearer
 from tests.support.servers import serving, wait_until
 
@@ -27,6 +30,15 @@ class Collector(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
+@contextlib.contextmanager
+def collecting():
+    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        collector.received = []
+        threading.Thread(target=collector.serve_forever, args=(0.05,), daemon=True).start()
+        yield collector
+        collector.shutdown()
+
+
 @pytest.fixture(scope="module")
 def run(tiny_folder):
     """Some calls to a server, and all that it had written and sent by its exit."""
@@ -35,35 +47,32 @@ def run(tiny_folder):
         parent = f"00-{TRACES[name]}-{PARENT}-{flags}"
         return bearer(ALICE) | {"traceparent": parent, "x-request-id": f'my "{name}"'}
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
-        collector.received = []
-        threading.Thread(target=collector.serve_forever, args=(0.05,), daemon=True).start()
-        with serving(
+    with (
+        collecting() as collector,
+        serving(
             *(f"tiny={tiny_folder}", "--api-key", ALICE, "--log-format", "json", "--log-requests"),
             *("--otlp-endpoint", f"http://127.0.0.1:{collector.server_port}"),
             environment={"NO_PROXY": "*", "no_proxy": "*"},
             connect=False,
-        ) as server:
-            wait_until(lambda: '"Ready"' in server.log and server.log.endswith("\n"))
-            ready = json.loads(server.log.splitlines()[-1])
-            with httpx.Client(
-                base_url=f"http://127.0.0.1:{ready['port']}", trust_env=False
-            ) as rest:
-                reply = rest.post("/generate", json=REQUEST, headers=headers("rest"))
-                rest.post("/generate", json={"seed": "private"}, headers=headers("unsampled", "00"))
-                rest.post("/generate", json=REQUEST, headers=bearer("wrong-secret"))
-                admin = rest.delete("/admin/models/tiny", headers=bearer(ALICE))
-                foreign = rest.get("/health", headers={"origin": "https://app.example"})
-            address, options = f"127.0.0.1:{ready['grpc_port']}", [("grpc.enable_http_proxy", 0)]
-            with grpc.insecure_channel(address, options) as channel:
-                _, call = channel.unary_unary("/pipit.v1.Inference/Generate").with_call(
-                    pb.GenerateRequest(**REQUEST).SerializeToString(),
-                    metadata=list(headers("grpc").items()),
-                )
-            server.process.terminate()
-            assert server.process.wait() == 0
-            log = server.log
-        collector.shutdown()
+        ) as server,
+    ):
+        wait_until(lambda: '"Ready"' in server.log and server.log.endswith("\n"))
+        ready = json.loads(server.log.splitlines()[-1])
+        with httpx.Client(base_url=f"http://127.0.0.1:{ready['port']}", trust_env=False) as rest:
+            reply = rest.post("/generate", json=REQUEST, headers=headers("rest"))
+            rest.post("/generate", json={"seed": "private"}, headers=headers("unsampled", "00"))
+            rest.post("/generate", json=REQUEST, headers=bearer("wrong-secret"))
+            admin = rest.delete("/admin/models/tiny", headers=bearer(ALICE))
+            foreign = rest.get("/health", headers={"origin": "https://app.example"})
+        address, options = f"127.0.0.1:{ready['grpc_port']}", [("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(address, options) as channel:
+            _, call = channel.unary_unary("/pipit.v1.Inference/Generate").with_call(
+                pb.GenerateRequest(**REQUEST).SerializeToString(),
+                metadata=list(headers("grpc").items()),
+            )
+        server.process.terminate()
+        assert server.process.wait() == 0
+        log = server.log
     return types.SimpleNamespace(
         log=log, exports=collector.received, reply=reply, call=call, admin=admin, foreign=foreign
     )
@@ -107,6 +116,28 @@ def test_traces_continue_the_callers(run):
         times = [whole.start_time_unix_nano, *(s.end_time_unix_nano for s in (*phases, whole))]
         assert times == sorted(times)
     assert TRACES["unsampled"] not in {span.trace_id.hex() for span in spans}
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({}, "pipit"),
+        ({"OTEL_SERVICE_NAME": "search"}, "search"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=search"}, "search"),
+    ],
+)
+def test_the_service_is_named_as_opentelemetrys_variables_say(monkeypatch, variables, name):
+    unset = {"OTEL_SERVICE_NAME": "", "OTEL_RESOURCE_ATTRIBUTES": ""}
+    for variable, value in (unset | variables | {"no_proxy": "*"}).items():
+        monkeypatch.setenv(variable, value)
+    with collecting() as collector:
+        tracing = Tracing(f"http://127.0.0.1:{collector.server_port}", "1.2")
+        tracing.record(Call("rest", "generate", "anonymous", {}), "ok")
+        tracing.close()
+    [(_, body)] = collector.received
+    [spans] = ExportTraceServiceRequest.FromString(body).resource_spans
+    said = {pair.key: pair.value.string_value for pair in spans.resource.attributes}
+    assert (said["service.name"], said["service.version"]) == (name, "1.2")
 
 
 def test_admin_routes_and_cors_are_off_unless_set(run):

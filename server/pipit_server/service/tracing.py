@@ -4,7 +4,7 @@ import time
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -19,7 +19,9 @@ _MOST_REPLIES = 16  # of one call, that get spans of their own
 
 class Tracing:
     def __init__(self, endpoint: str, version: str) -> None:
-        resource = Resource.create({"service.name": "pipit", "service.version": version})
+        # What `create` is given beats OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES.
+        defaults = {"service.name": "pipit", "service.version": version}
+        resource = Resource.create({**defaults, **OTELResourceDetector().detect().attributes})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         url = endpoint.rstrip("/").removesuffix(_PATH) + _PATH
         exporter = OTLPSpanExporter(url, timeout=_EXPORT_SECONDS)
