@@ -1,12 +1,14 @@
 groups:
   - name: pipit
     rules:
+      # With no pod at all there is no target, and so no `up` to be 0.
       - alert: PipitDown
-        expr: up{job="pipit"} == 0
+        expr: absent(up{job="pipit"}) or up{job="pipit"} == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} does not answer scrapes."
+          summary: >-
+            {{ with $labels.instance }}{{ . }} does not answer scrapes.{{ else }}No instance of Pipit is left to scrape.{{ end }}
 
       - alert: PipitEngineRestarted
         expr: increase(pipit_engine_restarts_total[10m]) > 0

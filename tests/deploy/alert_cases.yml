@@ -15,6 +15,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'up{job="pipit", instance="last"}', values: 1 1 stale}
+      - {series: 'up{job="other", instance="theirs"}', values: 1x5}
+    alert_rule_test:
+      - {alertname: PipitDown, eval_time: 2m, exp_alerts: []}
+      - alertname: PipitDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: pipit}
+            exp_annotations: {summary: No instance of Pipit is left to scrape.}
+
+  - interval: 1m
+    input_series:
       - {series: 'pipit_engine_restarts_total{instance="a"}', values: 0 0 1x20}
       - {series: 'pipit_engine_restarts_total{instance="b"}', values: 3x20}
     alert_rule_test:
