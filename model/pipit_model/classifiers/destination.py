@@ -1,7 +1,9 @@
 """Writes a classifier's folder whole or not at all."""
 
 import os
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,7 +43,10 @@ def staged_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
         check_destination(folder, overwrite)
         target = folder.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".pipit-", dir=target.parent) as scratch:
+        with (
+            _termination_deferred(),
+            tempfile.TemporaryDirectory(prefix=".pipit-", dir=target.parent) as scratch,
+        ):
             new, old = Path(scratch, "new"), Path(scratch, "old")
             new.mkdir()
             yield new
@@ -59,6 +64,27 @@ def staged_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
                 raise
     except OSError as error:
         raise ExportError(f"cannot write {folder}: {error.strerror}") from None
+
+
+@contextmanager
+def _termination_deferred() -> Iterator[None]:
+    """A signal that would end the process with no clean-up does so after the block."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    fatal = [
+        number
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if may_handle and signal.getsignal(number) is signal.SIG_DFL
+    ]
+    received: list[int] = []
+    for number in fatal:
+        signal.signal(number, lambda sent, _: received.append(sent))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _is_ours(folder: Path) -> bool:
