@@ -41,13 +41,11 @@ class DecoderCheckpoint:
         adapter = Adapter.find(folder)
         base = adapter.locate_base() if adapter else folder
         config = Config.read(base / CONFIG_FILE)
-        describe = config.choice("model_type", FAMILIES)
-        if not _TEXT_ARCHITECTURE.search(_architecture(config)):
-            raise config.error("architectures", "a model that generates text")
-        config.refuse("quantization_config")
+        describe = choose_family(config)
         index, files = TensorIndex.read(base), (config.path, *weight_files(base))
         if adapter:
-            index, files = adapter.apply(index), (*files, adapter.config.path, adapter.weights)
+            config, index = adapter.apply(config, index)
+            files = (*files, adapter.config.path, adapter.weights)
         spec, layout = describe(config, index)
         _refuse_unused(index, layout)
         generation = Config.read(base / "generation_config.json", optional=True)
@@ -66,6 +64,14 @@ class DecoderCheckpoint:
     def half_dtype(self) -> str:
         """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
         return "bfloat16" if self.layout.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
+
+
+def choose_family(config: Config) -> Family:
+    describe = config.choice("model_type", FAMILIES)
+    if not _TEXT_ARCHITECTURE.search(_architecture(config)):
+        raise config.error("architectures", "a model that generates text")
+    config.refuse("quantization_config")
+    return describe
 
 
 def _architecture(config: Config) -> str:

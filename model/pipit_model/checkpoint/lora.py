@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.source import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, locate
+from pipit_model.checkpoint.source import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
+    is_adapter,
+    locate,
+)
 from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex, read_header
 
 if TYPE_CHECKING:
@@ -16,10 +21,14 @@ if TYPE_CHECKING:
 _NOT_IMPLEMENTED = (
     *("use_dora", "use_qalora", "lora_bias", "layer_replication", "trainable_token_indices"),
     *("target_parameters", "alora_invocation_tokens", "arrow_config", "use_bdlora"),
+    "kasa_config",
 )
-# These starts change the base weights, which the adapter alone does not record.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other starts, such as PiSSA, change the base weights, which the adapter alone does not record.
+_LEAVES_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_IN_A_TABLE = re.compile(r"\b(lm_head|wte|embed_tokens)\.")
+# Beside a resized table that it trained whole, PEFT saves these two as well.
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _HEAD = "lm_head.weight"
 
 
@@ -47,14 +56,15 @@ class Adapter:
 
     @classmethod
     def find(cls, folder: Path) -> "Adapter | None":
-        if not (folder / ADAPTER_CONFIG_FILE).exists():
+        if not is_adapter(folder):
             return None
         config = Config.read(folder / ADAPTER_CONFIG_FILE)
         config.choice("peft_type", {"LORA": None})
         for key in _NOT_IMPLEMENTED:
             config.refuse(key)
-        if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
-            raise config.error("init_lora_weights", "one that leaves the base model unchanged")
+        if str(config.get("init_lora_weights", True)).lower() not in _LEAVES_BASE_ALONE:
+            known = ", ".join(_LEAVES_BASE_ALONE)
+            raise config.error("init_lora_weights", f"one that leaves the base unchanged: {known}")
         return cls(config, folder / ADAPTER_WEIGHTS_FILE)
 
     def locate_base(self, *, refresh: bool = False) -> Path:
@@ -66,14 +76,16 @@ class Adapter:
         except CheckpointError as error:
             raise CheckpointError(f"the base model of {self.config.path}: {error}") from None
 
-    def apply(self, index: TensorIndex) -> TensorIndex:
+    def apply(self, config: Config, index: TensorIndex) -> tuple[Config, TensorIndex]:
+        """The base model's config and tensors, as the adapter changes them."""
         tensors = dict(index.tensors)
-        tokens = next((n for n in tensors if n.endswith(("wte.weight", "embed_tokens.weight"))), "")
-        own = {n.removeprefix("base_model.model."): t for n, t in read_header(self.weights).items()}
-        # Adapting one use of a tied matrix leaves the other as it was.
-        touched = ("lm_head.", "wte.", "embed_tokens.")
-        if tokens and any(part in name for name in own for part in touched):
-            tensors.setdefault(_HEAD, tensors[tokens])
+        own = {
+            name.removeprefix("base_model.model."): tensor
+            for name, tensor in read_header(self.weights).items()
+            if not _SPARE_COPY.search(name)
+        }
+        tables = {name: tensor for name, tensor in own.items() if _IN_A_TABLE.search(name)}
+        tokens = _untie(tensors, tables) if tables else None
 
         factors: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in own.items():
@@ -84,7 +96,21 @@ class Adapter:
         for module, pair in factors.items():
             name = self._base_name(f"{module}.weight", tensors)
             tensors[name] = self._merged(module, tensors[name], pair)
-        return replace(index, tensors=tensors)
+        if tokens and tokens in tensors:
+            config = self._resized(config, tensors[tokens], tensors[_HEAD])
+        return config, replace(index, tensors=tensors)
+
+    def _resized(self, config: Config, tokens: StoredTensor, head: StoredTensor) -> Config:
+        """Tokens that were added for training show only in the size of the saved tables."""
+        if tokens.shape != head.shape or not tokens.shape:
+            raise CheckpointError(
+                f"{self.weights} leaves the token table {list(tokens.shape)} and the head "
+                f"{list(head.shape)}: it must hold both if tokens were added, as with PEFT's "
+                "`modules_to_save`"
+            )
+        if self.weights not in (tokens.path, head.path):
+            return config
+        return replace(config, values={**config.values, "vocab_size": tokens.shape[0]})
 
     def _base_name(self, name: str, tensors: dict[str, StoredTensor]) -> str:
         for candidate in (name, name.partition(".")[2], f"transformer.{name}", f"model.{name}"):
@@ -119,3 +145,19 @@ class Adapter:
         except re.error:
             raise self.config.error("alpha_pattern", "keyed by regular expressions") from None
         return self.config.positive("lora_alpha", 8)
+
+
+def _untie(tensors: dict[str, StoredTensor], adapted: dict[str, StoredTensor]) -> str:
+    """Give a tied matrix both its names, since adapting one use leaves the other as it was.
+
+    Returns the name of the token table.
+    """
+    usual = "transformer.wte" if "transformer.ln_f.weight" in tensors else "model.embed_tokens"
+    stored = (name for name in tensors if name.endswith(("wte.weight", "embed_tokens.weight")))
+    tokens = next(stored, f"{usual}.weight")
+    copies = [tensors[name] for name in (tokens, _HEAD) if name in tensors]
+    if len(copies) == 1 or (copies and copies[0].holds_same_values(copies[1])):
+        # Under an adapted table PEFT saves the matrix itself, which may have been resized.
+        saved = (tensor for name, tensor in adapted.items() if name.endswith(".base_layer.weight"))
+        tensors[tokens] = tensors[_HEAD] = next(saved, copies[0])
+    return tokens

@@ -1,25 +1,26 @@
 """Finds a model's folder: as given, in the hub's cache, or by downloading it."""
 
 import contextlib
-from functools import partial
+import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
 
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.hub import Snapshot
+
+logger = logging.getLogger(__name__)
+
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
-_SETTINGS_FILES = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-_OLD_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json")
+PREPROCESSOR_FILE = "preprocessor_config.json"
+_TEXT_SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def split_revision(source: str) -> tuple[str, str | None]:
@@ -33,10 +34,49 @@ def split_revision(source: str) -> tuple[str, str | None]:
 def locate(source: str, *, weights: bool = True, refresh: bool = False) -> Path:
     """The folder of `source`, which is a path, `hub-id[@revision]`, or the bundled `digits`.
 
-    A complete copy in the cache is used without asking the hub, unless `refresh` is set, so a
+    A whole copy in the cache is used without asking the hub, unless `refresh` is set, so a
     server starts at once and its answers do not change under it.
     """
-    name, revision = split_revision(source)
+    with locating(source, weights=weights, refresh=refresh) as folder:
+        return folder
+
+
+@contextlib.contextmanager
+def locating(source: str, *, weights: bool = True, refresh: bool = False) -> Iterator[Path]:
+    """As `locate`, but a download replaces the copy in use only if the block succeeds too."""
+    if folder := _local_folder(source):
+        yield folder
+        return
+    from pipit_model.checkpoint.hub import Revision  # slow to import, and a folder needs none
+
+    revision = Revision(*split_revision(source))
+    cached = [] if refresh else revision.cached()
+    if snapshot := next((found for found in cached if _has_the_bulk(found, weights)), None):
+        _complete(snapshot, weights)
+    else:
+        snapshot = revision.newest(CONFIG_FILE, ADAPTER_CONFIG_FILE)
+        _download(snapshot, weights)
+    yield snapshot.folder
+    revision.serve_from(snapshot)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or all(
+        (folder / name).exists() for name in ("vocab.json", "merges.txt")
+    )
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG_FILE).exists()
+
+
+def names_a_language_model(config: Config) -> bool:
+    """Of any family. timm's configs have a `model_type` too, once transformers has saved them."""
+    return config.get("model_type", "resnet") != "resnet" and "pretrained_cfg" not in config.values
+
+
+def _local_folder(source: str) -> Path | None:
+    name, _ = split_revision(source)
     path = Path(name).expanduser()
     if source == "digits" and not (path / CONFIG_FILE).exists():
         return digits_folder()
@@ -46,82 +86,98 @@ def locate(source: str, *, weights: bool = True, refresh: bool = False) -> Path:
         raise CheckpointError(f"{path} is a file: name the folder that holds {CONFIG_FILE}")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"the folder {path} does not exist")
-    cached = None if refresh else _cached_folder(name, revision)
-    if cached is not None and _is_complete(cached, weights):
-        return cached
-    return _download(name, revision, weights)
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() or all(
-        (folder / name).exists() for name in ("vocab.json", "merges.txt")
-    )
-
-
-def _cached_folder(repo: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with contextlib.suppress(ValueError):  # a malformed id, which the download reports
-        for filename in (CONFIG_FILE, ADAPTER_CONFIG_FILE):
-            found = try_to_load_from_cache(repo, filename, revision=revision)
-            if isinstance(found, str):
-                return Path(found).parent
     return None
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    """Another program, or a download cut short, may have cached only some of the files."""
-    if (folder / ADAPTER_CONFIG_FILE).exists():
-        return (folder / ADAPTER_WEIGHTS_FILE).exists()
+def _has_the_bulk(snapshot: "Snapshot", weights: bool) -> bool:
+    """Whether only small files can be missing. If more is, the newest commit costs no more."""
+    if not weights and has_tokenizer(snapshot.folder):
+        return True
+    if is_adapter(snapshot.folder):
+        return snapshot.holds(ADAPTER_WEIGHTS_FILE)
     try:
-        if weights and not all(path.exists() for path in weight_files(folder)):
-            return False
-        reads_text = "vocab_size" in Config.read(folder / CONFIG_FILE).values
+        return all(path.exists() for path in weight_files(snapshot.folder))
     except CheckpointError:
         return False
-    return has_tokenizer(folder) or not reads_text
 
 
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
-    config = _fetch(repo, revision, CONFIG_FILE) or _fetch(repo, revision, ADAPTER_CONFIG_FILE)
-    if config is None:
-        raise CheckpointError(
-            f"cannot find {repo}: it is not a folder or in the cache, and the hub is out of reach "
-            f"or has no {CONFIG_FILE} under that name" + (f" at {revision}" if revision else "")
-        )
-    folder = config.parent
-    fetch = partial(_fetch, repo, folder.name)  # from one commit, even if the branch moves
-    for filename in _SETTINGS_FILES:
-        fetch(filename)
-    if not fetch("tokenizer.json"):
-        for filename in _OLD_TOKENIZER_FILES:
-            fetch(filename)
-    wanted = ADAPTER_WEIGHTS_FILE if config.name == ADAPTER_CONFIG_FILE else WEIGHTS_FILE
-    if weights and not fetch(wanted):
-        if not fetch(INDEX_FILE):
-            raise CheckpointError(
-                f"cannot fetch {repo}: the hub is out of reach or has no {wanted} for it. "
-                "Pipit reads safetensors only, since loading pickled weights can run code"
-            )
-        for shard in weight_files(folder):
-            fetch(shard.name)
-    return folder
-
-
-def _fetch(repo: str, revision: str | None, filename: str) -> Path | None:
-    """Download with a progress bar. None if there is no such file, or no hub to ask."""
-    from huggingface_hub import errors, hf_hub_download
+def _complete(snapshot: "Snapshot", weights: bool) -> None:
+    """Another program may have cached only the files that it needed."""
+    from pipit_model.checkpoint.hub import HubDown
 
     try:
-        return Path(hf_hub_download(repo, filename, revision=revision, library_name="pipit"))
-    except errors.EntryNotFoundError:
-        return None
-    except errors.GatedRepoError:
-        cause = "it is gated: accept its terms on the hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision!r}"
-    except errors.RepositoryNotFoundError:
-        cause = "there is no such folder or hub model (a private one needs HF_TOKEN)"
-    except Exception as error:  # the hub's HTTP library differs between its versions
-        cause = f"{filename}: {error}"
-    raise CheckpointError(f"cannot fetch {repo}: {cause}")
+        if weights:
+            _fetch_essentials(snapshot)
+    except HubDown as error:
+        raise CheckpointError(
+            f"{error}. Run `pipit pull {snapshot.repo}`, or name {snapshot.folder} to use it as is"
+        ) from None
+    try:
+        _fetch_text_files(snapshot, weights)
+    except HubDown as error:  # most models lack one of these, and most caches do not note it
+        logger.warning("%s; going on without it. `pipit pull %s` settles it", error, snapshot.repo)
+
+
+def _download(snapshot: "Snapshot", weights: bool) -> None:
+    """The weights come last: after the config has been checked, and as a sign of the rest."""
+    from pipit_model.checkpoint.screening import refuse_unsupported  # which imports this module
+
+    snapshot.fetch(CONFIG_FILE)
+    if not weights:
+        _fetch_text_files(snapshot, weights)
+        return
+    # A repository with weights of its own is that model, even beside an adapter.
+    if not (snapshot.holds(CONFIG_FILE) and any(map(snapshot.offers, (WEIGHTS_FILE, INDEX_FILE)))):
+        snapshot.fetch(ADAPTER_CONFIG_FILE)
+    refuse_unsupported(snapshot.folder)
+    _fetch_essentials(snapshot)
+    _fetch_text_files(snapshot, weights)
+    if is_adapter(snapshot.folder):
+        _require(snapshot, ADAPTER_WEIGHTS_FILE)
+    elif snapshot.offers(WEIGHTS_FILE) or not snapshot.fetch(INDEX_FILE):
+        _require(snapshot, WEIGHTS_FILE)
+    else:
+        for shard in weight_files(snapshot.folder):
+            _require(snapshot, shard.name)
+
+
+def _fetch_essentials(snapshot: "Snapshot") -> None:
+    """Without these, some other tokenizer or preprocessing would silently take their place."""
+    if is_adapter(snapshot.folder):
+        _fetch_tokenizer(snapshot)
+    elif snapshot.fetch(CONFIG_FILE) and not _reads_text(snapshot):
+        # timm and Pipit keep the preprocessing in the config.
+        described = {"pretrained_cfg", "architecture", "format"} & _config(snapshot).values.keys()
+        if not described:
+            snapshot.fetch(PREPROCESSOR_FILE)
+
+
+def _fetch_text_files(snapshot: "Snapshot", weights: bool) -> None:
+    if not weights or _reads_text(snapshot):
+        _fetch_tokenizer(snapshot)
+        for filename in _TEXT_SETTINGS_FILES:
+            snapshot.fetch(filename)
+        if "added_tokens_decoder" not in _config(snapshot, "tokenizer_config.json").values:
+            snapshot.fetch("special_tokens_map.json")
+            snapshot.fetch("added_tokens.json")
+
+
+def _fetch_tokenizer(snapshot: "Snapshot") -> None:
+    if not snapshot.fetch("tokenizer.json") and snapshot.fetch("vocab.json"):
+        snapshot.fetch("merges.txt")
+
+
+def _reads_text(snapshot: "Snapshot") -> bool:
+    return is_adapter(snapshot.folder) or names_a_language_model(_config(snapshot))
+
+
+def _config(snapshot: "Snapshot", filename: str = CONFIG_FILE) -> Config:
+    return Config.read(snapshot.folder / filename, optional=True)
+
+
+def _require(snapshot: "Snapshot", filename: str) -> None:
+    if not snapshot.fetch(filename):
+        raise CheckpointError(
+            f"cannot fetch {snapshot.repo}: the hub has no {filename} for it. "
+            "Pipit reads safetensors only, since loading pickled weights can run code"
+        )

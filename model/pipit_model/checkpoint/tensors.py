@@ -121,7 +121,8 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def _sha256(path: Path) -> str:
-    target = path.resolve()
+    # One link only: the blob may itself lead to a store that all models share.
+    target = path.readlink() if path.is_symlink() else path
     if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
         return target.name  # the hub's cache names a large file by this very hash
     with path.open("rb") as file:

@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.source import CONFIG_FILE
+from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
 from pipit_model.checkpoint.tensors import TensorIndex, fingerprint, weight_files
 from pipit_model.classifiers import folder_format, resnet
 from pipit_model.classifiers.description import Description
-from pipit_model.classifiers.resnet_inputs import PREPROCESSOR_FILE
 from pipit_model.classifiers.scores import Scores, sigmoid_scores, softmax_scores
 
 
@@ -61,6 +60,8 @@ class ClassifierCheckpoint(Description):
 
 def is_classifier(folder: Path) -> bool:
     """Whether the folder is meant as a classifier. `open` says what is wrong with it."""
+    if is_adapter(folder):
+        return False
     try:
         config = Config.read(folder / CONFIG_FILE, optional=True)
         if _names_a_classifier(config):

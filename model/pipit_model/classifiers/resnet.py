@@ -35,10 +35,14 @@ def state_dict_prefix(index: TensorIndex) -> str | None:
     return next((p for p in _WRAPPERS if f"{p}layer1.0.conv1.weight" in index), None)
 
 
+def refuse_unsupported(config: Config) -> None:
+    """What can be told without the weights."""
+    _plan(config, TensorIndex(config.path.parent, {}))
+
+
 def describe(config: Config, index: TensorIndex) -> Description:
     """Widths come from the tensors, which are checked against each other."""
-    read = _transformers if config.get("model_type") == "resnet" else _torchvision
-    stem, blocks, head = read(config, index)
+    stem, blocks, head = _plan(config, index)
     channels = _stored(index, f"{stem[0]}.weight", 4).shape[1]
     layers: list[Layer] = [*_conv_and_norm(index, stem, channels, 2), _RELU, _STEM_POOL]
     width = _stored(index, f"{stem[0]}.weight", 4).shape[0]
@@ -61,7 +65,13 @@ def describe(config: Config, index: TensorIndex) -> Description:
 _Plan = tuple[_Names, list[tuple[list[_Names], _Names, list[int]]], str]
 
 
-def _transformers(config: Config, index: TensorIndex) -> _Plan:
+def _plan(config: Config, index: TensorIndex) -> _Plan:
+    if config.get("model_type") == "resnet":
+        return _transformers(config)
+    return _torchvision(config, index)
+
+
+def _transformers(config: Config) -> _Plan:
     config.choice("hidden_act", {"relu": None}, "relu")
     config.choice(
         "problem_type", {"single_label_classification": None}, "single_label_classification"

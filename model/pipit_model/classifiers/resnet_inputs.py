@@ -7,10 +7,9 @@ from importlib import resources
 from typing import Literal
 
 from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.source import PREPROCESSOR_FILE
 from pipit_model.classifiers import fields
 from pipit_model.classifiers.images import FILTERS, ImageInput
-
-PREPROCESSOR_FILE = "preprocessor_config.json"
 
 # What torchvision's IMAGENET1K_V1 weights use, and most fine-tuned ResNets after them.
 _IMAGENET = ImageInput(

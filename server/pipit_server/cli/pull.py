@@ -3,7 +3,7 @@
 import argparse
 
 from pipit_model.checkpoint.lora import Adapter
-from pipit_model.checkpoint.source import locate
+from pipit_model.checkpoint.source import locating
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -18,7 +18,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> None:
     for model in args.models:
-        folder = locate(model, refresh=True)
-        if adapter := Adapter.find(folder):
-            adapter.locate_base(refresh=True)
+        with locating(model, refresh=True) as folder:
+            if adapter := Adapter.find(folder):
+                adapter.locate_base(refresh=True)
         print(f"{model} is in {folder}")

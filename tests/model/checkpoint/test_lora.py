@@ -1,28 +1,21 @@
 """Adapters saved by PEFT, against PEFT's own unmerged forward pass."""
 
-import peft
+import json
+
 import pytest
-import torch
-import transformers
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
+from tests.support.producers import save_adapter
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import save_tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-
-def save_adapter(folder, family, **settings):
-    save_tiny_model(folder / "base", family)
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **settings)).eval()
-    generator = torch.Generator().manual_seed(1)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn(parameter.shape, generator=generator) * 0.1
-    model.save_pretrained(folder / "adapter")
-    return model
+def save_with_base(folder, family, tied=None, **settings):
+    save_tiny_model(
+        folder / "base", family, **{} if tied is None else {"tie_word_embeddings": tied}
+    )
+    return save_adapter(folder / "adapter", folder / "base", **settings)
 
 
 @pytest.mark.parametrize(
@@ -38,20 +31,60 @@ def save_adapter(folder, family, **settings):
     ids=str,
 )
 def test_an_adapter_is_merged_into_its_base(tmp_path, family, settings):
-    model = save_adapter(tmp_path, family, **settings)
+    model = save_with_base(tmp_path, family, **settings)
     assert_matches_transformers(tmp_path / "adapter", model)
     versions = {DecoderCheckpoint.open(tmp_path / name).version() for name in ("base", "adapter")}
     assert len(versions) == 2
 
 
 def test_dora_is_refused_by_name(tmp_path):
-    save_adapter(tmp_path, "llama", use_dora=True)
+    save_with_base(tmp_path, "llama", use_dora=True)
     with pytest.raises(CheckpointError, match="use_dora"):
         DecoderCheckpoint.open(tmp_path / "adapter")
 
 
 def test_an_adapter_for_another_base(tmp_path):
-    save_adapter(tmp_path, "llama")
+    save_with_base(tmp_path, "llama")
     save_tiny_model(tmp_path / "base", "llama", head_dim=8)
     with pytest.raises(CheckpointError, match=r"q_proj.*do not fit"):
         DecoderCheckpoint.open(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "settings"),
+    [
+        ("gpt2", True, {}),
+        ("gpt2", True, {"target_modules": ["c_attn", "wte"]}),
+        ("llama", False, {}),
+        ("llama", False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", False, {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("qwen3", True, {"modules_to_save": ["embed_tokens"]}),
+        ("qwen3", True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen3", True, {"target_modules": ["q_proj", "lm_head"]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_trained_with_added_tokens(tmp_path, family, tied, settings):
+    model = save_with_base(tmp_path, family, tied, vocab_size=302, **settings)
+    assert_matches_transformers(tmp_path / "adapter", model, [300, 5, 301, 7])
+
+
+def test_a_resized_head_that_was_not_saved_is_refused(tmp_path):
+    save_with_base(tmp_path, "llama", vocab_size=301, target_modules=["embed_tokens"])
+    with pytest.raises(CheckpointError, match="must hold both if tokens were added"):
+        DecoderCheckpoint.open(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("start", [False, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_starts_that_leave_the_base_alone(tmp_path, start):
+    model = save_with_base(tmp_path, "llama", init_lora_weights=start)
+    assert_matches_transformers(tmp_path / "adapter", model)
+
+
+def test_any_other_start_is_refused(tmp_path):
+    save_with_base(tmp_path, "llama", init_lora_weights="pissa")
+    path = tmp_path / "adapter/adapter_config.json"
+    for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "lora_ga", "astra", "next"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"init_lora_weights": start}))
+        with pytest.raises(CheckpointError, match=f"`init_lora_weights` is '{start}'"):
+            DecoderCheckpoint.open(tmp_path / "adapter")
