@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.tokenizer.encoders import any_of
+from pipit_model.tokenizer.settings import TokenizerSettings
 from pipit_model.tokenizer.tokenizer import TextError, Tokenizer
 
 
@@ -28,6 +29,9 @@ class ChatTemplate:
             raise CheckpointError(f"the chat template in {origin} is not valid: {error}") from None
         self._tokenizer = tokenizer
         self._special = any_of(tokenizer.special)
+        defaults = TokenizerSettings.read(tokenizer.folder).default_tokens()
+        self._named = {name: text for name, text in defaults.items() if text in tokenizer.special}
+        self._named |= tokenizer.named_tokens
 
     @classmethod
     def find(cls, tokenizer: Tokenizer, file: Path | None = None) -> "ChatTemplate | None":
@@ -76,9 +80,7 @@ class ChatTemplate:
     def _render(self, messages: list[dict[str, str]], switches: Mapping[str, bool]) -> str:
         variables = {"add_generation_prompt": True, "tools": None, "documents": None, **switches}
         try:
-            return self._template.render(
-                variables | self._tokenizer.named_tokens, messages=messages
-            )
+            return self._template.render(variables | self._named, messages=messages)
         except Exception as error:  # a template is a program, and can raise anything
             raise TextError(f"the chat template refused these messages: {error}") from None
 
