@@ -121,6 +121,6 @@ class Stepped(NamedTuple):
 Event = Loaded | LoadFailed | AddFailed | Pong | Stepped
 
 
-def frame(message: Command | Event) -> bytes:
+def frame(message: list[Command] | Event) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(body)) + body

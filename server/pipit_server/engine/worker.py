@@ -10,7 +10,7 @@ import threading
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import torch
 
@@ -162,15 +162,30 @@ class Worker:
         return GrammarGate(engine, compiler, lambda: self._inbox.put(_Nudge(model))), facts
 
     def _read(self) -> None:
+        """Ends the process when it ends, even in the middle of a step."""
+        status = 0  # the front end is gone
         try:
             with self._link.makefile("rb") as stream:
-                while header := stream.read(HEADER.size):
-                    self._inbox.put(pickle.loads(stream.read(*HEADER.unpack(header))))
+                while True:
+                    [size] = HEADER.unpack(_read_exactly(stream, HEADER.size))
+                    for command in pickle.loads(_read_exactly(stream, size)):
+                        self._inbox.put(command)
+        except ConnectionError:
+            pass
+        except BaseException as error:
+            status = 1
+            logger.error("The engine could not read a command:\n%s", trace_without_message(error))
         finally:
-            os._exit(0)  # the front end is gone, so end even in the middle of a step
+            os._exit(status)
 
     def _send(self, event: Event) -> None:
         try:
             self._link.sendall(frame(event))
         except ConnectionError:
             os._exit(0)
+
+
+def _read_exactly(stream: BinaryIO, size: int) -> bytes:
+    if len(data := stream.read(size)) < size:
+        raise ConnectionError
+    return data

@@ -23,7 +23,7 @@ class WorkerProcess(asyncio.Protocol):
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
         self._received = bytearray()
-        self._unsent: list[bytes] = []
+        self._unsent: list[Command] = []
         self._transport: asyncio.Transport | None = None
         self._pings: deque[asyncio.Future[None]] = deque()
 
@@ -51,12 +51,13 @@ class WorkerProcess(asyncio.Protocol):
         """What one turn of the event loop sends goes together, and so into one batch."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(frame(command))
+        self._unsent.append(command)
 
     def _flush(self) -> None:
-        frames, self._unsent = self._unsent, []
+        commands, self._unsent = self._unsent, []
         if self._transport and not self._transport.is_closing():
-            self._transport.writelines(frames)
+            # In one pickle, so that what a request's prompts share, such as a grammar, goes once.
+            self._transport.write(frame(commands))
 
     def ping(self) -> asyncio.Future[None]:
         """Done once the worker is between two steps, and has read all that was sent before."""
