@@ -224,7 +224,7 @@ def _client_errors(place: str = "") -> Iterator[None]:
 def _holding_interrupts() -> Iterator[Callable[[], None]]:
     """Ctrl+C waits for the function that this yields.
 
-    In the middle of a step it would leave pages in the prefix cache that were never computed.
+    In the middle of a step it would cost the prefix cache.
     """
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):

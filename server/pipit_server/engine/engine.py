@@ -27,9 +27,13 @@ class Engine:
         if overlap and drafter:
             raise ValueError("guessing needs each step's tokens, so it cannot overlap steps")
         self.runner, self.limits = runner, limits
-        pool = PagePool(limits.pages, version.encode(), limits.idle_pages)
-        self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, drafter)
-        self._overlap = overlap
+        self._version, self._overlap, self._drafter = version, overlap, drafter
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        limits = self.limits
+        pool = PagePool(limits.pages, self._version.encode(), limits.idle_pages)
+        self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, self._drafter)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: tuple[Plan, Callable[[], Drawn]] | None = None
 
@@ -55,6 +59,14 @@ class Engine:
             self.scheduler.remove(sequence)
 
     def step(self) -> StepReport:
+        """If it raises, every request is dropped, and so is the prefix cache."""
+        try:
+            return self._step()
+        except BaseException:
+            self._start_afresh()  # planning has published pages that may never have been written
+            raise
+
+    def _step(self) -> StepReport:
         plan = self.scheduler.plan()
         started = self._note_started(plan)
         launched = (plan, self.runner.launch(plan)) if plan.chunks else None
