@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 import threading
 import time
@@ -26,7 +27,8 @@ from pipit_client.options import Chat, Prompt, generate_fields, plain, text_fiel
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import is_classifier
-from pipit_server.engine.grammars import GrammarCompiler
+from pipit_server.engine.grammars.gate import GrammarGate
+from pipit_server.engine.grammars.processes import Launcher
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.engine.loading import load_engine
 from pipit_server.metrics import DecoderMetrics, Metrics
@@ -37,6 +39,8 @@ from pipit_server.service.orders import Extras, make_orders
 from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from pipit_server.service.text_model import TextModel
 from pipit_server.settings import SettingsError, load_settings
+
+_INTERRUPT_SECONDS = 0.1  # how long Ctrl+C may wait while a grammar compiles
 
 
 class LanguageModel:
@@ -79,13 +83,15 @@ class LanguageModel:
         checkpoint = DecoderCheckpoint.open(folder)
         self._name, self._version = settings.name, checkpoint.version()
         self._text = text = TextModel(checkpoint, settings)
-        self._grammars = GrammarCompiler(lambda: text.tokenizer, text.eos_ids)
         self._engine, _ = load_engine(
             checkpoint,
             EngineOptions(**for_engine),
             drawable=self._text.vocab_size,
             version=self._version,
         )
+        self._has_news = threading.Event()
+        launcher = Launcher(lambda: pickle.dumps(text.tokenizer), text.eos_ids)
+        self._gate = GrammarGate(self._engine, launcher, self._has_news.set)
         self._metrics = DecoderMetrics(Metrics(), self._name)  # a Generation needs them
         self._ids, self._turn = itertools.count(), threading.Lock()
 
@@ -139,7 +145,7 @@ class LanguageModel:
         done: dict[int, Completion] = {}
         try:
             while waiting or live:
-                # Only as many as keep the batch full, since each may hold a compiled grammar.
+                # Only as many as keep the batch full, since each costs every step a little.
                 while waiting and len(live) < 2 * self._engine.limits.max_running:
                     generation = self._begin(waiting.popleft(), start)
                     live[generation.id] = generation
@@ -153,23 +159,19 @@ class LanguageModel:
                 deliver_interrupt()
         finally:
             for request_id in live:
-                self._engine.abort(request_id)
+                self._gate.abort(request_id)
         return [done[order.request.id] for order in orders]
 
     def _begin(self, order: Order, start: float) -> Generation:
-        constraint = None
-        if grammar := order.request.grammar:
-            try:
-                constraint = self._grammars.compile(grammar)
-            except ValueError as error:
-                message = f"`{grammar.kind}` cannot be used: {error}"
-                raise InvalidRequest(message, grammar.kind) from None
-        self._engine.add(order.request, constraint)
+        self._gate.add(order.request)
         return Generation(order, start, self._text.tokenizer, self._metrics, lambda _: None)
 
     def _step(self, live: dict[int, Generation]) -> list[Generation]:
         """Those that have finished, which leave `live`."""
-        report, finished = self._engine.step(), []
+        if not self._gate.has_work:
+            self._has_news.wait(_INTERRUPT_SECONDS)
+        self._has_news.clear()
+        report, finished = self._gate.step(), []
         for started in report.started:
             live[started.request_id].note_started(started)
         for update in report.updates:
@@ -178,7 +180,7 @@ class LanguageModel:
             if generation.error:
                 raise generation.error
             if generation.summary:
-                self._engine.abort(generation.id)  # it knows nothing of stop strings
+                self._gate.abort(generation.id)  # it knows nothing of stop strings
                 finished.append(live.pop(generation.id))
         return finished
 

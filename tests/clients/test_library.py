@@ -1,10 +1,12 @@
 import signal
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from pipit_client import Client, Internal, InvalidRequest
 from pipit_server import LanguageModel
+from tests.server.test_structured_output import chain_of_arrays
 from tests.support.scripted_model import cue, save_scripted_model
 
 PROMPTS = ["Hello", "The pipit is a small bird that " * 8, [1, 2, 3], "\U0001f600", "a b"] * 2
@@ -89,6 +91,23 @@ def test_an_interrupt_inside_a_step_does_not_spoil_the_cache(model, server, monk
     [reply] = model.generate([prompt], progress=False, **options)
     assert reply.usage.cached_tokens == 48
     assert reply.token_ids == server.generate(model="tiny", prompt=prompt, **options)["token_ids"]
+
+
+def test_an_exception_inside_a_step_leaves_no_unwritten_page(model, server, monkeypatch):
+    prompt, options = list(range(200, 250)), {"max_tokens": 4, "seed": 1, "logprobs": 0}
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(model._engine.runner, "launch", Mock(side_effect=MemoryError))
+        model.generate([prompt], progress=False, **options)
+    [reply] = model.generate([prompt], progress=False, **options)
+    with Client(server.url) as client:
+        assert reply.logprobs == client.generate(prompt, model="tiny", **options).logprobs
+    assert reply.usage.cached_tokens == 0
+
+
+def test_a_schema_cannot_crash_the_callers_process(model):
+    with pytest.raises(InvalidRequest, match="`json_schema` cannot be used: it is nested too"):
+        model.generate(["a", "b"], json_schema=chain_of_arrays(2000), progress=False)
+    assert model.generate("a", allowed_texts=["b"], progress=False)[0].text == "b"
 
 
 def test_the_packages_import_without_torch(run):

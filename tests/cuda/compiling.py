@@ -46,7 +46,7 @@ def build_every_kernel(capability, dtype):
 
 
 class _AnyToken:
-    fault = ""
+    is_ready = True
 
     def fill_mask(self, mask):
         mask[:] = 1

@@ -144,7 +144,7 @@ def test_a_scored_prompt_comes_back_whole(new_decoder, plain):
 class Rising:
     """Each token lies in the word of the mask after that of the token before it."""
 
-    word, fault = 0, ""
+    word, is_ready = 0, True
 
     def fill_mask(self, mask):
         mask[:] = np.where(np.arange(len(mask)) == self.word, -1, 0)

@@ -2,28 +2,28 @@
 
 import json
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import jsonschema
 import pytest
 
-from pipit_model.sampling import SamplingParams
-from pipit_model.tokenizer import Tokenizer
-from pipit_server.engine.grammars import GrammarCompiler, GrammarGate
-from pipit_server.engine.requests import Grammar, Request
-from tests.support.engines import Outputs, open_engine
-from tests.support.servers import TRANSPORTS, Refused
+from tests.support.servers import TRANSPORTS, Refused, wait_until
 
 WORD = {"type": "string", "maxLength": 8}
 AGE = {"type": "integer", "minimum": 0, "maximum": 120}
+CONTROLS = "".join(map(chr, [*range(0x20), 0x7F, 0x85, 0x2028]))
 
 
 def record(**properties):
     return {"type": "object", "properties": properties, "additionalProperties": False} | {
         "required": list(properties)
     }
+
+
+def chain_of_arrays(length):
+    links = {
+        str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)
+    }
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): WORD}}
 
 
 SCHEMAS = [
@@ -58,7 +58,7 @@ def test_each_kind_on_each_transport(server, transport):
 
     assert re.fullmatch(r"\d{3}/[a-f]{2}", text(regex=r"[0-9]{3}/[a-f]{2}"))
     jsonschema.validate(json.loads(text(json_schema=SCHEMAS[0])), SCHEMAS[0])
-    for only in ('a.*"b\\/\n', "\U0001f426 |", "<|endoftext|>"):
+    for only in ('a.*"b\\/\n', "\U0001f426 |", "<|endoftext|>", CONTROLS):
         assert text(allowed_texts=[only]) == only
 
 
@@ -70,6 +70,8 @@ def test_each_kind_on_each_transport(server, transport):
         ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ("json_schema", {"$ref": "file:///schema.json"}, "schema.json"),
+        ("json_schema", {"const": "\ud800"}, "escape"),
+        ("json_schema", chain_of_arrays(2000), "nested too deeply"),
         ("allowed_texts", ["x" * 1000] * 300, "the limit is 262,144"),
     ],
     ids=lambda value: str(value)[:30],
@@ -80,39 +82,14 @@ def test_a_bad_grammar_gets_a_400_that_says_why(server, transport, field, value,
     assert raised.value.status != 200
 
 
-def test_steps_go_on_while_a_grammar_compiles_and_then_share_a_batch(tiny_folder):
-    may_compile, compiled = threading.Event(), threading.Event()
-
-    class SlowCompiler(GrammarCompiler):
-        def compile(self, grammar):
-            may_compile.wait()
-            return super().compile(grammar)
-
-    compiler = SlowCompiler(lambda: Tokenizer(tiny_folder), frozenset({50256}))
-    gate, outputs = GrammarGate(open_engine(tiny_folder), compiler, compiled.set), Outputs()
-    free = Request(1, [5], 20, SamplingParams(seed=3))
-    gate.add(
-        Request(0, [5], 20, stop_token_ids=frozenset({50256}), grammar=Grammar("regex", "a{9}"))
-    )
-    gate.add(free)
-    for _ in range(5):
-        outputs.record(gate.step())
-    assert (len(outputs[1].token_ids), outputs[0].token_ids) == (5, [])
-    may_compile.set()
-    compiled.wait()
-    outputs.record(report := gate.step())
-    assert report.batch_size == 2
-    gate.add(Request(2, [5], 20, free.sampling))
-    while gate.has_work:
-        outputs.record(gate.step())
-    assert (outputs[0].finish, outputs[1].token_ids) == ("stop", outputs[2].token_ids)
+@pytest.mark.parametrize("count", [10_000, 100_000])
+def test_a_pattern_that_swells_is_refused_at_the_limit(server, count):
+    with pytest.raises(Refused, match=r"400.*`regex` cannot be used.*limit of (128 MiB|5 s)"):
+        server.generate(model="tiny", prompts=["a"] * 8, regex="a?" * count)
 
 
-def test_the_vocabulary_is_indexed_once_and_only_for_a_grammar(tiny_folder):
-    open_tokenizer = Mock(return_value=Tokenizer(tiny_folder))
-    compiler = GrammarCompiler(open_tokenizer, frozenset({50256}))
-    open_tokenizer.assert_not_called()
-    with ThreadPoolExecutor(2) as threads:
-        matchers = list(threads.map(compiler.compile, [Grammar("regex", "a+")] * 2))
-    open_tokenizer.assert_called_once()
-    assert [matcher.fault for matcher in matchers] == ["", ""]
+def test_compiling_ends_with_its_request(server):
+    server.generate(model="tiny", prompt="a", regex="a")  # so that the launcher is up
+    with pytest.raises(Refused, match="deadline_exceeded"):
+        server.generate(model="tiny", prompt="a", regex="a?" * 10_000, timeout=0.05)
+    wait_until(lambda: not any(launcher.children() for launcher in server.worker.children()))

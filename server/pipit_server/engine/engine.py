@@ -42,7 +42,10 @@ class Engine:
         return bool(self._sequences or self._in_flight)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Token ids and sampling settings are the caller's to validate."""
+        """Token ids and sampling settings are the caller's to validate.
+
+        A constraint has already been advanced over `output_ids`.
+        """
         if request.id in self._sequences:
             raise ValueError(f"request {request.id} is already in the engine")
         if not request.prompt_ids or len(request.output_ids) >= request.max_tokens:
@@ -132,8 +135,6 @@ class Engine:
                 break
         if chunk.guesses:
             sequence.roll_back()
-        if sequence.constraint and sequence.constraint.fault:
-            return Update(sequence.request.id, [], [], [], "rejected", sequence.constraint.fault)
         scores: list[Logprobs] = []
         if accepted:
             scores, sequence.prompt_logprobs = sequence.prompt_logprobs, scores

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from pipit_model.sampling import SamplingParams
 
-# "error": the logits were not finite. "rejected": the request's grammar is at fault.
+# "error": the logits were not finite, unless a reason is given.
+# "rejected": the request's grammar is at fault.
 Finish = Literal["stop", "length", "error", "rejected"]
 
 
@@ -51,7 +52,7 @@ class Update(NamedTuple):
     logprobs: list[Logprobs]  # one for each token, if they were asked for
     prompt_logprobs: list[Logprobs]  # all of them, with the first token
     finish: Finish | None
-    reason: str = ""  # why it was rejected
+    reason: str = ""  # for an error or a rejection
 
 
 class StepReport(NamedTuple):

@@ -71,7 +71,7 @@ class Scheduler:
         # After a preemption memory is short, and the victim may still have a token in flight.
         while self.waiting and self._free_rows and budget > 0 and not plan.preemptions:
             sequence = self.waiting.next(self.running)
-            if not self.pool.admit(sequence, spare=len(self.running)):
+            if not sequence.uncomputed or not self.pool.admit(sequence, spare=len(self.running)):
                 break
             sequence.row = self._free_rows.pop()
             self.waiting.remove(sequence)

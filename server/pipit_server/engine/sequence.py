@@ -14,8 +14,8 @@ class Constraint(Protocol):
     """Limits which token may come next."""
 
     @property
-    def fault(self) -> str:
-        """Why it cannot go on, if it cannot."""
+    def is_ready(self) -> bool:
+        """Whether it has the next token's mask. Steps leave the sequence out until it does."""
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         """Write one row of `Draws.masks`."""
@@ -44,15 +44,14 @@ class Sequence:
         self.row = NO_ROW  # in the sampling state, while it runs
         self.has_started = False
         self.is_over = False
-        if constraint:
-            for token in request.output_ids:
-                constraint.advance(token)
 
     @property
     def uncomputed(self) -> int:
         """Tokens that are ready to be fed, counting one that the device is still drawing."""
         if self.next_draw >= self.max_length:
             return 0  # its last token is on the way
+        if self.constraint and not self.constraint.is_ready:
+            return 0
         return max(len(self.tokens), self.next_draw) - self.computed
 
     def accept(self, token: int) -> Finish | None:

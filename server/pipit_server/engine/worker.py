@@ -9,14 +9,14 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.selection import DeviceError
-from pipit_server.engine.grammars import GrammarCompiler, GrammarGate
+from pipit_server.engine.grammars.gate import GrammarGate
+from pipit_server.engine.grammars.processes import Launcher
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.engine.loading import load_engine
 from pipit_server.engine.messages import (
@@ -156,10 +156,8 @@ class Worker:
         engine, facts = load_engine(
             recipe.checkpoint, recipe.options, drawable=recipe.drawable, version=recipe.version
         )
-        compiler = GrammarCompiler(
-            partial(pickle.loads, recipe.pickled_tokenizer), recipe.eos_token_ids
-        )
-        return GrammarGate(engine, compiler, lambda: self._inbox.put(_Nudge(model))), facts
+        launcher = Launcher(lambda: recipe.pickled_tokenizer, recipe.eos_token_ids)
+        return GrammarGate(engine, launcher, lambda: self._inbox.put(_Nudge(model))), facts
 
     def _read(self) -> None:
         """Ends the process when it ends, even in the middle of a step."""

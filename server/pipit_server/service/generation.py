@@ -114,7 +114,8 @@ class Generation:
             self._finish("stop_string")
         elif update.finish == "error":
             self.error = Internal(
-                "the model gave logits that are not finite; if its weights are sound, "
+                update.reason
+                or "the model gave logits that are not finite; if its weights are sound, "
                 "serve it with --dtype bfloat16 or float32"
             )
         elif update.finish == "rejected":

@@ -1,0 +1,87 @@
+"""llguidance: a grammar, and where each of its sequences stands in it."""
+
+import json
+from functools import partial
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from pipit_model.tokenizer import Tokenizer
+from pipit_server.engine.grammars.protocol import Failure
+from pipit_server.engine.grammars.schemas import enforceable
+
+# JSON allows endless whitespace, and a small model will happily fill its reply with it.
+_from_schema = partial(
+    LLMatcher.grammar_from_json_schema,
+    defaults={"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False},
+)
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class GrammarError(ValueError):
+    """The grammar is at fault."""
+
+
+class _Vocabulary:
+    """A tokenizer in the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, eos
+        self.tokens, self.special_token_ids = tokenizer.spellings, sorted(tokenizer.special_ids)
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        """For text that a grammar forces, which stays text even if it spells a special token."""
+        text = text if isinstance(text, str) else text.decode()
+        return self._tokenizer.encode(text, parse_special=False, add_special_tokens=False)
+
+
+def index_vocabulary(tokenizer: Tokenizer, eos: list[int]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, eos[0])), eos_token=eos)
+
+
+class Matchers:
+    """Compiles the grammar once. Each sequence advances a copy."""
+
+    def __init__(self, index: LLTokenizer, kind: str, source: str) -> None:
+        self._start = LLMatcher(index, _translate(kind, source), log_level=0, limits=_LIMITS)
+        self._start.compute_bitmask()  # the first mask builds most of the lexer
+        if self._start.is_error():
+            raise GrammarError(self._start.get_error())
+        self._tokens: dict[int, list[int]] = {}
+        self._copies: dict[int, LLMatcher] = {}
+
+    def mask_after(self, sequence: int, tokens: list[int]) -> bytes | Failure:
+        self._tokens.setdefault(sequence, []).extend(tokens)
+        if sequence not in self._copies:
+            self._copies[sequence], tokens = self._start.deep_copy(), self._tokens[sequence]
+        matcher = self._copies[sequence]
+        matcher.consume_tokens(tokens)
+        mask = matcher.compute_bitmask()
+        return Failure("rejected", matcher.get_error()) if matcher.is_error() else mask
+
+    def end(self, sequence: int) -> None:
+        self._tokens.pop(sequence, None)
+        self._copies.pop(sequence, None)
+
+    def drop_caches(self) -> None:
+        """A copy keeps each lexer state that a mask tried, and needs only those on its path."""
+        self._copies.clear()
+
+
+def _translate(kind: str, source: str) -> str:
+    if kind == "regex":
+        return LLMatcher.grammar_from_regex(source)
+    if kind == "allowed_texts":
+        texts = " | ".join(map(json.dumps, json.loads(source)))
+        return LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {texts}")
+    try:
+        as_given, closed = enforceable(source)
+        # Alternatives must exclude each other as they were written, not only once they are closed.
+        if '"oneOf"' in source and (
+            fault := LLMatcher.validate_grammar(_from_schema(as_given), limits=_LIMITS)
+        ):
+            raise GrammarError(fault)
+        return _from_schema(closed)
+    except (ValueError, RecursionError) as error:  # JSON that is too deep, or has a lone surrogate
+        raise GrammarError(str(error)) from None

@@ -1,0 +1,29 @@
+"""A grammar that computes for too long, and what is left of it when the worker dies."""
+
+import pytest
+
+from tests.operations.support import BOB, as_caller, has_ended
+from tests.support.servers import Refused, serving, wait_until
+
+# Each link combines with all those after it, which takes time and little memory.
+_LINKS = {str(n): {"$ref": f"#/$defs/{n + 1}", "enum": []} for n in range(5500)}
+SLOW = {"prompt": "a", "json_schema": {"$ref": "#/$defs/0", "$defs": _LINKS | {"5500": {}}}}
+
+
+def test_another_key_is_served_while_one_runs_into_the_limit(keyed, pool):
+    slow = pool.submit(keyed.generate, **SLOW)
+    wait_until(lambda: any(launcher.children() for launcher in keyed.worker.children()))
+    assert as_caller(keyed, BOB).generate(prompt="a", regex="b")["text"] == "b"
+    assert not slow.done()
+    with pytest.raises(Refused, match=r"400.*too complex.*the limit of (5 s|128 MiB)"):
+        slow.result()
+
+
+def test_no_grammars_process_outlives_the_server(tiny_folder, pool):
+    with serving(tiny_folder) as server:
+        pool.submit(server.generate, **SLOW)
+        wait_until(lambda: len(server.worker.children(recursive=True)) == 2)
+        processes = server.worker.children(recursive=True)
+        processes[1].suspend()
+        server.process.kill()
+        wait_until(lambda: all(map(has_ended, processes)))
