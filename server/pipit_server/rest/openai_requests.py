@@ -6,6 +6,7 @@ from pydantic import Field
 
 from pipit_model.sampling import MAX_LOGPROBS
 from pipit_server.rest.dialects import Dialect, pick
+from pipit_server.rest.grammar_fields import grammar_fields
 from pipit_server.service.errors import InvalidRequest
 from pipit_server.service.orders import Extras
 from pipit_server.service.schema import MAX_MESSAGES, GenerateRequest
@@ -42,8 +43,25 @@ class _NamedSchema(Dialect):
 
 
 class _ResponseFormat(Dialect):
-    type: Literal["text", "json_object", "json_schema"]
+    """With TGI's types and its `value`, which llama.cpp calls `schema`."""
+
+    synonyms = {"schema": "value"}
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: _NamedSchema | None = None
+    value: Any = None
+
+    def translate(self) -> dict[str, Any]:
+        if self.type == "text":
+            return {}
+        if self.type == "json_schema" and self.json_schema:
+            return {"json_schema": self.json_schema.definition}
+        if self.value is not None:
+            return grammar_fields(self.type, self.value, "response_format")
+        if self.type == "json_object":
+            return {"json_schema": {"type": "object"}}
+        missing = "json_schema" if self.type == "json_schema" else "value"
+        raise InvalidRequest(f"`response_format.{missing}` is required", "response_format")
 
 
 class _Common(Dialect):
@@ -52,15 +70,9 @@ class _Common(Dialect):
     response_format: _ResponseFormat = _ResponseFormat(type="text")
 
     def _native_fields(self, body: dict[str, Any]) -> dict[str, Any]:
-        fields, wanted = pick(body, *_SAME_FIELDS), self.response_format
+        fields = pick(body, *_SAME_FIELDS) | self.response_format.translate()
         if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
             fields["seed"] = seed + 2**63  # OpenAI's seeds are signed
-        if wanted.type == "json_object":
-            fields["json_schema"] = {"type": "object"}
-        elif wanted.type == "json_schema":
-            if wanted.json_schema is None:
-                raise InvalidRequest("`response_format.json_schema` is required", "response_format")
-            fields["json_schema"] = wanted.json_schema.definition
         return fields
 
 

@@ -9,6 +9,7 @@ from pydantic import Field
 from pipit_model.sampling import MAX_LOGPROBS, MAX_SEED
 from pipit_server.rest.dialects import Dialect, pick, reworded
 from pipit_server.rest.exchange import STATUS, EventStream, Exchange, Handled
+from pipit_server.rest.grammar_fields import grammar_fields
 from pipit_server.rest.openapi import documented
 from pipit_server.service.errors import ServiceError
 from pipit_server.service.generation import Delta, Generation, Summary, Token
@@ -34,12 +35,6 @@ EXAMPLE = {"Greedy": {"inputs": "Hello, my name is", "parameters": {"max_new_tok
 class _Grammar(Dialect):
     type: Literal["json", "regex", "json_schema"]
     value: Any
-
-    def translate(self) -> dict[str, Any]:
-        if self.type == "regex":
-            return {"regex": self.value}
-        is_named = self.type == "json_schema" and isinstance(self.value, dict)
-        return {"json_schema": self.value.get("schema", self.value) if is_named else self.value}
 
 
 class _Parameters(Dialect):
@@ -70,8 +65,12 @@ class _Parameters(Dialect):
 
     @property
     def samples(self) -> bool:
-        return self.do_sample or any(
-            v is not None for v in (self.temperature, self.top_k, self.top_p)
+        """TGI samples only if a setting reshapes the distribution."""
+        return (
+            self.do_sample
+            or self.temperature not in (None, 1)
+            or self.top_k not in (None, 0)
+            or self.top_p not in (None, 1)
         )
 
 
@@ -91,7 +90,7 @@ class _Body(Dialect):
         if stream or own.details or own.decoder_input_details:
             fields["logprobs"] = own.top_n_tokens
         if own.grammar:
-            fields |= own.grammar.translate()
+            fields |= grammar_fields(own.grammar.type, own.grammar.value, "grammar")
         extras = Extras(
             default_max_tokens=None,
             keep_last=own.truncate,

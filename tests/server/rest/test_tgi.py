@@ -1,6 +1,7 @@
 """TGI's dialect, with the real `InferenceClient`."""
 
 import json
+import re
 
 import pytest
 from huggingface_hub import InferenceClient, errors
@@ -9,6 +10,8 @@ from tests.server.test_classify import CAT, b64
 from tests.support.scripted_model import EOS
 
 PROMPT, REPLY = "Hello, my name is", " John. I'm a writer, and"
+BIRD = {"kind": "pipit"}
+SCHEMA = {"type": "object", "properties": {"kind": {"const": "pipit"}}, "required": ["kind"]}
 
 
 @pytest.fixture(params=["", "/generate"])
@@ -71,6 +74,71 @@ def test_chat_completion(server):
     assert "Paris" in text
     chunks = client.chat_completion(**how, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "samples"),
+    [
+        ({"temperature": 1.0}, False),
+        ({"temperature": 1, "top_p": 1.0, "top_k": 0}, False),
+        ({"temperature": 1.0, "do_sample": True}, True),
+        ({"temperature": 1.0, "top_k": 50}, True),
+        ({"top_p": 0.99}, True),
+    ],
+)
+def test_only_a_setting_that_changes_the_distribution_samples(server, parameters, samples):
+    reply = InferenceClient(server.url, token="hf_ignored").text_generation(
+        PROMPT, max_new_tokens=8, seed=1, details=True, return_full_text=False, **parameters
+    )
+    assert (reply.generated_text != REPLY, reply.details.seed == 1) == (samples, samples)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        {"type": "json", "value": SCHEMA},
+        {"type": "json", "value": json.dumps(SCHEMA)},
+        {"type": "json_schema", "value": {"name": "bird", "schema": SCHEMA}},
+    ],
+)
+def test_a_schema_in_each_form(server, grammar):
+    client = InferenceClient(f"{server.url}?model=tiny", token="hf_ignored")
+    assert json.loads(client.text_generation("a", grammar=grammar, return_full_text=False)) == BIRD
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "must be a schema"),
+        (None, "value` is required"),
+        ("[" * 200, "nested too deeply"),
+        (" " * 300_000, "the limit is 262,144"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_schema_that_is_none(server, value, cause):
+    with pytest.raises(errors.ValidationError, match=cause):
+        InferenceClient(server.url, token="hf_ignored").text_generation(
+            "a", grammar={"type": "json", "value": value}
+        )
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "json_schema", "json_schema": {"name": "bird", "schema": SCHEMA}},
+        {"type": "json_object", "value": SCHEMA},
+        {"type": "json_object", "schema": SCHEMA},
+        {"type": "json", "value": json.dumps(SCHEMA)},
+        {"type": "regex", "value": re.escape(json.dumps(BIRD))},
+    ],
+)
+def test_chat_completion_enforces_its_response_format(server, response_format):
+    reply = InferenceClient(server.url, token="hf_ignored").chat_completion(
+        [{"role": "user", "content": "Hi"}], response_format=response_format, max_tokens=20, seed=1
+    )
+    assert json.loads(reply.choices[0].message.content) == BIRD
 
 
 @pytest.mark.parametrize("path", ["/", "/classify"])
