@@ -3,12 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Literal
+
+MAX_CELL_CHARACTERS = 131_072  # as the csv module has it
+# Normalising takes quadratic time on a run of accents, and no name or category is this long.
+_LONGEST_NORMALISED = 1000
 
 _MISSING = frozenset(
     ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--")
 ) | {"\N{EN DASH}", "\N{EM DASH}"}
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
+_PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -16,7 +21,7 @@ _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 def tidy(text: str) -> str:
     """The text without differences that nobody can see."""
     if not text.isascii():
-        text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
+        text = _normalised("NFC", text).translate(_INVISIBLE)
     return " ".join(text.split())
 
 
@@ -27,7 +32,7 @@ def name_key(name: str) -> str:
 
 def value_key(text: str) -> str:
     """Equal for the spellings of one category, such as `Male`, `male.` and full-width letters."""
-    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
+    return _normalised("NFKC", text).casefold().removesuffix(".")
 
 
 def is_missing(text: str) -> bool:
@@ -53,7 +58,7 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
 def decimal_marks(texts: Iterable[str]) -> set[str]:
     """The decimal marks that the unambiguous numbers among these texts use."""
     marks = set()
-    for text in map(_numeral, set(texts)):
+    for text in {_numeral(text) for text in set(texts) if "." in text or "," in text}:
         if is_ambiguous(text) or parse_number(text) is None:
             continue
         if grouped := _GROUPED.fullmatch(text):
@@ -61,6 +66,10 @@ def decimal_marks(texts: Iterable[str]) -> set[str]:
         else:
             marks.update(mark for mark in ".," if mark in text)
     return marks - {""}
+
+
+def _normalised(form: Literal["NFC", "NFKC"], text: str) -> str:
+    return unicodedata.normalize(form, text) if len(text) <= _LONGEST_NORMALISED else text
 
 
 def _numeral(text: str) -> str:

@@ -2,8 +2,8 @@
 
 import csv
 import io
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -13,52 +13,141 @@ import charset_normalizer
 from pipit_model.classifiers import cells
 from pipit_model.classifiers.errors import InputError
 
+MAX_ROW_CHARACTERS = 2_000_000
+
 # The comma comes last and so loses ties, because it also turns up inside numbers.
 _DELIMITERS = "\t;|,"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _ROWS_SEARCHED = 50  # for the header and the delimiter
+_CELLS_AT_ONCE = 100_000
 
 _Record = tuple[int, list[str]]  # the line on which a row ends, and its cells
 
 
-@dataclass(frozen=True)
-class Sheet:
-    header: list[str]  # empty if no row holds any of the names that were looked for
-    rows: list[list[str]]  # all as wide as the header, if there is one
-    lines: list[int]
-    delimiter: str
+class SheetFile:
+    """Reads a part at a time, since cells take many times the memory of their text."""
 
-    @classmethod
-    def read(cls, data: bytes, names: Sequence[str]) -> "Sheet":
-        """The header is the row that holds most of `names`. Whatever is above it is a title."""
-        text = _decode(data)
+    def __init__(
+        self, data: bytes, names: Sequence[str], check: Callable[[], None] = lambda: None
+    ) -> None:
+        """The header is the row that holds most of `names`. Whatever is above it is a title.
+
+        `check` is called for each line that is read, and may raise to end the work.
+        """
+        self._utf8, self._check = _decode(data).encode(), check
         keys = {cells.name_key(name) for name in names}
-        tops = {mark: _top_rows(text, mark) for mark in _DELIMITERS}
-        found = {mark: _find_header(top, keys) for mark, top in tops.items()}
-        delimiter = max(_DELIMITERS, key=lambda mark: (found[mark][0], _regularity(tops[mark])))
-        records = list(_records(text, delimiter))
-        matches, position = found[delimiter]
-        header = records[position][1] if matches else []
-        if header:
-            records = records[position + 1 :]
-            if not _is_numbers(header):  # joining two files repeats the header
-                records = [record for record in records if record[1] != header]
-            while not header[-1]:
-                header.pop()
-            records = [(line, _fit(row, header, line)) for line, row in records]
-        if not records:
+        found = {mark: self._try_delimiter(mark, keys) for mark in _DELIMITERS}
+        self.delimiter = max(_DELIMITERS, key=lambda mark: found[mark][0])
+        _, self._above, self._header_row = found[self.delimiter]
+        self.header = self._header_row.copy()
+        while self.header and not self.header[-1]:
+            self.header.pop()
+
+    def __iter__(self) -> Iterator[_Record]:
+        """The rows below the header."""
+        header, is_empty = self.header, True
+        # Joining two files repeats the header.
+        repeated = None if _is_numbers(header) else self._header_row
+        for line, row in islice(self._records(self.delimiter), self._above, None):
+            if row != repeated:
+                is_empty = False
+                yield line, _fit(row, header, line) if header else row
+        if is_empty:
             raise InputError(
                 "the table has a header but no rows" if header else "the table is empty"
             )
-        return cls(header, [row for _, row in records], [line for line, _ in records], delimiter)
+
+    def parts(self, most_rows: int) -> Iterator["Sheet"]:
+        records, first = iter(self), 0
+        while part := list(_a_few(records, most_rows)):
+            yield Sheet.of(self, part, first)
+            first += len(part)
+
+    @cached_property
+    def positions(self) -> dict[str, list[int]]:
+        """Of the columns, by `name_key`."""
+        positions: dict[str, list[int]] = {}
+        for at, name in enumerate(self.header):
+            positions.setdefault(cells.name_key(name), []).append(at)
+        return positions
+
+    @cached_property
+    def punctuation(self) -> tuple[dict[int, set[str]], set[int]]:
+        """Each column's decimal marks, or else the file's; and the columns that hold a comma."""
+        marks, with_commas = defaultdict[int, set[str]](set), set()
+        for part in self.parts(_CELLS_AT_ONCE):
+            for column, texts in enumerate(zip(*part.rows, strict=False)):
+                marks[column] |= cells.decimal_marks(texts)
+                if any("," in text for text in texts):
+                    with_commas.add(column)
+        in_file = set[str]().union(*marks.values())
+        return {column: own or in_file for column, own in marks.items()}, with_commas
+
+    def _try_delimiter(self, mark: str, keys: set[str]) -> tuple[tuple[int, int], int, list[str]]:
+        """How well it fits, how many rows come before the data, and the header."""
+        top = []
+        try:
+            for _, row in _a_few(self._records(mark), _ROWS_SEARCHED):
+                top.append(row)
+        except InputError:
+            pass  # most likely the wrong delimiter; if not, reading in full reports it
+        matches, position = _find_header(top, keys)
+        fit = matches, _regularity(top)
+        return (fit, position + 1, top[position]) if matches else (fit, 0, [])
+
+    def _records(self, delimiter: str) -> Iterator[_Record]:
+        """The rows that hold anything."""
+        text = io.TextIOWrapper(io.BytesIO(self._utf8), "utf-8", newline="")
+        row_characters = 0
+
+        def lines() -> Iterator[str]:
+            nonlocal row_characters
+            while line := text.readline(MAX_ROW_CHARACTERS + 1):
+                self._check()
+                if (row_characters := row_characters + len(line)) > MAX_ROW_CHARACTERS:
+                    raise InputError(
+                        f"line {reader.line_num + 1}: the row has more than the limit of "
+                        f"{MAX_ROW_CHARACTERS:,} characters"
+                    )
+                yield line
+
+        reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+        try:
+            for row in reader:
+                row_characters = 0
+                if any(tidied := list(map(cells.tidy, row))):
+                    yield reader.line_num, tidied
+        except csv.Error as error:
+            raise InputError(f"line {reader.line_num}: {error}. Is a quote left open?") from None
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Rows of a file: all of them, or a part."""
+
+    header: list[str]  # empty if no row holds any of the names that were looked for
+    rows: list[list[str]]  # all as wide as the header, if there is one
+    lines: list[int]
+    file: SheetFile
+    first: int = 0  # how many rows come before these
+
+    @classmethod
+    def read(cls, data: bytes, names: Sequence[str]) -> "Sheet":
+        file = SheetFile(data, names)
+        return cls.of(file, list(file))
+
+    @classmethod
+    def of(cls, file: SheetFile, records: list[_Record], first: int = 0) -> "Sheet":
+        rows, lines = [row for _, row in records], [line for line, _ in records]
+        return cls(file.header, rows, lines, file, first)
 
     def place(self, row: int) -> str:
-        return f"row {row + 1} (line {self.lines[row]})"
+        return f"row {self.first + row + 1} (line {self.lines[row]})"
 
     def find(self, name: str) -> int | None:
         """The position of the column with this name."""
-        key = cells.name_key(name)
-        found = [at for at, other in enumerate(self.header) if other == name] or self._keys.get(key)
+        alike = self.file.positions.get(cells.name_key(name), [])
+        found = [at for at in alike if self.header[at] == name] or alike
         if found and len(found) > 1:
             raise InputError(
                 f"columns {found[0] + 1} and {found[1] + 1} are both named {name!r}: rename one"
@@ -71,34 +160,26 @@ class Sheet:
     def numbers(self, column: int, name: str) -> list[float | str]:
         """A column with its numbers parsed. Any other cell stays text."""
         texts = self.texts(column)
-        doubtful = next((at for at, text in enumerate(texts) if cells.is_ambiguous(text)), None)
-        decimal = "." if doubtful is None else self._decimal_mark(texts, doubtful, name)
-        parsed = {text: cells.parse_number(text, decimal) for text in set(texts)}
+        distinct = dict.fromkeys(texts)
+        doubtful = next(filter(cells.is_ambiguous, distinct), None)
+        decimal = "." if doubtful is None else self._decimal_mark(column, doubtful, name)
+        parsed = {text: cells.parse_number(text, decimal) for text in distinct}
         return [text if (number := parsed[text]) is None else number for text in texts]
 
-    def _decimal_mark(self, texts: list[str], doubtful: int, name: str) -> str:
-        marks = cells.decimal_marks(texts) or self._marks_in_file
+    def _decimal_mark(self, column: int, doubtful: str, name: str) -> str:
+        by_column, with_commas = self.file.punctuation
+        marks = by_column.get(column, set())
         if len(marks) == 1:
             return next(iter(marks))
         # Semicolons are the sign of a country where 1.234 may well be a whole number.
-        if self.delimiter != ";" and "," not in marks and not any("," in text for text in texts):
+        if self.file.delimiter != ";" and "," not in marks and column not in with_commas:
             return "."
+        place = self.place(self.texts(column).index(doubtful))
         raise InputError(
-            f"{self.place(doubtful)}, column {name!r}: {texts[doubtful]!r} may have a decimal mark "
+            f"{place}, column {name!r}: {doubtful!r} may have a decimal mark "
             "or a thousands separator, and the other numbers do not settle which. Write it "
             "without a separator, or with a fourth decimal"
         )
-
-    @cached_property
-    def _marks_in_file(self) -> set[str]:
-        return cells.decimal_marks(text for row in self.rows for text in row)
-
-    @cached_property
-    def _keys(self) -> dict[str, list[int]]:
-        positions: dict[str, list[int]] = {}
-        for at, name in enumerate(self.header):
-            positions.setdefault(cells.name_key(name), []).append(at)
-        return positions
 
 
 def _decode(data: bytes) -> str:
@@ -109,40 +190,29 @@ def _decode(data: bytes) -> str:
     return str(match).rstrip("\x1a")  # DOS's end-of-file mark
 
 
-def _records(text: str, delimiter: str) -> Iterator[_Record]:
-    """The rows that hold anything."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(tidied := [cells.tidy(cell) for cell in row]):
-                yield reader.line_num, tidied
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: {error}. Is a quote left open?") from None
-
-
-def _top_rows(text: str, delimiter: str) -> list[list[str]]:
-    rows = []
-    try:
-        for _, row in islice(_records(text, delimiter), _ROWS_SEARCHED):
-            rows.append(row)
-    except InputError:
-        pass  # most likely the wrong delimiter; if not, reading in full reports it
-    return rows
+def _a_few(records: Iterable[_Record], most: int) -> Iterator[_Record]:
+    """So many, or fewer if they are wide."""
+    count = 0
+    for record in islice(records, most):
+        yield record
+        if (count := count + len(record[1])) > _CELLS_AT_ONCE:
+            return
 
 
 def _find_header(rows: list[list[str]], keys: set[str]) -> tuple[int, int]:
     """How many of the names the best row holds, and its position."""
     widest = max((sum(map(bool, row)) for row in rows), default=0)
     best = (0, 0)
-    above: list[list[str]] = []
+    is_below_numbers = False
     for position, row in enumerate(rows):
         if widest > 1 and sum(map(bool, row)) == 1:  # a title
             continue
         matches = len(keys.intersection(map(cells.name_key, row)))
         # Where columns are named 0, 1 and so on, a row of data can look like the header.
-        if matches > best[0] and not (_is_numbers(row) and any(map(_is_numbers, above))):
+        is_numbers = _is_numbers(row)
+        if matches > best[0] and not (is_numbers and is_below_numbers):
             best = (matches, position)
-        above.append(row)
+        is_below_numbers |= is_numbers
     return best
 
 

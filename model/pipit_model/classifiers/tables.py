@@ -1,7 +1,8 @@
 """From a table's rows to the features that a network takes, in training and serving alike."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,7 +34,7 @@ class NumberColumn:
     def encode(self, cell: object) -> list[float]:
         value = cell if type(cell) in (int, float) and cell == cell else self._read(cell)
         if not isinstance(value, int | float) or isinstance(value, bool):
-            raise InputError(f"expected a number, got {cell!r:.60}")
+            raise InputError(f"expected a number, got {_shown(cell)}")
         if abs(value) > FLOAT32_MAX or abs(scaled := (value - self.mean) / self.std) > FLOAT32_MAX:
             raise InputError(f"expected a number that fits float32 when scaled, got {cell!r:.60}")
         return [scaled]
@@ -71,7 +72,7 @@ class CategoryColumn:
 
     def position(self, cell: object) -> int | None:
         missing = _is_missing(cell)
-        text = cells.tidy(str(cell))
+        text = cells.tidy(_shown(cell) if isinstance(cell, list | dict) else str(cell))
         # An exported model may have a category that is spelled like a gap, such as "none".
         if isinstance(cell, str) or not missing:
             for spelling in (text, cells.value_key(text)):
@@ -83,7 +84,7 @@ class CategoryColumn:
             return self._positions[number]
         known = [repr(name) for name in self.categories if name is not None]
         listed = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
-        raise InputError(f"expected one of {listed}; got {cell!r:.60}")
+        raise InputError(f"expected one of {listed}; got {_shown(cell)}")
 
     @cached_property
     def _positions(self) -> dict[str | float | None, int]:
@@ -112,10 +113,13 @@ class TableInput:
         """Of one encoded row, which is wider than the table if that has categories."""
         return (sum(column.width for column in self.columns),)
 
-    def encode(self, rows: Sequence[Row]) -> NDArray[np.float32]:
-        """Rows, each a list of cells or a dict keyed by column name, as [N, features]."""
+    def encode(self, rows: Sequence[Row], first: int = 0) -> NDArray[np.float32]:
+        """Rows, each a list of cells or a dict keyed by column name, as [N, features].
+
+        `first` is how many came before these, for the messages.
+        """
         plain = self._encode_plain_numbers(rows)
-        return self._encode(rows, lambda at: f"row {at + 1}") if plain is None else plain
+        return self._encode(rows, lambda at: f"row {first + at + 1}") if plain is None else plain
 
     def read_csv(self, data: bytes) -> NDArray[np.float32]:
         """A CSV or TSV file as [N, features]. Without a header, its columns must be in order."""
@@ -137,7 +141,9 @@ class TableInput:
             sheet.numbers(at, column.name) if isinstance(column, NumberColumn) else sheet.texts(at)
             for at, column in zip(positions, self.columns, strict=True)
         ]
-        return self._encode(list(zip(*values, strict=True)), sheet.place)
+        rows = list(map(list, zip(*values, strict=True)))
+        plain = self._encode_plain_numbers(rows)
+        return self._encode(rows, sheet.place) if plain is None else plain
 
     @cached_property
     def _scaling(self) -> NDArray[np.float64] | None:
@@ -147,7 +153,10 @@ class TableInput:
 
     def _encode_plain_numbers(self, rows: Sequence[Row]) -> NDArray[np.float32] | None:
         """The usual case, all at once. None leaves gaps and faults to be found cell by cell."""
-        if self._scaling is None or not all(
+        if self._scaling is None:
+            return None
+        rows = [list(map(row.get, self.names)) if type(row) is dict else row for row in rows]
+        if not all(
             type(row) is list
             and len(row) == len(self.columns)
             and {*map(type, row)} <= {int, float}
@@ -182,9 +191,11 @@ class TableInput:
         if isinstance(row, Mapping):
             return self._named_cells(row, place)
         if isinstance(row, np.ndarray):
+            if row.ndim:
+                self._check_length(row, place)
             row = row.tolist()
         if not isinstance(row, Sequence) or isinstance(row, str | bytes):
-            raise InputError(f"{place} is {row!r:.60}; expected a list of cells or an object")
+            raise InputError(f"{place} is {_shown(row)}; expected a list of cells or an object")
         self._check_length(row, place)
         return row
 
@@ -194,7 +205,9 @@ class TableInput:
             return [row[name] for name in self.names]
         spellings: dict[str, list[str]] = {}
         for key in row:
-            spellings.setdefault(cells.name_key(str(key)), []).append(key)
+            spellings.setdefault(cells.name_key(str(key)[: cells.MAX_CELL_CHARACTERS]), []).append(
+                key
+            )
         found = [[n] if n in row else spellings.get(cells.name_key(n)) for n in self.names]
         if None in found:
             raise InputError(
@@ -204,7 +217,7 @@ class TableInput:
             raise InputError(f"{place} names one column twice: {_list(twice)}")
         return [row[keys[0]] for keys in found if keys]
 
-    def _check_length(self, row: Sequence[object], place: str) -> None:
+    def _check_length(self, row: Sized, place: str) -> None:
         if len(row) == len(self.names):
             return
         if len(row) < len(self.names):
@@ -223,9 +236,19 @@ class TableInput:
 
 def _is_missing(cell: object) -> bool:
     if isinstance(cell, str):
+        if len(cell) > cells.MAX_CELL_CHARACTERS:
+            limit = f"the limit is {cells.MAX_CELL_CHARACTERS:,}"
+            raise InputError(f"the cell has {len(cell):,} characters; {limit}")
         return cells.is_missing(cell)
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
+def _shown(value: object) -> str:
+    """Only its beginning is looked at, since it may be huge."""
+    return f"{value[:60]!r:.60}" if isinstance(value, str) else reprlib.repr(value)[:60]
+
+
 def _list(names: Sequence[str]) -> str:
-    return ", ".join(f"{name!r:.40}" for name in names[:10]) + (", ..." if len(names) > 10 else "")
+    return ", ".join(f"{_shown(name):.40}" for name in names[:10]) + (
+        ", ..." if len(names) > 10 else ""
+    )
