@@ -5,6 +5,7 @@ Both release the GIL while they work.
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,6 +17,7 @@ import tokenizers
 from pipit_model.tokenizer.definition import Definition
 
 Span = tuple[int, int]  # of characters
+Located = tuple[int, int, int]  # a token's id, and its span
 
 # What a ByteLevel pre-tokenizer splits on.
 _GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -26,12 +28,21 @@ class Encoder(Protocol):
 
     def encode(self, text: str, parse_special: bool, add_special: bool) -> list[int]: ...
 
-    def spans(self, text: str, parse_special: bool, add_special: bool) -> list[Span]: ...
+    def locate(self, text: str, parse_special: bool, add_special: bool) -> list[Located]: ...
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the texts, as one group. With no texts it never matches."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len)[::-1])) or '(?!)'})")
+    return re.compile(f"({_as_tree(sorted(set(texts))) or '(?!)'})")
+
+
+def _as_tree(texts: list[str]) -> str:
+    """Common beginnings are matched once, so that near misses do not try every text in turn."""
+    common = os.path.commonprefix(texts)  # noqa: RUF071
+    rests = [text[len(common) :] for text in texts if text != common]
+    branches = [_as_tree(list(own)) for _, own in itertools.groupby(rests, lambda rest: rest[0])]
+    choice = f"(?:{'|'.join(branches)}){'?' * (common in texts)}" if branches else ""
+    return re.escape(common) + choice
 
 
 class TiktokenEncoder:
@@ -77,14 +88,16 @@ class TiktokenEncoder:
             ids += [self._added[part]] if index % 2 else self._bpe.encode_ordinary(part)
         return ids
 
-    def spans(self, text: str, parse_special: bool, add_special: bool) -> list[Span]:
+    def locate(self, text: str, parse_special: bool, add_special: bool) -> list[Located]:
         """A token that holds part of a character spans all of it."""
-        spans, end = [], 0
-        for token in self.encode(text, parse_special, add_special):
-            continues = [byte & 0xC0 == 0x80 for byte in self._spellings[token]]
-            start, end = end - continues[0], end + continues.count(False)
-            spans.append((start, end))
-        return spans
+        ids = self.encode(text, parse_special, add_special)
+        continues = {t: [byte & 0xC0 == 0x80 for byte in self._spellings[t]] for t in set(ids)}
+        steps = {token: (own[0], own.count(False)) for token, own in continues.items()}
+        located, end = [], 0
+        for token in ids:
+            back, forward = steps[token]
+            located.append((token, end - back, end := end + forward))
+        return located
 
 
 def _merged_ids(definition: Definition) -> list[int]:
@@ -119,6 +132,7 @@ class LibraryEncoder:
         chosen = self._parsing if parse_special else self._plain
         return list(chosen.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
-    def spans(self, text: str, parse_special: bool, add_special: bool) -> list[Span]:
+    def locate(self, text: str, parse_special: bool, add_special: bool) -> list[Located]:
         chosen = self._parsing if parse_special else self._plain
-        return list(chosen.encode_batch([text], add_special_tokens=add_special)[0].offsets)
+        [found] = chosen.encode_batch([text], add_special_tokens=add_special)
+        return [(token, *span) for token, span in zip(found.ids, found.offsets, strict=True)]

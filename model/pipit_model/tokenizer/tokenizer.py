@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.tokenizer import definition as files
-from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Span, TiktokenEncoder
+from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Located, Span, TiktokenEncoder
+from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
 
 
 class TextError(ValueError):
@@ -41,15 +42,35 @@ class Tokenizer:
     def encode(
         self, text: str, *, parse_special: bool = True, add_special_tokens: bool = True
     ) -> list[int]:
-        with _explaining_failure():
-            return self.encoder.encode(text, parse_special, add_special_tokens)
+        parts = self.encode_in_parts(text, parse_special, add_special_tokens)
+        return [token for part in parts for token in part]
 
     def spans(
         self, text: str, *, parse_special: bool = True, add_special_tokens: bool = True
     ) -> list[Span]:
         """Where in the text each token of `encode` lies."""
+        parts = self.locate_in_parts(text, parse_special, add_special_tokens)
+        return [(start, end) for part in parts for _, start, end in part]
+
+    def encode_in_parts(
+        self, text: str, parse_special: bool, add_special: bool
+    ) -> Iterator[list[int]]:
+        """The ids of `encode`, for a caller that may want to stop early."""
+        if len(text) > WINDOW_CHARACTERS:
+            for part in self.locate_in_parts(text, parse_special, add_special):
+                yield [token for token, _, _ in part]
+            return
         with _explaining_failure():
-            return self.encoder.spans(text, parse_special, add_special_tokens)
+            ids = self.encoder.encode(text, parse_special, add_special)
+        yield ids
+
+    def locate_in_parts(
+        self, text: str, parse_special: bool, add_special: bool
+    ) -> Iterator[list[Located]]:
+        with _explaining_failure():
+            yield from in_windows(
+                text, lambda window: self.encoder.locate(window, parse_special, add_special)
+            )
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out, and broken UTF-8 becomes U+FFFD."""
