@@ -33,7 +33,19 @@ def main(transport, address, picture, row):
         error = None
     except Exception as raised:
         error = str(raised)
+    compressed, unknown_route = [], None
+    for name in ("gzip", "deflate"):
+        option = "compression_algorithm" if transport == "grpc" else "request_compression_algorithm"
+        compressed += (
+            infer("digits", "x", "FP32", rows, **{option: name}).as_numpy("index").tolist()
+        )
+    try:
+        client.get_model_repository_index()
+    except Exception as raised:
+        unknown_route = str(raised)
     seen = {
+        "compressed": compressed,
+        "unknown_route": unknown_route,
         "ready": [
             client.is_server_live(),
             client.is_server_ready(),

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -55,6 +55,11 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, bool] | None = None
     ) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can write special tokens."""
+        return [token for part in self.encode_in_parts(messages, switches) for token in part]
+
+    def encode_in_parts(
+        self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, bool] | None = None
+    ) -> Iterator[list[int]]:
         # Special-token text in a message hides behind a mark until the real ones are found.
         mark = f"\ue000{secrets.token_hex(8)}"
 
@@ -69,13 +74,11 @@ class ChatTemplate:
         text = self._render(safe, switches or {})
         # The template writes BOS if the model wants one.
         if mark not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        ids = []
+            yield from self._tokenizer.encode_in_parts(text, True, add_special=False)
+            return
         for index, part in enumerate(self._special.split(text)):
-            ids += self._tokenizer.encode(
-                restore(part), parse_special=index % 2 == 1, add_special_tokens=False
-            )
-        return ids
+            is_special = index % 2 == 1
+            yield from self._tokenizer.encode_in_parts(restore(part), is_special, add_special=False)
 
     def _render(self, messages: list[dict[str, str]], switches: Mapping[str, bool]) -> str:
         variables = {"add_generation_prompt": True, "tools": None, "documents": None, **switches}

@@ -25,7 +25,7 @@ async def load_model(request: Request, name: str) -> Response:
 
     async def load(exchange: Exchange) -> Any:
         exchange.service.access.require_admin(exchange.call.caller)
-        return (await exchange.service.load_model(name, exchange.json())).describe()
+        return (await exchange.service.load_model(name, await exchange.json())).describe()
 
     return Handled(request, "load_model", load)
 

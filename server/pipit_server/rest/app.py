@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from pipit_server.addresses import is_loopback
 from pipit_server.rest import admin, classify, hub, kserve, native, openai, playground, status, tgi
-from pipit_server.rest.exchange import error_response, json_response, native_error
+from pipit_server.rest.exchange import error_format_at, error_response, json_response
 from pipit_server.rest.gate import BrowserGate, KeyGate
 from pipit_server.rest.openapi import docs_page
 from pipit_server.rest.shortcut import Shortcut
@@ -56,7 +56,7 @@ def create_app(service: Service) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         asked = f"{request.method} {reprlib.repr(request.scope['path'])}"
-        _, content = native_error(
+        _, content = error_format_at(request.scope["path"])(
             InvalidRequest(f"{asked}: {error.detail}; /docs lists the routes")
         )
         response = json_response(content, error.status_code)

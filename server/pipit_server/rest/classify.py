@@ -1,10 +1,13 @@
 """POST /classify, and the image classification of Hugging Face's clients."""
 
+import asyncio
+import io
 import json
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, InstanceOf
+from pydantic.json_schema import SkipJsonSchema
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
@@ -21,17 +24,19 @@ from pipit_server.service.classify_inputs import (
     is_image,
 )
 from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.long_lists import LongList
 from pipit_server.service.replies import classify_reply
 
 router = APIRouter(tags=["Classifiers"])
 
+_FORM_STEP_BYTES = 16 << 10
 _A_RED_DOT = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 )
 
 
 class _Body(ClassifyOptions):
-    features: list[Any] | dict[str, Any] | None = Field(
+    features: list[Any] | dict[str, Any] | SkipJsonSchema[InstanceOf[LongList]] | None = Field(
         None, description="Rows or one row, each a list of cells or an object keyed by column."
     )
     images: list[str] | None = Field(None, fail_fast=True, description="Base64, or data: URLs.")
@@ -73,25 +78,23 @@ async def classify(request: Request) -> Response:
 
 
 async def _classify(exchange: Exchange) -> Any:
-    fields = _query(exchange)
+    fields, call = _query(exchange), exchange.call
     content_type = exchange.request.headers.get("content-type", "")
     inputs: Inputs
     if content_type.lower().startswith("multipart/form-data"):
         form, files = await _read_form(exchange)
-        options, inputs = ClassifyOptions.parse(fields | _from_text(form)), _sort_files(files)
+        options = ClassifyOptions.parse(fields | _from_text(form))
+        inputs = await call.parse(_sort_files, files)
     elif exchange.looks_like_json:
-        raw = exchange.json()
+        raw = await exchange.json(long_lists=["features"])
         if "inputs" in raw:
             return await classify_for_hub(exchange, raw)
-        options = body = _Body.parse(fields | raw)
-        inputs = _from_json(body)
+        options, inputs = await call.parse(_from_json, fields | raw)
     else:
-        options = ClassifyOptions.parse(fields)
+        options, files = ClassifyOptions.parse(fields), [exchange.body]
         is_picture = content_type.startswith("image/")
-        inputs = Images([exchange.body]) if is_picture else _sort_files([exchange.body])
-    return await classify_reply(
-        await exchange.service.classify(exchange.call, inputs, options), options
-    )
+        inputs = Images(files) if is_picture else await call.parse(_sort_files, files)
+    return classify_reply(await exchange.service.classify(call, inputs, options))
 
 
 def holds_image(raw: dict[str, Any]) -> bool:
@@ -107,25 +110,24 @@ async def classify_for_hub(exchange: Exchange, raw: dict[str, Any] | None) -> An
     exchange.call.endpoint = "classify"
     fields, images = _query(exchange), Images([exchange.body])
     if raw is not None:
-        body = _HubBody.parse(raw)
+        body = await exchange.call.parse(_HubBody.parse, raw)
         fields |= body.parameters.model_dump(exclude_none=True)
         images = Images([body.inputs])
     options = ClassifyOptions.parse(fields)
-    reply = await classify_reply(
-        await exchange.service.classify(exchange.call, images, options), options
-    )
+    reply = classify_reply(await exchange.service.classify(exchange.call, images, options))
     return [{"label": top["label"], "score": top["score"]} for top in reply["results"][0]["top"]]
 
 
-def _from_json(body: _Body) -> Inputs:
+def _from_json(fields: dict[str, Any]) -> tuple[ClassifyOptions, Inputs]:
+    body = _Body.parse(fields)
     if (body.features is None) == (body.images is None):
         raise InvalidRequest("send one of `features` and `images`")
     if body.features is None:
-        return Images(body.images or [])
+        return body, Images(body.images or [])
     rows = body.features
-    if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict)):
-        return Rows([rows])
-    return Rows(rows)
+    if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict | LongList)):
+        return body, Rows([rows])
+    return body, Rows(rows)
 
 
 def _query(exchange: Exchange) -> dict[str, Any]:
@@ -152,8 +154,13 @@ def _sort_files(files: list[bytes]) -> Inputs:
 
 
 async def _read_form(exchange: Exchange) -> tuple[dict[str, str], list[bytes]]:
+    body = io.BytesIO(exchange.body)
+
     async def replay() -> Message:
-        return {"type": "http.request", "body": exchange.body}
+        """In steps, since the parser runs on the event loop, and at worst byte by byte."""
+        await asyncio.sleep(0)
+        step = body.read(_FORM_STEP_BYTES)
+        return {"type": "http.request", "body": step, "more_body": bool(step)}
 
     try:
         async with Request(exchange.request.scope, replay).form() as form:

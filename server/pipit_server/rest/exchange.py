@@ -1,17 +1,19 @@
 """Runs one HTTP call: reads its body, notices a client that leaves, and sends the reply."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from pipit_server.rest.compression import BodyDecoder
 from pipit_server.service.calls import Call
 from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
-from pipit_server.service.nesting import check_nesting
+from pipit_server.service.json_text import HoldsLongList, encode_json, read_json, write_json
 from pipit_server.service.service import Service
 
 MAX_TEXT_BODY_BYTES = 4 << 20
@@ -33,8 +35,10 @@ STATUS = {
 
 ErrorFormat = Callable[[ServiceError], tuple[int, Any]]  # gives the status and the JSON
 
-# ASCII only, because some clients split lines at U+2028 and U+0085.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_Headers = list[tuple[bytes, bytes]]
+
+_CHUNK_BYTES = 256 << 10
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -47,8 +51,17 @@ def native_error(error: ServiceError) -> tuple[int, Any]:
     return STATUS[error.type], {"error": fields}
 
 
+def kserve_error(error: ServiceError) -> tuple[int, Any]:
+    return STATUS[error.type], {"error": error.message}
+
+
+def error_format_at(path: str) -> ErrorFormat:
+    """For a request that reaches no route. tritonclient can print only a string."""
+    return kserve_error if f"{path}/".startswith("/v2/") else native_error
+
+
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(_encode(content), status, media_type="application/json")
+    return Response(encode_json(content), status, media_type="application/json")
 
 
 def error_response(error: ServiceError, error_format: ErrorFormat = native_error) -> Response:
@@ -73,15 +86,10 @@ class Exchange:
     def looks_like_json(self) -> bool:
         return self.body[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[["))
 
-    def json(self) -> dict[str, Any]:
+    async def json(self, long_lists: Collection[str] = ()) -> dict[str, Any]:
         """Whatever the content type says, so that a bare `curl -d` works."""
-        check_nesting(self.body, "the body")
-        try:
-            value = json.loads(self.body)
-        except RecursionError:
-            raise InvalidRequest("the body is nested too deeply") from None
-        except ValueError as error:
-            raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+        call = self.call
+        value = await call.parse(read_json, self.body, "the body", None, long_lists, call.check)
         if not isinstance(value, dict):
             raise InvalidRequest(f"the body must be a JSON object, not {type(value).__name__}")
         return value
@@ -93,7 +101,7 @@ class EventStream:
     last_line: bytes = b""
 
 
-Handler = Callable[[Exchange], Awaitable[Any]]  # gives JSON values, a Response or an EventStream
+Handler = Callable[[Exchange], Awaitable[Any]]  # gives a Response, an EventStream or JSON values
 
 
 class Handled(Response):
@@ -137,7 +145,12 @@ class Handled(Response):
                 if isinstance(reply, EventStream):
                     await self._stream(reply, call, send)
                     return
-                response = reply if isinstance(reply, Response) else json_response(reply)
+                try:
+                    response = reply if isinstance(reply, Response) else json_response(reply)
+                except HoldsLongList:
+                    await self._send_long(write_json(reply), _JSON_HEADERS, call, send)
+                    await send(_chunk(b"", is_last=True))
+                    return
         except ServiceError as error:
             if self._is_streaming:
                 await send(_chunk(_event(exchange.error_format(error)[1]), is_last=True))
@@ -149,7 +162,8 @@ class Handled(Response):
     async def _read_body(
         self, exchange: Exchange, receive: Receive, patience: asyncio.Timeout
     ) -> bytes:
-        limit, body = self._max_body_bytes, bytearray()
+        limit, body, received = self._max_body_bytes, bytearray(), 0
+        decoder = BodyDecoder(self._request.headers.get("content-encoding", ""))
         declared = self._request.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
             raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
@@ -158,16 +172,19 @@ class Handled(Response):
             async with asyncio.timeout(seconds) as slowness:
                 deadline = slowness.when() or 0
                 while (message := await receive())["type"] == "http.request":
-                    body += message.get("body", b"")
-                    if len(body) > limit:
-                        raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
-                    exchange.service.calls.hold_body(exchange.call, len(body))
-                    if not message.get("more_body"):
+                    data, is_last = message.get("body", b""), not message.get("more_body")
+                    received += len(data)
+                    _check_size(received, limit)
+                    async for step in decoder.decode(data, is_last):
+                        body += step
+                        _check_size(len(body), limit)
+                        exchange.service.calls.hold_body(exchange.call, len(body))
+                    if is_last:
                         return bytes(body)
-                    slowness.reschedule(deadline + len(body) / SLOWEST_BYTES_PER_SECOND)
+                    slowness.reschedule(deadline + received / SLOWEST_BYTES_PER_SECOND)
         except TimeoutError:
             raise TooSlow(
-                f"the body stopped at {len(body):,} bytes; the limit is {seconds:g} s, "
+                f"the body stopped at {received:,} bytes; the limit is {seconds:g} s, "
                 f"and a second more for every {SLOWEST_BYTES_PER_SECOND:,} bytes"
             ) from None
         patience.reschedule(0)
@@ -175,13 +192,46 @@ class Handled(Response):
 
     async def _stream(self, stream: EventStream, call: Call, send: Send) -> None:
         async for event in stream.events:
-            # Not before the first event, so that an early failure still gets its own status.
-            if not self._is_streaming:
-                headers = [*_STREAM_HEADERS, _id_header(call)]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                self._is_streaming = True
-            await send(_chunk(_event(event)))
+            try:
+                data = _event(event)
+            except HoldsLongList:
+                texts = chain(["data: "], write_json(event), ["\n\n"])
+                await self._send_long(texts, _STREAM_HEADERS, call, send)
+            else:
+                await self._send(data, _STREAM_HEADERS, call, send)
         await send(_chunk(stream.last_line, is_last=True))
+
+    async def _send_long(
+        self, texts: Iterator[str], headers: _Headers, call: Call, send: Send
+    ) -> None:
+        """Each chunk is made only when the client has taken the one before."""
+        is_full = True
+        while is_full:
+            data = await call.lanes.light.run(call.caller, partial(_next_chunk, texts))
+            await self._send(data, headers, call, send)
+            is_full = len(data) >= _CHUNK_BYTES
+
+    async def _send(self, data: bytes, headers: _Headers, call: Call, send: Send) -> None:
+        # Not before the first chunk, so that an early failure still gets its own status.
+        if not self._is_streaming:
+            headers = [*headers, _id_header(call)]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._is_streaming = True
+        await send(_chunk(data))
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
+
+
+def _next_chunk(texts: Iterator[str]) -> bytes:
+    chunk = bytearray()
+    for text in texts:
+        chunk += text.encode()
+        if len(chunk) >= _CHUNK_BYTES:
+            break
+    return bytes(chunk)
 
 
 def _id_header(call: Call) -> tuple[bytes, bytes]:
@@ -194,7 +244,7 @@ async def _watch(receive: Receive, patience: asyncio.Timeout) -> None:
 
 
 def _event(value: Any) -> bytes:
-    return f"data: {_encode(value)}\n\n".encode()
+    return f"data: {encode_json(value)}\n\n".encode()
 
 
 def _chunk(data: bytes, *, is_last: bool = False) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipit_server.addresses import is_loopback
 from pipit_server.rest.browsers import PagePolicy
-from pipit_server.rest.exchange import error_response
+from pipit_server.rest.exchange import error_format_at, error_response
 from pipit_server.service.errors import ServiceError
 from pipit_server.service.service import Service
 
@@ -32,7 +32,7 @@ class _Gate(ABC):
             with self._service.calls.track("rest", "access", headers) as call:
                 raise refusal
         except ServiceError as error:
-            response = error_response(error)
+            response = error_response(error, error_format_at(scope["path"]))
         response.headers["x-request-id"] = call.request_id
         await response(scope, receive, send)
 

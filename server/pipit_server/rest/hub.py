@@ -19,9 +19,9 @@ async def any_task(request: Request) -> Response:
 
 
 async def _any_task(exchange: Exchange) -> Any:
-    if not exchange.looks_like_json and is_image(exchange.body):
+    if not exchange.looks_like_json and await exchange.call.parse(is_image, exchange.body):
         return await classify.classify_for_hub(exchange, None)
-    raw = exchange.json()
-    if classify.holds_image(raw):
+    raw = await exchange.json()
+    if await exchange.call.parse(classify.holds_image, raw):
         return await classify.classify_for_hub(exchange, raw)
     return await tgi.generate(exchange, raw, at_root=True)

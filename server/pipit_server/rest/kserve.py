@@ -1,22 +1,30 @@
 """The Open Inference Protocol (KServe v2) over REST, with Triton's binary tensors."""
 
+import reprlib
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, InstanceOf
+from pydantic.json_schema import SkipJsonSchema
 
 from pipit_server.rest.dialects import Dialect
 from pipit_server.rest.exchange import (
     MAX_UPLOAD_BYTES,
-    STATUS,
     Exchange,
     Handled,
     Handler,
     json_response,
+    kserve_error,
 )
 from pipit_server.rest.openapi import A_ONE, documented
 from pipit_server.service import open_inference
-from pipit_server.service.errors import InvalidRequest, ServiceError
+from pipit_server.service.classify_inputs import Inputs
+from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.json_text import write_json
+from pipit_server.service.long_lists import LongList, piecewise
+from pipit_server.service.open_inference import MAX_TENSORS, Array, Tensor
 from pipit_server.service.served_classifier import ServedClassifier
 
 router = APIRouter(prefix="/v2", tags=["KServe"])
@@ -32,14 +40,14 @@ class _Named(Dialect):
 class _Input(_Named):
     shape: list[int] = Field(max_length=8)
     datatype: str
-    data: list[Any] = []
+    data: list[Any] | SkipJsonSchema[InstanceOf[LongList]] = []
 
 
 class _Body(Dialect):
     id: str | None = None
     parameters: dict[str, Any] = {}
-    inputs: list[_Input] = Field(min_length=1, fail_fast=True)
-    outputs: list[_Named] = Field([], fail_fast=True)
+    inputs: list[_Input] = Field(min_length=1, max_length=MAX_TENSORS, fail_fast=True)
+    outputs: list[_Named] = Field([], max_length=MAX_TENSORS, fail_fast=True)
 
 
 _INFER = documented(
@@ -58,12 +66,8 @@ _INFER = documented(
 )
 
 
-def _error(error: ServiceError) -> tuple[int, Any]:
-    return STATUS[error.type], {"error": error.message}
-
-
 def _handled(request: Request, endpoint: str, handler: Handler) -> Response:
-    return Handled(request, endpoint, handler, _error, MAX_UPLOAD_BYTES)
+    return Handled(request, endpoint, handler, kserve_error, MAX_UPLOAD_BYTES)
 
 
 def _model(exchange: Exchange) -> ServedClassifier:
@@ -120,18 +124,18 @@ async def _infer(exchange: Exchange) -> Any:
     length = exchange.request.headers.get(_JSON_LENGTH, str(len(exchange.body)))
     if not (length.isascii() and length.isdigit() and len(length) < 20):
         raise InvalidRequest(f"the header {_JSON_LENGTH} must be a number, but is {length!r:.40}")
-    exchange.body, binary = exchange.body[: int(length)], exchange.body[int(length) :]
-    body = _Body.parse(exchange.json())
-    for tensor in (*body.inputs, *body.outputs):
-        open_inference.refuse_extensions(tensor.parameters)
+    call, binary = exchange.call, memoryview(exchange.body)[int(length) :]
+    exchange.body = exchange.body[: int(length)]
+    body = await call.parse(_Body.parse, await exchange.json(long_lists=["data"]))
+    inputs = await call.parse(_read_inputs, model, body, binary)
+    outputs = await open_inference.infer(call, model, inputs, [own.name for own in body.outputs])
+    size = sum(values.size for _, _, values in outputs)
+    return await call.run(size, _reply, model, body, outputs, body.id or call.id)
 
-    outputs = await open_inference.infer(
-        exchange.service,
-        exchange.call,
-        model,
-        _read_inputs(body.inputs, binary),
-        [output.name for output in body.outputs],
-    )
+
+def _reply(
+    model: ServedClassifier, body: _Body, outputs: list[tuple[str, str, Array]], reply_id: str
+) -> Any:
     asked = {output.name: output.parameters.get("binary_data") for output in body.outputs}
     described, raw = [], []
     for name, datatype, values in outputs:
@@ -140,26 +144,28 @@ async def _infer(exchange: Exchange) -> Any:
             raw.append(open_inference.raw_bytes(datatype, values))
             described.append(fields | {"parameters": {"binary_data_size": len(raw[-1])}})
         else:
-            described.append(fields | {"data": values.reshape(-1).tolist()})
+            described.append(fields | {"data": piecewise(values.reshape(-1), np.ndarray.tolist)})
     reply = {"model_name": model.name, "model_version": model.version, "outputs": described}
-    response = json_response(reply | {"id": body.id or exchange.call.id})
+    reply["id"] = reply_id
     if not raw:
-        return response
-    headers = {_JSON_LENGTH: str(len(response.body))}
-    return Response(b"".join([response.body, *raw]), 200, headers, "application/octet-stream")
+        return reply
+    head = [text.encode() for text in write_json(reply)]
+    headers = {_JSON_LENGTH: str(sum(map(len, head)))}
+    return Response(b"".join([*head, *raw]), 200, headers, "application/octet-stream")
 
 
-def _read_inputs(inputs: list[_Input], binary: bytes) -> list[tuple[str, open_inference.Array]]:
+def _read_inputs(model: ServedClassifier, body: _Body, binary: memoryview) -> Inputs:
+    for named in (*body.inputs, *body.outputs):
+        open_inference.refuse_extensions(named.parameters)
     tensors, at = [], 0
-    for tensor in inputs:
-        data: bytes | list[Any] = tensor.data
+    for tensor in body.inputs:
+        data: memoryview | Sequence[Any] = tensor.data
         if (size := tensor.parameters.get("binary_data_size")) is not None:
             if type(size) is not int or not 0 <= size <= len(binary) - at:
                 raise InvalidRequest(
-                    f"`{tensor.name}` has a binary_data_size of {size!r:.40}, "
+                    f"`{tensor.name}` has a binary_data_size of {reprlib.repr(size)}, "
                     f"but {len(binary) - at} bytes are left"
                 )
             data, at = binary[at : at + size], at + size
-        values = open_inference.read_tensor(tensor.name, tensor.datatype, tensor.shape, data)
-        tensors.append((tensor.name, values))
-    return tensors
+        tensors.append(Tensor(tensor.name, tensor.datatype, tensor.shape, data))
+    return open_inference.read_inputs(model, tensors)

@@ -1,12 +1,14 @@
 """Pipit's own text routes."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from pipit_server.rest import tgi
-from pipit_server.rest.exchange import EventStream, Exchange, Handled
+from pipit_server.rest.exchange import EventStream, Exchange, Handled, json_response
 from pipit_server.rest.openapi import documented
+from pipit_server.service.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.service.replies import generate_reply, tokenize_reply
 from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 
@@ -70,28 +72,33 @@ async def detokenize(request: Request) -> Response:
 
 
 async def _generate(exchange: Exchange) -> Any:
-    body, call = exchange.json(), exchange.call
+    body, call = await exchange.json(), exchange.call
     if "inputs" in body:
         return await tgi.generate(exchange, body)
-    request = GenerateRequest.parse(body)
+    request = await call.parse(GenerateRequest.parse, body)
     model = exchange.service.decoder(call, request.model, chat=request.messages is not None)
     job = await model.generate(call, request)
+    reply = partial(generate_reply, call, model, request)
     if request.stream:
-        return EventStream(generate_reply(call, model, request, d) async for d in job.deltas())
-    results = [generate_reply(call, model, request, delta) for delta in await job.results()]
-    return results[0] if request.prompts is None else {"results": results}
+        return EventStream(reply(delta) async for delta in job.deltas())
+    deltas = await job.results()
+    if request.prompts is None:
+        return reply(deltas[0])
+    return {"results": mapped(deltas, reply, weight=VALUES_AT_ONCE)}
 
 
 async def _tokenize(exchange: Exchange) -> Any:
-    body = exchange.json()
+    body, call = await exchange.json(), exchange.call
     if "inputs" in body:
         return await tgi.tokenize(exchange, body)
-    request = TokenizeRequest.parse(body)
-    model = exchange.service.decoder(exchange.call, request.model, chat=bool(request.messages))
-    return tokenize_reply(model, await model.tokenize(request))
+    request = await call.parse(TokenizeRequest.parse, body)
+    model = exchange.service.decoder(call, request.model, chat=bool(request.messages))
+    return tokenize_reply(model, await model.tokenize(call, request), request.pieces)
 
 
 async def _detokenize(exchange: Exchange) -> Any:
-    request = DetokenizeRequest.parse(exchange.json())
-    text = await exchange.service.decoder(exchange.call, request.model).detokenize(request)
-    return {"text": text, "prompt": text}  # vLLM's clients read `prompt`
+    call = exchange.call
+    request = await call.parse(DetokenizeRequest.parse, await exchange.json())
+    text = await exchange.service.decoder(call, request.model).detokenize(call, request)
+    reply = {"text": text, "prompt": text}  # vLLM's clients read `prompt`
+    return await call.run(len(text) // 64, json_response, reply)

@@ -12,9 +12,10 @@ from pipit_server.rest.exchange import STATUS, EventStream, Exchange, Handled
 from pipit_server.rest.openai_replies import CompletionChoices, chat_choice, usage
 from pipit_server.rest.openai_requests import ChatBody, CompletionBody
 from pipit_server.rest.openapi import documented
-from pipit_server.service.errors import ServiceError
+from pipit_server.service.errors import ContextOverflow, ServiceError
 from pipit_server.service.generation import Delta
 from pipit_server.service.job import Job
+from pipit_server.service.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.service.served_decoder import ServedDecoder
 
 router = APIRouter(tags=["OpenAI"])
@@ -32,9 +33,13 @@ _CHAT = documented(
 
 
 def _error(error: ServiceError) -> tuple[int, Any]:
+    ending, code = "", error.type
+    if isinstance(error, ContextOverflow):
+        error, code, context = error.without_truncate, "context_length_exceeded", error.context
+        # In the message, LiteLLM looks for OpenAI's words and LangChain for its code.
+        ending = f". This model's maximum context length is {context} tokens ({code})"
     message, param = reworded(error, {"json_schema": "response_format", "prompts": "prompt"})
-    message = message.removesuffix(", or set `truncate`")  # which this dialect does not have
-    fields = {"message": message, "type": error.type, "param": param, "code": error.type}
+    fields = {"message": message + ending, "type": error.type, "param": param, "code": code}
     return STATUS[error.type], {"error": fields}
 
 
@@ -83,9 +88,9 @@ async def tokenizer_info(request: Request, model: str | None = None) -> Response
 
 
 async def _completions(exchange: Exchange) -> Any:
-    raw = exchange.json()
-    body = CompletionBody.parse(raw)
-    request, extras = body.translate(raw)
+    raw = await exchange.json()
+    body = await exchange.call.parse(CompletionBody.parse, raw)
+    request, extras = await exchange.call.parse(body.translate, raw)
     model = exchange.service.decoder(exchange.call, request.model)
     job = await model.generate(exchange.call, request, extras)
     choice = CompletionChoices(
@@ -96,9 +101,9 @@ async def _completions(exchange: Exchange) -> Any:
 
 
 async def _chat(exchange: Exchange) -> Any:
-    raw = exchange.json()
-    body = ChatBody.parse(raw)
-    request, extras = body.translate(raw)
+    raw = await exchange.json()
+    body = await exchange.call.parse(ChatBody.parse, raw)
+    request, extras = await exchange.call.parse(body.translate, raw)
     # TGI has one model, and its clients send these names whatever the model is.
     name = None if request.model in ("tgi", "dummy") else request.model
     model = exchange.service.decoder(exchange.call, name, chat=True)
@@ -124,7 +129,7 @@ async def _answer(
 
     if stream:
         return EventStream(chunks(), last_line=b"data: [DONE]\n\n")
-    choices = [choice(delta) for delta in await job.results()]
+    choices = mapped(await job.results(), choice, weight=VALUES_AT_ONCE)
     return envelope | {"choices": choices, "usage": usage(job, body.n)}
 
 

@@ -3,12 +3,15 @@
 from collections import Counter
 from typing import Any
 
-from pipit_server.engine.requests import Logprobs
-from pipit_server.service.generation import Delta, Summary
+from pipit_model.sampling import MAX_LOGPROBS
+from pipit_server.service.generation import Delta, PackedLogprobs, Summary, Token
 from pipit_server.service.job import Job
+from pipit_server.service.long_lists import mapped
 from pipit_server.service.text_model import TextModel
 
 _LOWEST_LOGPROB = -9999.0
+
+_Entry = tuple[int, int, PackedLogprobs | None]  # a token, its offset and its logprobs
 
 
 class CompletionChoices:
@@ -18,15 +21,15 @@ class CompletionChoices:
 
     def __call__(self, delta: Delta) -> dict[str, Any]:
         text = delta.text
-        entries: list[tuple[int, int, Logprobs | None]] = []  # token, offset and its logprobs
+        entries: list[_Entry] = []
         if self._echo and delta.is_first:
             reply = self._job.replies[delta.reply]
             prompt = self._text.tokenizer.decode(reply.prompt_ids)
             text, self._offsets[delta.reply] = prompt + text, len(prompt)
             if self._logprobs:
-                pieces = self._text.lay_out(reply.prompt_ids)
+                starts = self._text.lay_out(reply.prompt_ids)[:-1]
                 scores = [None, *reply.prompt_logprobs]  # nothing predicts the first token
-                entries = [(p.id, p.start, own) for p, own in zip(pieces, scores, strict=True)]
+                entries = list(zip(reply.prompt_ids, starts, scores, strict=True))
         for token in delta.tokens if self._logprobs else ():
             entries.append((token.id, self._offsets[delta.reply], token.logprobs))
             self._offsets[delta.reply] += len(token.text)
@@ -37,16 +40,19 @@ class CompletionChoices:
             "finish_reason": delta.summary and delta.summary.finish_reason,
         }
 
-    def _columns(self, entries: list[tuple[int, int, Logprobs | None]]) -> dict[str, Any]:
+    def _columns(self, entries: list[_Entry]) -> dict[str, Any]:
         return {
             "tokens": [self._text.tokenizer.piece(token) for token, _, _ in entries],
             "token_logprobs": [own and max(own.chosen, _LOWEST_LOGPROB) for _, _, own in entries],
-            "top_logprobs": [own and self._by_text(token, own) for token, _, own in entries],
+            "top_logprobs": mapped(entries, self._by_text, weight=MAX_LOGPROBS),
             "text_offset": [offset for _, offset, _ in entries],
         }
 
-    def _by_text(self, token: int, logprobs: Logprobs) -> dict[str, float]:
+    def _by_text(self, entry: _Entry) -> dict[str, float] | None:
         """The likeliest and the chosen one. Where two ids have one text, the likelier stays."""
+        token, _, logprobs = entry
+        if logprobs is None:
+            return None
         by_text: dict[str, float] = {}
         for rival, logprob in (*logprobs.top, (token, logprobs.chosen)):
             by_text.setdefault(self._text.tokenizer.piece(rival), max(logprob, _LOWEST_LOGPROB))
@@ -61,12 +67,12 @@ def chat_choice(text: TextModel, delta: Delta, *, logprobs: bool, stream: bool) 
             "bytes": list(text.tokenizer.spellings[token]),
         }
 
-    entries = [
-        scored(token.id, token.logprobs.chosen)
-        | {"top_logprobs": [scored(*rival) for rival in token.logprobs.top]}
-        for token in delta.tokens
-        if token.logprobs
-    ]
+    def with_rivals(token: Token) -> dict[str, Any]:
+        assert token.logprobs
+        top = [scored(*rival) for rival in token.logprobs.top]
+        return scored(token.id, token.logprobs.chosen) | {"top_logprobs": top}
+
+    entries = mapped(delta.tokens if logprobs else [], with_rivals, weight=MAX_LOGPROBS)
     role = {"role": "assistant"} if delta.is_first else {}
     return {
         "index": delta.reply,

@@ -13,6 +13,7 @@ from pipit_server.rest.grammar_fields import grammar_fields
 from pipit_server.rest.openapi import documented
 from pipit_server.service.errors import ServiceError
 from pipit_server.service.generation import Delta, Generation, Summary, Token
+from pipit_server.service.long_lists import mapped
 from pipit_server.service.orders import Extras
 from pipit_server.service.schema import GenerateRequest, TokenizeRequest
 from pipit_server.service.text_model import TextModel
@@ -111,16 +112,16 @@ async def generate_stream(request: Request) -> Response:
 
 
 async def _stream(exchange: Exchange) -> Any:
-    return await generate(exchange, exchange.json(), always_stream=True)
+    return await generate(exchange, await exchange.json(), always_stream=True)
 
 
 async def generate(
     exchange: Exchange, raw: dict[str, Any], *, always_stream: bool = False, at_root: bool = False
 ) -> Any:
     exchange.error_format = error_format
-    body = _Body.parse(raw)
+    body = await exchange.call.parse(_Body.parse, raw)
     own, stream = body.parameters, always_stream or body.stream
-    request, extras = body.translate(stream)
+    request, extras = await exchange.call.parse(body.translate, stream)
     model = exchange.service.decoder(exchange.call, exchange.request.query_params.get("model"))
     job = await model.generate(exchange.call, request, extras)
     with_prompt = at_root if own.return_full_text is None else own.return_full_text
@@ -133,13 +134,16 @@ async def generate(
 
 async def tokenize(exchange: Exchange, raw: dict[str, Any]) -> Any:
     exchange.error_format = error_format
-    body = _Body.parse(raw)
+    body = await exchange.call.parse(_Body.parse, raw)
     model = exchange.service.decoder(exchange.call, exchange.request.query_params.get("model"))
-    tokenized = await model.tokenize(TokenizeRequest.parse({"prompt": body.inputs, "pieces": True}))
-    return [
-        {"id": token, "text": body.inputs[start:end], "start": start, "stop": end}
-        for token, _, start, end in (tokenized.pieces or [])[-(body.parameters.truncate or 0) :]
-    ]
+    request = TokenizeRequest.parse({"prompt": body.inputs, "pieces": True})
+    ids, starts, ends = await model.tokenize(exchange.call, request)
+
+    def piece(at: int) -> dict[str, Any]:
+        start, end = starts[at], ends[at]
+        return {"id": ids[at], "text": body.inputs[start:end], "start": start, "stop": end}
+
+    return mapped(range(len(ids))[-(body.parameters.truncate or 0) :], piece)
 
 
 class _Writer:
@@ -153,13 +157,15 @@ class _Writer:
         reply: dict[str, Any] = {"generated_text": self._joined(delta.tokens)}
         if delta.summary and (own.details or own.decoder_input_details):
             scores = [None, *(entry.chosen for entry in generation.prompt_logprobs)]
-            prefill = zip(generation.prompt_ids, scores, strict=True)
-            reply["details"] = self._details(delta.summary) | {
-                "prefill": [self._entry(*p) for p in prefill] if own.decoder_input_details else [],
-                "tokens": [self._token(token) for token in delta.tokens],
+            prefill = []
+            if own.decoder_input_details:
+                prefill = list(zip(generation.prompt_ids, scores, strict=True))
+            reply["details"] = details = self._details(delta.summary) | {
+                "prefill": mapped(prefill, lambda scored: self._entry(*scored)),
+                "tokens": mapped(delta.tokens, self._token),
             }
             if own.top_n_tokens:
-                reply["details"]["top_tokens"] = [self._rivals(token) for token in delta.tokens]
+                details["top_tokens"] = mapped(delta.tokens, self._rivals, own.top_n_tokens)
         return reply
 
     async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Any]:

@@ -1,6 +1,5 @@
 """The methods of pipit.v1.Admin."""
 
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -8,6 +7,7 @@ from pipit_proto.v1 import admin_pb2 as pb
 from pipit_server.rpc.methods import Method
 from pipit_server.service.calls import Call
 from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.json_text import read_json
 from pipit_server.service.replies import Fields
 from pipit_server.service.service import Service
 
@@ -16,10 +16,8 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Admin"]
 
 async def _load_model(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
     service.access.require_admin(call.caller)
-    try:
-        options = json.loads(message.options or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"`options` is not JSON: {error}", "options") from None
+    text = (message.options or "{}").encode()
+    options = await call.parse(read_json, text, "`options`", "options")
     if not isinstance(options, dict):
         raise InvalidRequest("`options` must be a JSON object", "options")
     model = await service.load_model(message.name, options | {"source": message.source})

@@ -1,7 +1,6 @@
 """The methods of pipit.v1.Inference."""
 
-import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -9,12 +8,27 @@ from google.protobuf.message import Message
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.rpc.methods import Method
 from pipit_server.service.calls import Call
-from pipit_server.service.classify_inputs import ClassifyOptions, Images, Inputs, Rows, Tables
+from pipit_server.service.classify_inputs import (
+    MAX_IMAGES,
+    ClassifyOptions,
+    Images,
+    Inputs,
+    Rows,
+    Tables,
+    check_count,
+)
 from pipit_server.service.errors import InvalidRequest
-from pipit_server.service.nesting import check_nesting
+from pipit_server.service.json_text import read_json
+from pipit_server.service.long_lists import mapped, piecewise
 from pipit_server.service.replies import Fields, classify_reply, generate_reply, tokenize_reply
-from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from pipit_server.service.schema import (
+    MAX_TOKEN_IDS,
+    DetokenizeRequest,
+    GenerateRequest,
+    TokenizeRequest,
+)
 from pipit_server.service.service import Service
+from pipit_server.service.validation import too_long
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Inference"]
 
@@ -23,6 +37,9 @@ def _fields(message: Message) -> Fields:
     """The fields that are set, as REST would have them, so that one parser judges both."""
     fields: Fields = {}
     for field, value in message.ListFields():
+        if field.is_repeated and len(value) > MAX_TOKEN_IDS:  # no list may be longer
+            name = "prompt" if field.name == "prompt_token_ids" else field.name
+            raise too_long(f"`{name}`", len(value), "items", MAX_TOKEN_IDS, name)
         if field.name == "messages":
             value = [{"role": turn.role, "content": turn.content} for turn in value]
         elif field.message_type and field.message_type.GetOptions().map_entry:
@@ -40,57 +57,57 @@ def _generate_request(message: Any) -> GenerateRequest:
             raise InvalidRequest("send only one of `prompt` and `prompt_token_ids`", "prompt")
         fields["prompt"] = fields.pop("prompt_token_ids")
     if "json_schema" in fields:
-        check_nesting(fields["json_schema"].encode(), "`json_schema`", "json_schema")
-        try:
-            fields["json_schema"] = json.loads(fields["json_schema"])
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"`json_schema` is not JSON: {error}", "json_schema") from None
+        schema = fields["json_schema"].encode()
+        fields["json_schema"] = read_json(schema, "`json_schema`", "json_schema")
     return GenerateRequest.parse(fields)
 
 
 async def _generate(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    request = _generate_request(message)
+    request = await call.parse(_generate_request, message)
     model = service.decoder(call, request.model, chat=request.messages is not None)
     job = await model.generate(call, request)
     yield generate_reply(call, model, request, (await job.results())[0])
 
 
 async def _generate_stream(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    request = _generate_request(message)
+    request = await call.parse(_generate_request, message)
     model = service.decoder(call, request.model, chat=request.messages is not None)
     async for delta in (await model.generate(call, request)).deltas():
         yield generate_reply(call, model, request, delta)
 
 
 async def _tokenize(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    request = TokenizeRequest.parse(_fields(message))
+    request = await call.parse(lambda: TokenizeRequest.parse(_fields(message)))
     model = service.decoder(call, request.model, chat=request.messages is not None)
-    yield tokenize_reply(model, await model.tokenize(request))
+    yield tokenize_reply(model, await model.tokenize(call, request), request.pieces)
 
 
 async def _detokenize(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    request = DetokenizeRequest.parse({"tokens": []} | _fields(message))
-    yield {"text": await service.decoder(call, request.model).detokenize(request)}
+    request = await call.parse(lambda: DetokenizeRequest.parse({"tokens": []} | _fields(message)))
+    yield {"text": await service.decoder(call, request.model).detokenize(call, request)}
 
 
 async def _classify(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    given: list[Inputs] = []
-    if message.features:
-        given.append(Rows([_row(row) for row in message.features]))
-    if message.images:
-        given.append(Images(list(message.images)))
-    if message.HasField("csv"):
-        given.append(Tables([message.csv]))
-    if len(given) != 1:
-        raise InvalidRequest("send one of `features`, `images` and `csv`")
+    inputs = await call.parse(_inputs, message)
     chosen = [name for name in ClassifyOptions.model_fields if message.HasField(name)]
     options = ClassifyOptions.parse({name: getattr(message, name) for name in chosen})
-    yield await classify_reply(await service.classify(call, given[0], options), options)
+    yield classify_reply(await service.classify(call, inputs, options))
 
 
-def _row(row: pb.Row) -> list[float] | Fields:
+def _inputs(message: Any) -> Inputs:
+    if bool(message.features) + bool(message.images) + message.HasField("csv") != 1:
+        raise InvalidRequest("send one of `features`, `images` and `csv`")
+    if message.features:
+        return Rows(mapped(message.features, _row))
+    if message.images:
+        check_count(len(message.images), MAX_IMAGES, "images")
+        return Images(list(message.images))
+    return Tables([message.csv])
+
+
+def _row(row: pb.Row) -> Sequence[float] | Fields:
     if not row.cells:
-        return list(row.numbers)
+        return piecewise(row.numbers, list)
     if row.numbers:
         raise InvalidRequest("a row has both `numbers` and `cells`", "features")
     cells = ((name, cell, cell.WhichOneof("value")) for name, cell in row.cells.items())

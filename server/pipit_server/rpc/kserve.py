@@ -7,9 +7,14 @@ from pipit_proto.kserve import open_inference_pb2 as pb
 from pipit_server.rpc.methods import Method
 from pipit_server.service import open_inference
 from pipit_server.service.calls import Call
+from pipit_server.service.classify_inputs import Inputs
 from pipit_server.service.errors import InvalidRequest, Unavailable
+from pipit_server.service.long_lists import VALUES_AT_ONCE, LongList, pieces_of
+from pipit_server.service.open_inference import MAX_TENSORS, Tensor
 from pipit_server.service.replies import Fields
+from pipit_server.service.served_classifier import ServedClassifier
 from pipit_server.service.service import Service
+from pipit_server.service.validation import too_long
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
@@ -43,25 +48,41 @@ async def _model_metadata(service: Service, call: Call, message: Any) -> AsyncIt
 
 async def _model_infer(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
     model = open_inference.find_model(service, call, message.model_name, message.model_version)
-    for tensor in (*message.inputs, *message.outputs):
-        open_inference.refuse_extensions(tensor.parameters)
-    raw = message.raw_input_contents
-    if raw and len(raw) != len(message.inputs):
-        raise InvalidRequest(f"{len(message.inputs)} inputs have {len(raw)} raw_input_contents")
-    tensors = []
-    for index, own in enumerate(message.inputs):
-        data = raw[index] if raw else [x for _, items in own.contents.ListFields() for x in items]
-        values = open_inference.read_tensor(own.name, own.datatype, list(own.shape), data)
-        tensors.append((own.name, values))
-    wanted = [output.name for output in message.outputs]
-    outputs = await open_inference.infer(service, call, model, tensors, wanted)
+    inputs, wanted = await call.parse(_read_request, model, message)
+    outputs = await open_inference.infer(call, model, inputs, wanted)
+    size = sum(values.size for _, kind, values in outputs if kind == "BYTES")
+    raw = await call.run(size, lambda: [open_inference.raw_bytes(k, v) for _, k, v in outputs])
     yield {
         "model_name": model.name,
         "model_version": model.version,
         "id": message.id or call.id,
         "outputs": [{"name": n, "datatype": kind, "shape": v.shape} for n, kind, v in outputs],
-        "raw_output_contents": [open_inference.raw_bytes(kind, v) for _, kind, v in outputs],
+        "raw_output_contents": raw,
     }
+
+
+def _read_request(model: ServedClassifier, message: Any) -> tuple[Inputs, list[str]]:
+    for name in ("inputs", "outputs"):
+        if (count := len(getattr(message, name))) > MAX_TENSORS:
+            raise too_long(f"`{name}`", count, "items", MAX_TENSORS, name)
+    for tensor in (*message.inputs, *message.outputs):
+        open_inference.refuse_extensions(tensor.parameters)
+    raw = message.raw_input_contents
+    if raw and len(raw) != len(message.inputs):
+        raise InvalidRequest(f"{len(message.inputs)} inputs have {len(raw)} raw_input_contents")
+    tensors = [
+        Tensor(own.name, own.datatype, own.shape, memoryview(raw[at]) if raw else _contents(own))
+        for at, own in enumerate(message.inputs)
+    ]
+    return open_inference.read_inputs(model, tensors), [output.name for output in message.outputs]
+
+
+def _contents(tensor: Any) -> LongList:
+    lists = [items for _, items in tensor.contents.ListFields()]
+    return LongList(
+        sum(map(len, lists)),
+        lambda: (piece for items in lists for piece in pieces_of(items, VALUES_AT_ONCE)),
+    )
 
 
 METHODS: dict[str, tuple[str, Method]] = {

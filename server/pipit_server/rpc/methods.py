@@ -8,12 +8,14 @@ from typing import Any
 import grpc
 from google.protobuf import duration_pb2, message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
+from pipit_server.rpc import wire
 from pipit_server.service.calls import Call
 from pipit_server.service.errors import InvalidRequest, ServiceError, TooSlow
+from pipit_server.service.long_lists import LongList
 from pipit_server.service.service import Service
 
 # Takes the request message, and yields each response's fields. A unary method yields once.
@@ -70,8 +72,10 @@ def _handler(
                 async with _Peer(context, slow_seconds) as peer:
                     data = await peer.read()
                     service.calls.hold_body(call, len(data))
-                    async for fields in method(service, call, _decode(request_type, data)):
-                        response = response_type(**fields).SerializeToString()
+                    message = await call.parse(wire.decode, request_type, data, call.check)
+                    del data
+                    async for fields in method(service, call, message):
+                        response = await _encode(call, response_type, fields)
                         if rpc.server_streaming:
                             await peer.write(response)
         except ServiceError as error:
@@ -133,12 +137,14 @@ class _Peer:
             self._timer = asyncio.get_running_loop().call_later(self._seconds - waited, self._check)
 
 
-def _decode(request_type: type[Message], data: bytes) -> Message:
-    """Here and not in gRPC, which would call a bad message an internal error."""
-    try:
-        return request_type.FromString(data)
-    except DecodeError as error:
-        raise InvalidRequest(f"the message is damaged, or its text is not UTF-8: {error}") from None
+async def _encode(call: Call, kind: type[Message], fields: Mapping[str, Any]) -> bytes:
+    if not any(type(value) is LongList for value in fields.values()):
+        return kind(**fields).SerializeToString()
+    # A piece at a time, so that other replies get their turns.
+    parts, encoded = wire.encode_in_parts(kind, fields), []
+    while (part := await call.lanes.light.run(call.caller, lambda: next(parts, None))) is not None:
+        encoded.append(part)
+    return b"".join(encoded)
 
 
 def _status(error: ServiceError) -> grpc.Status:

@@ -7,21 +7,31 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 from pipit_server.logs import trace_without_message
 from pipit_server.metrics import Metrics
 from pipit_server.service.access import Access
 from pipit_server.service.errors import DeadlineExceeded, Internal, Overloaded, ServiceError
 from pipit_server.service.generation import Summary
+from pipit_server.service.lanes import Lanes
 from pipit_server.service.quota import Quota
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Bodies are read before their model is known, so no model's queue can bound them.
 MAX_HELD_BODY_BYTES = 512 << 20
 # A body up to this size is always read, so that uploads cannot shut out prompts.
 SMALL_BODY_BYTES = 64 << 10
+# Work is sized in characters to tokenize, each about a microsecond. Up to this size, it is quicker
+# than a trip to another thread.
+INLINE_SIZE = 2000
+_LIGHT_SIZE = 100_000
 
 
 @dataclass
@@ -30,14 +40,33 @@ class Call:
     endpoint: str
     caller: str
     headers: Mapping[str, str] = field(repr=False)
+    lanes: Lanes = field(repr=False)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # the transport's own; from then on, leaving means it ran out
     model: str = ""  # set only once it is known to be one of ours
-    body_bytes: int = 0  # held against MAX_HELD_BODY_BYTES
+    body_bytes: int = 0
+    held_bytes: int = 0  # against MAX_HELD_BODY_BYTES
+    has_ended: bool = False
     replies: list[Summary] = field(default_factory=list)  # those that have finished
     # Whatever the call still holds when it ends, in whichever way, is given back through this.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Off the event loop unless it is small. Long work should `check` now and then."""
+        if size <= INLINE_SIZE:
+            return work(*arguments)
+        lane = self.lanes.light if size <= _LIGHT_SIZE else self.lanes.heavy
+        return await lane.run(self.caller, partial(work, *arguments))
+
+    async def parse(self, work: Callable[..., T], *arguments: Any) -> T:
+        """The same, for work that goes through the body."""
+        return await self.run(self.body_bytes // 16, work, *arguments)
+
+    def check(self) -> None:
+        """Ends the work of a thread that nobody waits for any more."""
+        if self.has_ended:
+            raise CancelledError
 
     @property
     def request_id(self) -> str:
@@ -74,8 +103,8 @@ def log_call(call: Call, outcome: str) -> None:
 class Calls:
     """Counts each call exactly once, and knows when none is open."""
 
-    def __init__(self, metrics: Metrics, access: Access, *, is_shared: bool) -> None:
-        self._metrics, self._access = metrics, access
+    def __init__(self, metrics: Metrics, access: Access, lanes: Lanes, *, is_shared: bool) -> None:
+        self._metrics, self._access, self._lanes = metrics, access, lanes
         self._bodies = Quota(MAX_HELD_BODY_BYTES, is_shared=is_shared)
         self._open = 0
         self.observers: list[Observer] = []
@@ -86,7 +115,7 @@ class Calls:
     def track(self, transport: str, endpoint: str, headers: Mapping[str, str]) -> Iterator[Call]:
         """Only a ServiceError or a cancellation comes out of this."""
         caller = self._access.identify(headers.get("authorization", ""))
-        call, outcome = Call(transport, endpoint, caller, headers), "cancelled"
+        call, outcome = Call(transport, endpoint, caller, headers, self._lanes), "cancelled"
         self._open += 1
         self.none_open.clear()
         try:
@@ -105,22 +134,23 @@ class Calls:
 
     def hold_body(self, call: Call, size: int) -> None:
         """Note that the call's body has grown to `size` bytes."""
+        call.body_bytes = size
         if size <= SMALL_BODY_BYTES:
             return
-        more = size - call.body_bytes
+        more = size - call.held_bytes
         if not (self._bodies.has_room(more) and self._bodies.is_fair(call.caller, more)):
             raise Overloaded(
                 f"open requests hold {self._bodies.used:,} bytes of bodies, and the limit for "
                 f"all keys together is {MAX_HELD_BODY_BYTES:,}; try again shortly"
             )
         self._bodies.change(call.caller, more)
-        call.body_bytes = size
+        call.held_bytes = size
 
     def _end(self, call: Call, outcome: str) -> None:
-        now = time.monotonic()
+        now, call.has_ended = time.monotonic(), True
         if outcome == "cancelled" and now >= call.deadline:
             outcome = DeadlineExceeded.type
-        self._bodies.change(call.caller, -call.body_bytes)
+        self._bodies.change(call.caller, -call.held_bytes)
         labels = (call.model, call.transport, call.endpoint)
         self._metrics.requests.labels(*labels, outcome).inc()
         self._metrics.duration.labels(*labels).observe(now - call.arrived)

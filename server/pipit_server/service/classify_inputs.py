@@ -11,11 +11,15 @@ from PIL import Image
 from pydantic import Field
 
 from pipit_model.classifiers.images import FORMATS
-from pipit_server.service.errors import InvalidRequest
-from pipit_server.service.validation import Strict, Text
+from pipit_server.service.errors import InvalidRequest, TooLarge
+from pipit_server.service.validation import Strict, Text, too_long
 
 MAX_ROWS = 100_000
+MAX_LINES = 2_000_000  # a spreadsheet may save a million empty ones
 MAX_IMAGES = 256
+
+_BASE64_STEP = 1 << 20
+_STANDARD_LETTERS = bytes.maketrans(b"-_", b"+/")
 
 
 class ClassifyOptions(Strict):
@@ -27,7 +31,7 @@ class ClassifyOptions(Strict):
 
 @dataclass(frozen=True)
 class Rows:
-    rows: list[Any]  # each a list of cells, or cells by column name
+    rows: Sequence[Any]  # each a list of cells, or cells by column name
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,18 @@ class Pixels:
 
 
 Inputs = Rows | Tables | Images | Pixels
+
+
+def check_count(count: int, limit: int, things: str) -> None:
+    if count == 0:
+        raise InvalidRequest(f"there are no {things} to classify")
+    if count > limit:
+        raise too_long("the request", count, things, limit, None)
+
+
+def too_many_rows() -> TooLarge:
+    """For a reader that stops counting."""
+    return TooLarge(f"the request has more than {MAX_ROWS:,} rows; the limit is {MAX_ROWS:,}")
 
 
 def is_image(data: bytes) -> bool:
@@ -68,9 +84,10 @@ def image_bytes(file: bytes | str) -> bytes:
     if file.startswith(("http://", "https://")):
         raise InvalidRequest("the server never fetches a URL: send the picture itself")
     text = file.partition(",")[2] if file.startswith("data:") else file
-    # The base64 command wraps its lines, and the URL-safe kind has two other letters.
-    text = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        # The base64 command wraps its lines, and the URL-safe kind has two other letters.
+        letters = text.encode("ascii").translate(_STANDARD_LETTERS, b" \t\r\n\f\v").rstrip(b"=")
+        steps = (letters[at : at + _BASE64_STEP] for at in range(0, len(letters), _BASE64_STEP))
+        return b"".join(base64.b64decode(s + b"=" * (-len(s) % 4), validate=True) for s in steps)
     except ValueError as error:
         raise InvalidRequest(f"it is not valid base64: {error}") from None

@@ -21,6 +21,14 @@ class InvalidRequest(ServiceError):
     type = "invalid_request"
 
 
+class ContextOverflow(InvalidRequest):
+    """Other dialects have their own code and advice for this."""
+
+    def __init__(self, cause: str, param: str, context: int) -> None:
+        super().__init__(f"{cause}, or set `truncate`", param)
+        self.without_truncate, self.context = InvalidRequest(cause, param), context
+
+
 class Unauthenticated(ServiceError):
     type = "unauthenticated"
 

@@ -1,8 +1,10 @@
 """One reply as it grows: the engine's tokens go in, and text comes out."""
 
+import struct
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Literal, NamedTuple
 
 from pipit_model.tokenizer import Tokenizer
@@ -11,11 +13,26 @@ from pipit_server.metrics import DecoderMetrics
 from pipit_server.service.errors import Internal, InvalidRequest, ServiceError
 from pipit_server.service.stop_strings import StopFilter
 
+_RIVAL = struct.Struct("id")
+
+
+class PackedLogprobs:
+    """Logprobs in a seventh of the memory, since a reply may have millions."""
+
+    __slots__ = ("_top", "chosen")
+
+    def __init__(self, logprobs: Logprobs) -> None:
+        self.chosen, self._top = logprobs.chosen, b"".join(starmap(_RIVAL.pack, logprobs.top))
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(_RIVAL.iter_unpack(self._top))
+
 
 class Token(NamedTuple):
     id: int
     text: str  # what it added, before any stop string was cut
-    logprobs: Logprobs | None
+    logprobs: PackedLogprobs | None
 
 
 @dataclass(frozen=True)
@@ -68,12 +85,12 @@ class Generation:
     ) -> None:
         self.id = order.request.id
         self.prompt_ids = order.request.prompt_ids
-        self.prompt_logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[PackedLogprobs] = []
         self.summary: Summary | None = None
         self.error: ServiceError | None = None
         self.engine_is_done = False
         self._order, self._metrics, self._on_change = order, metrics, on_change
-        self._silent = tokenizer.special_ids | order.request.stop_token_ids
+        self._special_ids = tokenizer.special_ids
         self._decoder, self._stops = tokenizer.incremental(), StopFilter(order.stops)
         self._tokens: list[Token] = []
         self._taken = 0
@@ -99,7 +116,7 @@ class Generation:
 
     def apply(self, update: Update, now: float) -> None:
         self.engine_is_done = update.finish is not None
-        self.prompt_logprobs += update.prompt_logprobs
+        self.prompt_logprobs += map(PackedLogprobs, update.prompt_logprobs)
         before = len(self._tokens)
         ids = update.token_ids if self._order.wants_tokens else []
         for index, token in enumerate(ids):
@@ -132,10 +149,11 @@ class Generation:
         return delta
 
     def _append(self, token: int, logprobs: Logprobs | None, is_last: bool) -> None:
-        text = "" if token in self._silent else self._decoder.push(token)
+        is_silent = token in self._special_ids or token in self._order.request.stop_token_ids
+        text = "" if is_silent else self._decoder.push(token)
         if is_last:
             text += self._decoder.flush()
-        self._tokens.append(Token(token, text, logprobs))
+        self._tokens.append(Token(token, text, logprobs and PackedLogprobs(logprobs)))
         self._untaken_text.append(self._stops.push(text, is_last=is_last))
 
     def _observe(self, before: int, now: float) -> None:

@@ -1,6 +1,7 @@
 """The replies of one call, to be read as a stream or all at once."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from pipit_server.service.errors import ServiceError
@@ -10,10 +11,13 @@ from pipit_server.service.generation import Delta, Generation
 class Job:
     """If one reply fails, they all do."""
 
-    def __init__(self, retire: Callable[[Generation], None]) -> None:
+    def __init__(
+        self, submit: Callable[[Generation], None], retire: Callable[[Generation], None]
+    ) -> None:
         """`retire` is called once for each reply, as soon as it needs the engine no more."""
         self.replies: list[Generation] = []
-        self._retire = retire
+        self._submit, self._retire = submit, retire
+        self._unsubmitted: deque[Generation] = deque()
         self._unfinished: dict[Generation, int] = {}  # each with its place in `replies`
         self._changed: dict[Generation, int] = {}
         self._error: ServiceError | None = None
@@ -22,6 +26,12 @@ class Job:
     def add(self, generation: Generation) -> None:
         self._unfinished[generation] = len(self.replies)
         self.replies.append(generation)
+        self._unsubmitted.append(generation)
+
+    def start(self, count: int) -> None:
+        """Submit so many. Each that ends submits one more, so the worker never holds them all."""
+        for _ in range(min(count, len(self._unsubmitted))):
+            self._submit(self._unsubmitted.popleft())
 
     def note_change(self, generation: Generation) -> None:
         if generation not in self._unfinished:
@@ -33,6 +43,10 @@ class Job:
         self._has_news.set()
         if generation.summary:
             self._end(generation)
+            try:
+                self.start(1)
+            except ServiceError as error:
+                self.fail(error)
 
     def fail(self, error: ServiceError) -> None:
         if self._unfinished:

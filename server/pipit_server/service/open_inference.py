@@ -4,8 +4,9 @@ import math
 import reprlib
 import struct
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +14,17 @@ from numpy.typing import NDArray
 from pipit_model.classifiers.tables import NumberColumn, TableInput
 from pipit_server.service.calls import Call
 from pipit_server.service.classify_inputs import (
-    MAX_ROWS,
+    MAX_IMAGES,
     ClassifyOptions,
     Images,
     Inputs,
     Pixels,
     Rows,
+    check_count,
 )
 from pipit_server.service.errors import InvalidRequest, ModelNotFound, TooLarge
-from pipit_server.service.served_classifier import Classified, ServedClassifier
+from pipit_server.service.long_lists import VALUES_AT_ONCE, LongList, piecewise
+from pipit_server.service.served_classifier import ServedClassifier
 from pipit_server.service.service import Service
 
 Array = NDArray[Any]  # BYTES is an array of objects
@@ -36,6 +39,16 @@ DATATYPES = {
 _OUTPUTS = {"label": "BYTES", "index": "INT64", "scores": "FP32", "logits": "FP32"}
 _LENGTH = struct.Struct("<I")  # before each element of a raw BYTES tensor
 _NOT_IMPLEMENTED = ("classification", "shared_memory_region")
+
+MAX_TENSORS = 50_000
+MAX_BYTES_ELEMENTS = 2_000_000  # each is an object
+
+
+class Tensor(NamedTuple):
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    data: memoryview | Sequence[Any]  # the raw little-endian bytes, or the elements, flat or nested
 
 
 def server_metadata(service: Service) -> dict[str, Any]:
@@ -72,19 +85,18 @@ def refuse_extensions(parameters: Mapping[str, Any]) -> None:
             raise InvalidRequest(f"Pipit does not implement the parameter `{name}`", name)
 
 
-def read_tensor(name: str, datatype: str, shape: Sequence[int], data: bytes | list[Any]) -> Array:
-    """`data` is the raw little-endian bytes, or the elements, flat or nested."""
-    if datatype not in DATATYPES:
-        raise InvalidRequest(f"`{name}` is {datatype:.20}; Pipit reads {', '.join(DATATYPES)}")
-    if len(shape) > 8 or min(shape, default=1) < 1:
-        raise InvalidRequest(f"`{name}` has the shape {reprlib.repr(list(shape))}")
-    try:
-        flat = _from_raw(datatype, data) if isinstance(data, bytes) else _from_list(datatype, data)
-    except (ValueError, OverflowError, struct.error) as error:
-        raise InvalidRequest(f"`{name}` does not hold {datatype} data: {error}") from None
-    if flat.size != math.prod(shape):
-        raise InvalidRequest(f"`{name}` has {flat.size} elements, but the shape {list(shape)}")
-    return flat.reshape(shape)
+def read_inputs(model: ServedClassifier, tensors: Sequence[Tensor]) -> Inputs:
+    for name, datatype, shape, _ in tensors:
+        if datatype not in DATATYPES:
+            raise InvalidRequest(f"`{name}` is {datatype:.20}; Pipit reads {', '.join(DATATYPES)}")
+        if len(shape) > 8 or min(shape, default=1) < 1:
+            raise InvalidRequest(f"`{name}` has the shape {reprlib.repr(list(shape[:9]))}")
+    if sum(math.prod(t.shape) for t in tensors if t.datatype == "BYTES") > MAX_BYTES_ELEMENTS:
+        raise TooLarge(f"the inputs have more than the limit of {MAX_BYTES_ELEMENTS:,} BYTES")
+    for name, count in Counter(tensor.name for tensor in tensors).most_common(1):
+        if count > 1:
+            raise InvalidRequest(f"several inputs are named {name!r:.60}")
+    return _inputs(model, {tensor.name: _read_tensor(*tensor) for tensor in tensors})
 
 
 def raw_bytes(datatype: str, values: Array) -> bytes:
@@ -94,46 +106,90 @@ def raw_bytes(datatype: str, values: Array) -> bytes:
 
 
 async def infer(
-    service: Service,
     call: Call,
     model: ServedClassifier,
-    inputs: Sequence[tuple[str, Array]],
+    inputs: Inputs,
     wanted: Iterable[str],
 ) -> list[tuple[str, str, Array]]:
     """The name, datatype and values of each wanted output, or of all if none is named."""
-    if len(tensors := dict(inputs)) < len(inputs):
-        [(repeated, _)] = Counter(name for name, _ in inputs).most_common(1)
-        raise InvalidRequest(f"several inputs are named {repeated!r:.60}")
     names = list(dict.fromkeys(wanted)) or list(_OUTPUTS)
     if unknown := [name for name in names if name not in _OUTPUTS]:
         raise InvalidRequest(
             f"no output is named {unknown[0]!r:.60}; there are {', '.join(_OUTPUTS)}"
         )
-    options = ClassifyOptions.parse({"model": model.name})
-    values = _outputs(await service.classify(call, _inputs(model, tensors), options))
+    kept = {"index" if name == "label" else name for name in names}
+    _, values = await model.classify(call, inputs, ClassifyOptions.parse({}), kept)
+    if "label" in names:
+        values["label"] = np.array(model.checkpoint.labels, object)[values["index"]]
     return [(name, _OUTPUTS[name], values[name]) for name in names]
 
 
-def _from_raw(datatype: str, data: bytes) -> Array:
-    if datatype != "BYTES":
-        return np.frombuffer(data, DATATYPES[datatype])
-    elements, at = [], 0
+def _read_tensor(
+    name: str, datatype: str, shape: Sequence[int], data: memoryview | Sequence[Any]
+) -> Array:
+    size = math.prod(shape)
+    try:
+        if isinstance(data, memoryview) and datatype != "BYTES":
+            flat = np.frombuffer(data, DATATYPES[datatype])
+        else:
+            flat = _gather(_elements(datatype, data), size)
+    except (ValueError, OverflowError, struct.error) as error:
+        raise InvalidRequest(f"`{name}` does not hold {datatype} data: {error}") from None
+    if flat.size != size:
+        raise InvalidRequest(f"`{name}` has {flat.size} elements, but the shape {list(shape)}")
+    return flat.reshape(shape)
+
+
+def _gather(pieces: Iterable[Array], size: int) -> Array:
+    """It stops well past `size`, so that a small excess can still be counted for the message."""
+    gathered, count = [], 0
+    for piece in pieces:
+        gathered.append(piece)
+        if (count := count + len(piece)) > size + 100_000:
+            raise ValueError(f"it has far more than the {size:,} elements of its shape")
+    return np.concatenate(gathered) if gathered else np.array([])
+
+
+def _elements(datatype: str, data: memoryview | Sequence[Any]) -> Iterator[Array]:
+    """In flat pieces."""
+    if isinstance(data, memoryview):
+        strings = _raw_strings(data)
+        while piece := list(islice(strings, VALUES_AT_ONCE)):
+            yield np.array(piece, object)
+    elif isinstance(data, LongList):
+        for piece in data.pieces():
+            is_nested = len(piece) == 1 and isinstance(piece[0], LongList)
+            yield from _elements(datatype, piece[0] if is_nested else piece)
+    else:
+        objects = np.array(data, object).reshape(-1)
+        yield _strings(objects) if datatype == "BYTES" else _numbers(objects.tolist())
+
+
+def _raw_strings(data: memoryview) -> Iterator[bytes]:
+    at = 0
     while at < len(data):
         start = at + _LENGTH.size
         at = start + _LENGTH.unpack_from(data, at)[0]
         if at > len(data):
             raise ValueError("its last element is cut short")
-        elements.append(data[start:at])
-    return np.array(elements, object)
+        yield bytes(data[start:at])
 
 
-def _from_list(datatype: str, data: list[Any]) -> Array:
-    if datatype == "BYTES":
-        return np.array(data, object).reshape(-1)
-    values = np.array(data).reshape(-1)
+def _strings(objects: Array) -> Array:
+    if {*map(type, objects)} & {list, dict}:
+        raise ValueError("an element is a list or an object")
+    return objects
+
+
+def _numbers(elements: list[Any]) -> Array:
+    """Types come first, since beside one long string numpy would make each element as long."""
+    values = np.array(elements if {*map(type, elements)} <= {int, float, bool} else [None])
     if values.dtype.kind not in "biuf":
         raise ValueError("an element is not a number")
-    return values
+    # Short integers are the only numbers whose text is far smaller than eight bytes. Beside
+    # floats, which are float64, they are widened again.
+    is_short = values.dtype.kind == "i" and -(2**15) <= values.min() <= values.max() < 2**15
+    return values.astype(np.int16) if is_short else values
 
 
 def _inputs(model: ServedClassifier, tensors: Mapping[str, Array]) -> Inputs:
@@ -145,35 +201,31 @@ def _inputs(model: ServedClassifier, tensors: Mapping[str, Array]) -> Inputs:
     [values] = tensors.values()
     if values.dtype != object:
         return Pixels(values)
+    check_count(values.size, MAX_IMAGES, "images")
     if not all(isinstance(file, bytes | str) for file in values.flat):
         raise InvalidRequest("each element must be a picture's file, in base64 if sent as JSON")
     return Images(values.reshape(-1).tolist())
 
 
-def _rows(tensors: Mapping[str, Array], columns: int) -> list[Any]:
+def _rows(tensors: Mapping[str, Array], columns: int) -> Sequence[Any]:
     """One tensor [N, columns], or a tensor [N] named after each column."""
     if len(tensors) == 1:
         [values] = tensors.values()
-        return _cells(values.reshape(-1, values.shape[-1] if columns > 1 and values.ndim else 1))
-    if len({values.size for values in tensors.values()}) != 1:
+        values = values.reshape(-1, values.shape[-1] if columns > 1 and values.ndim else 1)
+        if values.shape[1] != columns:
+            return piecewise(values, list)  # to be refused as they are
+        if values.dtype != object:
+            return piecewise(values, np.ndarray.tolist, weight=columns // 16 + 1)
+        return piecewise(values, lambda part: list(map(_cells, part)), weight=columns // 16 + 1)
+    if len(sizes := {values.size for values in tensors.values()}) != 1:
         raise InvalidRequest("send one input, or one for each column, all of one length")
-    by_column = (_cells(values.reshape(-1, 1)) for values in tensors.values())
-    rows = zip(*by_column, strict=True)
-    return [{name: cell for name, [cell] in zip(tensors, row, strict=True)} for row in rows]
+
+    def named(rows: range) -> list[Any]:
+        by_column = (_cells(own.reshape(-1)[rows.start : rows.stop]) for own in tensors.values())
+        return [dict(zip(tensors, row, strict=True)) for row in zip(*by_column, strict=True)]
+
+    return piecewise(range(sizes.pop()), named, weight=len(tensors) // 16 + 1)
 
 
 def _cells(values: Array) -> list[Any]:
-    if len(values) > MAX_ROWS:
-        raise TooLarge(f"the request has {len(values):,} rows; the limit is {MAX_ROWS:,}")
-    if values.dtype != object:
-        return list(values)
-    return [[c.decode(errors="replace") if isinstance(c, bytes) else c for c in r] for r in values]
-
-
-def _outputs(result: Classified) -> dict[str, Array]:
-    return {
-        "label": np.array(result.model.checkpoint.labels, object)[result.scores.winners],
-        "index": result.scores.winners,
-        "scores": result.scores.probabilities.astype(np.float32),
-        "logits": result.logits,
-    }
+    return [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in values]

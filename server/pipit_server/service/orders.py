@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.requests import Grammar, Request
-from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.errors import ContextOverflow, InvalidRequest, TooLarge
 from pipit_server.service.generation import Order
 from pipit_server.service.schema import MAX_GRAMMAR_CHARACTERS, GenerateRequest
-from pipit_server.service.text_model import TextModel
+from pipit_server.service.text_model import Check, TextModel
+
+MAX_REPLY_LOGPROBS = 5_000_000
 
 _DEFAULT_MAX_TOKENS = 64
 _JAVASCRIPT_BITS = 53  # so that any client can send a reported seed back
@@ -36,6 +38,7 @@ def make_orders(
     new_id: Callable[[], int],
     *,
     cache_salt: bytes,
+    check: Check = lambda: None,
 ) -> list[Order]:
     """In the order of the prompts, and then of the copies. This may run on another thread."""
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
@@ -44,10 +47,13 @@ def make_orders(
     stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else text.eos_ids)
     stops = [request.stop] if isinstance(request.stop, str) else request.stop
     grammar = _grammar(request, text)
+    bias_pairs, is_cut = tuple(biases.items()), request.truncate or extras.keep_last
 
-    orders = []
-    for param, whole in _prompts(text, request):
+    orders, scored = [], 0
+    for param, whole in _prompts(text, request, check, None if is_cut else context):
         ids, max_tokens = _fit(whole, param, context, request, extras)
+        scored += extras.copies * (len(ids) * extras.score_prompt + (request.max_tokens or 0))
+        _check_logprobs(scored, request.logprobs)
         seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
         for copy in range(extras.copies):
             sampling = SamplingParams(
@@ -59,7 +65,7 @@ def make_orders(
                 repetition_penalty=request.repetition_penalty,
                 presence_penalty=request.presence_penalty,
                 frequency_penalty=request.frequency_penalty,
-                logit_bias=tuple(biases.items()),
+                logit_bias=bias_pairs,
                 logprobs=request.logprobs,
             )
             for_engine = Request(
@@ -76,16 +82,27 @@ def make_orders(
     return orders
 
 
-def _prompts(text: TextModel, request: GenerateRequest) -> Iterable[tuple[str, list[int]]]:
+def _check_logprobs(tokens: int, rivals: int | None) -> None:
+    if rivals is not None and tokens * (rivals + 1) > MAX_REPLY_LOGPROBS:
+        raise TooLarge(
+            f"the reply would hold more than the limit of {MAX_REPLY_LOGPROBS:,} logprobs: "
+            "ask for fewer prompts, tokens or `logprobs`",
+            "logprobs",
+        )
+
+
+def _prompts(
+    text: TextModel, request: GenerateRequest, check: Check, context: int | None
+) -> Iterable[tuple[str, list[int]]]:
     if request.messages is not None:
-        yield "messages", text.encode_chat(request.messages, request.chat_template_kwargs)
+        yield "messages", text.encode(request.messages, "messages", request, check, context)
         return
     for index, prompt in enumerate(request.prompts or [request.prompt or ""]):
         param = f"prompts[{index}]" if request.prompts else "prompt"
         if not prompt:
             raise InvalidRequest(f"`{param}` must not be empty", param)
         if isinstance(prompt, str):
-            yield param, text.encode(prompt, param, request)
+            yield param, text.encode(prompt, param, request, check, context)
         else:
             text.check_ids(prompt, param)
             yield param, prompt
@@ -106,10 +123,11 @@ def _fit(
         default = None if request.messages else extras.default_max_tokens
         asked = max(min(default or context, context - len(ids)), 1)
     if len(ids) + asked > context:
-        raise InvalidRequest(
+        raise ContextOverflow(
             f"`{param}` has {len(ids)} tokens and `max_tokens` is {asked}, but together they "
-            f"must fit the context of {context}: shorten one, or set `truncate`",
+            f"must fit the context of {context}: shorten one",
             "max_tokens" if len(ids) < context else param,
+            context,
         )
     return ids, asked
 

@@ -3,22 +3,16 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from pipit_model.tokenizer import Tokenizer
 from pipit_server.service.calls import Call
-from pipit_server.service.classify_inputs import ClassifyOptions
-from pipit_server.service.errors import TooLarge
-from pipit_server.service.generation import Delta
+from pipit_server.service.generation import Delta, Token
+from pipit_server.service.long_lists import mapped, piecewise
 from pipit_server.service.schema import GenerateRequest
 from pipit_server.service.served_classifier import Classified
 from pipit_server.service.served_decoder import ServedDecoder
-from pipit_server.service.served_model import run_by_size
 from pipit_server.service.text_model import Tokenized
 
 Fields = dict[str, Any]
-
-_MOST_SCORES = 1_000_000
 
 
 def generate_reply(
@@ -29,13 +23,8 @@ def generate_reply(
     if request.prompts is not None:
         reply["index"] = delta.reply
     if request.logprobs is not None:
-        tokenizer = model.text.tokenizer
-        reply["logprobs"] = [
-            _scored(tokenizer, token.id, token.logprobs.chosen)
-            | {"top": [_scored(tokenizer, *rival) for rival in token.logprobs.top]}
-            for token in delta.tokens
-            if token.logprobs
-        ]
+        with_rivals = partial(_with_rivals, model.text.tokenizer)
+        reply["logprobs"] = mapped(delta.tokens, with_rivals, weight=request.logprobs + 1)
     if (summary := delta.summary) is None:
         return reply
     usage = {
@@ -61,39 +50,36 @@ def generate_reply(
     }
 
 
-def tokenize_reply(model: ServedDecoder, tokenized: Tokenized) -> Fields:
-    ids, pieces = tokenized
-    reply: Fields = {"tokens": ids, "count": len(ids), "max_model_len": model.context_length}
-    if pieces is not None:
-        reply["pieces"] = [piece._asdict() for piece in pieces]
-    return reply
+def tokenize_reply(model: ServedDecoder, tokenized: Tokenized, with_pieces: bool) -> Fields:
+    ids, starts, ends = tokenized
+
+    def piece(at: int) -> Fields:
+        text = model.text.tokenizer.piece(ids[at])
+        return {"id": ids[at], "text": text, "start": starts[at], "end": ends[at]}
+
+    reply = {"tokens": piecewise(ids, list), "count": len(ids)}
+    reply["max_model_len"] = model.context_length
+    return reply | ({"pieces": mapped(range(len(ids)), piece)} if with_pieces else {})
 
 
-async def classify_reply(result: Classified, options: ClassifyOptions) -> Fields:
-    listed = min(options.top_k, len(result.model.checkpoint.labels)) + 1
-    size = len(result.logits) * listed + (result.logits.size if options.logits else 0)
-    if size > _MOST_SCORES:
-        raise TooLarge(
-            f"the reply would hold {size:,} scores, and the limit is {_MOST_SCORES:,}: "
-            "send fewer items, or lower `top_k`"
-        )
-    return await run_by_size(size, partial(_classify_reply, result, options))
+def classify_reply(result: Classified) -> Fields:
+    model, outputs = result
+    labels, ranked, logits = model.checkpoint.labels, outputs["ranked"], outputs.get("logits")
 
+    def describe(item: int) -> Fields:
+        scored = zip(ranked[item].tolist(), outputs["ranked_scores"][item].tolist(), strict=True)
+        best, *top = ({"label": labels[i], "index": i, "score": score} for i, score in scored)
+        return best | {"top": top} | ({} if logits is None else {"logits": logits[item].tolist()})
 
-def _classify_reply(result: Classified, options: ClassifyOptions) -> Fields:
-    model, logits, scores = result
-    labels = model.checkpoint.labels
-    ranked = np.argsort(-scores.probabilities, axis=1, kind="stable")
-    tops = ranked[:, : min(options.top_k, len(labels))].tolist()
-    results = []
-    for item, (own, winner) in enumerate(zip(scores.probabilities, scores.winners, strict=True)):
-        best, *top = (
-            {"label": labels[index], "index": index, "score": float(own[index])}
-            for index in (int(winner), *tops[item])
-        )
-        raw = {"logits": logits[item].tolist()} if options.logits else {}
-        results.append(best | {"top": top} | raw)
+    weight = ranked.shape[1] + (0 if logits is None else logits.shape[1])
+    results = mapped(range(len(ranked)), describe, weight)
     return {"model": model.name, "model_version": model.version, "results": results}
+
+
+def _with_rivals(tokenizer: Tokenizer, token: Token) -> Fields:
+    assert token.logprobs
+    top = [_scored(tokenizer, *rival) for rival in token.logprobs.top]
+    return _scored(tokenizer, token.id, token.logprobs.chosen) | {"top": top}
 
 
 def _scored(tokenizer: Tokenizer, token: int, logprob: float) -> Fields:

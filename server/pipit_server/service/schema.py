@@ -2,14 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from pipit_model.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
-from pipit_server.service.validation import Strict, Text
+from pipit_server.service.validation import Strict, Text, too_long
 
 MAX_TOKEN_IDS = 1_000_000
 MAX_PROMPTS = 1024
 MAX_MESSAGES = 10_000
+MAX_CHAT_CHARACTERS = 4 << 20  # what a REST body can hold
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -78,6 +79,13 @@ class _TextInput(Strict):
     parse_special: bool = Field(True, description="false reads `<|endoftext|>` as plain text.")
     add_special_tokens: bool = Field(True, description="Add BOS to text, if the tokenizer does.")
 
+    @field_validator("messages")
+    @classmethod
+    def _check_length(cls, messages: list[Message]) -> list[Message]:
+        if (size := sum(len(message.content) for message in messages)) > MAX_CHAT_CHARACTERS:
+            raise too_long("`messages`", size, "characters", MAX_CHAT_CHARACTERS, "messages")
+        return messages
+
     def _given(self, *names: str) -> list[str]:
         return [f"`{name}`" for name in names if getattr(self, name) is not None]
 
@@ -106,7 +114,11 @@ class GenerateRequest(SamplingFields, _TextInput):
     )
     regex: Text | None = Field(None, description="The whole reply matches this.")
     allowed_texts: list[Text] | None = Field(
-        None, min_length=1, fail_fast=True, description="The reply is one of these."
+        None,
+        min_length=1,
+        max_length=MAX_GRAMMAR_CHARACTERS // 4,  # each takes its quotes, a comma and a space
+        fail_fast=True,
+        description="The reply is one of these.",
     )
     timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
     stream: bool = Field(False, description="Answer in server-sent events.")

@@ -1,10 +1,9 @@
 """One classifier as the front end sees it."""
 
 import asyncio
-from collections import defaultdict
-from concurrent.futures import Executor
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.errors import InputError, InputTooLargeError
+from pipit_model.classifiers.errors import InputError
 from pipit_model.classifiers.images import ImageInput
 from pipit_model.classifiers.scores import Scores
 from pipit_model.classifiers.tables import TableInput
@@ -22,44 +21,38 @@ from pipit_server.metrics import Metrics
 from pipit_server.service.calls import Call
 from pipit_server.service.classify_inputs import (
     MAX_IMAGES,
-    MAX_ROWS,
     ClassifyOptions,
     Images,
     Inputs,
     Pixels,
-    Rows,
-    Tables,
-    image_bytes,
+    check_count,
 )
+from pipit_server.service.classify_parts import Floats, open_parts, refusal
 from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge
-from pipit_server.service.served_model import (
-    ServedModel,
-    fail_after,
-    run_by_size,
-    time_left,
-    too_late,
-)
+from pipit_server.service.served_model import ServedModel, within
 from pipit_server.service.supervisor import Supervisor
 from pipit_server.settings import ModelSettings
 
-Floats = NDArray[np.float32]
+Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
 
 _DEFAULT_MAX_RUNNING = 64
-_DECODES_PER_CALLER = 8  # in the threads' queue, which is all that another caller waits behind
+_MOST_SCORES = 1_000_000
 
 
 class Classified(NamedTuple):
     model: "ServedClassifier"
-    logits: Floats  # [N, outputs]
-    scores: Scores
+    outputs: Outputs
 
 
 @dataclass
 class _Ticket:
+    """One part of a request."""
+
     id: int
     call: Call
     inputs: Floats
-    result: asyncio.Future[Classified] = field(default_factory=asyncio.Future)
+    is_first: bool
+    result: asyncio.Future[tuple[Floats, Scores]] = field(default_factory=asyncio.Future)
 
     def engine_request(self) -> ClassifierRequest:
         return ClassifierRequest(self.id, self.inputs, self.call.caller)
@@ -71,21 +64,12 @@ class _Ticket:
 
 class ServedClassifier(ServedModel[ModelFacts]):
     def __init__(
-        self,
-        settings: ModelSettings,
-        folder: Path,
-        supervisor: Supervisor,
-        metrics: Metrics,
-        image_threads: Executor,
+        self, settings: ModelSettings, folder: Path, supervisor: Supervisor, metrics: Metrics
     ) -> None:
         super().__init__(settings, supervisor, metrics)
         self.checkpoint = checkpoint = ClassifierCheckpoint.open(folder)
         self.kind, self.parameters = checkpoint.kind, checkpoint.parameters
         self.version = checkpoint.version()
-        self._image_threads = image_threads
-        self._decodes = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_DECODES_PER_CALLER)
-        )
 
     def describe(self) -> dict[str, Any]:
         own = self.checkpoint.input
@@ -97,48 +81,61 @@ class ServedClassifier(ServedModel[ModelFacts]):
     def takes(self, inputs: Inputs) -> bool:
         return isinstance(self.checkpoint.input, ImageInput) == isinstance(inputs, Images | Pixels)
 
-    async def classify(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Classified:
-        """A picture takes one place in the queue, and so do all the rows of a request."""
-        is_images = isinstance(inputs, Images)
-        count = len(inputs.files) if isinstance(inputs, Images) else 1
-        _check_count(count, MAX_IMAGES, "images")
-        self._admission.reserve(call, count)
-        try:
-            async with asyncio.timeout(time_left(call, options.timeout)):
-                values = await self._prepare(inputs, call.caller)
-        except TimeoutError:
-            raise too_late(options.timeout) from None
-        except InputError as error:
-            raise _refusal(error, "", "images" if is_images else "features") from None
-        ticket = _Ticket(self._supervisor.new_id(), call, values)
-        self._supervisor.submit(self._handle, ticket)
-        call.cleanup.callback(self._dispatch.withdraw, ticket)
-        fail_after(call, options.timeout, ticket.fail)
-        result = await ticket.result
-        if not result.scores.finite.all():
-            number = int(result.scores.finite.argmin()) + 1
-            raise InvalidRequest(f"item {number} has values so large that {self.name} overflows")
-        return result
+    async def check(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> None:
+        """Raises InvalidRequest if the inputs do not fit this model. It takes no place."""
+        with _refusing(inputs):
+            async with within(call, options.timeout):
+                parts, done = await open_parts(call, self.checkpoint, inputs), 0
+                while done < parts.items:
+                    done += len(await parts.read(done))
 
-    async def _prepare(self, inputs: Inputs, caller: str) -> Floats:
-        match self.checkpoint.input, inputs:
-            case TableInput() as table, Rows(rows):
-                _check_count(len(rows), MAX_ROWS, "rows")
-                return await run_by_size(len(rows) * len(table.names), partial(table.encode, rows))
-            case TableInput() as table, Tables(files):
-                return await run_by_size(sum(map(len, files)), partial(_read_tables, table, files))
-            case ImageInput() as image, Pixels(values):
-                return await run_by_size(values.size, partial(image.check_tensor, values))
-            case ImageInput() as image, Images(pictures):
-                # One after another, so that requests take turns on the few threads.
-                decode = partial(asyncio.get_running_loop().run_in_executor, self._image_threads)
-                decoded = []
-                for file in enumerate(pictures):
-                    async with self._decodes[caller]:
-                        decoded.append(await decode(_decode, image, *file))
-                return np.stack(decoded)
-        wanted = "rows" if isinstance(self.checkpoint.input, TableInput) else "images"
-        raise InvalidRequest(f"{self.name} classifies {wanted}, which this input is not", "model")
+    async def classify(
+        self, call: Call, inputs: Inputs, options: ClassifyOptions, wanted: Collection[str] = ()
+    ) -> Classified:
+        """A picture takes one place in the queue, and so do all the rows of a request.
+
+        Unless other outputs are `wanted`, it gives those of the native reply.
+        """
+        if not self.takes(inputs):
+            kind = "rows" if isinstance(self.checkpoint.input, TableInput) else "images"
+            raise InvalidRequest(f"{self.name} classifies {kind}, which this input is not", "model")
+        places = len(inputs.files) if isinstance(inputs, Images) else 1
+        check_count(places, MAX_IMAGES, "images")
+        self._admission.reserve(call, places)
+        kept: list[Outputs] = []
+        with _refusing(inputs):
+            async with within(call, options.timeout):
+                parts, done = await open_parts(call, self.checkpoint, inputs), 0
+                wanted = wanted or self._native_outputs(parts.items, options)
+                while done < parts.items:
+                    logits, scores = await self._compute(call, await parts.read(done), done)
+                    arguments = (wanted, options.top_k, logits, scores)
+                    kept.append(await call.run(logits.size // 16, _keep, *arguments))
+                    done += len(logits)
+        if len(kept) == 1:
+            return Classified(self, kept[0])
+        return Classified(self, {name: np.concatenate([k[name] for k in kept]) for name in wanted})
+
+    def _native_outputs(self, items: int, options: ClassifyOptions) -> list[str]:
+        listed = min(options.top_k, len(self.checkpoint.labels)) + 1
+        if (size := items * (listed + options.logits * self.checkpoint.outputs)) > _MOST_SCORES:
+            raise TooLarge(
+                f"the reply would hold {size:,} scores, and the limit is {_MOST_SCORES:,}: "
+                "send fewer items, or lower `top_k`"
+            )
+        return ["ranked", "ranked_scores", *["logits"] * options.logits]
+
+    async def _compute(self, call: Call, values: Floats, first: int) -> tuple[Floats, Scores]:
+        ticket = _Ticket(self._supervisor.new_id(), call, values, is_first=first == 0)
+        self._supervisor.submit(self._handle, ticket)
+        try:
+            logits, scores = await ticket.result
+        finally:
+            self._dispatch.withdraw(ticket)
+        if not scores.finite.all():
+            number = first + int(scores.finite.argmin()) + 1
+            raise InvalidRequest(f"item {number} has values so large that {self.name} overflows")
+        return logits, scores
 
     @property
     def _max_running(self) -> int:
@@ -153,7 +150,7 @@ class ServedClassifier(ServedModel[ModelFacts]):
         if report.batch_size:
             self._metrics.batch_size.labels(self.name).observe(report.batch_size)
         for request_id in report.started:
-            if ticket := self._dispatch.ticket(request_id):
+            if (ticket := self._dispatch.ticket(request_id)) and ticket.is_first:
                 self._metrics.queue.labels(self.name).observe(report.at - ticket.call.arrived)
         if not report.results:
             return
@@ -164,29 +161,24 @@ class ServedClassifier(ServedModel[ModelFacts]):
             start, end = end, end + len(logits)
             if (ticket := self._dispatch.ticket(request_id)) and not ticket.result.done():
                 self._dispatch.withdraw(ticket, engine_is_done=True)
-                ticket.result.set_result(Classified(self, logits, scores[start:end]))
+                ticket.result.set_result((logits, scores[start:end]))
 
 
-def _check_count(count: int, limit: int, things: str) -> None:
-    if count == 0:
-        raise InvalidRequest(f"there are no {things} to classify")
-    if count > limit:
-        raise TooLarge(f"the request has {count:,} {things}; the limit is {limit:,}")
-
-
-def _read_tables(table: TableInput, files: list[bytes]) -> Floats:
-    values = np.concatenate([table.read_csv(data) for data in files])
-    _check_count(len(values), MAX_ROWS, "rows")
-    return values
-
-
-def _decode(image: ImageInput, index: int, file: bytes | str) -> Floats:
+@contextlib.contextmanager
+def _refusing(inputs: Inputs) -> Iterator[None]:
     try:
-        return image.decode(image_bytes(file))
-    except (InputError, InvalidRequest) as error:
-        raise _refusal(error, f"image {index + 1}: ", "images") from None
+        yield
+    except InputError as error:
+        raise refusal(error, "", "images" if isinstance(inputs, Images) else "features") from None
 
 
-def _refusal(error: Exception, place: str, param: str) -> ServiceError:
-    kind = TooLarge if isinstance(error, InputTooLargeError) else InvalidRequest
-    return kind(f"{place}{error}", param)
+def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: Scores) -> Outputs:
+    """Only what the reply needs, since a model may have thousands of labels."""
+    outputs: Outputs = {"index": scores.winners, "logits": logits}
+    if "scores" in wanted:
+        outputs["scores"] = scores.probabilities.astype(np.float32)
+    if "ranked" in wanted:  # the winner, and then the likeliest
+        likeliest = np.argsort(-scores.probabilities, axis=1, kind="stable")[:, :top_k]
+        outputs["ranked"] = ranked = np.concatenate([scores.winners[:, None], likeliest], axis=1)
+        outputs["ranked_scores"] = scores.probabilities[np.arange(len(ranked))[:, None], ranked]
+    return {name: outputs[name] for name in wanted}

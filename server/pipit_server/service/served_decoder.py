@@ -12,12 +12,12 @@ from pipit_server.engine.limits import EngineOptions
 from pipit_server.engine.messages import DecoderFacts, DecoderRecipe
 from pipit_server.engine.requests import StepReport
 from pipit_server.metrics import DecoderMetrics, Metrics
-from pipit_server.service.calls import Call
+from pipit_server.service.calls import INLINE_SIZE, Call
 from pipit_server.service.generation import Generation
 from pipit_server.service.job import Job
 from pipit_server.service.orders import Extras, make_orders
 from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
-from pipit_server.service.served_model import ServedModel, fail_after, run_by_size
+from pipit_server.service.served_model import ServedModel, fail_after, within
 from pipit_server.service.supervisor import Supervisor
 from pipit_server.service.text_model import TextModel, Tokenized
 from pipit_server.settings import ModelSettings
@@ -62,18 +62,11 @@ class ServedDecoder(ServedModel[DecoderFacts]):
             request = request.model_copy(update={name: getattr(defaults, name) for name in unset})
         prompts = request.prompts or [request.prompt or ""]
         places = self._admission.reserve(call, len(prompts) * extras.copies)
-        orders = await run_by_size(
-            sum(map(len, prompts)) + _chat_size(request),
-            partial(
-                make_orders,
-                self.text,
-                self.context_length,
-                request,
-                extras,
-                self._supervisor.new_id,
-                cache_salt=call.caller.encode(),
-            ),
-        )
+        arguments = self.text, self.context_length, request, extras, self._supervisor.new_id
+        work = partial(make_orders, *arguments, cache_salt=call.caller.encode(), check=call.check)
+        size = sum(map(len, prompts)) + _chat_size(request) + call.body_bytes // 16
+        async with within(call, request.timeout):
+            orders = await call.run(size, work)
 
         def retire(generation: Generation) -> None:
             self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
@@ -81,23 +74,29 @@ class ServedDecoder(ServedModel[DecoderFacts]):
             if generation.summary:
                 call.replies.append(generation.summary)
 
-        job = Job(retire)
+        job = Job(partial(self._supervisor.submit, self._handle), retire)
         call.cleanup.callback(job.cancel)
         for order in orders:
-            generation = Generation(
-                order, call.arrived, self.text.tokenizer, self._series, job.note_change
+            job.add(
+                Generation(order, call.arrived, self.text.tokenizer, self._series, job.note_change)
             )
-            job.add(generation)
-            self._supervisor.submit(self._handle, generation)
+        job.start(2 * self._max_running)
         fail_after(call, request.timeout, job.fail)
         return job
 
-    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+    async def tokenize(self, call: Call, request: TokenizeRequest) -> Tokenized:
         size = len(request.prompt or "") + _chat_size(request)
-        return await run_by_size(size, partial(self.text.tokenize, request))
+        self._admit_unless_small(call, size)
+        return await call.run(size, self.text.tokenize, request, call.check)
 
-    async def detokenize(self, request: DetokenizeRequest) -> str:
-        return await run_by_size(len(request.tokens), partial(self.text.detokenize, request.tokens))
+    async def detokenize(self, call: Call, request: DetokenizeRequest) -> str:
+        self._admit_unless_small(call, len(request.tokens))
+        return await call.run(len(request.tokens), self.text.detokenize, request.tokens)
+
+    def _admit_unless_small(self, call: Call, size: int) -> None:
+        """What is done on the spot never waits, and so needs no place."""
+        if size > INLINE_SIZE:
+            self._admission.reserve(call)
 
     @property
     def _max_running(self) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from pipit_server.engine.messages import ModelFacts, Recipe
@@ -15,11 +15,7 @@ from pipit_server.service.errors import DeadlineExceeded, ServiceError
 from pipit_server.service.supervisor import LoadError, Supervisor
 from pipit_server.settings import ModelSettings
 
-T = TypeVar("T")
 Facts = TypeVar("Facts", bound=ModelFacts)
-
-# Up to so many characters, ids or cells, the work is quicker than a trip to another thread.
-_INLINE_SIZE = 2000
 
 
 class ServedModel(ABC, Generic[Facts]):
@@ -105,19 +101,25 @@ class ServedModel(ABC, Generic[Facts]):
             self._admission.running, self._admission.kv_usage = 0, 0
 
 
-def time_left(call: Call, timeout: float | None) -> float | None:
+def _time_left(call: Call, timeout: float | None) -> float | None:
     return None if timeout is None else call.arrived + timeout - time.monotonic()
 
 
-def too_late(timeout: float | None) -> DeadlineExceeded:
+def _too_late(timeout: float | None) -> DeadlineExceeded:
     return DeadlineExceeded(f"not finished within its `timeout` of {timeout:g} s")
 
 
 def fail_after(call: Call, timeout: float | None, fail: Callable[[ServiceError], None]) -> None:
-    if (left := time_left(call, timeout)) is not None:
-        timer = asyncio.get_running_loop().call_later(left, fail, too_late(timeout))
+    if (left := _time_left(call, timeout)) is not None:
+        timer = asyncio.get_running_loop().call_later(left, fail, _too_late(timeout))
         call.cleanup.callback(timer.cancel)
 
 
-async def run_by_size(size: int, work: Callable[[], T]) -> T:
-    return work() if size <= _INLINE_SIZE else await asyncio.to_thread(work)
+@contextlib.asynccontextmanager
+async def within(call: Call, seconds: float | None) -> AsyncIterator[None]:
+    """Gives up so many seconds after the call's arrival."""
+    try:
+        async with asyncio.timeout(_time_left(call, seconds)):
+            yield
+    except TimeoutError:
+        raise _too_late(seconds) from None

@@ -6,7 +6,7 @@ import logging
 import reprlib
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from pipit_server.service.access import Access
 from pipit_server.service.calls import Call, Calls, log_call
 from pipit_server.service.classify_inputs import ClassifyOptions, Images, Inputs, Pixels
 from pipit_server.service.errors import InvalidRequest, ModelNotFound, Unavailable
+from pipit_server.service.lanes import Lanes
 from pipit_server.service.served_classifier import Classified, ServedClassifier
 from pipit_server.service.served_decoder import ServedDecoder
 from pipit_server.service.supervisor import LoadError, Supervisor
@@ -39,7 +40,8 @@ class Service:
         self.threads = settings.threads or default_threads()
         self.metrics = Metrics()
         self.access = Access(settings.api_key, settings.admin_key)
-        self.calls = Calls(self.metrics, self.access, is_shared=settings.has_several_keys)
+        lanes = Lanes(self.threads)
+        self.calls = Calls(self.metrics, self.access, lanes, is_shared=settings.has_several_keys)
         if settings.log_requests:
             self.calls.observers.append(log_call)
         self.readiness_changed = asyncio.Event()
@@ -47,8 +49,6 @@ class Service:
             settings, self.threads, self.metrics, self.readiness_changed.set
         )
         self.models: list[AnyModel] = []
-        # Few, so that a flood of pictures leaves the engine most of the cores.
-        self._image_threads = ThreadPoolExecutor(max(self.threads // 2, 1), "images")
         self._has_loaded = self._is_draining = False
         self._one_load_at_a_time = asyncio.Lock()
 
@@ -156,6 +156,8 @@ class Service:
         for model in candidates:
             call.model = model.name
             try:
+                if len(candidates) > 1 and not is_images:  # before it takes a place in this queue
+                    await model.check(call, inputs, options)
                 return await model.classify(call, inputs, options)
             except InvalidRequest as error:
                 if is_images:  # what one cannot decode, none can
@@ -192,9 +194,7 @@ class Service:
     def _open(self, settings: ModelSettings) -> AnyModel:
         folder = locate(settings.source)
         if is_classifier(folder):
-            return ServedClassifier(
-                settings, folder, self.supervisor, self.metrics, self._image_threads
-            )
+            return ServedClassifier(settings, folder, self.supervisor, self.metrics)
         return ServedDecoder(settings, folder, self.supervisor, self.metrics)
 
 

@@ -1,13 +1,17 @@
 """Cuts a growing text at its first stop string."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
 class StopFilter:
-    """Holds back any tail that may yet turn out to be the start of a stop string."""
+    """Holds back any tail that may yet turn out to be the start of a stop string.
+
+    Each character is tried once as the end of a stop string, and given up once as the start of one.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._held = ""
         self.has_stopped = False
 
@@ -16,16 +20,16 @@ class StopFilter:
         if not self._stops:
             return text
         text = self._held + text
-        if starts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        new_ends = range(len(self._held) + 1, len(text) + 1)
+        if any(text.endswith(self._stops, 0, end) for end in new_ends):
             self.has_stopped, self._held = True, ""
-            return text[: min(starts)]
-        safe = len(text) if is_last else min(_partial_start(text, stop) for stop in self._stops)
+            return text[: min(at for stop in self._stops if (at := text.find(stop)) >= 0)]
+        safe = len(text) if is_last else 0
+        while not self._begins_a_stop(text[safe:]):
+            safe += 1
         self._held = text[safe:]
         return text[:safe]
 
-
-def _partial_start(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    def _begins_a_stop(self, tail: str) -> bool:
+        at = bisect_left(self._stops, tail)
+        return at < len(self._stops) and self._stops[at].startswith(tail)

@@ -1,29 +1,34 @@
 """A decoder's tokenizer and chat template, speaking in the service's errors."""
 
 import reprlib
-from collections.abc import Collection, Mapping
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.source import locate
 from pipit_model.tokenizer import TextError, Tokenizer
 from pipit_model.tokenizer.chat import ChatTemplate
-from pipit_server.service.errors import InvalidRequest
+from pipit_server.service.errors import ContextOverflow, InvalidRequest, TooLarge
 from pipit_server.service.schema import GenerateRequest, Message, TokenizeRequest
+from pipit_server.service.validation import too_long
 from pipit_server.settings import ModelSettings
 
+T = TypeVar("T")
 
-class Piece(NamedTuple):
-    id: int
-    text: str
-    start: int  # in characters
-    end: int
+MAX_PIECES = 1_000_000
+MAX_DECODED_BYTES = 8_000_000  # the longest text that can be tokenized
+
+Check = Callable[[], None]  # is called now and then, and may raise to end the work
 
 
 class Tokenized(NamedTuple):
     ids: list[int]
-    pieces: list[Piece] | None
+    # Of each token, in characters, if pieces were asked for.
+    starts: Sequence[int] = ()
+    ends: Sequence[int] = ()
 
 
 class TextModel:
@@ -49,53 +54,87 @@ class TextModel:
                 param,
             )
 
-    def encode(self, text: str, param: str, how: GenerateRequest | TokenizeRequest) -> list[int]:
-        try:
-            ids = self.tokenizer.encode(
-                text, parse_special=how.parse_special, add_special_tokens=how.add_special_tokens
-            )
-        except TextError as error:
-            raise InvalidRequest(f"`{param}`: {error}", param) from None
-        self.check_ids(ids, param)
+    def encode(
+        self,
+        prompt: str | list[Message],
+        param: str,
+        how: GenerateRequest | TokenizeRequest,
+        check: Check,
+        context: int | None = None,
+    ) -> list[int]:
+        """With a `context`, it stops at the first part of a long text that lies beyond it."""
+        if isinstance(prompt, str):
+            special = how.parse_special, how.add_special_tokens
+            parts = self.tokenizer.encode_in_parts(prompt, *special)
+        else:
+            parts = self._chat_parts(prompt, how.chat_template_kwargs)
+        ids: list[int] = []
+        shared: dict[int, int] = {}  # one object for each id, which saves four fifths
+        for part in _checked(parts, param, check):
+            if context and len(ids) > context:
+                cause = f"`{param}` has more tokens than the context of {context}: shorten it"
+                raise ContextOverflow(cause, param, context)
+            self.check_ids(part, param)
+            ids += map(shared.setdefault, part, part) if ids else part
         return ids
 
-    def encode_chat(self, messages: list[Message], switches: Mapping[str, bool]) -> list[int]:
+    def tokenize(self, request: TokenizeRequest, check: Check = lambda: None) -> Tokenized:
+        """A chat's offsets are into the text that its template wrote."""
+        if request.messages is not None:
+            ids = self.encode(request.messages, "messages", request, check)
+            if not request.pieces:
+                return Tokenized(ids)
+            _check_pieces(len(ids))
+            offsets = self.lay_out(ids)
+            return Tokenized(ids, offsets[:-1], offsets[1:])
+        if not request.pieces:
+            return Tokenized(self.encode(request.prompt or "", "prompt", request, check))
+        special = request.parse_special, request.add_special_tokens
+        parts = self.tokenizer.locate_in_parts(request.prompt or "", *special)
+        ids, starts, ends = [], array("i"), array("i")
+        for part in _checked(parts, "prompt", check):
+            _check_pieces(len(ids) + len(part))
+            ids += (token for token, _, _ in part)
+            starts.extend(start for _, start, _ in part)
+            ends.extend(end for _, _, end in part)
+        self.check_ids(ids, "prompt")
+        return Tokenized(ids, starts, ends)
+
+    def lay_out(self, ids: list[int]) -> Sequence[int]:
+        """Where each token starts in the decoded text, and where the last one ends."""
+        lengths = map(len, map(self.tokenizer.incremental().push, ids))
+        return array("i", accumulate(lengths, initial=0))
+
+    def detokenize(self, ids: list[int]) -> str:
+        self.check_ids(ids, "tokens")
+        spellings = self.tokenizer.spellings
+        if (size := sum(len(spellings[token]) for token in ids)) > MAX_DECODED_BYTES:
+            raise too_long("the text of `tokens`", size, "bytes", MAX_DECODED_BYTES, "tokens")
+        return self.tokenizer.decode(ids)
+
+    def _chat_parts(
+        self, messages: list[Message], switches: Mapping[str, bool]
+    ) -> Iterator[list[int]]:
         if self.template is None:
             raise InvalidRequest(
                 f"{self._name} has no chat template: send `prompt`, or serve the model with "
                 "--chat-template FILE",
                 "messages",
             )
-        try:
-            ids = self.template.encode([dict(message) for message in messages], switches)
-        except TextError as error:
-            raise InvalidRequest(str(error), "messages") from None
-        self.check_ids(ids, "messages")
-        return ids
+        return self.template.encode_in_parts([dict(message) for message in messages], switches)
 
-    def tokenize(self, request: TokenizeRequest) -> Tokenized:
-        """A chat's offsets are into the text that its template wrote."""
-        if request.messages is not None:
-            ids = self.encode_chat(request.messages, request.chat_template_kwargs)
-            return Tokenized(ids, self.lay_out(ids) if request.pieces else None)
-        text = request.prompt or ""
-        ids = self.encode(text, "prompt", request)
-        if not request.pieces:
-            return Tokenized(ids, None)
-        spans = self.tokenizer.spans(
-            text, parse_special=request.parse_special, add_special_tokens=request.add_special_tokens
-        )
-        pieces = zip(ids, spans, strict=True)
-        return Tokenized(ids, [Piece(t, self.tokenizer.piece(t), *span) for t, span in pieces])
 
-    def lay_out(self, ids: list[int]) -> list[Piece]:
-        """Each token with its place in the decoded text."""
-        decoder, pieces, end = self.tokenizer.incremental(), [], 0
-        for token in ids:
-            start, end = end, end + len(decoder.push(token))
-            pieces.append(Piece(token, self.tokenizer.piece(token), start, end))
-        return pieces
+def _checked(parts: Iterable[T], param: str, check: Check) -> Iterator[T]:
+    try:
+        for part in parts:
+            check()
+            yield part
+    except TextError as error:
+        cause = str(error) if param == "messages" else f"`{param}`: {error}"
+        raise InvalidRequest(cause, param) from None
 
-    def detokenize(self, ids: list[int]) -> str:
-        self.check_ids(ids, "tokens")
-        return self.tokenizer.decode(ids)
+
+def _check_pieces(count: int) -> None:
+    if count > MAX_PIECES:
+        message = f"the text has more than the limit of {MAX_PIECES:,} tokens for `pieces`"
+        raise TooLarge(message, "pieces")

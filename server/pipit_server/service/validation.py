@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge
@@ -43,6 +44,8 @@ class Strict(BaseModel):
                 raise _UnknownFieldError(str(key), [*known, *cls.synonyms])
             if value is None:
                 continue
+            if isinstance(value, dict) and name in known:
+                _check_length(name, value, known[name])
             if name in fields and fields[name] != value:
                 raise ValueError(f"`{name}` is given under two names, with different values")
             fields[name] = value
@@ -54,6 +57,17 @@ class Strict(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             raise _explain(error.errors(include_url=False)[0]) from None
+
+
+def too_long(subject: str, length: int, unit: str, limit: int, param: str | None) -> TooLarge:
+    return TooLarge(f"{subject} has {length:,} {unit}; the limit is {limit:,}", param)
+
+
+def _check_length(name: str, value: dict[Any, Any], field: FieldInfo) -> None:
+    """pydantic would first go through the entries, and build an error for each."""
+    for rule in field.metadata:
+        if len(value) > getattr(rule, "max_length", len(value)):
+            raise too_long(f"`{name}`", len(value), "items", rule.max_length, name)
 
 
 class _UnknownFieldError(ValueError):
@@ -77,8 +91,7 @@ def _explain(error: ErrorDetails) -> ServiceError:
         return InvalidRequest(f"{subject}: {cause}" if where else str(cause), param)
     if kind in ("too_long", "string_too_long"):
         unit = "characters" if isinstance(value, str) else "items"
-        limit = context["max_length"]
-        return TooLarge(f"{subject} has {len(value):,} {unit}; the limit is {limit:,}", param)
+        return too_long(subject, len(value), unit, context["max_length"], param)
     if kind == "missing":
         return InvalidRequest(f"{subject} is required", param)
     if kind in ("too_short", "string_too_short"):

@@ -17,7 +17,9 @@ def test_tritonclient_with_its_defaults(server, transport):
     output = subprocess.check_output([sys.executable, "-P", triton_client.__file__, *arguments])
     seen = json.loads(output)
     assert "row 1 has 63 cells" in seen.pop("error")
+    assert "not found" in seen.pop("unknown_route").lower()
     assert seen == {
+        "compressed": [3] * 4,
         "ready": [True, True, True],
         "shape": [-1, 64],
         "labels": [

@@ -1,0 +1,52 @@
+"""Threads for the work whose cost a request can choose, which must stay off the event loop.
+
+Such work must also avoid long calls that hold the GIL, since those stop the loop from any thread.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Lane:
+    """Callers take turns, because each has only a few jobs in the threads' queue."""
+
+    def __init__(self, name: str, threads: int, per_caller: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(per_caller))
+
+    async def run(self, caller: str, work: Callable[[], T]) -> T:
+        """If this is cancelled, work that has not begun never does."""
+        turn = self._turns[caller]
+
+        def end_turn(done: asyncio.Future[T]) -> None:
+            turn.release()
+            if not done.cancelled():
+                done.exception()  # or that of abandoned work would be logged
+
+        await turn.acquire()
+        job = self._threads.submit(work)
+        result = asyncio.wrap_future(job)
+        result.add_done_callback(end_turn)
+        try:
+            await asyncio.wait([result])
+            return result.result()
+        finally:
+            job.cancel()
+            del job, result  # an error would form a cycle with them, and keep the input alive
+
+
+class Lanes:
+    """By size, so that a long prompt never waits for a table of many megabytes."""
+
+    def __init__(self, engine_threads: int) -> None:
+        self.light = Lane("light", threads=2, per_caller=2)
+        self.heavy = Lane("heavy", threads=4, per_caller=2)
+        # Few, so that a flood of pictures leaves the engine most of the cores.
+        decoders = max(engine_threads // 2, 1)
+        self.pictures = Lane("pictures", decoders, per_caller=8)
+        self.large_pictures = Lane("large pictures", min(decoders, 2), per_caller=2)

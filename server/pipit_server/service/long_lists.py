@@ -1,0 +1,52 @@
+"""Lists of a request or a reply that are never in memory as a whole.
+
+As Python objects, rows and scores take ten times the size of their text. Building, encoding or
+collecting millions of them at once would also hold the GIL for seconds.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+VALUES_AT_ONCE = 2000
+
+
+class LongList(Sequence[Any]):
+    def __init__(self, length: int, pieces: Callable[[], Iterable[list[Any]]]) -> None:
+        self._length, self.pieces = length, pieces
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.pieces())
+
+    def __getitem__(self, index: Any) -> Any:
+        """Slow, but for the first few."""
+        return next(islice(self, range(self._length)[index], None))
+
+    def __repr__(self) -> str:
+        return f"[{self._length:,} values]"
+
+
+def pieces_of(items: Any, most: int) -> Iterator[Any]:
+    """Slices of a LongList, or of anything else that can be sliced."""
+    for piece in items.pieces() if isinstance(items, LongList) else [items]:
+        for start in range(0, len(piece), most):
+            yield piece[start : start + most]
+
+
+def piecewise(items: Any, convert: Callable[[Any], list[Any]], weight: int = 1) -> Sequence[Any]:
+    """`convert(items)`: at once if they are few, and else slice by slice when they are read.
+
+    `weight` is about how many values an item makes.
+    """
+    most = max(VALUES_AT_ONCE // weight, 1)
+    if len(items) <= most and not isinstance(items, LongList):
+        return convert(items)
+    return LongList(len(items), lambda: map(convert, pieces_of(items, most)))
+
+
+def mapped(items: Any, convert: Callable[[Any], Any], weight: int = 1) -> Sequence[Any]:
+    """The same, with a function of one item."""
+    return piecewise(items, lambda piece: list(map(convert, piece)), weight)
