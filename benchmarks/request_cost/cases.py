@@ -428,7 +428,7 @@ def infer_rpc(
 
 _PIXELS = 3 * 224 * 224
 case("v2-rows", _ROWS, lambda n: tensor("FP32", n, _LINE))
-case("v2-strings", (100, 31_000, 100_000), lambda n: tensor("BYTES", n, b",".join([b'"10"'] * 64)))
+case("v2-strings", (100, 31_250, 100_000), lambda n: tensor("BYTES", n, b",".join([b'"10"'] * 64)))
 case(
     "v2-mixed",
     (100, 100_000),
@@ -437,7 +437,7 @@ case(
 )
 case(
     "v2-raw-strings",
-    (1000, 2_000_000, 5_000_000),
+    (10, 200, 5_000_000),
     lambda n: raw_tensor("wide", "BYTES", [n], (struct.pack("<I", 2) + b"10") * n),
     within_limit=_EITHER,
 )
@@ -457,9 +457,10 @@ case(
 )
 case(
     "grpc-v2-integers",
-    (100, 100_000, 200_000),
+    (100, 62_000, 200_000),
     lambda n: infer_rpc("digits", "INT64", [n, 64], int64_contents=[1] * (64 * n)),
 )
+case("grpc-v2-scores", (10, 5000, 100_000), lambda n: infer_rpc("wide", "INT32", [n], bytes(4 * n)))
 case(
     "grpc-v2-pixels",
     (1, 110),

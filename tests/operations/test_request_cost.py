@@ -35,6 +35,7 @@ def subject(tmp_path_factory):
         ("pieces-emoji", 1_000_000, "refused", 120),
         ("echo-logprobs", 12, "served", 60),
         ("rows-many-labels", 15_000, "served", 60),
+        ("grpc-v2-scores", 100_000, "refused", 60),
         ("v2-mixed", 10_000, "refused", 60),
         ("rows-empty", 11_000_000, "refused", 150),
         ("pictures", 256, "served", 200),

@@ -101,6 +101,13 @@ def test_limits_on_what_a_body_becomes(server, path, body, cause):
     assert (response.status_code, cause in response.text) == (413, True), response.text
 
 
+def test_a_tensor_is_refused_by_its_shape(server):
+    for datatype, rows, cause in (("FP32", 100_001, "100,001 rows"), ("BYTES", 31_251, "BYTES")):
+        tensor = {"name": "x", "datatype": datatype, "shape": [rows, 64], "data": []}
+        response = server.http.post("/v2/models/digits/infer", json={"inputs": [tensor]})
+        assert (response.status_code, cause in response.text) == (413, True)
+
+
 @pytest.mark.parametrize(
     ("method", "message", "cause"),
     [
@@ -113,7 +120,7 @@ def test_limits_on_what_a_body_becomes(server, path, body, cause):
             pb.TokenizeRequest(messages=[{"role": "user", "content": "a" * 1_500_000}] * 3),
             "4,500,000 characters",
         ),
-        ("Detokenize", b"\x12\x80\x80\x80\x04" + bytes(1 << 23), "8,000,000 integers"),
+        ("Detokenize", b"\x12\x80\x80\x80\x04" + bytes(1 << 23), "4,000,000 integers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -35,9 +35,10 @@ _CHAT = documented(
 def _error(error: ServiceError) -> tuple[int, Any]:
     ending, code = "", error.type
     if isinstance(error, ContextOverflow):
-        error, code, context = error.without_truncate, "context_length_exceeded", error.context
         # In the message, LiteLLM looks for OpenAI's words and LangChain for its code.
-        ending = f". This model's maximum context length is {context} tokens ({code})"
+        code = "context_length_exceeded"
+        ending = f". This model's maximum context length is {error.context} tokens ({code})"
+        error = error.without_truncate
     message, param = reworded(error, {"json_schema": "response_format", "prompts": "prompt"})
     fields = {"message": message + ending, "type": error.type, "param": param, "code": code}
     return STATUS[error.type], {"error": fields}

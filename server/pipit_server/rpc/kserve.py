@@ -9,7 +9,7 @@ from pipit_server.service import open_inference
 from pipit_server.service.calls import Call
 from pipit_server.service.classify_inputs import Inputs
 from pipit_server.service.errors import InvalidRequest, Unavailable
-from pipit_server.service.long_lists import VALUES_AT_ONCE, LongList, pieces_of
+from pipit_server.service.long_lists import VALUES_AT_ONCE, LongList, mapped, pieces_of
 from pipit_server.service.open_inference import MAX_TENSORS, Tensor
 from pipit_server.service.replies import Fields
 from pipit_server.service.served_classifier import ServedClassifier
@@ -50,8 +50,8 @@ async def _model_infer(service: Service, call: Call, message: Any) -> AsyncItera
     model = open_inference.find_model(service, call, message.model_name, message.model_version)
     inputs, wanted = await call.parse(_read_request, model, message)
     outputs = await open_inference.infer(call, model, inputs, wanted)
-    size = sum(values.size for _, kind, values in outputs if kind == "BYTES")
-    raw = await call.run(size, lambda: [open_inference.raw_bytes(k, v) for _, k, v in outputs])
+    largest = max(values.size for _, _, values in outputs)
+    raw = mapped(outputs, lambda output: open_inference.raw_bytes(*output[1:]), largest // 16 + 1)
     yield {
         "model_name": model.name,
         "model_version": model.version,

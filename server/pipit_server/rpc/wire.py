@@ -1,7 +1,8 @@
 """Decodes and encodes messages of any size.
 
 Parsed, two bytes of a message can take fifty, and protobuf holds the GIL meanwhile. So a large one
-is first counted as it lies on the wire, and its rows are parsed only as they are used.
+is first counted as it lies on the wire, its rows are parsed only as they are used, and its raw
+tensors are never copied.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError, Message
 
+from pipit_proto.kserve.open_inference_pb2 import ModelInferRequest
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.service.classify_inputs import MAX_ROWS, too_many_rows
 from pipit_server.service.errors import InvalidRequest, TooLarge
@@ -20,11 +22,12 @@ from pipit_server.service.long_lists import LongList
 _LIMITS = {
     "nested messages": MAX_CONTAINERS,
     "fields": 2_100_000,
-    "integers": 8_000_000,
+    "integers": 4_000_000,
     "bytes of text": 16 << 20,
 }
 _PIECE_BYTES = 64 << 10
 _ROWS = pb.ClassifyRequest.DESCRIPTOR.fields_by_name["features"]
+_RAW_TENSORS = ModelInferRequest.DESCRIPTOR.fields_by_name["raw_input_contents"]
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _AS_LARGE_AS_SENT = (Field.TYPE_BYTES, Field.TYPE_FLOAT, Field.TYPE_DOUBLE)
@@ -38,23 +41,28 @@ def decode(kind: type[Message], data: bytes, check: Callable[[], None]) -> Any:
         census = _Census(data, check)
         census.walk(kind.DESCRIPTOR, 0, len(data))
         message, at = kind(), 0
-        for start, _, end in census.rows:
+        for start, _, end in census.set_aside:
             message.MergeFromString(data[at:start])
             at = end
         message.MergeFromString(data[at:])
     except DecodeError as error:
         raise InvalidRequest(f"the message is damaged, or its text is not UTF-8: {error}") from None
+    if not census.set_aside:
+        return message
+    if kind is ModelInferRequest:
+        views = [memoryview(data)[start:end] for _, start, end in census.set_aside]
+        return _Extended(message, raw_input_contents=views)
 
     def pieces() -> Iterator[list[pb.Row]]:
         piece, size = [], 0
-        for _, start, end in census.rows:
+        for _, start, end in census.set_aside:
             piece.append(decode(pb.Row, data[start:end], check))
             if (size := size + end - start + 16) > _PIECE_BYTES:
                 yield piece
                 piece, size = [], 0
         yield piece
 
-    return _WithRows(message, LongList(len(census.rows), pieces)) if census.rows else message
+    return _Extended(message, features=LongList(len(census.set_aside), pieces))
 
 
 def encode_in_parts(kind: type[Message], fields: Mapping[str, Any]) -> Iterator[bytes]:
@@ -64,11 +72,11 @@ def encode_in_parts(kind: type[Message], fields: Mapping[str, Any]) -> Iterator[
             yield kind(**{name: piece}).SerializeToString()
 
 
-class _WithRows:
-    """A ClassifyRequest whose `features` are a LongList."""
+class _Extended:
+    """A message, with the field that was set aside."""
 
-    def __init__(self, rest: Message, features: LongList) -> None:
-        self._rest, self.features = rest, features
+    def __init__(self, rest: Message, **fields: object) -> None:
+        vars(self).update(fields, _rest=rest)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._rest, name)
@@ -78,7 +86,7 @@ class _Census:
     def __init__(self, data: bytes, check: Callable[[], None]) -> None:
         self._data, self._check = data, check
         self._counts = dict.fromkeys(_LIMITS, 0)
-        self.rows: list[tuple[int, int, int]] = []  # where each one's tag, content and end lie
+        self.set_aside: list[tuple[int, int, int]] = []  # each entry's tag, content and end
 
     def walk(self, descriptor: Any, at: int, end: int) -> None:
         fields = descriptor.fields_by_number
@@ -101,9 +109,12 @@ class _Census:
 
     def _look_into(self, field: Any, start: int, content: int, end: int) -> None:
         if field is _ROWS:
-            self.rows.append((start, content, end))
-            if len(self.rows) > MAX_ROWS:
+            self.set_aside.append((start, content, end))
+            if len(self.set_aside) > MAX_ROWS:
                 raise too_many_rows()
+        elif field is _RAW_TENSORS:
+            self._add("nested messages", 1)
+            self.set_aside.append((start, content, end))
         elif field.message_type:
             self._add("nested messages", 1)
             self.walk(field.message_type, content, end)

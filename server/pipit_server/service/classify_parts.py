@@ -36,8 +36,9 @@ from pipit_server.service.long_lists import pieces_of
 
 Floats = NDArray[np.float32]
 
-_TABLE_VALUES = 250_000  # features and scores in a part
-_PICTURE_VALUES = 32 * (3 * 224 * 224 + 1000)
+# Features and scores in a part. Pictures fill whole batches of the engine.
+_TABLE_VALUES = 250_000
+_PICTURE_VALUES = {"cpu": 8 * (3 * 224 * 224 + 1000), "cuda": 64 * (3 * 224 * 224 + 1000)}
 _LARGE_PICTURE_PIXELS = 16_000_000
 
 
@@ -46,11 +47,14 @@ class Parts(NamedTuple):
     read: Callable[[int], Awaitable[Floats]]  # the next part, given how many items came before
 
 
-async def open_parts(call: Call, checkpoint: ClassifierCheckpoint, inputs: Inputs) -> Parts:
+async def open_parts(
+    call: Call, checkpoint: ClassifierCheckpoint, device: str, inputs: Inputs
+) -> Parts:
     """The inputs must be of the model's kind. This and `read` raise InputError."""
     own = checkpoint.input
     width = math.prod(own.shape) + len(checkpoint.labels)
-    most = max((_TABLE_VALUES if isinstance(own, TableInput) else _PICTURE_VALUES) // width, 1)
+    part_values = _TABLE_VALUES if isinstance(own, TableInput) else _PICTURE_VALUES[device]
+    most = max(part_values // width, 1)
     match own, inputs:
         case TableInput() as table, Rows(rows):
             check_count(len(rows), MAX_ROWS, "rows")

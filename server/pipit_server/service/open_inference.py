@@ -15,6 +15,7 @@ from pipit_model.classifiers.tables import NumberColumn, TableInput
 from pipit_server.service.calls import Call
 from pipit_server.service.classify_inputs import (
     MAX_IMAGES,
+    MAX_ROWS,
     ClassifyOptions,
     Images,
     Inputs,
@@ -96,12 +97,16 @@ def read_inputs(model: ServedClassifier, tensors: Sequence[Tensor]) -> Inputs:
     for name, count in Counter(tensor.name for tensor in tensors).most_common(1):
         if count > 1:
             raise InvalidRequest(f"several inputs are named {name!r:.60}")
+    if isinstance(own := model.checkpoint.input, TableInput) and tensors:
+        shape = tensors[0].shape
+        width = _row_width(shape, len(own.names)) if len(tensors) == 1 else 1
+        check_count(math.prod(shape) // width, MAX_ROWS, "rows")
     return _inputs(model, {tensor.name: _read_tensor(*tensor) for tensor in tensors})
 
 
 def raw_bytes(datatype: str, values: Array) -> bytes:
     if datatype != "BYTES":
-        return values.astype(DATATYPES[datatype]).tobytes()
+        return values.astype(DATATYPES[datatype], copy=False).tobytes()
     return b"".join(_LENGTH.pack(len(data)) + data for data in map(str.encode, values.flat))
 
 
@@ -211,7 +216,7 @@ def _rows(tensors: Mapping[str, Array], columns: int) -> Sequence[Any]:
     """One tensor [N, columns], or a tensor [N] named after each column."""
     if len(tensors) == 1:
         [values] = tensors.values()
-        values = values.reshape(-1, values.shape[-1] if columns > 1 and values.ndim else 1)
+        values = values.reshape(-1, _row_width(values.shape, columns))
         if values.shape[1] != columns:
             return piecewise(values, list)  # to be refused as they are
         if values.dtype != object:
@@ -225,6 +230,10 @@ def _rows(tensors: Mapping[str, Array], columns: int) -> Sequence[Any]:
         return [dict(zip(tensors, row, strict=True)) for row in zip(*by_column, strict=True)]
 
     return piecewise(range(sizes.pop()), named, weight=len(tensors) // 16 + 1)
+
+
+def _row_width(shape: Sequence[int], columns: int) -> int:
+    return shape[-1] if columns > 1 and shape else 1
 
 
 def _cells(values: Array) -> list[Any]:

@@ -37,6 +37,7 @@ Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` list
 
 _DEFAULT_MAX_RUNNING = 64
 _MOST_SCORES = 1_000_000
+_MOST_TENSOR_SCORES = 10_000_000  # which take far less than a label with its score
 
 
 class Classified(NamedTuple):
@@ -85,7 +86,7 @@ class ServedClassifier(ServedModel[ModelFacts]):
         """Raises InvalidRequest if the inputs do not fit this model. It takes no place."""
         with _refusing(inputs):
             async with within(call, options.timeout):
-                parts, done = await open_parts(call, self.checkpoint, inputs), 0
+                parts, done = await open_parts(call, self.checkpoint, self.facts.device, inputs), 0
                 while done < parts.items:
                     done += len(await parts.read(done))
 
@@ -105,8 +106,9 @@ class ServedClassifier(ServedModel[ModelFacts]):
         kept: list[Outputs] = []
         with _refusing(inputs):
             async with within(call, options.timeout):
-                parts, done = await open_parts(call, self.checkpoint, inputs), 0
-                wanted = wanted or self._native_outputs(parts.items, options)
+                parts, done = await open_parts(call, self.checkpoint, self.facts.device, inputs), 0
+                self._check_reply(parts.items, options, wanted)
+                wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
                 while done < parts.items:
                     logits, scores = await self._compute(call, await parts.read(done), done)
                     arguments = (wanted, options.top_k, logits, scores)
@@ -116,14 +118,19 @@ class ServedClassifier(ServedModel[ModelFacts]):
             return Classified(self, kept[0])
         return Classified(self, {name: np.concatenate([k[name] for k in kept]) for name in wanted})
 
-    def _native_outputs(self, items: int, options: ClassifyOptions) -> list[str]:
-        listed = min(options.top_k, len(self.checkpoint.labels)) + 1
-        if (size := items * (listed + options.logits * self.checkpoint.outputs)) > _MOST_SCORES:
+    def _check_reply(self, items: int, options: ClassifyOptions, wanted: Collection[str]) -> None:
+        labels, logits = len(self.checkpoint.labels), self.checkpoint.outputs
+        if wanted:
+            each = labels * ("scores" in wanted) + logits * ("logits" in wanted)
+            limit, advice = _MOST_TENSOR_SCORES, "ask for fewer outputs"
+        else:
+            each = min(options.top_k, labels) + 1 + logits * options.logits
+            limit, advice = _MOST_SCORES, "lower `top_k`"
+        if items * each > limit:
             raise TooLarge(
-                f"the reply would hold {size:,} scores, and the limit is {_MOST_SCORES:,}: "
-                "send fewer items, or lower `top_k`"
+                f"the reply would hold {items * each:,} scores, and the limit is {limit:,}: "
+                f"send fewer items, or {advice}"
             )
-        return ["ranked", "ranked_scores", *["logits"] * options.logits]
 
     async def _compute(self, call: Call, values: Floats, first: int) -> tuple[Floats, Scores]:
         ticket = _Ticket(self._supervisor.new_id(), call, values, is_first=first == 0)
