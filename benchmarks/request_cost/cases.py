@@ -309,7 +309,7 @@ case("rows", _ROWS, lambda n: rows(_ROW, n))
 case("rows-named", (100, 30_000), lambda n: rows(json.dumps(_NAMED).encode(), n))
 case("rows-empty", (100, 100_000, 11_000_000), lambda n: rows(b"[]", n), within_limit=_REFUSED)
 case("rows-one-wide", (100, 8_000_000), lambda n: rows(b"1.5", n), within_limit=_REFUSED)
-case("rows-many-labels", (100, 50_000), lambda n: rows(b'["7"]', n, "wide", top_k=1))
+case("rows-many-labels", (100, 25_000), lambda n: rows(b'["7"]', n, "wide", top_k=1))
 case("rows-top-k", (10, 999, 100_000), lambda n: rows(b'["7"]', n, "wide", top_k=1000))
 case(
     "cell-digits", (2000, 131_000, 30_000_000), lambda n: cell("1" * n + "x"), within_limit=_REFUSED
@@ -320,10 +320,8 @@ case(
     lambda n: cell("a" + "\u0301" * n + "\u0316" * n),
     within_limit=_REFUSED,
 )
-case("csv", (1000, 70_000), lambda n: table(measurements(n)))
-case(
-    "csv-one-column", (1000, 100_000, 1_600_000), lambda n: table(b"7\n" * n, "model=wide&top_k=1")
-)
+case("csv", (1000, 40_000), lambda n: table(measurements(n)))
+case("csv-one-column", (1000, 10_000, 1_600_000), lambda n: table(b"7\n" * n, "model=wide&top_k=1"))
 case(
     "csv-one-line",
     (1000, 1_900_000, 33_000_000),

@@ -32,6 +32,7 @@ SMALL_BODY_BYTES = 64 << 10
 # than a trip to another thread.
 INLINE_SIZE = 2000
 _LIGHT_SIZE = 100_000
+_PAUSE_EVERY_SECONDS = 0.01
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Call:
     body_bytes: int = 0
     held_bytes: int = 0  # against MAX_HELD_BODY_BYTES
     has_ended: bool = False
+    next_pause: float = math.inf  # of its work on a thread
     replies: list[Summary] = field(default_factory=list)  # those that have finished
     # Whatever the call still holds when it ends, in whichever way, is given back through this.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -56,8 +58,11 @@ class Call:
         """Off the event loop unless it is small. Long work should `check` now and then."""
         if size <= INLINE_SIZE:
             return work(*arguments)
+        self.next_pause = time.monotonic() + _PAUSE_EVERY_SECONDS
         lane = self.lanes.light if size <= _LIGHT_SIZE else self.lanes.heavy
-        return await lane.run(self.caller, partial(work, *arguments))
+        result = await lane.run(self.caller, partial(work, *arguments))
+        self.next_pause = math.inf
+        return result
 
     async def parse(self, work: Callable[..., T], *arguments: Any) -> T:
         """The same, for work that goes through the body."""
@@ -67,6 +72,10 @@ class Call:
         """Ends the work of a thread that nobody waits for any more."""
         if self.has_ended:
             raise CancelledError
+        # A thread that drops the GIL often and briefly, as numpy does, can starve the event loop.
+        if (now := time.monotonic()) > self.next_pause:
+            self.next_pause = now + _PAUSE_EVERY_SECONDS
+            time.sleep(0.0002)
 
     @property
     def request_id(self) -> str:
