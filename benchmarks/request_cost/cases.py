@@ -365,20 +365,24 @@ def picture(side: int, mode: str = "RGBA", kind: str = "PNG", **options: Any) ->
     return file.getvalue()
 
 
-def large(name: str, mode: str, kind: str, copies: int = 1, **options: Any) -> None:
+def large(name: str, mode: str, kind: str, **options: Any) -> None:
     """Its size is the length of a side. Pillow keeps a pixel in four bytes."""
 
     def make(side: int) -> Request:
         return Request("/classify", picture(side, mode, kind, **options))
 
-    case(name, (250, 8000), make, picture_mb=lambda side: copies * 4 * side * side / 1e6)
+    case(name, (250, 8000), make, picture_mb=lambda side: 4 * side * side / 1e6)
 
 
 _TURNED = Image.Exif()
 _TURNED[0x0112] = 6
 large("png-rgba", "RGBA", "PNG", compress_level=1)
 large("jpeg-turned", "RGB", "JPEG", exif=_TURNED)
-large("webp", "RGB", "WEBP", copies=4, method=0)  # which Pillow's decoder makes
+large("jpeg-progressive", "RGB", "JPEG", progressive=True)
+large("tiff", "RGBA", "TIFF", compression="tiff_adobe_deflate")
+large("gif", "P", "GIF")
+large("avif", "RGB", "AVIF", speed=10)
+large("webp", "RGB", "WEBP", method=0)
 case(
     "pictures",
     (2, 256, 257),
