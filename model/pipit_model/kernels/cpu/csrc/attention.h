@@ -104,11 +104,16 @@ typedef struct {
     query_group *groups;
 } attention_plan;
 
+INLINE int64_t query_offset(const attention_job *job, int64_t query, int64_t kv_head) {
+    const int64_t sharing = job->heads / job->cache.kv_heads;
+    return (query / sharing * job->heads + kv_head * sharing + query % sharing) * job->cache.head_dim;
+}
+
 static bool attention_task(const void *context, int64_t task) {
     const attention_plan *plan = context;
     const attention_job *job = plan->job;
     const query_group *group = &plan->groups[task % plan->count];
-    const int64_t dim = job->cache.head_dim, sharing = job->heads / job->cache.kv_heads;
+    const int64_t dim = job->cache.head_dim;
     // For the runs of either tile, and for scores past the last page.
     const int64_t room = pieces(group->longest + dim, PANEL) + TILE_PANELS;
     strip queries[MAX_HEAD_DIM / PANEL], sums[MAX_HEAD_DIM / PANEL];
@@ -117,16 +122,20 @@ static bool attention_task(const void *context, int64_t task) {
     head_work w = {&job->cache, group, task / plan->count, queries, sums, weights,
                    (uintptr_t *)(weights + room)};
     const query_group *next = &plan->groups[(task + 1) % plan->count];
+    const int64_t next_head = (task + 1) / plan->count % job->cache.kv_heads;
     for (int p = 0; p < TILE_PANELS; p++) {
         const int32_t page = next->pages[0][smaller(p, (next->visible[0] - 1) / PANEL)];
-        w.next_keys[p] = (uintptr_t)key_page(&job->cache, page, (task + 1) / plan->count % job->cache.kv_heads);
+        w.next_keys[p] = (uintptr_t)key_page(&job->cache, page, next_head);
+    }
+    for (int r = 0; r < next->rows; r++) {  // another core may have written them
+        const int64_t at = query_offset(job, next->first_query + r, next_head);
+        fetch(job->queries + at, dim * sizeof(float), false);
     }
 
     // Values are mixed together only as far as every row sees: a zero weight would not hide a NaN.
     int64_t offsets[TILE_ROWS], together = group->shared_pages * PANEL;
     for (int r = 0; r < group->rows; r++) {
-        const int64_t query = group->first_query + r;
-        offsets[r] = (query / sharing * job->heads + w.head * sharing + query % sharing) * dim;
+        offsets[r] = query_offset(job, group->first_query + r, w.head);
         FOR_EACH_VEC(d, v, dim) {
             const float *from = job->queries + offsets[r] + smaller(d, dim);
             put(queries[d / PANEL].rows[r] + v * LANES, load_upto(from, dim - d, 0));

@@ -64,7 +64,7 @@ typedef struct {
 INLINE float fold(lane_sums sums) {
     float lanes[PANEL];
     memcpy(lanes, &sums, sizeof lanes);
-    for (int half = PANEL / 2; half; half /= 2)
+    UNROLLED for (int half = PANEL / 2; half; half /= 2)
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     return lanes[0];
 }
@@ -99,9 +99,11 @@ INLINE vec exponential(vec x) {
     x = choose((uvec)(x > splat(88)), splat(88), x);
     vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
     vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));  // ln 2, split
-    const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-    vec series = splat(1 / 5040.f);
-    UNROLLED for (int i = 0; i < 7; i++) series = fused(series, r, splat(taylor[i]));
+    // Taylor's series to r^7. Pairing its terms halves the chain that each result waits for.
+    const vec r2 = r * r, low = fused(r, splat(1 / 6.f), splat(1 / 2.f));
+    const vec middle = fused(r, splat(1 / 120.f), splat(1 / 24.f));
+    const vec high = fused(r, splat(1 / 5040.f), splat(1 / 720.f));
+    const vec series = fused(fused(fused(high, r2, middle), r2, low), r2, r + 1.f);
     return choose(vanishes, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
