@@ -20,6 +20,7 @@ from pipit_model.kernels.selection import choose_kernels
 from pipit_model.spec import pages_for
 from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.host import default_threads
+from pipit_server.kinds import checkpoint_type
 
 
 def divergences(folder: Path, texts: list[str], dtypes: list[str]) -> dict[str, float]:
@@ -64,7 +65,7 @@ def main() -> None:
     if args.texts:
         texts = [json.loads(line)["text"] for line in args.texts.read_bytes().splitlines()]
     for model in args.models:
-        measured = divergences(locate(model), texts[: args.passages], args.dtypes)
+        measured = divergences(locate(model, checkpoint_type), texts[: args.passages], args.dtypes)
         for dtype, divergence in measured.items():
             print(f"{model} {dtype:>8} {divergence:.6f}", flush=True)
 

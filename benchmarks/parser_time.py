@@ -19,16 +19,17 @@ from pathlib import Path
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
-from pipit_model.classifiers import cells
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.errors import InputError
-from pipit_model.classifiers.tables import CategoryColumn, NumberColumn, TableInput
+from pipit_model.inputs import cells
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.tables import CategoryColumn, NumberColumn, TableInput
 from pipit_proto.v1.inference_pb2 import ClassifyRequest
+from pipit_server.config.settings import SettingsError, load_settings
+from pipit_server.errors import ServiceError
+from pipit_server.kinds import checkpoint_type
+from pipit_server.piecewise.json_text import read_json
 from pipit_server.rpc import wire
-from pipit_server.service.errors import ServiceError
-from pipit_server.service.json_text import read_json
-from pipit_server.service.stop_strings import StopFilter
-from pipit_server.settings import SettingsError, load_settings
+from pipit_server.service.generate.stop_strings import StopFilter
 
 _MOST_GROWTH = 30
 _NOISE_SECONDS = 0.02  # less than this at the greater length proves nothing
@@ -93,7 +94,7 @@ def main() -> int:
     parser.add_argument("--tries", type=int, default=40, help="for each parser")
     tries = parser.parse_args().tries
     with tempfile.TemporaryDirectory() as scratch:
-        folder = shutil.copytree(locate("digits"), Path(scratch, "digits"))
+        folder = shutil.copytree(locate("digits", checkpoint_type), Path(scratch, "digits"))
         config = (folder / "config.json").read_text()
         parsers = {
             "cell": (_cell, _CELL),

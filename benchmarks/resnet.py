@@ -17,6 +17,7 @@ from transformers import ResNetForImageClassification
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
+from pipit_server.kinds import checkpoint_type
 
 Contender = Callable[[torch.Tensor], torch.Tensor]
 
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--no-onnx", action="store_true", help="leave ONNX Runtime out")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    folder = locate(args.model)
+    folder = locate(args.model, checkpoint_type)
     start = time.perf_counter()
     checkpoint = ClassifierCheckpoint.open(folder)
     pipit = load_classifier(checkpoint)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pipit_model.checkpoint.source import locate
+from pipit_server.kinds import checkpoint_type
 from tests.support.servers import serving
 from tests.support.tiny_decoder import save_tiny_decoder
 
@@ -22,12 +23,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def gpt2_folder():
-    return locate("openai-community/gpt2")
+    return locate("openai-community/gpt2", checkpoint_type)
 
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", checkpoint_type)
 
 
 @pytest.fixture(scope="session")

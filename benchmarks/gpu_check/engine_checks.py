@@ -10,10 +10,10 @@ import torch
 from benchmarks.gpu_check.models import load_decoder, load_in_transformers, new_engine
 from benchmarks.gpu_check.subjects import Subject
 from pipit_model.spec import pages_for
-from pipit_server.engine.engine import Engine
+from pipit_server.engine.decoder.engine import Engine
+from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.requests import Request
-from pipit_server.engine.runner import Runner
+from pipit_server.engine.runners.eager import Runner
 from tests.support.engines import open_engine, run
 from tests.support.sampling_cases import random_params
 
@@ -115,7 +115,7 @@ def invariance(subject: Subject) -> str:
     requests = _traffic(subject, decoder.spec.vocab_size)
     lonely = replace(limits, max_running=1, step_tokens=limits.step_tokens // 3)
     engine = Engine(Runner(decoder, lonely, decoder.spec.vocab_size), lonely)
-    alone = run(engine, *(replace(r, cache_salt=b"%d" % r.id) for r in requests))
+    alone = run(engine, *(replace(r, caller=str(r.id)) for r in requests))
     return _assert_same_bits(run(new_engine(decoder, limits), *requests), alone)
 
 

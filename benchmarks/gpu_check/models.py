@@ -13,10 +13,10 @@ from pipit_model.decoder import Decoder
 from pipit_model.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import DTYPES, choose_device, choose_kernels
-from pipit_server.engine.device_queue import Action, CudaQueue, DeviceQueue
-from pipit_server.engine.engine import Engine
-from pipit_server.engine.graphs import GraphRunner
+from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
+from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
+from pipit_server.engine.runners.graphs import GraphRunner
 
 
 def _transformers() -> Any:

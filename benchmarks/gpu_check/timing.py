@@ -16,9 +16,9 @@ from pipit_model.decoder import Decoder
 from pipit_model.kernels.selection import DTYPES, choose_device
 from pipit_model.sampling import SamplingParams
 from pipit_model.spec import pages_for
-from pipit_server.engine.engine import Engine
+from pipit_server.engine.decoder.engine import Engine
+from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import DEFAULTS, EngineLimits
-from pipit_server.engine.requests import Request
 
 _REPEATS = 3
 _GREEDY = SamplingParams(temperature=0)

@@ -7,15 +7,15 @@ import torch
 
 from pipit_model import export_classifier
 from pipit_model.checkpoint.source import locate
-from pipit_model.classifiers.tables import CategoryColumn
+from pipit_model.inputs.tables import CategoryColumn
 from tests.support.tiny_decoder import save_tiny_decoder
 from tests.support.tiny_models import save_tiny_model
 
 
 def save_models(folder: Path) -> list[str]:
     """The arguments of `pipit serve`."""
-    save_tiny_decoder(folder / "gpt2", locate("openai-community/gpt2", weights=False))
-    smol = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    save_tiny_decoder(folder / "gpt2", locate("openai-community/gpt2", None))
+    smol = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None)
     save_tiny_model(folder / "smol", "llama", vocab_size=49152, max_position_embeddings=8192)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(smol / name, folder / "smol")

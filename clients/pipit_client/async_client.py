@@ -6,16 +6,16 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from pipit_client import results
-from pipit_client.attempts import Patience
-from pipit_client.endpoint import DEFAULT_URL, Endpoint, File
+from pipit_client.base import BaseClient
 from pipit_client.errors import PipitError
 from pipit_client.items import classify_fields
 from pipit_client.options import (
     Chat,
     GenerateOptions,
+    Operation,
     Prompt,
     generate_fields,
     plain,
@@ -24,25 +24,16 @@ from pipit_client.options import (
 )
 from pipit_client.results import Classification, Completion, Fields, Model, Tokenized
 from pipit_client.streams import AsyncStream
-from pipit_client.transport import AsyncTransport, Operation
+
+if TYPE_CHECKING:
+    from pipit_client.rest import AsyncRestTransport  # noqa: F401
+    from pipit_client.rpc import AsyncRpcTransport  # noqa: F401
 
 
-class AsyncClient:
+class AsyncClient(BaseClient["AsyncRestTransport | AsyncRpcTransport"]):
     """`Client` for asyncio. Cancelling a task cancels its request on the server."""
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        *,
-        api_key: str | None = None,
-        timeout: float = 600,
-        retries: int = 2,
-        tls_ca: File | None = None,
-        tls_cert: File | None = None,
-        tls_key: File | None = None,
-    ) -> None:
-        self._patience = Patience(timeout, retries)
-        self._transport = _connect(Endpoint(url, api_key, tls_ca, tls_cert, tls_key))
+    _transports = "pipit_client.rest:AsyncRestTransport", "pipit_client.rpc:AsyncRpcTransport"
 
     async def generate(
         self,
@@ -90,13 +81,8 @@ class AsyncClient:
         add_special_tokens: bool = True,
     ) -> Tokenized:
         """The ids of a text or a chat. `pieces` adds each token's text and place."""
-        fields = text_fields(
-            prompt,
-            model=model,
-            pieces=pieces,
-            parse_special=parse_special,
-            add_special_tokens=add_special_tokens,
-        )
+        special = {"parse_special": parse_special, "add_special_tokens": add_special_tokens}
+        fields = text_fields(prompt, model=model, pieces=pieces, **special)
         return results.read_tokenized(await self._call("tokenize", fields, timeout))
 
     async def detokenize(
@@ -145,7 +131,7 @@ class AsyncClient:
         await self.close()
 
     async def _call(self, operation: Operation, fields: Fields, timeout: float | None) -> Fields:
-        attempts = self._patience.begin(timeout)
+        attempts = self._attempts.afresh(timeout)
         while True:
             try:
                 return await self._transport.call(operation, fields, attempts)
@@ -153,7 +139,7 @@ class AsyncClient:
                 await asyncio.sleep(attempts.pause_after(error))
 
     async def _events(self, fields: Fields, timeout: float | None) -> AsyncGenerator[Fields, None]:
-        attempts = self._patience.begin(timeout)
+        attempts = self._attempts.afresh(timeout)
         while True:
             try:
                 async with aclosing(self._transport.stream(fields, attempts)) as events:
@@ -163,14 +149,3 @@ class AsyncClient:
                 return
             except PipitError as error:
                 await asyncio.sleep(attempts.pause_after(error))
-
-
-def _connect(endpoint: Endpoint) -> AsyncTransport:
-    """The imports are late, so that a caller pays only for the transport that it uses."""
-    if endpoint.uses_grpc:
-        from pipit_client.rpc import AsyncRpcTransport
-
-        return AsyncRpcTransport(endpoint)
-    from pipit_client.rest import AsyncRestTransport
-
-    return AsyncRestTransport(endpoint)

@@ -10,24 +10,22 @@ _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 8.0
 
 
-class Patience:
-    """A client's settings."""
-
-    def __init__(self, timeout: float, retries: int) -> None:
-        if retries < 0:
-            raise ValueError(f"retries must be 0 or more, but is {retries!r}")
-        self._timeout, self._retries = _checked(timeout), retries
-
-    def begin(self, timeout: float | None) -> "Attempts":
-        return Attempts(self._timeout if timeout is None else _checked(timeout), self._retries)
-
-
 class Attempts:
     """One call's budget. Its timeout covers every attempt and the pauses between them."""
 
     def __init__(self, timeout: float, retries: int) -> None:
-        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        if retries < 0:
+            raise ValueError(f"retries must be 0 or more, but is {retries!r}")
+        if not 0 < timeout < math.inf:
+            raise ValueError(
+                f"the timeout must be a positive number of seconds, but is {timeout!r}"
+            )
+        self._timeout = min(timeout, 1e7)  # sockets and gRPC overflow on huge ones
+        self._deadline = time.monotonic() + self._timeout
         self._retries, self._pause = retries, _FIRST_PAUSE
+
+    def afresh(self, timeout: float | None) -> "Attempts":
+        return Attempts(self._timeout if timeout is None else timeout, self._retries)
 
     def seconds_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -51,9 +49,3 @@ class Attempts:
         self._retries -= 1
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return pause
-
-
-def _checked(timeout: float) -> float:
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"the timeout must be a positive number of seconds, but is {timeout!r}")
-    return min(timeout, 1e7)  # sockets and gRPC overflow on huge ones

@@ -3,16 +3,16 @@
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from pipit_client import results
-from pipit_client.attempts import Patience
-from pipit_client.endpoint import DEFAULT_URL, Endpoint, File
+from pipit_client.base import BaseClient
 from pipit_client.errors import PipitError
 from pipit_client.items import classify_fields
 from pipit_client.options import (
     Chat,
     GenerateOptions,
+    Operation,
     Prompt,
     generate_fields,
     plain,
@@ -21,10 +21,13 @@ from pipit_client.options import (
 )
 from pipit_client.results import Classification, Completion, Fields, Model, Tokenized
 from pipit_client.streams import Stream
-from pipit_client.transport import Operation, Transport
+
+if TYPE_CHECKING:
+    from pipit_client.rest import RestTransport  # noqa: F401
+    from pipit_client.rpc import RpcTransport  # noqa: F401
 
 
-class Client:
+class Client(BaseClient["RestTransport | RpcTransport"]):
     """Calls a Pipit server. Threads may share one.
 
     The URL's scheme picks the transport: http, https, grpc or grpcs. `timeout` is the seconds that
@@ -33,19 +36,7 @@ class Client:
     identify this client. Without `model`, a call gets the first model that can take its input.
     """
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        *,
-        api_key: str | None = None,
-        timeout: float = 600,
-        retries: int = 2,
-        tls_ca: File | None = None,
-        tls_cert: File | None = None,
-        tls_key: File | None = None,
-    ) -> None:
-        self._patience = Patience(timeout, retries)
-        self._transport = _connect(Endpoint(url, api_key, tls_ca, tls_cert, tls_key))
+    _transports = "pipit_client.rest:RestTransport", "pipit_client.rpc:RpcTransport"
 
     def generate(
         self,
@@ -93,13 +84,8 @@ class Client:
         add_special_tokens: bool = True,
     ) -> Tokenized:
         """The ids of a text or a chat. `pieces` adds each token's text and place."""
-        fields = text_fields(
-            prompt,
-            model=model,
-            pieces=pieces,
-            parse_special=parse_special,
-            add_special_tokens=add_special_tokens,
-        )
+        special = {"parse_special": parse_special, "add_special_tokens": add_special_tokens}
+        fields = text_fields(prompt, model=model, pieces=pieces, **special)
         return results.read_tokenized(self._call("tokenize", fields, timeout))
 
     def detokenize(
@@ -148,7 +134,7 @@ class Client:
         self.close()
 
     def _call(self, operation: Operation, fields: Fields, timeout: float | None) -> Fields:
-        attempts = self._patience.begin(timeout)
+        attempts = self._attempts.afresh(timeout)
         while True:
             try:
                 return self._transport.call(operation, fields, attempts)
@@ -156,7 +142,7 @@ class Client:
                 time.sleep(attempts.pause_after(error))
 
     def _events(self, fields: Fields, timeout: float | None) -> Generator[Fields, None, None]:
-        attempts = self._patience.begin(timeout)
+        attempts = self._attempts.afresh(timeout)
         while True:
             try:
                 with closing(self._transport.stream(fields, attempts)) as events:
@@ -166,14 +152,3 @@ class Client:
                 return
             except PipitError as error:
                 time.sleep(attempts.pause_after(error))
-
-
-def _connect(endpoint: Endpoint) -> Transport:
-    """The imports are late, so that a caller pays only for the transport that it uses."""
-    if endpoint.uses_grpc:
-        from pipit_client.rpc import RpcTransport
-
-        return RpcTransport(endpoint)
-    from pipit_client.rest import RestTransport
-
-    return RestTransport(endpoint)

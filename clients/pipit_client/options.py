@@ -12,6 +12,7 @@ class Message(TypedDict):
     content: str
 
 
+Operation = Literal["generate", "tokenize", "detokenize", "classify", "models", "load", "unload"]
 Prompt = str | Sequence[int]
 Chat = Sequence[Message | Mapping[str, str]]
 

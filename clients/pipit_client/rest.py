@@ -14,8 +14,8 @@ import httpx2
 from pipit_client import errors
 from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
+from pipit_client.options import Operation
 from pipit_client.results import Fields
-from pipit_client.transport import Operation
 
 _CONNECT_SECONDS = 10
 # For replies that are not Pipit's own, such as a proxy's.

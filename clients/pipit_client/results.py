@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
 
 Fields = Mapping[str, Any]
 
@@ -105,68 +107,41 @@ class Model:
 
 def read_delta(fields: Fields) -> Delta:
     logprobs = [
-        TokenLogprobs(own["id"], own["text"], own["logprob"], list(map(_read_token, own["top"])))
+        _read(TokenLogprobs, own, top=[_read(ScoredToken, rival) for rival in own["top"]])
         for own in fields.get("logprobs", ())
     ]
-    return Delta(fields["text"], fields["token_ids"], logprobs)
+    return _read(Delta, fields, logprobs=logprobs)
 
 
 def read_completion(fields: Fields, whole: Delta | None = None) -> Completion:
     """For a stream, `fields` is the last event and `whole` is all the deltas joined."""
-    whole, usage, timing = whole or read_delta(fields), fields["usage"], fields["timing"]
-    return Completion(
-        whole.text,
-        whole.token_ids,
-        whole.logprobs,
-        fields["finish_reason"],
-        int(fields["seed"]),  # protobuf spells 64-bit numbers as text
-        Usage(
-            usage["prompt_tokens"],
-            usage["completion_tokens"],
-            usage["cached_tokens"],
-            usage.get("truncated_tokens", 0),
-        ),
-        Timing(timing["queue_ms"], timing["first_token_ms"], timing["total_ms"]),
-        fields["id"],
-        fields["model"],
-        fields["model_version"],
-    )
+    usage = _read(Usage, {"truncated_tokens": 0, **fields["usage"]})
+    seed = int(fields["seed"])  # protobuf spells 64-bit numbers as text
+    joined = {**fields, **vars(whole or read_delta(fields))}
+    return _read(Completion, joined, seed=seed, usage=usage, timing=_read(Timing, fields["timing"]))
 
 
 def read_tokenized(fields: Fields) -> Tokenized:
-    pieces = [Piece(p["id"], p["text"], p["start"], p["end"]) for p in fields.get("pieces", ())]
-    return Tokenized(fields["tokens"], fields["max_model_len"], pieces)
+    return _read(Tokenized, fields, pieces=[_read(Piece, own) for own in fields.get("pieces", ())])
 
 
 def read_classifications(fields: Fields) -> list[Classification]:
     return [
-        Classification(
-            own["label"],
-            own["index"],
-            own["score"],
-            [ScoredLabel(top["label"], top["index"], top["score"]) for top in own["top"]],
-            own.get("logits", []),
-            fields["model"],
-            fields["model_version"],
+        _read(
+            Classification,
+            {"logits": [], **fields, **own},
+            top=[_read(ScoredLabel, top) for top in own["top"]],
         )
         for own in fields["results"]
     ]
 
 
 def read_model(fields: Fields) -> Model:
-    return Model(
-        fields["name"],
-        fields["kind"],
-        fields["source"],
-        fields["version"],
-        int(fields["parameters"]),
-        fields["dtype"],
-        fields.get("chat", False),
-        fields.get("context_length") or None,
-        fields.get("columns", []),
-        fields.get("image_shape", []),
-    )
+    own = {"chat": False, "columns": [], "image_shape": [], **fields}
+    context = fields.get("context_length") or None
+    return _read(Model, own, parameters=int(fields["parameters"]), context_length=context)
 
 
-def _read_token(fields: Fields) -> ScoredToken:
-    return ScoredToken(fields["id"], fields["text"], fields["logprob"])
+def _read(kind: type[T], fields: Fields, /, **given: Any) -> T:
+    names = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return kind(*(given[name] if name in given else fields[name] for name in names))

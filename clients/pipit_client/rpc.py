@@ -18,8 +18,8 @@ from google.rpc import error_details_pb2, status_pb2
 from pipit_client import errors
 from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
+from pipit_client.options import Operation
 from pipit_client.results import Fields
-from pipit_client.transport import Operation
 from pipit_proto.v1 import admin_pb2
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_proto.v1.admin_pb2_grpc import AdminStub

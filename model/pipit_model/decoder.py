@@ -10,11 +10,12 @@ from pipit_model.batch import Batch
 from pipit_model.checkpoint.layout import BlockLayout, DecoderLayout, Part
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kv_cache import KVCache
-from pipit_model.spec import DecoderSpec
+from pipit_model.spec import DecoderSpec, LayerSpec
 
 
 @dataclass(frozen=True)
 class Block(Generic[Packed]):
+    spec: LayerSpec
     attention_norm: Norm
     qkv: Packed
     rotary: Rotary | None
@@ -30,24 +31,27 @@ class Decoder(Generic[Packed]):
         self.spec, self.kernels = spec, kernels
         self._tokens = self._matrix(layout.tokens)
         self._positions = self._matrix(layout.positions) if layout.positions else None
-        turns = _rotary_tables(spec, kernels.device)
-        self._blocks = [self._block(block, turns) for block in layout.blocks]
+        rotations = {layer.rotary_frequencies for layer in spec.layers}
+        tables = {own: self._rotary_tables(own) for own in rotations if own}
+        self._blocks = [
+            self._block(layer, block, tables.get(layer.rotary_frequencies or ()))
+            for layer, block in zip(spec.layers, layout.blocks, strict=True)
+        ]
         self._final_norm = self._norm(layout.final_norm)
         self._head = self._matrix(layout.head) if layout.head else self._tokens
 
     def new_cache(self, pages: int) -> KVCache:
         spec = self.spec
-        return self.kernels.new_cache(spec.layers, pages, spec.kv_heads, spec.head_dim)
+        return self.kernels.new_cache(len(spec.layers), pages, spec.kv_heads, spec.head_dim)
 
     def forward(self, token_ids: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """Store the keys and values of token_ids [T]. Gives the states [S, width] at sample_at."""
-        kernels, activation = self.kernels, self.spec.activation
+        kernels = self.kernels
         x = kernels.embed(self._tokens, token_ids)  # [T, width]
         if self._positions is not None:
             x = kernels.embed(self._positions, batch.positions, residual=x)
-        for block, pages, scale in zip(
-            self._blocks, cache, self.spec.attention_scales, strict=True
-        ):
+        for block, pages in zip(self._blocks, cache, strict=True):
+            scale, activation = block.spec.attention_scale, block.spec.activation
             qkv = kernels.linear(kernels.norm(x, block.attention_norm), block.qkv)
             queries = kernels.rotate_and_store(qkv, pages, batch, block.rotary)
             mixed = kernels.attention(queries, pages, batch, scale)  # [T, heads * head_dim]
@@ -64,10 +68,13 @@ class Decoder(Generic[Packed]):
         """[S, width] -> [S, vocab]. Apart from `forward`, so that a caller can bound S."""
         return self.kernels.linear(self.kernels.norm(states, self._final_norm), self._head)
 
-    def _block(self, layout: BlockLayout, turns: tuple[Tensor, Tensor] | None) -> Block[Packed]:
+    def _block(
+        self, spec: LayerSpec, layout: BlockLayout, turns: tuple[Tensor, Tensor] | None
+    ) -> Block[Packed]:
         query_norm = self._norm(layout.query_norm) if layout.query_norm else None
         key_norm = self._norm(layout.key_norm) if layout.key_norm else None
         return Block(
+            spec=spec,
             attention_norm=self._norm(layout.attention_norm),
             qkv=self._matrix(layout.qkv),
             rotary=Rotary(*turns, query_norm, key_norm) if turns else None,
@@ -90,12 +97,11 @@ class Decoder(Generic[Packed]):
             self.spec.norm, own(weight), None if bias is None else own(bias), self.spec.norm_epsilon
         )
 
-
-def _rotary_tables(spec: DecoderSpec, device: torch.device) -> tuple[Tensor, Tensor] | None:
-    if spec.rotary_frequencies is None:
-        return None
-    # The angles are float32, as in training. Their cosines go through float64, so that they do
-    # not depend on which float32 routine this processor has.
-    positions = torch.arange(spec.context_length, dtype=torch.float32)
-    angles = torch.outer(positions, torch.tensor(spec.rotary_frequencies)).double()
-    return angles.cos().to(device, torch.float32), angles.sin().to(device, torch.float32)
+    def _rotary_tables(self, frequencies: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+        # The angles are float32, as in training. Their cosines go through float64, so that they
+        # do not depend on which float32 routine this processor has.
+        positions = torch.arange(self.spec.context_length, dtype=torch.float32)
+        angles = torch.outer(positions, torch.tensor(frequencies)).double()
+        return angles.cos().float().to(self.kernels.device), angles.sin().float().to(
+            self.kernels.device
+        )

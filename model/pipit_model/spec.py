@@ -10,25 +10,29 @@ PAGE_TOKENS = 16
 
 
 @dataclass(frozen=True)
+class LayerSpec:
+    activation: Activation
+    attention_scale: float  # what its scores are multiplied by
+    # Radians per position for each pair of a head's dimensions; None for no rotation.
+    rotary_frequencies: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
+    """The heads are alike in all layers, because a page of the cache holds every layer."""
+
     vocab_size: int
     context_length: int
     width: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    ffn_width: int
-    activation: Activation
     norm: NormKind
     norm_epsilon: float
-    # What each layer multiplies its attention scores by.
-    attention_scales: tuple[float, ...]
-    # Radians per position for each pair of a head's dimensions; None for learned positions.
-    rotary_frequencies: tuple[float, ...] | None = None
+    layers: tuple[LayerSpec, ...]
 
     def kv_bytes_per_token(self, item_bytes: int) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim * item_bytes
+        return 2 * len(self.layers) * self.kv_heads * self.head_dim * item_bytes
 
 
 def pages_for(tokens: int) -> int:

@@ -3,6 +3,7 @@
 `LanguageModel` runs the same engine in your own process. It is this package's whole Python API.
 """
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,4 @@ def __getattr__(name: str) -> object:
     """Late, because the library imports torch and the server's front end must not."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pipit_server import library
-
-    return getattr(library, name)
+    return resolve_name(f"pipit_server.library:{name}")

@@ -1,44 +1,34 @@
-"""Pipit without a server: the service's checks and text handling, over an engine of one's own."""
+"""Pipit without a server: a served model and the worker's loop, in the caller's own thread."""
 
 import contextlib
-import itertools
 import os
-import pickle
 import signal
+import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from tqdm.auto import tqdm
 
-from pipit_client import (
-    Completion,
-    GenerateOptions,
-    InvalidRequest,
-    ScoredToken,
-    Timing,
-    TokenLogprobs,
-    Usage,
-)
+from pipit_client import Completion, GenerateOptions, InvalidRequest
 from pipit_client.errors import error_class
 from pipit_client.options import Chat, Prompt, generate_fields, plain, text_fields
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.checkpoint.source import locate
-from pipit_model.classifiers.checkpoint import is_classifier
-from pipit_server.engine.grammars.gate import GrammarGate
-from pipit_server.engine.grammars.processes import Launcher
-from pipit_server.engine.limits import EngineOptions
-from pipit_server.engine.loading import load_engine
-from pipit_server.metrics import DecoderMetrics, Metrics
-from pipit_server.options import Dtype
-from pipit_server.service.errors import ServiceError
-from pipit_server.service.generation import Generation, Order
-from pipit_server.service.orders import Extras, make_orders
-from pipit_server.service.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
-from pipit_server.service.text_model import TextModel
-from pipit_server.settings import SettingsError, load_settings
+from pipit_client.results import read_completion
+from pipit_server.config.options import Dtype
+from pipit_server.config.settings import SettingsError, load_settings
+from pipit_server.engine.host import default_threads
+from pipit_server.errors import ServiceError
+from pipit_server.metrics import Metrics
+from pipit_server.service.admission.call import Call
+from pipit_server.service.catalogue import open_model
+from pipit_server.service.generate.native import render
+from pipit_server.service.generate.replies import Replies
+from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from pipit_server.service.generate.served import ServedDecoder
+from pipit_server.supervisor.dispatch import Dispatch
+from pipit_server.worker.loop import Worker
 
 _INTERRUPT_SECONDS = 0.1  # how long Ctrl+C may wait while a grammar compiles
 
@@ -63,37 +53,32 @@ class LanguageModel:
         tokenizer: str | None = None,
         chat_template: str | None = None,
     ) -> None:
-        for_engine: dict[str, Any] = {
+        flags = {
             "device": device,
             "dtype": dtype,
             "threads": threads,
             "max_running": max_running,
+            "max_waiting": sys.maxsize,
             "kv_cache_tokens": kv_cache_tokens,
             "context_length": context_length,
             "deterministic": deterministic,
+            "tokenizer": tokenizer,
+            "chat_template": chat_template,
         }
-        flags = for_engine | {"tokenizer": tokenizer, "chat_template": chat_template}
         try:
-            [settings] = load_settings([os.fspath(source)], flags, {}).models
+            settings = load_settings([os.fspath(source)], flags, {})
         except SettingsError as error:
             raise ValueError(str(error)) from None
-        folder = locate(settings.source)
-        if is_classifier(folder):
-            raise ValueError(f"{settings.name} is a classifier, not a language model")
-        checkpoint = DecoderCheckpoint.open(folder)
-        self._name, self._version = settings.name, checkpoint.version()
-        self._text = text = TextModel(checkpoint, settings)
-        self._engine, _ = load_engine(
-            checkpoint,
-            EngineOptions(**for_engine),
-            drawable=self._text.vocab_size,
-            version=self._version,
+        self._worker, self._turn = Worker(), threading.Lock()
+        self._dispatch, host = (
+            Dispatch(self._worker),
+            (device, settings.threads or default_threads()),
         )
-        self._has_news = threading.Event()
-        launcher = Launcher(lambda: pickle.dumps(text.tokenizer), text.eos_ids)
-        self._gate = GrammarGate(self._engine, launcher, self._has_news.set)
-        self._metrics = DecoderMetrics(Metrics(), self._name)  # a Generation needs them
-        self._ids, self._turn = itertools.count(), threading.Lock()
+        model, command = open_model(settings.models[0], *host, self._dispatch, Metrics())
+        if not isinstance(model, ServedDecoder):
+            raise ValueError(f"{model.name} is {model.noun}, not {ServedDecoder.noun}")
+        model.attach(self._worker.load(command))
+        self._model = model
 
     def generate(
         self,
@@ -107,110 +92,47 @@ class LanguageModel:
         They run in batches, and each gets the reply that it would get alone. All are checked
         before any runs. `progress` shows a bar on standard error.
         """
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        orders = [self._order(at, prompt, options) for at, prompt in enumerate(listed)]
-        with (
-            self._turn,
-            tqdm(total=len(orders), unit="prompt", disable=not progress) as bar,
-            _holding_interrupts() as deliver_interrupt,
-            _client_errors(),
-        ):
-            return self._run(orders, bar, deliver_interrupt)
+        model, call, requests, generations = self._model, Call("library", "generate", {}), [], []
+        for at, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
+            if isinstance(prompt, int | Mapping):
+                hint = "put one chat or list of ids in []"
+                raise InvalidRequest(f"`prompts` is a list of prompts: {hint}")
+            with _client_errors(f"prompts[{at}]: "):
+                requests.append(GenerateRequest.parse(generate_fields(prompt, None, options)))
+                generations += model.prepare(call, requests[-1])
+        bar = tqdm(total=len(generations), unit="prompt", disable=not progress)
+        with bar, self._turn, _client_errors(), call.cleanup:
+            call.cleanup.callback(self._step, 0)  # last, to end whatever was cancelled
+            replies = model.start(call, generations, model.queue.reserve(call, len(generations)))
+            self._run(call, replies, bar)
+            fields = [render(call, model, requests[own.reply], own) for own in replies.whole()]
+        return [replace(read_completion(own), id=f"{call.id}-{n}") for n, own in enumerate(fields)]
 
     def tokenize(self, prompt: str | Chat) -> list[int]:
         with _client_errors():
-            return self._text.tokenize(TokenizeRequest.parse(text_fields(prompt))).ids
+            return self._model.text.tokenize(TokenizeRequest.parse(text_fields(prompt))).ids
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         with _client_errors():
-            return self._text.detokenize(DetokenizeRequest.parse({"tokens": plain(tokens)}).tokens)
+            request = DetokenizeRequest.parse({"tokens": plain(tokens)})
+            return self._model.text.detokenize(request.tokens)
 
-    def _order(self, at: int, prompt: Prompt | Chat, options: Mapping[str, Any]) -> Order:
-        if isinstance(prompt, int | Mapping):
-            raise InvalidRequest(
-                "`prompts` is a list of prompts: put one chat or list of ids in []"
-            )
-        with _client_errors(f"prompts[{at}]: "):
-            request = GenerateRequest.parse(generate_fields(prompt, None, options))
-            context = self._engine.limits.context_length
-            return make_orders(
-                self._text, context, request, Extras(), self._ids.__next__, cache_salt=b""
-            )[0]
-
-    def _run(
-        self, orders: list[Order], bar: "tqdm[Any]", deliver_interrupt: Callable[[], None]
-    ) -> list[Completion]:
-        waiting, start, tokens = deque(orders), time.monotonic(), 0
-        live: dict[int, Generation] = {}
-        done: dict[int, Completion] = {}
-        try:
-            while waiting or live:
-                # Only as many as keep the batch full, since each costs every step a little.
-                while waiting and len(live) < 2 * self._engine.limits.max_running:
-                    generation = self._begin(waiting.popleft(), start)
-                    live[generation.id] = generation
-                for generation in self._step(live):
-                    done[generation.id] = reply = self._completion(generation)
-                    tokens += len(reply.token_ids)
+    def _run(self, call: Call, replies: Replies, bar: "tqdm[Any]") -> None:
+        start, done, tokens = time.monotonic(), 0, 0
+        with _holding_interrupts() as deliver_interrupt:
+            while not replies.is_over:
+                self._step(_INTERRUPT_SECONDS)
+                for usage in call.replies[done:]:
+                    done, tokens = done + 1, tokens + usage.completion_tokens
                     bar.set_postfix_str(
                         f"{tokens / (time.monotonic() - start):.0f} tokens/s", False
                     )
                     bar.update()
                 deliver_interrupt()
-        finally:
-            for request_id in live:
-                self._gate.abort(request_id)
-        return [done[order.request.id] for order in orders]
 
-    def _begin(self, order: Order, start: float) -> Generation:
-        self._gate.add(order.request)
-        return Generation(order, start, self._text.tokenizer, self._metrics, lambda _: None)
-
-    def _step(self, live: dict[int, Generation]) -> list[Generation]:
-        """Those that have finished, which leave `live`."""
-        if not self._gate.has_work:
-            self._has_news.wait(_INTERRUPT_SECONDS)
-        self._has_news.clear()
-        report, finished = self._gate.step(), []
-        for started in report.started:
-            live[started.request_id].note_started(started)
-        for update in report.updates:
-            generation = live[update.request_id]
-            generation.apply(update, time.monotonic())
-            if generation.error:
-                raise generation.error
-            if generation.summary:
-                self._gate.abort(generation.id)  # it knows nothing of stop strings
-                finished.append(live.pop(generation.id))
-        return finished
-
-    def _completion(self, generation: Generation) -> Completion:
-        _, text, tokens, _, end = generation.take(0)
-        assert end is not None
-        piece = self._text.tokenizer.piece
-        logprobs = [
-            TokenLogprobs(
-                token.id,
-                piece(token.id),
-                token.logprobs.chosen,
-                [ScoredToken(rival, piece(rival), score) for rival, score in token.logprobs.top],
-            )
-            for token in tokens
-            if token.logprobs
-        ]
-        seconds = (end.queue_seconds, end.first_token_seconds, end.total_seconds)
-        return Completion(
-            text,
-            [token.id for token in tokens],
-            logprobs,
-            end.finish_reason,
-            end.seed,
-            Usage(end.prompt_tokens, len(tokens), end.cached_tokens, end.truncated_tokens),
-            Timing(*(round(1000 * own, 2) for own in seconds)),
-            str(generation.id),
-            self._name,
-            self._version,
-        )
+    def _step(self, timeout: float) -> None:
+        for event in self._worker.turn(timeout):
+            self._dispatch.deliver(event)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch
 import trustme
 
 from pipit_client import AsyncClient, Client
-from pipit_model.classifiers.export import export_classifier
+from pipit_model.classifiers.export.writing import export_classifier
 from tests.support.servers import PIPIT, clean_environment, serving, wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -9,9 +9,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from pipit_server.config.settings import load_settings
 from pipit_server.rest.app import create_app
 from pipit_server.service.service import Service
-from pipit_server.settings import load_settings
 from tests.support.programs import require
 from tests.support.servers import serving
 

@@ -6,7 +6,8 @@ import pytest
 
 from pipit_client import Client, Internal, InvalidRequest
 from pipit_server import LanguageModel
-from tests.server.test_structured_output import chain_of_arrays
+from pipit_server.engine.runners.replay import ReplayRunner
+from tests.server.service.generate.test_structured_output import chain_of_arrays
 from tests.support.scripted_model import cue, save_scripted_model
 
 PROMPTS = ["Hello", "The pipit is a small bird that " * 8, [1, 2, 3], "\U0001f600", "a b"] * 2
@@ -76,16 +77,15 @@ def test_a_failed_batch_leaves_the_model_usable(tmp_path, gpt2_folder):
 
 def test_an_interrupt_inside_a_step_does_not_spoil_the_cache(model, server, monkeypatch):
     prompt, options = list(range(100, 150)), {"max_tokens": 4, "seed": 1}
-    runner = model._engine.runner
-    launch = runner.launch
+    launch = ReplayRunner.launch
 
-    def interrupted(plan):
+    def interrupted(runner, plan):
         signal.raise_signal(signal.SIGINT)
-        return launch(plan)
+        return launch(runner, plan)
 
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "launch", interrupted)
+        patch.setattr(ReplayRunner, "launch", interrupted)
         model.generate([prompt], progress=False, **options)
     assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
     [reply] = model.generate([prompt], progress=False, **options)
@@ -96,7 +96,7 @@ def test_an_interrupt_inside_a_step_does_not_spoil_the_cache(model, server, monk
 def test_an_exception_inside_a_step_leaves_no_unwritten_page(model, server, monkeypatch):
     prompt, options = list(range(200, 250)), {"max_tokens": 4, "seed": 1, "logprobs": 0}
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(model._engine.runner, "launch", Mock(side_effect=MemoryError))
+        patch.setattr(ReplayRunner, "launch", Mock(side_effect=MemoryError))
         model.generate([prompt], progress=False, **options)
     [reply] = model.generate([prompt], progress=False, **options)
     with Client(server.url) as client:

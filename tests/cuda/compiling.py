@@ -10,9 +10,9 @@ from pipit_model.decoder import Decoder
 from pipit_model.formats.floats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.sampling import SamplingParams
-from pipit_server.engine.engine import Engine
+from pipit_server.engine.decoder.engine import Engine
+from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.requests import Request
 from tests.cuda.interpreter import backend
 from tests.cuda.offline_triton import build, record_launches
 from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner

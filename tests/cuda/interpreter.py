@@ -12,7 +12,7 @@ from pipit_model.formats import FORMATS
 from pipit_model.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_server.engine.engine import Engine
+from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from tests.cuda.simulated_queue import SimulatedRunner
 from tests.support import kernel_cases as cases

@@ -10,7 +10,7 @@ from dataclasses import fields, is_dataclass
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pipit_server.engine.graphs import GraphRunner
+from pipit_server.engine.runners.graphs import GraphRunner
 
 _KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "sample")
 _GARBAGE = 0x7F7F7F7F

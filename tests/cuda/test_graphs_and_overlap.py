@@ -15,11 +15,11 @@ from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.sampling import SamplingParams
-from pipit_server.engine.engine import Engine
-from pipit_server.engine.graphs import bucket_sizes
+from pipit_server.engine.decoder.engine import Engine
+from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.requests import Request
-from pipit_server.engine.runner import Runner
+from pipit_server.engine.runners.eager import Runner
+from pipit_server.engine.runners.graphs import bucket_sizes
 from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner
 from tests.support.engines import Outputs, run
 from tests.support.kernel_cases import CPU

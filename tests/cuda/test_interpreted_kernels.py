@@ -8,7 +8,7 @@ from pipit_model.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.formats.integers import INT8
 from pipit_model.kernels.self_check import compare_with_reference
 from pipit_model.sampling import SamplingParams
-from pipit_server.engine.requests import Request
+from pipit_server.engine.decoder.messages import Request
 from tests.cuda import interpreter
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases

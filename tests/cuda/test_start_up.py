@@ -78,7 +78,7 @@ def test_the_pool_follows_the_limits_and_the_free_memory():
 @pytest.mark.parametrize(
     ("failing", "message"),
     [
-        ("_matrix", "it had 900 MiB free, but the weights take 0 MiB in float16$"),
+        ("_matrix", "it had 900 MiB free, but the weights take 0 MiB in int16$"),
         ("new_cache", "it had 900 MiB free, .* the KV cache takes 24 MiB, .* --kv-cache-tokens"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 import trustme
 import yaml
 
-from pipit_server.settings import load_settings
+from pipit_server.config.settings import load_settings
 from tests.deploy.programs import DEPLOY, run
 from tests.support.servers import clean_environment, serving, wait_until
 

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
+from pipit_server.config.settings import SettingsError
 from pipit_server.ray_serve.options import replica_flags, replica_resources, replica_settings
-from pipit_server.settings import SettingsError
 from tests.deploy.programs import DEPLOY
 
 

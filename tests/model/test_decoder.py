@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from pipit_model.sampling import SamplingParams
-from pipit_server.engine.requests import Request
+from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import reference_logprobs, save_tiny_model

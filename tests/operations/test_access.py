@@ -12,9 +12,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from pipit_server.cli.lifecycle import warn_if_exposed
+from pipit_server.config.settings import SettingsError, load_settings
 from pipit_server.rest.app import create_app
 from pipit_server.service.service import Service
-from pipit_server.settings import SettingsError, load_settings
 from tests.operations.support import ADMIN, ALICE, BOB, as_caller, bearer
 from tests.support.servers import TRANSPORTS, Refused
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.classifiers.checkpoint import ClassifierCheckpoint, is_classifier
-from pipit_model.classifiers.errors import InputError
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.inputs.errors import InputError
+from pipit_server.kinds import checkpoint_type
 from tests.operations.fuzzing import damaged, examples, mutated
 from tests.support.tiny_models import save_tiny_model
 
@@ -38,7 +39,7 @@ def folder(request, tmp_path):
 
 def opens(folder):
     try:
-        (ClassifierCheckpoint if is_classifier(folder) else DecoderCheckpoint).open(folder)
+        checkpoint_type(folder).open(folder)
     except CheckpointError as error:
         assert str(folder) in str(error)
         return False

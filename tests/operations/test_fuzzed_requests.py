@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
 from pipit_server.rpc import admin, inference, kserve
-from pipit_server.service.open_inference import DATATYPES
+from pipit_server.service.classify.open_inference import DATATYPES
 from tests.operations.fuzzing import JSON, WORDS, damaged, examples, mutated
 from tests.operations.support import ALICE, bearer
 

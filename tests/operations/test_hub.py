@@ -11,7 +11,9 @@ import pytest
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
+from pipit_model.checkpoint.tensors import fingerprint
 from pipit_server.cli.main import main
+from pipit_server.kinds import checkpoint_type
 from tests.model.classifiers.test_resnets import tiny_resnet
 from tests.support.mock_hub import mock_hub
 from tests.support.producers import TEMPLATE, save_adapter, tiny_tokenizer, trained_bpe
@@ -75,12 +77,12 @@ def test_a_passing_fault_at_any_file_fails_the_load_and_leaves_no_trace(hub, kin
         hub.faults = {name: fault}
         cause = fault if isinstance(fault, int) else ""
         with pytest.raises(CheckpointError, match=f"org/{kind}: {name}: .*{cause}"):
-            locate(f"org/{kind}")
+            locate(f"org/{kind}", checkpoint_type)
         hub.faults = {"*": 503}
         with pytest.raises(CheckpointError, match="503"):
-            locate(f"org/{kind}")
+            locate(f"org/{kind}", checkpoint_type)
         hub.faults = {}
-        assert contents(locate(f"org/{kind}")) == hub.files[kind]
+        assert contents(locate(f"org/{kind}", checkpoint_type)) == hub.files[kind]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -95,38 +97,40 @@ def test_a_pull_that_fails_at_any_file_says_so_and_changes_nothing(hub, kind, tm
         output, problem = capsys.readouterr()
         assert (output, "the hub answered 503" in problem) == ("", True)
         hub.faults, hub.requests = {}, []
-        assert (contents(locate(repo)), hub.requests) == (hub.files[kind], [])
+        assert (contents(locate(repo, checkpoint_type)), hub.requests) == (hub.files[kind], [])
     assert main(["pull", repo]) == 0
-    assert contents(locate(repo)) == newer
+    assert contents(locate(repo, checkpoint_type)) == newer
     # Other programs find what was pulled, too.
     found = huggingface_hub.try_to_load_from_cache(repo, "config.json")
-    assert found == str(locate(repo) / "config.json")
+    assert found == str(locate(repo, checkpoint_type) / "config.json")
 
 
 def test_an_adapter_is_not_updated_without_its_new_base(hub, tmp_path):
     assert main(["pull", "org/adapter"]) == 0
-    version = DecoderCheckpoint.open(locate("org/adapter")).version()
+    version = fingerprint(DecoderCheckpoint.open(locate("org/adapter", checkpoint_type)).files)
     update(hub, tmp_path / "newer", "adapter")
     config = tmp_path / "newer/adapter_config.json"
     config.write_text(config.read_text().replace("org/sharded", "org/old-layout"))
     hub.publish("org/adapter", tmp_path / "newer")
     hub.faults = {"vocab.json": 503}
     assert main(["pull", "org/adapter"]) == 1
-    assert DecoderCheckpoint.open(locate("org/adapter")).version() == version
+    assert (
+        fingerprint(DecoderCheckpoint.open(locate("org/adapter", checkpoint_type)).files) == version
+    )
 
 
 @pytest.mark.parametrize("first_by", ["pipit", "another"])
 def test_another_program_that_updates_the_cache_changes_nothing(hub, tmp_path, first_by):
     if first_by == "another":
         fill("sharded", hub.files["sharded"])
-    folder = locate("org/sharded")
+    folder = locate("org/sharded", checkpoint_type)
     newer = update(hub, tmp_path / "newer", "sharded")
     for names in (["config.json"], newer):
         fill("sharded", names)
-        assert locate("org/sharded") == folder
+        assert locate("org/sharded", checkpoint_type) == folder
     [repo] = huggingface_hub.scan_cache_dir(hub.cache).repos
     assert all(revision.refs for revision in repo.revisions)  # so pruning spares both
-    assert contents(locate("org/sharded", refresh=True)) == newer
+    assert contents(locate("org/sharded", checkpoint_type, refresh=True)) == newer
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -137,9 +141,9 @@ def test_any_file_that_another_program_left_out_is_fetched(hub, kind):
         fill(kind, sorted(needed - {name}))
         hub.faults = {name: 429}
         with pytest.raises(CheckpointError, match=f"{name}: the hub answered 429"):
-            locate(f"org/{kind}")
+            locate(f"org/{kind}", checkpoint_type)
         hub.faults = {}
-        assert contents(locate(f"org/{kind}")).keys() >= needed
+        assert contents(locate(f"org/{kind}", checkpoint_type)).keys() >= needed
 
 
 @pytest.mark.parametrize(
@@ -149,17 +153,22 @@ def test_offline_a_file_that_may_matter_is_named(hub, monkeypatch, kind, name):
     fill(kind, hub.files[kind].keys() - {name})
     go_offline(monkeypatch)
     with pytest.raises(CheckpointError, match=f"{name}.*HF_HUB_OFFLINE.*pipit pull org/{kind}"):
-        locate(f"org/{kind}")
+        locate(f"org/{kind}", checkpoint_type)
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
-@pytest.mark.parametrize("filled_by", [locate, huggingface_hub.snapshot_download])
+@pytest.mark.parametrize(
+    "filled_by", [lambda repo: locate(repo, checkpoint_type), huggingface_hub.snapshot_download]
+)
 def test_a_whole_cache_asks_nothing(hub, caplog, filled_by, is_mirror):
     hub.is_mirror = is_mirror
     for kind in KINDS:
         filled_by(f"org/{kind}")
         hub.requests = []
-        assert (contents(locate(f"org/{kind}")), hub.requests) == (hub.files[kind], [])
+        assert (contents(locate(f"org/{kind}", checkpoint_type)), hub.requests) == (
+            hub.files[kind],
+            [],
+        )
     assert "pipit pull" not in caplog.text
 
 
@@ -172,7 +181,7 @@ def test_a_cache_with_no_notes_of_missing_files_starts_without_the_hub(
     hub.faults, hub.requests = {"*": outage}, []
     if outage == "offline":
         go_offline(monkeypatch)
-    assert contents(locate("org/old-layout")) == hub.files["old-layout"]
+    assert contents(locate("org/old-layout", checkpoint_type)) == hub.files["old-layout"]
     assert len(hub.requests) <= 1
     assert "`pipit pull org/old-layout` settles it" in caplog.text
 
@@ -215,40 +224,40 @@ def test_a_read_only_cache_serves_without_the_hub_and_a_pull_fails(hub, tmp_path
 def test_an_unsupported_model_is_refused_before_its_weights(hub, kind, file, change):
     hub.files[kind][file] = json.dumps(json.loads(hub.files[kind][file]) | change).encode()
     with pytest.raises(CheckpointError, match=f"`{next(iter(change))}` is"):
-        locate(f"org/{kind}")
+        locate(f"org/{kind}", checkpoint_type)
     assert {name for method, name in hub.requests if method == "GET"} <= {"config.json", file}
 
 
 def test_timms_config_as_transformers_saves_it_is_no_language_model(hub):
     config = {"model_type": "timm_wrapper", "architecture": "resnet18", "pretrained_cfg": {}}
     hub.files["resnet"]["config.json"] = json.dumps(config).encode()
-    assert "model.safetensors" in contents(locate("org/resnet"))
+    assert "model.safetensors" in contents(locate("org/resnet", checkpoint_type))
 
 
 def test_a_config_cannot_make_the_check_endless(hub):
     hub.files["sharded"]["config.json"] = b'{"model_type": "gpt2", "n_layer": 2000000000}'
     with pytest.raises(CheckpointError, match="too large"):
-        locate("org/sharded")
+        locate("org/sharded", checkpoint_type)
 
 
 def test_any_model_lends_its_tokenizer_without_its_weights(hub):
     hub.files["sharded"]["config.json"] = b'{"model_type": "mamba"}'
-    folder = locate("org/sharded", weights=False)
+    folder = locate("org/sharded", None)
     assert contents(folder).keys() == {n for n in hub.files["sharded"] if "safetensors" not in n}
     hub.requests = []
-    assert (locate("org/sharded", weights=False), hub.requests) == (folder, [])
+    assert (locate("org/sharded", None), hub.requests) == (folder, [])
 
 
 def test_merged_weights_beside_an_adapter_need_no_base(hub):
     hub.files["old-layout"]["adapter_config.json"] = b'{"base_model_name_or_path": "/gone"}'
-    assert DecoderCheckpoint.open(locate("org/old-layout")).spec.layers == 2
+    assert len(DecoderCheckpoint.open(locate("org/old-layout", checkpoint_type)).spec.layers) == 2
 
 
 def test_a_commit_is_served_by_its_hash_and_a_wrong_revision_is_named(hub, tmp_path):
     commit = hub.heads["org/resnet"]
     newer = update(hub, tmp_path / "newer", "resnet")
-    assert contents(locate(f"org/resnet@{commit}")) == hub.files["resnet"]
-    assert contents(locate("org/resnet")) == newer
+    assert contents(locate(f"org/resnet@{commit}", checkpoint_type)) == hub.files["resnet"]
+    assert contents(locate("org/resnet", checkpoint_type)) == newer
     for revision in ("v9", "../../elsewhere"):
         with pytest.raises(CheckpointError, match=f"{revision}'"):
-            locate(f"org/resnet@{revision}")
+            locate(f"org/resnet@{revision}", checkpoint_type)

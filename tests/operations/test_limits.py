@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipit_server.rest.exchange import MAX_UPLOAD_BYTES
-from pipit_server.service.errors import InvalidRequest
-from pipit_server.service.nesting import MAX_NESTING, check_nesting
+from pipit_server.errors import InvalidRequest
+from pipit_server.piecewise.nesting import MAX_NESTING, check_nesting
+from pipit_server.rest.http_call import MAX_UPLOAD_BYTES
 from tests.operations.support import ALICE, BOB, as_caller, bearer, connect, post_head, read_refusal
 from tests.support.servers import Refused, as_refusal, wait_until
 

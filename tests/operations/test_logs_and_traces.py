@@ -12,7 +12,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from pipit_proto.v1 import inference_pb2 as pb
-from pipit_server.service.calls import Call
+from pipit_server.service.admission.call import Call
 from pipit_server.service.tracing import Tracing
 from tests.operations.support import ALICE, bearer
 from tests.support.servers import serving, wait_until
@@ -132,7 +132,7 @@ def test_the_service_is_named_as_opentelemetrys_variables_say(monkeypatch, varia
         monkeypatch.setenv(variable, value)
     with collecting() as collector:
         tracing = Tracing(f"http://127.0.0.1:{collector.server_port}", "1.2")
-        tracing.record(Call("rest", "generate", "anonymous", {}), "ok")
+        tracing.record(Call("rest", "generate", {}), "ok")
         tracing.close()
     [(_, body)] = collector.received
     [spans] = ExportTraceServiceRequest.FromString(body).resource_spans

@@ -10,9 +10,8 @@ import pytest
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_proto.v1 import inference_pb2 as pb
-from pipit_server.engine.classifier_engine import load_classifier_engine
-from pipit_server.engine.messages import ClassifierRecipe
-from pipit_server.engine.requests import ClassifierRequest
+from pipit_server.engine.batch.engine import load
+from pipit_server.engine.batch.messages import ClassifierRecipe, ClassifierRequest
 from tests.operations.support import (
     ADMIN,
     ALICE,
@@ -36,6 +35,7 @@ def test_a_flood_leaves_another_key_a_place_and_a_turn(keyed, brake, pool):
         wait_until(lambda: sum(call.done() for call in flood) == 8)  # 16 of the 20 places
         bobs = pool.submit(as_caller(keyed, BOB).generate, **request)
         wait_for_requests(keyed, 17)
+        bobs.result()  # at full speed, a stream's last write can come after the next reply's end
     refusals = [error for call in flood if (error := call.exception())]
     assert [(error.type, "its share" in error.message) for error in refusals] == [
         ("overloaded", True)
@@ -146,7 +146,7 @@ def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
 
 def test_callers_take_turns_in_a_classifiers_batches():
     recipe = ClassifierRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2)
-    engine, _ = load_classifier_engine(recipe)
+    engine, _ = load(recipe)
     for number, caller in enumerate("aaaaab"):
         engine.add(ClassifierRequest(number, np.zeros((1, 64), np.float32), caller))
     engine.abort(1)

@@ -9,8 +9,8 @@ import trustme
 
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_proto.v1 import inference_pb2_grpc
-from pipit_server.settings import SettingsError, load_settings
-from pipit_server.tls import load_tls
+from pipit_server.config.settings import SettingsError, load_settings
+from pipit_server.config.tls import load_tls
 from tests.support.servers import serving
 
 AUTHORITY = trustme.CA()

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from pipit_server.engine.messages import HEADER, Add
-from pipit_server.engine.requests import Grammar, Request
-from pipit_server.service.worker_process import WorkerProcess
+from pipit_server.engine.decoder.messages import Grammar, Request
+from pipit_server.supervisor.worker_process import WorkerProcess
+from pipit_server.worker.messages import HEADER, Add
 
 
 @pytest.mark.parametrize(("is_whole", "status"), [(True, 1), (False, 0)])

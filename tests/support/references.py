@@ -3,7 +3,8 @@
 import torch
 
 from pipit_model.sampling import SamplingParams
-from pipit_server.engine.requests import Request
+from pipit_server.engine.decoder.messages import Request
+from pipit_server.service.generate.schema import Message
 from tests.support.engines import open_engine, run
 from tests.support.tiny_models import reference_logprobs
 
@@ -25,3 +26,12 @@ def assert_matches_transformers(folder, model, prompt=None, new_tokens=28, toler
         logprobs, expected.gather(1, torch.tensor(ids)), rtol=0, atol=tolerance
     )
     return output
+
+
+def encode_chat(template, messages, switches=None):
+    typed = [Message.parse(message) for message in messages]
+    return [token for part in template.encode_in_parts(typed, switches or {}) for token in part]
+
+
+def spans(tokenizer, text):
+    return [own[1:] for part in tokenizer.locate_in_parts(text, True, True) for own in part]

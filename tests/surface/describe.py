@@ -130,7 +130,7 @@ def _python():
         if not inspect.isclass(thing):
             yield from _signature(name, thing)
             continue
-        bases = [base.__name__ for base in thing.__mro__[1:-1] if base.__name__[0] != "_"]
+        bases = [base.__name__ for base in thing.__mro__[1:-1] if _is_public(base)]
         yield from (f"python {name} is a {base}" for base in bases or ["class"])
         if issubclass(thing, dict):
             yield from (f"python {name}[{key!r}]" for key in thing.__annotations__)
@@ -144,6 +144,10 @@ def _python():
                 yield from _signature(f"{name}.{member}", value)
             elif is_public and isinstance(value, str):
                 yield f"python {name}.{member} = {value!r}"
+
+
+def _is_public(base):
+    return base.__module__ == "builtins" or base.__name__ in pipit_client.__all__
 
 
 def _signature(name, function):

@@ -4,15 +4,27 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pipit_model.checkpoint import gpt2, llama
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.families import gpt2, llama
 from pipit_model.checkpoint.layout import DecoderLayout
 from pipit_model.checkpoint.lora import Adapter
-from pipit_model.checkpoint.source import CONFIG_FILE, has_tokenizer
-from pipit_model.checkpoint.tensors import TensorIndex, fingerprint, weight_files
+from pipit_model.checkpoint.source import (
+    CONFIG_FILE,
+    fetch_text_files,
+    fetch_tokenizer,
+    has_tokenizer,
+    is_adapter,
+)
+from pipit_model.checkpoint.summaries import format_bytes, format_shape, format_table
+from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
+from pipit_model.formats import FORMATS
 from pipit_model.spec import DecoderSpec
+
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.hub import Snapshot
 
 Family = Callable[[Config, TensorIndex], tuple[DecoderSpec, DecoderLayout]]
 FAMILIES: dict[str, Family] = {
@@ -35,13 +47,31 @@ class DecoderCheckpoint:
     eos_token_ids: frozenset[int]
     files: tuple[Path, ...]  # all that decides the logits
 
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        """Whatever no other kind does, so that the refusal lists the families."""
+        return True
+
+    @staticmethod
+    def screen(folder: Path) -> None:
+        if not Adapter.find(folder):
+            config = Config.read(folder / CONFIG_FILE)
+            _choose_family(config)(config, AnyTensors(config))
+
+    @staticmethod
+    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+        if not essential:
+            fetch_text_files(snapshot)
+        elif is_adapter(snapshot.folder):  # or the base's tokenizer would be used
+            fetch_tokenizer(snapshot)
+
     @classmethod
     def open(cls, folder: Path) -> "DecoderCheckpoint":
         """`folder` holds a model, or a LoRA adapter that names its base."""
         adapter = Adapter.find(folder)
-        base = adapter.locate_base() if adapter else folder
+        base = adapter.locate_base(lambda _: cls) if adapter else folder
         config = Config.read(base / CONFIG_FILE)
-        describe = choose_family(config)
+        describe = _choose_family(config)
         index, files = TensorIndex.read(base), (config.path, *weight_files(base))
         if adapter:
             config, index = adapter.apply(config, index)
@@ -56,17 +86,37 @@ class DecoderCheckpoint:
     def parameters(self) -> int:
         return sum(part.parameters for _, part in self.layout.parts())
 
-    def version(self) -> str:
-        """Identifies the weights. For a folder outside the hub's cache, this reads them all."""
-        return fingerprint(self.files)
-
     @property
     def half_dtype(self) -> str:
         """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
         return "bfloat16" if self.layout.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
 
+    def summary(self) -> list[str]:
+        spec = self.spec
+        rows = [["layer", "weight", "bias", "parameters"]]
+        for name, part in self.layout.parts():
+            shapes = [w.shape[::-1] if part.transposed else w.shape for w in part.weights]
+            stacked = (sum(shape[0] for shape in shapes), *shapes[0][1:])  # [out, in]
+            bias = str(stacked[0]) if part.biases else ""
+            rows.append([name, format_shape(stacked), bias, f"{part.parameters:,}"])
+        memory = [["dtype", "weights", "KV bytes per token"]] + [
+            [
+                dtype,
+                format_bytes(each.bytes_for(self.parameters)),
+                f"{spec.kv_bytes_per_token(each.cache.item_bytes):,}",
+            ]
+            for dtype, each in FORMATS.items()
+        ]
+        return [
+            f"decoder of {len(spec.layers)} layers, width {spec.width}, {spec.heads} heads "
+            f"({spec.kv_heads} for KV), context {spec.context_length:,}"
+            + ("" if self.layout.head else "; the token table is also the head"),
+            *format_table([*rows, ["total", "", "", f"{self.parameters:,}"]]),
+            *format_table(memory),
+        ]
 
-def choose_family(config: Config) -> Family:
+
+def _choose_family(config: Config) -> Family:
     describe = config.choice("model_type", FAMILIES)
     if not _TEXT_ARCHITECTURE.search(_architecture(config)):
         raise config.error("architectures", "a model that generates text")

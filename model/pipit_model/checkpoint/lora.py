@@ -10,6 +10,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    KindOf,
     is_adapter,
     locate,
 )
@@ -67,12 +68,12 @@ class Adapter:
             raise config.error("init_lora_weights", f"one that leaves the base unchanged: {known}")
         return cls(config, folder / ADAPTER_WEIGHTS_FILE)
 
-    def locate_base(self, *, refresh: bool = False) -> Path:
+    def locate_base(self, kind_of: KindOf, *, refresh: bool = False) -> Path:
         base, revision = self.config.get("base_model_name_or_path"), self.config.get("revision")
         if not isinstance(base, str) or not base:
             raise self.config.error("base_model_name_or_path", "the base model's hub id or folder")
         try:
-            return locate(f"{base}@{revision}" if revision else base, refresh=refresh)
+            return locate(f"{base}@{revision}" if revision else base, kind_of, refresh=refresh)
         except CheckpointError as error:
             raise CheckpointError(f"the base model of {self.config.path}: {error}") from None
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, Self
 
 from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
@@ -23,6 +23,38 @@ PREPROCESSOR_FILE = "preprocessor_config.json"
 _TEXT_SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
+class Checkpoint(Protocol):
+    """The files of one kind of model. The static methods work before the weights are there."""
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        """Whether the folder is meant as this kind. `open` says what is wrong with it."""
+
+    @staticmethod
+    def screen(folder: Path) -> None:
+        """Refuse what the config alone shows to be unsupported."""
+
+    @staticmethod
+    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+        """Either those without which a default would silently take their place, or the others."""
+
+    @classmethod
+    def open(cls, folder: Path) -> Self: ...
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """All that decides the answers."""
+
+    @property
+    def parameters(self) -> int: ...
+
+    def summary(self) -> list[str]:
+        """The lines of `pipit inspect`."""
+
+
+KindOf = Callable[[Path], type[Checkpoint]] | None  # None stands for a tokenizer alone
+
+
 def split_revision(source: str) -> tuple[str, str | None]:
     """Split `MODEL@REVISION`. A folder keeps any @ in its name."""
     if "@" not in source or Path(source).expanduser().exists():
@@ -31,18 +63,18 @@ def split_revision(source: str) -> tuple[str, str | None]:
     return name, revision
 
 
-def locate(source: str, *, weights: bool = True, refresh: bool = False) -> Path:
+def locate(source: str, kind_of: KindOf, *, refresh: bool = False) -> Path:
     """The folder of `source`, which is a path, `hub-id[@revision]`, or the bundled `digits`.
 
     A whole copy in the cache is used without asking the hub, unless `refresh` is set, so a
     server starts at once and its answers do not change under it.
     """
-    with locating(source, weights=weights, refresh=refresh) as folder:
+    with locating(source, kind_of, refresh=refresh) as folder:
         return folder
 
 
 @contextlib.contextmanager
-def locating(source: str, *, weights: bool = True, refresh: bool = False) -> Iterator[Path]:
+def locating(source: str, kind_of: KindOf, *, refresh: bool = False) -> Iterator[Path]:
     """As `locate`, but a download replaces the copy in use only if the block succeeds too."""
     if folder := _local_folder(source):
         yield folder
@@ -51,11 +83,11 @@ def locating(source: str, *, weights: bool = True, refresh: bool = False) -> Ite
 
     revision = Revision(*split_revision(source))
     cached = [] if refresh else revision.cached()
-    if snapshot := next((found for found in cached if _has_the_bulk(found, weights)), None):
-        _complete(snapshot, weights)
+    if snapshot := next((found for found in cached if _has_the_bulk(found, kind_of)), None):
+        _complete(snapshot, kind_of)
     else:
         snapshot = revision.newest(CONFIG_FILE, ADAPTER_CONFIG_FILE)
-        _download(snapshot, weights)
+        _download(snapshot, kind_of)
     yield snapshot.folder
     revision.serve_from(snapshot)
 
@@ -70,9 +102,19 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG_FILE).exists()
 
 
-def names_a_language_model(config: Config) -> bool:
-    """Of any family. timm's configs have a `model_type` too, once transformers has saved them."""
-    return config.get("model_type", "resnet") != "resnet" and "pretrained_cfg" not in config.values
+def fetch_tokenizer(snapshot: "Snapshot") -> None:
+    if not snapshot.fetch("tokenizer.json") and snapshot.fetch("vocab.json"):
+        snapshot.fetch("merges.txt")
+
+
+def fetch_text_files(snapshot: "Snapshot") -> None:
+    fetch_tokenizer(snapshot)
+    for filename in _TEXT_SETTINGS_FILES:
+        snapshot.fetch(filename)
+    settings = Config.read(snapshot.folder / "tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" not in settings.values:
+        snapshot.fetch("special_tokens_map.json")
+        snapshot.fetch("added_tokens.json")
 
 
 def _local_folder(source: str) -> Path | None:
@@ -89,9 +131,9 @@ def _local_folder(source: str) -> Path | None:
     return None
 
 
-def _has_the_bulk(snapshot: "Snapshot", weights: bool) -> bool:
+def _has_the_bulk(snapshot: "Snapshot", kind_of: KindOf) -> bool:
     """Whether only small files can be missing. If more is, the newest commit costs no more."""
-    if not weights and has_tokenizer(snapshot.folder):
+    if not kind_of and has_tokenizer(snapshot.folder):
         return True
     if is_adapter(snapshot.folder):
         return snapshot.holds(ADAPTER_WEIGHTS_FILE)
@@ -101,37 +143,41 @@ def _has_the_bulk(snapshot: "Snapshot", weights: bool) -> bool:
         return False
 
 
-def _complete(snapshot: "Snapshot", weights: bool) -> None:
+def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
     """Another program may have cached only the files that it needed."""
     from pipit_model.checkpoint.hub import HubDown
 
     try:
-        if weights:
-            _fetch_essentials(snapshot)
+        if kind_of:
+            if not is_adapter(snapshot.folder):
+                snapshot.fetch(CONFIG_FILE)
+            kind_of(snapshot.folder).fetch_side_files(snapshot, essential=True)
     except HubDown as error:
         raise CheckpointError(
             f"{error}. Run `pipit pull {snapshot.repo}`, or name {snapshot.folder} to use it as is"
         ) from None
     try:
-        _fetch_text_files(snapshot, weights)
+        if kind_of:
+            kind_of(snapshot.folder).fetch_side_files(snapshot, essential=False)
+        else:
+            fetch_text_files(snapshot)
     except HubDown as error:  # most models lack one of these, and most caches do not note it
         logger.warning("%s; going on without it. `pipit pull %s` settles it", error, snapshot.repo)
 
 
-def _download(snapshot: "Snapshot", weights: bool) -> None:
+def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
     """The weights come last: after the config has been checked, and as a sign of the rest."""
-    from pipit_model.checkpoint.screening import refuse_unsupported  # which imports this module
-
     snapshot.fetch(CONFIG_FILE)
-    if not weights:
-        _fetch_text_files(snapshot, weights)
+    if not kind_of:
+        fetch_text_files(snapshot)
         return
     # A repository with weights of its own is that model, even beside an adapter.
     if not (snapshot.holds(CONFIG_FILE) and any(map(snapshot.offers, (WEIGHTS_FILE, INDEX_FILE)))):
         snapshot.fetch(ADAPTER_CONFIG_FILE)
-    refuse_unsupported(snapshot.folder)
-    _fetch_essentials(snapshot)
-    _fetch_text_files(snapshot, weights)
+    kind = kind_of(snapshot.folder)
+    kind.screen(snapshot.folder)
+    for essential in (True, False):
+        kind.fetch_side_files(snapshot, essential)
     if is_adapter(snapshot.folder):
         _require(snapshot, ADAPTER_WEIGHTS_FILE)
     elif snapshot.offers(WEIGHTS_FILE) or not snapshot.fetch(INDEX_FILE):
@@ -139,40 +185,6 @@ def _download(snapshot: "Snapshot", weights: bool) -> None:
     else:
         for shard in weight_files(snapshot.folder):
             _require(snapshot, shard.name)
-
-
-def _fetch_essentials(snapshot: "Snapshot") -> None:
-    """Without these, some other tokenizer or preprocessing would silently take their place."""
-    if is_adapter(snapshot.folder):
-        _fetch_tokenizer(snapshot)
-    elif snapshot.fetch(CONFIG_FILE) and not _reads_text(snapshot):
-        # timm and Pipit keep the preprocessing in the config.
-        described = {"pretrained_cfg", "architecture", "format"} & _config(snapshot).values.keys()
-        if not described:
-            snapshot.fetch(PREPROCESSOR_FILE)
-
-
-def _fetch_text_files(snapshot: "Snapshot", weights: bool) -> None:
-    if not weights or _reads_text(snapshot):
-        _fetch_tokenizer(snapshot)
-        for filename in _TEXT_SETTINGS_FILES:
-            snapshot.fetch(filename)
-        if "added_tokens_decoder" not in _config(snapshot, "tokenizer_config.json").values:
-            snapshot.fetch("special_tokens_map.json")
-            snapshot.fetch("added_tokens.json")
-
-
-def _fetch_tokenizer(snapshot: "Snapshot") -> None:
-    if not snapshot.fetch("tokenizer.json") and snapshot.fetch("vocab.json"):
-        snapshot.fetch("merges.txt")
-
-
-def _reads_text(snapshot: "Snapshot") -> bool:
-    return is_adapter(snapshot.folder) or names_a_language_model(_config(snapshot))
-
-
-def _config(snapshot: "Snapshot", filename: str = CONFIG_FILE) -> Config:
-    return Config.read(snapshot.folder / filename, optional=True)
 
 
 def _require(snapshot: "Snapshot", filename: str) -> None:

@@ -131,3 +131,19 @@ def _sha256(path: Path) -> str:
 
 def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
+
+
+class AnyTensors(TensorIndex):
+    """Stands in for weights that are not downloaded yet, and has whatever the config implies."""
+
+    # Real weights would bound what a config can make us build. These are far beyond any model.
+    _MOST_TENSORS, _LONGEST_AXIS = 2**16, 2**22
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.path.parent, {})
+        self._config, self._budget = config, iter(range(self._MOST_TENSORS))
+
+    def require(self, name: str, *shape: int) -> StoredTensor:
+        if next(self._budget, None) is None or max(shape) > self._LONGEST_AXIS:
+            raise CheckpointError(f"{self._config.path} describes too large a model")
+        return StoredTensor(name, self.folder, "F32", shape)

@@ -1,7 +1,9 @@
 """Opens a classifier's folder, and checks all of it before any weight is loaded."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,16 +11,53 @@ from numpy.typing import NDArray
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
-from pipit_model.checkpoint.tensors import TensorIndex, fingerprint, weight_files
-from pipit_model.classifiers import folder_format, resnet
+from pipit_model.checkpoint.summaries import format_bytes, format_shape, format_table
+from pipit_model.checkpoint.tensors import TensorIndex, weight_files
 from pipit_model.classifiers.description import Description
+from pipit_model.classifiers.formats import folder_format, resnet
+from pipit_model.classifiers.layers import Activation, GlobalPool, Pool, walk
 from pipit_model.classifiers.scores import Scores, sigmoid_scores, softmax_scores
+from pipit_model.formats import FORMATS
+from pipit_model.formats.floats import FloatFormat
+from pipit_model.inputs.tables import TableInput
+
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.hub import Snapshot
 
 
 @dataclass(frozen=True)
 class ClassifierCheckpoint(Description):
     folder: Path
     files: tuple[Path, ...]  # all that decides the answers
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        if is_adapter(folder):
+            return False
+        try:
+            config = Config.read(folder / CONFIG_FILE, optional=True)
+        except CheckpointError:
+            return False
+        if config.get("model_type") or _names_a_classifier(config):
+            return _names_a_classifier(config)
+        try:
+            return resnet.state_dict_prefix(TensorIndex.read(folder)) is not None
+        except CheckpointError:
+            # Only a state dict needs no `model_type`. Its weights are at fault, or yet to come.
+            suffixes = {path.suffix for path in folder.glob("*")}
+            return config.path.exists() or bool(suffixes & {".safetensors", ".pt", ".pth"})
+
+    @staticmethod
+    def screen(folder: Path) -> None:
+        resnet.refuse_unsupported(Config.read(folder / CONFIG_FILE))
+
+    @staticmethod
+    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+        config = Config.read(snapshot.folder / CONFIG_FILE, optional=True)
+        # timm and Pipit keep the preprocessing in the config.
+        is_described = {"pretrained_cfg", "architecture", "format"} & config.values.keys()
+        if essential and config.path.exists() and not is_described:
+            snapshot.fetch(PREPROCESSOR_FILE)
 
     @classmethod
     def open(cls, folder: Path) -> "ClassifierCheckpoint":
@@ -47,36 +86,46 @@ class ClassifierCheckpoint(Description):
         """How many logits an item gets."""
         return len(self.labels) if self.threshold is None else 1
 
-    def version(self) -> str:
-        """Identifies the weights. For a folder outside the hub's cache, this reads them all."""
-        return fingerprint(self.files)
-
     def score(self, logits: NDArray[np.float32]) -> Scores:
         """Logits [N, outputs] as a score for each label, and each item's winner."""
         if self.threshold is None:
             return softmax_scores(logits)
         return sigmoid_scores(logits, self.threshold)
 
+    def summary(self) -> list[str]:
+        source = self.input
+        rows = [["layer", "type", "weight", "output", "parameters"]]
+        for name, layer, shape in walk(self.layers, source.shape):
+            kind = re.sub("(?<=.)(?=[A-Z])", " ", type(layer).__name__).lower()
+            if isinstance(layer, Activation):
+                kind = layer.function
+            elif isinstance(layer, Pool | GlobalPool):
+                kind = kind.replace("pool", f"{layer.reduce} pool")
+            weight = format_shape(layer.tensors[0].shape) if layer.tensors else ""
+            rows.append([name, kind, weight, format_shape(shape), f"{layer.parameters:,}"])
+        memory = [
+            [dtype, format_bytes(each.bytes_for(self.parameters))]
+            for dtype, each in FORMATS.items()
+            if isinstance(each, FloatFormat)
+        ]
+        if isinstance(source, TableInput):
+            takes = f"{len(source.names)} columns: {_some(source.names)}"
+        else:
+            takes = f"pictures, as {format_shape(source.shape)}"
+        threshold = self.threshold
+        return [
+            f"{self.kind} classifier",
+            f"input: {takes}",
+            f"output: {'softmax' if threshold is None else f'sigmoid above {threshold}'}, "
+            f"{len(self.labels)} labels: {_some(self.labels)}",
+            *format_table([*rows, ["total", "", "", "", f"{self.parameters:,}"]]),
+            *format_table([["dtype", "weights"], *memory]),
+        ]
 
-def is_classifier(folder: Path) -> bool:
-    """Whether the folder is meant as a classifier. `open` says what is wrong with it."""
-    if is_adapter(folder):
-        return False
-    try:
-        config = Config.read(folder / CONFIG_FILE, optional=True)
-        if _names_a_classifier(config):
-            return True
-        if "model_type" in config.values or not folder.is_dir():
-            return False
-    except CheckpointError:
-        return False
-    try:
-        return resnet.state_dict_prefix(TensorIndex.read(folder)) is not None
-    except CheckpointError:
-        # Bare weights can only be a state dict, whose fault matters more than a missing config.
-        return not config.path.exists() and any(
-            path.suffix in (".safetensors", ".pt", ".pth") for path in folder.iterdir()
-        )
+
+def _some(names: tuple[str, ...]) -> str:
+    shown = names if len(names) <= 12 else (*names[:3], "...")
+    return ("; " if any("," in name for name in shown) else ", ").join(shown)
 
 
 def _names_a_classifier(config: Config) -> bool:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pipit_model.classifiers.images import ImageInput
 from pipit_model.classifiers.layers import Layer
-from pipit_model.classifiers.tables import TableInput
+from pipit_model.inputs.pictures import ImageInput
+from pipit_model.inputs.tables import TableInput
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,4 @@
-"""What a classifier's input, or an attempt to write a classifier, can cause."""
-
-
-class InputError(ValueError):
-    """A table or a picture cannot be used. The message names the row, the column or the cause."""
-
-
-class InputTooLargeError(InputError):
-    """The input is over a limit, which the message gives."""
+"""What an attempt to write a classifier can cause."""
 
 
 class ExportError(Exception):

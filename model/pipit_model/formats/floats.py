@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pipit_model.formats.packer import Packer, Weights
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-    from pipit_model.kernels.cpu.packing import Packer, Weights
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class FloatFormat:
     def rounded(self, weight: "Tensor") -> "Tensor":
         return weight.to(self.dtype)
 
-    def pack(self, weight: "Tensor", packer: "Packer") -> "Weights":
+    def pack(self, weight: "Tensor", packer: Packer[Weights]) -> Weights:
         return packer.floats(weight, self.dtype)
 
 

@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipit_model.formats.floats import FLOAT16, FloatFormat
+from pipit_model.formats.packer import BLOCK, Packer, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from pipit_model.kernels.cpu.packing import Packer, Weights
-
-BLOCK = 256  # inputs that share a float32 scale; csrc/kernels.h has the same number
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class IntegerFormat:
 
         return quantise(weight, self.bits).restored()
 
-    def pack(self, weight: "Tensor", packer: "Packer") -> "Weights":
+    def pack(self, weight: "Tensor", packer: Packer[Weights]) -> Weights:
         return packer.integers(weight, self.bits)
 
 

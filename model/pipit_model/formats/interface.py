@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+from pipit_model.formats.packer import Packer, Weights
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from pipit_model.formats.floats import FloatFormat
-    from pipit_model.kernels.cpu.packing import Packer, Weights
 
 
 class WeightFormat(Protocol):
@@ -24,5 +25,5 @@ class WeightFormat(Protocol):
     def rounded(self, weight: "Tensor") -> "Tensor":
         """The values that the format holds for a weight. Every backend must agree with them."""
 
-    def pack(self, weight: "Tensor", packer: "Packer") -> "Weights":
+    def pack(self, weight: "Tensor", packer: Packer[Weights]) -> Weights:
         """Lay a weight out for the C kernels."""

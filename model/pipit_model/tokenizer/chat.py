@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -19,6 +19,13 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.tokenizer.encoders import any_of
 from pipit_model.tokenizer.settings import TokenizerSettings
 from pipit_model.tokenizer.tokenizer import TextError, Tokenizer
+
+
+class Message(Protocol):
+    @property
+    def role(self) -> str: ...
+    @property
+    def content(self) -> str: ...
 
 
 class ChatTemplate:
@@ -51,15 +58,10 @@ class ChatTemplate:
             source = next(named, {}).get("template")
         return cls(source, path, tokenizer) if isinstance(source, str) and source.strip() else None
 
-    def encode(
-        self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, bool] | None = None
-    ) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can write special tokens."""
-        return [token for part in self.encode_in_parts(messages, switches) for token in part]
-
     def encode_in_parts(
-        self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, bool] | None = None
+        self, messages: Sequence[Message], switches: Mapping[str, bool]
     ) -> Iterator[list[int]]:
+        """The prompt for the assistant's next turn. Only the template can write special tokens."""
         # Special-token text in a message hides behind a mark until the real ones are found.
         mark = f"\ue000{secrets.token_hex(8)}"
 
@@ -70,8 +72,8 @@ class ChatTemplate:
             hidden = f"{mark}([0-9a-f]+)\ue001"
             return re.sub(hidden, lambda found: bytes.fromhex(found[1]).decode(), text)
 
-        safe = [{key: hide(value) for key, value in message.items()} for message in messages]
-        text = self._render(safe, switches or {})
+        safe = [{"role": hide(own.role), "content": hide(own.content)} for own in messages]
+        text = self._render(safe, switches)
         # The template writes BOS if the model wants one.
         if mark not in text:
             yield from self._tokenizer.encode_in_parts(text, True, add_special=False)

@@ -16,8 +16,7 @@ import tokenizers
 
 from pipit_model.tokenizer.definition import Definition
 
-Span = tuple[int, int]  # of characters
-Located = tuple[int, int, int]  # a token's id, and its span
+Located = tuple[int, int, int]  # a token's id, and where it starts and ends, in characters
 
 # What a ByteLevel pre-tokenizer splits on.
 _GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

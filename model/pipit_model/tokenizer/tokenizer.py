@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.tokenizer import definition as files
-from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Located, Span, TiktokenEncoder
+from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Located, TiktokenEncoder
 from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
 
 
@@ -44,13 +44,6 @@ class Tokenizer:
     ) -> list[int]:
         parts = self.encode_in_parts(text, parse_special, add_special_tokens)
         return [token for part in parts for token in part]
-
-    def spans(
-        self, text: str, *, parse_special: bool = True, add_special_tokens: bool = True
-    ) -> list[Span]:
-        """Where in the text each token of `encode` lies."""
-        parts = self.locate_in_parts(text, parse_special, add_special_tokens)
-        return [(start, end) for part in parts for _, start, end in part]
 
     def encode_in_parts(
         self, text: str, parse_special: bool, add_special: bool

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.classifiers.images import ImageInput
-from pipit_model.classifiers.tables import TableInput
+from pipit_model.inputs.pictures import ImageInput
+from pipit_model.inputs.tables import TableInput
 from pipit_model.training.recipe import Recipe, TrainingError
 
 Indices = NDArray[np.intp]

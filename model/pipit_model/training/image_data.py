@@ -9,9 +9,9 @@ import psutil
 from PIL import Image
 from tqdm import tqdm
 
-from pipit_model.classifiers.cells import tidy
-from pipit_model.classifiers.errors import InputError
-from pipit_model.classifiers.images import ImageInput, open_picture
+from pipit_model.inputs.cells import tidy
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.pictures import ImageInput, open_picture
 from pipit_model.training.dataset import Dataset, number_labels, split
 from pipit_model.training.recipe import Recipe, TrainingError
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipit_model.classifiers import cells
-from pipit_model.classifiers.errors import InputError
-from pipit_model.classifiers.sheets import Sheet
-from pipit_model.classifiers.tables import (
+from pipit_model.inputs import cells
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.table_files import TablePart
+from pipit_model.inputs.tables import (
     FLOAT32_MAX,
     CategoryColumn,
     Column,
@@ -31,11 +31,11 @@ def read_table(
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
 ) -> Dataset:
-    sheet = Sheet.read(data, [label])
-    target = _position(sheet, label)
+    table = TablePart.read(data, [label])
+    target = _position(table, label)
     notes: list[str] = []
-    sheet = _labelled_rows(sheet, target, notes)
-    names = _merge_spellings(sheet.texts(target))
+    table = _labelled_rows(table, target, notes)
+    names = _merge_spellings(table.texts(target))
     if _mostly_unique(names):
         raise TrainingError(
             f"the label column {label!r} has {len(set(names))} different values in {len(names)} "
@@ -44,41 +44,43 @@ def read_table(
     labels, targets = number_labels(names)
     _note_lookalikes(labels, notes)
     training, validation = split(labels, targets, recipe, notes)
-    skipped = {target, *(_position(sheet, name) for name in ignore)}
-    forced = {_position(sheet, name) for name in categorical}
+    skipped = {target, *(_position(table, name) for name in ignore)}
+    forced = {_position(table, name) for name in categorical}
     columns = []
-    for at, name in enumerate(sheet.header):
+    for at, name in enumerate(table.header):
         if at in skipped:
             continue
-        fitted = _fit_column(sheet, at, training, at in forced) if name else "it has no name"
+        fitted = _fit_column(table, at, training, at in forced) if name else "it has no name"
         if isinstance(fitted, str):
             notes.append(f"column {repr(name) if name else at + 1} is left out: {fitted}")
         else:
             columns.append(fitted)
     if not columns:
         raise TrainingError("; ".join(["the table has no column to learn from", *notes]))
-    table = TableInput(tuple(columns))
-    return Dataset(table, table.encode_sheet(sheet), labels, targets, training, validation, notes)
+    encoder = TableInput(tuple(columns))
+    return Dataset(
+        encoder, encoder.encode_part(table), labels, targets, training, validation, notes
+    )
 
 
-def _position(sheet: Sheet, name: str) -> int:
-    if (position := sheet.find(name)) is None:
-        header = sheet.header or max(sheet.rows[:10], key=lambda row: sum(map(bool, row)))
+def _position(table: TablePart, name: str) -> int:
+    if (position := table.find(name)) is None:
+        header = table.header or max(table.rows[:10], key=lambda row: sum(map(bool, row)))
         raise TrainingError(f"the table has no column {name!r}; it has {', '.join(header):.400}")
     return position
 
 
-def _labelled_rows(sheet: Sheet, target: int, notes: list[str]) -> Sheet:
-    texts = sheet.texts(target)
+def _labelled_rows(table: TablePart, target: int, notes: list[str]) -> TablePart:
+    texts = table.texts(target)
     # "None" is a common name for a class, and a rare one for a gap. So is "-", beside "+".
     classes = {"none", "-"} if "+" in texts else {"none"}
     gaps = [cells.is_missing(text) and text.casefold() not in classes for text in texts]
     if any(gaps):
-        first = sheet.lines[gaps.index(True)]
+        first = table.lines[gaps.index(True)]
         notes.append(f"rows without a label are left out: {sum(gaps)}, the first on line {first}")
     kept = [at for at, gap in enumerate(gaps) if not gap]
     return replace(
-        sheet, rows=[sheet.rows[at] for at in kept], lines=[sheet.lines[at] for at in kept]
+        table, rows=[table.rows[at] for at in kept], lines=[table.lines[at] for at in kept]
     )
 
 
@@ -92,16 +94,16 @@ def _note_lookalikes(labels: list[str], notes: list[str]) -> None:
             notes.append(f"{first!r} and {label!r} are two classes: spell them alike to make one")
 
 
-def _fit_column(sheet: Sheet, at: int, training: Indices, categorical: bool) -> Column | str:
+def _fit_column(table: TablePart, at: int, training: Indices, categorical: bool) -> Column | str:
     """The column's encoding, or why it is of no use."""
-    name, texts = sheet.header[at], sheet.texts(at)
+    name, texts = table.header[at], table.texts(at)
     present = [text for text in texts if not cells.is_missing(text)]
     if not present:
         return "it is empty"
     counts = Counter(present)
     numeric = sum(count for text, count in counts.items() if cells.parse_number(text) is not None)
     if not categorical and 2 * numeric > len(present):
-        return _fit_numbers(sheet, at, training)
+        return _fit_numbers(table, at, training)
     spellings = _merge_spellings(present)
     categories: list[str | None] = [*natural_order(set(spellings))]
     if not categorical and (_mostly_unique(spellings) or len(categories) > _MAX_CATEGORIES):
@@ -112,17 +114,17 @@ def _fit_column(sheet: Sheet, at: int, training: Indices, categorical: bool) -> 
     return CategoryColumn(name, tuple(categories + [None] * (len(present) < len(texts))))
 
 
-def _fit_numbers(sheet: Sheet, at: int, training: Indices) -> NumberColumn | str:
-    name = sheet.header[at]
-    values = np.full(len(sheet.rows), np.nan)
-    for row, cell in enumerate(sheet.numbers(at, name)):
+def _fit_numbers(table: TablePart, at: int, training: Indices) -> NumberColumn | str:
+    name = table.header[at]
+    values = np.full(len(table.rows), np.nan)
+    for row, cell in enumerate(table.numbers(at, name)):
         if isinstance(cell, float) and abs(cell) <= FLOAT32_MAX:
             values[row] = cell
         elif isinstance(cell, float) or not cells.is_missing(cell):
             expected = "a number that fits float32" if isinstance(cell, float) else "a number"
             raise InputError(
-                f"{sheet.place(row)}, column {name!r}: expected {expected}, like the rest of the "
-                f"column, got {sheet.rows[row][at]!r:.60}. Correct it, or mark the column as "
+                f"{table.place(row)}, column {name!r}: expected {expected}, like the rest of the "
+                f"column, got {table.rows[row][at]!r:.60}. Correct it, or mark the column as "
                 "categorical or ignored"
             )
     known = values[training][~np.isnan(values[training])]

@@ -5,28 +5,23 @@ import contextlib
 import gc
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Protocol
+from collections.abc import Awaitable, Iterator
 
 from pipit_server.addresses import is_loopback, join_address
 from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
+from pipit_server.config.settings import Settings
+from pipit_server.config.tls import Tls
 from pipit_server.rest.server import RestServer
 from pipit_server.rpc.server import RpcServer
 from pipit_server.service.service import Service
-from pipit_server.service.supervisor import LoadError
-from pipit_server.service.worker_process import WorkerProcess
-from pipit_server.settings import Settings
-from pipit_server.tls import Tls
+from pipit_server.supervisor.supervisor import LoadError
+from pipit_server.supervisor.worker_process import WorkerProcess
 
 logger = logging.getLogger(__name__)
 
 
-class Transport(Protocol):
-    port: int
-
-    async def start(self) -> None: ...
-    async def stop(self) -> None: ...
+Transport = RestServer | RpcServer
 
 
 async def serve(
@@ -62,7 +57,7 @@ def _tracing(service: Service) -> Iterator[None]:
             "--otlp-endpoint needs Pipit installed with its extra [tracing]"
         ) from None
     with contextlib.closing(Tracing(endpoint, service.version)) as tracing:
-        service.calls.observers.append(tracing.record)
+        service.tracker.observers.append(tracing.record)
         yield
 
 
@@ -75,7 +70,7 @@ async def _run(
         transports.append(await _listen(RestServer, service, tls, settings.port, "--port"))
         transports.append(await _listen(RpcServer, service, tls, settings.grpc_port, "--grpc-port"))
         logger.info("Loading %s", ", ".join(model.name for model in settings.models))
-        if await _unless(signalled, service.load_models()):
+        if await _unless(signalled, service.catalogue.load_all()):
             gc.freeze()  # spares streams the pauses of walking what will never be freed
             _announce(service, *(transport.port for transport in transports))
             await signalled.wait()
@@ -98,11 +93,7 @@ def _announce(service: Service, port: int, grpc_port: int) -> None:
 
 
 async def _listen(
-    build: Callable[[Service, Tls | None], Transport],
-    service: Service,
-    tls: Tls | None,
-    port: int,
-    flag: str,
+    build: type[Transport], service: Service, tls: Tls | None, port: int, flag: str
 ) -> Transport:
     try:
         transport = build(service, tls)

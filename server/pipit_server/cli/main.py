@@ -20,6 +20,7 @@ from pipit_server.cli import (
     train,
 )
 from pipit_server.cli.errors import CommandError
+from pipit_server.config.settings import SettingsError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         exit_code: int = args.run(args) or 0
         sys.stdout.flush()
         return exit_code
-    except (CommandError, CheckpointError) as error:
+    except (CommandError, CheckpointError, SettingsError) as error:
         print(f"pipit: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

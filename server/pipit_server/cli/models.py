@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipit_server.cli import remote
-from pipit_server.cli.errors import CommandError
+from pipit_server.config.settings import load_settings
 
 if TYPE_CHECKING:
     from pipit_client import Model
@@ -34,8 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if (args.action == "list") != (args.model is None):
         args.usage_error("list takes no MODEL" if args.model else f"{args.action} needs a MODEL")
     args.api_key = args.admin_key or args.api_key
-    admin_key = None if args.action == "list" else os.environ.get("PIPIT_ADMIN_KEY")
-    with remote.connected(args, admin_key) as client:
+    with remote.connected(args, as_admin=args.action != "list") as client:
         if args.action == "unload":
             client.unload_model(args.model)
             print(
@@ -51,12 +49,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _name_and_source(text: str) -> tuple[str, str]:
     """Named as `pipit serve` would name it."""
-    from pipit_server.settings import SettingsError, load_settings
-
-    try:
-        [model] = load_settings([text], {}, {}).models
-    except SettingsError as error:
-        raise CommandError(str(error)) from None
+    [model] = load_settings([text], {}, {}).models
     folder = Path(model.source)  # the server has a working folder of its own
     return model.name, str(folder.resolve()) if folder.is_dir() else model.source
 

@@ -4,6 +4,7 @@ import argparse
 
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.source import locating
+from pipit_server.kinds import checkpoint_type
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -18,7 +19,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> None:
     for model in args.models:
-        with locating(model, refresh=True) as folder:
+        with locating(model, checkpoint_type, refresh=True) as folder:
             if adapter := Adapter.find(folder):
-                adapter.locate_base(refresh=True)
+                adapter.locate_base(checkpoint_type, refresh=True)
         print(f"{model} is in {folder}")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import re
 import sys
@@ -38,15 +39,16 @@ def key_from_environment() -> str:
 
 
 @contextlib.contextmanager
-def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Client"]:
-    """Whatever goes wrong inside becomes one line. `key` beats $PIPIT_API_KEY but not the flag."""
+def connected(args: argparse.Namespace, *, as_admin: bool = False) -> Iterator["Client"]:
+    """Whatever goes wrong inside becomes one line."""
     from pipit_client import Client, ConnectionFailed, PipitError, Unauthenticated
 
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log what we report anyway
+    key = args.api_key or (as_admin and os.environ.get("PIPIT_ADMIN_KEY")) or key_from_environment()
     try:
         with Client(
             args.url or os.environ.get("PIPIT_URL") or _DEFAULT_URL,
-            api_key=args.api_key or key or key_from_environment(),
+            api_key=key,
             timeout=args.timeout,
             tls_ca=args.tls_ca,
             tls_cert=args.tls_cert,
@@ -55,10 +57,13 @@ def connected(args: argparse.Namespace, key: str | None = None) -> Iterator["Cli
             yield client
     except ConnectionFailed as error:
         raise CommandError(f"{one_line(str(error))}; is `pipit serve` running there?") from None
-    except Unauthenticated as error:
-        cause = one_line(error.message.partition(": send")[0])  # the rest speaks of HTTP headers
-        flag = "--admin-key" if "admin" in cause else "--api-key"
-        raise CommandError(f"{cause}: give it as {flag} KEY") from None
+    except Unauthenticated:
+        if as_admin:
+            raise CommandError(
+                "changing models needs the admin key: give it as --admin-key KEY"
+            ) from None
+        cause = "the API key is not valid" if key else "this server needs an API key"
+        raise CommandError(f"{cause}: give it as --api-key KEY") from None
     except (PipitError, ValueError) as error:
         raise CommandError(one_line(str(error))) from None
     except BrokenPipeError:
@@ -76,7 +81,7 @@ def read_text(argument: str | None, what: str) -> str:
         raise CommandError(f"give {what} as an argument, or on standard input")
     data = sys.stdin.buffer.read()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise CommandError(f"standard input is not UTF-8 text, at byte {error.start}") from None
     return re.sub(r"\r?\n\Z", "", text)

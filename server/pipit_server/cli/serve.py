@@ -8,10 +8,10 @@ import resource
 import signal
 from typing import Literal, get_args, get_origin
 
-from pipit_server.cli.errors import CommandError
+from pipit_server.config.options import OPTIONS
+from pipit_server.config.settings import DEFAULT_MODELS, Settings, load_settings
+from pipit_server.config.tls import Tls, load_tls
 from pipit_server.logs import configure_logging
-from pipit_server.settings import DEFAULT_MODELS, OPTIONS, Settings, SettingsError, load_settings
-from pipit_server.tls import Tls, load_tls
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -48,11 +48,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    try:
-        settings = load_settings(args.models, vars(args), os.environ)
-        tls = load_tls(settings)
-    except SettingsError as error:
-        raise CommandError(str(error)) from None
+    settings = load_settings(args.models, vars(args), os.environ)
+    tls = load_tls(settings)
     configure_logging(settings.log_format)
     # Idle BLAS threads would compete with the engine, and gRPC's fork hooks only log noise here.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -71,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 async def _start(settings: Settings, tls: Tls | None) -> None:
     """The worker comes first, so that it imports torch while this process imports the rest."""
     from pipit_server.engine.host import default_threads
-    from pipit_server.service.worker_process import WorkerProcess
+    from pipit_server.supervisor.worker_process import WorkerProcess
 
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -7,7 +7,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipit_model.classifiers.errors import ExportError, InputError
+from pipit_model.classifiers.errors import ExportError
+from pipit_model.inputs.errors import InputError
 from pipit_model.training.recipe import ACTIVATIONS, CNN, MLP, Recipe, TrainingError
 from pipit_server.cli.errors import CommandError
 
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from pipit_model.classifiers.destination import check_destination
+    from pipit_model.classifiers.export.destination import check_destination
 
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
     if args.threads is not None and args.threads < 1:
@@ -94,7 +95,7 @@ def _train(args: argparse.Namespace) -> None:
 
     import torch
 
-    from pipit_model.classifiers.export import write_classifier
+    from pipit_model.classifiers.export.writing import write_classifier
     from pipit_model.training.loop import train
     from pipit_server.engine.host import default_threads
 
@@ -132,7 +133,7 @@ def _read(args: argparse.Namespace, recipe: Recipe) -> "Dataset":
 
 
 def _summary(data: "Dataset") -> str:
-    from pipit_model.classifiers.tables import CategoryColumn, TableInput
+    from pipit_model.inputs.tables import CategoryColumn, TableInput
 
     if isinstance(data.input, TableInput):
         texts = [c.name for c in data.input.columns if isinstance(c, CategoryColumn)]

@@ -1,1 +1,1 @@
-"""Token ids in, token ids out: scheduling, the KV pool, and the process that runs them."""
+"""The engines. Each is a plain object with `add`, `abort` and `step`."""

@@ -1,5 +1,6 @@
 """Builds an engine for a decoder: the device, the kernels, the weights and the pool."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +13,23 @@ from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import DeviceError, choose_device, choose_kernels
 from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine import host
-from pipit_server.engine.device_queue import CudaQueue
-from pipit_server.engine.engine import Engine
-from pipit_server.engine.graphs import GraphRunner
+from pipit_server.engine.decoder.engine import Engine
+from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe
+from pipit_server.engine.decoder.speculation import LookupDrafter
+from pipit_server.engine.grammars.constrained import ConstrainedEngine
+from pipit_server.engine.grammars.processes import Launcher
 from pipit_server.engine.limits import EngineLimits, EngineOptions, resolve_limits
-from pipit_server.engine.lookup import LookupDrafter
-from pipit_server.engine.messages import DecoderFacts
-from pipit_server.engine.runner import Runner
+from pipit_server.engine.runners.device_queue import CudaQueue
+from pipit_server.engine.runners.eager import Runner
+from pipit_server.engine.runners.graphs import GraphRunner
+
+
+def load(recipe: DecoderRecipe, wake: Callable[[], None]) -> tuple[ConstrainedEngine, DecoderFacts]:
+    engine, facts = load_engine(
+        recipe.checkpoint, recipe.options, drawable=recipe.drawable, version=recipe.version
+    )
+    launcher = Launcher(recipe.pickled_tokenizer, recipe.eos_token_ids)
+    return ConstrainedEngine(engine, launcher, wake), facts
 
 
 def load_engine(
@@ -28,7 +39,6 @@ def load_engine(
     drawable: int | None = None,
     version: str = "",
 ) -> tuple[Engine, DecoderFacts]:
-    """`drawable` is the size of the tokenizer, if the model's vocabulary is padded beyond it."""
     device, spec = choose_device(options.device), checkpoint.spec
     threads = options.threads or host.default_threads()
     spec = replace(
@@ -62,7 +72,8 @@ def load_engine(
         raise DeviceError(
             f"{device.type} ran out of memory: it had {free_at_first >> 20:,} MiB free, but {need}"
         ) from error
-    return engine, DecoderFacts(device.type, dtype, kernels.name, kernels.deterministic, limits)
+    facts = device.type, dtype, limits.max_running, kernels.name, kernels.deterministic, limits
+    return engine, DecoderFacts(*facts)
 
 
 def _build_engine(
@@ -75,10 +86,10 @@ def _build_engine(
     if kernels.device.type == "cuda":
         runner = GraphRunner(decoder, limits, drawable, CudaQueue(kernels.device))
         return Engine(runner, limits, version=version, overlap=True)
-    from pipit_server.engine.tapes import TapeRunner  # it needs the C extension
+    from pipit_server.engine.runners.replay import ReplayRunner  # it needs the C extension
 
     drafter = LookupDrafter() if speculation else None
-    return Engine(TapeRunner(decoder, limits, drawable), limits, version=version, drafter=drafter)
+    return Engine(ReplayRunner(decoder, limits, drawable), limits, version=version, drafter=drafter)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipit_server.settings import OPTIONS, Settings, SettingsError, load_settings
+from pipit_server.config.options import OPTIONS
+from pipit_server.config.settings import Settings, SettingsError, load_settings
 
 _RAYS_OWN = ("host", "port", "grpc_port", "grace_seconds")  # set elsewhere in the Serve config
 # Ignoring one of these would leave its user believing in something that is not there.

@@ -25,7 +25,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         self._service = Service(settings)
         await self._service.supervisor.start()
-        await self._service.load_models()
+        await self._service.catalogue.load_all()
         self._mirroring = asyncio.create_task(mirror_metrics(self._service.metrics.registry))
         # Serve calls the attribute that has the RPC's name.
         for name, method in rpc_methods(self._service, self._id).items():
@@ -42,7 +42,7 @@ class Replica:
 
             if scope["type"] == "http":
                 await app(scope, receive, sign)
-            else:  # the key gate takes only requests
+            else:  # the guards take only requests
                 await app.router(scope, receive, send)
 
         return signed_app

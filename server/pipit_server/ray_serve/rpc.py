@@ -2,19 +2,20 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, cast
+from typing import Any
 
-import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from ray.serve.grpc_util import RayServegRPCContext
 
+from pipit_server.errors import ServiceError
 from pipit_server.rpc import inference, kserve
-from pipit_server.rpc.methods import Context, Method, abort, as_headers
+from pipit_server.rpc.methods import Method, as_headers, failure
 from pipit_server.rpc.server import MAX_MESSAGE_BYTES
-from pipit_server.service.errors import ServiceError, TooLarge
+from pipit_server.service.admission.call import Call
 from pipit_server.service.service import Service
+from pipit_server.validation import too_long
 
 REPLICA_HEADER = "x-pipit-replica"
 
@@ -27,21 +28,6 @@ def rpc_methods(service: Service, replica: str) -> dict[str, Callable[..., Any]]
     }
 
 
-class _Ending:
-    """Gives Serve's context the `abort` that it lacks."""
-
-    def __init__(self, context: RayServegRPCContext, replica: str) -> None:
-        self._context, self._replica = context, replica
-
-    def set_trailers(self, *metadata: tuple[str, Any]) -> None:
-        self._context.set_trailing_metadata([*metadata, (REPLICA_HEADER, self._replica)])
-
-    async def abort(self, code: grpc.StatusCode, details: str, metadata: Any) -> None:
-        self._context.set_code(code)
-        self._context.set_details(details)
-        self.set_trailers(*metadata)
-
-
 def _method(
     service: Service, replica: str, rpc: MethodDescriptor, endpoint: str, method: Method
 ) -> Callable[..., Any]:
@@ -51,23 +37,29 @@ def _method(
     async def stream(
         request: Message, grpc_context: RayServegRPCContext
     ) -> AsyncGenerator[Message, None]:
-        ending = _Ending(grpc_context, replica)
-        headers = as_headers(grpc_context.invocation_metadata())
-        authorization = headers.get("authorization", "")
-        refusal = None if endpoint == "probe" else service.access.refusal(authorization)
+        call = Call("grpc", endpoint, as_headers(grpc_context.invocation_metadata()))
+        authorization = call.headers.get("authorization", "")
+        signature = (REPLICA_HEADER, replica)
         try:
-            with service.calls.track("grpc", "access" if refusal else endpoint, headers) as call:
-                if refusal:
-                    raise refusal
+            if endpoint != "probe" and (refusal := service.access.refusal(authorization)):
+                service.tracker.count_refusal(call, refusal)
+                raise refusal
+            with service.tracker.track(call):
                 if (size := request.ByteSize()) > MAX_MESSAGE_BYTES:
-                    limit = f"the limit is {MAX_MESSAGE_BYTES:,}"
-                    raise TooLarge(f"the message has {size:,} bytes; {limit}")
-                service.calls.hold_body(call, size)
-                ending.set_trailers(("x-request-id", call.request_id))
-                async for fields in method(service, call, request):
-                    yield response_type(**fields)
+                    raise too_long("the message", size, "bytes", MAX_MESSAGE_BYTES, None)
+                service.tracker.hold_body(call, size)
+                grpc_context.set_trailing_metadata([("x-request-id", call.request_id), signature])
+                reply = await method(service, call, request)
+                if rpc.server_streaming:
+                    async for fields in reply:
+                        yield response_type(**fields)
+                else:
+                    yield response_type(**reply)
         except ServiceError as error:
-            await abort(cast(Context, ending), call, error)
+            code, details, metadata = failure(call, error)
+            grpc_context.set_code(code)
+            grpc_context.set_details(details)
+            grpc_context.set_trailing_metadata([*metadata, signature])
             raise
 
     async def unary(request: Message, grpc_context: RayServegRPCContext) -> Message:

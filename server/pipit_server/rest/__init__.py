@@ -1,1 +1,1 @@
-"""REST: translations between HTTP dialects and the service layer, one file for each."""
+"""REST: the HTTP plumbing, and in dialects/ the translations to the service layer."""

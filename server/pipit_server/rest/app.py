@@ -7,12 +7,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from pipit_server.addresses import is_loopback
-from pipit_server.rest import admin, classify, hub, kserve, native, openai, playground, status, tgi
-from pipit_server.rest.exchange import error_format_at, error_response, json_response
-from pipit_server.rest.gate import BrowserGate, KeyGate
+from pipit_server.errors import InvalidRequest
+from pipit_server.rest.browsers import PagePolicy
+from pipit_server.rest.dialects import DIALECTS, error_format_at
+from pipit_server.rest.guards import browser_guard, key_guard
 from pipit_server.rest.openapi import docs_page
-from pipit_server.rest.shortcut import Shortcut
-from pipit_server.service.errors import InvalidRequest, ServiceError
+from pipit_server.rest.playground import add_playground
+from pipit_server.rest.responses import json_response
+from pipit_server.rest.routing import Endpoint, Route
 from pipit_server.service.service import Service
 
 
@@ -23,22 +25,20 @@ def create_app(service: Service) -> FastAPI:
         summary="A fast, reproducible inference server for small models.",
         docs_url=None,
         redoc_url=None,
-        # Without this, FastAPI lists its stock 422, which no route sends.
-        responses={"default": {"description": "An error, whose message gives the cause."}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = service
+    by_address: dict[str, list[Route]] = {}
+    for route in (route for dialect in DIALECTS for route in dialect.routes):
+        by_address.setdefault(route.address, []).append(route)
+    app.router.routes[:0] = [Endpoint(service, routes) for routes in by_address.values()]
     app.add_route("/docs", docs_page, include_in_schema=False)
-    for dialect in (native, classify, openai, tgi, hub, kserve, admin, status, playground):
-        app.include_router(dialect.router)
-    # The first middleware is the innermost, so the gate and CORS still come before this.
-    app.add_middleware(Shortcut, routers=[native.router, classify.router, openai.router])
+    add_playground(app)
     if service.access.needs_key or service.access.has_admin:
         _document_keys(app)
     if service.access.needs_key:
-        app.add_middleware(KeyGate, service=service)
+        app.add_middleware(key_guard, service)
     if origins := [origin.rstrip("/") for origin in service.settings.cors_origin]:
-        # Outside the gate, because a browser's preflight carries no key.
+        # Outside that guard, because a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -47,11 +47,7 @@ def create_app(service: Service) -> FastAPI:
             expose_headers=["retry-after", "x-request-id"],
         )
     if is_loopback(service.settings.host) and not service.access.needs_key and "*" not in origins:
-        app.add_middleware(BrowserGate, service=service, origins=origins)
-
-    @app.exception_handler(ServiceError)
-    async def refuse(request: Request, error: ServiceError) -> Response:
-        return error_response(error)
+        app.add_middleware(browser_guard, service, PagePolicy(origins))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

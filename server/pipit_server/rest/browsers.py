@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from starlette.datastructures import Headers
 
 from pipit_server.addresses import is_loopback
-from pipit_server.service.errors import Forbidden
+from pipit_server.errors import Forbidden
 
 
 class PagePolicy:

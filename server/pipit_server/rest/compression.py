@@ -4,7 +4,7 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator
 
-from pipit_server.service.errors import InvalidRequest
+from pipit_server.errors import InvalidRequest
 
 _STEP_BYTES = 1 << 20
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32

@@ -9,8 +9,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from pipit_server.rest.exchange import error_response
-from pipit_server.service.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
+from pipit_server.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
+from pipit_server.rest.responses import error_response
 
 MAX_HEADER_BYTES = 64 << 10
 

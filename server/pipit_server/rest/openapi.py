@@ -1,5 +1,6 @@
 """The /docs page, and its descriptions of the bodies that routes parse themselves."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,10 +22,23 @@ async def docs_page(request: Request) -> Response:
     )
 
 
+def operation(path: str, docs: dict[str, Any]) -> dict[str, Any]:
+    """What FastAPI cannot find in a route's signature."""
+    names = re.findall(r"{(\w+)", path)
+    in_path = [parameter(name, "path") for name in names] + docs.get("parameters", [])
+    responses = {"default": {"description": "An error, whose message gives the cause."}}
+    own = {"responses": responses | docs.get("responses", {})}
+    return docs | own | ({"parameters": in_path} if in_path else {})
+
+
+def parameter(name: str, place: str) -> dict[str, Any]:
+    return {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
+
+
 def documented(
     examples: Mapping[str, Any], model: type[BaseModel] | None = None, *, reply: Any
 ) -> dict[str, Any]:
-    """Arguments for a route's decorator. `examples` are bodies by their titles."""
+    """A route's `docs`. `examples` are bodies by their titles."""
     schema: dict[str, Any] = model.model_json_schema() if model else {"type": "object"}
     body = {
         "schema": _inline(schema, schema.pop("$defs", {})),
@@ -33,8 +47,8 @@ def documented(
         },
     }
     return {
-        "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": body}}},
-        "responses": {200: {"content": {"application/json": {"example": reply}}}},
+        "requestBody": {"required": True, "content": {"application/json": body}},
+        "responses": {"200": {"content": {"application/json": {"example": reply}}}},
     }
 
 

@@ -1,21 +1,12 @@
 """The playground: one page and its files, none of which needs a key."""
 
+import mimetypes
 from pathlib import Path
+from typing import Any
 
-from fastapi import APIRouter, Response
-from starlette.exceptions import HTTPException
+from fastapi import FastAPI, Request, Response
+from starlette.staticfiles import StaticFiles
 
-router = APIRouter(include_in_schema=False)
-
-_FOLDER = Path(__file__).with_name("static")
-# Not the system's table of types, which may be missing or call a script plain text.
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_FILES = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _TYPES}
 _HEADERS = {
     # The browser itself then refuses other origins, and any text that a script treats as markup.
     "content-security-policy": "default-src 'self'; img-src 'self' blob:; base-uri 'none'; "
@@ -25,13 +16,19 @@ _HEADERS = {
 }
 
 
-@router.get("/")
-async def home() -> Response:
-    return await static("index.html")
+class _Files(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers.update(_HEADERS)
+        return response
 
 
-@router.get("/static/{name}")
-async def static(name: str) -> Response:
-    if (path := _FILES.get(name)) is None:
-        raise HTTPException(404)
-    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+def add_playground(app: FastAPI) -> None:
+    mimetypes.add_type("text/javascript", ".js")  # some systems call it plain text
+    files = _Files(directory=Path(__file__).with_name("static"))
+
+    async def home(request: Request) -> Response:
+        return await files.get_response("index.html", request.scope)
+
+    app.add_route("/", home, include_in_schema=False)
+    app.mount("/static", files)

@@ -8,10 +8,10 @@ from functools import partial
 import uvicorn
 
 from pipit_server.addresses import listen
+from pipit_server.config.tls import Tls
 from pipit_server.rest.app import create_app
 from pipit_server.rest.connection import GuardedConnection
 from pipit_server.service.service import Service
-from pipit_server.tls import Tls
 
 # Longer than a load balancer's usual 60 s, so that we never close a connection under it.
 _KEEP_ALIVE_SECONDS = 75

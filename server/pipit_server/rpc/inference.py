@@ -6,9 +6,12 @@ from typing import Any
 from google.protobuf.message import Message
 
 from pipit_proto.v1 import inference_pb2 as pb
-from pipit_server.rpc.methods import Method
-from pipit_server.service.calls import Call
-from pipit_server.service.classify_inputs import (
+from pipit_server.errors import InvalidRequest
+from pipit_server.piecewise.json_text import read_json
+from pipit_server.piecewise.long_lists import mapped, piecewise
+from pipit_server.rpc.methods import Fields, Method
+from pipit_server.service.admission.call import Call
+from pipit_server.service.classify.inputs import (
     MAX_IMAGES,
     ClassifyOptions,
     Images,
@@ -17,18 +20,16 @@ from pipit_server.service.classify_inputs import (
     Tables,
     check_count,
 )
-from pipit_server.service.errors import InvalidRequest
-from pipit_server.service.json_text import read_json
-from pipit_server.service.long_lists import mapped, piecewise
-from pipit_server.service.replies import Fields, classify_reply, generate_reply, tokenize_reply
-from pipit_server.service.schema import (
+from pipit_server.service.classify.native import classify
+from pipit_server.service.generate import native
+from pipit_server.service.generate.schema import (
     MAX_TOKEN_IDS,
     DetokenizeRequest,
     GenerateRequest,
     TokenizeRequest,
 )
 from pipit_server.service.service import Service
-from pipit_server.service.validation import too_long
+from pipit_server.validation import too_long
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Inference"]
 
@@ -52,6 +53,7 @@ def _fields(message: Message) -> Fields:
 
 def _generate_request(message: Any) -> GenerateRequest:
     fields = _fields(message)
+    fields["stream"] = isinstance(message, pb.GenerateStreamRequest)
     if "prompt_token_ids" in fields:
         if "prompt" in fields:
             raise InvalidRequest("send only one of `prompt` and `prompt_token_ids`", "prompt")
@@ -62,36 +64,26 @@ def _generate_request(message: Any) -> GenerateRequest:
     return GenerateRequest.parse(fields)
 
 
-async def _generate(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    request = await call.parse(_generate_request, message)
-    model = service.decoder(call, request.model, chat=request.messages is not None)
-    job = await model.generate(call, request)
-    yield generate_reply(call, model, request, (await job.results())[0])
+async def _generate(service: Service, call: Call, message: Any) -> Fields | AsyncIterator[Fields]:
+    return await native.generate(service, call, await call.parse(_generate_request, message))
 
 
-async def _generate_stream(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    request = await call.parse(_generate_request, message)
-    model = service.decoder(call, request.model, chat=request.messages is not None)
-    async for delta in (await model.generate(call, request)).deltas():
-        yield generate_reply(call, model, request, delta)
-
-
-async def _tokenize(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+async def _tokenize(service: Service, call: Call, message: Any) -> Fields:
     request = await call.parse(lambda: TokenizeRequest.parse(_fields(message)))
-    model = service.decoder(call, request.model, chat=request.messages is not None)
-    yield tokenize_reply(model, await model.tokenize(call, request), request.pieces)
+    return await native.tokenize(service, call, request)
 
 
-async def _detokenize(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+async def _detokenize(service: Service, call: Call, message: Any) -> Fields:
     request = await call.parse(lambda: DetokenizeRequest.parse({"tokens": []} | _fields(message)))
-    yield {"text": await service.decoder(call, request.model).detokenize(call, request)}
+    model = native.choose_decoder(service, call, request.model)
+    return {"text": await model.detokenize(call, request)}
 
 
-async def _classify(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+async def _classify(service: Service, call: Call, message: Any) -> Fields:
     inputs = await call.parse(_inputs, message)
     chosen = [name for name in ClassifyOptions.model_fields if message.HasField(name)]
     options = ClassifyOptions.parse({name: getattr(message, name) for name in chosen})
-    yield classify_reply(await service.classify(call, inputs, options))
+    return await classify(service, call, inputs, options)
 
 
 def _inputs(message: Any) -> Inputs:
@@ -114,14 +106,14 @@ def _row(row: pb.Row) -> Sequence[float] | Fields:
     return {name: kind and getattr(cell, kind) for name, cell, kind in cells}
 
 
-async def _list_models(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    service.require_open()
-    yield {"models": [model.describe() for model in service.models]}
+async def _list_models(service: Service, call: Call, message: Any) -> Fields:
+    service.catalogue.require_open()
+    return {"models": [model.describe() for model in service.catalogue.models]}
 
 
 METHODS: dict[str, tuple[str, Method]] = {
     "Generate": ("generate", _generate),
-    "GenerateStream": ("generate", _generate_stream),
+    "GenerateStream": ("generate", _generate),
     "Tokenize": ("tokenize", _tokenize),
     "Detokenize": ("detokenize", _detokenize),
     "Classify": ("classify", _classify),

@@ -1,58 +1,55 @@
 """The methods of the Open Inference Protocol (KServe v2)."""
 
-from collections.abc import AsyncIterator
 from typing import Any
 
 from pipit_proto.kserve import open_inference_pb2 as pb
-from pipit_server.rpc.methods import Method
-from pipit_server.service import open_inference
-from pipit_server.service.calls import Call
-from pipit_server.service.classify_inputs import Inputs
-from pipit_server.service.errors import InvalidRequest, Unavailable
-from pipit_server.service.long_lists import VALUES_AT_ONCE, LongList, mapped, pieces_of
-from pipit_server.service.open_inference import MAX_TENSORS, Tensor
-from pipit_server.service.replies import Fields
-from pipit_server.service.served_classifier import ServedClassifier
+from pipit_server.errors import InvalidRequest, Unavailable
+from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, LongList, mapped, pieces_of
+from pipit_server.rpc.methods import Fields, Method
+from pipit_server.service.admission.call import Call
+from pipit_server.service.classify import open_inference
+from pipit_server.service.classify.inputs import Inputs
+from pipit_server.service.classify.open_inference import MAX_TENSORS, Tensor
+from pipit_server.service.classify.served import ServedClassifier
 from pipit_server.service.service import Service
-from pipit_server.service.validation import too_long
+from pipit_server.validation import too_long
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
 
-async def _server_live(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    yield {"live": True}
+async def _server_live(service: Service, call: Call, message: Any) -> Fields:
+    return {"live": True}
 
 
-async def _server_ready(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    yield {"ready": service.why_not_ready is None}
+async def _server_ready(service: Service, call: Call, message: Any) -> Fields:
+    return {"ready": service.why_not_ready is None}
 
 
-async def _model_ready(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+async def _model_ready(service: Service, call: Call, message: Any) -> Fields:
     try:
         service.require_ready()
         open_inference.find_model(service, call, message.name, message.version)
     except Unavailable:
-        yield {"ready": False}
-    else:
-        yield {"ready": True}
+        return {"ready": False}
+    return {"ready": True}
 
 
-async def _server_metadata(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
-    yield open_inference.server_metadata(service)
+async def _server_metadata(service: Service, call: Call, message: Any) -> Fields:
+    return open_inference.server_metadata(service)
 
 
-async def _model_metadata(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+async def _model_metadata(service: Service, call: Call, message: Any) -> Fields:
     model = open_inference.find_model(service, call, message.name, message.version)
-    yield open_inference.model_metadata(model)
+    return open_inference.model_metadata(model)
 
 
-async def _model_infer(service: Service, call: Call, message: Any) -> AsyncIterator[Fields]:
+async def _model_infer(service: Service, call: Call, message: Any) -> Fields:
     model = open_inference.find_model(service, call, message.model_name, message.model_version)
     inputs, wanted = await call.parse(_read_request, model, message)
     outputs = await open_inference.infer(call, model, inputs, wanted)
     largest = max(values.size for _, _, values in outputs)
     raw = mapped(outputs, lambda output: open_inference.raw_bytes(*output[1:]), largest // 16 + 1)
-    yield {
+    return {
         "model_name": model.name,
         "model_version": model.version,
         "id": message.id or call.id,

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import grpc
@@ -12,28 +12,16 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
+from pipit_server.errors import InvalidRequest, ServiceError, TooSlow
+from pipit_server.piecewise.long_lists import LongList
 from pipit_server.rpc import wire
-from pipit_server.service.calls import Call
-from pipit_server.service.errors import InvalidRequest, ServiceError, TooSlow
-from pipit_server.service.long_lists import LongList
+from pipit_server.service.admission.call import Call
 from pipit_server.service.service import Service
 
-# Takes the request message, and yields each response's fields. A unary method yields once.
-Method = Callable[[Service, Call, Any], AsyncIterator[Mapping[str, Any]]]
+Fields = dict[str, Any]
+# Takes the request message, and gives the response's Fields, or a stream of them.
+Method = Callable[[Service, Call, Any], Awaitable[Any]]
 Context = grpc.aio.ServicerContext[bytes, bytes]
-
-_CODES = {
-    "invalid_request": grpc.StatusCode.INVALID_ARGUMENT,
-    "unauthenticated": grpc.StatusCode.UNAUTHENTICATED,
-    "forbidden": grpc.StatusCode.PERMISSION_DENIED,
-    "too_slow": grpc.StatusCode.DEADLINE_EXCEEDED,
-    "model_not_found": grpc.StatusCode.NOT_FOUND,
-    "too_large": grpc.StatusCode.INVALID_ARGUMENT,  # a retry cannot help
-    "overloaded": grpc.StatusCode.RESOURCE_EXHAUSTED,
-    "internal": grpc.StatusCode.INTERNAL,
-    "unavailable": grpc.StatusCode.UNAVAILABLE,
-    "deadline_exceeded": grpc.StatusCode.DEADLINE_EXCEEDED,
-}
 
 
 def service_handler(
@@ -48,10 +36,14 @@ def as_headers(metadata: Iterable[Any] | None) -> dict[str, str]:
     return {name: value for name, value in metadata or () if isinstance(value, str)}
 
 
-async def abort(context: Context, call: Call, error: ServiceError) -> None:
+def failure(call: Call, error: ServiceError) -> tuple[grpc.StatusCode, str, Any]:
+    """The code, the details and the trailing metadata that end the call."""
     status = _status(error)
-    metadata = (*status.trailing_metadata, ("x-request-id", call.request_id))
-    await context.abort(status.code, status.details, metadata)
+    return (
+        status.code,
+        status.details,
+        (*status.trailing_metadata, ("x-request-id", call.request_id)),
+    )
 
 
 def _handler(
@@ -63,25 +55,27 @@ def _handler(
     slow_seconds = service.settings.slow_client_seconds
 
     async def handle(messages: object, context: Context) -> bytes | None:
-        response, headers = None, as_headers(context.invocation_metadata())
+        response, call = None, Call("grpc", endpoint, as_headers(context.invocation_metadata()))
         try:
-            with service.calls.track("grpc", endpoint, headers) as call:
+            with service.tracker.track(call):
                 if (left := context.time_remaining()) is not None:
                     # A little early, since the client rounds it up and then cancels by its own.
                     call.deadline = time.monotonic() + 0.98 * left - 0.05
                 async with _Peer(context, slow_seconds) as peer:
                     data = await peer.read()
-                    service.calls.hold_body(call, len(data))
+                    service.tracker.hold_body(call, len(data))
                     message = await call.parse(wire.decode, request_type, data, call.check)
                     del data
-                    async for fields in method(service, call, message):
-                        response = await _encode(call, response_type, fields)
-                        if rpc.server_streaming:
-                            await peer.write(response)
+                    reply = await method(service, call, message)
+                    if rpc.server_streaming:
+                        async for fields in reply:
+                            await peer.write(await _encode(call, response_type, fields))
+                    else:
+                        response = await _encode(call, response_type, reply)
         except ServiceError as error:
-            await abort(context, call, error)
+            await context.abort(*failure(call, error))
         context.set_trailing_metadata((("x-request-id", call.request_id),))
-        return None if rpc.server_streaming else response
+        return response
 
     # On the wire one request is a stream of one. Reading it ourselves bounds the wait for it.
     if rpc.server_streaming:
@@ -98,17 +92,17 @@ class _Peer:
     def __init__(self, context: Context, seconds: float) -> None:
         self._context, self._seconds = context, seconds
         self._waiting_since: float | None = None
-        self._patience = asyncio.timeout(None)
+        self._timeout = asyncio.timeout(None)
 
     async def __aenter__(self) -> "_Peer":
-        await self._patience.__aenter__()
+        await self._timeout.__aenter__()
         self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check)
         return self
 
     async def __aexit__(self, *exception: Any) -> None:
         self._timer.cancel()
         try:
-            await self._patience.__aexit__(*exception)
+            await self._timeout.__aexit__(*exception)
         except TimeoutError:
             limit = f"the limit of {self._seconds:g} s"
             raise TooSlow(f"a message was not sent or not read within {limit}") from None
@@ -132,7 +126,7 @@ class _Peer:
     def _check(self) -> None:
         waited = 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
         if waited >= self._seconds:
-            self._patience.reschedule(0)
+            self._timeout.reschedule(0)
         else:
             self._timer = asyncio.get_running_loop().call_later(self._seconds - waited, self._check)
 
@@ -153,7 +147,9 @@ def _status(error: ServiceError) -> grpc.Status:
     if error.retry_seconds:
         delay = duration_pb2.Duration(seconds=error.retry_seconds)
         details.append(error_details_pb2.RetryInfo(retry_delay=delay))
-    status = status_pb2.Status(code=_CODES[error.type].value[0], message=error.message)
+    status = status_pb2.Status(
+        code=grpc.StatusCode[error.grpc_code].value[0], message=error.message
+    )
     for detail in details:
         status.details.add().Pack(detail)
     return rpc_status.to_status(status)

@@ -7,11 +7,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pipit_server.addresses import join_address, listen
+from pipit_server.config.tls import Tls
 from pipit_server.rpc import admin, inference, kserve
-from pipit_server.rpc.gate import KeyGate
+from pipit_server.rpc.guards import KeyGuard
 from pipit_server.rpc.methods import service_handler
 from pipit_server.service.service import Service
-from pipit_server.tls import Tls
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -28,8 +28,8 @@ class RpcServer:
     def __init__(self, service: Service, tls: Tls | None) -> None:
         """Raises OSError if the address cannot be had."""
         self._service = service
-        gates = [KeyGate(service)] if service.access.needs_key else []
-        self._server = grpc.aio.server(interceptors=gates, options=_OPTIONS)
+        guards = [KeyGuard(service)] if service.access.needs_key else []
+        self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)
         self._server.add_generic_rpc_handlers(
             [service_handler(service, api.DESCRIPTOR, api.METHODS) for api in _APIS]
         )

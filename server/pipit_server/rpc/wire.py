@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError, Message
 
 from pipit_proto.kserve.open_inference_pb2 import ModelInferRequest
 from pipit_proto.v1 import inference_pb2 as pb
-from pipit_server.service.classify_inputs import MAX_ROWS, too_many_rows
-from pipit_server.service.errors import InvalidRequest, TooLarge
-from pipit_server.service.json_text import MAX_CONTAINERS
-from pipit_server.service.long_lists import LongList
+from pipit_server.errors import InvalidRequest, TooLarge
+from pipit_server.piecewise.json_text import MAX_CONTAINERS
+from pipit_server.piecewise.long_lists import LongList
+from pipit_server.service.classify.inputs import MAX_ROWS, too_many_rows
 
 _LIMITS = {
     "nested messages": MAX_CONTAINERS,

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from pipit_server.service.calls import Call
+from pipit_server.service.admission.call import Call
 
 _PATH = "/v1/traces"
 _EXPORT_SECONDS = 3  # so that a collector that is down does not hold up the exit

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import fingerprint
 from tests.support.references import assert_matches_transformers
 from tests.support.servers import serving
 from tests.support.tiny_models import reference_logprobs, save_tiny_model, tiny_model
@@ -75,7 +76,7 @@ def test_a_head_that_differs_is_used_even_if_the_config_says_tied(tmp_path):
 def test_the_version_follows_the_weights_and_not_the_place(tmp_path):
     for name, seed in [("a", 0), ("b", 0), ("c", 1)]:
         save_tiny_model(tmp_path / name, seed=seed)
-    a, b, c = (DecoderCheckpoint.open(tmp_path / name).version() for name in "abc")
+    a, b, c = (fingerprint(DecoderCheckpoint.open(tmp_path / name).files) for name in "abc")
     assert a == b != c
 
 

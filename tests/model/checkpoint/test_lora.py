@@ -6,6 +6,7 @@ import pytest
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import fingerprint
 from tests.support.producers import save_adapter
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import save_tiny_model
@@ -33,7 +34,9 @@ def save_with_base(folder, family, tied=None, **settings):
 def test_an_adapter_is_merged_into_its_base(tmp_path, family, settings):
     model = save_with_base(tmp_path, family, **settings)
     assert_matches_transformers(tmp_path / "adapter", model)
-    versions = {DecoderCheckpoint.open(tmp_path / name).version() for name in ("base", "adapter")}
+    versions = {
+        fingerprint(DecoderCheckpoint.open(tmp_path / name).files) for name in ("base", "adapter")
+    }
     assert len(versions) == 2
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
+from pipit_server.kinds import checkpoint_type
 from tests.support.mock_hub import mock_hub
 from tests.support.servers import PIPIT, clean_environment
 from tests.support.tiny_models import tiny_model
@@ -44,13 +45,13 @@ def test_pull_names_what_is_wrong(hub, tmp_path):
 
 def test_a_cached_model_needs_no_hub(gpt2_folder, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    assert locate("openai-community/gpt2") == gpt2_folder
-    assert locate(f"openai-community/gpt2@{gpt2_folder.name}") == gpt2_folder
+    assert locate("openai-community/gpt2", checkpoint_type) == gpt2_folder
+    assert locate(f"openai-community/gpt2@{gpt2_folder.name}", checkpoint_type) == gpt2_folder
 
 
 def test_paths_that_are_not_model_folders(tmp_path):
     with pytest.raises(CheckpointError, match="does not exist"):
-        locate(str(tmp_path / "absent"))
+        locate(str(tmp_path / "absent"), checkpoint_type)
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(CheckpointError, match="name the folder"):
-        locate(str(tmp_path / "model.safetensors"))
+        locate(str(tmp_path / "model.safetensors"), checkpoint_type)

@@ -8,7 +8,7 @@ from pipit_model import export_classifier
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.network import load_classifier
-from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
+from pipit_model.inputs.tables import CategoryColumn, NumberColumn
 
 
 class Apply(nn.Module):

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.classifiers.checkpoint import ClassifierCheckpoint, is_classifier
+from pipit_model.checkpoint.tensors import fingerprint
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1"
@@ -21,7 +22,7 @@ VERSION_1 = Path(__file__).parent / "data" / "version-1"
 @pytest.mark.parametrize("kind", ["mlp", "cnn"])
 def test_a_version_1_folder_still_gives_its_answers(kind):
     expected = json.loads((VERSION_1 / f"{kind}.json").read_text())
-    assert is_classifier(VERSION_1 / kind)
+    assert ClassifierCheckpoint.recognises(VERSION_1 / kind)
     checkpoint = ClassifierCheckpoint.open(VERSION_1 / kind)
     if kind == "mlp":
         x = checkpoint.input.encode(expected["rows"])
@@ -59,8 +60,8 @@ def test_a_faulty_folder_is_refused_by_name(tmp_path, kind, change, cause):
 
 def test_the_version_follows_the_contents_and_not_the_place(tmp_path):
     folder = shutil.copytree(VERSION_1 / "mlp", tmp_path / "copy")
-    original = ClassifierCheckpoint.open(VERSION_1 / "mlp").version()
-    assert ClassifierCheckpoint.open(folder).version() == original
+    original = fingerprint(ClassifierCheckpoint.open(VERSION_1 / "mlp").files)
+    assert fingerprint(ClassifierCheckpoint.open(folder).files) == original
     config = folder / "config.json"
     config.write_text(config.read_text().replace('"yes"', '"oui"'))
-    assert ClassifierCheckpoint.open(folder).version() != original
+    assert fingerprint(ClassifierCheckpoint.open(folder).files) != original

@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save_file
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers import convolution
-from pipit_model.classifiers.checkpoint import ClassifierCheckpoint, is_classifier
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
+from pipit_server.kinds import checkpoint_type
 from tests.model.classifiers.record_references import (
     REFERENCES,
     TIMM_MODEL,
@@ -46,7 +47,7 @@ def tiny_resnet(folder, processor=None, **settings):
 
 
 def test_resnet_50_matches_transformers_from_files():
-    folder = locate("microsoft/resnet-50")
+    folder = locate("microsoft/resnet-50", checkpoint_type)
     checkpoint = ClassifierCheckpoint.open(folder)
     model = transformers.ResNetForImageClassification.from_pretrained(folder).eval()
     processor = transformers.ConvNextImageProcessorPil.from_pretrained(folder)
@@ -64,7 +65,7 @@ def test_resnet_50_matches_transformers_from_files():
 
 
 def test_resnet_18_matches_timm_from_files():
-    checkpoint = ClassifierCheckpoint.open(locate(TIMM_MODEL))
+    checkpoint = ClassifierCheckpoint.open(locate(TIMM_MODEL, checkpoint_type))
     x = decode(checkpoint)
     scores = checkpoint.score(load_classifier(checkpoint)(x).numpy())
     for path, pixels, row in zip(pictures(), x, scores.probabilities, strict=True):
@@ -80,7 +81,7 @@ def test_a_bare_state_dict_matches_torchvision(tmp_path, name, prefix):
     recorded = RECORDED["torchvision"]["models"][name]
     weights = seeded_weights(recorded["shapes"])
     save_file({prefix + key: w for key, w in weights.items()}, tmp_path / "model.safetensors")
-    assert is_classifier(tmp_path)
+    assert ClassifierCheckpoint.recognises(tmp_path)
     checkpoint = ClassifierCheckpoint.open(tmp_path)
     logits = load_classifier(checkpoint)(decode(checkpoint))
     np.testing.assert_allclose(logits, recorded["logits"], atol=1e-4)
@@ -154,7 +155,7 @@ def test_a_faulty_checkpoint_is_refused_by_name(tmp_path, change, cause):
 
 def test_pickled_weights_are_refused(tmp_path):
     torch.save({}, tmp_path / "resnet50.pth")
-    assert is_classifier(tmp_path)
+    assert ClassifierCheckpoint.recognises(tmp_path)
     with pytest.raises(CheckpointError, match=r"resnet50\.pth holds pickled weights"):
         ClassifierCheckpoint.open(tmp_path)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from pipit_model.classifiers.errors import InputError
-from pipit_model.classifiers.tables import CategoryColumn
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.tables import CategoryColumn
 from pipit_model.training.image_data import read_pictures
 from pipit_model.training.loop import train
 from pipit_model.training.modules import build_module

@@ -20,7 +20,7 @@ def _compute_for(seconds):
 def _install(switches):
     if (switches / "cannot-start").exists():
         os._exit(3)
-    from pipit_server.engine.engine import Engine
+    from pipit_server.engine.decoder.engine import Engine
 
     add, step = Engine.add, Engine.step
 
@@ -49,5 +49,5 @@ def _install(switches):
     Engine.add, Engine.step = faulty_add, faulty_step
 
 
-if "pipit_server.engine.worker_main" in sys.orig_argv:
+if "pipit_server.worker.main" in sys.orig_argv:
     _install(Path(os.environ["FAULT_SWITCHES"]))

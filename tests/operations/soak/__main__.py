@@ -10,6 +10,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from pipit_model.checkpoint.source import locate
+from pipit_server.kinds import checkpoint_type
 from tests.operations.soak.run import soak
 from tests.support.tiny_decoder import save_tiny_decoder
 
@@ -21,8 +22,8 @@ args = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as folder:
     if args.model is None:
-        save_tiny_decoder(Path(folder), locate("openai-community/gpt2"))
-    model = locate(args.model or folder)
+        save_tiny_decoder(Path(folder), locate("openai-community/gpt2", checkpoint_type))
+    model = locate(args.model or folder, checkpoint_type)
     figures, faults = soak(model, 60 * args.minutes, kills=args.minutes, threads=args.threads)
 for name, value in figures.items():
     print(f"{name:<34}{value}")

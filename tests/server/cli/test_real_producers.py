@@ -19,6 +19,7 @@ from torch import nn
 from pipit_model import export_classifier
 from pipit_model.checkpoint.source import locate
 from pipit_server import LanguageModel
+from pipit_server.kinds import checkpoint_type
 from tests.model.classifiers.record_references import TIMM_MODEL, pictures, seeded_weights
 from tests.model.classifiers.test_resnets import RECORDED, tiny_resnet
 from tests.support.mock_hub import mock_hub
@@ -105,7 +106,7 @@ def birds():
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    root, timm = tmp_path_factory.mktemp("producers"), locate(TIMM_MODEL)
+    root, timm = tmp_path_factory.mktemp("producers"), locate(TIMM_MODEL, checkpoint_type)
     made = SimpleNamespace(root=root, decoders=save_decoders(root), cat=save_picture_models(root))
     birds().to_csv(root / "birds.csv")
     pipit("train", "mlp", root / "birds.csv", "--label", "kind", "--out", root / "birds")

@@ -1,7 +1,7 @@
 """The kernel interface on top of the C extension."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,11 +36,22 @@ class _Pages(KVPages):
 
 
 @dataclass
-class Tape:
+class Recording:
     """Kernel calls, bound to their tensors. Playing them again reads what those hold by then."""
 
     new_output: Callable[[int, int, int], Tensor]  # from the call's number, its rows and its width
     calls: list[Callable[[], None]] = field(default_factory=list)
+    _latest: dict[int, Tensor] = field(default_factory=dict)  # the outputs, by their address
+
+    def output(self, rows: int, width: int) -> Tensor:
+        out = self.new_output(len(self.calls), rows, width)
+        self._latest[out.data_ptr()] = out
+        return out
+
+    def add(self, call: Callable[[], None], tensors: Iterable[Tensor]) -> None:
+        if any(self._latest.get(own.data_ptr(), own) is not own for own in tensors):
+            raise RuntimeError(f"call {len(self.calls)} reads an output whose memory was reused")
+        self.calls.append(call)
 
     def play(self) -> None:
         for call in self.calls:
@@ -60,16 +71,16 @@ class CpuKernels:
         self.name, self.weights, self.dtype = f"c-{variant}", weights, weights.cache.dtype
         self._on = (variants().index(variant), threads)
         self._packer = Packer(partial(_native.quantise, *self._on))
-        self._tape: Tape | None = None
+        self._recording: Recording | None = None
 
     @contextlib.contextmanager
-    def recording(self, tape: Tape) -> Iterator[None]:
-        """Inside this, kernels are not run but written on the tape."""
-        self._tape = tape
+    def recording(self, recording: Recording) -> Iterator[None]:
+        """Inside this, kernels are not run but recorded."""
+        self._recording = recording
         try:
             yield
         finally:
-            self._tape = None
+            self._recording = None
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
         own_bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -91,8 +102,8 @@ class CpuKernels:
         ]
 
     def embed(self, table: PackedMatrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        arguments = (to_dlpack(ids), table.weights, _optional(residual))
-        return self._into_new(ids.shape[0], table.weights.inputs, _native.embed, *arguments)
+        shape = ids.shape[0], table.weights.inputs
+        return self._into_new(*shape, _native.embed, ids, table.weights, residual)
 
     def linear(
         self,
@@ -106,66 +117,61 @@ class CpuKernels:
         factor = None
         if gate is not None:
             factor, activation = self.linear(x, gate, activation=activation), None
-        epilogue = (_ACTIVATIONS[activation], _optional(factor), _optional(residual))
-        arguments = (to_dlpack(x), layer.weights, layer.bias, *epilogue)
+        arguments = (x, layer.weights, layer.bias, _ACTIVATIONS[activation], factor, residual)
         return self._into_new(x.shape[0], layer.weights.outputs, _native.linear, *arguments)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._into_new(x.shape[0], x.shape[-1], _native.norm, to_dlpack(x), _norm(norm))
+        return self._into_new(x.shape[0], x.shape[-1], _native.norm, x, _norm(norm))
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
     ) -> Tensor:
         _, kv_heads, _, head_dim = pages.keys.shape
-        return self._into_new(
-            qkv.shape[0],
-            qkv.shape[-1] - 2 * kv_heads * head_dim,
-            _native.store,
-            to_dlpack(qkv),
-            _stored(pages),
-            to_dlpack(batch.positions),
-            to_dlpack(batch.slots),
-            to_dlpack(rotary.cos) if rotary else None,
-            to_dlpack(rotary.sin) if rotary else None,
-            _norm(rotary.query_norm) if rotary and rotary.query_norm else None,
-            _norm(rotary.key_norm) if rotary and rotary.key_norm else None,
-        )
+        tables = (rotary.cos, rotary.sin) if rotary else (None, None)
+        norms = (_norm(rotary.query_norm), _norm(rotary.key_norm)) if rotary else (None, None)
+        arguments = (qkv, _stored(pages), batch.positions, batch.slots, *tables, *norms)
+        width = qkv.shape[-1] - 2 * kv_heads * head_dim
+        return self._into_new(qkv.shape[0], width, _native.store, *arguments)
 
     def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
-        layout = map(to_dlpack, (batch.query_start, batch.kv_len, batch.block_table))
-        arguments = (to_dlpack(queries), _stored(pages), *layout, scale)
+        layout = (batch.query_start, batch.kv_len, batch.block_table)
+        arguments = (queries, _stored(pages), *layout, scale)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out = Samples.empty(logits.shape[0], self.device)
-        tensors = (
-            *(logits, draws.rows, draws.positions, draws.masks),
+        self._run(
+            _native.sample,
+            *(state.drawable, logits, draws.rows, draws.positions, draws.masks),
             *(state.tokens, state.reals, state.wholes, state.bias_ids, state.bias_values),
             *(out.tokens, out.logprobs, out.top_ids, out.top_logprobs),
         )
-        self._run(_native.sample, state.drawable, *map(_optional, tensors))
         return out
 
     def _into_new(self, rows: int, width: int, kernel: Callable[..., None], *inputs: Any) -> Tensor:
-        if self._tape is None:
+        if self._recording is None:
             out = torch.empty(rows, width, dtype=torch.float32)
         else:
-            out = self._tape.new_output(len(self._tape.calls), rows, width)
-        self._run(kernel, *inputs, to_dlpack(out))
+            out = self._recording.output(rows, width)
+        self._run(kernel, *inputs, out)
         return out
 
     def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        if self._tape is None:
-            kernel(*self._on, *arguments)
+        plain = [to_dlpack(own) if type(own) is Tensor else own for own in arguments]
+        if self._recording is None:
+            kernel(*self._on, *plain)
         else:
-            self._tape.calls.append(partial(kernel, *self._on, *arguments))
+            tensors = (own for own in arguments if type(own) is Tensor)
+            self._recording.add(partial(kernel, *self._on, *plain), tensors)
 
 
 def _optional(tensor: Tensor | None) -> Capsule | None:
     return None if tensor is None else to_dlpack(tensor)
 
 
-def _norm(norm: Norm) -> tuple[bool, Capsule, Capsule | None, float]:
+def _norm(norm: Norm | None) -> tuple[bool, Capsule, Capsule | None, float] | None:
+    if norm is None:
+        return None
     return norm.kind == "layer", to_dlpack(norm.weight), _optional(norm.bias), norm.epsilon
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.formats.integers import BLOCK
+from pipit_model.formats.packer import BLOCK
 from pipit_model.kernels.cpu.memory import Slabs
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.formats.integers import BLOCK, IntegerFormat
+from pipit_model.formats.integers import IntegerFormat
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.packer import BLOCK
 from pipit_model.formats.quantise import quantise
 
 _BLOCK = tl.constexpr(BLOCK)

@@ -15,6 +15,7 @@ from functools import partial
 
 import psutil
 
+from pipit_server.engine.decoder.messages import Grammar
 from pipit_server.engine.grammars.protocol import (
     CPU_SECONDS,
     FORK,
@@ -24,7 +25,6 @@ from pipit_server.engine.grammars.protocol import (
     Failure,
     Question,
 )
-from pipit_server.engine.requests import Grammar
 
 _LIMITS_BY_STATUS: dict[int, str] = {
     -signal.SIGPROF: f"it is too complex: it takes more than the limit of {CPU_SECONDS} s",
@@ -36,8 +36,8 @@ _LIMITS_BY_STATUS: dict[int, str] = {
 class Launcher:
     """Its process takes tens of MB, so it starts with the first grammar, and again if it dies."""
 
-    def __init__(self, pickled_tokenizer: Callable[[], bytes], eos: frozenset[int]) -> None:
-        self._pickled_tokenizer, self._eos = pickled_tokenizer, sorted(eos)
+    def __init__(self, pickled_tokenizer: bytes, eos: frozenset[int]) -> None:
+        self._setup = pickled_tokenizer + pickle.dumps(sorted(eos))
         self._process: _LauncherProcess | None = None
         self._starting = threading.Lock()
 
@@ -45,8 +45,7 @@ class Launcher:
         """Returns the new process's id, and a function that ends it and gives its status."""
         with self._starting:
             if self._process is None or not self._process.is_alive:
-                setup = self._pickled_tokenizer() + pickle.dumps(self._eos)
-                self._process = _LauncherProcess(setup)
+                self._process = _LauncherProcess(self._setup)
             process = self._process
         if (child := process.ask(FORK, link.fileno())) < 0:
             raise OSError(-child, os.strerror(-child))

@@ -1,0 +1,1 @@
+"""One file for each family of decoders: its config keys and its tensor names."""

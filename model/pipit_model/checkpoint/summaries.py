@@ -1,0 +1,18 @@
+"""Lays out the summaries of checkpoints."""
+
+
+def format_table(rows: list[list[str]]) -> list[str]:
+    """A blank line, then the rows with their last column aligned to the right."""
+    *sizes, last = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["", *("  ".join([*map(str.ljust, row, sizes), row[-1].rjust(last)]) for row in rows)]
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,94 @@
+"""Writes a classifier's folder whole or not at all."""
+
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.source import CONFIG_FILE
+from pipit_model.checkpoint.tensors import WEIGHTS_FILE
+from pipit_model.classifiers.errors import ExportError
+from pipit_model.classifiers.formats.folder_format import FORMAT
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Only an empty folder is taken over; or, on request, one that is just a Pipit classifier."""
+    if not folder.exists():
+        parent = next(path for path in folder.absolute().parents if path.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise ExportError(f"cannot write {folder}: {parent} is not a writable folder")
+        return
+    if not folder.is_dir():
+        raise ExportError(f"{folder} already exists, and is a file")
+    if folder.samefile(Path.cwd()):
+        raise ExportError(f"{folder} is the current folder: name a new one inside it")
+    names = {path.name for path in folder.iterdir()}
+    if not names:
+        return
+    if not overwrite:
+        raise ExportError(f"{folder} already exists: choose another name, or ask to overwrite it")
+    if not names <= {CONFIG_FILE, WEIGHTS_FILE} or not _is_ours(folder):
+        raise ExportError(f"{folder} holds files that Pipit did not write, so it is not replaced")
+
+
+@contextmanager
+def staged_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """An empty folder, which becomes `folder` if the block ends without an error."""
+    try:
+        check_destination(folder, overwrite)
+        target = folder.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            _termination_deferred(),
+            tempfile.TemporaryDirectory(prefix=".pipit-", dir=target.parent) as scratch,
+        ):
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            yield new
+            for path in new.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            check_destination(folder, overwrite)
+            try:
+                if overwrite and target.exists():
+                    target.rename(old)
+                new.rename(target)  # fails if somebody has filled the folder meanwhile
+            except BaseException:
+                if old.exists() and not target.exists():
+                    old.rename(target)
+                raise
+    except OSError as error:
+        raise ExportError(f"cannot write {folder}: {error.strerror}") from None
+
+
+@contextmanager
+def _termination_deferred() -> Iterator[None]:
+    """A signal that would end the process with no clean-up does so after the block."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    fatal = [
+        number
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if may_handle and signal.getsignal(number) is signal.SIG_DFL
+    ]
+    received: list[int] = []
+    for number in fatal:
+        signal.signal(number, lambda sent, _: received.append(sent))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return bool(Config.read(folder / CONFIG_FILE).get("format") == FORMAT)
+    except CheckpointError:
+        return False

@@ -1,0 +1,223 @@
+"""From a picture's file to the array that a network takes."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from pipit_model.inputs.errors import InputError, InputTooLargeError
+
+MAX_PIXELS = 64_000_000
+# Scaling the short side up multiplies the long side too, so a thin strip is a large allocation.
+MAX_ASPECT_RATIO = 100
+FILTERS = {choice.name.lower(): choice for choice in Image.Resampling}
+# Pillow knows many more, one of which starts Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+
+_STRIP_PIXELS = 1 << 21
+_Turn = Image.Transpose
+# By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
+_TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
+    2: (_Turn.FLIP_LEFT_RIGHT, "top"),
+    3: (_Turn.ROTATE_180, "bottom"),
+    4: (_Turn.FLIP_TOP_BOTTOM, "bottom"),
+    5: (_Turn.TRANSPOSE, "left"),
+    6: (_Turn.ROTATE_270, "left"),
+    7: (_Turn.TRANSVERSE, "right"),
+    8: (_Turn.ROTATE_90, "right"),
+}
+
+
+class _Upright:
+    """A file's picture as a viewer shows it: upright, on white, in 8 bits, of mode L or RGB."""
+
+    def __init__(self, data: bytes) -> None:
+        with _opened(data) as stored:
+            stored.load()
+            orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
+            self._turn, self._top_edge = _TURNS.get(orientation, (None, "top"))
+        self._stored = stored
+        is_on_its_side = self._top_edge in ("left", "right")
+        self.width, self.height = stored.size[::-1] if is_on_its_side else stored.size
+
+    def rows(self, top: int, bottom: int) -> Image.Image:
+        strip = self._stored
+        if bottom - top < self.height:
+            if self._top_edge in ("bottom", "right"):
+                top, bottom = self.height - bottom, self.height - top
+            across, down = (0, top, self.width, bottom), (top, 0, bottom, self.width)
+            strip = strip.crop(across if self._top_edge in ("top", "bottom") else down)
+        with _explaining_failure():
+            strip = strip if self._turn is None else strip.transpose(self._turn)
+            return _on_white(_in_eight_bits(strip))
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """Resize, crop the centre, then (pixel / 255 - mean) / std."""
+
+    shape: tuple[int, int, int]  # channels (1 or 3), height, width
+    resize: int | tuple[int, int]  # the short side, keeping proportions; or height and width
+    filter: str  # a key of FILTERS
+    mean: tuple[float, ...]  # [channels]
+    std: tuple[float, ...]  # [channels]
+    # Where an odd margin goes: transformers rounds half of it down, torchvision to even.
+    crop_rounding: Literal["down", "even"] = "down"
+
+    def decode(self, data: bytes) -> NDArray[np.float32]:
+        """A file's bytes as [C, H, W].
+
+        Pillow resizes the rows and then the columns. Doing the first in strips gives the same
+        pixels, and no step needs a second copy of a large picture.
+        """
+        picture = _Upright(data)
+        width, height = self._resized(picture.width, picture.height)
+        step = max(_STRIP_PIXELS // picture.width, 1)
+        for top in range(0, picture.height, step):
+            strip = picture.rows(top, min(top + step, picture.height))
+            strip = self._resize(strip, (width, strip.height))
+            if top == 0:
+                narrow = Image.new(strip.mode, (width, picture.height))
+            narrow.paste(strip, (0, top))
+        return self.normalize(self._centre(self._resize(narrow, (width, height))))
+
+    def pixels(self, picture: Image.Image) -> NDArray[np.uint8]:
+        """A picture from `open_picture`, resized and cropped to [C, H, W]."""
+        return self._centre(self._resize(picture, self._resized(*picture.size)))
+
+    def _resize(self, picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+        if picture.mode == "RGB" and self.shape[0] == 1:
+            picture = picture.convert("L")
+        return picture.resize(size, FILTERS[self.filter])
+
+    def _centre(self, picture: Image.Image) -> NDArray[np.uint8]:
+        channels, height, width = self.shape
+        mode = "L" if channels == 1 else "RGB"
+        left, top = self._margin(picture.width - width), self._margin(picture.height - height)
+        picture = picture.crop((left, top, left + width, top + height)).convert(mode)
+        return np.asarray(picture).reshape(height, width, channels).transpose(2, 0, 1)
+
+    def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Pixels [..., C, H, W] as the network takes them."""
+        values = pixels.astype(np.float32, order="C")
+        values /= 255
+        values -= np.array(self.mean, np.float32)[:, None, None]
+        values /= np.array(self.std, np.float32)[:, None, None]
+        return values
+
+    def check_tensor(self, values: NDArray[np.generic], first: int = 0) -> NDArray[np.float32]:
+        """Accept already preprocessed pictures, [N, C, H, W] or [C, H, W], as [N, C, H, W].
+
+        `first` is how many came before these, for the message.
+        """
+        with np.errstate(over="ignore"):
+            batch = self.as_batch(values).astype(np.float32)
+        if (bad := np.flatnonzero(~np.isfinite(batch).all(axis=(1, 2, 3)))).size:
+            number = first + bad[0] + 1
+            raise InputError(f"image {number} holds a value that is not a finite float32")
+        return batch
+
+    def as_batch(self, values: NDArray[np.generic]) -> NDArray[np.generic]:
+        if values.ndim > 4 or values.shape[-3:] != self.shape or not values.size:
+            expected = ", ".join(map(str, self.shape))
+            raise InputError(f"the tensor has shape {list(values.shape)}; expected [N, {expected}]")
+        if values.dtype.kind not in "fiu":
+            raise InputError(f"the tensor holds {values.dtype}; expected numbers")
+        return values.reshape(-1, *self.shape)
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        if not isinstance(self.resize, int):
+            return self.resize[1], self.resize[0]
+        long = int(self.resize * max(width, height) / min(width, height))
+        return (self.resize, long) if width <= height else (long, self.resize)
+
+    def _margin(self, excess: int) -> int:
+        return excess // 2 if self.crop_rounding == "down" else round(excess / 2)
+
+
+def open_picture(data: bytes) -> Image.Image:
+    """The picture as a viewer shows it: upright, on white, in 8 bits. Its mode is L or RGB."""
+    picture = _Upright(data)
+    return picture.rows(0, picture.height)
+
+
+def count_pixels(data: bytes) -> int:
+    """From the header alone."""
+    with _opened(data) as picture:
+        return picture.width * picture.height
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Only its header has been read."""
+    if not data:
+        raise InputError("the image is empty (0 bytes)")
+    Image.init()
+    formats = [name for name in FORMATS if name in Image.OPEN]
+    with _explaining_failure():
+        try:
+            picture = Image.open(io.BytesIO(data), formats=formats)
+        except UnidentifiedImageError:
+            raise InputError(
+                f"the data is not an image in one of {', '.join(formats)}: "
+                f"it starts with {data[:12]!r}"
+            ) from None
+        _check_size(*picture.size)
+        yield picture
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InputTooLargeError(
+            f"the image has over {Image.MAX_IMAGE_PIXELS:,} pixels; the limit is {MAX_PIXELS:,}"
+        ) from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise InputError(f"the image is damaged or cut short: {error}") from None
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise InputTooLargeError(
+            f"the image is {width}x{height}, or {width * height:,} pixels; "
+            f"the limit is {MAX_PIXELS:,}"
+        )
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise InputError(
+            f"the image is {width}x{height}; one side may be at most {MAX_ASPECT_RATIO} times "
+            "the other"
+        )
+
+
+def _in_eight_bits(picture: Image.Image) -> Image.Image:
+    if picture.mode == "F":
+        raise InputError("the image has floating-point pixels; save it with 8 or 16 bits")
+    if not picture.mode.startswith("I"):
+        return picture
+    # Pillow's own conversion clips 16-bit grey at 255 instead of scaling it.
+    wide = np.asarray(picture)
+    if wide.min() < 0 or wide.max() > 0xFFFF:
+        raise InputError("the image has 32-bit pixels; save it with 8 or 16 bits")
+    narrow = (wide >> 8).astype(np.uint8)
+    if "transparency" in picture.info:
+        narrow[wide == picture.info["transparency"]] = 255
+    return Image.fromarray(narrow)
+
+
+def _on_white(picture: Image.Image) -> Image.Image:
+    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
+    if not picture.has_transparency_data:
+        return picture if picture.mode == mode else picture.convert(mode)
+    front = picture.convert("RGBA")
+    page = Image.new(mode, picture.size, "white")
+    page.paste(front, mask=front)
+    return page

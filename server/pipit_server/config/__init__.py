@@ -1,0 +1,1 @@
+"""What can be set, and how flags, variables and files set it."""

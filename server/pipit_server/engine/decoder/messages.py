@@ -1,0 +1,86 @@
+"""What goes into an engine and what comes out. The front end shares these, so no torch."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from pipit_model.sampling import SamplingParams
+from pipit_server.engine.facts import Facts
+from pipit_server.engine.limits import EngineLimits, EngineOptions
+
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.decoders import DecoderCheckpoint
+
+# "error": the logits were not finite, unless a reason is given.
+# "rejected": the request's grammar is at fault.
+Finish = Literal["stop", "length", "error", "rejected"]
+
+
+class DecoderRecipe(NamedTuple):
+    checkpoint: "DecoderCheckpoint"
+    options: EngineOptions
+    version: str
+    drawable: int  # the size of the tokenizer, beyond which a model's vocabulary may be padded
+    pickled_tokenizer: bytes  # only for grammars
+    eos_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class DecoderFacts(Facts):
+    kernels: str
+    deterministic: bool
+    limits: EngineLimits
+
+    @property
+    def promises(self) -> tuple[object, ...]:
+        return self.device, self.dtype, self.kernels, self.limits.context_length
+
+
+class Grammar(NamedTuple):
+    kind: Literal["json_schema", "regex", "allowed_texts"]
+    source: str  # the pattern, or the JSON of the schema or of the list of texts
+
+
+@dataclass(frozen=True)
+class Request:
+    """All of a sequence's state. With `output_ids`, it goes on exactly where it left off."""
+
+    id: int
+    prompt_ids: list[int]
+    max_tokens: int  # in all, counting output_ids
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    stop_token_ids: frozenset[int] = frozenset()
+    output_ids: list[int] = field(default_factory=list)
+    caller: str = ""  # each has its own cached prefixes, and its own turns
+    score_prompt: bool = False  # also report the logprobs of the prompt, from its second token
+    grammar: Grammar | None = None
+
+
+class Logprobs(NamedTuple):
+    chosen: float
+    top: list[tuple[int, float]]  # token id and logprob, likeliest first
+
+
+class Started(NamedTuple):
+    """A request has left the queue for the first time."""
+
+    request_id: int
+    at: float  # on time.monotonic(), which processes share
+    cached_tokens: int
+
+
+class Update(NamedTuple):
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[Logprobs]  # one for each token, if they were asked for
+    prompt_logprobs: list[Logprobs]  # all of them, with the first token
+    finish: Finish | None
+    reason: str = ""  # for an error or a rejection
+
+
+class StepReport(NamedTuple):
+    started: list[Started]
+    updates: list[Update]
+    batch_size: int  # sequences in the step
+    preemptions: int
+    running: int
+    kv_usage: float  # the share of pages that running sequences hold

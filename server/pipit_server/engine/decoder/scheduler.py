@@ -1,0 +1,117 @@
+"""Decides what each step computes. It has no phases and knows no tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipit_server.engine.decoder.pages import PagePool
+from pipit_server.engine.decoder.sequence import NO_ROW, Sequence
+from pipit_server.engine.decoder.waiting import WaitingLine
+
+# Up to about this many tokens, a CPU step waits for the weights and not for the arithmetic.
+_CHEAP_TOKENS = 8
+
+# Guesses at most so many of the sequence's next tokens. The step keeps those that are right.
+Drafter = Callable[[Sequence, int], list[int]]
+
+
+class Chunk(NamedTuple):
+    """Feed the tokens from `start` up to `end`, and draw the positions in `draws`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    draws: range  # each comes from the token before it; empty in the middle of a prompt
+    guesses: list[int]  # the last tokens of the chunk, which may be wrong
+
+
+@dataclass
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    admitted: list[Chunk] = field(default_factory=list)  # those whose state rows must be written
+    preemptions: int = 0
+
+
+class Scheduler:
+    def __init__(
+        self, pool: PagePool, max_running: int, step_tokens: int, drafter: Drafter | None = None
+    ) -> None:
+        self.pool = pool
+        self.waiting = WaitingLine()
+        # Oldest first. Only the youngest can be in the middle of its prompt, since the next is
+        # admitted only when budget is left over. So no prompt can starve a decoding sequence.
+        self.running: list[Sequence] = []
+        self._free_rows = list(reversed(range(max_running)))
+        self._step_tokens = step_tokens
+        self._drafter = drafter
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Safe with a step in flight: the pages' next owner runs after it."""
+        sequence.is_over = True
+        if sequence.row == NO_ROW:
+            self.waiting.remove(sequence)
+        else:
+            self._stop_running(sequence)
+
+    def plan(self) -> Plan:
+        """The plan counts as done at once, so it must be run."""
+        plan, budget, index = Plan(), self._step_tokens, 0
+        while index < len(self.running) and budget > 0:
+            sequence = self.running[index]
+            index += 1
+            count = min(sequence.uncomputed, budget)
+            if count and self._make_room(sequence, count, plan):
+                spare = budget - count - (len(self.running) - index)
+                guesses = self._guess(sequence, spare)
+                plan.chunks.append(self._schedule(sequence, count, guesses))
+                budget -= count + len(guesses)
+        # After a preemption memory is short, and the victim may still have a token in flight.
+        while self.waiting and self._free_rows and budget > 0 and not plan.preemptions:
+            sequence = self.waiting.next(self.running)
+            if not sequence.uncomputed or not self.pool.admit(sequence, spare=len(self.running)):
+                break
+            sequence.row = self._free_rows.pop()
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            chunk = self._schedule(sequence, min(sequence.uncomputed, budget), [])
+            plan.chunks.append(chunk)
+            plan.admitted.append(chunk)
+            budget -= chunk.end - chunk.start
+        return plan
+
+    def _make_room(self, sequence: Sequence, count: int, plan: Plan) -> bool:
+        """Preempt the youngest until `count` more tokens fit. False if that took `sequence`."""
+        while not self.pool.grow(sequence, sequence.computed + count):
+            victim = self.running[-1]
+            self._stop_running(victim)
+            self.waiting.put_back(victim)
+            plan.preemptions += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _guess(self, sequence: Sequence, spare_budget: int) -> list[int]:
+        """Guesses use only the budget and the pages that nobody needs."""
+        if self._drafter is None or sequence.constraint or sequence.uncomputed != 1:
+            return []
+        known = len(sequence.tokens)
+        share = _CHEAP_TOKENS // len(self.running) - 1
+        room = min(share, spare_budget, sequence.max_length - known - 1)
+        guesses = self._drafter(sequence, room) if room > 0 else []
+        return guesses if self.pool.grow(sequence, known + len(guesses)) else []
+
+    def _schedule(self, sequence: Sequence, count: int, guesses: list[int]) -> Chunk:
+        start, end = sequence.computed, sequence.computed + count + len(guesses)
+        chunk = Chunk(sequence, start, end, range(sequence.next_draw, end + 1), guesses)
+        sequence.computed, sequence.next_draw = end, max(sequence.next_draw, end + 1)
+        self.pool.publish(sequence)
+        return chunk
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.row = NO_ROW

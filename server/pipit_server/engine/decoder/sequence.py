@@ -1,0 +1,68 @@
+"""One request's progress through the engine."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipit_server.engine.decoder.messages import Finish, Logprobs, Request
+
+NO_ROW = -1
+
+
+class Constraint(Protocol):
+    """Limits which token may come next."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has the next token's mask. Steps leave the sequence out until it does."""
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        """Write one row of `Draws.masks`."""
+
+    def advance(self, token: int) -> None: ...
+
+
+class Sequence:
+    """It has known tokens and computed tokens, and a step spends its budget on the difference."""
+
+    def __init__(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.request = request
+        self.constraint = constraint
+        self.tokens = [*request.prompt_ids, *request.output_ids]  # accepted ones only
+        self.prompt_length = len(request.prompt_ids)
+        self.max_length = self.prompt_length + request.max_tokens
+        # Tokens whose keys and values are in the cache, or will be once the planned steps have run.
+        self.computed = 0
+        # The first position that no planned step scores or draws. It runs ahead of `tokens`
+        # while a step is in flight.
+        self.next_draw = 1 if request.score_prompt and not request.output_ids else len(self.tokens)
+        self.prompt_logprobs: list[Logprobs] = []
+        self.pages: list[int] = []
+        self.page_hashes: list[bytes] = []
+        self.published_pages = 0
+        self.row = NO_ROW  # in the sampling state, while it runs
+        self.has_started = False
+        self.is_over = False
+
+    @property
+    def uncomputed(self) -> int:
+        """Tokens that are ready to be fed, counting one that the device is still drawing."""
+        if self.next_draw >= self.max_length:
+            return 0  # its last token is on the way
+        if self.constraint and not self.constraint.is_ready:
+            return 0
+        return max(len(self.tokens), self.next_draw) - self.computed
+
+    def accept(self, token: int) -> Finish | None:
+        self.tokens.append(token)
+        if token in self.request.stop_token_ids:
+            return "stop"
+        if self.constraint:
+            self.constraint.advance(token)
+        return "length" if len(self.tokens) >= self.max_length else None
+
+    def roll_back(self) -> None:
+        """Forget the work done on guessed tokens that were not accepted."""
+        self.next_draw = len(self.tokens)
+        self.computed = len(self.tokens) - 1

@@ -1,0 +1,185 @@
+"""An engine whose sequences are supplied with masks from their grammars' processes."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipit_server.engine.decoder.engine import Engine
+from pipit_server.engine.decoder.messages import Grammar, Request, StepReport, Update
+from pipit_server.engine.grammars.processes import GrammarProcess, Launcher
+from pipit_server.engine.grammars.protocol import Answer, Failure, Question
+from pipit_server.logs import trace_without_message
+
+logger = logging.getLogger(__name__)
+
+# For each caller. Its next grammar waits, and other callers' do not.
+_COMPILING_AT_ONCE = 4
+_COMPILED_BYTES = 256 << 20
+# A step waits for masks this share of the last step's time. Then it goes on without the late ones.
+_WAITING_SHARE, _LEAST_WAIT_SECONDS = 0.25, 0.002
+
+
+class _Masks:
+    """One sequence's constraint."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.is_in_engine = request, False
+        self.mask: bytes | None = None
+        self.unsent: list[int] | None = list(request.output_ids)  # None if no mask is wanted
+
+    @property
+    def is_ready(self) -> bool:
+        return self.mask is not None
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        assert self.mask is not None
+        mask[:] = np.frombuffer(self.mask, np.int32, len(mask))
+
+    def advance(self, token: int) -> None:
+        self.mask, self.unsent = None, [token]
+
+
+class _Group:
+    """The sequences of one caller that have the same grammar, and so share a process."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.members: dict[int, _Masks] = {}  # oldest first
+        self.ended: list[int] = []
+        self.process: GrammarProcess | None = None
+        self.answer: Future[Answer] | None = None
+
+
+class ConstrainedEngine:
+    def __init__(self, engine: Engine, launcher: Launcher, wake: Callable[[], None]) -> None:
+        """`wake` is called from another thread when there is a reason to call `step`."""
+        self._engine, self._launcher, self._wake = engine, launcher, wake
+        self._callers: dict[str, list[_Group]] = {}  # oldest first
+        self._groups: dict[int, _Group] = {}  # by request
+        self._expected: list[Future[Answer]] = []  # masks for the next step
+        self._expected_by = 0.0
+        self._is_stalled = False
+
+    @property
+    def has_work(self) -> bool:
+        """False while all that is left waits for a grammar's process."""
+        return not self._is_stalled and bool(self._groups or self._engine.has_work)
+
+    def add(self, request: Request) -> None:
+        self._is_stalled = False
+        if (grammar := request.grammar) is None:
+            self._engine.add(request)
+            return
+        groups = self._callers.setdefault(request.caller, [])
+        # While a group waits for a process, new members must not keep the others alive for ever.
+        joinable = [group for group in groups if not group.process] or groups
+        if (group := next((own for own in joinable if own.grammar == grammar), None)) is None:
+            groups.append(group := _Group(grammar))
+        self._groups[request.id] = group
+        group.members[request.id] = _Masks(request)
+
+    def abort(self, request_id: int) -> None:
+        self._engine.abort(request_id)
+        if (group := self._groups.pop(request_id, None)) is None:
+            return
+        caller = group.members.pop(request_id).request.caller
+        group.ended.append(request_id)
+        if not group.members:
+            self._callers[caller].remove(group)
+            if not self._callers[caller]:
+                del self._callers[caller]
+            if group.process:
+                group.process.close()
+
+    def step(self) -> StepReport:
+        if not self._groups:
+            self._is_stalled = False
+            return self._engine.step()
+        wait(self._expected, max(self._expected_by - time.monotonic(), 0))
+        failed = [update for group in self._all_groups() for update in self._take_answer(group)]
+        self._ask()
+        start = time.monotonic()
+        report = self._engine.step()
+        for update in report.updates:
+            if update.finish:
+                self.abort(update.request_id)
+        self._expected, now = self._ask(), time.monotonic()
+        self._expected_by = now + max(_WAITING_SHARE * (now - start), _LEAST_WAIT_SECONDS)
+        self._is_stalled = not report.batch_size and any(g.answer for g in self._all_groups())
+        report.updates.extend(failed)
+        return report
+
+    def _all_groups(self) -> list[_Group]:
+        return [group for groups in self._callers.values() for group in groups]
+
+    def _ask(self) -> list[Future[Answer]]:
+        """For each mask that is wanted. Returns the answers that need no compiling first."""
+        most, soon = self._engine.limits.max_running, []
+        for groups in self._callers.values():
+            for group in self._with_processes(groups, share=-(-most // len(self._callers))):
+                if group.answer or not group.process:
+                    continue
+                tokens = {}
+                for request_id, masks in islice(group.members.items(), most):
+                    if masks.unsent is not None:
+                        tokens[request_id], masks.unsent = masks.unsent, None
+                if tokens:
+                    is_compiled = group.process.compiled_bytes is not None
+                    group.answer, group.ended = group.process.ask(Question(tokens, group.ended)), []
+                    group.answer.add_done_callback(lambda _: self._wake())
+                    soon += [group.answer] * is_compiled
+        return soon
+
+    def _with_processes(self, groups: list[_Group], share: int) -> list[_Group]:
+        """Those of a caller's groups that have one, after starting as many as it may."""
+        started = [group for group in groups if group.process]
+        sizes = [group.process.compiled_bytes for group in started if group.process]
+        if sum(filter(None, sizes)) < _COMPILED_BYTES:
+            room = max(min(_COMPILING_AT_ONCE - sizes.count(None), share - len(started)), 0)
+            for group in islice((group for group in groups if not group.process), room):
+                group.process = GrammarProcess(self._launcher, group.grammar)
+                started.append(group)
+        return started
+
+    def _take_answer(self, group: _Group) -> list[Update]:
+        """Returns the last updates of the sequences that have failed."""
+        if not (group.answer and group.answer.done()):
+            return []
+        answered, group.answer = group.answer, None
+        error = answered.exception()
+        answer = Failure("error", trace_without_message(error)) if error else answered.result()
+        if isinstance(answer, Failure):
+            return self._fail(list(group.members), answer)
+        failed = []
+        for request_id, mask in answer.items():
+            if (masks := group.members.get(request_id)) is None:
+                continue
+            if isinstance(mask, Failure):
+                failed += self._fail([request_id], mask)
+                continue
+            masks.mask = mask
+            if not masks.is_in_engine:
+                failed += self._enter(masks)
+        return failed
+
+    def _enter(self, masks: _Masks) -> list[Update]:
+        try:
+            self._engine.add(masks.request, masks)
+        except Exception as error:  # the engine has not changed, so no other request suffers
+            return self._fail([masks.request.id], Failure("error", trace_without_message(error)))
+        masks.is_in_engine = True
+        return []
+
+    def _fail(self, request_ids: list[int], failure: Failure) -> list[Update]:
+        finish, reason = failure
+        if finish == "error":
+            logger.error("A grammar's process failed: %s", reason)
+            reason = "the engine failed on this request's grammar; the log says where"
+        for request_id in request_ids:
+            self.abort(request_id)
+        return [Update(request_id, [], [], [], finish, reason) for request_id in request_ids]

@@ -1,0 +1,73 @@
+"""Runs plans on the model. It owns the KV memory and the sampling state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipit_model.batch import Batch
+from pipit_model.decoder import Decoder
+from pipit_model.sampling_state import Draws, Samples, SamplingState
+from pipit_server.engine.decoder.engine import Drawn
+from pipit_server.engine.decoder.scheduler import Plan
+from pipit_server.engine.limits import EngineLimits
+from pipit_server.engine.runners.flat_step import Ints, build_masks, flatten
+
+# Logits exist for this many draws at a time, which bounds the memory of scoring a long prompt.
+_DRAWS_AT_ONCE = 96
+
+
+class Runner:
+    """Calls the kernels one by one."""
+
+    def __init__(self, decoder: Decoder[Any], limits: EngineLimits, drawable: int) -> None:
+        self.decoder, self.drawable = decoder, drawable
+        self.device = decoder.kernels.device
+        self.cache = decoder.new_cache(limits.pages)
+        self.state = SamplingState(limits.max_running, limits.context_length, drawable, self.device)
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> Callable[[], Drawn]:
+        self._write_state(plan)
+        step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
+        allowed = None if masks is None else self._to_device(masks)
+        parts = self._compute([*map(self._to_device, step)], allowed, step.max_query_len)
+        return lambda: _to_host(parts)
+
+    def _write_state(self, plan: Plan) -> None:
+        for chunk in plan.admitted:
+            sequence = chunk.sequence
+            self.state.assign(
+                sequence.row, sequence.request.sampling, sequence.tokens, sequence.prompt_length
+            )
+        for sequence, _, end, _, guesses in plan.chunks:
+            if guesses:
+                self.state.write_tokens(sequence.row, end - len(guesses), guesses)
+
+    def _compute(self, step: list[Tensor], masks: Tensor | None, longest: int) -> list[Samples]:
+        """`step` is a `FlatStep` on the device, and `longest` its `max_query_len`."""
+        token_rows, *layout, draw_rows, draw_positions = step
+        positions, slots, query_start, kv_len, block_table, sample_at = layout
+        batch = Batch(positions, slots, query_start, kv_len, block_table, sample_at, longest)
+        states = self.decoder.forward(self.state.tokens[token_rows, positions], batch, self.cache)
+
+        parts = []
+        for first in range(0, max(len(states), 1), _DRAWS_AT_ONCE):
+            part = slice(first, first + _DRAWS_AT_ONCE)
+            allowed = None if masks is None else masks[part]
+            draws = Draws(draw_rows[part], draw_positions[part], allowed)
+            parts.append(self._draw(states[part], draws))
+        return parts
+
+    def _draw(self, states: Tensor, draws: Draws) -> Samples:
+        return self.decoder.kernels.sample(self.decoder.logits(states), self.state, draws)
+
+    def _to_device(self, array: Ints) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+
+def _to_host(parts: list[Samples]) -> Drawn:
+    columns = zip(*((p.tokens, p.logprobs, p.top_ids, p.top_logprobs) for p in parts), strict=True)
+    return Drawn(*(np.concatenate([t.cpu().numpy() for t in column]) for column in columns))

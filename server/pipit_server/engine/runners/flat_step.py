@@ -1,0 +1,83 @@
+"""Lays a plan out as the integer arrays that the model and the sampler take."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipit_model.spec import PAGE_TOKENS
+from pipit_server.engine.decoder.scheduler import Chunk
+
+Ints = NDArray[np.int32]
+
+
+class FlatStep(NamedTuple):
+    """T tokens of B sequences, with S draws. `Batch` and `Draws` explain the arrays."""
+
+    token_rows: Ints  # [T] the state row in which each token is found
+    positions: Ints  # [T]
+    slots: Ints  # [T]
+    query_start: Ints  # [B + 1]
+    kv_len: Ints  # [B]
+    block_table: Ints  # [B, W]
+    sample_at: Ints  # [S]
+    draw_rows: Ints  # [S]
+    draw_positions: Ints  # [S]
+
+    @property
+    def max_query_len(self) -> int:
+        return int(np.diff(self.query_start).max())
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether each sequence feeds one token and draws one."""
+        return len(self.positions) == len(self.sample_at) == len(self.kv_len)
+
+
+def flatten(chunks: list[Chunk]) -> FlatStep:
+    spans = [(c.sequence.row, c.start, c.end, len(c.draws)) for c in chunks]
+    rows, starts, ends, draw_counts = np.array(spans, np.int32).T.copy()  # each [B]
+    block_table = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
+    for table, chunk in zip(block_table, chunks, strict=True):
+        table[: len(chunk.sequence.pages)] = chunk.sequence.pages
+
+    query_start = np.zeros(len(chunks) + 1, np.int32)
+    np.cumsum(ends - starts, out=query_start[1:])
+    owners = np.repeat(np.arange(len(chunks)), ends - starts)  # [T]
+    positions = np.arange(len(owners), dtype=np.int32) + (starts - query_start[:-1])[owners]
+    slots = block_table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    # A chunk's draws always follow its last tokens.
+    sample_at = np.flatnonzero(positions >= (ends - draw_counts)[owners]).astype(np.int32)
+    token_rows = rows[owners]
+    return FlatStep(
+        token_rows,
+        positions,
+        slots,
+        query_start,
+        ends,
+        block_table,
+        sample_at,
+        token_rows[sample_at],
+        positions[sample_at] + 1,
+    )
+
+
+def padding_step(count: int, row: int, page: int) -> FlatStep:
+    """`count` sequences of one token, which all use the same state row and page."""
+    rows, zeros, ones, pages = (np.full(count, value, np.int32) for value in (row, 0, 1, page))
+    starts = np.arange(count + 1, dtype=np.int32)
+    slots = pages * PAGE_TOKENS
+    return FlatStep(rows, zeros, slots, starts, ones, pages[:, None], starts[:-1], rows, ones)
+
+
+def build_masks(chunks: list[Chunk], drawable: int) -> Ints | None:
+    """`Draws.masks`, or None if no draw of the step is constrained."""
+    if not any(chunk.sequence.constraint and chunk.draws for chunk in chunks):
+        return None
+    masks = np.full((sum(len(c.draws) for c in chunks), -(-drawable // 32)), -1, np.int32)
+    end = 0
+    for sequence, _, _, draws, _ in chunks:
+        end += len(draws)
+        if sequence.constraint and len(sequence.tokens) in draws:
+            sequence.constraint.fill_mask(masks[end - 1])
+    return masks

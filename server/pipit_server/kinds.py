@@ -1,0 +1,46 @@
+"""The kinds of model. Nothing else in the service, the worker or the commands tells them apart."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from pipit_model.checkpoint.source import Checkpoint, locate
+
+
+class Kind(NamedTuple):
+    """Its parts are named and not imported, because each process can afford only its own."""
+
+    checkpoint: str  # a Checkpoint, which recognises and reads its files
+    served: str  # a ServedModel, whose methods are the tasks that it answers
+    engine: str  # a function for the worker, from the served model's recipe to its engine
+
+
+# The first that recognises a folder gets it.
+KINDS = (
+    Kind(
+        "pipit_model.classifiers.checkpoint:ClassifierCheckpoint",
+        "pipit_server.service.classify.served:ServedClassifier",
+        "pipit_server.engine.batch.engine:load",
+    ),
+    Kind(
+        "pipit_model.checkpoint.decoders:DecoderCheckpoint",
+        "pipit_server.service.generate.served:ServedDecoder",
+        "pipit_server.engine.loading:load",
+    ),
+)
+
+
+def kind_of(folder: Path) -> Kind:
+    return next(kind for kind in KINDS if resolve_name(kind.checkpoint).recognises(folder))
+
+
+def checkpoint_type(folder: Path) -> type[Checkpoint]:
+    found: type[Checkpoint] = resolve_name(kind_of(folder).checkpoint)
+    return found
+
+
+def open_checkpoint(source: str) -> tuple[Kind, Checkpoint]:
+    """`source` is a folder or a hub id, which is downloaded if need be."""
+    folder = locate(source, checkpoint_type)
+    kind = kind_of(folder)
+    return kind, resolve_name(kind.checkpoint).open(folder)

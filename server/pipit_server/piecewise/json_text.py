@@ -1,0 +1,196 @@
+"""Reads and writes JSON of any size in short calls of the `json` module, which holds the GIL."""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from pipit_server.errors import InvalidRequest, TooLarge
+from pipit_server.piecewise.long_lists import LongList
+from pipit_server.piecewise.nesting import COLON, OPENING, check_nesting, outline
+
+# Of what is built, which leaves out long lists.
+MAX_VALUES = 1_500_000
+MAX_CONTAINERS = 250_000
+MAX_KEYS = 50_000  # of one object
+# Of one string that is not ASCII, as base64 is. One emoji makes every character take four bytes.
+MAX_TEXT_BYTES = 8 << 20
+
+_PIECE_BYTES = 64 << 10
+_SPACE = b" \t\r\n"
+
+
+def read_json(
+    document: bytes,
+    subject: str,
+    param: str | None = None,
+    long_lists: Collection[str] = (),
+    check: Callable[[], None] = lambda: None,
+) -> Any:
+    """What `json.loads` gives, but a large list under a key in `long_lists` is a LongList.
+
+    `check` is called now and then, and may raise to end the work.
+    """
+    reader = _Reader(document, subject, param, long_lists, check)
+    return reader.read()
+
+
+class _Reader:
+    """A list or an object is cut at its own commas into pieces, which `json` then reads."""
+
+    def __init__(
+        self,
+        document: bytes,
+        subject: str,
+        param: str | None,
+        long_lists: Collection[str],
+        check: Callable[[], None],
+    ) -> None:
+        self._text, self._subject, self._param = document, subject, param
+        self._long_lists, self._check = long_lists, check
+        self._values = self._containers = 0
+
+    def read(self) -> Any:
+        if (encoding := json.detect_encoding(self._text)) != "utf-8":
+            try:
+                text = self._text.decode(encoding, "surrogatepass")
+            except ValueError as error:
+                raise self._invalid(error) from None
+            self._text = text.encode(errors="surrogatepass")
+        if len(self._text) <= _PIECE_BYTES:
+            check_nesting(self._text, self._subject, self._param)
+            return self._load(0, len(self._text))
+        self._marks = outline(self._text, self._subject, self._param)
+        return self._value(0, len(self._text), depth=1, is_long=False)
+
+    def _value(self, start: int, end: int, depth: int, is_long: bool) -> Any:
+        opening = self._marks.find(OPENING, start, end)
+        if opening < 0:
+            return self._load(start, end)
+        is_list = self._text[opening] == ord("[")
+        closing = self._text.rfind(b"]" if is_list else b"}", opening, end)
+        if closing < 0 or not self._is_blank(start, opening):
+            raise self._invalid(f"the value at byte {opening:,} is cut short or lacks a comma")
+        if not self._is_blank(closing + 1, end):
+            raise self._invalid(f"the value at byte {opening:,} is cut short or followed by more")
+        self._count(opening, opening + 1)
+        start, end = opening + 1, closing
+        if self._is_blank(start, end):
+            return [] if is_list else {}
+        if not is_list:
+            return self._object(start, end, depth)
+        if is_long:
+            length = self._marks.count(depth, start, end) + 1
+            return LongList(length, lambda: self._items(start, end, depth, is_long))
+        return [item for piece in self._items(start, end, depth, is_long) for item in piece]
+
+    def _items(self, start: int, end: int, depth: int, is_long: bool) -> Iterator[list[Any]]:
+        for left, right in self._pieces(start, end, depth):
+            if is_long:  # the piece before this one is gone
+                self._values = self._containers = 0
+            if right - left > _PIECE_BYTES:
+                yield [self._value(left, right, depth + 1, is_long)]
+            else:
+                yield self._load(left, right, b"[%b]")
+
+    def _object(self, start: int, end: int, depth: int) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for left, right in self._pieces(start, end, depth):
+            if right - left > _PIECE_BYTES and (colon := self._marks.find(COLON, left, right)) > 0:
+                if self._marks.find(OPENING, left, colon) >= 0:
+                    raise self._invalid(f"the key at byte {left:,} is not a string")
+                [key] = self._load(left, colon, b"{%b:0}")
+                members[key] = self._value(colon + 1, right, depth + 1, key in self._long_lists)
+            else:
+                members |= self._load(left, right, b"{%b}")
+            if len(members) > MAX_KEYS:
+                raise self._too_large(MAX_KEYS, "keys in one object")
+        return members
+
+    def _pieces(self, start: int, end: int, depth: int) -> Iterator[tuple[int, int]]:
+        """Each holds as many members as fit, or one that does not."""
+        while start <= end:
+            self._check()
+            cut = end
+            if end - start > _PIECE_BYTES:
+                cut = self._marks.rfind(depth, start, start + _PIECE_BYTES + 1)
+                cut = self._marks.find(depth, start, end) if cut < 0 else cut
+                cut = end if cut < 0 else cut
+            if self._is_blank(start, cut):
+                raise self._invalid(f"a value is missing at byte {cut:,}")
+            if cut - start <= _PIECE_BYTES:
+                self._count(start, cut + 1)
+            yield start, cut
+            start = cut + 1
+
+    def _count(self, start: int, end: int) -> None:
+        marks = self._marks[start:end]
+        containers = marks.count(OPENING)
+        self._containers += containers
+        self._values += len(marks) - marks.count(0) - marks.count(COLON) - containers
+        if self._containers > MAX_CONTAINERS:
+            raise self._too_large(MAX_CONTAINERS, "lists and objects")
+        if self._values > MAX_VALUES:
+            raise self._too_large(MAX_VALUES, "values")
+
+    def _is_blank(self, start: int, end: int) -> bool:
+        windows = (self._text[at : min(at + 4096, end)] for at in range(start, end, 4096))
+        return not any(window.strip(_SPACE) for window in windows)
+
+    def _load(self, start: int, end: int, form: bytes = b"%b") -> Any:
+        text = form % self._text[start:end]
+        if len(text) > MAX_TEXT_BYTES and (
+            not text.isascii() or b"\\ud" in text or b"\\uD" in text
+        ):
+            raise self._too_large(MAX_TEXT_BYTES, "bytes in one text")
+        try:
+            return json.loads(text.decode(errors="surrogatepass"))
+        except json.JSONDecodeError as error:
+            at = start + len(error.doc[: error.pos].encode(errors="replace")) - form.index(b"%")
+            raise self._invalid(f"{error.msg}: byte {at:,}" if start else error) from None
+        except (ValueError, RecursionError) as error:
+            raise self._invalid(error) from None
+
+    def _invalid(self, cause: object) -> InvalidRequest:
+        return InvalidRequest(f"{self._subject} is not valid JSON: {cause}", self._param)
+
+    def _too_large(self, limit: int, things: str) -> TooLarge:
+        message = f"{self._subject} has more than the limit of {limit:,} {things}"
+        return TooLarge(message, self._param)
+
+
+class HoldsLongList(TypeError):
+    """The value is for `write_json`."""
+
+
+def _refuse(value: object) -> None:
+    raise (HoldsLongList if isinstance(value, LongList) else TypeError)(type(value).__name__)
+
+
+# ASCII only, because some clients split lines at U+2028 and U+0085.
+encode_json = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=_refuse
+).encode
+
+
+def write_json(value: Any) -> Iterator[str]:
+    """Joined, these are the JSON of a value that may hold LongLists."""
+    try:
+        yield encode_json(value)
+        return
+    except HoldsLongList:
+        pass
+    if isinstance(value, dict):
+        for at, (key, member) in enumerate(value.items()):
+            yield f"{',' if at else '{'}{encode_json(key)}:"
+            yield from write_json(member)
+        yield "}"
+        return
+    yield "["
+    for at, piece in enumerate(value.pieces() if isinstance(value, LongList) else [value]):
+        try:
+            yield "," * bool(at) + encode_json(piece)[1:-1]
+        except HoldsLongList:
+            for place, item in enumerate(piece):
+                yield "," * bool(at or place)
+                yield from write_json(item)
+    yield "]"

@@ -1,0 +1,137 @@
+"""POST /classify."""
+
+import asyncio
+import io
+import json
+from typing import Any
+
+from fastapi import Request
+from pydantic import Field, InstanceOf
+from pydantic.json_schema import SkipJsonSchema
+from starlette.exceptions import HTTPException
+from starlette.types import Message
+
+from pipit_server.errors import InvalidRequest
+from pipit_server.piecewise.long_lists import LongList
+from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
+from pipit_server.rest.openapi import A_ONE, documented
+from pipit_server.rest.routing import Dialect
+from pipit_server.service.classify import native
+from pipit_server.service.classify.inputs import (
+    ClassifyOptions,
+    Images,
+    Inputs,
+    Rows,
+    Tables,
+    is_image,
+)
+from pipit_server.service.service import Service
+
+dialect = Dialect("Classifiers", max_body_bytes=MAX_UPLOAD_BYTES)
+
+_FORM_STEP_BYTES = 16 << 10
+_A_RED_DOT = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+)
+
+
+class _Body(ClassifyOptions):
+    features: list[Any] | dict[str, Any] | SkipJsonSchema[InstanceOf[LongList]] | None = Field(
+        None, description="Rows or one row, each a list of cells or an object keyed by column."
+    )
+    images: list[str] | None = Field(None, fail_fast=True, description="Base64, or data: URLs.")
+
+
+_CLASSIFY = documented(
+    {
+        "A row, for digits": {"features": [A_ONE], "top_k": 2},
+        "A picture in base64": {"images": [_A_RED_DOT], "top_k": 2},
+    },
+    _Body,
+    reply={
+        "model": "digits",
+        "model_version": "0123456789abcdef",
+        "results": [{"label": "1", "index": 1, "score": 0.98, "top": []}],
+    },
+)
+
+
+@dialect.route("POST /classify", "classify", _CLASSIFY)
+async def classify(service: Service, call: HttpCall) -> Any:
+    """Classify rows or pictures.
+
+    The body is JSON, a picture, a CSV file, or a multipart upload of such files. `model`, `top_k`,
+    `logits` and `timeout` go in the JSON, the form or the query.
+    """
+    fields = from_text(call.query)
+    inputs: Inputs
+    if (raw := await json_body(call)) is not None:
+        options, inputs = await call.parse(_from_json, fields | raw)
+    elif _has_type(call, "multipart/form-data"):
+        form, files = await _read_form(call)
+        options = ClassifyOptions.parse(fields | from_text(form))
+        inputs = await call.parse(_sort_files, files)
+    else:
+        options, files = ClassifyOptions.parse(fields), [call.body]
+        inputs = (
+            Images(files) if _has_type(call, "image/") else await call.parse(_sort_files, files)
+        )
+    return await native.classify(service, call, inputs, options)
+
+
+async def json_body(call: HttpCall) -> dict[str, Any] | None:
+    is_json = call.looks_like_json and not _has_type(call, "multipart/form-data")
+    return await call.json(long_lists=["features"]) if is_json else None
+
+
+def _has_type(call: HttpCall, start: str) -> bool:
+    return call.headers.get("content-type", "").lower().startswith(start)
+
+
+def _from_json(fields: dict[str, Any]) -> tuple[ClassifyOptions, Inputs]:
+    body = _Body.parse(fields)
+    if (body.features is None) == (body.images is None):
+        raise InvalidRequest("send one of `features` and `images`")
+    if body.features is None:
+        return body, Images(body.images or [])
+    rows = body.features
+    if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict | LongList)):
+        return body, Rows([rows])
+    return body, Rows(rows)
+
+
+def from_text(fields: dict[str, str]) -> dict[str, Any]:
+    """A query or a form has only text, so read numbers and truth values as JSON spells them."""
+
+    def read(text: str) -> Any:
+        try:
+            return json.loads(text[:100].lower())
+        except ValueError:
+            return text
+
+    return {name: text if name == "model" else read(text) for name, text in fields.items()}
+
+
+def _sort_files(files: list[bytes]) -> Inputs:
+    if not any(files):
+        raise InvalidRequest("there is nothing to classify: no file was sent, or it has 0 bytes")
+    return Images(files) if any(map(is_image, files)) else Tables(files)
+
+
+async def _read_form(call: HttpCall) -> tuple[dict[str, str], list[bytes]]:
+    body = io.BytesIO(call.body)
+
+    async def replay() -> Message:
+        """In steps, since the parser runs on the event loop, and at worst byte by byte."""
+        await asyncio.sleep(0)
+        step = body.read(_FORM_STEP_BYTES)
+        return {"type": "http.request", "body": step, "more_body": bool(step)}
+
+    try:
+        async with Request(call.request.scope, replay).form() as form:
+            parts = form.multi_items()
+            files = [await value.read() for _, value in parts if not isinstance(value, str)]
+            return {name: value for name, value in parts if isinstance(value, str)}, files
+    except (HTTPException, ValueError) as error:
+        cause = error.detail if isinstance(error, HTTPException) else error
+        raise InvalidRequest(f"the multipart body cannot be read: {cause}") from None

@@ -1,0 +1,160 @@
+"""OpenAI's request bodies, translated into the native request."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from pipit_model.sampling import MAX_LOGPROBS
+from pipit_server.errors import InvalidRequest
+from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, pick
+from pipit_server.service.generate.schema import (
+    MAX_MESSAGES,
+    GenerateRequest,
+)
+
+_SAME_FIELDS = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
+    *("stream", "max_tokens", "timeout", "regex", "allowed_texts", "json_schema"),
+)
+_NAMES = {"json_schema": "response_format", "prompts": "prompt"}
+# OpenAI's own, and the extras of vLLM, TGI and llama.cpp.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "repeat_penalty": (1,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "bad_words": ([],),
+    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("structured_outputs", "grammar", "guided_grammar"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), ()),
+}
+
+
+class _StreamOptions(ForeignBody):
+    include_usage: bool = False
+
+
+class _NamedSchema(ForeignBody):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ResponseFormat(ForeignBody):
+    """With TGI's types and its `value`, which llama.cpp calls `schema`."""
+
+    synonyms = {"schema": "value"}
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: _NamedSchema | None = None
+    value: Any = None
+
+    def translate(self) -> dict[str, Any]:
+        if self.type == "text":
+            return {}
+        if self.type == "json_schema" and self.json_schema:
+            return {"json_schema": self.json_schema.definition}
+        if self.value is not None:
+            return grammar_fields(self.type, self.value, "response_format")
+        if self.type == "json_object":
+            return {"json_schema": {"type": "object"}}
+        missing = "json_schema" if self.type == "json_schema" else "value"
+        raise InvalidRequest(f"`response_format.{missing}` is required", "response_format")
+
+
+class _Common(ForeignBody):
+    n: int = Field(1, ge=1, le=128)
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+    same: dict[str, Any]  # the fields that mean the same in the native API, which validates them
+
+    same_fields: ClassVar[tuple[str, ...]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_aside(cls, data: Any) -> Any:
+        return data | {"same": pick(data, *cls.same_fields)}
+
+    def _native_fields(self) -> dict[str, Any]:
+        fields = self.same | self.response_format.translate()
+        if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
+            fields["seed"] = seed + 2**63  # OpenAI's seeds are signed
+        return fields
+
+
+class CompletionBody(_Common):
+    unsupported = _UNSUPPORTED | {"suffix": ("",)}
+    same_fields = (*_SAME_FIELDS, "logprobs", "add_special_tokens")
+
+    prompt: Any
+    echo: bool = False
+
+    def translate(self) -> GenerateRequest:
+        fields, prompt = self._native_fields(), self.prompt
+        is_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        fields["prompts" if is_many else "prompt"] = prompt
+        only_score = type(fields.get("max_tokens")) is int and fields["max_tokens"] == 0
+        if only_score:
+            del fields["max_tokens"]
+        return GenerateRequest.translated(
+            fields,
+            _NAMES,
+            copies=self.n,
+            default_max_tokens=16,
+            score_prompt=self.echo and fields.get("logprobs") is not None,
+            only_score=only_score,
+        )
+
+
+class _ChatMessage(ForeignBody):
+    unsupported = {"tool_calls": ([],), "function_call": (), "audio": ()}
+
+    role: str
+    content: Any = ""
+
+    def translate(self, index: int) -> dict[str, Any]:
+        content = self.content
+        if isinstance(content, list):
+            for part in content:
+                if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+                    raise InvalidRequest(
+                        f"`messages[{index}].content` may hold only parts of type text", "messages"
+                    )
+            content = "\n".join(part["text"] for part in content)
+        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+
+
+class ChatBody(_Common):
+    unsupported = _UNSUPPORTED | {
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        **dict.fromkeys(("audio", "web_search_options", "chat_template", "documents"), ()),
+    }
+    same_fields = (*_SAME_FIELDS, "chat_template_kwargs")
+
+    messages: list[_ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def translate(self) -> GenerateRequest:
+        fields = self._native_fields()
+        fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
+        if self.max_completion_tokens:
+            fields["max_tokens"] = self.max_completion_tokens
+        if self.logprobs:
+            fields["logprobs"] = self.top_logprobs
+        elif self.top_logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+        return GenerateRequest.translated(fields, _NAMES, copies=self.n)

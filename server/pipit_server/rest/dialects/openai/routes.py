@@ -1,0 +1,128 @@
+"""OpenAI's routes."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+from pipit_server.errors import ContextOverflow, ServiceError
+from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped
+from pipit_server.rest.dialects.openai.replies import CompletionChoices, chat_choice, usage
+from pipit_server.rest.dialects.openai.requests import ChatBody, CompletionBody
+from pipit_server.rest.http_call import HttpCall
+from pipit_server.rest.openapi import documented, parameter
+from pipit_server.rest.routing import Dialect
+from pipit_server.service.generate.events import Delta
+from pipit_server.service.generate.native import choose_decoder
+from pipit_server.service.generate.replies import Replies
+from pipit_server.service.generate.served import ServedDecoder
+from pipit_server.service.service import Service
+
+_COMPLETIONS = documented(
+    {"Greedy": {"prompt": "Hello, my name is", "max_tokens": 8, "temperature": 0}},
+    reply={
+        "choices": [{"index": 0, "text": " John. I'm a writer, and", "finish_reason": "length"}]
+    },
+)
+_CHAT = documented(
+    {"With a chat model": {"messages": [{"role": "user", "content": "Hi!"}], "max_tokens": 16}},
+    reply={"choices": [{"index": 0, "message": {"role": "assistant", "content": "Hello!"}}]},
+)
+
+
+def _error(error: ServiceError) -> tuple[int, Any]:
+    message, code = error.message, error.type
+    if isinstance(error, ContextOverflow):
+        # In the message, LiteLLM looks for OpenAI's words and LangChain for its code.
+        code, limit = "context_length_exceeded", f"maximum context length is {error.context} tokens"
+        message = f"{error.cause}. This model's {limit} ({code})"
+    fields = {"message": message, "type": error.type, "param": error.param, "code": code}
+    return error.http_status, {"error": fields}
+
+
+dialect = Dialect("OpenAI", _error, last_line=b"data: [DONE]\n\n")
+
+
+@dialect.route("POST /v1/completions", "completions", _COMPLETIONS)
+async def completions(service: Service, call: HttpCall, request: CompletionBody) -> Any:
+    """OpenAI's completions, with `n`, `echo`, logprobs and streaming."""
+    own = await call.parse(request.translate)
+    model = choose_decoder(service, call, own.model)
+    choice = CompletionChoices(model.text, echo=request.echo, logprobs=own.logprobs is not None)
+    envelope = _envelope(f"cmpl-{call.id}", "text_completion", model)
+    return await _answer(await model.generate(call, own), request, envelope, choice, own.stream)
+
+
+@dialect.route("POST /v1/chat/completions", "chat_completions", _CHAT)
+async def chat_completions(service: Service, call: HttpCall, request: ChatBody) -> Any:
+    """OpenAI's chat completions, for a model that has a chat template."""
+    own = await call.parse(request.translate)
+    # TGI has one model, and its clients send these names whatever the model is.
+    model = choose_decoder(
+        service, call, None if own.model in ("tgi", "dummy") else own.model, True
+    )
+    choice = partial(chat_choice, model.text, logprobs=request.logprobs, stream=own.stream)
+    kind = "chat.completion.chunk" if own.stream else "chat.completion"
+    envelope = _envelope(f"chatcmpl-{call.id}", kind, model)
+    return await _answer(await model.generate(call, own), request, envelope, choice, own.stream)
+
+
+@dialect.route("GET /v1/models", "list_models")
+async def list_models(service: Service, call: HttpCall) -> Any:
+    """The language models."""
+    return {"object": "list", "data": list(map(_card, service.catalogue.all_of(ServedDecoder)))}
+
+
+@dialect.route("GET /v1/models/{name:path}", "list_models")
+async def retrieve_model(service: Service, call: HttpCall) -> Any:
+    """One language model."""
+    return _card(choose_decoder(service, call, call.request.path_params["name"]))
+
+
+@dialect.route(
+    "GET /tokenizer_info", "tokenizer_info", {"parameters": [parameter("model", "query")]}
+)
+async def tokenizer_info(service: Service, call: HttpCall) -> Any:
+    """The names of the special tokens. With these, lm-eval uses the server's tokenizer."""
+    text = choose_decoder(service, call, call.query.get("model")).text
+    eos = text.tokenizer.piece(min(text.eos_ids)) if text.eos_ids else None
+    return {"eos_token": eos, "bos_token": None, "pad_token": None} | text.tokenizer.named_tokens
+
+
+async def _answer(
+    replies: Replies,
+    body: CompletionBody | ChatBody,
+    envelope: dict[str, Any],
+    choice: Callable[[Delta], dict[str, Any]],
+    stream: bool,
+) -> Any:
+    async def chunks() -> AsyncIterator[Any]:
+        async for delta in replies.stream():
+            yield envelope | {"choices": [choice(delta)]}
+        if body.stream_options.include_usage:
+            yield envelope | {"choices": [], "usage": usage(replies.usages, body.n)}
+
+    if stream:
+        return chunks()
+    choices = mapped(await replies.wait(), choice, weight=VALUES_AT_ONCE)
+    return envelope | {"choices": choices, "usage": usage(replies.usages, body.n)}
+
+
+def _envelope(reply_id: str, kind: str, model: ServedDecoder) -> dict[str, Any]:
+    return {
+        "id": reply_id,
+        "object": kind,
+        "created": int(time.time()),
+        "model": model.name,
+        "system_fingerprint": model.version,
+    }
+
+
+def _card(model: ServedDecoder) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.loaded_at,
+        "owned_by": "pipit",
+        "max_model_len": model.context_length,
+    }

@@ -1,0 +1,213 @@
+"""The dialect of Hugging Face's Text Generation Inference."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from pipit_model.sampling import MAX_LOGPROBS, MAX_SEED
+from pipit_model.tokenizer import Tokenizer
+from pipit_server.errors import ServiceError
+from pipit_server.piecewise.long_lists import mapped
+from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, pick
+from pipit_server.rest.http_call import HttpCall
+from pipit_server.rest.openapi import documented
+from pipit_server.rest.routing import Dialect
+from pipit_server.service.generate.events import Began, Delta, Finished, Token
+from pipit_server.service.generate.events import Text as TextEvent
+from pipit_server.service.generate.native import choose_decoder
+from pipit_server.service.generate.schema import GenerateRequest, TokenizeRequest
+from pipit_server.service.service import Service
+from pipit_server.validation import Text
+
+_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens"} | dict.fromkeys(
+    ("json_schema", "regex"), "grammar"
+)
+_ERRORS = {
+    "invalid_request": (422, "validation"),
+    "too_large": (413, "validation"),
+    "internal": (424, "generation"),
+}
+_FINISH = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
+EXAMPLE = {"Greedy": {"inputs": "Hello, my name is", "parameters": {"max_new_tokens": 8}}}
+
+
+class _Grammar(ForeignBody):
+    type: Literal["json", "regex", "json_schema"]
+    value: Any
+
+
+class _Parameters(ForeignBody):
+    unsupported = {
+        "best_of": (1,),
+        "typical_p": (1,),
+        "watermark": (False,),
+        "adapter_id": (),
+    }
+    synonyms = {"stop_sequences": "stop"}
+
+    # Those typed Any are validated as the native fields that they become.
+    max_new_tokens: Any = None
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    repetition_penalty: Any = None
+    frequency_penalty: Any = None
+    stop: Any = None
+    do_sample: bool = False
+    seed: int | None = Field(None, ge=0, lt=2**64)
+    truncate: int | None = Field(None, ge=1)
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    grammar: _Grammar | None = None
+
+    @property
+    def samples(self) -> bool:
+        """TGI samples only if a setting reshapes the distribution."""
+        return (
+            self.do_sample
+            or self.temperature not in (None, 1)
+            or self.top_k not in (None, 0)
+            or self.top_p not in (None, 1)
+        )
+
+
+class Body(ForeignBody):
+    inputs: Text
+    parameters: _Parameters = _Parameters.parse({"do_sample": True})
+    stream: bool = False
+
+    def translate(self) -> GenerateRequest:
+        own, stream = self.parameters, self.stream
+        fields = pick(dict(own), "max_new_tokens", "temperature", "top_k", "top_p", "stop")
+        fields |= pick(dict(own), "repetition_penalty", "frequency_penalty")
+        if not own.samples:
+            fields["temperature"] = 0
+        if own.seed is not None:
+            fields["seed"] = own.seed & MAX_SEED
+        if stream or own.details or own.decoder_input_details:
+            fields["logprobs"] = own.top_n_tokens
+        if own.grammar:
+            fields |= grammar_fields(own.grammar.type, own.grammar.value, "grammar")
+        return GenerateRequest.translated(
+            fields | {"prompt": self.inputs},
+            _NAMES,
+            default_max_tokens=None,
+            keep_last=own.truncate,
+            score_prompt=own.decoder_input_details and not stream,
+        )
+
+
+def error_format(error: ServiceError) -> tuple[int, Any]:
+    status, kind = _ERRORS.get(error.type, (error.http_status, error.type))
+    return status, {"error": error.message, "error_type": kind}
+
+
+dialect = Dialect("TGI", error_format)
+
+
+async def _has_inputs(call: HttpCall) -> bool:
+    return "inputs" in await call.json()
+
+
+@dialect.route(
+    "POST /generate_stream", "generate", documented(EXAMPLE, reply={"token": {"text": " John"}})
+)
+async def generate_stream(service: Service, call: HttpCall, request: Body) -> Any:
+    """One server-sent event for each token."""
+    return await generate(service, call, request.model_copy(update={"stream": True}))
+
+
+@dialect.route("POST /generate", "generate", claim=_has_inputs)
+async def generate(service: Service, call: HttpCall, request: Body, at_root: bool = False) -> Any:
+    """A body with `inputs` is answered in TGI's dialect."""
+    own, translated = request.parameters, await call.parse(request.translate)
+    model = choose_decoder(service, call, call.query.get("model"))
+    replies = await model.generate(call, translated)
+    with_prompt = at_root if own.return_full_text is None else own.return_full_text
+    writer = _Writer(model.text.tokenizer, own, request.inputs if with_prompt else "")
+    if request.stream:
+        return (event async for delta in replies.stream() for event in writer.token_events(delta))
+    reply = writer.whole(*await replies.wait())
+    return [reply] if at_root else reply
+
+
+@dialect.route("POST /tokenize", "tokenize", claim=_has_inputs)
+async def tokenize(service: Service, call: HttpCall, request: Body) -> Any:
+    """A body with `inputs` is answered in TGI's dialect."""
+    model = choose_decoder(service, call, call.query.get("model"))
+    translated = TokenizeRequest.translated({"prompt": request.inputs, "pieces": True}, _NAMES)
+    ids, starts, ends = await model.tokenize(call, translated)
+
+    def piece(at: int) -> dict[str, Any]:
+        start, end = starts[at], ends[at]
+        return {"id": ids[at], "text": request.inputs[start:end], "start": start, "stop": end}
+
+    return mapped(range(len(ids))[-(request.parameters.truncate or 0) :], piece)
+
+
+class _Writer:
+    """TGI leaves a stop string in the text, so this joins the tokens' own texts."""
+
+    def __init__(self, tokenizer: Tokenizer, parameters: _Parameters, prefix: str) -> None:
+        self._tokenizer, self._parameters, self._prefix = tokenizer, parameters, prefix
+        self._tokens: list[Token] = []
+
+    def whole(self, delta: Delta) -> dict[str, Any]:
+        own, prefill, details = self._parameters, [], {}
+        for event in delta.events:
+            match event:
+                case Began(ids, logprobs) if own.decoder_input_details:
+                    prefill = list(zip(ids, [None, *(e.chosen for e in logprobs)], strict=True))
+                case TextEvent(_, tokens):
+                    self._tokens += tokens
+                case Finished():
+                    details = self._details(event)
+        if not (own.details or own.decoder_input_details):
+            return {"generated_text": self._joined()}
+        details["prefill"] = mapped(prefill, lambda scored: self._entry(*scored))
+        details["tokens"] = mapped(self._tokens, self._token)
+        if own.top_n_tokens:
+            details["top_tokens"] = mapped(self._tokens, self._rivals, own.top_n_tokens)
+        return {"generated_text": self._joined(), "details": details}
+
+    def token_events(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        """One for each token. The last also has the whole text."""
+        ending = next((event for event in delta.events if isinstance(event, Finished)), None)
+        for token in (t for own in delta.events if isinstance(own, TextEvent) for t in own.tokens):
+            self._tokens.append(token)
+            sent: dict[str, Any] = {"index": len(self._tokens), "token": self._token(token)}
+            sent |= {"generated_text": None, "details": None}
+            if self._parameters.top_n_tokens:
+                sent["top_tokens"] = self._rivals(token)
+            if ending and len(self._tokens) == ending.usage.completion_tokens:
+                sent["generated_text"] = self._joined()
+                if self._parameters.details:
+                    lengths = {"input_length": ending.usage.prompt_tokens}
+                    sent["details"] = self._details(ending) | lengths
+            yield sent
+
+    def _joined(self) -> str:
+        return self._prefix + "".join(token.text for token in self._tokens)
+
+    def _details(self, finished: Finished) -> dict[str, Any]:
+        own = self._parameters
+        return {
+            "finish_reason": _FINISH[finished.cause],
+            "generated_tokens": finished.usage.completion_tokens,
+            "seed": (own.seed or finished.seed) if own.samples else None,
+        }
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+        is_special = token in self._tokenizer.special_ids
+        text = self._tokenizer.piece(token)
+        return {"id": token, "text": text, "logprob": logprob, "special": is_special}
+
+    def _token(self, token: Token) -> dict[str, Any]:
+        entry = self._entry(token.id, token.logprobs.chosen if token.logprobs else None)
+        return entry if entry["special"] else entry | {"text": token.text}
+
+    def _rivals(self, token: Token) -> list[dict[str, Any]]:
+        return [self._entry(*rival) for rival in (token.logprobs.top if token.logprobs else [])]

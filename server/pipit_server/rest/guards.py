@@ -1,0 +1,64 @@
+"""Stand before every route, so that a new one is guarded without having to ask."""
+
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pipit_server.addresses import is_loopback
+from pipit_server.errors import ServiceError
+from pipit_server.rest.browsers import PagePolicy
+from pipit_server.rest.dialects import error_format_at
+from pipit_server.rest.responses import error_response
+from pipit_server.service.admission.call import Call
+from pipit_server.service.service import Service
+
+_PROBES = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
+_PAGES = {"/", "/docs", "/openapi.json"}
+
+
+def key_guard(app: ASGIApp, service: Service) -> ASGIApp:
+    open_paths = _PROBES | _PAGES | ({"/metrics"} if service.settings.public_metrics else set())
+
+    def refusal(scope: Scope, headers: Headers) -> ServiceError | None:
+        if _only_reads(scope) and (
+            scope["path"] in open_paths or scope["path"].startswith("/static/")
+        ):
+            return None
+        return service.access.refusal(headers.get("authorization", ""))
+
+    return _guarded(app, service, refusal)
+
+
+def browser_guard(app: ASGIApp, service: Service, policy: PagePolicy) -> ASGIApp:
+    """For a server that only its loopback address protects."""
+
+    def refusal(scope: Scope, headers: Headers) -> ServiceError | None:
+        error = policy.refusal(headers, scope["scheme"])
+        if error is None or (_only_reads(scope) and scope["path"] in _PROBES):
+            return None
+        # Ray's proxy listens where it likes, whatever our `host` says.
+        return error if is_loopback(scope["server"][0]) else None
+
+    return _guarded(app, service, refusal)
+
+
+def _only_reads(scope: Scope) -> bool:
+    return scope.get("method") in ("GET", "HEAD")
+
+
+def _guarded(
+    app: ASGIApp, service: Service, refusal: Callable[[Scope, Headers], ServiceError | None]
+) -> ASGIApp:
+    """Plain ASGI, which leaves streams and disconnects alone."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if (error := refusal(scope, headers := Headers(scope=scope))) is None:
+            await app(scope, receive, send)
+            return
+        service.tracker.count_refusal(call := Call("rest", "", headers), error)
+        response = error_response(error, error_format_at(scope["path"]))
+        response.headers["x-request-id"] = call.request_id
+        await response(scope, receive, send)
+
+    return guarded

@@ -1,0 +1,140 @@
+"""One HTTP call: its body on the way in, and a long or streamed reply on the way out."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Collection, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from fastapi import Request
+from starlette.types import Send
+
+from pipit_server.errors import InvalidRequest, TooLarge, TooSlow
+from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_json, write_json
+from pipit_server.rest.compression import BodyDecoder
+from pipit_server.service.admission.call import Call
+from pipit_server.service.service import Service
+
+MAX_TEXT_BODY_BYTES = 4 << 20
+MAX_UPLOAD_BYTES = 32 << 20
+SLOWEST_BYTES_PER_SECOND = 16 << 10
+
+_CHUNK_BYTES = 256 << 10
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class HttpCall(Call):
+    def __init__(self, endpoint: str, request: Request, send: Send) -> None:
+        super().__init__("rest", endpoint, request.headers)
+        self.request, self.body, self.has_begun_reply = request, b"", False
+        self._send, self._reply_headers = send, _STREAM_HEADERS
+        self._json: dict[str, Any] | None = None
+
+    @property
+    def id_header(self) -> tuple[bytes, bytes]:
+        return b"x-request-id", self.request_id.encode()
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(self.request.query_params) if self.request.scope["query_string"] else {}
+
+    @property
+    def looks_like_json(self) -> bool:
+        start = self.body[:100].decode(json.detect_encoding(self.body), "replace")
+        return start.lstrip().startswith(("{", "[["))
+
+    async def json(self, long_lists: Collection[str] = ()) -> dict[str, Any]:
+        """Whatever the content type says, so that a bare `curl -d` works. It is read once."""
+        if self._json is None:
+            value = await self.parse(read_json, self.body, "the body", None, long_lists, self.check)
+            if not isinstance(value, dict):
+                raise InvalidRequest(f"the body must be a JSON object, not {type(value).__name__}")
+            self._json = value
+        return self._json
+
+    async def read_body(self, service: Service, limit: int) -> bool:
+        """False if the client left in the middle of it."""
+        body, received, seconds = bytearray(), 0, service.settings.slow_client_seconds
+        decoder = BodyDecoder(self.headers.get("content-encoding", ""))
+        declared = self.headers.get("content-length", "")
+        if declared.isdigit() and int(declared) > limit:
+            raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
+        try:
+            async with asyncio.timeout(seconds) as slowness:
+                deadline = slowness.when() or 0
+                while (message := await self.request.receive())["type"] == "http.request":
+                    data, is_last = message.get("body", b""), not message.get("more_body")
+                    received += len(data)
+                    _check_size(received, limit)
+                    async for step in decoder.decode(data, is_last):
+                        body += step
+                        _check_size(len(body), limit)
+                        service.tracker.hold_body(self, len(body))
+                    if is_last:
+                        self.body = bytes(body)
+                        return True
+                    slowness.reschedule(deadline + received / SLOWEST_BYTES_PER_SECOND)
+        except TimeoutError:
+            raise TooSlow(
+                f"the body stopped at {received:,} bytes; the limit is {seconds:g} s, "
+                f"and a second more for every {SLOWEST_BYTES_PER_SECOND:,} bytes"
+            ) from None
+        return False
+
+    async def send_events(self, events: AsyncIterator[Any], last_line: bytes) -> None:
+        async for event in events:
+            try:
+                data = _event(event)
+            except HoldsLongList:
+                await self._send_texts(chain(["data: "], write_json(event), ["\n\n"]))
+            else:
+                await self._send_chunk(data)
+        await self._send_chunk(last_line, is_last=True)
+
+    async def send_last_event(self, event: Any) -> None:
+        await self._send_chunk(_event(event), is_last=True)
+
+    async def send_long_json(self, value: Any) -> None:
+        self._reply_headers = _JSON_HEADERS
+        await self._send_texts(write_json(value))
+        await self._send_chunk(b"", is_last=True)
+
+    async def _send_texts(self, texts: Iterator[str]) -> None:
+        """Each chunk is made only when the client has taken the one before."""
+        is_full = True
+        while is_full:
+            data = await self.lanes.light.run(self.caller, partial(_next_chunk, texts))
+            await self._send_chunk(data)
+            is_full = len(data) >= _CHUNK_BYTES
+
+    async def _send_chunk(self, data: bytes, *, is_last: bool = False) -> None:
+        # Not before the first chunk, so that an early failure still gets its own status.
+        if not self.has_begun_reply:
+            headers = [*self._reply_headers, self.id_header]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            self.has_begun_reply = True
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
+
+
+def _next_chunk(texts: Iterator[str]) -> bytes:
+    chunk = bytearray()
+    for text in texts:
+        chunk += text.encode()
+        if len(chunk) >= _CHUNK_BYTES:
+            break
+    return bytes(chunk)
+
+
+def _event(value: Any) -> bytes:
+    return f"data: {encode_json(value)}\n\n".encode()

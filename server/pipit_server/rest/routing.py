@@ -1,0 +1,149 @@
+"""How a plain function becomes a route.
+
+It takes the service and the call, and gives JSON values, an async generator of them to stream, or
+a Response. If it also has a `request`, that is the JSON body, validated as the annotated type.
+"""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.types import Receive, Scope, Send
+
+from pipit_server.errors import ServiceError
+from pipit_server.piecewise.json_text import HoldsLongList
+from pipit_server.rest.http_call import MAX_TEXT_BODY_BYTES, HttpCall
+from pipit_server.rest.openapi import operation
+from pipit_server.rest.responses import ErrorFormat, error_response, json_response, native_error
+from pipit_server.service.service import Service
+from pipit_server.validation import Strict
+
+Function = TypeVar("Function", bound=Callable[..., Awaitable[Any]])
+Claim = Callable[[HttpCall], Awaitable[bool]]
+
+
+class Route(NamedTuple):
+    dialect: "Dialect"
+    address: str  # the method and the path
+    endpoint: str | None
+    function: Callable[..., Awaitable[Any]]
+    request_type: type[Strict] | None
+    claim: Claim | None
+    docs: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    tag: str  # its heading in /docs
+    error_format: ErrorFormat = native_error
+    max_body_bytes: int = MAX_TEXT_BODY_BYTES
+    last_line: bytes = b""  # of a stream
+    prefix: str | None = None  # under which even a request that reaches no route is its own
+    routes: list[Route] = field(default_factory=list, init=False)
+
+    def route(
+        self,
+        address: str,
+        endpoint: str | None,
+        docs: dict[str, Any] | None = None,
+        *,
+        claim: Claim | None = None,
+        is_listed: bool = True,
+    ) -> Callable[[Function], Function]:
+        """`endpoint` labels it in metrics and logs, which leave out a route without one.
+
+        With a `claim`, it shares another dialect's address, and takes the calls that it claims.
+        """
+
+        def add(function: Function) -> Function:
+            listed = (docs or {}) if is_listed else None
+            request_type = function.__annotations__.get("request")
+            self.routes.append(
+                Route(self, address, endpoint, function, request_type, claim, listed)
+            )
+            return function
+
+        return add
+
+
+class Endpoint(APIRoute):
+    """The routes of one address. FastAPI finds and documents it, and leaves the body to us."""
+
+    def __init__(self, service: Service, routes: list[Route]) -> None:
+        self._service, self._claimants = service, [route for route in routes if route.claim]
+        [self._usual] = [usual] = [route for route in routes if not route.claim]
+        method, path = usual.address.split()
+        super().__init__(
+            path,
+            lambda: None,
+            methods=[method],
+            name=usual.function.__name__,
+            tags=[usual.dialect.tag],
+            description="\n\n".join(
+                inspect.getdoc(r.function) or "" for r in (usual, *self._claimants)
+            ),
+            include_in_schema=usual.docs is not None,
+            openapi_extra=operation(path, usual.docs or {}),
+        )
+        self.app = self._serve
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call, route = (
+            HttpCall(self._usual.endpoint or "", Request(scope, receive), send),
+            self._usual,
+        )
+        response = None
+        try:
+            # A client that leaves brings this deadline forward, which cancels the work.
+            async with asyncio.timeout(None) as leaving:
+                with (
+                    self._service.tracker.track(call)
+                    if route.endpoint
+                    else contextlib.nullcontext()
+                ):
+                    if route.endpoint:
+                        await self._read(call, leaving)
+                    for claimant in self._claimants:
+                        if claimant.claim and await claimant.claim(call):
+                            route, call.endpoint = claimant, claimant.endpoint or ""
+                            break
+                    response = await self._answer(route, call)
+        except TimeoutError:
+            return
+        except ServiceError as error:
+            if call.has_begun_reply:
+                await call.send_last_event(route.dialect.error_format(error)[1])
+                return
+            response = error_response(error, route.dialect.error_format)
+        if response is not None:
+            response.raw_headers.append(call.id_header)
+            await response(scope, receive, send)
+
+    async def _read(self, call: HttpCall, leaving: asyncio.Timeout) -> None:
+        async def watch() -> None:
+            await call.request.receive()  # after the body, only a disconnect can come
+            leaving.reschedule(0)
+
+        if not await call.read_body(self._service, self._usual.dialect.max_body_bytes):
+            leaving.reschedule(0)
+            await asyncio.Future()
+        call.cleanup.callback(asyncio.create_task(watch()).cancel)
+
+    async def _answer(self, route: Route, call: HttpCall) -> Response | None:
+        """None if the reply has been sent."""
+        own = route.request_type
+        body = [await call.parse(own.parse, await call.json())] if own else []
+        reply = await route.function(self._service, call, *body)
+        if inspect.isasyncgen(reply):
+            await call.send_events(reply, route.dialect.last_line)
+            return None
+        try:
+            return reply if isinstance(reply, Response) else json_response(reply)
+        except HoldsLongList:
+            await call.send_long_json(reply)
+            return None

@@ -1,0 +1,46 @@
+"""Who is calling, going by the key that they send."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from pipit_server.errors import Forbidden, Unauthenticated
+
+# A caller is known by a name that is safe to log: one of these, or "key-1", "key-2" and so on.
+ANONYMOUS, ADMIN = "anonymous", "admin"
+
+
+class Access:
+    def __init__(self, api_keys: Sequence[str], admin_key: str | None) -> None:
+        self.needs_key, self.has_admin = bool(api_keys), admin_key is not None
+        self._callers = [(_digest(key), f"key-{n}") for n, key in enumerate(api_keys, 1)]
+        if admin_key is not None:
+            self._callers.append((_digest(admin_key), ADMIN))
+
+    def identify(self, authorization: str) -> str:
+        """Digests are compared, and all of them, so that the time taken tells nothing."""
+        scheme, _, key = authorization.partition(" ")
+        caller = ANONYMOUS
+        if self._callers and scheme.lower() == "bearer":
+            sent = _digest(key.strip())
+            for digest, name in self._callers:
+                if hmac.compare_digest(sent, digest):
+                    caller = name
+        return caller
+
+    def refusal(self, authorization: str) -> Unauthenticated | None:
+        if not self.needs_key or self.identify(authorization) != ANONYMOUS:
+            return None
+        cause = "the API key is not valid" if authorization else "this server needs an API key"
+        return Unauthenticated(f"{cause}: send `Authorization: Bearer KEY`")
+
+    def require_admin(self, caller: str) -> None:
+        if not self.has_admin:
+            raise Forbidden("models cannot be changed: the server was started without --admin-key")
+        if caller != ADMIN:
+            kind = Unauthenticated if caller == ANONYMOUS else Forbidden
+            raise kind("changing models needs the admin key: send `Authorization: Bearer KEY`")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,119 @@
+"""One call from a client, from its arrival to its last byte."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from pipit_server.errors import DeadlineExceeded
+from pipit_server.service.admission.access import ANONYMOUS
+from pipit_server.service.admission.lanes import Lanes
+
+T = TypeVar("T")
+
+# Work is sized in characters to tokenize, each about a microsecond. Up to this size, it is quicker
+# than a trip to another thread.
+INLINE_SIZE = 2000
+_LIGHT_SIZE = 100_000
+_PAUSE_EVERY_SECONDS = 0.01
+
+
+class Usage(NamedTuple):
+    """What one finished reply took. The times are from the call's arrival."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    truncated_tokens: int
+    queue_seconds: float
+    first_token_seconds: float
+    total_seconds: float
+
+
+@dataclass
+class Call:
+    transport: str
+    endpoint: str
+    headers: Mapping[str, str] = field(repr=False)
+    # The tracker sets these two.
+    caller: str = ANONYMOUS
+    lanes: Lanes = field(init=False, repr=False)
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    arrived: float = field(default_factory=time.monotonic)
+    deadline: float = math.inf  # the transport's own; from then on, leaving means it ran out
+    model: str = ""  # set only once it is known to be one of ours
+    body_bytes: int = 0
+    held_bytes: int = 0  # against the tracker's limit
+    has_ended: bool = False
+    next_pause: float = math.inf  # of its work on a thread
+    replies: list[Usage] = field(default_factory=list)  # those that have finished
+    # Whatever the call still holds when it ends, in whichever way, is given back through this.
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Off the event loop unless it is small. Long work should `check` now and then."""
+        if size <= INLINE_SIZE:
+            return work(*arguments)
+        self.next_pause = time.monotonic() + _PAUSE_EVERY_SECONDS
+        lane = self.lanes.light if size <= _LIGHT_SIZE else self.lanes.heavy
+        result = await lane.run(self.caller, partial(work, *arguments))
+        self.next_pause = math.inf
+        return result
+
+    async def parse(self, work: Callable[..., T], *arguments: Any) -> T:
+        """The same, for work that goes through the body."""
+        return await self.run(self.body_bytes // 16, work, *arguments)
+
+    def check(self) -> None:
+        """Ends the work of a thread that nobody waits for any more."""
+        if self.has_ended:
+            raise CancelledError
+        # A thread that drops the GIL often and briefly, as numpy does, can starve the event loop.
+        if (now := time.monotonic()) > self.next_pause:
+            self.next_pause = now + _PAUSE_EVERY_SECONDS
+            time.sleep(0.0002)
+
+    @property
+    def request_id(self) -> str:
+        """The caller's name for it, if fit for a header. It is only echoed and logged."""
+        theirs = self.headers.get("x-request-id", "")
+        is_plain = 0 < len(theirs) <= 200 and theirs.isascii() and theirs.isprintable()
+        return theirs if is_plain else self.id
+
+    def facts(self, outcome: str) -> dict[str, str | int]:
+        """All that logs and traces say of it: never its key, its input or its output."""
+        facts: dict[str, str | int] = {
+            "id": self.id,
+            "request_id": self.request_id,
+            "transport": self.transport,
+            "endpoint": self.endpoint,
+            "model": self.model,
+            "caller": self.caller,
+            "outcome": outcome,
+        }
+        if self.replies:
+            facts["prompt_tokens"] = sum(reply.prompt_tokens for reply in self.replies)
+            facts["completion_tokens"] = sum(reply.completion_tokens for reply in self.replies)
+        return facts
+
+    def seconds_left(self, timeout: float) -> float:
+        return self.arrived + timeout - time.monotonic()
+
+    @contextlib.asynccontextmanager
+    async def within(self, seconds: float | None) -> AsyncIterator[None]:
+        """Gives up so many seconds after the call's arrival."""
+        try:
+            async with asyncio.timeout(seconds and self.seconds_left(seconds)):
+                yield
+        except TimeoutError:
+            raise too_late(seconds or 0) from None
+
+
+def too_late(timeout: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"not finished within its `timeout` of {timeout:g} s")

@@ -1,0 +1,1 @@
+"""Classifiers in the front end: rows and pictures in, scores out."""

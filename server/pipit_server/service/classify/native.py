@@ -1,0 +1,49 @@
+"""Pipit's own call to classify, with the reply that both REST and gRPC send."""
+
+from typing import Any
+
+from pipit_server.errors import InvalidRequest
+from pipit_server.piecewise.long_lists import mapped
+from pipit_server.service.admission.call import Call
+from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Pixels
+from pipit_server.service.classify.served import Outputs, ServedClassifier
+from pipit_server.service.service import Service
+
+
+async def classify(
+    service: Service, call: Call, inputs: Inputs, options: ClassifyOptions
+) -> dict[str, Any]:
+    """With the named model, or else with the first that can take the input."""
+    if options.model is not None:
+        model = service.catalogue.choose(call, ServedClassifier, options.model)
+        return _reply(model, await model.classify(call, inputs, options))
+    is_images, refusals = isinstance(inputs, Images | Pixels), []
+    candidates = [own for own in service.catalogue.all_of(ServedClassifier) if own.takes(inputs)]
+    for model in candidates:
+        service.catalogue.assign(call, model)  # now, since one may be replaced as another is tried
+    for model in candidates:
+        call.model = model.name
+        try:
+            if len(candidates) > 1 and not is_images:  # before it takes a place in this queue
+                await model.check(call, inputs, options)
+            return _reply(model, await model.classify(call, inputs, options))
+        except InvalidRequest as error:
+            if is_images:  # what one cannot decode, none can
+                raise
+            refusals.append(f"{model.name}: {error}")
+    wanted = "images" if is_images else "rows, and this input is not a picture"
+    message = "; ".join(refusals) or f"none of the models classifies {wanted}"
+    raise InvalidRequest(message, "images" if is_images else "features")
+
+
+def _reply(model: ServedClassifier, outputs: Outputs) -> dict[str, Any]:
+    labels, ranked, logits = model.checkpoint.labels, outputs["ranked"], outputs.get("logits")
+
+    def describe(item: int) -> dict[str, Any]:
+        scored = zip(ranked[item].tolist(), outputs["ranked_scores"][item].tolist(), strict=True)
+        best, *top = ({"label": labels[i], "index": i, "score": score} for i, score in scored)
+        return best | {"top": top} | ({} if logits is None else {"logits": logits[item].tolist()})
+
+    weight = ranked.shape[1] + (0 if logits is None else logits.shape[1])
+    results = mapped(range(len(ranked)), describe, weight)
+    return {"model": model.name, "model_version": model.version, "results": results}

@@ -1,0 +1,1 @@
+"""Language models in the front end: text in, a stream of events out."""

@@ -1,0 +1,141 @@
+"""Checks a request against one model, and turns its prompts into requests for the engine."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+
+from pipit_model.sampling import SamplingParams
+from pipit_server.engine.decoder.messages import Grammar, Request
+from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
+from pipit_server.service.admission.call import Call
+from pipit_server.service.generate.schema import (
+    DEFAULT_MAX_TOKENS,
+    MAX_GRAMMAR_CHARACTERS,
+    GenerateRequest,
+)
+from pipit_server.service.generate.text_model import Check, TextModel
+
+MAX_REPLY_LOGPROBS = 5_000_000
+
+_JAVASCRIPT_BITS = 53  # so that any client can send a reported seed back
+
+
+def engine_requests(
+    call: Call, request: GenerateRequest, text: TextModel, context: int, new_id: Callable[[], int]
+) -> Iterator[tuple[Request, int]]:
+    """By prompt and then by copy, each with the number of tokens that its prompt lost."""
+    biases = {int(token): bias for token, bias in request.logit_bias.items()}
+    text.check_ids(biases, "logit_bias")
+    text.check_ids(request.stop_token_ids, "stop_token_ids")
+    stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else text.eos_ids)
+    grammar = _grammar(request, text)
+    bias_pairs, is_cut = tuple(biases.items()), request.truncate or request.keep_last
+
+    scored = 0
+    for param, whole in _prompts(text, request, call.check, None if is_cut else context):
+        ids, max_tokens = _fit(whole, param, context, request)
+        scored += request.copies * (len(ids) * request.score_prompt + (request.max_tokens or 0))
+        _check_logprobs(scored, request.logprobs)
+        seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
+        for copy in range(request.copies):
+            sampling = SamplingParams(
+                seed=_derive_seed(seed, copy),
+                temperature=request.temperature,
+                top_k=min(max(request.top_k, 0), text.vocab_size),
+                top_p=request.top_p,
+                min_p=request.min_p,
+                repetition_penalty=request.repetition_penalty,
+                presence_penalty=request.presence_penalty,
+                frequency_penalty=request.frequency_penalty,
+                logit_bias=bias_pairs,
+                logprobs=request.logprobs,
+            )
+            fields = new_id(), ids, max(max_tokens, 1), sampling, stop_ids
+            own = Request(*fields, [], call.caller, request.score_prompt, grammar)
+            yield own, len(whole) - len(ids)
+
+
+def _check_logprobs(tokens: int, rivals: int | None) -> None:
+    if rivals is not None and tokens * (rivals + 1) > MAX_REPLY_LOGPROBS:
+        raise TooLarge(
+            f"the reply would hold more than the limit of {MAX_REPLY_LOGPROBS:,} logprobs: "
+            "ask for fewer prompts, tokens or `logprobs`",
+            "logprobs",
+        )
+
+
+def _prompts(
+    text: TextModel, request: GenerateRequest, check: Check, context: int | None
+) -> Iterable[tuple[str, list[int]]]:
+    if request.messages is not None:
+        yield "messages", text.encode(request.messages, "messages", request, check, context)
+        return
+    name = request.name_of
+    for index, prompt in enumerate(request.prompts or [request.prompt or ""]):
+        param = f"{name('prompts')}[{index}]" if request.prompts else name("prompt")
+        if not prompt:
+            raise InvalidRequest(f"`{param}` must not be empty", param)
+        if isinstance(prompt, str):
+            yield param, text.encode(prompt, param, request, check, context)
+        else:
+            text.check_ids(prompt, param)
+            yield param, prompt
+
+
+def _fit(
+    ids: list[int], param: str, context: int, request: GenerateRequest
+) -> tuple[list[int], int]:
+    """The prompt as it will be fed, and the most tokens to generate."""
+    if not ids:
+        raise InvalidRequest(f"`{param}` has no tokens", param)
+    ids = ids[-request.keep_last :] if request.keep_last else ids
+    asked = 0 if request.only_score else request.max_tokens
+    if request.truncate:
+        kept = context - (min(DEFAULT_MAX_TOKENS, context // 2) if asked is None else asked)
+        ids = ids[-kept:] if kept > 0 else ids
+    if asked is None:
+        default = None if request.messages else request.default_max_tokens
+        asked = max(min(default or context, context - len(ids)), 1)
+    if len(ids) + asked > context:
+        limit = request.name_of("max_tokens")
+        raise ContextOverflow(
+            f"`{param}` has {len(ids)} tokens and `{limit}` is {asked}, but together they "
+            f"must fit the context of {context}: shorten one",
+            limit if len(ids) < context else param,
+            context,
+        )
+    return ids, asked
+
+
+def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
+    if request.regex is not None:
+        grammar = Grammar("regex", request.regex)
+    elif request.allowed_texts is not None:
+        grammar = Grammar("allowed_texts", json.dumps(request.allowed_texts, ensure_ascii=False))
+    elif request.json_schema is not None:
+        try:
+            grammar = Grammar("json_schema", json.dumps(request.json_schema, allow_nan=False))
+        except (ValueError, RecursionError) as error:
+            param = request.name_of("json_schema")
+            raise InvalidRequest(f"`{param}` is not JSON: {error}", param) from None
+    else:
+        return None
+    param = request.name_of(grammar.kind)
+    if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequest(
+            f"`{param}` has {len(grammar.source):,} characters; "
+            f"the limit is {MAX_GRAMMAR_CHARACTERS:,}",
+            param,
+        )
+    if not text.eos_ids:
+        raise InvalidRequest(f"`{param}` needs a model that has an EOS token", param)
+    return grammar
+
+
+def _derive_seed(seed: int, copy: int) -> int:
+    """Hashed, so that the copies of one seed are not those of the next."""
+    if copy == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed}/{copy}".encode()).digest()
+    return int.from_bytes(digest, "big") % (1 << _JAVASCRIPT_BITS)

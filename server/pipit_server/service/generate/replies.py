@@ -1,0 +1,102 @@
+"""The replies of one call, to be read as a stream or all at once."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+
+from pipit_server.errors import ServiceError
+from pipit_server.service.admission.call import Call, Usage
+from pipit_server.service.admission.queue import Places
+from pipit_server.service.generate.events import Delta
+from pipit_server.service.generate.generation import Generation
+from pipit_server.supervisor.dispatch import Dispatch
+
+
+class Replies:
+    """If one fails, they all do. Whatever is unfinished when the call ends is cancelled."""
+
+    def __init__(
+        self,
+        call: Call,
+        generations: list[Generation],
+        places: Places,
+        dispatch: Dispatch,
+        model: int,
+    ) -> None:
+        self._call, self._places, self._dispatch, self._model = call, places, dispatch, model
+        self._generations, self._unsubmitted = generations, deque(generations)
+        self._unfinished = {generation: place for place, generation in enumerate(generations)}
+        self._changed: dict[Generation, int] = {}
+        self._error: ServiceError | None = None
+        self._has_news, self._is_over = asyncio.Event(), asyncio.Event()
+        call.cleanup.callback(self._cancel)
+
+    def submit(self, count: int) -> None:
+        """Each that ends submits one more, so the worker never holds them all."""
+        for _ in range(min(count, len(self._unsubmitted))):
+            generation = self._unsubmitted.popleft()
+            generation.on_change = self._note_change
+            self._dispatch.submit(self._model, generation)
+
+    def fail(self, error: ServiceError) -> None:
+        if self._unfinished:
+            self._error = error
+            self._cancel()
+
+    @property
+    def is_over(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def usages(self) -> list[Usage]:
+        return [own.finished.usage for own in self._generations if own.finished]
+
+    async def stream(self) -> AsyncIterator[Delta]:
+        """A slow reader gets fewer and longer deltas, so nothing piles up and nothing is lost."""
+        while self._unfinished or self._changed:
+            if not self._changed:
+                self._has_news.clear()
+                await self._has_news.wait()
+            changed, self._changed = self._changed, {}
+            for delta in [Delta(place, own.take()) for own, place in changed.items()]:
+                yield delta
+        if self._error:
+            raise self._error
+
+    async def wait(self) -> list[Delta]:
+        await self._is_over.wait()
+        return self.whole()
+
+    def whole(self) -> list[Delta]:
+        """Once it is over: one delta for each reply, in order."""
+        if self._error:
+            raise self._error
+        return [Delta(place, own.take()) for place, own in enumerate(self._generations)]
+
+    def _note_change(self, generation: Generation) -> None:
+        if generation not in self._unfinished:
+            return
+        if generation.error:
+            self.fail(generation.error)
+            return
+        self._changed[generation] = self._unfinished[generation]
+        self._has_news.set()
+        if generation.finished:
+            self._call.replies.append(generation.finished.usage)
+            self._end(generation)
+            try:
+                self.submit(1)
+            except ServiceError as error:
+                self.fail(error)
+
+    def _cancel(self) -> None:
+        for generation in list(self._unfinished):
+            self._end(generation)
+
+    def _end(self, generation: Generation) -> None:
+        del self._unfinished[generation]
+        self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
+        self._places.release(1)
+        if not self._unfinished:
+            self._has_news.set()
+            self._is_over.set()

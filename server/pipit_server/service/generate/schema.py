@@ -1,0 +1,141 @@
+"""The text requests of the native API. Every dialect and transport translates into these."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, Tag, ValidationInfo, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from pipit_model.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
+from pipit_server.config.sampling import SamplingFields
+from pipit_server.validation import Strict, Text, by_json_type, too_long
+
+MAX_TOKEN_IDS = 1_000_000
+MAX_PROMPTS = 1024
+MAX_MESSAGES = 10_000
+MAX_CHAT_CHARACTERS = 4 << 20  # what a REST body can hold
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+DEFAULT_MAX_TOKENS = 64
+
+
+# Ids are held against the vocabulary once the model is known.
+TokenIds = Annotated[list[int], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
+Prompt = Annotated[
+    Annotated[Text, Tag("<str>")] | Annotated[TokenIds, Tag("<list>")],
+    by_json_type("text or a list of token ids"),
+]
+_Biases = dict[
+    Annotated[str, Field(pattern=r"^-?[0-9]{1,30}$")], Annotated[float, Field(ge=-100, le=100)]
+]
+
+
+class Message(Strict):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Text
+
+
+class _TextInput(Strict):
+    model: Text | None = Field(None, description="Default: the first that can take this input.")
+    messages: list[Message] | None = Field(
+        None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
+    )
+    chat_template_kwargs: dict[Text, bool] = Field(
+        {}, max_length=16, description="Switches of the chat template, such as `enable_thinking`."
+    )
+    parse_special: bool = Field(True, description="false reads `<|endoftext|>` as plain text.")
+    add_special_tokens: bool = Field(True, description="Add BOS to text, if the tokenizer does.")
+
+    internal: ClassVar[tuple[str, ...]] = ("names",)
+    names: SkipJsonSchema[Mapping[str, str] | None] = None
+
+    @classmethod
+    def translated(cls, fields: dict[str, Any], names: Mapping[str, str], **internal: Any) -> Self:
+        """From another dialect, whose `names` for our fields every error will then use."""
+        return cls.parse(fields, names).model_copy(update=internal | {"names": names})
+
+    def name_of(self, field: str) -> str:
+        return self.names.get(field, field) if self.names else field
+
+    @field_validator("messages")
+    @classmethod
+    def _check_length(cls, messages: list[Message]) -> list[Message]:
+        if (size := sum(len(message.content) for message in messages)) > MAX_CHAT_CHARACTERS:
+            raise too_long("`messages`", size, "characters", MAX_CHAT_CHARACTERS, "messages")
+        return messages
+
+    def _given(self, info: ValidationInfo, *fields: str) -> list[str]:
+        names = info.context or {}
+        return [f"`{names.get(own, own)}`" for own in fields if getattr(self, own) is not None]
+
+
+class GenerateRequest(SamplingFields, _TextInput):
+    synonyms = {"max_new_tokens": "max_tokens"}
+
+    prompt: Prompt | None = Field(None, description="Text, or a list of token ids.")
+    prompts: list[Prompt] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_PROMPTS,
+        fail_fast=True,
+        description="Several prompts, each answered as if it were sent alone.",
+    )
+    seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Default: drawn, and reported.")
+    logit_bias: _Biases = Field({}, max_length=MAX_LOGIT_BIASES, description="By token id.")
+    stop_token_ids: Annotated[list[int], Field(max_length=1024)] = Field([])
+    ignore_eos: bool = False
+    logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="Each token's logprob, and the N likeliest."
+    )
+    truncate: bool = Field(False, description="Drop the oldest prompt tokens to fit the context.")
+    json_schema: dict[str, Any] | None = Field(
+        None, description="The reply is JSON that fits this."
+    )
+    regex: Text | None = Field(None, description="The whole reply matches this.")
+    allowed_texts: list[Text] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_GRAMMAR_CHARACTERS // 4,  # each takes its quotes, a comma and a space
+        fail_fast=True,
+        description="The reply is one of these.",
+    )
+    timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
+    stream: bool = Field(False, description="Answer in server-sent events.")
+
+    # What only other dialects can ask for.
+    internal = ("names", "copies", "default_max_tokens", "keep_last", "score_prompt", "only_score")
+    copies: SkipJsonSchema[int] = 1  # replies for each prompt
+    default_max_tokens: SkipJsonSchema[int | None] = DEFAULT_MAX_TOKENS  # None: the room left
+    keep_last: SkipJsonSchema[int | None] = None  # prompt tokens
+    score_prompt: SkipJsonSchema[bool] = False
+    only_score: SkipJsonSchema[bool] = False  # generate nothing
+
+    @model_validator(mode="after")
+    def _check_alternatives(self, info: ValidationInfo) -> Self:
+        if len(given := self._given(info, "prompt", "prompts", "messages")) != 1:
+            got = " and ".join(given) or "none"
+            raise ValueError(f"send one of `prompt`, `prompts` and `messages`; received {got}")
+        if len(given := self._given(info, "json_schema", "regex", "allowed_texts")) > 1:
+            raise ValueError(f"send only one of {' and '.join(given)}")
+        if given and self.ignore_eos:
+            raise ValueError(f"`ignore_eos` cannot go with {given[0]}, whose reply ends in EOS")
+        return self
+
+
+class TokenizeRequest(_TextInput):
+    synonyms = {"text": "prompt"}
+
+    prompt: Text | None = Field(None, description="`text` is the same field.")
+    pieces: bool = Field(False, description="Also give each token's text and character offsets.")
+
+    @model_validator(mode="after")
+    def _check_alternatives(self, info: ValidationInfo) -> Self:
+        if len(self._given(info, "prompt", "messages")) != 1:
+            raise ValueError("send one of `prompt` and `messages`")
+        return self
+
+
+class DetokenizeRequest(Strict):
+    synonyms = {"token_ids": "tokens"}
+
+    model: Text | None = None
+    tokens: TokenIds = Field(description="`token_ids` is the same field.")

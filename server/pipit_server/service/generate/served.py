@@ -1,0 +1,132 @@
+"""One language model as the front end sees it."""
+
+import asyncio
+import json
+import pickle
+import time
+from dataclasses import fields
+from typing import Any
+
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.spec import PAGE_TOKENS
+from pipit_server.config.settings import ModelSettings
+from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
+from pipit_server.engine.limits import EngineOptions
+from pipit_server.metrics import DecoderMetrics, Metrics
+from pipit_server.service.admission.call import INLINE_SIZE, Call, too_late
+from pipit_server.service.admission.queue import Places
+from pipit_server.service.generate.generation import Generation
+from pipit_server.service.generate.prompts import engine_requests
+from pipit_server.service.generate.replies import Replies
+from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from pipit_server.service.generate.text_model import TextModel, Tokenized
+from pipit_server.service.served_model import ServedModel
+from pipit_server.supervisor.dispatch import Dispatch
+
+
+class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
+    noun, has_kv_cache = "a language model", True
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        checkpoint: DecoderCheckpoint,
+        dispatch: Dispatch,
+        metrics: Metrics,
+    ) -> None:
+        super().__init__(settings, checkpoint, dispatch, metrics)
+        self.text = TextModel(checkpoint, settings)
+
+    def recipe(self, device: str, threads: int) -> DecoderRecipe:
+        own, text = self.settings, self.text
+        same = own.model_dump(include={field.name for field in fields(EngineOptions)})
+        same |= {"device": device, "threads": threads, "speculation": own.speculation == "auto"}
+        tokens = text.vocab_size, pickle.dumps(text.tokenizer), text.eos_ids
+        return DecoderRecipe(self.checkpoint, EngineOptions(**same), self.version, *tokens)
+
+    def attach(self, facts: DecoderFacts, *, is_shared: bool = False) -> None:
+        super().attach(facts, is_shared=is_shared)
+        self.context_length = facts.limits.context_length
+        self._series = DecoderMetrics(self._metrics, self.name)  # a failed load leaves none
+
+    def can_chat(self) -> bool:
+        return self.text.template is not None
+
+    @property
+    def example(self) -> str:
+        chat = {"messages": [{"role": "user", "content": "What is a pipit?"}], "max_tokens": 60}
+        body = chat if self.can_chat() else {"prompt": "Hello, my name is", "max_tokens": 20}
+        return f"/generate -d '{json.dumps(body)}'"
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {
+            "kind": "decoder",
+            "kernels": self.facts.kernels,
+            "deterministic": self.facts.deterministic,
+            "vocab_size": self.text.vocab_size,
+            "chat": self.can_chat(),
+            "context_length": self.context_length,
+            "kv_cache_tokens": self.facts.limits.pages * PAGE_TOKENS,
+        }
+
+    async def generate(self, call: Call, request: GenerateRequest) -> Replies:
+        prompts = request.prompts or [request.prompt or ""]
+        places = self.queue.reserve(call, len(prompts) * request.copies)
+        size = sum(map(len, prompts)) + _chat_size(request) + call.body_bytes // 16
+        async with call.within(timeout := request.timeout):
+            generations = await call.run(size, self.prepare, call, request)
+        replies = self.start(call, generations, places)
+        if timeout:
+            later = asyncio.get_running_loop().call_later
+            timer = later(call.seconds_left(timeout), replies.fail, too_late(timeout))
+            call.cleanup.callback(timer.cancel)
+        return replies
+
+    def prepare(self, call: Call, request: GenerateRequest) -> list[Generation]:
+        """Checks and tokenizes. This may run on another thread."""
+        defaults, text = self.settings.sampling, self.text
+        if unset := defaults.model_fields_set - request.model_fields_set:
+            request = request.model_copy(update={name: getattr(defaults, name) for name in unset})
+        fitted = engine_requests(call, request, text, self.context_length, self._dispatch.new_id)
+        return [
+            Generation(request, own, lost, call.arrived, text.tokenizer, self._series)
+            for own, lost in fitted
+        ]
+
+    def start(self, call: Call, generations: list[Generation], places: Places) -> Replies:
+        replies = Replies(call, generations, places, self._dispatch, self.handle)
+        replies.submit(2 * self.facts.max_running)
+        return replies
+
+    def on_report(self, report: StepReport) -> None:
+        now = time.monotonic()
+        self.queue.running, self.queue.kv_usage = report.running, report.kv_usage
+        if report.batch_size:
+            self._series.batch_size.observe(report.batch_size)
+        if report.preemptions:
+            self._series.preemptions.inc(report.preemptions)
+        for started in report.started:
+            if generation := self._dispatch.ticket(started.request_id):
+                generation.note_started(started)
+        for update in report.updates:
+            if generation := self._dispatch.ticket(update.request_id):
+                generation.apply(update, now)
+
+    async def tokenize(self, call: Call, request: TokenizeRequest) -> Tokenized:
+        size = len(request.prompt or "") + _chat_size(request)
+        self._admit_unless_small(call, size)
+        return await call.run(size, self.text.tokenize, request, call.check)
+
+    async def detokenize(self, call: Call, request: DetokenizeRequest) -> str:
+        self._admit_unless_small(call, len(request.tokens))
+        return await call.run(len(request.tokens), self.text.detokenize, request.tokens)
+
+    def _admit_unless_small(self, call: Call, size: int) -> None:
+        """What is done on the spot never waits, and so needs no place."""
+        if size > INLINE_SIZE:
+            self.queue.reserve(call)
+
+
+def _chat_size(request: GenerateRequest | TokenizeRequest) -> int:
+    """Each message also costs a turn of the template."""
+    return sum(len(message.content) + 50 for message in request.messages or [])

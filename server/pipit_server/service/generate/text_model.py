@@ -1,0 +1,141 @@
+"""A decoder's tokenizer and chat template, speaking in the service's errors."""
+
+import reprlib
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.checkpoint.source import locate
+from pipit_model.tokenizer import TextError, Tokenizer
+from pipit_model.tokenizer.chat import ChatTemplate
+from pipit_server.config.settings import ModelSettings
+from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
+from pipit_server.service.generate.schema import GenerateRequest, Message, TokenizeRequest
+from pipit_server.validation import too_long
+
+T = TypeVar("T")
+
+MAX_PIECES = 1_000_000
+MAX_DECODED_BYTES = 8_000_000  # the longest text that can be tokenized
+
+Check = Callable[[], None]  # is called now and then, and may raise to end the work
+
+
+class Tokenized(NamedTuple):
+    ids: list[int]
+    # Of each token, in characters, if pieces were asked for.
+    starts: Sequence[int] = ()
+    ends: Sequence[int] = ()
+
+
+class TextModel:
+    def __init__(self, checkpoint: DecoderCheckpoint, settings: ModelSettings) -> None:
+        self._name = settings.name
+        named = locate(settings.tokenizer, None) if settings.tokenizer else None
+        self.tokenizer = tokenizer = Tokenizer(named or checkpoint.tokenizer_folder)
+        template_file = Path(settings.chat_template) if settings.chat_template else None
+        self.template = ChatTemplate.find(tokenizer, template_file)
+        # A model's vocabulary may be padded beyond its tokenizer, or fall short of it.
+        self.vocab_size = min(len(tokenizer), checkpoint.spec.vocab_size)
+        # A chat fine-tune often names its end-of-turn token in the tokenizer's files alone.
+        own_eos = tokenizer.special.get(tokenizer.named_tokens.get("eos_token", ""), -1)
+        eos_ids = checkpoint.eos_token_ids | {own_eos}
+        self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < self.vocab_size)
+
+    def check_ids(self, ids: Collection[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            wrong = next(token for token in ids if not 0 <= token < self.vocab_size)
+            raise InvalidRequest(
+                f"`{param}` has the token id {reprlib.repr(wrong)}, "
+                f"but {self._name}'s ids are 0 to {self.vocab_size - 1}",
+                param,
+            )
+
+    def encode(
+        self,
+        prompt: str | list[Message],
+        param: str,
+        how: GenerateRequest | TokenizeRequest,
+        check: Check,
+        context: int | None = None,
+    ) -> list[int]:
+        """With a `context`, it stops at the first part of a long text that lies beyond it."""
+        if isinstance(prompt, str):
+            special = how.parse_special, how.add_special_tokens
+            parts = self.tokenizer.encode_in_parts(prompt, *special)
+        else:
+            parts = self._chat_parts(prompt, how.chat_template_kwargs)
+        ids: list[int] = []
+        shared: dict[int, int] = {}  # one object for each id, which saves four fifths
+        for part in _checked(parts, param, check):
+            if context and len(ids) > context:
+                cause = f"`{param}` has more tokens than the context of {context}: shorten it"
+                raise ContextOverflow(cause, param, context)
+            self.check_ids(part, param)
+            ids += map(shared.setdefault, part, part) if ids else part
+        return ids
+
+    def tokenize(self, request: TokenizeRequest, check: Check = lambda: None) -> Tokenized:
+        """A chat's offsets are into the text that its template wrote."""
+        if request.messages is not None:
+            ids = self.encode(request.messages, "messages", request, check)
+            if not request.pieces:
+                return Tokenized(ids)
+            _check_pieces(len(ids))
+            offsets = self.lay_out(ids)
+            return Tokenized(ids, offsets[:-1], offsets[1:])
+        param = request.name_of("prompt")
+        if not request.pieces:
+            return Tokenized(self.encode(request.prompt or "", param, request, check))
+        special = request.parse_special, request.add_special_tokens
+        parts = self.tokenizer.locate_in_parts(request.prompt or "", *special)
+        ids, starts, ends = [], array("i"), array("i")
+        for part in _checked(parts, param, check):
+            _check_pieces(len(ids) + len(part))
+            ids += (token for token, _, _ in part)
+            starts.extend(start for _, start, _ in part)
+            ends.extend(end for _, _, end in part)
+        self.check_ids(ids, param)
+        return Tokenized(ids, starts, ends)
+
+    def lay_out(self, ids: list[int]) -> Sequence[int]:
+        """Where each token starts in the decoded text, and where the last one ends."""
+        lengths = map(len, map(self.tokenizer.incremental().push, ids))
+        return array("i", accumulate(lengths, initial=0))
+
+    def detokenize(self, ids: list[int]) -> str:
+        self.check_ids(ids, "tokens")
+        spellings = self.tokenizer.spellings
+        if (size := sum(len(spellings[token]) for token in ids)) > MAX_DECODED_BYTES:
+            raise too_long("the text of `tokens`", size, "bytes", MAX_DECODED_BYTES, "tokens")
+        return self.tokenizer.decode(ids)
+
+    def _chat_parts(
+        self, messages: list[Message], switches: Mapping[str, bool]
+    ) -> Iterator[list[int]]:
+        if self.template is None:
+            raise InvalidRequest(
+                f"{self._name} has no chat template: send `prompt`, or serve the model with "
+                "--chat-template FILE",
+                "messages",
+            )
+        return self.template.encode_in_parts(messages, switches)
+
+
+def _checked(parts: Iterable[T], param: str, check: Check) -> Iterator[T]:
+    try:
+        for part in parts:
+            check()
+            yield part
+    except TextError as error:
+        cause = str(error) if param == "messages" else f"`{param}`: {error}"
+        raise InvalidRequest(cause, param) from None
+
+
+def _check_pieces(count: int) -> None:
+    if count > MAX_PIECES:
+        message = f"the text has more than the limit of {MAX_PIECES:,} tokens for `pieces`"
+        raise TooLarge(message, "pieces")

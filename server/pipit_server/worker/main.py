@@ -1,0 +1,84 @@
+"""Starts the worker, as `python -m pipit_server.worker.main SOCKET_FD THREADS LOG_FORMAT`.
+
+What ties its life to the front end's comes first, because importing torch takes seconds.
+"""
+
+import ctypes
+import gc
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import BinaryIO
+
+from pipit_server.logs import configure_logging, trace_without_message
+from pipit_server.worker.messages import HEADER, Command, frame
+
+logger = logging.getLogger("pipit_server.worker")
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    descriptor, threads, log_format = sys.argv[1:]
+    # A service manager may signal the whole group, but the front end needs us in order to drain.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # The closed socket ends us too, but not while we are stopped or stuck holding the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    configure_logging(log_format)
+    try:
+        gc.disable()  # importing makes a great many objects, and next to no garbage
+        import torch
+
+        from pipit_server.worker.loop import Worker
+
+        torch.set_num_threads(int(threads))
+        sys.setswitchinterval(0.0002)  # a step takes the GIL back after each of its many kernels
+        gc.freeze()  # or each full collection walks all of torch, in the middle of a stream
+        gc.enable()
+        worker, link = Worker(), socket.socket(fileno=int(descriptor))
+        threading.Thread(target=_read, args=(link, worker.send), daemon=True).start()
+        while True:
+            for event in worker.turn():
+                try:
+                    link.sendall(frame(event))
+                except ConnectionError:
+                    os._exit(0)
+    except BaseException:
+        # After half a step neither the pages nor the device can be trusted, so start afresh.
+        logger.exception("The engine failed")
+        os._exit(1)  # without waiting for other threads
+
+
+def _read(link: socket.socket, obey: Callable[[Command], None]) -> None:
+    """Ends the process when it ends, even in the middle of a step."""
+    status = 0  # the front end is gone
+    try:
+        with link.makefile("rb") as stream:
+            while True:
+                [size] = HEADER.unpack(_read_exactly(stream, HEADER.size))
+                for command in pickle.loads(_read_exactly(stream, size)):
+                    obey(command)
+    except ConnectionError:
+        pass
+    except BaseException as error:
+        status = 1
+        logger.error("The engine could not read a command:\n%s", trace_without_message(error))
+    finally:
+        os._exit(status)
+
+
+def _read_exactly(stream: BinaryIO, size: int) -> bytes:
+    if len(data := stream.read(size)) < size:
+        raise ConnectionError
+    return data
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""What the front end and the worker say to each other, and how it is framed.
+
+The two ends are a parent and its child on a private socket pair, so pickle is safe here.
+"""
+
+import pickle
+import struct
+from typing import Any, NamedTuple
+
+from pipit_server.engine.facts import Facts
+from pipit_server.kinds import Kind
+
+HEADER = struct.Struct("<Q")  # the length of the pickle that follows
+
+
+# To the worker. `model` is a handle that the front end picks for one version of one model, so a
+# request stays on the version that it started on.
+
+
+class Load(NamedTuple):
+    model: int
+    kind: Kind
+    recipe: Any  # what the kind's engine is built from; it has a `checkpoint`
+
+
+class Unload(NamedTuple):
+    model: int
+
+
+class Ping(NamedTuple):
+    """The thread that steps answers this, between two steps."""
+
+
+class Add(NamedTuple):
+    model: int
+    request: Any  # of the kind that this model's engine takes
+
+
+class Abort(NamedTuple):
+    model: int
+    request_id: int
+
+
+Command = Load | Unload | Ping | Add | Abort
+
+
+# To the front end.
+
+
+class Loaded(NamedTuple):
+    model: int
+    facts: Facts
+
+
+class LoadFailed(NamedTuple):
+    model: int
+    reason: str
+
+
+class AddFailed(NamedTuple):
+    request_id: int
+
+
+class Pong(NamedTuple):
+    pass
+
+
+class Stepped(NamedTuple):
+    model: int
+    report: Any  # one for all the model's requests together
+
+
+Event = Loaded | LoadFailed | AddFailed | Pong | Stepped
+
+
+def frame(message: list[Command] | Event) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body

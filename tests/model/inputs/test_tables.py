@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.tables import CategoryColumn, NumberColumn, TableInput
+
+TABLE = TableInput(
+    (
+        NumberColumn("length", mean=1, std=2, fill=3),
+        CategoryColumn("town", ("Bern", "Zürich", None)),
+        NumberColumn("body_mass"),
+    )
+)
+EXPECTED = [[0.25, 0, 1, 0, 3750], [1, 0, 0, 1, -2], [0, 1, 0, 0, 0.5]]
+CLEAN = "length,town,body_mass\n1.5,Zürich,3750\nNA,,-2\n1,Bern,0.5\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED_AS = {
+    "clean": CLEAN.encode(),
+    "decimal commas": EUROPEAN.encode(),
+    "thousands points": EUROPEAN.replace("3750", "3.750").encode(),
+    "thousands commas": CLEAN.replace("3750", '"3,750"').encode(),
+    "tabs": CLEAN.replace(",", "\t").encode(),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "CR": CLEAN.replace("\n", "\r").encode(),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "title": ("Town,,\nMeasured in May, 2024\n\n" + CLEAN).encode(),
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
+    "repeated header": CLEAN.replace("NA,", "length,town,body_mass\nNA,").encode(),
+    "spaces": CLEAN.replace(",", " , ").encode(),
+    "letter case": CLEAN.upper().replace("_", " ").encode(),
+    "no header": CLEAN.partition("\n")[2].encode(),
+    "no header, decimal commas": EUROPEAN.partition("\n")[2].encode(),
+    "reordered": "id,body_mass,town,length\n1,3750,Zürich,1.5\n2,-2,,\n3,.5,Bern,1".encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_gives_the_clean_files_result(form):
+    np.testing.assert_array_equal(TABLE.read_csv(SAVED_AS[form]), EXPECTED)
+
+
+def test_lists_and_dicts_give_the_same():
+    rows = [
+        [1.5, "Zürich", "3750"],
+        {"town": None, "Body Mass": -2, "LENGTH": None, "id": 7},
+        np.array([1, " bern", 0.5], object),
+    ]
+    features = TABLE.encode(rows)
+    assert features.dtype == np.float32
+    np.testing.assert_array_equal(features, EXPECTED)
+
+
+def test_a_numeric_code_finds_its_category():
+    table = TableInput((CategoryColumn("class", ("1", "2")),))
+    assert table.encode([[2.0], [1], [None]]).tolist() == [[0, 1], [1, 0], [0, 0]]
+
+
+def test_a_category_may_be_spelled_like_a_gap():
+    table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)),))
+    rows = [["none"], ["None"], ["-"], ["NA"], [None], [float("nan")]]
+    assert table.encode(rows).argmax(axis=1).tolist() == [0, 0, 1, 3, 3, 3]
+
+
+@pytest.mark.parametrize("header", [b"0,1\n", b"2024,\n0,1\n", b""])
+def test_a_row_is_not_taken_for_a_header_of_numbers(header):
+    table = TableInput((NumberColumn("0"), NumberColumn("1")))  # pandas' default names
+    assert table.read_csv(header + b"5,6\n0,1\n7,8\n").tolist() == [[5, 6], [0, 1], [7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ([1, "Bern"], "row 2 has 2 cells and ends before column 'body_mass'; expected 3"),
+        ([1, "Bern", 2, 3], "row 2 has 4 cells"),
+        ([1e39, "Bern", 2], "row 2, column 'length': expected a number that fits float32"),
+        ([10**400, "Bern", 2], "row 2, column 'length': expected a number that fits float32"),
+        (["long", "Bern", 2], "row 2, column 'length': expected a number, got 'long'"),
+        ([True, "Bern", 2], "row 2, column 'length': expected a number, got True"),
+        ([[1], "Bern", 2], r"row 2, column 'length': expected a number, got \[1\]"),
+        (["1,234", "Bern", 2], "row 2, column 'length': the comma in '1,234' is ambiguous"),
+        ([1, "Bonn", 2], "row 2, column 'town': expected one of 'Bern', 'Zürich'; got 'Bonn'"),
+        ([1, "Bern", float("nan")], "row 2, column 'body_mass': .* takes no gaps"),
+        ({"lenght": 1, "town": "Bern", "body_mass": 2}, "row 2 lacks the column 'length'"),
+        (5, "row 2 is 5; expected a list"),
+    ],
+)
+def test_a_bad_row_is_named(row, cause):
+    with pytest.raises(InputError, match=cause):
+        TABLE.encode([[1, "Bern", 2], row])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"length,town,body_mass\n", "no rows"),
+        (b"length,town\n1,Bern", "lacks the column 'body_mass'"),
+        (b"length,town,body_mass\n\n1,Bern", "line 3 has 2 cells and ends before column 'body_"),
+        (b"length,town,body_mass\n1,5,Bern,2", "line 2 has 4 cells"),
+        (b"length,town,body_mass\n1e39,Bern,2", r"row 1 \(line 2\), column 'length'"),
+        (b"length;town;body_mass\n1;Bern;3.750", "column 'body_mass': '3.750' may have a decimal"),
+        (b"length,town,body_mass,town\n1,Bern,2,Bern", "2 and 4 are both named 'town'"),
+        (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\xff", "not text"),
+    ],
+)
+def test_a_bad_file_names_the_cause(data, cause):
+    with pytest.raises(InputError, match=cause):
+        TABLE.read_csv(data)
+
+
+def test_lists_of_numbers_get_the_features_that_named_cells_get():
+    table = TableInput((NumberColumn("a", 0.1, 3.0), NumberColumn("b", -2.0, 0.7, fill=5.0)))
+    for rows in ([[1, 2.5], [-3e20, 0]], [[1, float("nan")]]):
+        named = [dict(zip("ab", row, strict=True)) for row in rows]
+        np.testing.assert_array_equal(table.encode(rows), table.encode(named))
+    for cell in (True, 10**400, 3e38):
+        with pytest.raises(InputError, match="row 1, column 'b'"):
+            table.encode([[1, cell]])

@@ -1,0 +1,185 @@
+"""The gate and its real processes. A suspended process stands for a grammar that is slow."""
+
+import gc
+import pickle
+import signal
+import threading
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from pipit_model.sampling import SamplingParams
+from pipit_model.tokenizer import Tokenizer
+from pipit_server.engine.decoder.messages import Grammar, Request
+from pipit_server.engine.grammars.constrained import ConstrainedEngine
+from pipit_server.engine.grammars.processes import Launcher
+from tests.operations.support import has_ended
+from tests.support.engines import Outputs, open_engine
+from tests.support.servers import wait_until
+
+EOS = frozenset({50256})
+LETTERS = "[a-z ]{2000}"
+
+
+class WatchedLauncher(Launcher):
+    def __init__(self, tokenizer):
+        super().__init__(pickle.dumps(tokenizer), EOS)
+        self.children, self.suspends = [], False
+
+    def fork(self, link):
+        child, reap = super().fork(link)
+        process = psutil.Process(child)
+        if self.suspends:
+            process.suspend()
+        self.children.append(process)
+        return child, reap
+
+
+class Rig:
+    def __init__(self, engine, launcher):
+        self.has_news, self.outputs, self.reasons = threading.Event(), Outputs(), {}
+        self.gate = ConstrainedEngine(engine, launcher, self.has_news.set)
+
+    def add(self, number, pattern=None, tokens=8, **rest):
+        grammar = pattern and Grammar("regex", pattern)
+        request = Request(number, [5], tokens, SamplingParams(seed=3), EOS, grammar=grammar)
+        self.gate.add(replace(request, **rest))
+
+    def run_until(self, condition):
+        """As the worker does, it steps only with work or after a nudge."""
+        while not condition():
+            assert self.gate.has_work or self.has_news.wait(60)
+            self.has_news.clear()
+            self.outputs.record(report := self.gate.step())
+            self.reasons |= {update.request_id: update.reason for update in report.updates}
+
+    def finish(self, *numbers):
+        self.run_until(lambda: all(self.outputs[number].finish for number in numbers))
+        return [self.outputs[number] for number in numbers]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_folder):
+    return Tokenizer(tiny_folder)
+
+
+@pytest.fixture(scope="module")
+def shared_launcher(tokenizer):
+    return WatchedLauncher(tokenizer)
+
+
+@pytest.fixture
+def launcher(shared_launcher):
+    """No grammar's process may outlive its requests."""
+    shared_launcher.children, shared_launcher.suspends = [], False
+    yield shared_launcher
+    wait_until(lambda: not any(child.is_running() for child in shared_launcher.children))
+
+
+@pytest.fixture
+def rig(tiny_folder, launcher):
+    return Rig(open_engine(tiny_folder, max_running=16), launcher)
+
+
+def test_many_prompts_share_one_compilation(rig, launcher):
+    for number in range(40):
+        rig.add(number, LETTERS, tokens=3)
+    first, *others = rig.finish(*range(40))
+    assert (len(launcher.children), others) == (1, [first] * 39)
+
+
+def test_one_callers_slow_grammars_hold_up_no_other_caller(rig, launcher):
+    launcher.suspends = True
+    for number in range(10):
+        rig.add(number, f"a{{{number}}}", caller="slow")
+    rig.add(10, caller="slow")
+    rig.finish(10)
+    wait_until(lambda: len(launcher.children) == 4)
+    launcher.suspends = False
+    rig.add(11, "b", caller="other")
+    assert rig.finish(11)[0].finish == "stop"
+    assert len(launcher.children) == 5
+    for number in range(10):
+        rig.gate.abort(number)
+
+
+def test_steps_go_on_without_a_late_mask_and_the_reply_is_the_same(rig, launcher):
+    rig.add(0, LETTERS)
+    rig.run_until(lambda: rig.outputs[0].token_ids)
+    launcher.children[0].suspend()
+    rig.add(1, tokens=20)
+    rig.finish(1)
+    rig.run_until(lambda: not rig.gate.has_work)
+    assert len(rig.outputs[0].token_ids) <= 2
+    launcher.children[0].resume()
+    rig.finish(0)
+    rig.add(2, LETTERS)
+    assert rig.finish(2) == [rig.outputs[0]]
+
+
+def test_preempted_sequences_go_on_as_they_would_alone(tiny_folder, launcher):
+    rig = Rig(open_engine(tiny_folder, max_running=4, kv_cache_tokens=96), launcher)
+    for number in range(4):
+        rig.add(number, LETTERS + "?" * (number % 2), tokens=40, caller=str(number))
+    outputs = rig.finish(*range(4))
+    rig.add(4, LETTERS, tokens=40)
+    assert rig.outputs.preemptions
+    assert outputs == rig.finish(4) * 4
+
+
+def test_sequences_whose_caches_outgrow_the_limit_together_are_served(rig):
+    for number in range(16):
+        rig.add(number, r"(\w{1,20} ){150,200}", tokens=100)
+    outputs = rig.finish(*range(16))
+    assert [output.finish for output in outputs] == ["length"] * 16
+    assert len({tuple(output.token_ids) for output in outputs}) == 1
+
+
+def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
+    rig.add(0, "[a-z ]*[a-m][a-z ]{200}x", tokens=200)
+    rig.add(1, LETTERS)
+    assert [output.finish for output in rig.finish(0, 1)] == ["rejected", "length"]
+    assert "lexer error" in rig.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("number", "finish", "reason"),
+    [(signal.SIGPROF, "rejected", "limit of 5 s"), (signal.SIGKILL, "error", "the log says")],
+)
+def test_only_a_limit_is_blamed_on_the_grammar(rig, launcher, number, finish, reason):
+    rig.add(0, LETTERS)
+    rig.run_until(lambda: rig.outputs[0].token_ids)
+    launcher.children[0].send_signal(number)
+    assert rig.finish(0)[0].finish == finish
+    assert reason in rig.reasons[0]
+
+
+def test_an_exception_of_our_own_is_logged_and_is_no_rejection(rig, caplog):
+    rig.add(0, grammar=Grammar("allowed_texts", "private, and not JSON"))
+    assert rig.finish(0)[0].finish == "error"
+    assert "JSONDecodeError" in caplog.text
+    assert "private" not in caplog.text
+
+
+def test_the_launcher_starts_late_comes_back_and_ends_with_its_model(tiny_folder, tokenizer):
+    before, launcher = psutil.Process().children(), WatchedLauncher(tokenizer)
+
+    def launchers():
+        return [child for child in psutil.Process().children() if child not in before]
+
+    rig = Rig(open_engine(tiny_folder), launcher)
+    rig.add(0)
+    rig.finish(0)
+    assert launchers() == []
+    rig.add(1, "a")
+    rig.finish(1)
+    [first] = launchers()
+    wait_until(lambda: not first.children())
+    first.kill()
+    wait_until(lambda: has_ended(first))
+    rig.add(2, "a")
+    assert rig.finish(2) == [rig.outputs[1]]
+    [second] = launchers()
+    del rig, launcher
+    wait_until(lambda: gc.collect() is not None and has_ended(second))
