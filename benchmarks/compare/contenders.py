@@ -42,7 +42,7 @@ def _smollm2(contender: Contender) -> Contender:
     return replace(contender, name=name, model="smollm2")
 
 
-# The peers' settings suit two Zen 3 cores. To try others, select a contender with more flags.
+# The peers' settings suit two Zen 5 cores. To try others, select a contender with more flags.
 _LLAMA_CPP = Contender(
     "llama.cpp-f16",
     "llama.cpp",
@@ -57,21 +57,24 @@ _LLAMA_CPP = Contender(
         "stall": "-np 8 -c 8192 --no-kv-unified -b 128",  # a short step makes a short stall
     },
 )
+_ROOMY = "--batch-tokens 1024 --cache-gb 1"
+_BF16_KEYS, _U8_KEYS = (f"--property KV_CACHE_PRECISION {own}" for own in ("bf16", "u8"))
 _OPENVINO = Contender(
     "openvino-fp16",
     "openvino",
     "16-bit",
     "openvino-fp16",
-    flags_by_workload=dict.fromkeys(
-        ("solo", "long"), "--batch-tokens 1024 --cache-gb 1 --property KV_CACHE_PRECISION f16"
-    ),
+    flags=_ROOMY,
+    flags_by_workload=dict.fromkeys(("solo", "long"), _BF16_KEYS)
+    | dict.fromkeys(("crowd", "prefix"), _U8_KEYS),
 )
 _OPENVINO_INT8 = Contender(
     "openvino-int8",
     "openvino",
     "int8",
     "openvino-int8",
-    flags_by_workload={"solo": "--property DYNAMIC_QUANTIZATION_GROUP_SIZE 0"},
+    flags=f"{_ROOMY} --property DYNAMIC_QUANTIZATION_GROUP_SIZE 256",
+    flags_by_workload={"solo": _BF16_KEYS} | dict.fromkeys(("crowd", "long", "prefix"), _U8_KEYS),
 )
 _CTRANSLATE2 = Contender(
     "ctranslate2-fp32",
@@ -100,7 +103,7 @@ CONTENDERS = (
     ),
     _smollm2(_LLAMA_CPP),
     _smollm2(_PIPIT_NOSPEC),
-    _smollm2(_OPENVINO),
+    _smollm2(replace(_OPENVINO, flags=f"{_ROOMY} {_BF16_KEYS}", flags_by_workload={})),
 )
 
 

@@ -102,6 +102,5 @@ class Decoder(Generic[Packed]):
         # do not depend on which float32 routine this processor has.
         positions = torch.arange(self.spec.context_length, dtype=torch.float32)
         angles = torch.outer(positions, torch.tensor(frequencies)).double()
-        return angles.cos().float().to(self.kernels.device), angles.sin().float().to(
-            self.kernels.device
-        )
+        cos, sin = torch.stack([angles.cos(), angles.sin()]).float().to(self.kernels.device)
+        return cos, sin

@@ -70,10 +70,8 @@ class LanguageModel:
         except SettingsError as error:
             raise ValueError(str(error)) from None
         self._worker, self._turn = Worker(), threading.Lock()
-        self._dispatch, host = (
-            Dispatch(self._worker),
-            (device, settings.threads or default_threads()),
-        )
+        self._dispatch = Dispatch(self._worker)
+        host = device, settings.threads or default_threads()
         model, command = open_model(settings.models[0], *host, self._dispatch, Metrics())
         if not isinstance(model, ServedDecoder):
             raise ValueError(f"{model.name} is {model.noun}, not {ServedDecoder.noun}")
@@ -124,9 +122,8 @@ class LanguageModel:
                 self._step(_INTERRUPT_SECONDS)
                 for usage in call.replies[done:]:
                     done, tokens = done + 1, tokens + usage.completion_tokens
-                    bar.set_postfix_str(
-                        f"{tokens / (time.monotonic() - start):.0f} tokens/s", False
-                    )
+                    rate = tokens / (time.monotonic() - start)
+                    bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
                     bar.update()
                 deliver_interrupt()
 

@@ -54,9 +54,8 @@ def load_engine(
         decoder = Decoder(spec, checkpoint.layout, kernels)
         host.return_freed_memory()
         free = _free_bytes(device)
-        pace = (
-            2 if kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat) else 1
-        )
+        has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
+        pace = 2 if has_vnni else 1
         limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free, pace)
         engine = _build_engine(decoder, limits, drawable, version, options.speculation)
     except torch.OutOfMemoryError as error:

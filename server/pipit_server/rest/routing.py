@@ -76,7 +76,7 @@ class Endpoint(APIRoute):
 
     def __init__(self, service: Service, routes: list[Route]) -> None:
         self._service, self._claimants = service, [route for route in routes if route.claim]
-        [self._usual] = [usual] = [route for route in routes if not route.claim]
+        self._usual = usual = next(route for route in routes if not route.claim)
         method, path = usual.address.split()
         super().__init__(
             path,
@@ -93,19 +93,13 @@ class Endpoint(APIRoute):
         self.app = self._serve
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, route = (
-            HttpCall(self._usual.endpoint or "", Request(scope, receive), send),
-            self._usual,
-        )
-        response = None
+        route, response = self._usual, None
+        call = HttpCall(route.endpoint or "", Request(scope, receive), send)
+        tracked = self._service.tracker.track(call) if route.endpoint else contextlib.nullcontext()
         try:
             # A client that leaves brings this deadline forward, which cancels the work.
             async with asyncio.timeout(None) as leaving:
-                with (
-                    self._service.tracker.track(call)
-                    if route.endpoint
-                    else contextlib.nullcontext()
-                ):
+                with tracked:
                     if route.endpoint:
                         await self._read(call, leaving)
                     for claimant in self._claimants:

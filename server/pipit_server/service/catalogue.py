@@ -108,15 +108,10 @@ class Catalogue:
         candidates = self.all_of(wanted)
         if name is not None:
             named = self._find(name)
-            if not isinstance(named, wanted):
-                raise InvalidRequest(
-                    f"this needs {wanted.noun}, and {named.name} is not one", "model"
-                )
-            candidates = [named]
+            candidates = [own for own in candidates if own is named]
         if not candidates:
-            raise InvalidRequest(
-                f"this needs {wanted.noun}, and none of the models is one", "model"
-            )
+            lack = "none of the models is" if name is None else f"{named.name} is not"
+            raise InvalidRequest(f"this needs {wanted.noun}, and {lack} one", "model")
         self.assign(call, chosen := next(filter(suits, candidates), candidates[0]))
         return chosen
 

@@ -68,7 +68,7 @@ class Supervisor:
             await self._worker.kill()
 
     async def load(self, name: str, command: Load) -> Facts:
-        """It is loaded again after each restart, unless the files of the recipe's checkpoint have changed."""
+        """It is loaded again after each restart, unless its files have changed."""
         while not self._is_up.is_set():
             if refusal := self.dispatch.refusals.get(None):
                 raise LoadError(refusal)

@@ -100,9 +100,8 @@ class ClassifierEngine:
             shares.append((own, len(part)))
             parts.append(part)
         self._aborted.clear()
-        return _Batch(
-            shares, torch.from_numpy(np.concatenate(parts)), deque(self._classifier.stages)
-        )
+        x = torch.from_numpy(np.concatenate(parts))
+        return _Batch(shares, x, deque(self._classifier.stages))
 
     def _share_out(self, batch: _Batch) -> list[tuple[int, NDArray[np.float32]]]:
         logits, results = batch.x.cpu().numpy(), []

@@ -7,13 +7,8 @@ from pipit_server.rest.responses import ErrorFormat, native_error
 # Routes are tried in this order, so the busiest come first.
 DIALECTS = (
     *(native.dialect, classify.dialect, openai.dialect, tgi.dialect),
-    *(
-        hugging_face.at_root,
-        hugging_face.at_classify,
-        kserve.dialect,
-        admin.dialect,
-        status.dialect,
-    ),
+    *(hugging_face.at_root, hugging_face.at_classify),
+    *(kserve.dialect, admin.dialect, status.dialect),
 )
 
 
