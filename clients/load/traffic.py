@@ -29,10 +29,11 @@ _SENTENCES = (
 # Most prompts and replies are short, and a few are long.
 _PROMPT_SENTENCES = (1, 1, 1, 2, 2, 4, 12)
 _MAX_TOKENS = (8, 16, 16, 32, 32, 64)
+_TEXTS = (1, 1, 1, 4, 16)
 
 
 class PipitUser(User):
-    """Of ten requests, six generate, two tokenize and two classify."""
+    """Of twelve requests, six generate, two tokenize, two classify and two go to an encoder."""
 
     abstract = True
     wait_time = between(0.1, 1)
@@ -48,7 +49,8 @@ class PipitUser(User):
         self._client = Client(self.url(), api_key=key, retries=0)
         models = self._client.models()
         self._decoders = [model for model in models if model.kind == "decoder"]
-        self._classifiers = [model for model in models if model.kind != "decoder"]
+        self._classifiers = [model for model in models if model.columns or model.image_shape]
+        self._encoders = [own for own in models if own.context_length and own.kind != "decoder"]
 
     def on_stop(self) -> None:
         self._client.close()
@@ -77,6 +79,22 @@ class PipitUser(User):
         row = [random.randrange(17) for _ in model.columns]
         with self._reported("classify a row" if row else "classify a picture"):
             self._client.classify(row or _PICTURE, model=model.name)
+
+    @task(2)
+    def encode(self) -> None:
+        if not self._encoders:
+            return
+        model = random.choice(self._encoders)
+        texts = [_prompt() for _ in range(random.choice(_TEXTS))]
+        if model.kind == "embedding":
+            with self._reported("embed"):
+                self._client.embed(texts, model=model.name)
+        elif model.kind == "reranker":
+            with self._reported("rerank"):
+                self._client.rerank(random.choice(_SENTENCES), texts, model=model.name)
+        else:
+            with self._reported("classify texts"):
+                self._client.classify_texts(texts, model=model.name)
 
     def _generate(self, model: Model) -> tuple[Completion, float]:
         # A short context is no failure of the server's, so every request is made to fit.

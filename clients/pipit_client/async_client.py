@@ -4,7 +4,7 @@
 # `timeout` is as in the blocking client: it also limits retries, and gRPC sends it to the server.
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -14,15 +14,27 @@ from pipit_client.errors import PipitError
 from pipit_client.items import classify_fields
 from pipit_client.options import (
     Chat,
+    ClassifyTextOptions,
+    EmbedOptions,
     GenerateOptions,
     Operation,
     Prompt,
+    RerankOptions,
+    encoder_fields,
     generate_fields,
     plain,
     require_chat,
     text_fields,
 )
-from pipit_client.results import Classification, Completion, Fields, Model, Tokenized
+from pipit_client.results import (
+    Classification,
+    Completion,
+    Embeddings,
+    Fields,
+    Model,
+    RankedText,
+    Tokenized,
+)
 from pipit_client.streams import AsyncStream
 
 if TYPE_CHECKING:
@@ -106,6 +118,43 @@ class AsyncClient(BaseClient["AsyncRestTransport | AsyncRpcTransport"]):
             classify_fields, items, model=model, top_k=top_k, logits=logits
         )
         return results.read_classifications(await self._call("classify", fields, timeout))
+
+    async def classify_texts(
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ClassifyTextOptions],
+    ) -> list[Classification]:
+        """One result for each text or pair of texts, in order."""
+        fields = encoder_fields(texts, options, ClassifyTextOptions, model=model)
+        return results.read_classifications(await self._call("classify", fields, timeout))
+
+    async def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings[list[list[float]]]:
+        """One vector for each text, in order."""
+        fields = encoder_fields(texts, options, EmbedOptions, model=model)
+        return results.read_embeddings(await self._call("embed", fields, timeout))
+
+    async def rerank(
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> list[RankedText]:
+        """The texts, from the best answer to the query to the worst."""
+        fields = encoder_fields(texts, options, RerankOptions, query=query, model=model)
+        return results.read_ranking(await self._call("rerank", fields, timeout))
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:
         reply = await self._call("models", {}, timeout)

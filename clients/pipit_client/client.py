@@ -1,7 +1,7 @@
 """The blocking client. async_client.py mirrors it."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -11,15 +11,27 @@ from pipit_client.errors import PipitError
 from pipit_client.items import classify_fields
 from pipit_client.options import (
     Chat,
+    ClassifyTextOptions,
+    EmbedOptions,
     GenerateOptions,
     Operation,
     Prompt,
+    RerankOptions,
+    encoder_fields,
     generate_fields,
     plain,
     require_chat,
     text_fields,
 )
-from pipit_client.results import Classification, Completion, Fields, Model, Tokenized
+from pipit_client.results import (
+    Classification,
+    Completion,
+    Embeddings,
+    Fields,
+    Model,
+    RankedText,
+    Tokenized,
+)
 from pipit_client.streams import Stream
 
 if TYPE_CHECKING:
@@ -111,6 +123,43 @@ class Client(BaseClient["RestTransport | RpcTransport"]):
         """
         fields = classify_fields(items, model=model, top_k=top_k, logits=logits)
         return results.read_classifications(self._call("classify", fields, timeout))
+
+    def classify_texts(
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ClassifyTextOptions],
+    ) -> list[Classification]:
+        """One result for each text or pair of texts, in order."""
+        fields = encoder_fields(texts, options, ClassifyTextOptions, model=model)
+        return results.read_classifications(self._call("classify", fields, timeout))
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings[list[list[float]]]:
+        """One vector for each text, in order."""
+        fields = encoder_fields(texts, options, EmbedOptions, model=model)
+        return results.read_embeddings(self._call("embed", fields, timeout))
+
+    def rerank(
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> list[RankedText]:
+        """The texts, from the best answer to the query to the worst."""
+        fields = encoder_fields(texts, options, RerankOptions, query=query, model=model)
+        return results.read_ranking(self._call("rerank", fields, timeout))
 
     def models(self, *, timeout: float | None = None) -> list[Model]:
         reply = self._call("models", {}, timeout)

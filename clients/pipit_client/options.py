@@ -1,7 +1,7 @@
 """What a text call takes, and its translation into the native API's fields."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from pipit_client.errors import InvalidRequest
@@ -12,7 +12,9 @@ class Message(TypedDict):
     content: str
 
 
-Operation = Literal["generate", "tokenize", "detokenize", "classify", "models", "load", "unload"]
+Operation = Literal[
+    "generate", "tokenize", "detokenize", "classify", "embed", "rerank", "models", "load", "unload"
+]
 Prompt = str | Sequence[int]
 Chat = Sequence[Message | Mapping[str, str]]
 
@@ -43,6 +45,34 @@ class GenerateOptions(TypedDict, total=False):
     allowed_texts: Sequence[str] | None
 
 
+class _TextOptions(TypedDict, total=False):
+    truncate: bool | None
+    truncation_direction: Literal["left", "right"] | None
+    prompt_name: str | None
+
+
+class EmbedOptions(_TextOptions, total=False):
+    """The options of POST /embed."""
+
+    normalize: bool | None
+    dimensions: int | None
+
+
+class RerankOptions(_TextOptions, total=False):
+    """The options of POST /rerank."""
+
+    raw_scores: bool | None
+    top_n: int | None
+
+
+class ClassifyTextOptions(TypedDict, total=False):
+    """The options of POST /classify."""
+
+    top_k: int | None
+    logits: bool | None
+    truncate: bool | None
+
+
 def text_fields(prompt: Prompt | Chat, **others: Any) -> dict[str, Any]:
     """A list that holds mappings is a chat."""
     value = plain(prompt)
@@ -56,13 +86,28 @@ def text_fields(prompt: Prompt | Chat, **others: Any) -> dict[str, Any]:
 def generate_fields(
     prompt: Prompt | Chat, model: str | None, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    known = GenerateOptions.__annotations__
+    _check_names(options, GenerateOptions)
+    return text_fields(prompt, model=model, **options)
+
+
+def encoder_fields(
+    texts: str | Iterable[Any], options: Mapping[str, Any], kind: type, **others: Any
+) -> dict[str, Any]:
+    """`kind` lists the options that there are."""
+    _check_names(options, kind)
+    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
+        raise InvalidRequest(f"`texts` must be a text or several, not {type(texts).__name__}")
+    given = {"texts": [texts] if isinstance(texts, str) else list(texts), **options, **others}
+    return {name: plain(own) for name, own in given.items() if own is not None}
+
+
+def _check_names(options: Mapping[str, Any], kind: type) -> None:
+    known = kind.__annotations__
     if unknown := options.keys() - known.keys():
         name = min(unknown)
         nearest = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean `{nearest[0]}`?" if nearest else f"the options are {', '.join(known)}"
         raise InvalidRequest(f"unknown option `{name}`; {hint}", name)
-    return text_fields(prompt, model=model, **options)
 
 
 def require_chat(messages: Chat) -> Chat:

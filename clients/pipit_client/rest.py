@@ -1,8 +1,10 @@
 """The REST transport."""
 
+import base64
 import contextlib
 import json
 import ssl
+import struct
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator
 from email.utils import parsedate_to_datetime
@@ -36,7 +38,7 @@ class RestTransport:
 
     def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
         with _typed_errors(self._url, attempts):
-            return _reply(self._http.request(**_request(operation, fields, attempts)))
+            return _reply(operation, self._http.request(**_request(operation, fields, attempts)))
 
     def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
         request = _stream_request(fields, attempts)
@@ -58,7 +60,8 @@ class AsyncRestTransport:
 
     async def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
         with _typed_errors(self._url, attempts):
-            return _reply(await self._http.request(**_request(operation, fields, attempts)))
+            response = await self._http.request(**_request(operation, fields, attempts))
+            return _reply(operation, response)
 
     async def stream(self, fields: Fields, attempts: Attempts) -> AsyncGenerator[Fields, None]:
         request = _stream_request(fields, attempts)
@@ -99,6 +102,12 @@ def _request(operation: Operation, fields: Fields, attempts: Attempts) -> dict[s
     if operation in ("load", "unload"):
         request["method"] = "PUT" if operation == "load" else "DELETE"
         request["url"] = f"admin/models/{quote(rest.pop('name'), safe='')}"
+    # These two routes, unlike /embed and /rerank, give typed errors and say which texts were cut.
+    if operation == "embed":
+        request["url"] = "v1/embeddings"
+        rest |= {"input": rest.pop("texts"), "encoding_format": "base64"}
+    if operation == "rerank":
+        request["url"], rest["documents"] = "v1/rerank", rest.pop("texts")
     if files := [rest.pop("csv")] if "csv" in rest else rest.pop("images", None):
         return request | {"params": rest, "files": [("file", ("file", data)) for data in files]}
     try:
@@ -126,13 +135,27 @@ def _typed_errors(url: str, attempts: Attempts) -> Iterator[None]:
         raise errors.ConnectionFailed(f"no answer from {url}: {cause}") from error
 
 
-def _reply(response: httpx2.Response) -> Fields:
+def _reply(operation: Operation, response: httpx2.Response) -> Fields:
     if not response.is_success:
         raise _refusal(response)
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, LookupError):
         if isinstance(fields := json.loads(response.content or "{}"), dict):
-            return fields
+            return _as_grpc_has_it(operation, fields)
     raise errors.PipitError(f"{response.url} did not answer as a Pipit server does")
+
+
+def _as_grpc_has_it(operation: Operation, fields: dict[str, Any]) -> Fields:
+    if operation == "embed":
+        fields["embeddings"], fields["prompt_tokens"] = (
+            fields["data"],
+            fields["usage"]["total_tokens"],
+        )
+        for own in fields["embeddings"]:
+            data = base64.b64decode(own.pop("embedding"))
+            own["values"] = list(struct.unpack(f"<{len(data) // 4}f", data))
+    for own in fields["results"] if operation == "rerank" else ():
+        own["score"] = own["relevance_score"]
+    return fields
 
 
 def _event(line: str, attempts: Attempts) -> Fields | None:

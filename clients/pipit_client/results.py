@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -89,20 +89,40 @@ class Classification(ScoredLabel):
     logits: list[float]  # empty unless they were asked for
     model: str
     model_version: str
+    truncated: bool = False  # a text was cut to fit
+
+
+@dataclass(frozen=True)
+class Embeddings(Generic[T]):
+    vectors: T  # one for each text: lists from a client, and a float32 array from the library
+    truncated: list[int]  # the texts that were cut to fit
+    prompt_tokens: int
+    model: str
+    model_version: str
+
+
+@dataclass(frozen=True)
+class RankedText:
+    index: int  # its place in the request
+    score: float
+    truncated: bool
+    model: str
+    model_version: str
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    kind: str  # "decoder", "mlp", "cnn" or "resnet"
+    kind: str  # decoder, mlp, cnn, resnet, vit, embedding, reranker or text-classifier
     source: str
     version: str
     parameters: int
     dtype: str
     chat: bool
-    context_length: int | None  # of a decoder
+    context_length: int | None  # of a model of text
     columns: list[str]  # of a classifier of rows
     image_shape: list[int]  # of a classifier of pictures: channels, height and width
+    dimensions: int | None = None  # of an embedding model
 
 
 def read_delta(fields: Fields) -> Delta:
@@ -129,17 +149,27 @@ def read_classifications(fields: Fields) -> list[Classification]:
     return [
         _read(
             Classification,
-            {"logits": [], **fields, **own},
+            {"logits": [], "truncated": False, **fields, **own},
             top=[_read(ScoredLabel, top) for top in own["top"]],
         )
         for own in fields["results"]
     ]
 
 
+def read_embeddings(fields: Fields) -> Embeddings[list[list[float]]]:
+    vectors = [own["values"] for own in fields["embeddings"]]
+    cut = [at for at, own in enumerate(fields["embeddings"]) if own["truncated"]]
+    return _read(Embeddings, fields, vectors=vectors, truncated=cut)
+
+
+def read_ranking(fields: Fields) -> list[RankedText]:
+    return [_read(RankedText, {**fields, **own}) for own in fields["results"]]
+
+
 def read_model(fields: Fields) -> Model:
     own = {"chat": False, "columns": [], "image_shape": [], **fields}
-    context = fields.get("context_length") or None
-    return _read(Model, own, parameters=int(fields["parameters"]), context_length=context)
+    sizes = {name: fields.get(name) or None for name in ("context_length", "dimensions")}
+    return _read(Model, own, parameters=int(fields["parameters"]), **sizes)
 
 
 def _read(kind: type[T], fields: Fields, /, **given: Any) -> T:

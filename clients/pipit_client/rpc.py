@@ -32,6 +32,8 @@ _METHODS = {
     "tokenize": "Tokenize",
     "detokenize": "Detokenize",
     "classify": "Classify",
+    "embed": "Embed",
+    "rerank": "Rerank",
     "models": "ListModels",
     "load": "LoadModel",
     "unload": "UnloadModel",
@@ -130,13 +132,13 @@ def _start(stubs: _Stubs, method: str, fields: Fields, metadata: Any, attempts: 
         if value == [] and name in ("prompt", "allowed_texts"):  # it would arrive as unset
             raise errors.InvalidRequest(f"`{name}` must not be empty", name)
         try:
-            request.MergeFrom(request_type(**_translate(name, value)))
+            request.MergeFrom(request_type(**_translate(method, name, value)))
         except (TypeError, ValueError, OverflowError) as error:
             raise errors.InvalidRequest(f"`{name}` cannot be sent: {error}", name) from None
     return getattr(stub, method)(request, timeout=attempts.seconds_left(), metadata=metadata)
 
 
-def _translate(name: str, value: Any) -> Fields:
+def _translate(method: str, name: str, value: Any) -> Fields:
     match name, value:
         case "prompt", list():
             return {"prompt_token_ids": value}
@@ -150,7 +152,16 @@ def _translate(name: str, value: Any) -> Fields:
             value = {int(token): bias for token, bias in value.items()}
         case "features", _:
             value = map(_row, value)
+        case "texts", _ if method == "Classify":
+            value = map(_text_item, value)
     return {name: value}
+
+
+def _text_item(item: Any) -> pb.TextItem:
+    texts = item if isinstance(item, list) else [item]
+    if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
+        raise TypeError("each must be a text, or a pair of texts")
+    return pb.TextItem(text=texts[0], second=texts[1] if texts[1:] else None)
 
 
 def _row(row: Any) -> pb.Row:
@@ -172,6 +183,9 @@ def _cell(cell: object) -> pb.Cell:
 def _reply(message: Message) -> Fields:
     if isinstance(message, admin_pb2.LoadModelResponse):
         message = message.model  # as REST answers
+    if isinstance(message, pb.EmbedResponse):  # MessageToDict would round each value, and slowly
+        own = [{"values": list(e.values), "truncated": e.truncated} for e in message.embeddings]
+        return {field.name: value for field, value in message.ListFields()} | {"embeddings": own}
     return MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )

@@ -16,3 +16,10 @@ class Batch:
     # No sequence has more tokens than this in the batch. On the host, so that a GPU launch can be
     # sized without waiting for the device.
     max_query_len: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Whole sequences, end to end."""
+
+    starts: Tensor  # [B + 1] on the host; sequence b owns tokens starts[b] to starts[b + 1]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Generic
 
-import torch
 from torch import Tensor
 
 from pipit_model.batch import Batch
@@ -11,6 +10,7 @@ from pipit_model.checkpoint.layout import BlockLayout, DecoderLayout, Part
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kv_cache import KVCache
 from pipit_model.spec import DecoderSpec, LayerSpec
+from pipit_model.weights import load_norm, rotary_tables
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Decoder(Generic[Packed]):
         self._tokens = self._matrix(layout.tokens)
         self._positions = self._matrix(layout.positions) if layout.positions else None
         rotations = {layer.rotary_frequencies for layer in spec.layers}
-        tables = {own: self._rotary_tables(own) for own in rotations if own}
+        tables = {own: rotary_tables(kernels, own, spec.context_length) for own in rotations if own}
         self._blocks = [
             self._block(layer, block, tables.get(layer.rotary_frequencies or ()))
             for layer, block in zip(spec.layers, layout.blocks, strict=True)
@@ -66,7 +66,10 @@ class Decoder(Generic[Packed]):
 
     def logits(self, states: Tensor) -> Tensor:
         """[S, width] -> [S, vocab]. Apart from `forward`, so that a caller can bound S."""
-        return self.kernels.linear(self.kernels.norm(states, self._final_norm), self._head)
+        return self.kernels.linear(self.normed(states), self._head)
+
+    def normed(self, states: Tensor) -> Tensor:
+        return self.kernels.norm(states, self._final_norm)
 
     def _block(
         self, spec: LayerSpec, layout: BlockLayout, turns: tuple[Tensor, Tensor] | None
@@ -89,18 +92,4 @@ class Decoder(Generic[Packed]):
         return self.kernels.pack(*part.read())
 
     def _norm(self, part: Part) -> Norm:
-        def own(tensor: Tensor) -> Tensor:
-            return tensor.to(self.kernels.device, torch.float32, copy=True)
-
-        weight, bias = part.read()
-        return Norm(
-            self.spec.norm, own(weight), None if bias is None else own(bias), self.spec.norm_epsilon
-        )
-
-    def _rotary_tables(self, frequencies: tuple[float, ...]) -> tuple[Tensor, Tensor]:
-        # The angles are float32, as in training. Their cosines go through float64, so that they
-        # do not depend on which float32 routine this processor has.
-        positions = torch.arange(self.spec.context_length, dtype=torch.float32)
-        angles = torch.outer(positions, torch.tensor(frequencies)).double()
-        cos, sin = torch.stack([angles.cos(), angles.sin()]).float().to(self.kernels.device)
-        return cos, sin
+        return load_norm(self.kernels, part, self.spec.norm, self.spec.norm_epsilon)

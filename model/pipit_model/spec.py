@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["gelu_tanh", "gelu", "relu", "silu"]
+Activation = Literal["gelu_tanh", "gelu", "relu", "silu", "tanh"]
 NormKind = Literal["layer", "rms"]
 
 PAGE_TOKENS = 16

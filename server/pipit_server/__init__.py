@@ -1,15 +1,15 @@
 """The server: an engine in a worker process, behind REST and gRPC front ends.
 
-`LanguageModel` runs the same engine in your own process. It is this package's whole Python API.
+The classes in `__all__` run the same engines in your own process. They are the whole Python API.
 """
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pipit_server.library import LanguageModel
+    from pipit_server.library import Classifier, Encoder, LanguageModel
 
-__all__ = ["LanguageModel"]
+__all__ = ["Classifier", "Encoder", "LanguageModel"]
 
 
 def __getattr__(name: str) -> object:

@@ -23,6 +23,10 @@ class InvalidRequest(ServiceError):
     type, http_status, grpc_code = "invalid_request", 400, "INVALID_ARGUMENT"
 
 
+class EmptyField(InvalidRequest):
+    """One dialect has its own status for this."""
+
+
 class ContextOverflow(InvalidRequest):
     """Other dialects have their own code and advice for this."""
 

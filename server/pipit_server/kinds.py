@@ -18,9 +18,19 @@ class Kind(NamedTuple):
 # The first that recognises a folder gets it.
 KINDS = (
     Kind(
+        "pipit_model.encoders.checkpoint:EncoderCheckpoint",
+        "pipit_server.service.embed.served:ServedEncoder",
+        "pipit_server.engine.batch.loading:load_encoder_engine",
+    ),
+    Kind(
         "pipit_model.classifiers.checkpoint:ClassifierCheckpoint",
         "pipit_server.service.classify.served:ServedClassifier",
-        "pipit_server.engine.batch.engine:load",
+        "pipit_server.engine.batch.loading:load_classifier_engine",
+    ),
+    Kind(
+        "pipit_model.encoders.vit_checkpoint:VitCheckpoint",
+        "pipit_server.service.classify.served:ServedVit",
+        "pipit_server.engine.batch.loading:load_encoder_engine",
     ),
     Kind(
         "pipit_model.checkpoint.decoders:DecoderCheckpoint",

@@ -54,6 +54,7 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated for callers.")
+        self.truncated_texts = counter("truncated_texts", "Texts cut to fit an encoder.")
         self.preemptions = counter("preemptions", "Sequences that gave up their KV pages.")
         self.kv_usage = gauge("kv_cache_usage_ratio", "Share of KV pages held by running requests.")
         self._versions: defaultdict[str, list[Occupancy]] = defaultdict(list)

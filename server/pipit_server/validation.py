@@ -17,9 +17,10 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
+from pipit_server.errors import EmptyField, InvalidRequest, ServiceError, TooLarge
 
 MAX_TEXT_CHARACTERS = 2_000_000
+MAX_TEXTS = 10_000  # in one request to an encoder
 
 
 def _encodable(text: str) -> str:
@@ -118,7 +119,7 @@ def _explain(error: ErrorDetails, names: Mapping[str, str]) -> ServiceError:
     if kind == "missing":
         return InvalidRequest(f"{subject} is required", param)
     if kind in ("too_short", "string_too_short"):
-        return InvalidRequest(f"{subject} must not be empty", param)
+        return EmptyField(f"{subject} must not be empty", param)
     if kind == "string_unicode":
         return InvalidRequest(f"{subject} has a lone surrogate, which is not text", param)
     rule = "must be an object" if kind == "model_type" else error["msg"]

@@ -50,6 +50,12 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
+    @property
+    def architecture(self) -> str:
+        """The class that transformers saved, such as BertModel; empty if it is not named."""
+        names = self.get("architectures") or [""]
+        return str(names[0] if isinstance(names, list) else names)
+
     def error(self, key: str, expected: str) -> CheckpointError:
         found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
         return CheckpointError(f"{self.path}: `{key}` {found}; it must be {expected}")

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.families import gpt2, llama
-from pipit_model.checkpoint.layout import DecoderLayout
+from pipit_model.checkpoint.layout import DecoderLayout, refuse_unused
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
@@ -18,7 +17,7 @@ from pipit_model.checkpoint.source import (
     has_tokenizer,
     is_adapter,
 )
-from pipit_model.checkpoint.summaries import format_bytes, format_shape, format_table
+from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.formats import FORMATS
 from pipit_model.spec import DecoderSpec
@@ -35,8 +34,6 @@ FAMILIES: dict[str, Family] = {
 }
 
 _TEXT_ARCHITECTURE = re.compile(r"(LMHead|DoubleHeads|GPT2|Llama|Qwen\d)Model$|ForCausalLM$")
-_IN_A_BLOCK = re.compile(r"(^|\.)(h|layers)\.\d+\.")
-_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ class DecoderCheckpoint:
             config, index = adapter.apply(config, index)
             files = (*files, adapter.config.path, adapter.weights)
         spec, layout = describe(config, index)
-        _refuse_unused(index, layout)
+        refuse_unused(index, layout.parts(), "lm_head.bias")
         generation = Config.read(base / "generation_config.json", optional=True)
         eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
         return cls(folder if has_tokenizer(folder) else base, spec, layout, eos, files)
@@ -88,17 +85,10 @@ class DecoderCheckpoint:
 
     @property
     def half_dtype(self) -> str:
-        """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
-        return "bfloat16" if self.layout.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
+        return self.layout.half_dtype
 
     def summary(self) -> list[str]:
         spec = self.spec
-        rows = [["layer", "weight", "bias", "parameters"]]
-        for name, part in self.layout.parts():
-            shapes = [w.shape[::-1] if part.transposed else w.shape for w in part.weights]
-            stacked = (sum(shape[0] for shape in shapes), *shapes[0][1:])  # [out, in]
-            bias = str(stacked[0]) if part.biases else ""
-            rows.append([name, format_shape(stacked), bias, f"{part.parameters:,}"])
         memory = [["dtype", "weights", "KV bytes per token"]] + [
             [
                 dtype,
@@ -111,30 +101,14 @@ class DecoderCheckpoint:
             f"decoder of {len(spec.layers)} layers, width {spec.width}, {spec.heads} heads "
             f"({spec.kv_heads} for KV), context {spec.context_length:,}"
             + ("" if self.layout.head else "; the token table is also the head"),
-            *format_table([*rows, ["total", "", "", f"{self.parameters:,}"]]),
+            *format_parts(self.layout.parts()),
             *format_table(memory),
         ]
 
 
 def _choose_family(config: Config) -> Family:
     describe = config.choice("model_type", FAMILIES)
-    if not _TEXT_ARCHITECTURE.search(_architecture(config)):
+    if not _TEXT_ARCHITECTURE.search(config.architecture or "ForCausalLM"):
         raise config.error("architectures", "a model that generates text")
     config.refuse("quantization_config")
     return describe
-
-
-def _architecture(config: Config) -> str:
-    names = config.get("architectures") or ["ForCausalLM"]
-    return str(names[0] if isinstance(names, list) else names)
-
-
-def _refuse_unused(index: TensorIndex, layout: DecoderLayout) -> None:
-    """A block weight that we would skip means that we would compute some other model."""
-    used = {tensor for _, part in layout.parts() for tensor in part.tensors}
-    for name, tensor in index.tensors.items():
-        matters = name == "lm_head.bias" or (_IN_A_BLOCK.search(name) and not _BUFFER.search(name))
-        if matters and tensor not in used:
-            raise CheckpointError(
-                f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
-            )

@@ -1,10 +1,12 @@
-"""Where each weight of the decoder is stored. A model family's job is to fill this in."""
+"""Where each weight of a decoder is stored. A model family's job is to fill this in."""
 
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING
 
+from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
 from pipit_model.spec import Activation
 
@@ -21,6 +23,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+_IN_A_BLOCK = re.compile(r"(^|\.)(h|layers?)\.\d+\.")
+_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Part:
     weights: tuple[StoredTensor, ...]
     biases: tuple[StoredTensor, ...] = ()
     transposed: bool = False  # stored as [in, out]
+    rows: range | None = None  # its own outputs, if it shares a tensor with other parts
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -37,7 +42,14 @@ class Part:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors)
+        sizes = (tensor.shape for tensor in self.tensors)
+        return sum(math.prod((len(self.rows), *s[1:]) if self.rows else s) for s in sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's, with the outputs first."""
+        shapes = [w.shape[::-1] if self.transposed else w.shape for w in self.weights]
+        return len(self.rows or range(sum(shape[0] for shape in shapes))), *shapes[0][1:]
 
     def read(self) -> "tuple[Tensor, Tensor | None]":
         """The weight, as [out, in] if it is a matrix, and the bias [out]."""
@@ -45,7 +57,35 @@ class Part:
 
         weights = [w.read().T if self.transposed else w.read() for w in self.weights]
         bias = torch.cat([bias.read() for bias in self.biases]) if self.biases else None
-        return weights[0] if len(weights) == 1 else torch.cat(weights), bias
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        own = slice(self.rows.start, self.rows.stop) if self.rows else slice(None)
+        return weight[own], None if bias is None else bias[own]
+
+
+Parts = Iterator[tuple[str, Part]]
+
+
+def named_parts(layout: object, scope: str = "") -> Parts:
+    """Every part in a layout's fields, however deep."""
+    if isinstance(layout, Part):
+        yield scope.rstrip("."), layout
+    elif isinstance(layout, tuple):
+        for number, member in enumerate(layout):
+            yield from named_parts(member, f"{scope}{number}.")
+    elif is_dataclass(layout):
+        for field in fields(layout):
+            yield from named_parts(getattr(layout, field.name), f"{scope}{field.name}.")
+
+
+def refuse_unused(index: TensorIndex, parts: Parts, *others: str) -> None:
+    """A block weight that we would skip means that we would compute some other model."""
+    used = {tensor for _, part in parts for tensor in part.tensors}
+    for name, tensor in index.tensors.items():
+        matters = name in others or (_IN_A_BLOCK.search(name) and not _BUFFER.search(name))
+        if matters and tensor not in used:
+            raise CheckpointError(
+                f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
+            )
 
 
 @dataclass(frozen=True)
@@ -60,11 +100,6 @@ class BlockLayout:
     query_norm: Part | None = None
     key_norm: Part | None = None
 
-    def parts(self) -> Iterator[tuple[str, Part]]:
-        for field in fields(self):
-            if (part := getattr(self, field.name)) is not None:
-                yield field.name, part
-
 
 @dataclass(frozen=True)
 class DecoderLayout:
@@ -74,15 +109,13 @@ class DecoderLayout:
     final_norm: Part
     head: Part | None  # None: the token table is the head
 
-    def parts(self) -> Iterator[tuple[str, Part]]:
-        yield "tokens", self.tokens
-        if self.positions:
-            yield "positions", self.positions
-        for number, block in enumerate(self.blocks):
-            yield from ((f"blocks.{number}.{name}", part) for name, part in block.parts())
-        yield "final_norm", self.final_norm
-        if self.head:
-            yield "head", self.head
+    def parts(self) -> Parts:
+        return named_parts(self)
+
+    @property
+    def half_dtype(self) -> str:
+        """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
+        return "bfloat16" if self.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
 
 
 def find_tokens_and_head(

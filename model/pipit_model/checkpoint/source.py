@@ -20,6 +20,7 @@ CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 PREPROCESSOR_FILE = "preprocessor_config.json"
+MODULES_FILE = "modules.json"
 _TEXT_SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
@@ -102,15 +103,23 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG_FILE).exists()
 
 
-def fetch_tokenizer(snapshot: "Snapshot") -> None:
-    if not snapshot.fetch("tokenizer.json") and snapshot.fetch("vocab.json"):
+def fetch_tokenizer(snapshot: "Snapshot", *, or_word_pieces: bool = False) -> None:
+    if snapshot.fetch("tokenizer.json"):
+        return
+    if snapshot.fetch("vocab.json"):
         snapshot.fetch("merges.txt")
+    elif or_word_pieces:
+        snapshot.fetch("vocab.txt")
 
 
 def fetch_text_files(snapshot: "Snapshot") -> None:
-    fetch_tokenizer(snapshot)
+    fetch_tokenizer(snapshot, or_word_pieces=True)
     for filename in _TEXT_SETTINGS_FILES:
         snapshot.fetch(filename)
+    fetch_token_lists(snapshot)
+
+
+def fetch_token_lists(snapshot: "Snapshot") -> None:
     settings = Config.read(snapshot.folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in settings.values:
         snapshot.fetch("special_tokens_map.json")
@@ -174,6 +183,7 @@ def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
     # A repository with weights of its own is that model, even beside an adapter.
     if not (snapshot.holds(CONFIG_FILE) and any(map(snapshot.offers, (WEIGHTS_FILE, INDEX_FILE)))):
         snapshot.fetch(ADAPTER_CONFIG_FILE)
+    snapshot.fetch(MODULES_FILE)  # it makes an embedding model even of a decoder
     kind = kind_of(snapshot.folder)
     kind.screen(snapshot.folder)
     for essential in (True, False):

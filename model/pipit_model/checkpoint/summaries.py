@@ -1,5 +1,7 @@
 """Lays out the summaries of checkpoints."""
 
+from pipit_model.checkpoint.layout import Parts
+
 
 def format_table(rows: list[list[str]]) -> list[str]:
     """A blank line, then the rows with their last column aligned to the right."""
@@ -16,3 +18,12 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def format_parts(parts: Parts) -> list[str]:
+    rows, total = [["layer", "weight", "bias", "parameters"]], 0
+    for name, part in parts:
+        bias = str(part.shape[0]) if part.biases else ""
+        rows.append([name, format_shape(part.shape), bias, f"{part.parameters:,}"])
+        total += part.parameters
+    return format_table([*rows, ["total", "", "", f"{total:,}"]])

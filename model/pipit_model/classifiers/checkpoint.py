@@ -108,7 +108,14 @@ class ClassifierCheckpoint(Description):
             for dtype, each in FORMATS.items()
             if isinstance(each, FloatFormat)
         ]
-        if isinstance(source, TableInput):
+        return [
+            *self.interface_lines(),
+            *format_table([*rows, ["total", "", "", "", f"{self.parameters:,}"]]),
+            *format_table([["dtype", "weights"], *memory]),
+        ]
+
+    def interface_lines(self) -> list[str]:
+        if isinstance(source := self.input, TableInput):
             takes = f"{len(source.names)} columns: {_some(source.names)}"
         else:
             takes = f"pictures, as {format_shape(source.shape)}"
@@ -118,8 +125,6 @@ class ClassifierCheckpoint(Description):
             f"input: {takes}",
             f"output: {'softmax' if threshold is None else f'sigmoid above {threshold}'}, "
             f"{len(self.labels)} labels: {_some(self.labels)}",
-            *format_table([*rows, ["total", "", "", "", f"{self.parameters:,}"]]),
-            *format_table([["dtype", "weights"], *memory]),
         ]
 
 

@@ -10,7 +10,7 @@ from pipit_model.inputs.tables import TableInput
 
 @dataclass(frozen=True)
 class Description:
-    kind: Literal["mlp", "cnn", "resnet"]
+    kind: Literal["mlp", "cnn", "resnet", "vit"]
     input: TableInput | ImageInput
     layers: tuple[Layer, ...]
     labels: tuple[str, ...]

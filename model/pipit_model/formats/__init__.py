@@ -1,4 +1,4 @@
-"""The formats that a decoder's matrices can be held in, by the names that `--dtype` takes.
+"""The formats that a transformer's matrices can be held in, by the names that `--dtype` takes.
 
 A format's name and sizes are known without importing torch.
 """

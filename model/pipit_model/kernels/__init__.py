@@ -1,1 +1,1 @@
-"""The operations that a decoder is made of: one interface, and a backend for each device."""
+"""The operations that a transformer is made of: one interface, and a backend for each device."""

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
@@ -32,6 +32,18 @@ class Rotary:
     # RMS norms over each head, applied before turning.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """How an encoder's tokens look at each other, in both directions."""
+
+    heads: int
+    scale: float
+    reach: int  # how many tokens to each side a query sees
+    rotary: Rotary | None = None  # without norms
+    # [heads, 2 * D + 1] float32. A scaled score gains bias[head, D + key's place - query's place].
+    bias: Tensor | None = None
 
 
 class Kernels(Protocol[Packed]):
@@ -79,6 +91,11 @@ class Kernels(Protocol[Packed]):
 
     def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
         """Causal attention over the cache, which already holds the batch's own tokens."""
+
+    def self_attention(
+        self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
+    ) -> Tensor:
+        """From qkv [T, 3 * width] of whole sequences, the results [len(rows), width]."""
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         """Choose a token for each row of logits [S, vocab], and record it in `state.tokens`."""

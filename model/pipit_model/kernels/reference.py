@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels import reference_sampling
-from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
@@ -22,6 +23,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu": functional.relu,
     "silu": functional.silu,
+    "tanh": torch.tanh,
 }
 
 
@@ -32,6 +34,21 @@ class Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
+
+
+def turned(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    """x [..., T, heads, head_dim], at positions [T]."""
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, head_dim / 2]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
+    """What the scaled scores of these places gain, as [heads or 1, queries, keys]."""
+    distances = keys - queries[:, None]
+    bias = how.bias
+    gains = keys.new_zeros(1, 1, 1) if bias is None else bias[:, bias.shape[1] // 2 + distances]
+    return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
 class ReferenceKernels:
@@ -87,9 +104,7 @@ class ReferenceKernels:
         return torch.flatten(queries, 1).contiguous()
 
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary, norm: Norm | None) -> Tensor:
-        low, high = (x if norm is None else self.norm(x, norm)).chunk(2, dim=-1)
-        cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, head_dim / 2]
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        return turned(x if norm is None else self.norm(x, norm), positions, rotary)
 
     def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
         _, kv_heads, _, head_dim = pages.keys.shape
@@ -108,6 +123,25 @@ class ReferenceKernels:
             future = places > places[length - len(grouped) :, None]  # [queries, length]
             weights = scores.masked_fill(future, -torch.inf).softmax(-1)
             out[own] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1)
+        return out
+
+    def self_attention(
+        self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
+    ) -> Tensor:
+        out = qkv.new_empty(len(rows), qkv.shape[1] // 3)
+        for start, end in pairwise(sequences.starts.tolist()):
+            first, last = max(start, rows.start), min(end, rows.stop)
+            if first >= last:
+                continue
+            queries, keys, values = qkv[start:end].unflatten(1, (3, how.heads, -1)).unbind(1)
+            places = torch.arange(end - start, device=self.device)
+            if how.rotary:
+                queries, keys = (turned(x, places, how.rotary) for x in (queries, keys))
+            own = slice(first - start, last - start)
+            scores = torch.einsum("qhd,khd->hqk", queries[own], keys) * how.scale
+            weights = (scores + score_offsets(how, places[own], places)).softmax(-1)
+            mixed = torch.einsum("hqk,khd->qhd", weights, values)
+            out[first - rows.start : last - rows.start] = mixed.flatten(1)
         return out
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch
-from pipit_model.kernels.interface import Kernels, Norm, Rotary
+from pipit_model.batch import Batch, Sequences
+from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.sampling import SamplingParams
 from pipit_model.sampling_state import Draws, SamplingState
@@ -71,6 +71,11 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
     decoded = kernels.attention(queries[18:19], pages, last, _HEAD_DIM**-0.5)
     one_row = kernels.linear(decoded, matrix(_WIDTH), activation="gelu_tanh")
 
+    whole = Sequences(batch.query_start.cpu())
+    both_ways = kernels.self_attention(
+        noise(20, 3 * _WIDTH).to(kernels.device), whole, range(20), SelfAttention(_HEADS, 0.25, 19)
+    )
+
     state = SamplingState(2, 4, _VOCAB, kernels.device)
     state.assign(0, SamplingParams(seed=1, top_k=20, top_p=0.9, logprobs=2), [1, 2], 1)
     state.assign(1, SamplingParams(temperature=0, repetition_penalty=1.5, logprobs=2), [3], 1)
@@ -85,6 +90,7 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
         "fused linear": fused,
         "decode attention": decoded,
         "one-row linear": one_row,
+        "self_attention": both_ways,
         "sample": samples.tokens,
         "logprobs": samples.logprobs,
     }

@@ -27,16 +27,16 @@ _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _FROM_STAND_INS = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100))
 
 
-def read_definition(folder: Path) -> Definition:
+def read_definition(folder: Path, settings: TokenizerSettings | None = None) -> Definition:
     if not has_tokenizer(folder):
         raise CheckpointError(
             f"{folder} has neither tokenizer.json nor vocab.json and merges.txt. Name the model "
             "whose tokenizer it uses, as in `--tokenizer openai-community/gpt2`"
         )
-    settings, path = TokenizerSettings.read(folder), folder / "tokenizer.json"
+    settings, path = settings or TokenizerSettings.read(folder), folder / "tokenizer.json"
     definition = dict(Config.read(path).values) if path.exists() else _from_old_files(settings)
     try:
-        _add_tokens(definition, settings)
+        add_tokens(definition, settings)
         _set_prefix_space(definition, settings)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -105,7 +105,8 @@ def _spell_byte_level(piece: str) -> bytes:
 def _from_old_files(settings: TokenizerSettings) -> Definition:
     """vocab.json and merges.txt leave it to the class to say how text is split."""
     folder = settings.config.path.parent
-    if settings.class_name not in (None, "GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer"):
+    known = (None, "GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "RobertaTokenizer")
+    if settings.class_name not in known:
         raise settings.config.error(
             "tokenizer_class", "GPT2Tokenizer or Qwen2Tokenizer, unless there is a tokenizer.json"
         )
@@ -137,7 +138,7 @@ def _listed_tokens(settings: TokenizerSettings) -> list[AddedToken]:
     return settings.numbered_tokens() + settings.special_tokens()
 
 
-def _add_tokens(definition: Definition, settings: TokenizerSettings) -> None:
+def add_tokens(definition: Definition, settings: TokenizerSettings) -> None:
     """A token that the vocabulary lacks takes the next id, whatever id the settings give it."""
     vocab = _vocabulary(definition)
     added = {token["content"]: token for token in definition.get("added_tokens") or []}

@@ -53,14 +53,14 @@ class Tokenizer:
             for part in self.locate_in_parts(text, parse_special, add_special):
                 yield [token for token, _, _ in part]
             return
-        with _explaining_failure():
+        with explaining_failure():
             ids = self.encoder.encode(text, parse_special, add_special)
         yield ids
 
     def locate_in_parts(
         self, text: str, parse_special: bool, add_special: bool
     ) -> Iterator[list[Located]]:
-        with _explaining_failure():
+        with explaining_failure():
             yield from in_windows(
                 text, lambda window: self.encoder.locate(window, parse_special, add_special)
             )
@@ -93,7 +93,7 @@ class IncrementalDecoder:
 
 
 @contextlib.contextmanager
-def _explaining_failure() -> Iterator[None]:
+def explaining_failure() -> Iterator[None]:
     try:
         yield
     except BaseException as error:

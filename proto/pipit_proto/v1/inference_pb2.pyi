@@ -938,7 +938,7 @@ Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
 
 @_typing.final
 class ClassifyRequest(_message.Message):
-    """Set one of `features`, `images` and `csv`."""
+    """Set one of `features`, `images`, `csv` and `texts`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -949,6 +949,8 @@ class ClassifyRequest(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name or full id. Unset: the first model that can take this input."""
     csv: _builtins.bytes
@@ -959,12 +961,16 @@ class ClassifyRequest(_message.Message):
     """Adds the raw outputs, in label order."""
     timeout: _builtins.float
     """In seconds. The call's own deadline works too."""
+    truncate: _builtins.bool
+    """Cuts a text that is too long, or else refuses it. Default: true."""
     @_builtins.property
     def features(self) -> _containers.RepeatedCompositeFieldContainer[Global___Row]: ...
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Each is the contents of a picture's file."""
 
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedCompositeFieldContainer[Global___TextItem]: ...
     def __init__(
         self,
         *,
@@ -975,10 +981,12 @@ class ClassifyRequest(_message.Message):
         top_k: _builtins.int | None = ...,
         logits: _builtins.bool | None = ...,
         timeout: _builtins.float | None = ...,
+        texts: _abc.Iterable[Global___TextItem] | None = ...,
+        truncate: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_logits", b"_logits", "_model", b"_model", "_timeout", b"_timeout", "_top_k", b"_top_k", "csv", b"csv", "logits", b"logits", "model", b"model", "timeout", b"timeout", "top_k", b"top_k"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_logits", b"_logits", "_model", b"_model", "_timeout", b"_timeout", "_top_k", b"_top_k", "_truncate", b"_truncate", "csv", b"csv", "logits", b"logits", "model", b"model", "timeout", b"timeout", "top_k", b"top_k", "truncate", b"truncate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_logits", b"_logits", "_model", b"_model", "_timeout", b"_timeout", "_top_k", b"_top_k", "csv", b"csv", "features", b"features", "images", b"images", "logits", b"logits", "model", b"model", "timeout", b"timeout", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_logits", b"_logits", "_model", b"_model", "_timeout", b"_timeout", "_top_k", b"_top_k", "_truncate", b"_truncate", "csv", b"csv", "features", b"features", "images", b"images", "logits", b"logits", "model", b"model", "texts", b"texts", "timeout", b"timeout", "top_k", b"top_k", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__csv: _TypeAlias = _typing.Literal["csv"]  # noqa: Y015
     _WhichOneofArgType__csv: _TypeAlias = _typing.Literal["_csv", b"_csv"]  # noqa: Y015
@@ -990,6 +998,8 @@ class ClassifyRequest(_message.Message):
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
     _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
     _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
+    _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
+    _WhichOneofArgType__truncate: _TypeAlias = _typing.Literal["_truncate", b"_truncate"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__csv) -> _WhichOneofReturnType__csv | None: ...
     @_typing.overload
@@ -1000,8 +1010,36 @@ class ClassifyRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate) -> _WhichOneofReturnType__truncate | None: ...
 
 Global___ClassifyRequest: _TypeAlias = ClassifyRequest  # noqa: Y015
+
+@_typing.final
+class TextItem(_message.Message):
+    """A text to classify, or a pair of them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SECOND_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    second: _builtins.str
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        second: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_second", b"_second", "second", b"second"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_second", b"_second", "second", b"second", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__second: _TypeAlias = _typing.Literal["second"]  # noqa: Y015
+    _WhichOneofArgType__second: _TypeAlias = _typing.Literal["_second", b"_second"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__second) -> _WhichOneofReturnType__second | None: ...
+
+Global___TextItem: _TypeAlias = TextItem  # noqa: Y015
 
 @_typing.final
 class Row(_message.Message):
@@ -1082,7 +1120,7 @@ Global___Cell: _TypeAlias = Cell  # noqa: Y015
 
 @_typing.final
 class ClassifyResponse(_message.Message):
-    """One result for each row or picture, in order."""
+    """One result for each row, picture or text, in order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1120,10 +1158,13 @@ class Classification(_message.Message):
     SCORE_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     index: _builtins.int
     score: _builtins.float
     """Its probability."""
+    truncated: _builtins.bool
+    """For a text: whether it was cut to fit."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScoredLabel]:
         """The likeliest labels, best first."""
@@ -1140,12 +1181,15 @@ class Classification(_message.Message):
         score: _builtins.float = ...,
         top: _abc.Iterable[Global___ScoredLabel] | None = ...,
         logits: _abc.Iterable[_builtins.float] | None = ...,
+        truncated: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "truncated", b"truncated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "label", b"label", "logits", b"logits", "score", b"score", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "index", b"index", "label", b"label", "logits", b"logits", "score", b"score", "top", b"top", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__truncated: _TypeAlias = _typing.Literal["truncated"]  # noqa: Y015
+    _WhichOneofArgType__truncated: _TypeAlias = _typing.Literal["_truncated", b"_truncated"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated) -> _WhichOneofReturnType__truncated | None: ...
 
 Global___Classification: _TypeAlias = Classification  # noqa: Y015
 
@@ -1175,6 +1219,277 @@ class ScoredLabel(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ScoredLabel: _TypeAlias = ScoredLabel  # noqa: Y015
+
+@_typing.final
+class EmbedRequest(_message.Message):
+    """Asks for one vector for each text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    TRUNCATION_DIRECTION_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's name or full id. Unset: the first embedding model."""
+    truncate: _builtins.bool
+    """Cuts a text that is too long, or else refuses it. Default: true."""
+    truncation_direction: _builtins.str
+    """The end that is cut: "left" or "right". Default: the tokenizer's."""
+    prompt_name: _builtins.str
+    """One of the model's own prefixes."""
+    timeout: _builtins.float
+    """In seconds. The call's own deadline works too."""
+    normalize: _builtins.bool
+    """Scales each vector to a length of one. Default: true."""
+    dimensions: _builtins.int
+    """Keeps only the first so many."""
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str | None = ...,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        truncate: _builtins.bool | None = ...,
+        truncation_direction: _builtins.str | None = ...,
+        prompt_name: _builtins.str | None = ...,
+        timeout: _builtins.float | None = ...,
+        normalize: _builtins.bool | None = ...,
+        dimensions: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_model", b"_model", "_normalize", b"_normalize", "_prompt_name", b"_prompt_name", "_timeout", b"_timeout", "_truncate", b"_truncate", "_truncation_direction", b"_truncation_direction", "dimensions", b"dimensions", "model", b"model", "normalize", b"normalize", "prompt_name", b"prompt_name", "timeout", b"timeout", "truncate", b"truncate", "truncation_direction", b"truncation_direction"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_model", b"_model", "_normalize", b"_normalize", "_prompt_name", b"_prompt_name", "_timeout", b"_timeout", "_truncate", b"_truncate", "_truncation_direction", b"_truncation_direction", "dimensions", b"dimensions", "model", b"model", "normalize", b"normalize", "prompt_name", b"prompt_name", "texts", b"texts", "timeout", b"timeout", "truncate", b"truncate", "truncation_direction", b"truncation_direction"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
+    _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
+    _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
+    _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__normalize: _TypeAlias = _typing.Literal["normalize"]  # noqa: Y015
+    _WhichOneofArgType__normalize: _TypeAlias = _typing.Literal["_normalize", b"_normalize"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
+    _WhichOneofArgType__truncate: _TypeAlias = _typing.Literal["_truncate", b"_truncate"]  # noqa: Y015
+    _WhichOneofReturnType__truncation_direction: _TypeAlias = _typing.Literal["truncation_direction"]  # noqa: Y015
+    _WhichOneofArgType__truncation_direction: _TypeAlias = _typing.Literal["_truncation_direction", b"_truncation_direction"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__normalize) -> _WhichOneofReturnType__normalize | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate) -> _WhichOneofReturnType__truncate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncation_direction) -> _WhichOneofReturnType__truncation_direction | None: ...
+
+Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
+
+@_typing.final
+class EmbedResponse(_message.Message):
+    """The vectors, in the order of the texts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    MODEL_VERSION_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    model_version: _builtins.str
+    """Identifies the weights."""
+    prompt_tokens: _builtins.int
+    """The tokens that the model read."""
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embedding]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        model_version: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        embeddings: _abc.Iterable[Global___Embedding] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "model", b"model", "model_version", b"model_version", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResponse: _TypeAlias = EmbedResponse  # noqa: Y015
+
+@_typing.final
+class Embedding(_message.Message):
+    """One text's vector."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    truncated: _builtins.bool
+    """Whether the text was cut to fit."""
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.float] | None = ...,
+        truncated: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["truncated", b"truncated", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Embedding: _TypeAlias = Embedding  # noqa: Y015
+
+@_typing.final
+class RerankRequest(_message.Message):
+    """Asks for a score for each text. Fields 1 to 6 are as in EmbedRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    TRUNCATION_DIRECTION_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    RAW_SCORES_FIELD_NUMBER: _builtins.int
+    TOP_N_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    truncate: _builtins.bool
+    truncation_direction: _builtins.str
+    prompt_name: _builtins.str
+    timeout: _builtins.float
+    query: _builtins.str
+    raw_scores: _builtins.bool
+    """Gives logits, and not their sigmoids."""
+    top_n: _builtins.int
+    """Gives only the best so many."""
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str | None = ...,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        truncate: _builtins.bool | None = ...,
+        truncation_direction: _builtins.str | None = ...,
+        prompt_name: _builtins.str | None = ...,
+        timeout: _builtins.float | None = ...,
+        query: _builtins.str = ...,
+        raw_scores: _builtins.bool | None = ...,
+        top_n: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_prompt_name", b"_prompt_name", "_raw_scores", b"_raw_scores", "_timeout", b"_timeout", "_top_n", b"_top_n", "_truncate", b"_truncate", "_truncation_direction", b"_truncation_direction", "model", b"model", "prompt_name", b"prompt_name", "raw_scores", b"raw_scores", "timeout", b"timeout", "top_n", b"top_n", "truncate", b"truncate", "truncation_direction", b"truncation_direction"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_prompt_name", b"_prompt_name", "_raw_scores", b"_raw_scores", "_timeout", b"_timeout", "_top_n", b"_top_n", "_truncate", b"_truncate", "_truncation_direction", b"_truncation_direction", "model", b"model", "prompt_name", b"prompt_name", "query", b"query", "raw_scores", b"raw_scores", "texts", b"texts", "timeout", b"timeout", "top_n", b"top_n", "truncate", b"truncate", "truncation_direction", b"truncation_direction"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
+    _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    _WhichOneofReturnType__raw_scores: _TypeAlias = _typing.Literal["raw_scores"]  # noqa: Y015
+    _WhichOneofArgType__raw_scores: _TypeAlias = _typing.Literal["_raw_scores", b"_raw_scores"]  # noqa: Y015
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__top_n: _TypeAlias = _typing.Literal["top_n"]  # noqa: Y015
+    _WhichOneofArgType__top_n: _TypeAlias = _typing.Literal["_top_n", b"_top_n"]  # noqa: Y015
+    _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
+    _WhichOneofArgType__truncate: _TypeAlias = _typing.Literal["_truncate", b"_truncate"]  # noqa: Y015
+    _WhichOneofReturnType__truncation_direction: _TypeAlias = _typing.Literal["truncation_direction"]  # noqa: Y015
+    _WhichOneofArgType__truncation_direction: _TypeAlias = _typing.Literal["_truncation_direction", b"_truncation_direction"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__raw_scores) -> _WhichOneofReturnType__raw_scores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_n) -> _WhichOneofReturnType__top_n | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate) -> _WhichOneofReturnType__truncate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncation_direction) -> _WhichOneofReturnType__truncation_direction | None: ...
+
+Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
+
+@_typing.final
+class RerankResponse(_message.Message):
+    """The texts, best first. Fields 1 to 3 are as in EmbedResponse."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    MODEL_VERSION_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    model_version: _builtins.str
+    prompt_tokens: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankedText]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        model_version: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        results: _abc.Iterable[Global___RankedText] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_version", b"model_version", "prompt_tokens", b"prompt_tokens", "results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RerankResponse: _TypeAlias = RerankResponse  # noqa: Y015
+
+@_typing.final
+class RankedText(_message.Message):
+    """One text's score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its place in the request."""
+    score: _builtins.float
+    truncated: _builtins.bool
+    """Whether it, or the query beside it, was cut to fit."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        score: _builtins.float = ...,
+        truncated: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "score", b"score", "truncated", b"truncated"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankedText: _TypeAlias = RankedText  # noqa: Y015
 
 @_typing.final
 class ListModelsRequest(_message.Message):
@@ -1238,9 +1553,11 @@ class Model(_message.Message):
     LABEL_COUNT_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     IMAGE_SHAPE_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PROMPT_NAMES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
-    """"decoder", "mlp", "cnn" or "resnet"."""
+    """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker" or "text-classifier"."""
     source: _builtins.str
     """The hub id or folder."""
     version: _builtins.str
@@ -1251,7 +1568,7 @@ class Model(_message.Message):
     """Requests in one batch, and those that may queue beyond them."""
     max_waiting: _builtins.int
     kernels: _builtins.str
-    """These are for language models."""
+    """These are for language models. Encoders have the first two, and a context length."""
     deterministic: _builtins.bool
     """Whether a seeded request gives the same bits under any load."""
     vocab_size: _builtins.int
@@ -1260,12 +1577,18 @@ class Model(_message.Message):
     context_length: _builtins.int
     kv_cache_tokens: _builtins.int
     label_count: _builtins.int
-    """These are for classifiers, which have either columns or an image shape."""
+    """These are for classifiers."""
+    dimensions: _builtins.int
+    """The size of an embedding model's vectors."""
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def image_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Channels, height and width. A picture of any size is fitted to it."""
+
+    @_builtins.property
+    def prompt_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What an encoder takes as `prompt_name`."""
 
     def __init__(
         self,
@@ -1287,10 +1610,12 @@ class Model(_message.Message):
         label_count: _builtins.int = ...,
         columns: _abc.Iterable[_builtins.str] | None = ...,
         image_shape: _abc.Iterable[_builtins.int] | None = ...,
+        dimensions: _builtins.int = ...,
+        prompt_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "source", b"source", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_names", b"prompt_names", "source", b"source", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

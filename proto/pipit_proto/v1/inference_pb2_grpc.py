@@ -60,6 +60,16 @@ class InferenceStub:
                 request_serializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
                 response_deserializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/pipit.v1.Inference/Embed',
+                request_serializer=pipit__proto_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=pipit__proto_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/pipit.v1.Inference/Rerank',
+                request_serializer=pipit__proto_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=pipit__proto_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/pipit.v1.Inference/ListModels',
                 request_serializer=pipit__proto_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -100,7 +110,21 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Classify(self, request, context):
-        """Classifies rows or pictures.
+        """Classifies rows, pictures or texts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Turns texts into vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders texts by how well they answer a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,6 +164,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Classify,
                     request_deserializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
                     response_serializer=pipit__proto_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=pipit__proto_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=pipit__proto_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=pipit__proto_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=pipit__proto_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -283,6 +317,60 @@ class Inference:
             '/pipit.v1.Inference/Classify',
             pipit__proto_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
             pipit__proto_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pipit.v1.Inference/Embed',
+            pipit__proto_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            pipit__proto_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pipit.v1.Inference/Rerank',
+            pipit__proto_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            pipit__proto_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,6 +11,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_server.cli import (
     bench,
     classify,
+    embed,
     generate,
     inspect,
     models,
@@ -29,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("pipit-serve"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (serve, generate, tokenize, classify, models, pull, inspect, train, bench):
+    remote = generate, tokenize, classify, embed, models
+    for command in (serve, *remote, pull, inspect, train, bench):
         command.register(commands)
     args = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

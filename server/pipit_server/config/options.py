@@ -58,7 +58,7 @@ class ModelOptions(Options):
     """These apply to each model, and a [models.NAME] table sets them for one."""
 
     dtype: Dtype = Field(
-        "auto", description="of a decoder's weights; auto is int16, or 16-bit floats on a GPU"
+        "auto", description="of a transformer's weights; auto is int16, or 16-bit floats on a GPU"
     )
     max_running: int | None = Field(
         None, ge=1, le=4096, description="requests in one batch (default: 64, or 256 on a GPU)"
@@ -73,7 +73,7 @@ class ModelOptions(Options):
         description="tokens in one step; fewer keeps streams smoother beside long prompts",
     )
     context_length: int | None = Field(
-        None, ge=2, description="cap on prompt plus reply (default: the model's own)"
+        None, ge=2, description="cap on prompt plus reply, or on a text (default: the model's own)"
     )
     speculation: Literal["auto", "off"] = Field(
         "auto", description="guess tokens from the text so far, on the CPU; replies stay the same"

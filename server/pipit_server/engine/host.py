@@ -12,6 +12,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # A small model's step is too short to share among more.
 _MOST_THREADS = 16
+_KEPT_BYTES = 32 << 20
 
 
 def default_threads(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
@@ -40,6 +41,14 @@ def return_freed_memory() -> None:
     """glibc keeps what was freed below the top of its heap, unless it is asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_freed_blocks() -> None:
+    """glibc keeps as much freed memory as twice the largest block that it has unmapped.
+
+    With less, every layer of a large step would fault its outputs in afresh.
+    """
+    bytes(_KEPT_BYTES // 2)
 
 
 def _own_groups(cgroups: Path, membership: Path) -> Iterator[Path]:

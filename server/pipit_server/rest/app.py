@@ -44,7 +44,7 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "x-request-id"],
+            expose_headers=["retry-after", "x-request-id", "x-compute-tokens", "x-truncated-texts"],
         )
     if is_loopback(service.settings.host) and not service.access.needs_key and "*" not in origins:
         app.add_middleware(browser_guard, service, PagePolicy(origins))

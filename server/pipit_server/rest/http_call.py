@@ -34,11 +34,12 @@ class HttpCall(Call):
         super().__init__("rest", endpoint, request.headers)
         self.request, self.body, self.has_begun_reply = request, b"", False
         self._send, self._reply_headers = send, _STREAM_HEADERS
+        self.own_headers: list[tuple[bytes, bytes]] = []  # a route may add to the reply's
         self._json: dict[str, Any] | None = None
 
     @property
-    def id_header(self) -> tuple[bytes, bytes]:
-        return b"x-request-id", self.request_id.encode()
+    def added_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"x-request-id", self.request_id.encode()), *self.own_headers]
 
     @property
     def query(self) -> dict[str, str]:
@@ -116,7 +117,7 @@ class HttpCall(Call):
     async def _send_chunk(self, data: bytes, *, is_last: bool = False) -> None:
         # Not before the first chunk, so that an early failure still gets its own status.
         if not self.has_begun_reply:
-            headers = [*self._reply_headers, self.id_header]
+            headers = [*self._reply_headers, *self.added_headers]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             self.has_begun_reply = True
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

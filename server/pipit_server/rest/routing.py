@@ -24,7 +24,7 @@ from pipit_server.service.service import Service
 from pipit_server.validation import Strict
 
 Function = TypeVar("Function", bound=Callable[..., Awaitable[Any]])
-Claim = Callable[[HttpCall], Awaitable[bool]]
+Claim = Callable[[Service, HttpCall], Awaitable[bool]]
 
 
 class Route(NamedTuple):
@@ -103,7 +103,7 @@ class Endpoint(APIRoute):
                     if route.endpoint:
                         await self._read(call, leaving)
                     for claimant in self._claimants:
-                        if claimant.claim and await claimant.claim(call):
+                        if claimant.claim and await claimant.claim(self._service, call):
                             route, call.endpoint = claimant, claimant.endpoint or ""
                             break
                     response = await self._answer(route, call)
@@ -115,7 +115,7 @@ class Endpoint(APIRoute):
                 return
             response = error_response(error, route.dialect.error_format)
         if response is not None:
-            response.raw_headers.append(call.id_header)
+            response.raw_headers.extend(call.added_headers)
             await response(scope, receive, send)
 
     async def _read(self, call: HttpCall, leaving: asyncio.Timeout) -> None:

@@ -20,7 +20,9 @@ from pipit_server.service.classify.inputs import (
     Tables,
     check_count,
 )
-from pipit_server.service.classify.native import classify
+from pipit_server.service.classify.native import classify, classify_texts
+from pipit_server.service.embed import tasks
+from pipit_server.service.embed.schema import EmbedRequest, RerankRequest
 from pipit_server.service.generate import native
 from pipit_server.service.generate.schema import (
     MAX_TOKEN_IDS,
@@ -29,7 +31,7 @@ from pipit_server.service.generate.schema import (
     TokenizeRequest,
 )
 from pipit_server.service.service import Service
-from pipit_server.validation import too_long
+from pipit_server.validation import MAX_TEXTS, too_long
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Inference"]
 
@@ -80,15 +82,42 @@ async def _detokenize(service: Service, call: Call, message: Any) -> Fields:
 
 
 async def _classify(service: Service, call: Call, message: Any) -> Fields:
-    inputs = await call.parse(_inputs, message)
     chosen = [name for name in ClassifyOptions.model_fields if message.HasField(name)]
     options = ClassifyOptions.parse({name: getattr(message, name) for name in chosen})
-    return await classify(service, call, inputs, options)
+    given = message.features, message.images, message.HasField("csv"), message.texts
+    if sum(map(bool, given)) != 1:
+        raise InvalidRequest("send one of `features`, `images`, `csv` and `texts`")
+    if not message.texts:
+        return await classify(service, call, await call.parse(_inputs, message), options)
+    check_count(len(message.texts), MAX_TEXTS, "texts")
+    model = tasks.choose(service, call, options.model, "classify")
+    return await classify_texts(call, model, await call.parse(_items, message.texts), options)
+
+
+def _items(texts: Sequence[pb.TextItem]) -> list[str | list[str]]:
+    return [[own.text, own.second] if own.HasField("second") else own.text for own in texts]
+
+
+async def _embed(service: Service, call: Call, message: Any) -> Fields:
+    request = await call.parse(lambda: EmbedRequest.parse({"texts": []} | _fields(message)))
+    model = tasks.choose(service, call, request.model, "embed")
+    vectors, truncated, _ = encoded = await tasks.embed(call, model, request)
+
+    def embedding(at: int) -> Fields:
+        return {"values": vectors[at].tolist(), "truncated": bool(truncated[at])}
+
+    embeddings = mapped(range(len(vectors)), embedding, 1 + vectors.shape[1] // 8)
+    return tasks.identity(model, encoded) | {"embeddings": embeddings}
+
+
+async def _rerank(service: Service, call: Call, message: Any) -> Fields:
+    unset = {"query": "", "texts": []}
+    request = await call.parse(lambda: RerankRequest.parse(unset | _fields(message)))
+    model = tasks.choose(service, call, request.model, "rerank")
+    return tasks.ranking_reply(model, await tasks.rerank(call, model, request))
 
 
 def _inputs(message: Any) -> Inputs:
-    if bool(message.features) + bool(message.images) + message.HasField("csv") != 1:
-        raise InvalidRequest("send one of `features`, `images` and `csv`")
     if message.features:
         return Rows(mapped(message.features, _row))
     if message.images:
@@ -117,5 +146,7 @@ METHODS: dict[str, tuple[str, Method]] = {
     "Tokenize": ("tokenize", _tokenize),
     "Detokenize": ("detokenize", _detokenize),
     "Classify": ("classify", _classify),
+    "Embed": ("embed", _embed),
+    "Rerank": ("rerank", _rerank),
     "ListModels": ("list_models", _list_models),
 }

@@ -81,8 +81,7 @@ class Catalogue:
         return model
 
     def unload(self, name: str) -> AnyModel:
-        self.require_open()
-        self.models.remove(model := self._find(name))
+        self.models.remove(model := self.find(name))
         self._unload_if_unused(model)
         logger.info("Unloaded %s", model.name)
         self._changed.set()
@@ -103,15 +102,16 @@ class Catalogue:
         wanted: type[Model],
         name: str | None,
         suits: Callable[[Model], bool] = bool,
+        noun: str | None = None,
     ) -> Model:
         """The named model. Without a name, the first that suits, or else the first."""
         candidates = self.all_of(wanted)
         if name is not None:
-            named = self._find(name)
+            named = self.find(name)
             candidates = [own for own in candidates if own is named]
         if not candidates:
             lack = "none of the models is" if name is None else f"{named.name} is not"
-            raise InvalidRequest(f"this needs {wanted.noun}, and {lack} one", "model")
+            raise InvalidRequest(f"this needs {noun or wanted.noun}, and {lack} one", "model")
         self.assign(call, chosen := next(filter(suits, candidates), candidates[0]))
         return chosen
 
@@ -121,8 +121,9 @@ class Catalogue:
         self._calls[model] += 1
         call.cleanup.callback(self._unload_if_unused, model, ended_calls=1)
 
-    def _find(self, name: str) -> AnyModel:
+    def find(self, name: str) -> AnyModel:
         """By its name, or by its full id."""
+        self.require_open()
         for model in sorted(self.models, key=lambda model: model.name != name):
             source = model.settings.source
             if name in (model.name, source, split_revision(source)[0]):

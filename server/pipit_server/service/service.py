@@ -14,6 +14,7 @@ from pipit_server.service.admission.lanes import Lanes
 from pipit_server.service.admission.tracker import CallTracker, log_call
 from pipit_server.service.catalogue import Catalogue
 from pipit_server.supervisor.supervisor import Supervisor
+from pipit_server.validation import MAX_TEXTS
 
 
 class Service:
@@ -55,5 +56,6 @@ class Service:
             "kernels": ", ".join(sorted({own["kernels"] for own in on_kernels})) or None,
             "threads": self.supervisor.threads,
             "deterministic": bool(on_kernels) and all(own["deterministic"] for own in on_kernels),
+            "max_client_batch_size": MAX_TEXTS,  # TEI's name
             "models": described,
         }

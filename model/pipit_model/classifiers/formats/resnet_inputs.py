@@ -1,4 +1,4 @@
-"""The preprocessing and the labels that come with a ResNet, in each library's convention."""
+"""The preprocessing and the labels of a model of pictures, in each library's convention."""
 
 import json
 from collections.abc import Callable
@@ -25,13 +25,13 @@ def preprocessing(config: Config, channels: int) -> ImageInput:
     if "architecture" in config.values:  # timm's older files keep the same keys at the top
         return _timm(config, channels)
     if path.exists() or config.get("model_type") == "resnet" or channels != 3:
-        return _transformers(Config.read(path), channels)
+        return processor(Config.read(path), channels)
     return _IMAGENET
 
 
 def labels(config: Config, outputs: int) -> tuple[str, ...]:
     key = next((k for k in ("id2label", "label_names", "labels") if config.get(k)), None)
-    names = _unnamed(outputs) if key is None else _named(config, key)
+    names = _unnamed(outputs) if key is None else named_labels(config, key)
     if len(names) == outputs == 1:
         return f"not {names[0]}", names[0]
     if len(names) != max(outputs, 2):
@@ -39,7 +39,7 @@ def labels(config: Config, outputs: int) -> tuple[str, ...]:
     return names
 
 
-def _named(config: Config, key: str) -> tuple[str, ...]:
+def named_labels(config: Config, key: str) -> tuple[str, ...]:
     value = config.get(key)
     if isinstance(value, dict):
         value = [value.get(str(number)) for number in range(len(value))]
@@ -76,11 +76,12 @@ def _timm(settings: Config, channels: int) -> ImageInput:
     return fields.checked_image(settings, image)
 
 
-def _transformers(settings: Config, channels: int) -> ImageInput:
+def processor(settings: Config, channels: int, usual: str = "ConvNext") -> ImageInput:
+    """From transformers' preprocessor_config.json."""
     key = "feature_extractor_type"
     if "image_processor_type" in settings.values:
         key = "image_processor_type"
-    geometry = settings.choice(key, _PROCESSORS, "ConvNextImageProcessor")
+    geometry = settings.choice(key, _PROCESSORS, f"{usual}ImageProcessor")
     if not settings.flag("do_resize", True):
         raise settings.error("do_resize", "true, since pictures are batched at one size")
     (height, width), resize, default_filter = geometry(settings)

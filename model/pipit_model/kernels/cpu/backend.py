@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.cpu import _native
 from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer
-from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
@@ -27,6 +27,7 @@ _ACTIVATIONS: dict[Activation | None, int] = {
     "gelu": 2,
     "relu": 3,
     "silu": 4,
+    "tanh": 5,
 }
 
 
@@ -137,6 +138,14 @@ class CpuKernels:
         layout = (batch.query_start, batch.kv_len, batch.block_table)
         arguments = (queries, _stored(pages), *layout, scale)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
+
+    def self_attention(
+        self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
+    ) -> Tensor:
+        tables = (how.rotary.cos, how.rotary.sin) if how.rotary else (None, None)
+        settings = (how.heads, how.scale, how.reach, *tables, how.bias)
+        arguments = (qkv, sequences.starts, rows.start, *settings)
+        return self._into_new(len(rows), qkv.shape[-1] // 3, _native.self_attention, *arguments)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out = Samples.empty(logits.shape[0], self.device)

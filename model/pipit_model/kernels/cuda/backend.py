@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.cuda import rowwise
 from pipit_model.kernels.cuda.attention import attention
@@ -12,7 +12,8 @@ from pipit_model.kernels.cuda.linear import linear
 from pipit_model.kernels.cuda.logprobs import report_logprobs
 from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
-from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.fused_attention import fused_self_attention
+from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import Activation
@@ -52,6 +53,10 @@ class CudaKernels:
         gate: Matrix | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if activation == "tanh":  # only a model's head has it, so it is not worth fusing
+            y = self.linear(x, layer if gate is None else gate).float().tanh()
+            y = y if gate is None else y * self.linear(x, layer)
+            return y if residual is None else y + residual
         return linear(x, layer, activation, gate, residual, self._fixed_order)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -64,6 +69,11 @@ class CudaKernels:
 
     def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
         return attention(queries, pages, batch, scale, self._fixed_order)
+
+    def self_attention(
+        self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
+    ) -> Tensor:
+        return fused_self_attention(qkv.to(self.dtype), sequences, how)[rows.start : rows.stop]
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         samples = Samples.empty(logits.shape[0], self.device)

@@ -1,129 +1,138 @@
-"""Batches a classifier's requests, and runs each batch a few stages at a time."""
+"""Batches the requests of a model that answers in one pass, and runs a batch in short steps."""
 
-import math
 import time
-from collections import deque
+from bisect import bisect_right
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.classifiers.network import Classifier, Stage, load_classifier
-from pipit_model.kernels.selection import DTYPES, choose_device
-from pipit_server.engine.batch.messages import ClassifierRecipe, ClassifierReport, ClassifierRequest
-from pipit_server.engine.facts import Facts
+from pipit_server.engine.batch.messages import BatchReport, BatchRequest, Floats
 
 # A step gives way after this long, so that token streams go on beside a heavy network.
 _STEP_SECONDS = 0.005
-# Input values in one batch: on the CPU, four pictures of 224 by 224.
-_BATCH_VALUES = {"cpu": 4 * 3 * 224 * 224, "cuda": 64 * 3 * 224 * 224}
-_MOST_ITEMS = 1024
+_SMALL_SHARE = 8  # a request is small if a batch has room for so many like it
+
+
+class Network(Protocol):
+    def weigh(self, items: Any) -> Sequence[int]:
+        """The room that the first n items take, for each n from 0 to all of them."""
+
+    def run(self, parts: list[Any]) -> Generator[None, None, torch.Tensor]:
+        """Pauses between its stages, and returns a row of outputs for each item."""
 
 
 @dataclass
 class _Pending:
-    request: ClassifierRequest
+    request: BatchRequest
+    weights: Sequence[int]
     batched: int = 0  # items that have gone into a batch
-    logits: list[NDArray[np.float32]] = field(default_factory=list)
+    outputs: list[Floats] = field(default_factory=list)
+    is_aborted: bool = False
 
 
 @dataclass
-class _Batch:
-    shares: list[tuple[_Pending, int]]  # whose items, and how many
-    x: torch.Tensor
-    stages: deque[Stage]
+class _Lane:
+    # By caller and then by id, both in the order of their turns.
+    waiting: dict[str, dict[int, _Pending]] = field(default_factory=dict)
+    shares: list[tuple[_Pending, int]] = field(default_factory=list)  # whose items run, how many
+    stages: Generator[None, None, torch.Tensor] | None = None
+
+    def queue(self, own: _Pending) -> None:
+        self.waiting.setdefault(own.request.caller, {})[own.request.id] = own
+
+    def remove(self, own: _Pending) -> None:
+        """Its caller goes to the back."""
+        line = self.waiting.pop(own.request.caller)
+        del line[own.request.id]
+        if line:
+            self.waiting[own.request.caller] = line
 
 
-class ClassifierEngine:
-    """A batch is whatever has arrived, so an idle server adds no wait."""
+class BatchEngine:
+    """A batch is whatever has arrived, so an idle server adds no wait.
 
-    def __init__(self, classifier: Classifier, max_running: int, batch_items: int) -> None:
-        self._classifier = classifier
-        self._max_running, self._batch_items = max_running, batch_items
-        # By caller and then by id, both in the order of their turns.
-        self._waiting: dict[str, dict[int, _Pending]] = {}
-        self._batch: _Batch | None = None
-        self._aborted: set[int] = set()  # since the batch was formed
+    Small requests have batches of their own, whose steps alternate with those of the large ones.
+    """
+
+    def __init__(self, network: Network, max_running: int, room: int) -> None:
+        self._network, self._max_running, self._room = network, max_running, room
+        self._small, self._large = self._turns = [_Lane(), _Lane()]
+        self._pending: dict[int, tuple[_Lane, _Pending]] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._batch)
+        return any(lane.waiting or lane.stages for lane in self._turns)
 
-    def add(self, request: ClassifierRequest) -> None:
-        self._queue(_Pending(request))
+    @property
+    def _running(self) -> int:
+        return len(self._small.shares) + len(self._large.shares)
+
+    def add(self, request: BatchRequest) -> None:
+        own = _Pending(request, self._network.weigh(request.inputs))
+        lane = self._small if own.weights[-1] * _SMALL_SHARE <= self._room else self._large
+        self._pending[request.id] = lane, own
+        lane.queue(own)
 
     def abort(self, request_id: int) -> None:
-        for caller, line in self._waiting.items():
-            if line.pop(request_id, None):
-                if not line:
-                    del self._waiting[caller]
-                return
-        if self._batch:
-            self._aborted.add(request_id)
+        if request_id not in self._pending:
+            return
+        lane, own = self._pending.pop(request_id)
+        own.is_aborted = True
+        if request_id in lane.waiting.get(own.request.caller, ()):
+            lane.remove(own)
+        elif all(sharer.is_aborted for sharer, _ in lane.shares):
+            lane.shares, lane.stages = [], None
 
     @torch.inference_mode()
-    def step(self) -> ClassifierReport:
-        started, size = [], 0
-        if self._batch is None and self._waiting:
-            self._batch = self._form_batch()
-            started = [own.request.id for own, count in self._batch.shares if own.batched == count]
-            size = len(self._batch.x)
-        now, results = time.monotonic(), []
-        while (batch := self._batch) and time.monotonic() < now + _STEP_SECONDS:
-            batch.x = batch.stages.popleft()(batch.x)
-            if not batch.stages:
-                results, self._batch = self._share_out(batch), None
-        running = len(self._batch.shares) if self._batch else 0
-        return ClassifierReport(started, now, results, size, running)
+    def step(self) -> BatchReport:
+        now, has_room = time.monotonic(), self._running < self._max_running
+        lane = next((own for own in self._turns if own.stages or (own.waiting and has_room)), None)
+        if lane is None:
+            return BatchReport([], now, [], 0, 0)
+        self._turns.sort(key=lambda own: own is lane)
+        started, size, results = [], 0, []
+        if not (stages := lane.stages):
+            lane.stages = stages = self._form_batch(lane)
+            started = [own.request.id for own, count in lane.shares if own.batched == count]
+            size = sum(count for _, count in lane.shares)
+        try:
+            next(stages)
+            while time.monotonic() < now + _STEP_SECONDS:
+                next(stages)
+        except StopIteration as finish:
+            results = self._share_out(lane, finish.value.cpu().numpy())
+        return BatchReport(started, now, results, size, self._running)
 
-    def _queue(self, own: _Pending) -> None:
-        self._waiting.setdefault(own.request.caller, {})[own.request.id] = own
+    def _form_batch(self, lane: _Lane) -> Generator[None, None, torch.Tensor]:
+        parts: list[Any] = []
+        room = self._room
+        while lane.waiting and self._running < self._max_running:
+            own = next(iter(next(iter(lane.waiting.values())).values()))
+            first, taken = own.batched, own.weights[own.batched]
+            end = bisect_right(own.weights, taken + room) - 1
+            if end <= first and parts:
+                break
+            own.batched = end = max(end, first + 1)  # an item larger than the room goes alone
+            room -= own.weights[end] - taken
+            lane.remove(own)
+            lane.shares.append((own, end - first))
+            parts.append(own.request.inputs[first:end])
+        return self._network.run(parts)
 
-    def _take_next(self) -> _Pending:
-        caller = next(iter(self._waiting))
-        line = self._waiting.pop(caller)
-        own = line.pop(next(iter(line)))
-        if line:
-            self._waiting[caller] = line
-        return own
-
-    def _form_batch(self) -> _Batch:
-        shares: list[tuple[_Pending, int]] = []
-        parts, room = [], self._batch_items
-        while self._waiting and room and len(shares) < self._max_running:
-            own = self._take_next()
-            part = own.request.inputs[own.batched : own.batched + room]
-            own.batched += len(part)
-            room -= len(part)
-            shares.append((own, len(part)))
-            parts.append(part)
-        self._aborted.clear()
-        x = torch.from_numpy(np.concatenate(parts))
-        return _Batch(shares, x, deque(self._classifier.stages))
-
-    def _share_out(self, batch: _Batch) -> list[tuple[int, NDArray[np.float32]]]:
-        logits, results = batch.x.cpu().numpy(), []
-        for own, count in batch.shares:
-            own.logits.append(logits[:count])
-            logits = logits[count:]
-            if own.request.id in self._aborted:
+    def _share_out(self, lane: _Lane, outputs: Floats) -> list[tuple[int, Floats]]:
+        results = []
+        for own, count in lane.shares:
+            own.outputs.append(outputs[:count])
+            outputs = outputs[count:]
+            if own.is_aborted:
                 continue
             if own.batched == len(own.request.inputs):
-                results.append((own.request.id, np.concatenate(own.logits)))
-            else:  # to the back, so that a large request does not hold up the small ones
-                self._queue(own)
+                results.append((own.request.id, np.concatenate(own.outputs)))
+                del self._pending[own.request.id]
+            else:  # to the back, so that a large request does not hold up the others
+                lane.queue(own)
+        lane.shares, lane.stages = [], None
         return results
-
-
-def load(recipe: ClassifierRecipe, wake: object = None) -> tuple[ClassifierEngine, Facts]:
-    if recipe.dtype not in DTYPES:
-        raise CheckpointError(f"a classifier runs in {', '.join(DTYPES)}, not in {recipe.dtype}")
-    device = choose_device(recipe.device)
-    if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False  # float32 is to mean float32
-    classifier = load_classifier(recipe.checkpoint, device, DTYPES[recipe.dtype])
-    items = _BATCH_VALUES[device.type] // math.prod(recipe.checkpoint.input.shape)
-    engine = ClassifierEngine(classifier, recipe.max_running, min(max(items, 1), _MOST_ITEMS))
-    return engine, Facts(device.type, recipe.dtype, recipe.max_running)

@@ -17,6 +17,7 @@ from pipit_model.kernels.cpu.backend import CpuKernels, Recording
 from pipit_model.kernels.cpu.packing import PackedMatrix
 from pipit_model.sampling_state import Draws
 from pipit_model.spec import pages_for
+from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
 from pipit_server.engine.limits import EngineLimits
@@ -27,7 +28,6 @@ _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
 # An output is overwritten after so many more calls, which keeps the few buffers in the cache.
 # A recording refuses a call that would read one later than that.
 _OUTPUT_LIFETIME = 8
-_KEPT_BYTES = 32 << 20
 
 
 class ReplayRunner(Runner):
@@ -35,9 +35,7 @@ class ReplayRunner(Runner):
 
     def __init__(self, decoder: Decoder[PackedMatrix], limits: EngineLimits, drawable: int) -> None:
         super().__init__(decoder, limits, drawable)
-        # glibc keeps as much freed memory as twice the largest block that it has unmapped. With
-        # less, every layer of a large step would fault its outputs in afresh.
-        np.empty(_KEPT_BYTES // 2, np.uint8)
+        host.keep_freed_blocks()
         self._kernels = cast(CpuKernels, decoder.kernels)
         self._history = self.state.tokens.numpy()
         # Every recording reads these, and writes the same outputs.

@@ -1,12 +1,24 @@
 """One file or folder for each dialect. They only translate: checks and limits are the service's."""
 
-from pipit_server.rest.dialects import admin, classify, hugging_face, kserve, native, status, tgi
+from pipit_server.rest.dialects import (
+    admin,
+    classify,
+    cohere,
+    hugging_face,
+    kserve,
+    native,
+    status,
+    tei,
+    tgi,
+)
+from pipit_server.rest.dialects.openai import embeddings
 from pipit_server.rest.dialects.openai import routes as openai
 from pipit_server.rest.responses import ErrorFormat, native_error
 
 # Routes are tried in this order, so the busiest come first.
 DIALECTS = (
     *(native.dialect, classify.dialect, openai.dialect, tgi.dialect),
+    *(tei.dialect, embeddings.dialect, cohere.dialect),
     *(hugging_face.at_root, hugging_face.at_classify),
     *(kserve.dialect, admin.dialect, status.dialect),
 )

@@ -25,6 +25,8 @@ from pipit_server.service.classify.inputs import (
     Tables,
     is_image,
 )
+from pipit_server.service.embed import tasks
+from pipit_server.service.embed.schema import Items
 from pipit_server.service.service import Service
 
 dialect = Dialect("Classifiers", max_body_bytes=MAX_UPLOAD_BYTES)
@@ -40,12 +42,14 @@ class _Body(ClassifyOptions):
         None, description="Rows or one row, each a list of cells or an object keyed by column."
     )
     images: list[str] | None = Field(None, fail_fast=True, description="Base64, or data: URLs.")
+    texts: Items | None = Field(None, description="Each a text, or a pair of texts.")
 
 
 _CLASSIFY = documented(
     {
         "A row, for digits": {"features": [A_ONE], "top_k": 2},
         "A picture in base64": {"images": [_A_RED_DOT], "top_k": 2},
+        "A text": {"texts": ["What a lovely bird!"]},
     },
     _Body,
     reply={
@@ -58,15 +62,22 @@ _CLASSIFY = documented(
 
 @dialect.route("POST /classify", "classify", _CLASSIFY)
 async def classify(service: Service, call: HttpCall) -> Any:
-    """Classify rows or pictures.
+    """Classify rows, pictures or texts.
 
     The body is JSON, a picture, a CSV file, or a multipart upload of such files. `model`, `top_k`,
     `logits` and `timeout` go in the JSON, the form or the query.
     """
     fields = from_text(call.query)
     inputs: Inputs
+    options: ClassifyOptions
     if (raw := await json_body(call)) is not None:
-        options, inputs = await call.parse(_from_json, fields | raw)
+        options = body = await call.parse(_Body.parse, fields | raw)
+        if [body.features, body.images, body.texts].count(None) != 2:
+            raise InvalidRequest("send one of `features`, `images` and `texts`")
+        if body.texts is not None:
+            model = tasks.choose(service, call, body.model, "classify")
+            return await native.classify_texts(call, model, body.texts, body)
+        inputs = await call.parse(_from_json, body)
     elif _has_type(call, "multipart/form-data"):
         form, files = await _read_form(call)
         options = ClassifyOptions.parse(fields | from_text(form))
@@ -88,16 +99,12 @@ def _has_type(call: HttpCall, start: str) -> bool:
     return call.headers.get("content-type", "").lower().startswith(start)
 
 
-def _from_json(fields: dict[str, Any]) -> tuple[ClassifyOptions, Inputs]:
-    body = _Body.parse(fields)
-    if (body.features is None) == (body.images is None):
-        raise InvalidRequest("send one of `features` and `images`")
-    if body.features is None:
-        return body, Images(body.images or [])
-    rows = body.features
+def _from_json(body: _Body) -> Inputs:
+    if (rows := body.features) is None:
+        return Images(body.images or [])
     if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict | LongList)):
-        return body, Rows([rows])
-    return body, Rows(rows)
+        return Rows([rows])
+    return Rows(rows)
 
 
 def from_text(fields: dict[str, str]) -> dict[str, Any]:

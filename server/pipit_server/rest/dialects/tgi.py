@@ -108,7 +108,7 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("TGI", error_format)
 
 
-async def _has_inputs(call: HttpCall) -> bool:
+async def _has_inputs(service: Service, call: HttpCall) -> bool:
     return "inputs" in await call.json()
 
 

@@ -26,6 +26,7 @@ class ClassifyOptions(Strict):
     model: Text | None = Field(None, description="Default: the first that can take this input.")
     top_k: int = Field(5, ge=0, description="How many of the likeliest labels to list.")
     logits: bool = Field(False, description="Add the raw outputs, in label order.")
+    truncate: bool = Field(True, description="Cut a text that is too long, or else refuse it.")
     timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
 
 

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Pixels
 from pipit_server.service.classify.served import Outputs, ServedClassifier
+from pipit_server.service.embed import tasks
+from pipit_server.service.embed.schema import ScoreRequest
+from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.service import Service
 
 
@@ -16,7 +21,7 @@ async def classify(
     """With the named model, or else with the first that can take the input."""
     if options.model is not None:
         model = service.catalogue.choose(call, ServedClassifier, options.model)
-        return _reply(model, await model.classify(call, inputs, options))
+        return reply(model, await model.classify(call, inputs, options))
     is_images, refusals = isinstance(inputs, Images | Pixels), []
     candidates = [own for own in service.catalogue.all_of(ServedClassifier) if own.takes(inputs)]
     for model in candidates:
@@ -26,7 +31,7 @@ async def classify(
         try:
             if len(candidates) > 1 and not is_images:  # before it takes a place in this queue
                 await model.check(call, inputs, options)
-            return _reply(model, await model.classify(call, inputs, options))
+            return reply(model, await model.classify(call, inputs, options))
         except InvalidRequest as error:
             if is_images:  # what one cannot decode, none can
                 raise
@@ -36,13 +41,26 @@ async def classify(
     raise InvalidRequest(message, "images" if is_images else "features")
 
 
-def _reply(model: ServedClassifier, outputs: Outputs) -> dict[str, Any]:
+async def classify_texts(
+    call: Call, model: ServedEncoder, texts: object, options: ClassifyOptions
+) -> dict[str, Any]:
+    fields = {"texts": texts, "truncate": options.truncate, "timeout": options.timeout}
+    request = await call.parse(ScoreRequest.parse, fields)
+    encoded, scores, order = await tasks.score(call, model, request)
+    ranked = np.hstack([order[:, :1], order[:, : options.top_k]])
+    outputs: Outputs = {"ranked": ranked, "truncated": encoded.truncated}
+    outputs["ranked_scores"] = np.take_along_axis(scores, ranked, axis=1)
+    return reply(model, outputs | ({"logits": encoded.values} if options.logits else {}))
+
+
+def reply(model: ServedClassifier | ServedEncoder, outputs: Outputs) -> dict[str, Any]:
     labels, ranked, logits = model.checkpoint.labels, outputs["ranked"], outputs.get("logits")
 
     def describe(item: int) -> dict[str, Any]:
         scored = zip(ranked[item].tolist(), outputs["ranked_scores"][item].tolist(), strict=True)
         best, *top = ({"label": labels[i], "index": i, "score": score} for i, score in scored)
-        return best | {"top": top} | ({} if logits is None else {"logits": logits[item].tolist()})
+        others = (name for name in ("logits", "truncated") if name in outputs)
+        return best | {"top": top} | {name: outputs[name][item].tolist() for name in others}
 
     weight = ranked.shape[1] + (0 if logits is None else logits.shape[1])
     results = mapped(range(len(ranked)), describe, weight)

@@ -1,9 +1,8 @@
 """One classifier as the front end sees it."""
 
-import asyncio
 import contextlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ from numpy.typing import NDArray
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.scores import Scores
+from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.inputs.tables import TableInput
-from pipit_server.engine.batch.messages import ClassifierRecipe, ClassifierReport, ClassifierRequest
+from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderFacts, EncoderRecipe
 from pipit_server.engine.facts import Facts
-from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
+from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
     MAX_IMAGES,
@@ -27,7 +27,7 @@ from pipit_server.service.classify.inputs import (
     check_count,
 )
 from pipit_server.service.classify.parts import Floats, open_parts, refusal
-from pipit_server.service.served_model import ServedModel
+from pipit_server.service.one_pass import OnePassModel, encoder_recipe
 
 Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
 
@@ -36,28 +36,10 @@ _MOST_SCORES = 1_000_000
 _MOST_TENSOR_SCORES = 10_000_000  # which take far less than a label with its score
 
 
-@dataclass
-class _Ticket:
-    """One part of a request."""
-
-    id: int
-    call: Call
-    inputs: Floats
-    is_first: bool
-    result: asyncio.Future[tuple[Floats, Scores]] = field(default_factory=asyncio.Future)
-
-    def engine_request(self) -> ClassifierRequest:
-        return ClassifierRequest(self.id, self.inputs, self.call.caller)
-
-    def fail(self, error: ServiceError) -> None:
-        if not self.result.done():
-            self.result.set_exception(error)
-
-
-class ServedClassifier(ServedModel[ClassifierCheckpoint, Facts]):
+class ServedClassifier(OnePassModel[ClassifierCheckpoint, Facts]):
     noun = "a classifier"
 
-    def recipe(self, device: str, threads: int) -> ClassifierRecipe:
+    def recipe(self, device: str, threads: int) -> ClassifierRecipe | EncoderRecipe:
         max_running = self.settings.max_running or _DEFAULT_MAX_RUNNING
         return ClassifierRecipe(
             self.checkpoint, device, self.settings.classifier_dtype, max_running
@@ -129,8 +111,7 @@ class ServedClassifier(ServedModel[ClassifierCheckpoint, Facts]):
             )
 
     async def _compute(self, call: Call, values: Floats, first: int) -> tuple[Floats, Scores]:
-        ticket = _Ticket(self._dispatch.new_id(), call, values, is_first=first == 0)
-        self._dispatch.submit(self.handle, ticket)
+        ticket = self._submit(call, values, is_first=first == 0)
         try:
             logits, scores = await ticket.result
         finally:
@@ -140,23 +121,26 @@ class ServedClassifier(ServedModel[ClassifierCheckpoint, Facts]):
             raise InvalidRequest(f"item {number} has values so large that {self.name} overflows")
         return logits, scores
 
-    def on_report(self, report: ClassifierReport) -> None:
-        self.queue.running = report.running
-        if report.batch_size:
-            self._metrics.batch_size.labels(self.name).observe(report.batch_size)
-        for request_id in report.started:
-            if (ticket := self._dispatch.ticket(request_id)) and ticket.is_first:
-                self._metrics.queue.labels(self.name).observe(report.at - ticket.call.arrived)
-        if not report.results:
-            return
+    def _results(self, outputs: list[Floats]) -> list[tuple[Floats, Scores]]:
         # Together, since for a row or two numpy's cost is all in the call.
-        scores = self.checkpoint.score(np.concatenate([logits for _, logits in report.results]))
-        end = 0
-        for request_id, logits in report.results:
-            start, end = end, end + len(logits)
-            if (ticket := self._dispatch.ticket(request_id)) and not ticket.result.done():
-                self._dispatch.withdraw(ticket, engine_is_done=True)
-                ticket.result.set_result((logits, scores[start:end]))
+        scores = self.checkpoint.score(np.concatenate(outputs))
+        bounds = pairwise(accumulate(map(len, outputs), initial=0))
+        return [(own, scores[slice(*rows)]) for own, rows in zip(outputs, bounds, strict=True)]
+
+
+class ServedVit(ServedClassifier):
+    """It runs on the transformers' kernels, in their weight formats."""
+
+    checkpoint: VitCheckpoint
+    facts: EncoderFacts
+
+    def recipe(self, device: str, threads: int) -> EncoderRecipe:
+        own = self.checkpoint
+        return encoder_recipe(own, self.settings, device, threads, own.body.context_length)
+
+    def describe(self) -> dict[str, Any]:
+        own = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}
+        return super().describe() | own
 
 
 @contextlib.contextmanager

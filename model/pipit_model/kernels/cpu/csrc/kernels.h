@@ -19,7 +19,7 @@ enum {
 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } item_type;
-typedef enum { IDENTITY, GELU_TANH, GELU, RELU, SILU } activation_kind;
+typedef enum { IDENTITY, GELU_TANH, GELU, RELU, SILU, TANH } activation_kind;
 
 static inline size_t item_bytes(item_type type) { return type == FLOAT32 ? 4 : 2; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -119,6 +119,19 @@ typedef struct {
     float *out;  // [tokens, heads, head_dim]
 } attention_job;
 
+// Attention within whole sequences, in both directions, for the rows from `first` to `end`.
+typedef struct {
+    int64_t sequences, heads, head_dim, first, end;
+    const float *qkv;       // [tokens, 3, heads, head_dim]
+    const int32_t *starts;  // [sequences + 1]
+    float scale;
+    int64_t reach;           // how many tokens to each side a query sees
+    const float *cos, *sin;  // [longest, head_dim / 2], or NULL
+    const float *bias;       // [heads, 2 * bias_reach + 1], by the key's distance; or NULL
+    int64_t bias_reach;
+    float *out;  // [end - first, heads, head_dim]
+} self_attention_job;
+
 // One row each of the tables in sampling_state.py.
 typedef struct {
     float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
@@ -153,6 +166,7 @@ typedef struct {
     bool (*norm)(const norm_job *, int threads);
     bool (*store)(const store_job *, int threads);
     bool (*attention)(const attention_job *, int threads);
+    bool (*self_attention)(const self_attention_job *, int threads);
     bool (*sample)(const sample_job *, int threads);
 } variant;
 

@@ -104,7 +104,7 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     PyObject *x, *layer, *bias, *factor, *residual, *out;
     int activation;
     PARSE("OOOiOOO", &x, &layer, &bias, &activation, &factor, &residual, &out);
-    REQUIRE(activation >= IDENTITY && activation <= SILU, "no activation number %d", activation);
+    REQUIRE(activation >= IDENTITY && activation <= TANH, "no activation number %d", activation);
     linear_job job = {.rows = UNBOUND, .layer = take_matrix(layer)};
     job.activation = activation;
     job.layer.bias = TAKE_OPTIONAL(bias, FLOAT32, &job.layer.outputs);
@@ -189,6 +189,45 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     RUN(attention, job);
 }
 
+static PyObject *py_self_attention(PyObject *self, PyObject *args) {
+    PyObject *qkv, *starts, *cos, *sin, *bias, *out;
+    int first, heads, reach;
+    float scale;
+    PARSE("OOiifiOOOO", &qkv, &starts, &first, &heads, &scale, &reach, &cos, &sin, &bias, &out);
+    self_attention_job job = {.heads = heads, .first = first, .scale = scale, .reach = reach};
+    int64_t rows = UNBOUND, width = UNBOUND, tokens = UNBOUND, bounds = UNBOUND, longest = 0;
+    job.out = TAKE(out, FLOAT32, &rows, &width);
+    job.qkv = TAKE(qkv, FLOAT32, &tokens, EXACTLY(3 * width));
+    job.starts = TAKE(starts, INT32, &bounds);
+    REQUIRE(heads > 0 && width > 0 && width % heads == 0 && width / heads <= MAX_HEAD_DIM,
+            "the heads must share the width evenly, with 1 to %d dimensions each", MAX_HEAD_DIM);
+    REQUIRE(scale > 0 && reach >= 0, "scale must be positive, and reach not negative");
+    REQUIRE(first >= 0 && first + rows <= tokens, "the rows are not among the tokens");
+    REQUIRE(bounds > 0 && job.starts[0] == 0 && job.starts[bounds - 1] == tokens,
+            "starts must run from 0 to the number of tokens");
+    if (PyErr_Occurred()) return NULL;
+    job.sequences = bounds - 1, job.head_dim = width / heads, job.end = first + rows;
+    for (int64_t b = 0; b < job.sequences; b++) {
+        const int64_t length = (int64_t)job.starts[b + 1] - job.starts[b];
+        CHECK(length >= 0, "starts must not decrease");
+        longest = length > longest ? length : longest;
+    }
+    if (cos != Py_None) {
+        int64_t context = UNBOUND;
+        job.cos = TAKE(cos, FLOAT32, &context, EXACTLY(job.head_dim / 2));
+        job.sin = TAKE(sin, FLOAT32, &context, EXACTLY(job.head_dim / 2));
+        REQUIRE(job.head_dim % 2 == 0, "only a head of even size can be rotated");
+        REQUIRE(longest <= context, "a sequence is longer than cos and sin");
+    }
+    if (bias != Py_None) {
+        int64_t distances = UNBOUND;
+        job.bias = TAKE(bias, FLOAT32, &job.heads, &distances);
+        job.bias_reach = distances / 2;
+        REQUIRE(distances % 2 && longest <= job.bias_reach + 1, "bias lacks some distances");
+    }
+    RUN(self_attention, job);
+}
+
 static void check_draw(const sample_job *job, int64_t draw) {
     const int64_t row = job->rows[draw], position = job->positions[draw];
     const sampling_wholes *wholes = &job->wholes[row];
@@ -252,6 +291,7 @@ static PyMethodDef methods[] = {
     {"norm", py_norm, METH_VARARGS, NULL},
     {"store", py_store, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
+    {"self_attention", py_self_attention, METH_VARARGS, NULL},
     {"sample", py_sample, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

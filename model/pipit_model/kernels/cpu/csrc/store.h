@@ -25,19 +25,23 @@ INLINE char *value_page(const kv_pages *cache, int64_t page, int64_t head) {
     return cache->values + head_place(cache, page, head) * PANEL * value_stride(cache);
 }
 
+// `cos` and `sin` are one position's.
+static void turn(float *x, int64_t dim, const float *cos, const float *sin) {
+    for (int64_t d = 0, half = dim / 2; d < half; d++) {
+        const float low = x[d], high = x[half + d];
+        x[d] = low * cos[d] - high * sin[d];
+        x[half + d] = high * cos[d] + low * sin[d];
+    }
+}
+
 static void rotate(const store_job *job, int64_t token, const norm_params *norm, const float *x,
                    float *out) {
-    const int64_t dim = job->cache.head_dim, half = dim / 2;
+    const int64_t dim = job->cache.head_dim;
     memcpy(out, x, dim * sizeof *x);
     if (norm->weight) normalise(norm, out, dim, out);
     if (!job->cos) return;
-    const float *cos = job->cos + job->positions[token] * half;
-    const float *sin = job->sin + job->positions[token] * half;
-    for (int64_t d = 0; d < half; d++) {
-        const float low = out[d], high = out[half + d];
-        out[d] = low * cos[d] - high * sin[d];
-        out[half + d] = high * cos[d] + low * sin[d];
-    }
+    const int64_t at = job->positions[token] * (dim / 2);
+    turn(out, dim, job->cos + at, job->sin + at);
 }
 
 // Writes round_up(dim, PANEL) items.

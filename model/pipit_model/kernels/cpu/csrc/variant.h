@@ -10,7 +10,8 @@
 #include "norm.h"
 #include "quantise.h"
 #include "sample.h"
+#include "self_attention.h"
 #include "store.h"
 
 #define VARIANT(name) \
-    {name, quantise, float_linear, integer_linear, embed, norm, store, attention, sample}
+    {name, quantise, float_linear, integer_linear, embed, norm, store, attention, self_attention, sample}

@@ -124,6 +124,7 @@ INLINE vec activate(activation_kind kind, vec x) {
     case GELU: return x * normal_cdf(x);
     case RELU: return larger(splat(0), x);
     case SILU: return x / (1.f + exponential(-x));
+    case TANH: return 2.f / (1.f + exponential(-2.f * x)) - 1.f;
     default: return x;
     }
 }

@@ -12,6 +12,7 @@ from pipit_server.rest.dialects.openai.requests import ChatBody, CompletionBody
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented, parameter
 from pipit_server.rest.routing import Dialect
+from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.events import Delta
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.replies import Replies
@@ -30,7 +31,7 @@ _CHAT = documented(
 )
 
 
-def _error(error: ServiceError) -> tuple[int, Any]:
+def error_format(error: ServiceError) -> tuple[int, Any]:
     message, code = error.message, error.type
     if isinstance(error, ContextOverflow):
         # In the message, LiteLLM looks for OpenAI's words and LangChain for its code.
@@ -40,7 +41,7 @@ def _error(error: ServiceError) -> tuple[int, Any]:
     return error.http_status, {"error": fields}
 
 
-dialect = Dialect("OpenAI", _error, last_line=b"data: [DONE]\n\n")
+dialect = Dialect("OpenAI", error_format, last_line=b"data: [DONE]\n\n")
 
 
 @dialect.route("POST /v1/completions", "completions", _COMPLETIONS)
@@ -69,14 +70,19 @@ async def chat_completions(service: Service, call: HttpCall, request: ChatBody) 
 
 @dialect.route("GET /v1/models", "list_models")
 async def list_models(service: Service, call: HttpCall) -> Any:
-    """The language models."""
-    return {"object": "list", "data": list(map(_card, service.catalogue.all_of(ServedDecoder)))}
+    """The language models, and then the encoders of text."""
+    cards = list(map(_card, service.catalogue.all_of(ServedDecoder)))
+    cards += map(_card, service.catalogue.all_of(ServedEncoder))
+    return {"object": "list", "data": cards}
 
 
 @dialect.route("GET /v1/models/{name:path}", "list_models")
 async def retrieve_model(service: Service, call: HttpCall) -> Any:
-    """One language model."""
-    return _card(choose_decoder(service, call, call.request.path_params["name"]))
+    """One of them."""
+    name = call.request.path_params["name"]
+    if isinstance(service.catalogue.find(name), ServedEncoder):
+        return _card(service.catalogue.choose(call, ServedEncoder, name))
+    return _card(choose_decoder(service, call, name))
 
 
 @dialect.route(
@@ -118,7 +124,7 @@ def _envelope(reply_id: str, kind: str, model: ServedDecoder) -> dict[str, Any]:
     }
 
 
-def _card(model: ServedDecoder) -> dict[str, Any]:
+def _card(model: ServedDecoder | ServedEncoder) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",

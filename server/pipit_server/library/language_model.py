@@ -1,9 +1,8 @@
-"""Pipit without a server: a served model and the worker's loop, in the caller's own thread."""
+"""A decoder without a server. Its steps run in the caller's own thread."""
 
 import contextlib
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,22 +12,15 @@ from typing import Any, Literal, Unpack
 from tqdm.auto import tqdm
 
 from pipit_client import Completion, GenerateOptions, InvalidRequest
-from pipit_client.errors import error_class
 from pipit_client.options import Chat, Prompt, generate_fields, plain, text_fields
 from pipit_client.results import read_completion
 from pipit_server.config.options import Dtype
-from pipit_server.config.settings import SettingsError, load_settings
-from pipit_server.engine.host import default_threads
-from pipit_server.errors import ServiceError
-from pipit_server.metrics import Metrics
+from pipit_server.library.host import Host, client_errors
 from pipit_server.service.admission.call import Call
-from pipit_server.service.catalogue import open_model
 from pipit_server.service.generate.native import render
 from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from pipit_server.service.generate.served import ServedDecoder
-from pipit_server.supervisor.dispatch import Dispatch
-from pipit_server.worker.loop import Worker
 
 _INTERRUPT_SECONDS = 0.1  # how long Ctrl+C may wait while a grammar compiles
 
@@ -58,25 +50,14 @@ class LanguageModel:
             "dtype": dtype,
             "threads": threads,
             "max_running": max_running,
-            "max_waiting": sys.maxsize,
             "kv_cache_tokens": kv_cache_tokens,
             "context_length": context_length,
             "deterministic": deterministic,
             "tokenizer": tokenizer,
             "chat_template": chat_template,
         }
-        try:
-            settings = load_settings([os.fspath(source)], flags, {})
-        except SettingsError as error:
-            raise ValueError(str(error)) from None
-        self._worker, self._turn = Worker(), threading.Lock()
-        self._dispatch = Dispatch(self._worker)
-        host = device, settings.threads or default_threads()
-        model, command = open_model(settings.models[0], *host, self._dispatch, Metrics())
-        if not isinstance(model, ServedDecoder):
-            raise ValueError(f"{model.name} is {model.noun}, not {ServedDecoder.noun}")
-        model.attach(self._worker.load(command))
-        self._model = model
+        self._host = Host(source, flags, ServedDecoder)
+        self._model = self._host.model
 
     def generate(
         self,
@@ -95,23 +76,23 @@ class LanguageModel:
             if isinstance(prompt, int | Mapping):
                 hint = "put one chat or list of ids in []"
                 raise InvalidRequest(f"`prompts` is a list of prompts: {hint}")
-            with _client_errors(f"prompts[{at}]: "):
+            with client_errors(f"prompts[{at}]: "):
                 requests.append(GenerateRequest.parse(generate_fields(prompt, None, options)))
                 generations += model.prepare(call, requests[-1])
         bar = tqdm(total=len(generations), unit="prompt", disable=not progress)
-        with bar, self._turn, _client_errors(), call.cleanup:
-            call.cleanup.callback(self._step, 0)  # last, to end whatever was cancelled
+        with bar, self._host.turn, client_errors(), call.cleanup:
+            call.cleanup.callback(self._host.step, 0)  # last, to end whatever was cancelled
             replies = model.start(call, generations, model.queue.reserve(call, len(generations)))
             self._run(call, replies, bar)
             fields = [render(call, model, requests[own.reply], own) for own in replies.whole()]
         return [replace(read_completion(own), id=f"{call.id}-{n}") for n, own in enumerate(fields)]
 
     def tokenize(self, prompt: str | Chat) -> list[int]:
-        with _client_errors():
+        with client_errors():
             return self._model.text.tokenize(TokenizeRequest.parse(text_fields(prompt))).ids
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        with _client_errors():
+        with client_errors():
             request = DetokenizeRequest.parse({"tokens": plain(tokens)})
             return self._model.text.detokenize(request.tokens)
 
@@ -119,26 +100,13 @@ class LanguageModel:
         start, done, tokens = time.monotonic(), 0, 0
         with _holding_interrupts() as deliver_interrupt:
             while not replies.is_over:
-                self._step(_INTERRUPT_SECONDS)
+                self._host.step(_INTERRUPT_SECONDS)
                 for usage in call.replies[done:]:
                     done, tokens = done + 1, tokens + usage.completion_tokens
                     rate = tokens / (time.monotonic() - start)
                     bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
                     bar.update()
                 deliver_interrupt()
-
-    def _step(self, timeout: float) -> None:
-        for event in self._worker.turn(timeout):
-            self._dispatch.deliver(event)
-
-
-@contextlib.contextmanager
-def _client_errors(place: str = "") -> Iterator[None]:
-    """A script gets the same exceptions whether or not it goes through a server."""
-    try:
-        yield
-    except ServiceError as error:
-        raise error_class(error.type)(place + error.message, error.param) from None
 
 
 @contextlib.contextmanager

@@ -1,0 +1,188 @@
+"""Reads what sentence-transformers keeps beside a model: its chain of modules, and its prompts."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from pipit_model.checkpoint.config import Config, read_bytes
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE
+from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex
+from pipit_model.encoders.layout import (
+    Dense,
+    HeadLayout,
+    LayerNorm,
+    Normalize,
+    PartFinder,
+    PoolingMode,
+    Step,
+)
+from pipit_model.spec import Activation
+
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.hub import Snapshot
+
+_BODY_FILE, _PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+_FILES_OF_MODULES = {
+    "Transformer": (),
+    "Pooling": (CONFIG_FILE,),
+    "Dense": (CONFIG_FILE, WEIGHTS_FILE),
+    "LayerNorm": (CONFIG_FILE, WEIGHTS_FILE),
+    "Normalize": (),
+    "Dropout": (),
+}
+_OLD_FLAGS: dict[str, PoolingMode] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_ACTIVATIONS: dict[str, Activation | None] = {
+    "Identity": None,
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "GELU": "gelu",
+    "SiLU": "silu",
+}
+_UNSUPPORTED = (
+    *("model_args", "config_args", "tokenizer_args", "processing_kwargs"),
+    *("query_length", "document_length", "query_expansion"),
+)
+_VECTOR, _SCORES = "sentence_embedding", "scores"
+
+
+@dataclass(frozen=True)
+class Chain:
+    body_folder: Path
+    modules: tuple[tuple[str, Path], ...] = ()  # those after the body: each one's class and folder
+    files: tuple[Path, ...] = ()
+    max_tokens: int | None = None
+    lowers_text: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    dimensions: int | None = None  # to which vectors are cut
+
+    @classmethod
+    def read(cls, folder: Path) -> "Chain":
+        """A folder that sentence-transformers did not write has an empty chain."""
+        if not (folder / MODULES_FILE).exists():
+            return cls(folder)
+        (_, body_folder), *modules = _read_modules(folder)
+        body = Config.read(body_folder / _BODY_FILE, optional=True)
+        for key in _UNSUPPORTED:
+            body.refuse(key)
+        tasks = dict.fromkeys(("feature-extraction", "sequence-classification"))
+        body.choice("transformer_task", tasks, "feature-extraction")
+        if body.section("modality_config").values.keys() - {"text"}:
+            raise body.error("modality_config", "text alone, without messages or pictures")
+        whole = Config.read(folder / _PROMPTS_FILE, optional=True)
+        kinds = dict.fromkeys(("SentenceTransformer", "CrossEncoder"))
+        whole.choice("model_type", kinds, "SentenceTransformer")
+        prompts = {name: text or "" for name, text in whole.section("prompts").values.items()}
+        if not all(isinstance(text, str) for text in prompts.values()):
+            raise whole.error("prompts", "a text for each name")
+        has_default = whole.get("default_prompt_name") is not None
+        files = [folder / MODULES_FILE, body.path, whole.path]
+        files += (path / name for kind, path in modules for name in _FILES_OF_MODULES[kind])
+        return cls(
+            body_folder,
+            tuple(modules),
+            tuple(path for path in files if path.exists()),
+            body.size("max_seq_length") if body.get("max_seq_length") is not None else None,
+            body.flag("do_lower_case", False),
+            prompts,
+            whole.choice("default_prompt_name", prompts) if has_default else "",
+            whole.size("truncate_dim") if whole.get("truncate_dim") is not None else None,
+        )
+
+    @property
+    def pools_the_prompt(self) -> bool:
+        return not self.modules or self._config(0).flag("include_prompt", True)
+
+    @property
+    def gives_scores(self) -> bool:
+        """A reranker's last module writes them in place of a vector."""
+        return bool(self.modules) and self._config(-1).get("module_output_name") == _SCORES
+
+    def head(self, width: int) -> HeadLayout:
+        head = HeadLayout(_pooling_modes(self._config(0)))
+        for at, (kind, folder) in enumerate(self.modules[1:], 1):
+            config, is_last = self._config(at), at == len(self.modules) - 1
+            config.choice("module_input_name", {_VECTOR: None}, _VECTOR)
+            outputs = dict.fromkeys((_VECTOR, _SCORES) if is_last else (_VECTOR,))
+            config.choice("module_output_name", outputs, _VECTOR)
+            if step := _read_step(kind, folder, head.outputs(width)):
+                head = HeadLayout(head.pooling, (*head.steps, step))
+        return head
+
+    def _config(self, at: int) -> Config:
+        kind, folder = self.modules[at]
+        return Config.read(folder / CONFIG_FILE, optional=not _FILES_OF_MODULES[kind])
+
+
+def fetch_chain(snapshot: "Snapshot") -> None:
+    if not snapshot.fetch(MODULES_FILE):
+        return
+    modules = _read_modules(snapshot.folder)
+    paths = [path / name for kind, path in modules for name in _FILES_OF_MODULES[kind]]
+    for path in (modules[0][1] / _BODY_FILE, snapshot.folder / _PROMPTS_FILE, *paths):
+        snapshot.fetch(path.relative_to(snapshot.folder).as_posix())
+
+
+def _read_modules(folder: Path) -> list[tuple[str, Path]]:
+    path = folder / MODULES_FILE
+    try:
+        listed = [(own["type"], own["path"]) for own in json.loads(read_bytes(path))]
+        names = [(kind.partition(".")[0], kind.rpartition(".")[2]) for kind, _ in listed]
+        is_inside = all(
+            Path(name).name == name != ".." and name.isprintable() for _, name in listed
+        )
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{path} must list modules, each with a `type` and a `path`: {error!r:.80}"
+        ) from None
+    if not is_inside:
+        raise CheckpointError(f"{path}: each `path` must name a folder beside this file")
+    for (package, kind), (full_name, _) in zip(names, listed, strict=True):
+        if package != "sentence_transformers" or kind not in _FILES_OF_MODULES:
+            raise CheckpointError(
+                f"{path} has the module {full_name!r:.120}; Pipit implements "
+                f"sentence-transformers' {', '.join(_FILES_OF_MODULES)}"
+            )
+    kinds, start = [kind for _, kind in names], ["Transformer", "Pooling"]
+    if kinds[:2] not in (start, start[:1]) or set(start) & set(kinds[2:]):
+        raise CheckpointError(f"{path} must begin with its one Transformer, and then one Pooling")
+    return [(kind, folder / name) for kind, (_, name) in zip(kinds, listed, strict=True)]
+
+
+def _pooling_modes(config: Config) -> tuple[PoolingMode, ...]:
+    if (given := config.get("pooling_mode")) is None:
+        flagged = [mode for flag, mode in _OLD_FLAGS.items() if config.flag(flag, False)]
+        return tuple(flagged) or ("mean",)
+    modes = given if isinstance(given, list) else [given]
+    if not modes or any(mode not in get_args(PoolingMode) for mode in modes):
+        raise config.error("pooling_mode", f"one or more of {', '.join(get_args(PoolingMode))}")
+    return tuple(modes)
+
+
+def _read_step(kind: str, folder: Path, inputs: int) -> Step | None:
+    if kind in ("Normalize", "Dropout"):
+        return Normalize() if kind == "Normalize" else None
+    config, find = Config.read(folder / CONFIG_FILE), PartFinder(TensorIndex.read(folder))
+    if kind == "LayerNorm":
+        return LayerNorm(find.norm("norm", inputs), 1e-5)
+    name = str(config.get("activation_function", "torch.nn.Tanh"))
+    if not name.startswith("torch.") or name.rpartition(".")[2] not in _ACTIVATIONS:
+        raise config.error("activation_function", f"one of torch's {', '.join(_ACTIVATIONS)}")
+    outputs, adds_input = config.size("out_features"), config.flag("use_residual", False)
+    has_shortcut = adds_input and outputs != inputs
+    return Dense(
+        find.matrix("linear", outputs, inputs, bias=config.flag("bias", True)),
+        _ACTIVATIONS[name.rpartition(".")[2]],
+        adds_input,
+        find.matrix("residual", outputs, inputs, bias=False) if has_shortcut else None,
+    )

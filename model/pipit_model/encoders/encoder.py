@@ -1,0 +1,113 @@
+"""The forward pass of a transformer encoder, over whole sequences without padding."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from pipit_model.batch import Sequences
+from pipit_model.checkpoint.layout import Part
+from pipit_model.encoders.layout import EncoderBlock, EncoderLayout
+from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary, SelfAttention
+from pipit_model.weights import copy_to, load_norm, rotary_tables
+
+T = TypeVar("T")
+
+Stages = Generator[None, None, T]  # pauses wherever other work may come between, and returns a T
+
+
+@dataclass(frozen=True)
+class _Block(Generic[Packed]):
+    qkv: Packed
+    attention: SelfAttention
+    attention_out: Packed
+    attention_norm: Norm | None
+    ffn_gate: Packed | None
+    ffn_up: Packed
+    ffn_down: Packed
+    ffn_norm: Norm | None
+
+
+class Encoder(Generic[Packed]):
+    """It pauses after at most `stage_tokens` rows of half a block, however long a sequence is."""
+
+    def __init__(self, layout: EncoderLayout, kernels: Kernels[Packed], stage_tokens: int) -> None:
+        self._layout, self._kernels, self._stage_tokens = layout, kernels, stage_tokens
+        context, table = layout.context_length, layout.distance_bias
+        self._bias = copy_to(kernels, _by_distance(table.read()[0], context)) if table else None
+        rotations = {block.rotary_frequencies for block in layout.blocks}
+        self._rotaries = {
+            own: Rotary(*rotary_tables(kernels, own, context)) if own else None for own in rotations
+        }
+        self._first_norm, self._final_norm = map(self._load, (layout.first_norm, layout.final_norm))
+        self._blocks = list(map(self._block, layout.blocks))
+
+    def forward(self, x: Tensor, sequences: Sequences) -> Stages[Tensor]:
+        """From embeddings [T, width] to states of the same shape."""
+        kernels, activation, count = self._kernels, self._layout.activation, len(x)
+        size = math.ceil(count / math.ceil(count / self._stage_tokens))
+        spans = [range(first, min(first + size, count)) for first in range(0, count, size)]
+        pieces = [self._norm(x[rows.start : rows.stop], self._first_norm) for rows in spans]
+        for block in self._blocks:
+            projected = []
+            for x in pieces:
+                projected.append(kernels.linear(self._before(x, block.attention_norm), block.qkv))
+                yield
+            qkv = _joined(projected)  # [T, 3 * width]
+            for at, rows in enumerate(spans):
+                mixed = kernels.self_attention(qkv, sequences, rows, block.attention)
+                x = kernels.linear(mixed, block.attention_out, residual=pieces[at])
+                x = self._after(x, block.attention_norm)
+                yield
+                normed, gate = self._before(x, block.ffn_norm), block.ffn_gate
+                wide = kernels.linear(normed, block.ffn_up, activation=activation, gate=gate)
+                x = kernels.linear(wide, block.ffn_down, residual=x)
+                pieces[at] = self._after(x, block.ffn_norm)
+                yield
+        return _joined([self._norm(x, self._final_norm) for x in pieces])
+
+    def _before(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return x if self._layout.norms_after else self._norm(x, norm)
+
+    def _after(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self._norm(x, norm) if self._layout.norms_after else x
+
+    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return x if norm is None else self._kernels.norm(x, norm)
+
+    def _load(self, part: Part | None) -> Norm | None:
+        return load_norm(self._kernels, part, "layer", self._layout.norm_epsilon) if part else None
+
+    def _block(self, block: EncoderBlock) -> _Block[Packed]:
+        layout, pack = self._layout, self._kernels.pack
+        scale = (layout.width // layout.heads) ** -0.5
+        reach = layout.context_length if block.reach is None else block.reach
+        rotary = self._rotaries[block.rotary_frequencies]
+        return _Block(
+            qkv=pack(*block.qkv.read()),
+            attention=SelfAttention(layout.heads, scale, reach, rotary, self._bias),
+            attention_out=pack(*block.attention_out.read()),
+            attention_norm=self._load(block.attention_norm),
+            ffn_gate=pack(*block.ffn_gate.read()) if block.ffn_gate else None,
+            ffn_up=pack(*block.ffn_up.read()),
+            ffn_down=pack(*block.ffn_down.read()),
+            ffn_norm=self._load(block.ffn_norm),
+        )
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _by_distance(table: Tensor, context: int) -> Tensor:
+    """MPNet's [32, heads] as [heads, 2 * context - 1]. The last 16 are for keys after the query."""
+
+    def bucket(distance: int) -> int:
+        # Under 8 each has its own. From there on, a bucket is for twice the square.
+        far = abs(distance)
+        return (far if far < 8 else min((far * far).bit_length() + 1, 15)) + 16 * (distance > 0)
+
+    return table[[bucket(distance) for distance in range(1 - context, context)]].T.contiguous()

@@ -1,0 +1,94 @@
+"""ModernBERT's config keys and tensor names."""
+
+from dataclasses import replace
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.families.rope import read_rope
+from pipit_model.checkpoint.layout import ACTIVATIONS
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.encoders.layout import (
+    Dense,
+    EncoderBlock,
+    EncoderLayout,
+    HeadLayout,
+    LayerNorm,
+    PartFinder,
+    PoolingMode,
+    count_heads,
+)
+
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_THETAS = {_GLOBAL: ("global_rope_theta", 160_000), _LOCAL: ("local_rope_theta", 10_000)}
+
+
+def describe(config: Config, index: TensorIndex) -> EncoderLayout:
+    config.refuse("rope_scaling")
+    find, width = PartFinder.of_body(index, "model."), config.size("hidden_size", 768)
+    heads = count_heads(config, "num_attention_heads", width)
+    ffn_width, layers = config.size("intermediate_size", 1152), config.size("num_hidden_layers", 22)
+    context = config.size("max_position_embeddings", 8192)
+    attention_bias, ffn_bias, norm_bias = (
+        config.flag(f"{name}_bias", False) for name in ("attention", "mlp", "norm")
+    )
+    kinds, every = config.get("layer_types"), config.size("global_attn_every_n_layers", 3)
+    if kinds is not None and not (
+        isinstance(kinds, list)
+        and len(kinds) == layers
+        and all(kind in (_GLOBAL, _LOCAL) for kind in kinds)
+    ):
+        raise config.error("layer_types", f"{_GLOBAL} or {_LOCAL} for each layer")
+    frequencies = {kind: _frequencies(config, kind, width // heads, context) for kind in _THETAS}
+
+    def block(layer: int) -> EncoderBlock:
+        at, kind = (
+            f"layers.{layer}.",
+            kinds[layer] if kinds else _LOCAL if layer % every else _GLOBAL,
+        )
+        both = find.matrix(f"{at}mlp.Wi", 2 * ffn_width, width, bias=ffn_bias)
+        return EncoderBlock(
+            qkv=find.matrix(f"{at}attn.Wqkv", 3 * width, width, bias=attention_bias),
+            attention_out=find.matrix(f"{at}attn.Wo", width, width, bias=attention_bias),
+            attention_norm=find.norm(f"{at}attn_norm", width, bias=norm_bias) if layer else None,
+            ffn_gate=replace(both, rows=range(ffn_width)),
+            ffn_up=replace(both, rows=range(ffn_width, 2 * ffn_width)),
+            ffn_down=find.matrix(f"{at}mlp.Wo", width, ffn_width, bias=ffn_bias),
+            ffn_norm=find.norm(f"{at}mlp_norm", width, bias=norm_bias),
+            reach=config.size("local_attention", 128) // 2 if kind == _LOCAL else None,
+            rotary_frequencies=frequencies[kind],
+        )
+
+    vocab_size = config.size("vocab_size", 50368)
+    return EncoderLayout(
+        width=width,
+        heads=heads,
+        context_length=context,
+        activation=config.choice("hidden_activation", ACTIVATIONS, "gelu"),
+        norm_epsilon=config.positive("norm_eps", 1e-5),
+        norms_after=False,
+        tokens=find.matrix("embeddings.tok_embeddings", vocab_size, width, bias=False),
+        positions=None,
+        token_types=None,
+        first_norm=find.norm("embeddings.norm", width, bias=norm_bias),
+        blocks=tuple(map(block, range(layers))),
+        final_norm=find.norm("final_norm", width, bias=norm_bias),
+    )
+
+
+def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -> HeadLayout:
+    find = PartFinder(index)
+    dense = find.matrix("head.dense", width, width, bias=config.flag("classifier_bias", False))
+    norm = find.norm("head.norm", width, bias=config.flag("norm_bias", False))
+    steps = (
+        Dense(dense, config.choice("classifier_activation", ACTIVATIONS, "gelu")),
+        LayerNorm(norm, config.positive("norm_eps", 1e-5)),
+        Dense(find.matrix("classifier", labels, width)),
+    )
+    modes: dict[str, PoolingMode] = {"cls": "cls", "mean": "mean"}
+    return HeadLayout((config.choice("classifier_pooling", modes, "cls"),), steps)
+
+
+def _frequencies(config: Config, kind: str, head_dim: int, context: int) -> tuple[float, ...]:
+    own = config.section("rope_parameters").section(kind)
+    own.choice("rope_type", {"default": None}, "default")
+    settings = {"rope_parameters": dict(own.values), "rope_theta": config.positive(*_THETAS[kind])}
+    return read_rope(Config(config.path, settings), head_dim, context).frequencies

@@ -1,0 +1,65 @@
+"""From the states of sequences to one row of outputs for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.encoders.layout import Dense, HeadLayout, LayerNorm, PoolingMode, Step
+from pipit_model.inputs.texts import Ints
+from pipit_model.kernels.interface import Kernels
+from pipit_model.weights import load_norm
+
+
+class Head:
+    def __init__(self, layout: HeadLayout, kernels: Kernels[Any]) -> None:
+        self._modes = layout.pooling
+        self._steps = [_load(step, kernels) for step in layout.steps]
+
+    def __call__(self, states: Tensor, firsts: Ints, ends: Ints, starts: Ints) -> Tensor:
+        """Sequence b starts at starts[b], and states firsts[b] to ends[b] are pooled."""
+        x = torch.cat(
+            [_pool(mode, states.float(), firsts, ends, starts) for mode in self._modes], 1
+        )
+        for step in self._steps:
+            x = step(x).float()
+        return x
+
+
+def _pool(mode: PoolingMode, states: Tensor, firsts: Ints, ends: Ints, starts: Ints) -> Tensor:
+    def placed(values: Any) -> Tensor:
+        return torch.from_numpy(values).to(states.device)
+
+    if mode in ("cls", "lasttoken"):
+        return states.index_select(0, placed(firsts if mode == "cls" else ends - 1))
+    counts = ends - firsts
+    offsets = counts.cumsum() - counts
+    tokens = np.arange(counts.sum()) + (firsts - offsets).repeat(counts)
+    totals = np.sqrt(counts) if mode == "mean_sqrt_len_tokens" else counts
+    if mode == "weightedmean":
+        weights = tokens + 1 - starts.repeat(counts)
+        states = states[placed(tokens)] * placed(weights.astype(np.float32))[:, None]
+        tokens, totals = np.arange(len(tokens)), np.add.reduceat(weights, offsets)
+    # A bag adds its rows in their order, so its sum does not depend on the other bags.
+    reduction = "max" if mode == "max" else "sum"
+    pooled = functional.embedding_bag(placed(tokens), states, placed(offsets), mode=reduction)
+    return pooled if mode == "max" else pooled / placed(totals.astype(np.float32))[:, None]
+
+
+def _load(step: Step, kernels: Kernels[Any]) -> Callable[[Tensor], Tensor]:
+    if isinstance(step, LayerNorm):
+        norm = load_norm(kernels, step.scale, "layer", step.epsilon)
+        return lambda x: kernels.norm(x, norm)
+    if not isinstance(step, Dense):
+        return lambda x: functional.normalize(x.double())
+    matrix = kernels.pack(*step.matrix.read())
+    shortcut = kernels.pack(*step.shortcut.read()) if step.shortcut else None
+
+    def dense(x: Tensor) -> Tensor:
+        added = kernels.linear(x, shortcut) if shortcut else x if step.adds_input else None
+        return kernels.linear(x, matrix, activation=step.activation, residual=added)
+
+    return dense

@@ -1,0 +1,108 @@
+"""What an encoder computes, as plain values, and where each weight is stored."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.layout import Part
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.spec import Activation
+
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True)
+class EncoderBlock:
+    qkv: Part
+    attention_out: Part
+    attention_norm: Part | None
+    ffn_up: Part
+    ffn_down: Part
+    ffn_norm: Part
+    ffn_gate: Part | None = None
+    reach: int | None = None  # how many tokens to each side a token sees; None for all
+    rotary_frequencies: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class EncoderLayout:
+    width: int
+    heads: int
+    context_length: int
+    activation: Activation
+    norm_epsilon: float
+    norms_after: bool  # each half of a block ends with its norm, and does not begin with it
+    tokens: Part  # for pictures, the matrix that turns a patch into a token
+    positions: Part | None
+    token_types: Part | None
+    first_norm: Part | None
+    blocks: tuple[EncoderBlock, ...]
+    final_norm: Part | None = None
+    class_token: Part | None = None
+    distance_bias: Part | None = None  # [buckets, heads]
+    # If set, this token has this position, and the others count on from it.
+    padding_id: int | None = None
+
+
+@dataclass(frozen=True)
+class Dense:
+    matrix: Part
+    activation: Activation | None = None
+    adds_input: bool = False
+    shortcut: Part | None = None  # which the input passes before it is added
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    scale: Part
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """To a length of one."""
+
+
+Step = Dense | LayerNorm | Normalize
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """From a sequence's states to its one row of outputs."""
+
+    pooling: tuple[PoolingMode, ...]  # their results are joined
+    steps: tuple[Step, ...] = ()
+
+    def outputs(self, width: int) -> int:
+        sizes = [step.matrix.shape[0] for step in self.steps if isinstance(step, Dense)]
+        return sizes[-1] if sizes else len(self.pooling) * width
+
+
+@dataclass(frozen=True)
+class PartFinder:
+    index: TensorIndex
+    prefix: str = ""
+
+    @classmethod
+    def of_body(cls, index: TensorIndex, prefix: str) -> "PartFinder":
+        """A model with a head keeps its body under `prefix`, and one without does not."""
+        return cls(index, prefix if any(name.startswith(prefix) for name in index.tensors) else "")
+
+    def matrix(self, names: str | list[str], *shape: int, bias: bool = True) -> Part:
+        """Several names are stacked by output, and each has this shape."""
+        full = [self.prefix + name for name in ([names] if isinstance(names, str) else names)]
+        weights = tuple(self.index.require(f"{name}.weight", *shape) for name in full)
+        biases = (self.index.require(f"{name}.bias", shape[0]) for name in full)
+        return Part(weights, tuple(biases) if bias else ())
+
+    def norm(self, name: str, width: int, *, bias: bool = True) -> Part:
+        if (old := f"{self.prefix}{name}.gamma") not in self.index:
+            return self.matrix(name, width, bias=bias)
+        shift = self.index.require(f"{self.prefix}{name}.beta", width)
+        return Part((self.index.require(old, width),), (shift,))
+
+
+def count_heads(config: Config, key: str, width: int) -> int:
+    if width % (heads := config.size(key, 12)):
+        raise config.error(key, f"a divisor of the width, {width}")
+    return heads

@@ -1,0 +1,135 @@
+"""Whole models: from a batch of texts or pictures to a row of float32 outputs for each."""
+
+from collections.abc import Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipit_model.batch import Batch, Sequences
+from pipit_model.decoder import Decoder
+from pipit_model.encoders.checkpoint import DecoderBody
+from pipit_model.encoders.encoder import Encoder, Stages
+from pipit_model.encoders.head import Head
+from pipit_model.encoders.layout import EncoderLayout, HeadLayout
+from pipit_model.inputs.texts import Ints, Texts
+from pipit_model.kernels.interface import Kernels
+from pipit_model.spec import PAGE_TOKENS
+from pipit_model.weights import copy_to
+
+
+class TextEncoder:
+    def __init__(
+        self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
+    ) -> None:
+        self._encoder, self._head = Encoder(body, kernels, stage_tokens), Head(head, kernels)
+        self._padding_id, self._device = body.padding_id, kernels.device
+        # Not packed, since a token's row would then be spread over hundreds of cache lines.
+        self._tokens = body.tokens.read()[0].to(kernels.device, kernels.dtype, copy=True)
+        self._types, self._positions = (
+            copy_to(kernels, part.read()[0]) if part else None
+            for part in (body.token_types, body.positions)
+        )
+
+    def weigh(self, texts: Texts) -> list[int]:
+        return list(texts.starts.tolist())
+
+    def run(self, parts: list[Texts]) -> Stages[Tensor]:
+        texts = Texts.join(parts)
+        starts, by_token = texts.starts, np.vstack([texts.tokens, self._place(texts)])
+        ids, types, positions = torch.from_numpy(by_token).to(self._device)
+        x = self._tokens.index_select(0, ids).float()  # [T, width]
+        for table, rows in ((self._types, types), (self._positions, positions)):
+            if table is not None:
+                x += table.index_select(0, rows)
+        states = yield from self._encoder.forward(x, Sequences(torch.from_numpy(starts)))
+        return self._head(states, starts[:-1] + texts.unpooled, starts[1:], starts[:-1])
+
+    def _place(self, texts: Texts) -> Ints:
+        if self._padding_id is None:
+            return texts.places
+        counts, firsts = texts.tokens[0] != self._padding_id, texts.starts[:-1]
+        so_far = counts.cumsum(dtype=np.int32)
+        before = (so_far[firsts] - counts[firsts]).repeat(texts.lengths)
+        places: Ints = (so_far - before) * counts + self._padding_id
+        return places
+
+
+class TextDecoder:
+    """A batch gets a cache of its own, through which a long text goes `stage_tokens` at a time."""
+
+    def __init__(
+        self, body: DecoderBody, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
+    ) -> None:
+        self._decoder, self._head = Decoder(body.spec, body.layout, kernels), Head(head, kernels)
+        self._stage_tokens, self._device = stage_tokens, kernels.device
+
+    def weigh(self, texts: Texts) -> list[int]:
+        return [0, *(_pages(texts).cumsum() * PAGE_TOKENS).tolist()]
+
+    def run(self, parts: list[Texts]) -> Stages[Tensor]:
+        texts, decoder, states = Texts.join(parts), self._decoder, []
+        starts, places, pages = texts.starts, texts.places, _pages(texts)
+        first_pages, cache = pages.cumsum() - pages, decoder.new_cache(int(pages.sum()))
+        slots = places + first_pages.repeat(texts.lengths) * PAGE_TOKENS
+        table = first_pages[:, None] + np.arange(pages.max()).clip(max=pages[:, None] - 1)
+        for first in range(0, len(places), self._stage_tokens):
+            end = min(first + self._stage_tokens, len(places))
+            own = slice(starts.searchsorted(first, "right") - 1, starts.searchsorted(end))
+            bounds = np.append(starts[own].clip(first), end)
+            arrays = (
+                *(texts.tokens[0, first:end], places[first:end], slots[first:end], bounds - first),
+                *(bounds[1:] - starts[own], table[own], np.arange(end - first)),
+            )
+            ids, *rest = (torch.tensor(a, dtype=torch.int32, device=self._device) for a in arrays)
+            batch = Batch(*rest, max_query_len=int(np.diff(bounds).max()))  # type: ignore[arg-type, misc]
+            states.append(decoder.normed(decoder.forward(ids, batch, cache)))
+            yield
+        return self._head(torch.cat(states), starts[:-1] + texts.unpooled, starts[1:], starts[:-1])
+
+
+class PictureEncoder:
+    def __init__(
+        self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
+    ) -> None:
+        assert body.positions and body.class_token
+        self._encoder, self._head = Encoder(body, kernels, stage_tokens), Head(head, kernels)
+        self._kernels, (weight, bias) = kernels, body.tokens.read()
+        self._patch, self._projection = weight.shape[2:], kernels.pack(weight.flatten(1), bias)
+        self._class_token = copy_to(kernels, body.class_token.read()[0])  # [1, 1, width]
+        self._positions = copy_to(kernels, body.positions.read()[0])  # [1, tokens, width]
+
+    def weigh(self, pictures: Sized) -> range:
+        tokens = self._positions.shape[1]
+        return range(0, (len(pictures) + 1) * tokens, tokens)
+
+    def run(self, parts: list[NDArray[np.float32]]) -> Stages[Tensor]:
+        pixels = torch.from_numpy(np.concatenate(parts)).to(self._kernels.device)  # [N, C, H, W]
+        (height, width), count = self._patch, len(pixels)
+        patches = pixels.unfold(2, height, height).unfold(3, width, width).movedim(1, 3)
+        x = self._kernels.linear(patches.flatten(3).flatten(0, 2).contiguous(), self._projection)
+        x = torch.cat([self._class_token.expand(count, -1, -1), x.unflatten(0, (count, -1))], 1)
+        x, bounds = (x + self._positions).flatten(0, 1), np.array(self.weigh(pixels), np.int32)
+        states = yield from self._encoder.forward(x, Sequences(torch.from_numpy(bounds)))
+        return self._head(states, bounds[:-1], bounds[1:], bounds[:-1])
+
+
+def text_network(
+    body: EncoderLayout | DecoderBody,
+    head: HeadLayout,
+    kernels: Kernels[Any],
+    context: int,
+    stage_tokens: int,
+) -> TextEncoder | TextDecoder:
+    if isinstance(body, EncoderLayout):
+        return TextEncoder(replace(body, context_length=context), head, kernels, stage_tokens)
+    body = replace(body, spec=replace(body.spec, context_length=context))
+    # A decoder's stage passes all its layers.
+    return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1))
+
+
+def _pages(texts: Texts) -> Ints:
+    return -(-texts.lengths // PAGE_TOKENS)

@@ -1,0 +1,180 @@
+"""Turns texts and pairs into a model's tokens, cut where sentence-transformers cuts them."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.tokenizer import build_tokenizer, read_settings
+from pipit_model.inputs.texts import Texts
+from pipit_model.tokenizer.encoders import Located
+from pipit_model.tokenizer.tokenizer import TextError, explaining_failure
+from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
+
+Item = str | Sequence[str]  # a text, or a pair
+Check = Callable[[], None]  # is called now and then, and may raise to end the work
+
+
+class Reading(NamedTuple):
+    """How a request's texts are read."""
+
+    prompt: str = ""  # goes before each
+    truncates: bool = True
+    from_left: bool = False
+    second_limit: int | None = None  # tokens of a pair's second text
+
+
+class ItemError(TextError):
+    def __init__(self, item: int, cause: str) -> None:
+        super().__init__(cause)
+        self.item = item
+
+
+class _Plain(NamedTuple):
+    """One text's tokens, without special ones."""
+
+    ids: list[int]  # perhaps only as many as can be kept
+    length: int
+
+
+Known = dict[tuple[str, str], _Plain]  # by prompt and text
+
+
+class _Template(NamedTuple):
+    """The special ids before, between and after the texts; and the type of each part in turn."""
+
+    specials: list[list[int]]
+    special_types: list[list[int]]
+    text_types: list[int]
+
+
+class TextReader:
+    def __init__(self, checkpoint: EncoderCheckpoint, folder: Path, cap: int | None) -> None:
+        own, settings = checkpoint.chain, read_settings(folder)
+        self._tokenizer = build_tokenizer(settings, lowers_text=own.lowers_text)
+        self._checkpoint, self._pools_the_prompt = checkpoint, own.pools_the_prompt
+        config = settings.config
+        stated = config.get("model_max_length")
+        limit = own.max_tokens or (stated if type(stated) is int and stated > 0 else None)
+        self.limit = min(filter(None, (limit, checkpoint.body.context_length, cap)))
+        self.cuts_from_left = config.get("truncation_side") == "left"
+        usual = ["token_type_ids"] if settings.class_name == "BertTokenizer" else []
+        has_types = "token_type_ids" in str(config.get("model_input_names", usual))
+        self._templates = {
+            count: self._find_template(count, has_types and checkpoint.token_types > 1)
+            for count in (1, 2)
+        }
+        if self.limit <= sum(map(len, self._templates[2].specials)) + 1:
+            raise CheckpointError(f"a context of {self.limit} tokens leaves no room for a text")
+
+    def read(
+        self, items: Sequence[Item], how: Reading, known: Known, check: Check
+    ) -> tuple[Texts, list[int]]:
+        """The tokens, and which items were cut. `known` carries a query on to the next call."""
+        groups = [
+            list(zip((how.prompt, ""), [item] if isinstance(item, str) else item, strict=False))
+            for item in items
+        ]
+        unknown = {key for group in groups for key in group} - known.keys()
+        short = [key for key in unknown if len(key[1]) <= WINDOW_CHARACTERS]
+        with explaining_failure():
+            texts = list(map("".join, short))
+            found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        known |= {key: _Plain(own.ids, len(own)) for key, own in zip(short, found, strict=True)}
+        rows, cut = [], []
+        for at, group in enumerate(groups):
+            try:
+                for key in group:
+                    if key not in known:
+                        known[key] = self._read_long("".join(key), how, len(group) > 1, check)
+                ids, types, was_cut = self._assemble([known[key] for key in group], how)
+            except TextError as error:
+                raise ItemError(at, str(error)) from None
+            rows.append((ids, types))
+            cut += [at] * was_cut
+        for key in known.keys() - groups[-1][:-1]:
+            del known[key]
+        columns = [list(chain.from_iterable(column)) for column in zip(*rows, strict=True)]
+        lengths = np.array([len(ids) for ids, _ in rows], np.int32)
+        unpooled = np.minimum(lengths - 1, self._count_unpooled(how.prompt))
+        return Texts(np.array(columns, np.int32), lengths, unpooled), cut
+
+    def _read_long(self, text: str, how: Reading, is_paired: bool, check: Check) -> _Plain:
+        """A window at a time. A pair's cut depends on which text is longer, so that counts all."""
+        kept, count = deque[int](maxlen=self.limit if how.from_left else None), 0
+        parts = in_windows(text, self._locate)
+        while count <= self.limit or is_paired or how.from_left:
+            check()
+            with explaining_failure():
+                if (part := next(parts, None)) is None:
+                    break
+            if how.from_left or count < self.limit:
+                kept.extend(token for token, _, _ in part)
+            count += len(part)
+        return _Plain(list(kept), count)
+
+    def _locate(self, text: str) -> list[Located]:
+        [found] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        return [(token, *span) for token, span in zip(found.ids, found.offsets, strict=True)]
+
+    def _assemble(self, texts: list[_Plain], how: Reading) -> tuple[list[int], list[int], bool]:
+        template, counts = self._templates[len(texts)], [own.length for own in texts]
+        room = self.limit - sum(map(len, template.specials))
+        if len(texts) == 1:
+            kept = [min(counts[0], room)]
+        else:
+            kept = _longest_first(counts[0], min(counts[1], how.second_limit or counts[1]), room)
+        if kept != counts and not how.truncates:
+            raise TextError(
+                f"it has over the limit of {self.limit} tokens: shorten it, or allow `truncate`"
+            )
+        ids, types = list(template.specials[0]), list(template.special_types[0])
+        for at, (own, count) in enumerate(zip(texts, kept, strict=True)):
+            ids += own.ids[len(own.ids) - count :] if how.from_left else own.ids[:count]
+            ids += template.specials[at + 1]
+            types += [template.text_types[at]] * count + template.special_types[at + 1]
+        while len(ids) > 1 and ids[-1] == self._checkpoint.padding_id:
+            del ids[-1], types[-1]
+        if not ids:
+            raise TextError("it has no tokens, and this model adds none of its own")
+        if (highest := max(ids)) >= self._checkpoint.vocab_size:
+            raise TextError(f"its token {highest} is not among the model's, which end before it")
+        return ids, types, kept != counts
+
+    def _count_unpooled(self, prompt: str) -> int:
+        if self._pools_the_prompt or not prompt:
+            return 0
+        ids, added = self._tokenizer.encode(prompt).ids, self._tokenizer.get_added_tokens_decoder()
+        return len(ids) - bool(ids and ids[-1] in added and added[ids[-1]].special)
+
+    def _find_template(self, count: int, has_types: bool) -> _Template:
+        """By trying it, since a tokenizer has several ways to describe one."""
+        try:
+            found = self._tokenizer.encode("a", "a" if count == 2 else None)
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"the tokenizer is not usable: {error}") from None
+        template = _Template([[]], [[]], [])
+        for token, kind, text in zip(found.ids, found.type_ids, found.sequence_ids, strict=True):
+            own_type = min(kind, 1) if has_types else 0
+            if text is None:
+                template.specials[-1].append(token)
+                template.special_types[-1].append(own_type)
+            elif text == len(template.text_types):
+                template.text_types.append(own_type)
+                template.specials.append([])
+                template.special_types.append([])
+        if len(template.text_types) != count:
+            raise CheckpointError("the tokenizer is not usable: it gives no token for the text `a`")
+        return template
+
+
+def _longest_first(first: int, second: int, room: int) -> list[int]:
+    """The longer text gives way until both are as long, and keeps the odd token."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return [longer, shorter] if first > second else [shorter, longer]

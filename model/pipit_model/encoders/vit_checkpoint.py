@@ -1,0 +1,85 @@
+"""Opens a ViT's folder. To its users it is a classifier of pictures like any other."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.layout import Parts, named_parts, refuse_unused
+from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
+from pipit_model.checkpoint.summaries import format_parts, format_shape
+from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.formats import resnet_inputs
+from pipit_model.encoders.checkpoint import read_labels
+from pipit_model.encoders.families import vit
+from pipit_model.encoders.layout import EncoderLayout, HeadLayout
+
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.hub import Snapshot
+
+
+@dataclass(frozen=True)
+class VitCheckpoint(ClassifierCheckpoint):
+    """It has these two in place of `layers`."""
+
+    body: EncoderLayout
+    head: HeadLayout
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        try:
+            config = Config.read(folder / CONFIG_FILE, optional=True)
+        except CheckpointError:
+            return False
+        is_for_pictures = config.architecture.endswith("ForImageClassification")
+        return not is_adapter(folder) and (config.get("model_type") == "vit" or is_for_pictures)
+
+    @staticmethod
+    def screen(folder: Path) -> None:
+        config = Config.read(folder / CONFIG_FILE)
+        _describe(config, AnyTensors(config))
+
+    @staticmethod
+    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+        if essential:
+            snapshot.fetch(PREPROCESSOR_FILE)
+
+    @classmethod
+    def open(cls, folder: Path) -> "VitCheckpoint":
+        cls.screen(folder)
+        config, index = Config.read(folder / CONFIG_FILE), TensorIndex.read(folder)
+        body, labels = _describe(config, index), read_labels(config)
+        head = vit.describe_head(config, index, body.width, len(labels))
+        refuse_unused(index, named_parts(body))
+        shape, settings = vit.picture_shape(config), Config.read(folder / PREPROCESSOR_FILE)
+        if (image := resnet_inputs.processor(settings, shape[0], "ViT")).shape != shape:
+            raise settings.error("size", f"{format_shape(shape[1:])}, as in {CONFIG_FILE}")
+        threshold = None
+        if len(labels) == 1:
+            labels, threshold = (f"not {labels[0]}", labels[0]), 0.5
+        files = (config.path, settings.path, *weight_files(folder))
+        return cls("vit", image, (), labels, threshold, folder, files, body, head)
+
+    def parts(self) -> Parts:
+        yield from named_parts(self.body)
+        yield from named_parts(self.head.steps, "head.")
+
+    @property
+    def parameters(self) -> int:
+        return sum(part.parameters for _, part in self.parts())
+
+    def summary(self) -> list[str]:
+        return [*self.interface_lines(), *format_parts(self.parts())]
+
+
+def _describe(config: Config, index: TensorIndex) -> EncoderLayout:
+    config.choice("model_type", dict.fromkeys(("vit", "resnet")))
+    if config.architecture != "ViTForImageClassification":
+        raise config.error("architectures", "ViTForImageClassification")
+    for key in ("quantization_config", "pruned_heads", "auto_map"):
+        config.refuse(key)
+    single = "single_label_classification"
+    config.choice("problem_type", {single: None}, single)
+    return vit.describe(config, index)

@@ -1,0 +1,149 @@
+// An encoder's attention. It needs no cache: each task lays out the keys and values of one head.
+//
+// A key keeps its lane, and one out of reach adds an exact zero, so a query's sums do not depend on
+// the queries that share its tile.
+#pragma once
+
+#include "store.h"
+#include "tile.h"
+
+enum { SPAN_QUERIES = 48 * TILE_ROWS };  // enough to pay for laying out the keys
+
+// Queries of one sequence, by their places in it.
+typedef struct {
+    int64_t start, length, first, end;
+} query_span;
+
+typedef struct {
+    const self_attention_job *job;
+    query_span *spans;
+} span_plan;
+
+// out [TILE_ROWS, columns] = x [TILE_ROWS, depth] times w [depth, columns]
+typedef struct {
+    const float *x, *w;
+    float *out;
+    int64_t x_stride, w_stride, out_stride, depth;
+} plain_product;
+
+INLINE void multiply_panels(const plain_product *p, int64_t column, const int panels) {
+    const int rows = TILE_ROWS, vecs = panels * PANEL_VECS;
+    vec acc[TILE_ROWS][GROUP / LANES];
+    FOR_EACH_SUM(r, v) acc[r][v] = splat(0);
+#define INPUT(r) splat(p->x[(r) * p->x_stride + k])
+#define WEIGHTS(v) load(p->w + k * p->w_stride + column + (v) * LANES)
+    for (int64_t k = 0; k < p->depth; k++) ADD_OUTER_PRODUCT(add_product, INPUT, WEIGHTS);
+#undef INPUT
+#undef WEIGHTS
+    FOR_EACH_SUM(r, v) put(p->out + r * p->out_stride + column + v * LANES, acc[r][v]);
+}
+
+static void multiply_plainly(plain_product p, int64_t columns) {
+    const int most = panels_per_pass(TILE_ROWS);
+    int64_t at = 0;
+    for (; most >= 4 && at + 4 * PANEL <= columns; at += 4 * PANEL) multiply_panels(&p, at, 4);
+    for (; most >= 2 && at + 2 * PANEL <= columns; at += 2 * PANEL) multiply_panels(&p, at, 2);
+    for (; at < columns; at += PANEL) multiply_panels(&p, at, 1);
+}
+
+INLINE int64_t first_seen(const self_attention_job *job, int64_t query) {
+    return query - smaller(query, job->reach);
+}
+
+INLINE int64_t end_seen(const self_attention_job *job, const query_span *span, int64_t query) {
+    return smaller(query + job->reach + 1, span->length);
+}
+
+// Copies a query (part 0), key or value, and pads it with zeros to whole panels.
+INLINE void read_head(const self_attention_job *job, const query_span *span, int64_t place,
+                      const int part, int64_t head, float *out) {
+    const int64_t dim = job->head_dim;
+    const float *x = job->qkv + (((span->start + place) * 3 + part) * job->heads + head) * dim;
+    FOR_EACH_VEC(d, v, dim) put(out + d, load_upto(x + smaller(d, dim), dim - d, 0));
+    if (job->cos && part < 2) turn(out, dim, job->cos + place * (dim / 2), job->sin + place * (dim / 2));
+}
+
+// Leaves the weights of a softmax over scores `from` to `to`, and returns their total.
+INLINE float weigh_scores(float *scores, int64_t from, int64_t to, int64_t width, float scale,
+                          const float *bias) {
+    if (bias) {
+        for (int64_t k = from; k < to; k += LANES)
+            put_upto(scores + k, to - k, fused(load_upto(scores + k, to - k, 0), splat(scale),
+                                               load_upto(bias + k - from, to - k, 0)));
+        scale = 1;
+    }
+    for (int64_t k = 0; k < from; k++) scores[k] = -INFINITY;
+    ivec lane;
+    UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
+    for (int64_t k = to / LANES * LANES; k < width; k += LANES)
+        put(scores + k, choose((uvec)(lane < (int32_t)(to - k)), load(scores + k), splat(-INFINITY)));
+    const float best = row_max(scores, width);
+    lane_sums total = {0};
+    FOR_EACH_VEC(at, v, width) {
+        const vec weight = exponential((load(scores + at) - best) * scale);
+        total.part[v] += weight;
+        put(scores + at, weight);
+    }
+    return fold(total);
+}
+
+static bool self_attention_task(const void *context, int64_t task) {
+    const span_plan *plan = context;
+    const self_attention_job *job = plan->job;
+    const query_span *span = &plan->spans[task / job->heads];
+    const int64_t head = task % job->heads, dim = job->head_dim, padded = round_up(dim, PANEL);
+    const int64_t first_key = first_seen(job, span->first) / PANEL * PANEL;
+    const int64_t count = end_seen(job, span, span->end - 1) - first_key;
+    const int64_t stride = round_up(count, PANEL) | PANEL;  // odd, to spread over the cache's sets
+    float *keys = thread_scratch((dim + padded + TILE_ROWS) * stride * sizeof(float));  // [dim, stride]
+    if (!keys) return false;
+    float *values = keys + dim * stride, *scores = values + padded * stride;
+    _Alignas(CACHE_LINE) float rows[PANEL * MAX_HEAD_DIM], totals[TILE_ROWS];
+
+    for (int64_t k = 0; k < count; k += PANEL) {
+        for (int64_t i = 0; i < PANEL; i++) {  // the last key fills up its panel
+            const int64_t place = first_key + smaller(k + i, count - 1);
+            read_head(job, span, place, 1, head, rows + i * padded);
+            read_head(job, span, place, 2, head, values + (k + i) * padded);
+        }
+        for (int64_t d = 0; d < dim; d++)
+            UNROLLED for (int i = 0; i < PANEL; i++) keys[d * stride + k + i] = rows[i * padded + d];
+    }
+    for (int64_t query = span->first; query < span->end; query += TILE_ROWS) {
+        const int64_t last = smaller(query + TILE_ROWS, span->end) - 1;
+        const int64_t low = first_seen(job, query) / PANEL * PANEL, skipped = low - first_key;
+        const int64_t seen = end_seen(job, span, last) - low, width = round_up(seen, PANEL);
+        for (int r = 0; r < TILE_ROWS; r++)
+            read_head(job, span, smaller(query + r, last), 0, head, rows + r * padded);
+        multiply_plainly((plain_product){rows, keys + skipped, scores, padded, stride, stride, dim}, width);
+        for (int64_t own = query; own <= last; own++) {
+            const int64_t from = first_seen(job, own), to = end_seen(job, span, own);
+            const int64_t at = head * (2 * job->bias_reach + 1) + job->bias_reach + from - own;
+            totals[own - query] = weigh_scores(scores + (own - query) * stride, from - low, to - low,
+                                               width, job->scale, job->bias ? job->bias + at : NULL);
+        }
+        multiply_plainly(
+            (plain_product){scores, values + skipped * padded, rows, stride, padded, padded, seen}, padded);
+        for (int64_t r = 0; query + r <= last; r++) {
+            float *out = job->out + ((span->start + query + r - job->first) * job->heads + head) * dim;
+            for (int64_t d = 0; d < dim; d += LANES)
+                put_upto(out + d, dim - d, load(rows + r * padded + d) / totals[r]);
+        }
+    }
+    return true;
+}
+
+static bool self_attention(const self_attention_job *job, int threads) {
+    query_span *spans = malloc(((job->end - job->first) / SPAN_QUERIES + job->sequences + 1) * sizeof *spans);
+    if (!spans) return false;
+    int64_t count = 0;
+    for (int64_t b = 0; b < job->sequences; b++) {
+        const int64_t start = job->starts[b], length = job->starts[b + 1] - start;
+        const int64_t end = smaller(length, job->end - start);
+        for (int64_t at = job->first > start ? job->first - start : 0; at < end; at += SPAN_QUERIES)
+            spans[count++] = (query_span){start, length, at, smaller(at + SPAN_QUERIES, end)};
+    }
+    const bool done = run_tasks(self_attention_task, &(span_plan){job, spans}, count * job->heads, threads);
+    free(spans);
+    return done;
+}

@@ -1,0 +1,59 @@
+"""`pipit embed`."""
+
+import argparse
+import json
+import sys
+
+from pipit_server.cli import remote
+from pipit_server.cli.errors import CommandError
+
+_TEXTS_A_CALL = 256
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "embed",
+        help="turn texts into vectors on a running server",
+        description="Print one vector for each text, as a line of JSON.",
+        epilog='Example: pipit embed "A bird." "A plane."',
+    )
+    add = parser.add_argument
+    add("texts", nargs="*", metavar="TEXT", help="default: each line of standard input")
+    remote.add_model_flag(parser)
+    add("--prompt-name", metavar="NAME", help="one of the model's own prefixes, such as query")
+    add("--dimensions", type=int, metavar="N", help="keep only the first so many")
+    add("--no-normalize", action="store_true", help="leave the vectors as the model gives them")
+    add("--no-truncate", action="store_true", help="refuse a text that is too long")
+    remote.add_server_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from pipit_client import InvalidRequest
+
+    texts = args.texts
+    if texts in ([], ["-"]):
+        whole = remote.read_text(next(iter(texts), None), "TEXT")
+        texts = [line.removesuffix("\r") for line in whole.split("\n")] if whole else []
+    if not texts:
+        raise CommandError("there is nothing to embed")
+    with remote.connected(args) as client:
+        for first in range(0, len(texts), _TEXTS_A_CALL):
+            own = texts[first : first + _TEXTS_A_CALL]
+            try:
+                reply = client.embed(
+                    own,
+                    model=args.model,
+                    prompt_name=args.prompt_name,
+                    dimensions=args.dimensions,
+                    normalize=not args.no_normalize,
+                    truncate=not args.no_truncate,
+                )
+            except InvalidRequest as error:
+                place = f"counting from text {first + 1} as 0: " if first else ""
+                raise CommandError(remote.one_line(f"{place}{error.message}")) from None
+            for at, (text, vector) in enumerate(zip(own, reply.vectors, strict=True)):
+                if was_cut := at in reply.truncated:
+                    print(f"pipit: text {first + at + 1} was cut to fit", file=sys.stderr)
+                whole_line = {"text": text, "embedding": vector, "truncated": was_cut}
+                print(json.dumps(whole_line if args.json else vector))

@@ -1,0 +1,82 @@
+"""Holds one model as a server would, but with the worker's loop in this process."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+from pipit_client.errors import error_class
+from pipit_server.config.settings import SettingsError, load_settings
+from pipit_server.engine.host import default_threads
+from pipit_server.errors import ServiceError
+from pipit_server.metrics import Metrics
+from pipit_server.service.admission.call import Call
+from pipit_server.service.admission.lanes import Lanes
+from pipit_server.service.catalogue import Model, open_model
+from pipit_server.supervisor.dispatch import Dispatch
+from pipit_server.worker.loop import Worker
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 0.001
+
+
+class Host(Generic[Model]):
+    def __init__(
+        self, source: str | os.PathLike[str], flags: Mapping[str, Any], wanted: type[Model]
+    ) -> None:
+        try:
+            settings = load_settings([os.fspath(source)], {**flags, "max_waiting": sys.maxsize}, {})
+        except SettingsError as error:
+            raise ValueError(str(error)) from None
+        self._worker, self.turn = Worker(), threading.Lock()
+        self._dispatch, self._threads = (
+            Dispatch(self._worker),
+            settings.threads or default_threads(),
+        )
+        own = settings.models[0]
+        if own.dtype != "auto":  # a flag of the server is for transformers alone
+            own = own.model_copy(update={"classifier_dtype": own.dtype})
+        model, command = open_model(own, settings.device, self._threads, self._dispatch, Metrics())
+        if not isinstance(model, wanted):
+            raise ValueError(f"{model.name} is {model.noun}, not {wanted.noun}")
+        model.attach(self._worker.load(command))
+        self.model = model
+
+    def step(self, timeout: float) -> bool:
+        """False if there was nothing to do."""
+        events = list(self._worker.turn(timeout))
+        for event in events:
+            self._dispatch.deliver(event)
+        return bool(events)
+
+    def run(self, work: Callable[[Call], Coroutine[Any, Any, T]], place: str = "") -> T:
+        """On a thread of its own, since the caller's may have an event loop, as in a notebook."""
+        call = Call("library", "", {})
+        with self.turn, client_errors(place), ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(asyncio.run, self._drive(call, work)).result()
+            finally:
+                call.has_ended = True
+
+    async def _drive(self, call: Call, work: Callable[[Call], Coroutine[Any, Any, T]]) -> T:
+        call.lanes, task = Lanes(self._threads), asyncio.create_task(work(call))
+        with call.cleanup:
+            while not task.done():
+                if call.has_ended:
+                    task.cancel()
+                await asyncio.wait([task], timeout=0 if self.step(0) else _IDLE_SECONDS)
+        return task.result()
+
+
+@contextlib.contextmanager
+def client_errors(place: str = "") -> Iterator[None]:
+    """A script gets the same exceptions whether or not it goes through a server."""
+    try:
+        yield
+    except ServiceError as error:
+        raise error_class(error.type)(place + error.message, error.param) from None

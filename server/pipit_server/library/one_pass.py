@@ -1,0 +1,147 @@
+"""Encoders and classifiers without a server."""
+
+import os
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from pipit_client import (
+    Classification,
+    ClassifyTextOptions,
+    Embeddings,
+    EmbedOptions,
+    RankedText,
+    RerankOptions,
+)
+from pipit_client.items import classify_fields
+from pipit_client.options import encoder_fields
+from pipit_client.results import read_classifications, read_ranking
+from pipit_server.config.options import Dtype
+from pipit_server.library.host import Host
+from pipit_server.service.admission.call import Call
+from pipit_server.service.classify import native
+from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Rows, Tables
+from pipit_server.service.classify.served import ServedClassifier
+from pipit_server.service.embed import tasks
+from pipit_server.service.embed.schema import EmbedRequest, RerankRequest
+from pipit_server.service.embed.served import Encoded, ServedEncoder
+
+T = TypeVar("T")
+Device = Literal["auto", "cpu", "cuda"]
+
+_TEXTS_AT_ONCE = 512
+
+
+class Encoder:
+    """An embedding model, reranker or text classifier. It gives the bits that the server would.
+
+    The other arguments are the flags of `pipit serve`. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        device: Device = "auto",
+        dtype: Dtype = "auto",
+        threads: int | None = None,
+        context_length: int | None = None,
+        tokenizer: str | None = None,
+    ) -> None:
+        flags = {"device": device, "dtype": dtype, "threads": threads, "tokenizer": tokenizer}
+        self._host = Host(source, flags | {"context_length": context_length}, ServedEncoder)
+        self._model = self._host.model
+
+    def embed(
+        self, texts: str | Iterable[str], *, progress: bool = True, **options: Unpack[EmbedOptions]
+    ) -> Embeddings[NDArray[np.float32]]:
+        """One vector for each text, however many. `progress` shows a bar if there are many."""
+        fields, model = encoder_fields(texts, options, EmbedOptions), self._model
+
+        async def work(own: list[Any], call: Call) -> Encoded:
+            tasks.require(model, "embed")
+            return await tasks.embed(call, model, EmbedRequest.parse(fields | {"texts": own}))
+
+        vectors, were_cut, tokens = zip(
+            *self._in_parts(fields["texts"], work, progress), strict=True
+        )
+        cut = np.flatnonzero(np.concatenate(were_cut)).tolist()
+        return Embeddings(np.concatenate(vectors), cut, sum(tokens), model.name, model.version)
+
+    def rerank(
+        self, query: str, texts: Iterable[str], **options: Unpack[RerankOptions]
+    ) -> list[RankedText]:
+        """The texts, from the best answer to the query to the worst."""
+        fields, model = encoder_fields(texts, options, RerankOptions, query=query), self._model
+
+        async def work(call: Call) -> tasks.Ranking:
+            tasks.require(model, "rerank")
+            return await tasks.rerank(call, model, RerankRequest.parse(fields))
+
+        return read_ranking(tasks.ranking_reply(model, self._host.run(work)))
+
+    def classify_texts(
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        *,
+        progress: bool = True,
+        **options: Unpack[ClassifyTextOptions],
+    ) -> list[Classification]:
+        """One result for each text or pair of texts, however many."""
+        fields = encoder_fields(texts, options, ClassifyTextOptions)
+
+        async def work(own: list[Any], call: Call) -> dict[str, Any]:
+            tasks.require(self._model, "classify")
+            return await native.classify_texts(
+                call, self._model, own, ClassifyOptions.parse(fields)
+            )
+
+        replies = self._in_parts(fields.pop("texts"), work, progress)
+        return [result for reply in replies for result in read_classifications(reply)]
+
+    def _in_parts(
+        self,
+        texts: list[Any],
+        work: Callable[[list[Any], Call], Coroutine[Any, Any, T]],
+        progress: bool,
+    ) -> Iterator[T]:
+        is_shown = progress and len(texts) > _TEXTS_AT_ONCE
+        with tqdm(total=len(texts), unit="text", disable=not is_shown) as bar:
+            for first in range(0, max(len(texts), 1), _TEXTS_AT_ONCE):
+                own = texts[first : first + _TEXTS_AT_ONCE]
+                yield self._host.run(partial(work, own), f"in texts[{first}:], " if first else "")
+                bar.update(len(own))
+
+
+class Classifier:
+    """A classifier of rows or pictures. The other arguments are the flags of `pipit serve`."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        device: Device = "auto",
+        dtype: Dtype = "auto",
+        threads: int | None = None,
+    ) -> None:
+        flags = {"device": device, "dtype": dtype, "threads": threads}
+        self._host = Host(source, flags, ServedClassifier)
+
+    def classify(
+        self, items: object, *, top_k: int = 5, logits: bool = False
+    ) -> list[Classification]:
+        """As `Client.classify`, and within the same limits."""
+        fields, model = classify_fields(items), self._host.model
+        inputs: Inputs = Rows(fields.get("features", []))
+        if "features" not in fields:
+            inputs = Images(fields["images"]) if "images" in fields else Tables([fields["csv"]])
+
+        async def work(call: Call) -> dict[str, Any]:
+            options = ClassifyOptions.parse({"top_k": top_k, "logits": logits})
+            return native.reply(model, await model.classify(call, inputs, options))
+
+        return read_classifications(self._host.run(work))

@@ -1,0 +1,1 @@
+"""The tasks of encoders: embedding, reranking and classifying texts."""

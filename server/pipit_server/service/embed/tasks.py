@@ -1,0 +1,124 @@
+"""What can be asked of an encoder. `param` is the caller's own name for the texts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipit_model.classifiers.scores import softmax_scores
+from pipit_model.encoders.layout import Normalize
+from pipit_server.engine.batch.messages import Floats
+from pipit_server.errors import InvalidRequest, TooLarge
+from pipit_server.piecewise.long_lists import mapped
+from pipit_server.service.admission.call import Call
+from pipit_server.service.embed.schema import EmbedRequest, RerankRequest, ScoreRequest
+from pipit_server.service.embed.served import Encoded, ServedEncoder
+from pipit_server.service.service import Service
+
+Task = Literal["embed", "rerank", "classify"]
+Fields = dict[str, Any]
+
+_MOST_SCORES = 1_000_000
+_NEEDS: dict[Task, tuple[str, tuple[str, ...]]] = {
+    "embed": ("an embedding model", ("embedding",)),
+    "rerank": ("a reranker", ("reranker",)),
+    "classify": ("a text classifier", ("text-classifier", "reranker")),
+}
+
+
+class Ranking(NamedTuple):
+    encoded: Encoded
+    best: list[int]  # the texts, best first
+    scores: list[float]  # in the order of the request
+
+
+class Scored(NamedTuple):
+    encoded: Encoded  # the logits
+    scores: NDArray[np.float64]  # [N, labels]
+    order: NDArray[np.intp]  # [N, labels] the labels, best first
+
+
+def choose(service: Service, call: Call, name: str | None, task: Task) -> ServedEncoder:
+    """Without a name, a reranker classifies only if nothing else does."""
+    noun, kinds = _NEEDS[task]
+    loaded = {model.checkpoint.kind for model in service.catalogue.all_of(ServedEncoder)}
+    best = next((kind for kind in kinds if kind in loaded), None)
+    model = service.catalogue.choose(
+        call, ServedEncoder, name, lambda own: own.checkpoint.kind == best, noun
+    )
+    require(model, task, is_named=name is not None)
+    return model
+
+
+def require(model: ServedEncoder, task: Task, *, is_named: bool = True) -> None:
+    noun, kinds = _NEEDS[task]
+    if model.checkpoint.kind not in kinds:
+        lack = f"{model.name} is not" if is_named else "none of the models is"
+        raise InvalidRequest(f"this needs {noun}, and {lack} one", "model")
+
+
+async def embed(
+    call: Call, model: ServedEncoder, request: EmbedRequest, param: str = "texts"
+) -> Encoded:
+    own = model.checkpoint
+    if (dimensions := request.dimensions or model.dimensions) > own.outputs:
+        message = f"`dimensions` is {dimensions:,}, but {model.name} has only {own.outputs:,}"
+        raise InvalidRequest(message, "dimensions")
+    is_unit = dimensions == own.outputs and own.head.steps[-1:] == (Normalize(),)
+
+    def finish(vectors: Floats) -> Floats:
+        kept = vectors[:, :dimensions]
+        return unit_vectors(kept) if request.normalize and not is_unit else kept
+
+    return await model.encode(call, request.texts, request, param, finish=finish)
+
+
+def unit_vectors(vectors: Floats) -> Floats:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    scaled: Floats = (vectors / np.maximum(lengths, 1e-12)).astype(np.float32)
+    return scaled
+
+
+async def rerank(
+    call: Call, model: ServedEncoder, request: RerankRequest, param: str = "texts"
+) -> Ranking:
+    """By logit, since the sigmoids of large ones tie."""
+    pairs, limit = [(request.query, text) for text in request.texts], request.max_text_tokens
+    encoded = await model.encode(call, pairs, request, param, second_limit=limit)
+    best = np.argsort(-encoded.values[:, 0], kind="stable")[: request.top_n]
+    scores = _FUNCTIONS["none" if request.raw_scores else "sigmoid"](encoded.values)
+    return Ranking(encoded, best.tolist(), scores[:, 0].tolist())
+
+
+async def score(
+    call: Call, model: ServedEncoder, request: ScoreRequest, param: str = "texts"
+) -> Scored:
+    if (count := len(request.texts) * model.checkpoint.outputs) > _MOST_SCORES:
+        message = f"this asks for {count:,} scores, and the limit is {_MOST_SCORES:,}"
+        raise TooLarge(f"{message}: send fewer texts", param)
+    function = _FUNCTIONS[request.function or model.checkpoint.score_function]
+    encoded = await model.encode(call, request.texts, request, param)
+    order = partial(np.argsort, -encoded.values, axis=1, kind="stable")
+    return await call.run(count // 16, lambda: Scored(encoded, function(encoded.values), order()))
+
+
+def identity(model: ServedEncoder, encoded: Encoded) -> Fields:
+    """What gRPC's and the library's replies begin with."""
+    return {"model": model.name, "model_version": model.version, "prompt_tokens": encoded.tokens}
+
+
+def ranking_reply(model: ServedEncoder, ranking: Ranking) -> Fields:
+    def result(at: int) -> Fields:
+        was_cut = bool(ranking.encoded.truncated[at])
+        return {"index": at, "score": ranking.scores[at], "truncated": was_cut}
+
+    return identity(model, ranking.encoded) | {"results": mapped(ranking.best, result, 3)}
+
+
+_FUNCTIONS: dict[str, Callable[[Floats], NDArray[np.float64]]] = {
+    "softmax": lambda logits: softmax_scores(logits).probabilities,
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits.astype(np.float64))),
+    "none": lambda logits: logits.astype(np.float64),
+}

@@ -1,0 +1,76 @@
+"""What the front end shares for all models whose engine answers in one pass."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.vit_checkpoint import VitCheckpoint
+from pipit_server.config.settings import ModelSettings
+from pipit_server.engine.batch.messages import (
+    BatchReport,
+    BatchRequest,
+    EncoderRecipe,
+    Floats,
+    Items,
+)
+from pipit_server.errors import ServiceError
+from pipit_server.service.admission.call import Call
+from pipit_server.service.served_model import OwnCheckpoint, OwnFacts, ServedModel
+
+
+@dataclass
+class Ticket:
+    """One part of a request."""
+
+    id: int
+    call: Call
+    inputs: Items
+    is_first: bool
+    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+
+    def engine_request(self) -> BatchRequest:
+        return BatchRequest(self.id, self.inputs, self.call.caller)
+
+    def fail(self, error: ServiceError) -> None:
+        if not self.result.done():
+            self.result.set_exception(error)
+            self.result.exception()  # its request may end at an earlier part, and never ask
+
+
+class OnePassModel(ServedModel[OwnCheckpoint, OwnFacts]):
+    def on_report(self, report: BatchReport) -> None:
+        self.queue.running = report.running
+        if report.batch_size:
+            self._metrics.batch_size.labels(self.name).observe(report.batch_size)
+        for request_id in report.started:
+            if (ticket := self._dispatch.ticket(request_id)) and ticket.is_first:
+                self._metrics.queue.labels(self.name).observe(report.at - ticket.call.arrived)
+        if not report.results:
+            return
+        ids, outputs = zip(*report.results, strict=True)
+        for request_id, result in zip(ids, self._results(list(outputs)), strict=True):
+            if (ticket := self._dispatch.ticket(request_id)) and not ticket.result.done():
+                self._dispatch.withdraw(ticket, engine_is_done=True)
+                ticket.result.set_result(result)
+
+    def _submit(self, call: Call, inputs: Items, *, is_first: bool) -> Ticket:
+        """Withdraw it when its result is no longer wanted."""
+        ticket = Ticket(self._dispatch.new_id(), call, inputs, is_first)
+        self._dispatch.submit(self.handle, ticket)
+        return ticket
+
+    def _results(self, outputs: list[Floats]) -> list[Any]:
+        """What the tickets of one report get."""
+        return outputs
+
+
+def encoder_recipe(
+    checkpoint: EncoderCheckpoint | VitCheckpoint,
+    settings: ModelSettings,
+    device: str,
+    threads: int,
+    context: int,
+) -> EncoderRecipe:
+    rest = threads, settings.deterministic, settings.step_tokens, context
+    return EncoderRecipe(checkpoint, device, settings.dtype, settings.max_running, *rest)
