@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from pipit_model.checkpoint.source import locate
 from pipit_server.kinds import checkpoint_type
+from tests.support.encoder_cases import REAL_ENCODERS
 from tests.support.servers import serving
 from tests.support.tiny_decoder import save_tiny_decoder
 
@@ -67,6 +68,22 @@ def server(shared_server):
     assert _usual_reply(shared_server) == shared_server.usual_reply
     assert shared_server.metric("engine_restarts_total") == 0
     assert "Traceback" not in shared_server.log
+
+
+@pytest.fixture(scope="session")
+def shared_encoders(tiny_folder):
+    models = (f"{name}={source}" for name, source in REAL_ENCODERS.items())
+    with serving(*models, f"tiny={tiny_folder}", "digits", "--admin-key", "admin") as server:
+        yield server
+
+
+@pytest.fixture
+def encoders(shared_encoders):
+    """Serves `minilm`, `marco`, `sst`, `tiny` and `digits`."""
+    start = len(shared_encoders.log)
+    yield shared_encoders
+    shared_encoders.wait_until_idle()
+    assert "Traceback" not in shared_encoders.log[start:]
 
 
 def _usual_reply(server):

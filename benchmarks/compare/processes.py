@@ -83,9 +83,9 @@ class Running(ABC):
 class Server(Running):
     def __init__(self, command: list[str], is_pipit: bool) -> None:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            self._port = placeholder.getsockname()[1]
+            self.port = placeholder.getsockname()[1]
         self._is_pipit = is_pipit
-        super().__init__([*command, "--port", str(self._port)], answers_on_pipe=False)
+        super().__init__([*command, "--port", str(self.port)], answers_on_pipe=False)
 
     def wait_until_ready(self) -> None:
         while self._get("/ready" if self._is_pipit else "/health") is None:
@@ -101,10 +101,10 @@ class Server(Running):
         return f"llama.cpp {json.loads(self._get('/props') or '{}').get('build_info', '')}"
 
     def measure(self, name: str, workload: Workload, seed: int) -> dict[str, Any]:
-        return asdict(measure(Client(f"http://127.0.0.1:{self._port}"), name, workload, seed))
+        return asdict(measure(Client(f"http://127.0.0.1:{self.port}"), name, workload, seed))
 
     def _get(self, path: str) -> bytes | None:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=10)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
         with contextlib.closing(connection), contextlib.suppress(OSError):
             connection.request("GET", path)
             response = connection.getresponse()
@@ -131,9 +131,11 @@ class Library(Running):
         return self._run(workload.draw(rng_for(name, seed)), workload.clients)
 
     def _run(self, requests: list[Request], clients: int) -> dict[str, Any]:
-        assert self._process.stdin
         drawn = [asdict(request) for request in requests]
-        order = {"requests": drawn, "clients": clients, "sampling": SAMPLING}
+        return self.ask({"requests": drawn, "clients": clients, "sampling": SAMPLING})
+
+    def ask(self, order: Any) -> dict[str, Any]:
+        assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `_receive` says why it is gone
             self._process.stdin.write(json.dumps(order).encode() + b"\n")
             self._process.stdin.flush()

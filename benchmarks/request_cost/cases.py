@@ -469,12 +469,37 @@ case(
     lambda n: infer_rpc("pictures", "FP32", [n, 3, 224, 224], bytes(4 * n * _PIXELS)),
 )
 
+# Encoders
+
+_TEXTS, _CHARACTERS = (32, 10_000, 1_000_000), (1000, 2_000_000, 4_000_000)
+case("embed-texts", _TEXTS, lambda n: post("/embed", inputs=["a b"] * n))
+case("embed-passages", (32, 10_000), lambda n: post("/v1/embeddings", input=[prose(3000)] * n))
+case("embed-text", _CHARACTERS, lambda n: post("/embed", inputs=prose(n)))
+case(
+    "embed-left",
+    _CHARACTERS,
+    lambda n: post("/embed", inputs=prose(n), truncation_direction="left"),
+)
+case("embed-word", _CHARACTERS, lambda n: post("/embed", inputs="a" * n), within_limit=_EITHER)
+case("embed-marks", _CHARACTERS, lambda n: post("/embed", inputs="!" * n))
+case("rerank-query", _CHARACTERS, lambda n: post("/rerank", query=prose(n), texts=["a"] * 10_000))
+case(
+    "rerank-echo",
+    (1, 15),
+    lambda n: post(
+        "/v1/rerank", query="a", documents=[prose(2_000_000)] * n, return_documents=True
+    ),
+)
+case("predict-pairs", _TEXTS, lambda n: post("/predict", inputs=[["a", "b"]] * n))
+case("grpc-embed", _TEXTS, lambda n: rpc("Embed", pb.EmbedRequest(texts=["a b"] * n)))
+
 # What the first request of each kind sets up is not its own cost.
 WARM_UP = [
     generate(prompt=prose(2000), regex="a"),
     generate("smol", messages=chat(1, "Hi"), parse_special=False),
     tokenize("a", parse_special=False),
     scored(1),
+    post("/embed", inputs=[prose(1000)] * 8),
     table(_LINE),
     Request("/classify", picture(8)),
     rpc_rows(pb.Row(numbers=[1] * 64), 1),

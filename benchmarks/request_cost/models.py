@@ -9,6 +9,7 @@ from pipit_model import export_classifier
 from pipit_model.checkpoint.source import locate
 from pipit_model.inputs.tables import CategoryColumn
 from tests.support.tiny_decoder import save_tiny_decoder
+from tests.support.tiny_encoders import save_tiny_encoder
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -26,4 +27,7 @@ def save_models(folder: Path) -> list[str]:
         torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000)
     )
     export_classifier(pictures, folder / "pictures", labels=names, image_shape=(3, 224, 224))
-    return ["digits", *(str(folder / name) for name in ("gpt2", "smol", "wide", "pictures"))]
+    save_tiny_encoder(folder / "embedder", hidden_size=384, num_hidden_layers=1)
+    save_tiny_encoder(folder / "reranker", head="AutoModelForSequenceClassification", num_labels=1)
+    saved = "gpt2", "smol", "wide", "pictures", "embedder", "reranker"
+    return ["digits", *(str(folder / name) for name in saved)]

@@ -223,3 +223,20 @@ def test_only_its_own_files_are_served(server):
     assert server.http.get("/static/app.js").headers["content-type"].startswith("text/javascript")
     for name in ("absent.js", "..%2Fplayground.py"):
         assert server.http.get(f"/static/{name}").status_code == 404
+
+
+def test_classifying_a_text_and_ranking_some(visit, encoders):
+    page = visit(encoders.url, "classify")
+    expect(page.locator("[name=model] option")).to_have_text(["sst", "digits"])
+    page.fill("#classify [name=text]", "A dull, dreadful film.")
+    page.click("#classify [name=run]")
+    expect(page.locator("#classify .winner .label")).to_have_text("NEGATIVE")
+
+    page.click("#tab-rank")
+    answer = "<b>Pipits</b> eat insects."
+    fill(page, texts=f"It rained.\n\n{answer}")
+    for model, measure in (("minilm", "cosine"), ("marco", "relevance")):
+        page.select_option("[name=model]", model)
+        page.click("#rank [name=run]")
+        expect(page.locator("#rank .summary")).to_contain_text(measure)
+        expect(page.locator("#rank .label")).to_have_text([answer, "It rained."])

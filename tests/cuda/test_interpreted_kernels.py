@@ -10,9 +10,10 @@ from pipit_model.kernels.self_check import compare_with_reference
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.cuda import interpreter
+from tests.support import encoder_networks, sampling_cases
 from tests.support import kernel_cases as cases
-from tests.support import sampling_cases
 from tests.support.engines import open_engine, run
+from tests.support.tiny_encoders import save_tiny_encoder
 from tests.support.tiny_models import reference_logprobs
 
 # The 16-bit kernels round the operands of their products, and the reference does not.
@@ -45,7 +46,7 @@ def test_linear_with_large_tiles(interpreted):
     interpreted(interpreter.check, interpreter.linear_with_large_tiles, FLOAT16, 1e-2)
 
 
-@pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu"])
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu", "tanh"])
 def test_epilogues(check, activation):
     for fused in (False, True):
         check(cases.check_linear, 7, 40, 21, activation, fused)
@@ -131,3 +132,13 @@ def test_a_tiny_model_generates_the_reference_tokens(interpreted, models, family
         table = reference_logprobs(model, request.prompt_ids + tokens[:-1])[-len(tokens) :]
         chosen = [entry.chosen for entry in outputs[request.id].logprobs]
         assert chosen == pytest.approx(table[range(len(tokens)), tokens].tolist(), abs=tolerance)
+
+
+def test_self_attention(check):
+    check(cases.check_self_attention)
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert", "llama"])
+def test_whole_encoders(check, family, tmp_path):
+    save_tiny_encoder(tmp_path, family, "AutoModelForSequenceClassification")
+    check(encoder_networks.check_network, tmp_path)

@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from pipit_model.batch import Batch
-from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.batch import Batch, Sequences
+from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.spec import PAGE_TOKENS, pages_for
 
@@ -133,3 +133,21 @@ def attend(backend, spans, heads, kv_heads, head_dim):
 
 def check_attention(kernels, tolerance, spans, heads, kv_heads, head_dim):
     assert_agrees(kernels, lambda b: attend(b, spans, heads, kv_heads, head_dim), tolerance)
+
+
+def attend_both_ways(backend, lengths, head_dim, reach, extras, rows=None):
+    """Three heads. `extras` adds rotation and a bias."""
+    qkv = torch.cat([noise(length, 9 * head_dim) for length in lengths]).to(backend.device)
+    angles, bias = noise(400, head_dim // 2).to(backend.device), noise(3, 799).to(backend.device)
+    added = (Rotary(angles.cos(), angles.sin()), bias) if extras else ()
+    sequences = Sequences(ints([0, *itertools.accumulate(lengths)]))
+    how = SelfAttention(3, head_dim**-0.5, reach, *added)
+    return backend.self_attention(qkv, sequences, rows or range(len(qkv)), how)
+
+
+def check_self_attention(kernels, tolerance):
+    lengths = [1, 17, 330, 0, 6, 64]
+    for settings in [(32, 400, False), (10, 400, True), (80, 20, True), (7, 0, False)]:
+        assert_agrees(
+            kernels, lambda b, own=settings: attend_both_ways(b, lengths, *own), tolerance
+        )

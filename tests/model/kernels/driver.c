@@ -101,6 +101,7 @@ static double activated(activation_kind kind, double x) {
     case GELU: return x / 2 * (1 + erf(x / sqrt(2)));
     case RELU: return x > 0 ? x : 0;
     case SILU: return x / (1 + exp(-x));
+    case TANH: return tanh(x);
     default: return x;
     }
 }
@@ -108,7 +109,7 @@ static double activated(activation_kind kind, double x) {
 static void check_linear(item_type type, int bits, int64_t rows, int threads) {
     const int64_t inputs = rows > 20 ? 5 : 271, outputs = 67;
     linear_job job = {.rows = rows, .layer = random_matrix(type, bits, inputs, outputs, threads)};
-    job.activation = rows % 5;
+    job.activation = rows % 6;
     job.x = noise(rows * inputs);
     job.factor = noise(rows * outputs);
     job.residual = noise(rows * outputs);
@@ -188,6 +189,43 @@ static void check_attention(item_type type, int64_t dim, int32_t fed, int thread
     }
 }
 
+// Two sequences of one head, from the middle of the first. With a reach, also rotated and biased.
+static void check_self_attention(int64_t dim, int64_t reach, int threads) {
+    enum { SPLIT = 3, TOKENS = 42, FIRST = 2 };
+    self_attention_job job = {2, 1, dim, FIRST, TOKENS, noise(TOKENS * 3 * dim),
+                              (int32_t[]){0, SPLIT, TOKENS}, 0.5f, reach ? reach : TOKENS};
+    job.out = room((TOKENS - FIRST) * dim * 4);
+    if (reach) {
+        job.cos = noise((TOKENS - SPLIT) * dim / 2);
+        job.sin = noise((TOKENS - SPLIT) * dim / 2);
+        job.bias_reach = TOKENS - SPLIT - 1;
+        job.bias = noise(2 * job.bias_reach + 1);
+    }
+    kernels->self_attention(&job, threads);
+    for (int64_t q = FIRST, half = dim / 2; q < TOKENS; q++) {
+        const int64_t start = q < SPLIT ? 0 : SPLIT;
+        double total = 0, mixed[MAX_HEAD_DIM] = {0};
+        for (int64_t t = start; t < (start ? TOKENS : SPLIT); t++) {
+            if (t - q > job.reach || q - t > job.reach) continue;
+            double score = 0;
+            for (int64_t d = 0; d < dim; d++) {
+                double product = job.scale;
+                for (int64_t part = 0, token = q; part < 2; part++, token = t) {
+                    const float *x = job.qkv + (token * 3 + part) * dim;
+                    const int64_t turn = (token - start) * half + d % half;
+                    product *= !reach ? x[d] : (double)x[d] * job.cos[turn] +
+                                                   (d < half ? -x[d + half] : x[d - half]) * job.sin[turn];
+                }
+                score += product;
+            }
+            total += score = exp(score + (reach ? job.bias[job.bias_reach + t - q] : 0));
+            for (int64_t d = 0; d < dim; d++) mixed[d] += score * job.qkv[(t * 3 + 2) * dim + d];
+        }
+        for (int64_t d = 0; d < dim; d++)
+            expect("self-attention", job.out[(q - FIRST) * dim + d], mixed[d] / total, 1e-5);
+    }
+}
+
 // The checksum ties the drawn tokens to the variant that is tested against the reference.
 static void check_sample(int64_t vocab, int threads) {
     enum { DRAWS = 12, TOP = 3 };
@@ -234,6 +272,9 @@ int main(int count, char **arguments) {
             check_attention(type, 80, 2, threads);
             check_attention(type, 64, 1, threads);
         }
+        check_self_attention(7, 0, threads);
+        check_self_attention(34, 9, threads);
+        free_all();
         for (int64_t vocab = 17; vocab < 3000; vocab *= 5, free_all()) check_sample(vocab, threads);
         printf("%s %016llx\n", kernels->name, (unsigned long long)checksum);
     }

@@ -8,7 +8,7 @@ import torch
 
 from pipit_model.formats import FORMATS
 from pipit_model.formats.floats import BFLOAT16, FLOAT32
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import CpuKernels, Recording, variants
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
 from tests.support import kernel_cases as cases
@@ -40,13 +40,13 @@ def test_linear(kernels, rows):
         cases.check_linear(kernels, product_tolerance(kernels), rows, inputs, outputs)
 
 
-@pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu"])
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "gelu", "relu", "silu", "tanh"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_epilogues(kernels, activation, fused):
     cases.check_linear(kernels, product_tolerance(kernels), 7, 40, 75, activation, fused)
 
 
-@pytest.mark.parametrize("activation", ["gelu_tanh", "gelu", "relu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu_tanh", "gelu", "relu", "silu", "tanh"])
 def test_activations_over_their_whole_range(sampler, activation):
     x = torch.cat(
         [torch.linspace(-12, 12, 2001), torch.tensor([-1e10, -200, 200, 1e10, torch.nan])]
@@ -162,3 +162,26 @@ def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, he
     assert torch.equal(together, torch.cat([attend(kernels, [b]) for b in range(12)]))
     expected = attend(ReferenceKernels(cases.CPU, kernels.weights), range(12))
     torch.testing.assert_close(together, expected, rtol=TOLERANCE, atol=TOLERANCE)
+
+
+def test_self_attention(sampler):
+    cases.check_self_attention(sampler, TOLERANCE)
+
+
+@pytest.mark.parametrize("reach", [5, 400])
+def test_self_attention_has_the_same_bits_however_its_rows_are_cut(sampler, reach):
+    whole = cases.attend_both_ways(sampler, [9, 330, 40], 32, reach, True)
+    other = CpuKernels(FLOAT32, 1, variants()[-1])
+    spans = [range(*ends) for ends in itertools.pairwise([0, 4, 50, 51, 345, 379])]
+    pieces = [cases.attend_both_ways(other, [9, 330, 40], 32, reach, True, rows) for rows in spans]
+    assert torch.equal(torch.cat(pieces), whole)
+    assert torch.equal(cases.attend_both_ways(other, [330], 32, reach, True), whole[9:339])
+
+
+def test_a_recording_refuses_to_read_an_output_that_was_overwritten(sampler):
+    memory, norm = torch.empty(2, 1, 4), Norm("rms", torch.ones(4), None, 1e-5)
+    with sampler.recording(Recording(lambda call, rows, width: memory[call % 2])):
+        first = sampler.norm(torch.ones(1, 4), norm)
+        sampler.norm(sampler.norm(first, norm), norm)
+        with pytest.raises(RuntimeError, match="memory was reused"):
+            sampler.norm(first, norm)

@@ -15,7 +15,7 @@ export async function call(route, body, signal) {
   const response = await fetch(route, request).catch(explain);
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  const message = reply?.error?.message ?? `The server answered ${response.status}.`;
+  const message = reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 

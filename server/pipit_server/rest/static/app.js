@@ -6,13 +6,14 @@ import { classify } from "./classify.js";
 import { find, say } from "./dom.js";
 import { refreshGauges } from "./gauges.js";
 import { generate } from "./generate.js";
+import { rank } from "./rank.js";
 import { chosenModel, offerModels, onModelChange } from "./settings.js";
 import { tokenize } from "./tokenize.js";
 
 const POLL_MS = 1000;
 
 // Each has its `form`, says which models it `takes`, and may `use` the chosen one at once.
-const tasks = [generate, chat, tokenize, classify];
+const tasks = [generate, chat, tokenize, classify, rank];
 const tabOf = (task) => find(`#tab-${task.form.id}`);
 const currentTask = () => tasks.find((task) => location.hash === `#/${task.form.id}`) ?? generate;
 let models = [];

@@ -19,11 +19,15 @@ let model = null;
 let file = null;
 let latest = null;
 
+const takesText = () => model.kind === "text-classifier";
+
 function use() {
   if (model?.name === chosenModel().name && model.version === chosenModel().version) return;
   model = chosenModel();
   const isDigits = model.source === "digits";
   find(".row", form).hidden = !model.columns;
+  find(".text", form).hidden = !takesText();
+  find(".drop", form).hidden = takesText();
   find(".pad", form).hidden = !isDigits;
   find(".drop", form).classList.toggle("tall", !model.columns);
   form.elements.file.accept = model.columns ? ".csv,.tsv,.txt" : "image/*";
@@ -71,6 +75,7 @@ function holdFile(chosen) {
 
 /** The route and the body. Cells go as typed, since the server reads numbers in text too. */
 function request() {
+  if (takesText()) return ["classify", { model: model.name, texts: [form.elements.text.value] }];
   if (file || !model.columns) {
     return [`classify?model=${encodeURIComponent(model.name)}`, file ?? new File([], "picture.jpg")];
   }
@@ -83,7 +88,8 @@ async function classifyNow() {
   try {
     const { results } = await (await call(...request(), signal)).json();
     output.replaceChildren(
-      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top, index }, at) => [
+      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top, index, truncated }, at) => [
+        ...(truncated ? [element("p", "hint", "The text was cut to fit the model.")] : []),
         ...(results.length > 1 ? [element("p", "hint", `Row ${at + 1} of ${results.length}`)] : []),
         ...top.map((own) => bar(own.label, own.score, own.index === index)),
       ]),
@@ -97,14 +103,14 @@ async function classifyNow() {
 }
 
 function classifyFile([chosen]) {
-  if (!chosen || form.hidden) return;
+  if (!chosen || form.hidden || takesText()) return;
   holdFile(chosen);
   classifyNow();
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (file || model.columns) classifyNow();
+  if (file || model.columns || takesText()) classifyNow();
   else form.elements.file.click();
 });
 form.elements.file.addEventListener("change", (event) => classifyFile(event.target.files));
@@ -139,7 +145,7 @@ addEventListener("paste", (event) => model?.image_shape && classifyFile(event.cl
 
 export const classify = {
   form,
-  takes: (model) => model.kind !== "decoder",
+  takes: (model) => model.label_count && model.kind !== "reranker",
   lacking: "This server has no classifier. Try: pipit serve microsoft/resnet-50 digits",
   use,
 };

@@ -9,16 +9,16 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-export function bar(label, share, isWinner) {
+export function bar(label, share, isWinner, figure) {
   const fill = element("span", "fill");
-  fill.style.width = `${100 * share}%`;
+  fill.style.width = `${100 * Math.min(Math.max(share, 0), 1)}%`;
   const score = share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
   return element(
     "div",
     isWinner ? "bar winner" : "bar",
     element("span", "label", label),
     element("span", "track", fill),
-    element("span", "score", score),
+    element("span", "score", figure ?? score),
   );
 }
 

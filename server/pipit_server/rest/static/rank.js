@@ -1,0 +1,58 @@
+// The Rank tab.
+
+import { call } from "./api.js";
+import { copyAsCurl } from "./curl.js";
+import { bar, find, say } from "./dom.js";
+import { chosenModel } from "./settings.js";
+
+const form = find("#rank");
+const [output, summary, error] = [".output", ".summary", ".error"].map((name) => find(name, form));
+const texts = () => form.elements.texts.value.split("\n").filter((line) => line.trim());
+let latest = null;
+
+/** The route and the body. */
+function request() {
+  const [{ name, kind }, query] = [chosenModel(), form.elements.query.value];
+  if (kind === "reranker") return ["rerank", { model: name, query, texts: texts() }];
+  return ["embed", { model: name, inputs: [query, ...texts()] }];
+}
+
+/** The vectors have a length of one, so their products are cosines. */
+function byCosine([query, ...others]) {
+  const score = (vector) => vector.reduce((sum, value, at) => sum + value * query[at], 0);
+  return others.map((vector, index) => ({ index, score: score(vector) })).sort((a, b) => b.score - a.score);
+}
+
+async function rankNow() {
+  use();
+  const [{ signal }, [route, body], ranked] = [(latest = new AbortController()), request(), texts()];
+  try {
+    const response = await call(route, body, signal);
+    const results = route === "embed" ? byCosine(await response.json()) : await response.json();
+    output.replaceChildren(...results.map(({ index, score }, at) => bar(ranked[index], score, !at, score.toFixed(3))));
+    const cut = Number(response.headers.get("x-truncated-texts"));
+    summary.textContent = (route === "embed" ? "By cosine" : "By relevance") + (cut ? ` · ${cut} cut to fit` : "");
+  } catch (failure) {
+    if (!signal.aborted) say(error, failure.message);
+  }
+}
+
+function use() {
+  latest?.abort();
+  output.replaceChildren();
+  summary.textContent = "";
+  say(error);
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  rankNow();
+});
+form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
+
+export const rank = {
+  form,
+  takes: (model) => ["reranker", "embedding"].includes(model.kind),
+  lacking: "This server has no reranker or embedding model. Try: pipit serve cross-encoder/ms-marco-MiniLM-L6-v2",
+  use,
+};

@@ -1,0 +1,68 @@
+"""Tokens, types and cuts, against transformers' tokenizers."""
+
+import shutil
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipit_model.checkpoint.source import locate
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.text_reader import Reading, TextReader
+from tests.support.encoder_cases import LONG, TEXTS
+from tests.support.tiny_encoders import TOKENIZERS, save_tiny_encoder
+
+LIMIT = 20
+WORDS = st.integers(0, 30).map(lambda count: " ".join(map(str, range(count))))
+
+
+@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "xlm-roberta", "mpnet"])
+def both(request, tmp_path_factory):
+    """Ours reads the files as their publisher left them."""
+    save_tiny_encoder(folder := tmp_path_factory.mktemp("model"), request.param)
+    published = locate(TOKENIZERS[request.param], None)
+    reader = TextReader(EncoderCheckpoint.open(folder), published, LIMIT)
+    return reader, transformers.AutoTokenizer.from_pretrained(TOKENIZERS[request.param])
+
+
+def assert_same(both, items, from_left):
+    reader, reference = both
+    reference.truncation_side = "left" if from_left else "right"
+    texts, cut = reader.read(items, Reading(from_left=from_left), {}, lambda: None)
+    for at, item in enumerate(items):
+        wanted = reference([item], truncation=True, max_length=LIMIT)
+        is_bert = type(reference) is transformers.BertTokenizer  # the other models have no types
+        [ids], [types] = wanted["input_ids"], wanted["token_type_ids"] if is_bert else [None]
+        assert texts[at : at + 1].tokens.tolist() == [ids, types or [0] * len(ids)]
+        assert (at in cut) == (len(reference([item], verbose=False)["input_ids"][0]) > LIMIT)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.text(max_size=30) | WORDS | st.tuples(WORDS, WORDS), min_size=1), st.booleans())
+def test_texts_and_pairs(both, items, from_left):
+    assert_same(both, items, from_left)
+
+
+@pytest.mark.parametrize("from_left", [False, True])
+def test_texts_of_many_windows(both, from_left):
+    huge = LONG * (40_000 // len(LONG) + 1)
+    assert_same(both, [*TEXTS, huge, (huge, LONG[:150]), (LONG[:150], huge)], from_left)
+
+
+def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
+    save_tiny_encoder(tmp_path / "model", "distilbert")
+    own, published = (
+        EncoderCheckpoint.open(tmp_path / "model"),
+        locate(TOKENIZERS["distilbert"], None),
+    )
+    edited = shutil.copytree(
+        published, tmp_path / "edited", ignore=lambda *_: ["model.safetensors"]
+    )
+    lines = (published / "vocab.txt").read_bytes().replace(b"\n", b"\r\n")
+    (edited / "vocab.txt").write_bytes(b"\xef\xbb\xbf" + lines.rstrip())
+    clean, found = (
+        TextReader(own, folder, None).read([*TEXTS, "[PAD]"], Reading(), {}, lambda: None)[0]
+        for folder in (published, edited)
+    )
+    assert found.tokens.tolist() == clean.tokens.tolist()

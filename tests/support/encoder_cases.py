@@ -1,0 +1,18 @@
+"""The real encoders that tests share, and texts of every awkward kind."""
+
+from pipit_server.bench.passages import PASSAGES
+
+REAL_ENCODERS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "marco": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "sst": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+}
+LONG = " ".join(PASSAGES * 3)
+TEXTS = [
+    "A pipit is a small bird.",
+    "",
+    LONG,
+    "你好 世界。Привет, мир! مرحبا \N{BIRD} Ünïcode \ufb01",
+    "  Spaces \n and <pad> [SEP] <mask> [MASK] ",
+    PASSAGES[0],
+]

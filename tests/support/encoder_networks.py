@@ -1,0 +1,30 @@
+"""Runs an encoder's folder on any backend, without an engine."""
+
+import torch
+
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.networks import text_network
+from pipit_model.encoders.text_reader import Reading, TextReader
+from tests.support.kernel_cases import assert_agrees
+
+
+def finished(stages):
+    try:
+        while True:
+            next(stages)
+    except StopIteration as stop:
+        return stop.value
+
+
+def outputs(folder, items, kernels, stage_tokens, apart=False):
+    own = EncoderCheckpoint.open(folder)
+    reader = TextReader(own, folder, None)
+    network = text_network(own.body, own.head, kernels, reader.limit, stage_tokens)
+    texts, _ = reader.read(items, Reading(), {}, lambda: None)
+    parts = [texts[at : at + 1] for at in range(len(texts))] if apart else [texts]
+    return torch.cat([finished(network.run([part])) for part in parts])
+
+
+def check_network(kernels, tolerance, folder):
+    items = ["A small bird.", ("Is it a bird or a plane?", "It is a bird, and a very small one.")]
+    assert_agrees(kernels, lambda backend: outputs(folder, items, backend, 400), 5 * tolerance)
