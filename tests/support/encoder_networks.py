@@ -3,17 +3,10 @@
 import torch
 
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.encoder import finished
 from pipit_model.encoders.networks import text_network
 from pipit_model.encoders.text_reader import Reading, TextReader
 from tests.support.kernel_cases import assert_agrees
-
-
-def finished(stages):
-    try:
-        while True:
-            next(stages)
-    except StopIteration as stop:
-        return stop.value
 
 
 def outputs(folder, items, kernels, stage_tokens, apart=False):

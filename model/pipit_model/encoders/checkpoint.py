@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -127,7 +128,7 @@ class EncoderCheckpoint:
     def parameters(self) -> int:
         return sum(part.parameters for _, part in self.parts())
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.head.outputs(self.body.width)
 

@@ -98,6 +98,16 @@ class Encoder(Generic[Packed]):
         )
 
 
+def finished(stages: Stages[T]) -> T:
+    """Runs them without a pause."""
+    try:
+        while True:
+            next(stages)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
 def _joined(pieces: list[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 

@@ -25,7 +25,7 @@ class TextEncoder:
     def __init__(
         self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
-        self._encoder, self._head = Encoder(body, kernels, stage_tokens), Head(head, kernels)
+        self._encoder, self._head = _fastest(body, kernels, stage_tokens), Head(head, kernels)
         self._padding_id, self._device = body.padding_id, kernels.device
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
         self._tokens = body.tokens.read()[0].to(kernels.device, kernels.dtype, copy=True)
@@ -129,6 +129,14 @@ def text_network(
     body = replace(body, spec=replace(body.spec, context_length=context))
     # A decoder's stage passes all its layers.
     return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1))
+
+
+def _fastest(body: EncoderLayout, kernels: Any, stage_tokens: int) -> Encoder[Any]:
+    if not hasattr(kernels, "recording"):
+        return Encoder(body, kernels, stage_tokens)
+    from pipit_model.encoders.replay import ReplayedEncoder  # it needs the C extension
+
+    return ReplayedEncoder(body, kernels, stage_tokens)
 
 
 def _pages(texts: Texts) -> Ints:

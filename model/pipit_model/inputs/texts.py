@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +22,13 @@ class Texts:
         return len(self.lengths)
 
     def __getitem__(self, texts: slice) -> "Texts":
-        start = int(self.lengths[: texts.start or 0].sum())
-        lengths = self.lengths[texts]
-        return Texts(self.tokens[:, start : start + lengths.sum()], lengths, self.unpooled[texts])
+        first, end, _ = texts.indices(len(self))
+        if end - first == len(self):
+            return self
+        tokens = self.tokens[:, self.starts[first] : self.starts[end]]
+        return Texts(tokens, self.lengths[texts], self.unpooled[texts])
 
-    @property
+    @cached_property
     def starts(self) -> Ints:
         """[N + 1]"""
         starts = np.zeros(len(self) + 1, np.int32)

@@ -52,7 +52,7 @@ class Host(Generic[Model]):
         events = list(self._worker.turn(timeout))
         for event in events:
             self._dispatch.deliver(event)
-        return bool(events)
+        return bool(events) or self._worker.is_busy
 
     def run(self, work: Callable[[Call], Coroutine[Any, Any, T]], place: str = "") -> T:
         """On a thread of its own, since the caller's may have an event loop, as in a notebook."""

@@ -31,7 +31,8 @@ class Steppable(Protocol):
     def has_work(self) -> bool: ...
     def add(self, request: Any) -> None: ...
     def abort(self, request_id: int) -> None: ...
-    def step(self) -> Any: ...
+    def step(self) -> Any:
+        """A report for its served model, or None if there is no news."""
 
 
 @dataclass
@@ -65,12 +66,16 @@ class Worker:
         self._clock = 0.0
         self._loading = threading.Lock()  # one at a time, so that each sees what memory is left
 
+    @property
+    def is_busy(self) -> bool:
+        return any(model.is_due for model in self._models.values())
+
     def send(self, command: Command) -> None:
         self._inbox.put(command)
 
     def turn(self, timeout: float | None = None) -> Iterator[Event]:
         """Obey all that was sent, and take one step. With nothing to step, it waits."""
-        while not self._inbox.empty() or not any(m.is_due for m in self._models.values()):
+        while not self._inbox.empty() or not self.is_busy:
             try:
                 message = self._inbox.get(timeout=timeout)
             except queue.Empty:
@@ -83,7 +88,8 @@ class Worker:
         self._clock = hosted.seconds
         hosted.seconds += time.perf_counter() - start
         hosted.is_due = hosted.engine.has_work
-        yield messages.Stepped(model, report)
+        if report is not None:
+            yield messages.Stepped(model, report)
 
     def load(self, command: Load) -> Any:
         """On the caller's thread. Returns the facts, and the model serves from the next turn."""

@@ -43,7 +43,7 @@ def add(engine, number, weights):
 def finish(engine):
     results = []
     while engine.has_work:
-        results += engine.step().results
+        results += report.results if (report := engine.step()) else []
     return {number: values[:, 0].tolist() for number, values in results}
 
 
@@ -68,7 +68,7 @@ def test_a_batch_stops_when_all_its_requests_have_gone(engine):
         add(engine, number, [30])
     engine.step()
     engine.abort(0)
-    assert engine.step().running == 2
+    assert engine.step() is None
     engine.abort(1)
     assert engine.step().started == [2]
     assert finish(engine) == {2: [60]}

@@ -1,8 +1,8 @@
 """The kernel interface on top of the C extension."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.cpu import _native
 from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer
+from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
@@ -34,29 +35,6 @@ _ACTIVATIONS: dict[Activation | None, int] = {
 @dataclass(frozen=True)
 class _Pages(KVPages):
     stored: tuple[Capsule, Capsule, int, int]  # all keys, all values, its first head, its heads
-
-
-@dataclass
-class Recording:
-    """Kernel calls, bound to their tensors. Playing them again reads what those hold by then."""
-
-    new_output: Callable[[int, int, int], Tensor]  # from the call's number, its rows and its width
-    calls: list[Callable[[], None]] = field(default_factory=list)
-    _latest: dict[int, Tensor] = field(default_factory=dict)  # the outputs, by their address
-
-    def output(self, rows: int, width: int) -> Tensor:
-        out = self.new_output(len(self.calls), rows, width)
-        self._latest[out.data_ptr()] = out
-        return out
-
-    def add(self, call: Callable[[], None], tensors: Iterable[Tensor]) -> None:
-        if any(self._latest.get(own.data_ptr(), own) is not own for own in tensors):
-            raise RuntimeError(f"call {len(self.calls)} reads an output whose memory was reused")
-        self.calls.append(call)
-
-    def play(self) -> None:
-        for call in self.calls:
-            call()
 
 
 def variants() -> list[str]:

@@ -87,7 +87,8 @@ class BatchEngine:
             lane.shares, lane.stages = [], None
 
     @torch.inference_mode()
-    def step(self) -> BatchReport:
+    def step(self) -> BatchReport | None:
+        """None in the middle of a batch, so that the front end is not woken for nothing."""
         now, has_room = time.monotonic(), self._running < self._max_running
         lane = next((own for own in self._turns if own.stages or (own.waiting and has_room)), None)
         if lane is None:
@@ -104,6 +105,8 @@ class BatchEngine:
                 next(stages)
         except StopIteration as finish:
             results = self._share_out(lane, finish.value.cpu().numpy())
+        if lane.stages and not size:
+            return None
         return BatchReport(started, now, results, size, self._running)
 
     def _form_batch(self, lane: _Lane) -> Generator[None, None, torch.Tensor]:

@@ -9,12 +9,12 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pipit_model.batch import Batch
 from pipit_model.decoder import Decoder
-from pipit_model.kernels.cpu.backend import CpuKernels, Recording
+from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.cpu.packing import PackedMatrix
+from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
 from pipit_model.sampling_state import Draws
 from pipit_model.spec import pages_for
 from pipit_server.engine import host
@@ -25,9 +25,6 @@ from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.flat_step import flatten
 
 _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
-# An output is overwritten after so many more calls, which keeps the few buffers in the cache.
-# A recording refuses a call that would read one later than that.
-_OUTPUT_LIFETIME = 8
 
 
 class ReplayRunner(Runner):
@@ -43,7 +40,7 @@ class ReplayRunner(Runner):
         self._query_start = np.zeros(_MOST_TOKENS + 1, np.int32)
         self._kv_len = np.zeros(_MOST_TOKENS, np.int32)
         self._block_table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
-        self._outputs: dict[tuple[int, int], Tensor] = {}
+        self._outputs = SharedOutputs(_MOST_TOKENS)
         self._recordings: dict[tuple[int, int], tuple[Recording, Drawn]] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
@@ -79,15 +76,9 @@ class ReplayRunner(Runner):
             sample_at=torch.arange(tokens, dtype=torch.int32),
             max_query_len=tokens,
         )
-        recording = Recording(self._output)
+        recording = Recording(self._outputs)
         with self._kernels.recording(recording):
             states = self.decoder.forward(ids, batch, self.cache)
             out = self._draw(states, Draws(rows, draw_positions))
         columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
         return recording, Drawn(*(column.numpy() for column in columns))
-
-    def _output(self, call: int, rows: int, width: int) -> Tensor:
-        place = call % _OUTPUT_LIFETIME, width
-        if place not in self._outputs:
-            self._outputs[place] = torch.empty(_MOST_TOKENS, width, dtype=torch.float32)
-        return self._outputs[place][:rows]

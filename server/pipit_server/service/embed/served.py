@@ -83,14 +83,15 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint, EncoderFacts]):
         param: str,
         *,
         finish: Callable[[Floats], Floats] = lambda outputs: outputs,
+        width: int | None = None,
         second_limit: int | None = None,
     ) -> Encoded:
-        """The model's outputs, each part through `finish`. All the items take one place."""
+        """The model's outputs, each part through `finish` to `width`. They take one place."""
         direction = (options.truncation_direction or "").lower()
         from_left = direction == "left" if direction else self._reader.cuts_from_left
         how = Reading(self._prompt(options.prompt_name), options.truncate, from_left, second_limit)
         self.queue.reserve(call)
-        width = finish(np.ones((1, self.checkpoint.outputs), np.float32)).shape[1]
+        width = width or self.checkpoint.outputs
         values, truncated = np.empty((len(items), width), np.float32), np.zeros(len(items), bool)
         sent: deque[tuple[slice, Ticket]] = deque()
         known: Known = {}

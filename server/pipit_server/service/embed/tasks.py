@@ -72,7 +72,7 @@ async def embed(
         kept = vectors[:, :dimensions]
         return unit_vectors(kept) if request.normalize and not is_unit else kept
 
-    return await model.encode(call, request.texts, request, param, finish=finish)
+    return await model.encode(call, request.texts, request, param, finish=finish, width=dimensions)
 
 
 def unit_vectors(vectors: Floats) -> Floats:
