@@ -8,8 +8,10 @@ from pipit_server.kinds import checkpoint_type
 from tests.support.encoder_cases import REAL_ENCODERS
 from tests.support.servers import serving
 from tests.support.tiny_decoder import save_tiny_decoder
+from tests.support.tool_models import save_agent, save_babbler
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the tests' children only ever exec
 
 settings.register_profile(
@@ -84,6 +86,26 @@ def encoders(shared_encoders):
     yield shared_encoders
     shared_encoders.wait_until_idle()
     assert "Traceback" not in shared_encoders.log[start:]
+
+
+@pytest.fixture(scope="session")
+def shared_agents(tmp_path_factory, gpt2_folder):
+    folder = tmp_path_factory.mktemp("agents")
+    save_agent(folder / "agent", gpt2_folder)
+    save_babbler(folder / "babbler", gpt2_folder, "built-in")
+    flags = "--api-key", "key", "--kv-cache-tokens", 1024, "--threads", 1
+    with serving(folder / "agent", folder / "babbler", *flags) as server:
+        server.http.headers["authorization"] = "Bearer key"
+        yield server
+
+
+@pytest.fixture
+def agents(shared_agents):
+    """Serves `agent` and `babbler`, behind the key `key`, and with a small KV cache."""
+    start = len(shared_agents.log)
+    yield shared_agents
+    shared_agents.wait_until_idle()
+    assert "Traceback" not in shared_agents.log[start:]
 
 
 def _usual_reply(server):

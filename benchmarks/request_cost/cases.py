@@ -81,7 +81,7 @@ def prose(characters: int) -> str:
     return (_PROSE * (characters // len(_PROSE) + 1))[:characters]
 
 
-def chat(turns: int, content: str) -> list[dict[str, str]]:
+def chat(turns: int, content: Any) -> list[dict[str, Any]]:
     return [{"role": "user", "content": content}] * turns
 
 
@@ -467,6 +467,50 @@ case(
     "grpc-v2-pixels",
     (1, 110),
     lambda n: infer_rpc("pictures", "FP32", [n, 3, 224, 224], bytes(4 * n * _PIXELS)),
+)
+
+# Tools
+
+
+def tools(count: int, **schema: Any) -> Request:
+    listed = [{"function": {"name": f"f{n}", "parameters": schema}} for n in range(count)]
+    return generate("smol", messages=chat(1, "Hi"), tools=listed, truncate=True)
+
+
+def past_calls(count: int, arguments: str) -> Request:
+    calls = [
+        {"function": {"name": f"f{n}", "arguments": arguments}} for n in range(min(count, 500))
+    ]
+    turns = [{"role": "assistant", "tool_calls": calls}] * max(count // 500, 1)
+    return generate("smol", messages=turns, truncate=True)
+
+
+case("tools", (8, 512, 50_000), lambda n: tools(n, properties={"a": {"type": "string"}}))
+case(
+    "tool-schema",
+    (10, 60_000, 1_000_000),
+    lambda n: tools(1, properties={"a": {"enum": [0] * n}}),
+    within_limit=_EITHER,
+)
+case("past-calls", (10, 80_000), lambda n: past_calls(n, "{}"))
+case(
+    "past-arguments",
+    (10, 600_000),
+    lambda n: past_calls(1, '{"a":[%s0]}' % ("[]," * n)),
+    within_limit=_EITHER,
+)
+case(
+    "messages-blocks",
+    (10, 150_000),
+    lambda n: post(
+        "/v1/messages/count_tokens", messages=chat(1, [{"type": "text", "text": ""}] * n)
+    ),
+)
+case(
+    "responses-items",
+    (10, 10_000, 100_000),
+    lambda n: post("/v1/responses", input=chat(n, "a"), max_output_tokens=1),
+    within_limit=_EITHER,
 )
 
 # Encoders

@@ -35,6 +35,7 @@ from pipit_client.results import (
     Timing,
     Tokenized,
     TokenLogprobs,
+    ToolCall,
     Usage,
 )
 from pipit_client.streams import AsyncStream, Stream
@@ -70,6 +71,7 @@ __all__ = [
     "TokenLogprobs",
     "Tokenized",
     "TooLarge",
+    "ToolCall",
     "Unauthenticated",
     "Unavailable",
     "Usage",

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from pipit_client.errors import InvalidRequest
 
@@ -10,13 +10,16 @@ from pipit_client.errors import InvalidRequest
 class Message(TypedDict):
     role: Literal["system", "user", "assistant", "tool"]
     content: str
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[Sequence[Mapping[str, Any]]]
+    tool_call_id: NotRequired[str]  # in a tool's turn
 
 
 Operation = Literal[
     "generate", "tokenize", "detokenize", "classify", "embed", "rerank", "models", "load", "unload"
 ]
 Prompt = str | Sequence[int]
-Chat = Sequence[Message | Mapping[str, str]]
+Chat = Sequence[Message | Mapping[str, Any]]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -43,6 +46,9 @@ class GenerateOptions(TypedDict, total=False):
     json_schema: Mapping[str, Any] | None
     regex: str | None
     allowed_texts: Sequence[str] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 class _TextOptions(TypedDict, total=False):

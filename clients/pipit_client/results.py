@@ -1,8 +1,10 @@
 """What calls return. Each reader ignores the fields that a newer server may add."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
+
+from pipit_client.options import Message
 
 T = TypeVar("T")
 
@@ -39,12 +41,24 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """In a delta, `arguments` is what has been added, and only the first has an id and a name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # an object, as JSON text
+
+
+@dataclass(frozen=True)
 class Delta:
     """What a streamed reply has gained. `text` is empty while a character is incomplete."""
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,13 +66,26 @@ class Completion:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprobs]  # empty unless they were asked for
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     seed: int
     usage: Usage
     timing: Timing
     id: str
     model: str
     model_version: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> Message:
+        """The reply as the next turn of its chat."""
+        calls = [
+            {"id": own.id, "function": {"name": own.name, "arguments": own.arguments}}
+            for own in self.tool_calls
+        ]
+        return Message(
+            role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=calls
+        )
 
 
 @dataclass(frozen=True)
@@ -130,7 +157,11 @@ def read_delta(fields: Fields) -> Delta:
         _read(TokenLogprobs, own, top=[_read(ScoredToken, rival) for rival in own["top"]])
         for own in fields.get("logprobs", ())
     ]
-    return _read(Delta, fields, logprobs=logprobs)
+    calls = [
+        _read(ToolCall, {"id": "", "name": "", **own, **own["function"]})
+        for own in fields.get("tool_calls", ())
+    ]
+    return _read(Delta, {"reasoning": "", **fields}, logprobs=logprobs, tool_calls=calls)
 
 
 def read_completion(fields: Fields, whole: Delta | None = None) -> Completion:

@@ -133,7 +133,7 @@ def _start(stubs: _Stubs, method: str, fields: Fields, metadata: Any, attempts: 
             raise errors.InvalidRequest(f"`{name}` must not be empty", name)
         try:
             request.MergeFrom(request_type(**_translate(method, name, value)))
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, KeyError) as error:
             raise errors.InvalidRequest(f"`{name}` cannot be sent: {error}", name) from None
     return getattr(stub, method)(request, timeout=attempts.seconds_left(), metadata=metadata)
 
@@ -150,11 +150,19 @@ def _translate(method: str, name: str, value: Any) -> Fields:
             value = json.dumps(value)
         case "logit_bias", dict():
             value = {int(token): bias for token, bias in value.items()}
+        case "tools", _:
+            value = (_tool(**tool["function"]) for tool in value)
+        case "tool_choice", {"function": {"name": tool}}:
+            return {"tool_name": tool}
         case "features", _:
             value = map(_row, value)
         case "texts", _ if method == "Classify":
             value = map(_text_item, value)
     return {name: value}
+
+
+def _tool(name: str, description: str = "", parameters: Any = None, strict: Any = None) -> pb.Tool:
+    return pb.Tool(name=name, description=description, parameters=json.dumps(parameters or {}))
 
 
 def _text_item(item: Any) -> pb.TextItem:

@@ -1,10 +1,12 @@
 """A reply that is read as it grows."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import Self
 
 from pipit_client.errors import ConnectionFailed, PipitError
-from pipit_client.results import Completion, Delta, Fields, read_completion, read_delta
+from pipit_client.results import Completion, Delta, Fields, ToolCall, read_completion, read_delta
 
 
 class _Collector:
@@ -31,8 +33,16 @@ class _Collector:
             "".join(delta.text for delta in self._deltas),
             [token for delta in self._deltas for token in delta.token_ids],
             [entry for delta in self._deltas for entry in delta.logprobs],
+            "".join(delta.reasoning for delta in self._deltas),
+            list(self._joined_calls()),
         )
         return read_completion(self._last, whole)
+
+    def _joined_calls(self) -> Iterator[ToolCall]:
+        pieces = (piece for delta in self._deltas for piece in delta.tool_calls)
+        for _, group in groupby(pieces, lambda piece: piece.index):
+            own = list(group)
+            yield replace(own[0], arguments="".join(piece.arguments for piece in own))
 
 
 class Stream(_Collector):

@@ -150,7 +150,7 @@ def _config(home, model_folder):
     config = yaml.safe_load(CONFIG.read_text())
     [application] = config["applications"]
     application["args"] |= {
-        "models": [f"tiny={model_folder}", "digits"],
+        "models": [f"tiny={model_folder}", "digits", "sentence-transformers/all-MiniLM-L6-v2"],
         "threads": 1,
         "kv_cache_tokens": CONTEXT,
     }

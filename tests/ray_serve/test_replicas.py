@@ -36,6 +36,15 @@ def test_both_replicas_take_traffic_that_has_no_session(cluster, sessions):
     assert {reply.headers["x-pipit-replica"] for reply in replies} == sessions.keys()
 
 
+def test_either_replica_gives_the_same_vectors_by_either_transport(cluster, sessions):
+    texts, replies = [f"Text {number}" for number in range(50)], []
+    for session in sessions.values():
+        replies.append(cluster.post(session, "/embed", inputs=texts).json())
+        reply = cluster.stub.Embed(pb.EmbedRequest(texts=texts), metadata=metadata(session))
+        replies.append([list(own.values) for own in reply.embeddings])
+    assert replies == [replies[0]] * 4 and len(replies[0]) == 50
+
+
 def test_a_seed_gives_the_same_tokens_from_either_replica_by_every_transport(cluster, sessions):
     replies = []
     for replica, session in sessions.items():

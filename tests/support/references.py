@@ -3,8 +3,8 @@
 import torch
 
 from pipit_model.sampling import SamplingParams
+from pipit_model.tools.prompt import Chat, ChatPrompter, Turn
 from pipit_server.engine.decoder.messages import Request
-from pipit_server.service.generate.schema import Message
 from tests.support.engines import open_engine, run
 from tests.support.tiny_models import reference_logprobs
 
@@ -29,8 +29,8 @@ def assert_matches_transformers(folder, model, prompt=None, new_tokens=28, toler
 
 
 def encode_chat(template, messages, switches=None):
-    typed = [Message.parse(message) for message in messages]
-    return [token for part in template.encode_in_parts(typed, switches or {}) for token in part]
+    chat = Chat([Turn(**message) for message in messages], (), switches or {})
+    return [token for part in ChatPrompter(template).encode_in_parts(chat) for token in part]
 
 
 def spans(tokenizer, text):

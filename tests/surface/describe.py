@@ -26,7 +26,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 
 PYTHON_NAMES = [
     *(f"pipit_client.{name}" for name in pipit_client.__all__),
-    "pipit_server.LanguageModel",
+    *(f"pipit_server.{name}" for name in ("Classifier", "Encoder", "LanguageModel")),
     "pipit_server.engine.limits.PoolTooLargeError",
     "pipit_model.export_classifier",
     "pipit_model.checkpoint.errors.CheckpointError",

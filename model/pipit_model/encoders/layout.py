@@ -42,6 +42,7 @@ class EncoderLayout:
     distance_bias: Part | None = None  # [buckets, heads]
     # If set, this token has this position, and the others count on from it.
     padding_id: int | None = None
+    has_outliers: bool = False  # so large that the other activations do not survive rounding
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -16,26 +16,22 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.tokenizer.encoders import any_of
 from pipit_model.tokenizer.settings import TokenizerSettings
 from pipit_model.tokenizer.tokenizer import TextError, Tokenizer
 
-
-class Message(Protocol):
-    @property
-    def role(self) -> str: ...
-    @property
-    def content(self) -> str: ...
+_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, sources: Mapping[str, str], origin: Path, tokenizer: Tokenizer) -> None:
+        """`sources` has `default`, and perhaps `tool_use`."""
         try:
-            self._template = _environment().from_string(source)
+            self._templates = {
+                name: _environment().from_string(own) for name, own in sources.items()
+            }
         except (jinja2.TemplateError, RecursionError) as error:
             raise CheckpointError(f"the chat template in {origin} is not valid: {error}") from None
-        self._tokenizer = tokenizer
-        self._special = any_of(tokenizer.special)
+        self.tokenizer, self.source = tokenizer, "".join(sources.values())
         defaults = TokenizerSettings.read(tokenizer.folder).default_tokens()
         self._named = {name: text for name, text in defaults.items() if text in tokenizer.special}
         self._named |= tokenizer.named_tokens
@@ -44,50 +40,76 @@ class ChatTemplate:
     def find(cls, tokenizer: Tokenizer, file: Path | None = None) -> "ChatTemplate | None":
         """From `file`, or else from the tokenizer's folder, if that has one."""
         path = file or tokenizer.folder / "chat_template.jinja"
-        source: Any
+        sources: Any
         if file or path.exists():
-            try:
-                source = read_bytes(path).decode("utf-8-sig")
-            except UnicodeDecodeError as error:
-                raise CheckpointError(f"{path} is not UTF-8: {error}") from None
+            sources = {"default": _read(path)}
+            if not file and (own := tokenizer.folder / _TOOL_USE_FILE).exists():
+                sources["tool_use"] = _read(own)
         else:
             path = tokenizer.folder / "tokenizer_config.json"
-            source = Config.read(path, optional=True).get("chat_template")
-        if isinstance(source, list):
-            named = (t for t in source if isinstance(t, dict) and t.get("name") == "default")
-            source = next(named, {}).get("template")
-        return cls(source, path, tokenizer) if isinstance(source, str) and source.strip() else None
+            given = Config.read(path, optional=True).get("chat_template")
+            listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+            sources = {str(t.get("name")): t.get("template") for t in listed if isinstance(t, dict)}
+        texts = ((name, sources.get(name)) for name in ("default", "tool_use"))
+        usable = {name: text for name, text in texts if isinstance(text, str) and text.strip()}
+        return cls(usable, path, tokenizer) if "default" in usable else None
 
-    def encode_in_parts(
-        self, messages: Sequence[Message], switches: Mapping[str, bool]
-    ) -> Iterator[list[int]]:
-        """The prompt for the assistant's next turn. Only the template can write special tokens."""
-        # Special-token text in a message hides behind a mark until the real ones are found.
-        mark = f"\ue000{secrets.token_hex(8)}"
-
-        def hide(text: str) -> str:
-            return self._special.sub(lambda found: f"{mark}{found[0].encode().hex()}\ue001", text)
-
-        def restore(text: str) -> str:
-            hidden = f"{mark}([0-9a-f]+)\ue001"
-            return re.sub(hidden, lambda found: bytes.fromhex(found[1]).decode(), text)
-
-        safe = [{"role": hide(own.role), "content": hide(own.content)} for own in messages]
-        text = self._render(safe, switches)
-        # The template writes BOS if the model wants one.
-        if mark not in text:
-            yield from self._tokenizer.encode_in_parts(text, True, add_special=False)
-            return
-        for index, part in enumerate(self._special.split(text)):
-            is_special = index % 2 == 1
-            yield from self._tokenizer.encode_in_parts(restore(part), is_special, add_special=False)
-
-    def _render(self, messages: list[dict[str, str]], switches: Mapping[str, bool]) -> str:
-        variables = {"add_generation_prompt": True, "tools": None, "documents": None, **switches}
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn. It has BOS if the model wants one."""
+        uses_tools = variables.get("tools") and "tool_use" in self._templates
+        template = self._templates["tool_use" if uses_tools else "default"]
+        given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
         try:
-            return self._template.render(variables | self._named, messages=messages)
+            return template.render(given | self._named, messages=messages)
         except Exception as error:  # a template is a program, and can raise anything
             raise TextError(f"the chat template refused these messages: {error}") from None
+
+
+class Guard:
+    """Lets only the template write special tokens. A caller's hide behind a mark until the end."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._mark = tokenizer, f"x{secrets.token_hex(8)}"
+
+    def hide(self, text: str, *, tags: bool = False) -> str:
+        """With `tags`, the added tokens that look like markup stay text too."""
+        pattern = self._tokenizer.tag_pattern if tags else self._tokenizer.special_pattern
+        return pattern.sub(lambda found: f"{self._mark}{found[0].encode().hex()}x", text)
+
+    def hide_all(self, value: Any) -> Any:
+        """In any JSON value."""
+        if isinstance(value, dict):
+            return {self.hide_all(key): self.hide_all(own) for key, own in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hide_all, value))
+        return self.hide(value, tags=True) if isinstance(value, str) else value
+
+    def encode_in_parts(self, text: str) -> Iterator[list[int]]:
+        tokenizer = self._tokenizer
+        if self._mark not in text:
+            yield from tokenizer.encode_in_parts(text, True, add_special=False)
+            return
+        for index, part in enumerate(tokenizer.special_pattern.split(text)):
+            for piece in self._restore(part):
+                yield from tokenizer.encode_in_parts(piece, index % 2 == 1, add_special=False)
+
+    def _restore(self, text: str) -> Iterator[str]:
+        """Cut inside each tag, since a tokenizer finds those wherever they are whole."""
+        piece: list[str] = []
+        for index, part in enumerate(re.split(f"{self._mark}([0-9a-f]+)x", text)):
+            own = bytes.fromhex(part).decode() if index % 2 else part
+            if index % 2 and own not in self._tokenizer.special:
+                yield "".join([*piece, own[0]])
+                piece, own = [], own[1:]
+            piece.append(own)
+        yield "".join(piece)
+
+
+def _read(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8: {error}") from None
 
 
 class _GenerationTag(Extension):

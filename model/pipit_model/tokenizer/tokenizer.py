@@ -2,12 +2,14 @@
 
 import codecs
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.tokenizer import definition as files
-from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Located, TiktokenEncoder
+from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Located, TiktokenEncoder, any_of
 from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
 
 
@@ -24,6 +26,7 @@ class Tokenizer:
             self.spellings = files.spell_tokens(definition)  # the bytes of each id
             added = definition.get("added_tokens") or []
             self.special = {token["content"]: token["id"] for token in added if token["special"]}
+            self.added = tuple(token["content"] for token in added)
             self._adds_leading_space = files.adds_leading_space(definition)
             if TiktokenEncoder.is_exact_for(definition):
                 self.encoder: Encoder = TiktokenEncoder(definition, self.spellings)
@@ -35,6 +38,16 @@ class Tokenizer:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{folder / 'tokenizer.json'} is not usable: {cause}") from None
         self.special_ids = frozenset(self.special.values())
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return any_of(self.special)
+
+    @cached_property
+    def tag_pattern(self) -> re.Pattern[str]:
+        """Also the added tokens like `<tool_call>`, which many tokenizers do not call special."""
+        tags = (text for text in self.added if re.fullmatch(r"<.+>|\[.+\]", text))
+        return any_of([*self.special, *tags])
 
     def __len__(self) -> int:
         return len(self.spellings)

@@ -71,6 +71,7 @@ def _show(stream: "Stream") -> None:
     is_terminal, has_begun = sys.stdout.isatty(), False
     try:
         for delta in stream:
+            print(remote.harmless(delta.reasoning), end="", file=sys.stderr, flush=True)
             print(remote.harmless(delta.text) if is_terminal else delta.text, end="", flush=True)
             has_begun = True
     finally:

@@ -44,6 +44,7 @@ class LanguageModel:
         deterministic: bool = False,
         tokenizer: str | None = None,
         chat_template: str | None = None,
+        tool_syntax: str = "auto",
     ) -> None:
         flags = {
             "device": device,
@@ -55,6 +56,7 @@ class LanguageModel:
             "deterministic": deterministic,
             "tokenizer": tokenizer,
             "chat_template": chat_template,
+            "tool_syntax": tool_syntax,
         }
         self._host = Host(source, flags, ServedDecoder)
         self._model = self._host.model

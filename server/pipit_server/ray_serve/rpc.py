@@ -38,10 +38,9 @@ def _method(
         request: Message, grpc_context: RayServegRPCContext
     ) -> AsyncGenerator[Message, None]:
         call = Call("grpc", endpoint, as_headers(grpc_context.invocation_metadata()))
-        authorization = call.headers.get("authorization", "")
         signature = (REPLICA_HEADER, replica)
         try:
-            if endpoint != "probe" and (refusal := service.access.refusal(authorization)):
+            if endpoint != "probe" and (refusal := service.access.refusal(call.headers)):
                 service.tracker.count_refusal(call, refusal)
                 raise refusal
             with service.tracker.track(call):

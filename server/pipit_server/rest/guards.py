@@ -25,7 +25,7 @@ def key_guard(app: ASGIApp, service: Service) -> ASGIApp:
             scope["path"] in open_paths or scope["path"].startswith("/static/")
         ):
             return None
-        return service.access.refusal(headers.get("authorization", ""))
+        return service.access.refusal(headers)
 
     return _guarded(app, service, refusal)
 

@@ -35,6 +35,7 @@ class HttpCall(Call):
         self.request, self.body, self.has_begun_reply = request, b"", False
         self._send, self._reply_headers = send, _STREAM_HEADERS
         self.own_headers: list[tuple[bytes, bytes]] = []  # a route may add to the reply's
+        self.names_events = False  # each then has an `event:` line, with its `type`
         self._json: dict[str, Any] | None = None
 
     @property
@@ -91,20 +92,26 @@ class HttpCall(Call):
     async def send_events(self, events: AsyncIterator[Any], last_line: bytes) -> None:
         async for event in events:
             try:
-                data = _event(event)
+                data = self._event(event)
             except HoldsLongList:
-                await self._send_texts(chain(["data: "], write_json(event), ["\n\n"]))
+                await self._send_texts(chain([self._heading(event)], write_json(event), ["\n\n"]))
             else:
                 await self._send_chunk(data)
         await self._send_chunk(last_line, is_last=True)
 
     async def send_last_event(self, event: Any) -> None:
-        await self._send_chunk(_event(event), is_last=True)
+        await self._send_chunk(self._event(event), is_last=True)
 
     async def send_long_json(self, value: Any) -> None:
         self._reply_headers = _JSON_HEADERS
         await self._send_texts(write_json(value))
         await self._send_chunk(b"", is_last=True)
+
+    def _heading(self, event: Any) -> str:
+        return f"event: {event.get('type', 'error')}\ndata: " if self.names_events else "data: "
+
+    def _event(self, event: Any) -> bytes:
+        return f"{self._heading(event)}{encode_json(event)}\n\n".encode()
 
     async def _send_texts(self, texts: Iterator[str]) -> None:
         """Each chunk is made only when the client has taken the one before."""
@@ -135,7 +142,3 @@ def _next_chunk(texts: Iterator[str]) -> bytes:
         if len(chunk) >= _CHUNK_BYTES:
             break
     return bytes(chunk)
-
-
-def _event(value: Any) -> bytes:
-    return f"data: {encode_json(value)}\n\n".encode()

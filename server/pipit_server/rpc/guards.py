@@ -27,7 +27,7 @@ class KeyGuard(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         headers = as_headers(handler_call_details.invocation_metadata)
-        refusal = self._service.access.refusal(headers.get("authorization", ""))
+        refusal = self._service.access.refusal(headers)
         if refusal is None or handler_call_details.method in _PROBES:
             return await continuation(handler_call_details)
 

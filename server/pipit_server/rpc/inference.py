@@ -25,6 +25,7 @@ from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest
 from pipit_server.service.generate import native
 from pipit_server.service.generate.schema import (
+    MAX_GRAMMAR_CHARACTERS,
     MAX_TOKEN_IDS,
     DetokenizeRequest,
     GenerateRequest,
@@ -44,7 +45,9 @@ def _fields(message: Message) -> Fields:
             name = "prompt" if field.name == "prompt_token_ids" else field.name
             raise too_long(f"`{name}`", len(value), "items", MAX_TOKEN_IDS, name)
         if field.name == "messages":
-            value = [{"role": turn.role, "content": turn.content} for turn in value]
+            value = list(map(_turn, value))
+        elif field.name == "tools":
+            value = list(map(_tool, value))
         elif field.message_type and field.message_type.GetOptions().map_entry:
             value = {str(key): value[key] for key in sorted(value)}
         elif field.is_repeated:
@@ -53,8 +56,30 @@ def _fields(message: Message) -> Fields:
     return fields
 
 
+def _turn(turn: pb.Message) -> Fields:
+    calls = [
+        {"id": own.id, "function": {"name": own.function.name, "arguments": own.function.arguments}}
+        for own in turn.tool_calls
+    ]
+    answers = turn.tool_call_id if turn.HasField("tool_call_id") else None
+    own = {"role": turn.role, "content": turn.content, "reasoning": turn.reasoning}
+    return {**own, "tool_calls": calls, "tool_call_id": answers}
+
+
+def _tool(tool: pb.Tool) -> Fields:
+    subject = f"the schema of the tool {tool.name:.128}"
+    schema = read_json(tool.parameters.encode() or b"{}", subject, "tools")
+    return {"function": {"name": tool.name, "description": tool.description, "parameters": schema}}
+
+
 def _generate_request(message: Any) -> GenerateRequest:
+    if (size := sum(len(tool.parameters) for tool in message.tools)) > 4 * MAX_GRAMMAR_CHARACTERS:
+        raise too_long("`tools`", size, "characters", MAX_GRAMMAR_CHARACTERS, "tools")
     fields = _fields(message)
+    if "tool_name" in fields:
+        if "tool_choice" in fields:
+            raise InvalidRequest("send only one of `tool_choice` and `tool_name`", "tool_choice")
+        fields["tool_choice"] = {"function": {"name": fields.pop("tool_name")}}
     fields["stream"] = isinstance(message, pb.GenerateStreamRequest)
     if "prompt_token_ids" in fields:
         if "prompt" in fields:

@@ -71,6 +71,7 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
         first_norm=find.norm("embeddings.norm", width, bias=norm_bias),
         blocks=tuple(map(block, range(layers))),
         final_norm=find.norm("final_norm", width, bias=norm_bias),
+        has_outliers=True,
     )
 
 

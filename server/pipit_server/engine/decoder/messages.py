@@ -36,8 +36,8 @@ class DecoderFacts(Facts):
 
 
 class Grammar(NamedTuple):
-    kind: Literal["json_schema", "regex", "allowed_texts"]
-    source: str  # the pattern, or the JSON of the schema or of the list of texts
+    kind: Literal["json_schema", "regex", "allowed_texts", "tools"]
+    source: str  # the pattern, or the JSON of the schema, of the list of texts or of a CallGrammar
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Request:
     caller: str = ""  # each has its own cached prefixes, and its own turns
     score_prompt: bool = False  # also report the logprobs of the prompt, from its second token
     grammar: Grammar | None = None
+    free_tokens: int = 0  # of output_ids, which came before the grammar took over
+    only_checks: bool = False  # it ends as soon as its grammar is found to be usable
 
 
 class Logprobs(NamedTuple):

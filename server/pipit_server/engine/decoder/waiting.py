@@ -17,7 +17,9 @@ class WaitingLine:
         return self._count
 
     def append(self, sequence: Sequence) -> None:
-        self._lines.setdefault(sequence.request.caller, deque()).append(sequence)
+        """One whose reply has begun goes before its caller's others."""
+        line = self._lines.setdefault(sequence.request.caller, deque())
+        (line.appendleft if sequence.request.output_ids else line.append)(sequence)
         self._count += 1
 
     def put_back(self, sequence: Sequence) -> None:

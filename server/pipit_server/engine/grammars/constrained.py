@@ -30,7 +30,8 @@ class _Masks:
     def __init__(self, request: Request) -> None:
         self.request, self.is_in_engine = request, False
         self.mask: bytes | None = None
-        self.unsent: list[int] | None = list(request.output_ids)  # None if no mask is wanted
+        # None if no mask is wanted.
+        self.unsent: list[int] | None = request.output_ids[request.free_tokens :]
 
     @property
     def is_ready(self) -> bool:
@@ -101,7 +102,7 @@ class ConstrainedEngine:
             self._is_stalled = False
             return self._engine.step()
         wait(self._expected, max(self._expected_by - time.monotonic(), 0))
-        failed = [update for group in self._all_groups() for update in self._take_answer(group)]
+        ended = [update for group in self._all_groups() for update in self._take_answer(group)]
         self._ask()
         start = time.monotonic()
         report = self._engine.step()
@@ -111,7 +112,7 @@ class ConstrainedEngine:
         self._expected, now = self._ask(), time.monotonic()
         self._expected_by = now + max(_WAITING_SHARE * (now - start), _LEAST_WAIT_SECONDS)
         self._is_stalled = not report.batch_size and any(g.answer for g in self._all_groups())
-        report.updates.extend(failed)
+        report.updates.extend(ended)
         return report
 
     def _all_groups(self) -> list[_Group]:
@@ -147,7 +148,7 @@ class ConstrainedEngine:
         return started
 
     def _take_answer(self, group: _Group) -> list[Update]:
-        """Returns the last updates of the sequences that have failed."""
+        """Returns the last updates of the sequences that have ended outside the engine."""
         if not (group.answer and group.answer.done()):
             return []
         answered, group.answer = group.answer, None
@@ -155,19 +156,22 @@ class ConstrainedEngine:
         answer = Failure("error", trace_without_message(error)) if error else answered.result()
         if isinstance(answer, Failure):
             return self._fail(list(group.members), answer)
-        failed = []
+        ended = []
         for request_id, mask in answer.items():
             if (masks := group.members.get(request_id)) is None:
                 continue
             if isinstance(mask, Failure):
-                failed += self._fail([request_id], mask)
+                ended += self._fail([request_id], mask)
                 continue
             masks.mask = mask
             if not masks.is_in_engine:
-                failed += self._enter(masks)
-        return failed
+                ended += self._enter(masks)
+        return ended
 
     def _enter(self, masks: _Masks) -> list[Update]:
+        if masks.request.only_checks:
+            self.abort(masks.request.id)
+            return [Update(masks.request.id, [], [], [], "stop")]
         try:
             self._engine.add(masks.request, masks)
         except Exception as error:  # the engine has not changed, so no other request suffers

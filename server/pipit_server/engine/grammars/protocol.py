@@ -4,7 +4,7 @@ A grammar's process is sent the grammar's kind and source, and then one `Questio
 """
 
 import struct
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 CPU_SECONDS = 5  # for compiling, and for each mask
 MEMORY_MIB = 128
@@ -13,6 +13,21 @@ MEMORY_MIB = 128
 # such an id, whose process it kills, answering with the exit status.
 NUMBER = struct.Struct("<q")
 FORK = 0
+
+
+Spelling = list[str | int]  # texts, and the ids of special tokens
+
+
+class CallGrammar(NamedTuple):
+    """lead NAME middle ARGUMENTS close (separator NAME middle ARGUMENTS close)... end"""
+
+    schemas: dict[str, Any]  # of the arguments, by name
+    lead: Spelling
+    middle: Spelling
+    close: Spelling
+    separator: Spelling | None
+    end: Spelling
+    answer: Any  # the schema of an answer that may stand in place of the calls; or None
 
 
 class Question(NamedTuple):

@@ -2,6 +2,7 @@
 
 from pipit_server.rest.dialects import (
     admin,
+    anthropic,
     classify,
     cohere,
     hugging_face,
@@ -11,14 +12,14 @@ from pipit_server.rest.dialects import (
     tei,
     tgi,
 )
-from pipit_server.rest.dialects.openai import embeddings
+from pipit_server.rest.dialects.openai import embeddings, responses
 from pipit_server.rest.dialects.openai import routes as openai
 from pipit_server.rest.responses import ErrorFormat, native_error
 
 # Routes are tried in this order, so the busiest come first.
 DIALECTS = (
     *(native.dialect, classify.dialect, openai.dialect, tgi.dialect),
-    *(tei.dialect, embeddings.dialect, cohere.dialect),
+    *(tei.dialect, embeddings.dialect, cohere.dialect, responses.dialect, anthropic.dialect),
     *(hugging_face.at_root, hugging_face.at_classify),
     *(kserve.dialect, admin.dialect, status.dialect),
 )

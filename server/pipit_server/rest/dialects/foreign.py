@@ -3,12 +3,13 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.nesting import check_nesting
+from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.schema import MAX_GRAMMAR_CHARACTERS
 from pipit_server.validation import Strict
 
@@ -38,6 +39,43 @@ class _UnsupportedError(ValueError):
 def pick(body: Mapping[str, Any], *names: str) -> dict[str, Any]:
     """The fields that mean the same in the native API, which then validates them."""
     return {name: body[name] for name in names if name in body}
+
+
+def joined_text(content: Any, place: str) -> Any:
+    """A list of parts as one text. Anything else is left for the native request to judge."""
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise InvalidRequest(f"`{place}` may hold only parts of type text", place.partition("[")[0])
+    return "\n".join(part["text"] for part in content)
+
+
+def function_tool(tool: Mapping[str, Any], schema_key: str) -> dict[str, Any]:
+    """From a dialect whose tools are flat."""
+    return {"function": pick(tool, "name", "description") | {"parameters": tool.get(schema_key)}}
+
+
+def thinking(is_wanted: bool) -> dict[str, bool]:
+    """As a template's switch."""
+    return {"enable_thinking": is_wanted}
+
+
+class _Allowed(ForeignBody):
+    mode: Literal["auto", "required"]
+    tools: list[dict[str, Any]] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+def only_allowed(tools: list[dict[str, Any]], allowed: Any) -> dict[str, Any]:
+    """OpenAI's `allowed_tools`, as a shorter list of tools."""
+
+    def name(tool: dict[str, Any]) -> str:
+        return str(own.get("name") if isinstance(own := tool.get("function", tool), dict) else own)
+
+    choice = _Allowed.parse(allowed)
+    if unknown := (names := set(map(name, choice.tools))) - set(map(name, tools)):
+        message = f"`tool_choice` allows {reprlib.repr(min(unknown))}, which is not in `tools`"
+        raise InvalidRequest(message, "tool_choice")
+    return {"tools": [tool for tool in tools if name(tool) in names], "tool_choice": choice.mode}
 
 
 def grammar_fields(kind: str, value: Any, param: str) -> dict[str, Any]:

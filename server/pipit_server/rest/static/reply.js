@@ -8,11 +8,12 @@ let chosen = null;
 
 export class Reply {
   text = "";
+  #thoughts = element("span", "thoughts");
   #unplacedText = "";
   #unplacedTokens = [];
 
   constructor(prompt = "") {
-    this.view = element("div", "reply", element("span", "prompt", prompt));
+    this.view = element("div", "reply", element("span", "prompt", prompt), this.#thoughts);
     Object.assign(this.view, { tabIndex: 0, role: "group", ariaBusy: "true" });
     this.view.ariaLabel = "Reply. The arrow keys show each token's alternatives.";
     this.view.addEventListener("pointerover", (event) => choose(event.target));
@@ -27,7 +28,9 @@ export class Reply {
    * The text is the truth, and tokens are matched to it: a character may take several tokens,
    * and the server holds text back while it could be the start of a stop string.
    */
-  add({ text, logprobs }) {
+  add({ text, logprobs, reasoning }) {
+    if (reasoning) this.#thoughts.append(reasoning);
+    if (reasoning && !text) return;
     this.text += text;
     this.#unplacedText += text;
     const tokens = this.#unplacedTokens;

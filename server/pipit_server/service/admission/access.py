@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pipit_server.errors import Forbidden, Unauthenticated
 
@@ -17,9 +17,9 @@ class Access:
         if admin_key is not None:
             self._callers.append((_digest(admin_key), ADMIN))
 
-    def identify(self, authorization: str) -> str:
+    def identify(self, headers: Mapping[str, str]) -> str:
         """Digests are compared, and all of them, so that the time taken tells nothing."""
-        scheme, _, key = authorization.partition(" ")
+        scheme, _, key = _authorization(headers).partition(" ")
         caller = ANONYMOUS
         if self._callers and scheme.lower() == "bearer":
             sent = _digest(key.strip())
@@ -28,10 +28,14 @@ class Access:
                     caller = name
         return caller
 
-    def refusal(self, authorization: str) -> Unauthenticated | None:
-        if not self.needs_key or self.identify(authorization) != ANONYMOUS:
+    def refusal(self, headers: Mapping[str, str]) -> Unauthenticated | None:
+        if not self.needs_key or self.identify(headers) != ANONYMOUS:
             return None
-        cause = "the API key is not valid" if authorization else "this server needs an API key"
+        cause = (
+            "the API key is not valid"
+            if _authorization(headers)
+            else "this server needs an API key"
+        )
         return Unauthenticated(f"{cause}: send `Authorization: Bearer KEY`")
 
     def require_admin(self, caller: str) -> None:
@@ -40,6 +44,12 @@ class Access:
         if caller != ADMIN:
             kind = Unauthenticated if caller == ANONYMOUS else Forbidden
             raise kind("changing models needs the admin key: send `Authorization: Bearer KEY`")
+
+
+def _authorization(headers: Mapping[str, str]) -> str:
+    """Anthropic's older clients send the key in a header of their own."""
+    key = headers.get("x-api-key")
+    return headers.get("authorization") or (f"Bearer {key}" if key else "")
 
 
 def _digest(key: str) -> bytes:

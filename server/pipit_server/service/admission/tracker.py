@@ -41,7 +41,7 @@ class CallTracker:
     @contextlib.contextmanager
     def track(self, call: Call) -> Iterator[None]:
         """Only a ServiceError or a cancellation comes out of this."""
-        call.caller = self._access.identify(call.headers.get("authorization", ""))
+        call.caller = self._access.identify(call.headers)
         call.lanes, outcome = self._lanes, "cancelled"
         self._open += 1
         self.none_open.clear()

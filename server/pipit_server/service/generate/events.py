@@ -2,12 +2,12 @@
 
 import struct
 from itertools import starmap
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pipit_server.engine.decoder.messages import Logprobs
 from pipit_server.service.admission.call import Usage
 
-Cause = Literal["length", "stop_token", "stop_string"]
+Cause = Literal["length", "stop_token", "stop_string", "tool_calls"]
 
 _RIVAL = struct.Struct("id")
 
@@ -36,22 +36,45 @@ class Began(NamedTuple):
     prompt_logprobs: list[PackedLogprobs]  # from the second token on, if they were asked for
 
 
-class Text(NamedTuple):
+class Reasoning(NamedTuple):
     text: str
-    tokens: list[Token]
+
+
+class Text(NamedTuple):
+    text: str  # of the answer
+    tokens: list[Token]  # of the whole delta, reasoning and calls included
+
+
+class ToolCall(NamedTuple):
+    """What one call has gained. Only its first event has the id and the name."""
+
+    number: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+    def fields(self) -> dict[str, Any]:
+        """In OpenAI's form, which is ours too."""
+        if self.id is None:
+            return {"index": self.number, "function": {"arguments": self.arguments}}
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"index": self.number, "id": self.id, "type": "function", "function": function}
 
 
 class Finished(NamedTuple):
     cause: Cause
     seed: int
     usage: Usage
+    stop_string: str | None
+    reasoning_tokens: int
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"]:
-        return "length" if self.cause == "length" else "stop"
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
+        return self.cause if self.cause in ("length", "tool_calls") else "stop"
 
 
-Event = Began | Text | Finished
+# In this order within a delta, which always has one Text.
+Event = Began | Reasoning | Text | ToolCall | Finished
 
 
 class Delta(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pipit_model.tokenizer import Tokenizer
-from pipit_server.engine.decoder.messages import Logprobs, Request, Started, Update
+from pipit_model.tools.reader import Rules, Takeover
+from pipit_server.engine.decoder.messages import Request, Started, Update
 from pipit_server.errors import Internal, InvalidRequest, ServiceError
 from pipit_server.metrics import DecoderMetrics
 from pipit_server.service.admission.call import Usage
@@ -15,17 +16,22 @@ from pipit_server.service.generate.events import (
     Event,
     Finished,
     PackedLogprobs,
-    Text,
-    Token,
 )
 from pipit_server.service.generate.schema import GenerateRequest
-from pipit_server.service.generate.stop_strings import StopFilter
+from pipit_server.service.generate.steering import Steering
+from pipit_server.service.generate.transcript import Transcript
 
 
 class Generation:
-    """The text is made as tokens arrive, so a reply ends on time even if nobody reads it."""
+    """The text is made as tokens arrive, so a reply ends on time even if nobody reads it.
 
-    on_change: Callable[["Generation"], None]  # its reader sets this
+    A chat's reply can be several requests to the engine: a check of a grammar that it may come
+    to need, a free part, and a part under that grammar. Each has the tokens of those before it.
+    """
+
+    # Its reader sets these.
+    on_change: Callable[["Generation"], None]
+    on_next_part: Callable[["Generation", int], None]  # it is to be sent again, under a new id
 
     def __init__(
         self,
@@ -35,24 +41,27 @@ class Generation:
         arrived: float,
         tokenizer: Tokenizer,
         metrics: DecoderMetrics,
+        steering: Steering | None = None,
     ) -> None:
         self.id = request.id
         self.finished: Finished | None = None
         self.error: ServiceError | None = None
         self.engine_is_done = False
-        self._asked, self._request, self._metrics = asked, request, metrics
-        self._special_ids, self._decoder = tokenizer.special_ids, tokenizer.incremental()
-        self._stops = StopFilter([asked.stop] if isinstance(asked.stop, str) else asked.stop)
+        self._asked, self._metrics, self._steering = asked, metrics, steering
+        self._request = _first_part(request, steering) if steering else request
+        stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop
+        self._transcript = Transcript(
+            request, tokenizer, stops, steering.rules if steering else Rules()
+        )
         self._prompt_logprobs: list[PackedLogprobs] = []
-        self._tokens: list[Token] = []
-        self._taken: int | None = None  # tokens; None until the first events are taken
-        self._untaken_text: list[str] = []
+        self._has_begun = False
         self._cached_tokens, self._truncated_tokens = 0, truncated_tokens
         self._started: float | None = None
         self._arrived = self._first_token = self._last_token = arrived
 
     def engine_request(self) -> Request:
-        return replace(self._request, output_ids=[token.id for token in self._tokens])
+        output_ids = [token.id for token in self._transcript.tokens]
+        return replace(self._request, id=self.id, output_ids=output_ids)
 
     def fail(self, error: ServiceError) -> None:
         self.error = error
@@ -66,20 +75,31 @@ class Generation:
             self._metrics.cached_tokens.inc(started.cached_tokens)
 
     def apply(self, update: Update, now: float) -> None:
-        self.engine_is_done = update.finish is not None
+        self.engine_is_done, own = update.finish is not None, self._transcript
+        if self._request.only_checks and update.finish == "stop" and self._steering:
+            self._steering.usable.add(self._steering.digest)
+            self._request = replace(self._request, grammar=None, only_checks=False)
+            self.on_next_part(self, self._steering.new_id())
+            return
         self._prompt_logprobs += map(PackedLogprobs, update.prompt_logprobs)
-        before = len(self._tokens)
+        before, takeover = own.settled, None
         ids = [] if self._asked.only_score else update.token_ids  # the engine still draws one
         for index, token in enumerate(ids):
-            is_last = update.finish in ("stop", "length") and index == len(ids) - 1
-            self._append(token, update.logprobs[index] if update.logprobs else None, is_last)
-            # The engine hears of a stop string late, so any tokens after it are dropped here.
-            if self._stops.has_stopped:
+            takeover = own.append(
+                token,
+                update.logprobs[index] if update.logprobs else None,
+                is_stop=token in self._request.stop_token_ids,
+                is_last=update.finish in ("stop", "length") and index == len(ids) - 1,
+            )
+            # The engine hears of either late, so any tokens after this one are dropped here.
+            if takeover or own.stops.has_stopped:
                 break
         self._observe(before, now)
 
-        if self._stops.has_stopped:
+        if own.stops.has_stopped:
             self._finish("stop_string")
+        elif takeover and len(own.tokens) < self._request.max_tokens:
+            self._go_on_constrained(takeover)
         elif update.finish == "error":
             self.error = Internal(
                 update.reason
@@ -89,28 +109,28 @@ class Generation:
         elif update.finish == "rejected" and (grammar := self._request.grammar):
             param = self._asked.name_of(grammar.kind)
             self.error = InvalidRequest(f"`{param}` cannot be used: {update.reason}", param)
+        elif update.finish == "stop" and ids:
+            self._finish("tool_calls" if own.reader.calls else "stop_token")
         elif update.finish:
-            self._finish("stop_token" if update.finish == "stop" and ids else "length")
+            self._finish("length")
         self.on_change(self)
 
     def take(self) -> list[Event]:
         """Those since the last call."""
-        events: list[Event] = [Text("".join(self._untaken_text), self._tokens[self._taken :])]
-        if self._taken is None:
+        events = self._transcript.take()
+        if not self._has_begun:
             events.insert(0, Began(self._request.prompt_ids, self._prompt_logprobs))
-        self._taken, self._untaken_text = len(self._tokens), []
+        self._has_begun = True
         return [*events, self.finished] if self.finished else events
 
-    def _append(self, token: int, logprobs: Logprobs | None, is_last: bool) -> None:
-        is_silent = token in self._special_ids or token in self._request.stop_token_ids
-        text = "" if is_silent else self._decoder.push(token)
-        if is_last:
-            text += self._decoder.flush()
-        self._tokens.append(Token(token, text, logprobs and PackedLogprobs(logprobs)))
-        self._untaken_text.append(self._stops.push(text, is_last=is_last))
+    def _go_on_constrained(self, takeover: Takeover) -> None:
+        assert self._steering
+        request = _constrained(self._request, self._steering, takeover.lead)
+        self._request = replace(request, free_tokens=len(self._transcript.tokens))
+        self.on_next_part(self, self._steering.new_id())
 
     def _observe(self, before: int, now: float) -> None:
-        gained = len(self._tokens) - before
+        gained = self._transcript.settled - before
         self._metrics.generated_tokens.inc(gained)
         if before == 0:
             self._first_token = now
@@ -122,8 +142,25 @@ class Generation:
         self._last_token = now
 
     def _finish(self, cause: Cause) -> None:
-        counts = len(self._request.prompt_ids), len(self._tokens), self._cached_tokens
+        own = self._transcript
+        counts = len(self._request.prompt_ids), len(own.tokens), self._cached_tokens
         moments = self._started or self._arrived, self._first_token, time.monotonic()
         queued, first, last = (moment - self._arrived for moment in moments)
         usage = Usage(*counts, self._truncated_tokens, queued, first, last)
-        self.finished = Finished(cause, self._request.sampling.seed, usage)
+        self.finished = Finished(
+            cause, self._request.sampling.seed, usage, own.stops.found, own.reader.reasoning_tokens
+        )
+
+
+def _first_part(request: Request, steering: Steering) -> Request:
+    if steering.rules.is_constrained and not steering.rules.thinking:
+        return _constrained(request, steering, None)
+    # A grammar that would fail in the middle of a reply is refused before the reply begins.
+    later = None if steering.digest in steering.usable else steering.grammar(None)
+    return replace(request, grammar=later, only_checks=later is not None)
+
+
+def _constrained(request: Request, steering: Steering, lead: str | None) -> Request:
+    """Nothing but EOS ends a call, and the grammar allows that only after a whole one."""
+    stop_ids = steering.eos_ids if steering.rules.syntax else request.stop_token_ids
+    return replace(request, grammar=steering.grammar(lead), stop_token_ids=stop_ids)

@@ -7,7 +7,7 @@ from typing import Any
 from pipit_model.tokenizer import Tokenizer
 from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped, piecewise
 from pipit_server.service.admission.call import Call
-from pipit_server.service.generate.events import Delta, Finished, Text, Token
+from pipit_server.service.generate.events import Delta, Finished, Reasoning, Text, Token, ToolCall
 from pipit_server.service.generate.schema import GenerateRequest, TokenizeRequest
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.service import Service
@@ -61,7 +61,13 @@ def render(call: Call, model: ServedDecoder, request: GenerateRequest, delta: De
                 if request.logprobs is not None:
                     with_rivals = partial(_with_rivals, model.text.tokenizer)
                     reply["logprobs"] = mapped(tokens, with_rivals, weight=request.logprobs + 1)
+            case Reasoning(text):
+                reply["reasoning"] = text
+            case ToolCall():
+                reply.setdefault("tool_calls", []).append(event.fields())
             case Finished():
+                if request.tools and not request.stream:
+                    reply.setdefault("tool_calls", [])
                 names = {"id": call.id, "model": model.name, "model_version": model.version}
                 reply = names | reply | _ending(event, request.truncate)
     return reply

@@ -35,7 +35,7 @@ class Replies:
         """Each that ends submits one more, so the worker never holds them all."""
         for _ in range(min(count, len(self._unsubmitted))):
             generation = self._unsubmitted.popleft()
-            generation.on_change = self._note_change
+            generation.on_change, generation.on_next_part = self._note_change, self._send_again
             self._dispatch.submit(self._model, generation)
 
     def fail(self, error: ServiceError) -> None:
@@ -88,6 +88,14 @@ class Replies:
                 self.submit(1)
             except ServiceError as error:
                 self.fail(error)
+
+    def _send_again(self, generation: Generation, new_id: int) -> None:
+        self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
+        generation.id, generation.engine_is_done = new_id, False
+        try:
+            self._dispatch.submit(self._model, generation)
+        except ServiceError as error:
+            self.fail(error)
 
     def _cancel(self) -> None:
         for generation in list(self._unfinished):

@@ -1,13 +1,15 @@
 """The text requests of the native API. Every dialect and transport translates into these."""
 
+from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, Tag, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from pipit_model.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
 from pipit_server.config.sampling import SamplingFields
+from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message, Tool, ToolChoice
 from pipit_server.validation import Strict, Text, by_json_type, too_long
 
 MAX_TOKEN_IDS = 1_000_000
@@ -29,12 +31,7 @@ _Biases = dict[
 ]
 
 
-class Message(Strict):
-    role: Literal["system", "user", "assistant", "tool"]
-    content: Text
-
-
-class _TextInput(Strict):
+class TextInput(Strict):
     model: Text | None = Field(None, description="Default: the first that can take this input.")
     messages: list[Message] | None = Field(
         None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
@@ -42,11 +39,17 @@ class _TextInput(Strict):
     chat_template_kwargs: dict[Text, bool] = Field(
         {}, max_length=16, description="Switches of the chat template, such as `enable_thinking`."
     )
+    tools: list[Tool] = Field(
+        [], max_length=MAX_TOOLS, fail_fast=True, description="Functions that a chat may call."
+    )
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = Field(True, description="false allows one call at most.")
     parse_special: bool = Field(True, description="false reads `<|endoftext|>` as plain text.")
     add_special_tokens: bool = Field(True, description="Add BOS to text, if the tokenizer does.")
 
-    internal: ClassVar[tuple[str, ...]] = ("names",)
+    internal: ClassVar[tuple[str, ...]] = ("names", "begun")
     names: SkipJsonSchema[Mapping[str, str] | None] = None
+    begun: SkipJsonSchema[str] = ""  # the start of a chat's reply, which the model continues
 
     @classmethod
     def translated(cls, fields: dict[str, Any], names: Mapping[str, str], **internal: Any) -> Self:
@@ -59,16 +62,37 @@ class _TextInput(Strict):
     @field_validator("messages")
     @classmethod
     def _check_length(cls, messages: list[Message]) -> list[Message]:
-        if (size := sum(len(message.content) for message in messages)) > MAX_CHAT_CHARACTERS:
+        if (size := sum(message.characters for message in messages)) > MAX_CHAT_CHARACTERS:
             raise too_long("`messages`", size, "characters", MAX_CHAT_CHARACTERS, "messages")
         return messages
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        names = Counter(tool.function.name for tool in self.tools)
+        if names and self.messages is None:
+            raise ValueError("`tools` needs a chat, in `messages`")
+        if names.total() > len(names):
+            raise ValueError(f"`tools` has more than one named {names.most_common()[0][0]}")
+        if self.must_call and not self.callable_tools:
+            raise ValueError("`tool_choice` asks for a tool that is not in `tools`")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(choice := self.tool_choice, str):
+            return [] if choice == "none" else self.tools
+        return [tool for tool in self.tools if tool.function.name == choice.function.name]
 
     def _given(self, info: ValidationInfo, *fields: str) -> list[str]:
         names = info.context or {}
         return [f"`{names.get(own, own)}`" for own in fields if getattr(self, own) is not None]
 
 
-class GenerateRequest(SamplingFields, _TextInput):
+class GenerateRequest(SamplingFields, TextInput):
     synonyms = {"max_new_tokens": "max_tokens"}
 
     prompt: Prompt | None = Field(None, description="Text, or a list of token ids.")
@@ -102,7 +126,10 @@ class GenerateRequest(SamplingFields, _TextInput):
     stream: bool = Field(False, description="Answer in server-sent events.")
 
     # What only other dialects can ask for.
-    internal = ("names", "copies", "default_max_tokens", "keep_last", "score_prompt", "only_score")
+    internal = (
+        *TextInput.internal,
+        *("copies", "default_max_tokens", "keep_last", "score_prompt", "only_score"),
+    )
     copies: SkipJsonSchema[int] = 1  # replies for each prompt
     default_max_tokens: SkipJsonSchema[int | None] = DEFAULT_MAX_TOKENS  # None: the room left
     keep_last: SkipJsonSchema[int | None] = None  # prompt tokens
@@ -116,12 +143,14 @@ class GenerateRequest(SamplingFields, _TextInput):
             raise ValueError(f"send one of `prompt`, `prompts` and `messages`; received {got}")
         if len(given := self._given(info, "json_schema", "regex", "allowed_texts")) > 1:
             raise ValueError(f"send only one of {' and '.join(given)}")
+        if self.callable_tools and given and self.json_schema is None:
+            raise ValueError(f"`tools` cannot go with {given[0]}")
         if given and self.ignore_eos:
             raise ValueError(f"`ignore_eos` cannot go with {given[0]}, whose reply ends in EOS")
         return self
 
 
-class TokenizeRequest(_TextInput):
+class TokenizeRequest(TextInput):
     synonyms = {"text": "prompt"}
 
     prompt: Text | None = Field(None, description="`text` is the same field.")

@@ -19,6 +19,7 @@ from pipit_server.service.generate.generation import Generation
 from pipit_server.service.generate.prompts import engine_requests
 from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from pipit_server.service.generate.steering import Steering, UsableGrammars
 from pipit_server.service.generate.text_model import TextModel, Tokenized
 from pipit_server.service.served_model import ServedModel
 from pipit_server.supervisor.dispatch import Dispatch
@@ -35,7 +36,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         metrics: Metrics,
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
-        self.text = TextModel(checkpoint, settings)
+        self.text, self._usable = TextModel(checkpoint, settings), UsableGrammars()
 
     def recipe(self, device: str, threads: int) -> DecoderRecipe:
         own, text = self.settings, self.text
@@ -50,7 +51,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         self._series = DecoderMetrics(self._metrics, self.name)  # a failed load leaves none
 
     def can_chat(self) -> bool:
-        return self.text.template is not None
+        return self.text.prompter is not None
 
     @property
     def example(self) -> str:
@@ -59,6 +60,10 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         return f"/generate -d '{json.dumps(body)}'"
 
     def describe(self) -> dict[str, Any]:
+        tools = {}
+        if prompter := self.text.prompter:
+            way = "built-in" if prompter.is_built_in else "template"
+            tools = {"tool_syntax": prompter.syntax.name, "tool_prompt": way}
         return super().describe() | {
             "kind": "decoder",
             "kernels": self.facts.kernels,
@@ -67,12 +72,18 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             "chat": self.can_chat(),
             "context_length": self.context_length,
             "kv_cache_tokens": self.facts.limits.pages * PAGE_TOKENS,
+            **tools,
         }
 
     async def generate(self, call: Call, request: GenerateRequest) -> Replies:
         prompts = request.prompts or [request.prompt or ""]
         places = self.queue.reserve(call, len(prompts) * request.copies)
-        size = sum(map(len, prompts)) + _chat_size(request) + call.body_bytes // 16
+        size = (
+            sum(map(len, prompts))
+            + _chat_size(request)
+            + len(request.begun)
+            + call.body_bytes // 16
+        )
         async with call.within(timeout := request.timeout):
             generations = await call.run(size, self.prepare, call, request)
         replies = self.start(call, generations, places)
@@ -87,9 +98,12 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         defaults, text = self.settings.sampling, self.text
         if unset := defaults.model_fields_set - request.model_fields_set:
             request = request.model_copy(update={name: getattr(defaults, name) for name in unset})
-        fitted = engine_requests(call, request, text, self.context_length, self._dispatch.new_id)
+        new_id, steering = self._dispatch.new_id, None
+        fitted = list(engine_requests(call, request, text, self.context_length, new_id))
+        if request.messages and not request.only_score:
+            steering = Steering(request, fitted[0][0], text, self._usable, new_id)
         return [
-            Generation(request, own, lost, call.arrived, text.tokenizer, self._series)
+            Generation(request, own, lost, call.arrived, text.tokenizer, self._series, steering)
             for own, lost in fitted
         ]
 
@@ -113,7 +127,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
                 generation.apply(update, now)
 
     async def tokenize(self, call: Call, request: TokenizeRequest) -> Tokenized:
-        size = len(request.prompt or "") + _chat_size(request)
+        size = len(request.prompt or "") + _chat_size(request) + len(request.begun)
         self._admit_unless_small(call, size)
         return await call.run(size, self.text.tokenize, request, call.check)
 
@@ -128,5 +142,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
 
 
 def _chat_size(request: GenerateRequest | TokenizeRequest) -> int:
-    """Each message also costs a turn of the template."""
-    return sum(len(message.content) + 50 for message in request.messages or [])
+    """Each message also costs a turn of the template, and a tool is taken to be a long one."""
+    return sum(message.characters + 50 for message in request.messages or []) + 2000 * len(
+        request.tools
+    )

@@ -14,6 +14,7 @@ class StopFilter:
         self._stops = tuple(sorted(stops))
         self._held = ""
         self.has_stopped = False
+        self.found: str | None = None
 
     def push(self, text: str, *, is_last: bool = False) -> str:
         """Returns the text that is now sure to be part of the reply."""
@@ -23,7 +24,8 @@ class StopFilter:
         new_ends = range(len(self._held) + 1, len(text) + 1)
         if any(text.endswith(self._stops, 0, end) for end in new_ends):
             self.has_stopped, self._held = True, ""
-            return text[: min(at for stop in self._stops if (at := text.find(stop)) >= 0)]
+            cut, self.found = min((text.find(stop), stop) for stop in self._stops if stop in text)
+            return text[:cut]
         safe = len(text) if is_last else 0
         while not self._begins_a_stop(text[safe:]):
             safe += 1

@@ -2,7 +2,7 @@
 
 import reprlib
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,9 +11,12 @@ from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.source import locate
 from pipit_model.tokenizer import TextError, Tokenizer
 from pipit_model.tokenizer.chat import ChatTemplate
+from pipit_model.tools.prompt import ChatPrompter
 from pipit_server.config.settings import ModelSettings
 from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
-from pipit_server.service.generate.schema import GenerateRequest, Message, TokenizeRequest
+from pipit_server.service.generate.chat_schema import Message
+from pipit_server.service.generate.conversation import read_chat
+from pipit_server.service.generate.schema import TextInput, TokenizeRequest
 from pipit_server.validation import too_long
 
 T = TypeVar("T")
@@ -37,7 +40,8 @@ class TextModel:
         named = locate(settings.tokenizer, None) if settings.tokenizer else None
         self.tokenizer = tokenizer = Tokenizer(named or checkpoint.tokenizer_folder)
         template_file = Path(settings.chat_template) if settings.chat_template else None
-        self.template = ChatTemplate.find(tokenizer, template_file)
+        template = ChatTemplate.find(tokenizer, template_file)
+        self.prompter = ChatPrompter(template, settings.tool_syntax) if template else None
         # A model's vocabulary may be padded beyond its tokenizer, or fall short of it.
         self.vocab_size = min(len(tokenizer), checkpoint.spec.vocab_size)
         # A chat fine-tune often names its end-of-turn token in the tokenizer's files alone.
@@ -58,7 +62,7 @@ class TextModel:
         self,
         prompt: str | list[Message],
         param: str,
-        how: GenerateRequest | TokenizeRequest,
+        how: TextInput,
         check: Check,
         context: int | None = None,
     ) -> list[int]:
@@ -67,7 +71,7 @@ class TextModel:
             special = how.parse_special, how.add_special_tokens
             parts = self.tokenizer.encode_in_parts(prompt, *special)
         else:
-            parts = self._chat_parts(prompt, how.chat_template_kwargs)
+            parts = self._chat_parts(how, check)
         ids: list[int] = []
         shared: dict[int, int] = {}  # one object for each id, which saves four fifths
         for part in _checked(parts, param, check):
@@ -113,16 +117,14 @@ class TextModel:
             raise too_long("the text of `tokens`", size, "bytes", MAX_DECODED_BYTES, "tokens")
         return self.tokenizer.decode(ids)
 
-    def _chat_parts(
-        self, messages: list[Message], switches: Mapping[str, bool]
-    ) -> Iterator[list[int]]:
-        if self.template is None:
+    def _chat_parts(self, request: TextInput, check: Check) -> Iterator[list[int]]:
+        if self.prompter is None:
             raise InvalidRequest(
                 f"{self._name} has no chat template: send `prompt`, or serve the model with "
                 "--chat-template FILE",
                 "messages",
             )
-        return self.template.encode_in_parts(messages, switches)
+        yield from self.prompter.encode_in_parts(read_chat(request, check))
 
 
 def _checked(parts: Iterable[T], param: str, check: Check) -> Iterator[T]:

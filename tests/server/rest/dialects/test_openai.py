@@ -127,7 +127,7 @@ def test_the_pydantic_parsing_helper(client):
         ({"model": "gpt2"}, openai.BadRequestError, "messages"),
         ({"temperature": -1}, openai.BadRequestError, "temperature"),
         ({"max_tokens": 9000}, openai.BadRequestError, "max_tokens"),
-        ({"tools": [{"type": "function"}]}, openai.BadRequestError, "tools"),
+        ({"functions": [{"name": "f"}]}, openai.BadRequestError, "functions"),
         ({"extra_body": {"min_tokens": 5}}, openai.BadRequestError, "min_tokens"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},

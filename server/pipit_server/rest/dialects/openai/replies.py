@@ -6,7 +6,16 @@ from typing import Any
 from pipit_model.sampling import MAX_LOGPROBS
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Usage
-from pipit_server.service.generate.events import Began, Delta, Finished, PackedLogprobs, Text, Token
+from pipit_server.service.generate.events import (
+    Began,
+    Delta,
+    Finished,
+    PackedLogprobs,
+    Reasoning,
+    Text,
+    Token,
+    ToolCall,
+)
 from pipit_server.service.generate.text_model import TextModel
 
 _LOWEST_LOGPROB = -9999.0
@@ -87,6 +96,11 @@ def chat_choice(text: TextModel, delta: Delta, *, logprobs: bool, stream: bool) 
                 message["content"] = content
                 if logprobs:
                     choice["logprobs"] = {"content": mapped(tokens, with_rivals, MAX_LOGPROBS)}
+            case Reasoning(thought):  # clients read one or the other
+                message |= {"reasoning": thought, "reasoning_content": thought}
+            case ToolCall():
+                message.setdefault("tool_calls", []).append(event.fields())
+                message["content"] = message["content"] or None
             case Finished():
                 choice["finish_reason"] = event.finish_reason
     return choice

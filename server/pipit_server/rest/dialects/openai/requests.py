@@ -6,7 +6,15 @@ from pydantic import Field, model_validator
 
 from pipit_model.sampling import MAX_LOGPROBS
 from pipit_server.errors import InvalidRequest
-from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, pick
+from pipit_server.rest.dialects.foreign import (
+    ForeignBody,
+    grammar_fields,
+    joined_text,
+    only_allowed,
+    pick,
+    thinking,
+)
+from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.schema import (
     MAX_MESSAGES,
     GenerateRequest,
@@ -17,6 +25,7 @@ _SAME_FIELDS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
     *("stream", "max_tokens", "timeout", "regex", "allowed_texts", "json_schema"),
 )
+_DESCRIBING = ("description", "parameters")
 _NAMES = {"json_schema": "response_format", "prompts": "prompt"}
 # OpenAI's own, and the extras of vLLM, TGI and llama.cpp.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -111,39 +120,50 @@ class CompletionBody(_Common):
 
 
 class _ChatMessage(ForeignBody):
-    unsupported = {"tool_calls": ([],), "function_call": (), "audio": ()}
+    unsupported = {"function_call": (), "audio": ()}
 
     role: str
     content: Any = ""
+    tool_calls: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
     def translate(self, index: int) -> dict[str, Any]:
-        content = self.content
-        if isinstance(content, list):
-            for part in content:
-                if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                    raise InvalidRequest(
-                        f"`messages[{index}].content` may hold only parts of type text", "messages"
-                    )
-            content = "\n".join(part["text"] for part in content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": joined_text(self.content, f"messages[{index}].content"),
+            "reasoning": self.reasoning or self.reasoning_content,
+            "tool_calls": [_known(own, "id", "type", "function") for own in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+
+
+def _known(wrapper: dict[str, Any], *names: str) -> dict[str, Any]:
+    """A tool or a call, without the fields that clients add for themselves."""
+    own = pick(wrapper, *names)
+    if isinstance(function := own.get("function"), dict):
+        is_call = "id" in names
+        own["function"] = pick(function, "name", *(["arguments"] if is_call else _DESCRIBING))
+    return own
 
 
 class ChatBody(_Common):
     unsupported = _UNSUPPORTED | {
-        "tools": ([],),
         "functions": ([],),
-        "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),
         "echo": (False,),
         **dict.fromkeys(("audio", "web_search_options", "chat_template", "documents"), ()),
     }
-    same_fields = (*_SAME_FIELDS, "chat_template_kwargs")
+    same_fields = (*_SAME_FIELDS, "chat_template_kwargs", "parallel_tool_calls")
 
     messages: list[_ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Any = None
+    reasoning_effort: str | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -151,6 +171,14 @@ class ChatBody(_Common):
     def translate(self) -> GenerateRequest:
         fields = self._native_fields()
         fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
+        fields["tools"] = [_known(tool, "type", "function") for tool in self.tools]
+        fields["tool_choice"] = choice = self.tool_choice
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))
+        if self.reasoning_effort and isinstance(
+            given := fields.get("chat_template_kwargs") or {}, dict
+        ):
+            fields["chat_template_kwargs"] = thinking(self.reasoning_effort != "none") | given
         if self.max_completion_tokens:
             fields["max_tokens"] = self.max_completion_tokens
         if self.logprobs:

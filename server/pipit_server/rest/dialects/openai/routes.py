@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -56,7 +57,7 @@ async def completions(service: Service, call: HttpCall, request: CompletionBody)
 
 @dialect.route("POST /v1/chat/completions", "chat_completions", _CHAT)
 async def chat_completions(service: Service, call: HttpCall, request: ChatBody) -> Any:
-    """OpenAI's chat completions, for a model that has a chat template."""
+    """OpenAI's chat completions, with tools and reasoning, for a model that has a chat template."""
     own = await call.parse(request.translate)
     # TGI has one model, and its clients send these names whatever the model is.
     model = choose_decoder(
@@ -73,7 +74,7 @@ async def list_models(service: Service, call: HttpCall) -> Any:
     """The language models, and then the encoders of text."""
     cards = list(map(_card, service.catalogue.all_of(ServedDecoder)))
     cards += map(_card, service.catalogue.all_of(ServedEncoder))
-    return {"object": "list", "data": cards}
+    return {"object": "list", "data": cards, "has_more": False}
 
 
 @dialect.route("GET /v1/models/{name:path}", "list_models")
@@ -130,5 +131,9 @@ def _card(model: ServedDecoder | ServedEncoder) -> dict[str, Any]:
         "object": "model",
         "created": model.loaded_at,
         "owned_by": "pipit",
+        # For Anthropic's clients, which use the same path.
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(model.loaded_at, UTC).isoformat(),
         "max_model_len": model.context_length,
     }

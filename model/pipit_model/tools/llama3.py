@@ -1,0 +1,14 @@
+"""Llama 3, whose whole reply is one call, without a marker."""
+
+from pipit_model.tools.syntax import Syntax
+
+LLAMA = Syntax(
+    "llama3",
+    signs=("ipython", '"parameters"'),
+    opening='{"name"',
+    lead=': "',
+    middle='", "parameters": ',
+    close="}",
+    separator=None,
+    is_marked=False,
+)

@@ -1,0 +1,263 @@
+"""Anthropic's messages."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
+from pipit_server.piecewise.json_text import encode_json
+from pipit_server.rest.dialects.blocks import Block, Ending, Fields, answer
+from pipit_server.rest.dialects.foreign import (
+    ForeignBody,
+    function_tool,
+    joined_text,
+    pick,
+    thinking,
+)
+from pipit_server.rest.http_call import HttpCall
+from pipit_server.rest.openapi import documented
+from pipit_server.rest.routing import Dialect
+from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message
+from pipit_server.service.generate.native import choose_decoder
+from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest, TokenizeRequest
+from pipit_server.service.service import Service
+from pipit_server.validation import Text
+
+_NAMES = {"stop": "stop_sequences", "json_schema": "output_config.format"}
+_SAME = ("temperature", "top_p", "top_k", "stream", "seed", "timeout")
+_ERRORS = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_STOP_REASONS = {
+    "stop_token": "end_turn",
+    "length": "max_tokens",
+    "stop_string": "stop_sequence",
+    "tool_calls": "tool_use",
+}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_EXAMPLE = {"messages": [{"role": "user", "content": "Hi!"}], "max_tokens": 16}
+
+
+class _Turn(ForeignBody):
+    role: Literal["user", "assistant", "system"]
+    content: Any
+
+    @property
+    def blocks(self) -> list[Any]:
+        own = self.content
+        return own if isinstance(own, list) else [{"type": "text", "text": own}]
+
+
+class _ToolChoice(ForeignBody):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: Any = None
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(ForeignBody):
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+
+
+class _Format(ForeignBody):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class _OutputConfig(ForeignBody):
+    format: _Format | None = None
+
+
+class _Prompt(ForeignBody):
+    unsupported = {"mcp_servers": ([],), "container": ()}
+
+    model: Text | None = None
+    system: Any = None
+    messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: _ToolChoice = _ToolChoice.parse({})
+    thinking: _Thinking = _Thinking.parse({})
+
+    def chat_fields(self) -> tuple[Fields, str]:
+        """And the text of a last turn of the assistant's, which the reply continues."""
+        if hosted := [own["type"] for own in self.tools if own.get("type") not in (None, "custom")]:
+            raise InvalidRequest(f"`tools` may hold only your own, not {hosted[0]!r:.60}", "tools")
+        system = joined_text(self.system, "system")
+        messages = [{"role": "system", "content": system}] if system else []
+        for role, turns in groupby(self.messages, lambda turn: turn.role):
+            messages += _messages(role, [block for turn in turns for block in turn.blocks])
+        last, choice = messages[-1], self.tool_choice
+        is_begun = last["role"] == "assistant" and not last["tool_calls"]
+        fields = {
+            "model": self.model,
+            "messages": messages[:-1] if is_begun else messages,
+            "tools": [function_tool(tool, "input_schema") for tool in self.tools],
+            "tool_choice": _CHOICES.get(choice.type) or {"function": {"name": choice.name}},
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "chat_template_kwargs": thinking(self.thinking.type != "disabled"),
+        }
+        return fields, Message.parse(last).content if is_begun else ""
+
+
+class _Body(_Prompt):
+    max_tokens: int = Field(ge=0)
+    stop_sequences: Any = None
+    output_config: _OutputConfig = _OutputConfig.parse({})
+
+    def translate(self, body: Fields) -> GenerateRequest:
+        (fields, begun), form = self.chat_fields(), self.output_config.format
+        fields |= pick(body, *_SAME) | {"max_tokens": self.max_tokens or None}
+        fields |= {"stop": self.stop_sequences, "json_schema": form and form.definition}
+        return GenerateRequest.translated(
+            fields, _NAMES, begun=begun, only_score=not self.max_tokens
+        )
+
+
+def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
+    """One turn's results come first, each as a message of its own."""
+    texts, thoughts, calls = [], [], []
+    for block in blocks:
+        match role, block:
+            case _, {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case "assistant", {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case "assistant", {"type": "redacted_thinking"}:
+                pass
+            case "assistant", {"type": "tool_use"}:
+                arguments = json.dumps(block.get("input", {}), ensure_ascii=False)
+                function = {"name": block.get("name"), "arguments": arguments}
+                calls.append({"id": block.get("id"), "function": function})
+            case "user", {"type": "tool_result", "tool_use_id": call_id}:
+                result = joined_text(block.get("content") or "", "messages[].content[].content")
+                content = f"Error: {result}" if block.get("is_error") else result
+                yield {"role": "tool", "tool_call_id": call_id, "content": content}
+            case _:
+                kind = block.get("type") if isinstance(block, dict) else block
+                message = f"`messages` has a block of type {kind!r:.60} in a turn of the {role}"
+                raise InvalidRequest(
+                    f"{message}, which is malformed or not implemented", "messages"
+                )
+    if texts or role == "assistant" or not blocks:
+        own = {"content": "\n".join(texts), "reasoning": "\n".join(thoughts), "tool_calls": calls}
+        yield {"role": role, **own}
+
+
+class _Writer:
+    def __init__(self, call_id: str, model: str) -> None:
+        self._envelope = {
+            "id": f"msg_{call_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+
+    def begin(self, prompt_tokens: int) -> Iterator[Fields]:
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        own: Fields = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield {"type": "message_start", "message": self._envelope | own}
+
+    def open(self, block: Block) -> Iterator[Fields]:
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": _content(block),
+        }
+
+    def grow(self, block: Block, text: str) -> Iterator[Fields]:
+        kind, key = _DELTAS[block.kind]
+        yield {
+            "type": "content_block_delta",
+            "index": block.index,
+            "delta": {"type": kind, key: text},
+        }
+
+    def close(self, block: Block) -> Iterator[Fields]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def end(self, ending: Ending) -> Iterator[Fields]:
+        whole = self.whole(ending)
+        delta = pick(whole, "stop_reason", "stop_sequence")
+        yield {"type": "message_delta", "delta": delta, "usage": whole["usage"]}
+        yield {"type": "message_stop"}
+
+    def whole(self, ending: Ending) -> Fields:
+        used = ending.finished.usage
+        return self._envelope | {
+            "content": list(map(_content, ending.blocks)),
+            "stop_reason": _STOP_REASONS[ending.finished.cause],
+            "stop_sequence": ending.finished.stop_string,
+            "usage": {
+                "input_tokens": used.prompt_tokens - used.cached_tokens,
+                "cache_read_input_tokens": used.cached_tokens,
+                "output_tokens": used.completion_tokens,
+            },
+        }
+
+
+def _content(block: Block) -> Fields:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    try:  # a call that was cut keeps its whole members, as it does in a client that streams
+        arguments = from_json(block.text or "{}", allow_partial=True)
+        encode_json(arguments)
+    except ValueError:
+        raise InvalidRequest(
+            f"the call to {block.name} has too large a number, or is nested too deeply", "tools"
+        ) from None
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _error(error: ServiceError) -> tuple[int, Any]:
+    message = error.message
+    if isinstance(error, ContextOverflow):  # agents look for these words, and then shorten it
+        message = f"prompt is too long: {error.cause}"
+    kind = _ERRORS.get(error.http_status, "api_error")
+    return error.http_status, {"type": "error", "error": {"type": kind, "message": message}}
+
+
+dialect = Dialect("Anthropic", _error, prefix="/v1/messages/")
+
+
+@dialect.route(
+    "POST /v1/messages",
+    "messages",
+    documented(
+        {"With a chat model": _EXAMPLE}, reply={"content": [{"type": "text", "text": "Hi!"}]}
+    ),
+)
+async def messages(service: Service, call: HttpCall, request: _Body) -> Any:
+    """Anthropic's messages, with tools and thinking."""
+    own = await call.parse(request.translate, await call.json())
+    model = choose_decoder(service, call, own.model, True)
+    writer = _Writer(call.id, model.name)
+    return await answer(call, await model.generate(call, own), writer, stream=own.stream)
+
+
+@dialect.route(
+    "POST /v1/messages/count_tokens",
+    "tokenize",
+    documented({"With a chat model": _EXAMPLE}, reply={"input_tokens": 32}),
+)
+async def count_tokens(service: Service, call: HttpCall, request: _Prompt) -> Any:
+    """The length of the prompt that these messages and tools make."""
+    fields, begun = await call.parse(request.chat_fields)
+    own = await call.parse(lambda: TokenizeRequest.translated(fields, _NAMES, begun=begun))
+    tokenized = await choose_decoder(service, call, own.model, True).tokenize(call, own)
+    return {"input_tokens": len(tokenized.ids)}

@@ -1,0 +1,223 @@
+"""OpenAI's responses, without stored state."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from pipit_server.errors import InvalidRequest
+from pipit_server.rest.dialects.blocks import Block, Ending, Fields, answer
+from pipit_server.rest.dialects.foreign import (
+    ForeignBody,
+    function_tool,
+    joined_text,
+    only_allowed,
+    pick,
+    thinking,
+)
+from pipit_server.rest.dialects.openai.routes import error_format
+from pipit_server.rest.http_call import HttpCall
+from pipit_server.rest.openapi import documented
+from pipit_server.rest.routing import Dialect
+from pipit_server.service.generate.chat_schema import MAX_TOOLS
+from pipit_server.service.generate.native import choose_decoder
+from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
+from pipit_server.service.service import Service
+from pipit_server.validation import too_long
+
+dialect = Dialect("OpenAI", error_format)
+
+_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "json_schema": "text.format"}
+_SAME = ("model", "temperature", "top_p", "parallel_tool_calls", "stream", "seed", "timeout")
+_ONCE = {"content", "reasoning"}  # in a turn
+_DOCS = documented(
+    {"With a chat model": {"input": "Hi!", "max_output_tokens": 16}},
+    reply={"output": [{"type": "message", "content": [{"type": "output_text", "text": "Hello!"}]}]},
+)
+
+
+class _Format(ForeignBody):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _TextSettings(ForeignBody):
+    format: _Format = _Format.parse({})
+
+
+class _Reasoning(ForeignBody):
+    effort: str | None = None
+
+
+class _Body(ForeignBody):
+    unsupported = {
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
+        "background": (False,),
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+    }
+
+    input: Any
+    instructions: Any = None
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: Any = None
+    text: _TextSettings = _TextSettings.parse({})
+    reasoning: _Reasoning = _Reasoning.parse({})
+
+    def translate(self, body: Fields) -> GenerateRequest:
+        if hosted := [tool.get("type") for tool in self.tools if tool.get("type") != "function"]:
+            raise InvalidRequest(f"`tools` may hold only functions, not {hosted[0]!r:.60}", "tools")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        fields = pick(body, *_SAME) | {
+            "messages": system + _messages(self.input),
+            "max_tokens": self.max_output_tokens,
+            "tools": [function_tool(tool, "parameters") for tool in self.tools],
+            "tool_choice": (choice := self.tool_choice),
+        }
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            fields |= only_allowed(fields["tools"], choice)
+        elif isinstance(choice, dict):
+            fields["tool_choice"] = pick(choice, "type") | {"function": pick(choice, "name")}
+        if self.text.format.type != "text":
+            fields["json_schema"] = self.text.format.definition
+        if self.reasoning.effort:
+            fields["chat_template_kwargs"] = thinking(self.reasoning.effort != "none")
+        return GenerateRequest.translated(fields, _NAMES)
+
+
+def _messages(items: Any) -> list[Fields]:
+    if not isinstance(items, list):
+        return [{"role": "user", "content": items}]
+    if len(items) > MAX_MESSAGES:
+        raise too_long("`input`", len(items), "items", MAX_MESSAGES, "input")
+    messages: list[Fields] = []
+    for index, item in enumerate(items):
+        own = _message(item if isinstance(item, dict) else {"type": item}, f"input[{index}]")
+        last = messages[-1] if messages else {}
+        # An assistant's turn comes as several items: its reasoning, its text and its calls.
+        if not own["role"] == last.get("role") == "assistant" or last.keys() & own.keys() & _ONCE:
+            messages.append(own)
+        else:
+            last.setdefault("tool_calls", []).extend(own.pop("tool_calls", ()))
+            last |= own
+    return [{"content": ""} | own if own["role"] == "assistant" else own for own in messages]
+
+
+def _message(item: Fields, place: str) -> Fields:
+    match item.get("type") or "message":
+        case "message":
+            role = "system" if item.get("role") == "developer" else item.get("role")
+            return {"role": role, "content": joined_text(item.get("content"), f"{place}.content")}
+        case "reasoning":
+            parts = item.get("content") or item.get("summary")
+            return {"role": "assistant", "reasoning": joined_text(parts, f"{place}.content")}
+        case "function_call":
+            call = {"id": item.get("call_id"), "function": pick(item, "name", "arguments")}
+            return {"role": "assistant", "tool_calls": [call]}
+        case "function_call_output":
+            content = joined_text(item.get("output"), f"{place}.output")
+            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+        case other:
+            raise InvalidRequest(f"Pipit does not implement `{place}`, a {other!r:.60}", "input")
+
+
+class _Writer:
+    def __init__(self, call_id: str, model: str, body: _Body) -> None:
+        self._id, self._numbers = call_id, itertools.count()
+        self._envelope = {
+            "id": f"resp_{call_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "error": None,
+            "incomplete_details": None,
+            **pick(dict(body), "instructions", "tools", "tool_choice", "parallel_tool_calls"),
+        }
+
+    def begin(self, prompt_tokens: int) -> Iterator[Fields]:
+        response: Fields = self._envelope | {"status": "in_progress", "output": [], "usage": None}
+        yield from (self._event(kind, response=response) for kind in ("created", "in_progress"))
+
+    def open(self, block: Block) -> Iterator[Fields]:
+        item = self._item(block) | {"status": "in_progress"}
+        item |= {} if block.kind == "call" else {"content": []}
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind == "text":
+            yield self._event("content_part.added", **self._place(block), part=_part(block))
+
+    def grow(self, block: Block, text: str) -> Iterator[Fields]:
+        yield self._text_event(block, "delta", delta=text)
+
+    def close(self, block: Block) -> Iterator[Fields]:
+        done = {"name": block.name, "arguments": block.text} if block.name else {"text": block.text}
+        yield self._text_event(block, "done", **done)
+        if block.kind == "text":
+            yield self._event("content_part.done", **self._place(block), part=_part(block))
+        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def end(self, ending: Ending) -> Iterator[Fields]:
+        response = self.whole(ending)
+        yield self._event(response["status"], response=response)
+
+    def whole(self, ending: Ending) -> Fields:
+        used, is_cut = ending.finished.usage, ending.finished.cause == "length"
+        return self._envelope | {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": list(map(self._item, ending.blocks)),
+            "usage": {
+                "input_tokens": used.prompt_tokens,
+                "output_tokens": used.completion_tokens,
+                "total_tokens": used.prompt_tokens + used.completion_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": used.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens_details": {"reasoning_tokens": ending.finished.reasoning_tokens},
+            },
+        }
+
+    def _item(self, block: Block) -> Fields:
+        item = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            return {"type": "function_call", **item, **call}
+        if block.kind == "text":
+            return {"type": "message", "role": "assistant", **item, "content": [_part(block)]}
+        return {"type": "reasoning", "summary": [], **item, "content": [_part(block)]}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ITEM_PREFIXES[block.kind]}_{self._id}{block.index}"
+
+    def _place(self, block: Block) -> Fields:
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _text_event(self, block: Block, stage: str, **fields: Any) -> Fields:
+        fields |= {"logprobs": []} if block.kind == "text" else {}
+        return self._event(f"{_GROWING[block.kind]}.{stage}", **self._place(block), **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Fields:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+_ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_GROWING = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+def _part(block: Block) -> Fields:
+    part = {"type": _GROWING[block.kind], "text": block.text}
+    return {**part, "annotations": []} if block.kind == "text" else part
+
+
+@dialect.route("POST /v1/responses", "responses", _DOCS)
+async def responses(service: Service, call: HttpCall, request: _Body) -> Any:
+    """OpenAI's responses. Nothing is stored, so send the whole conversation each time."""
+    own = await call.parse(request.translate, await call.json())
+    model = choose_decoder(service, call, own.model, True)
+    writer = _Writer(call.id, model.name, request)
+    return await answer(call, await model.generate(call, own), writer, stream=own.stream)

@@ -1,0 +1,76 @@
+"""Messages and tools, in OpenAI's form."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, Tag, model_validator
+
+from pipit_server.validation import Strict, Text, by_json_type
+
+MAX_TOOLS = 512
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
+class Function(Strict):
+    name: Name
+    description: Text = ""
+    parameters: dict[str, Any] = Field({}, description="A JSON schema of an object.")
+    strict: bool = Field(True, description="Ignored, since every call is held to its schema.")
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class _Named(Strict):
+    name: Name
+
+
+class NamedTool(Strict):
+    type: Literal["function"] = "function"
+    function: _Named
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("<str>")]
+    | Annotated[NamedTool, Tag("<dict>")],
+    by_json_type("auto, none, required, or a named function"),
+]
+
+
+class _Called(_Named):
+    arguments: Text = Field("", description="An object, as JSON text.")
+
+
+class ToolCall(Strict):
+    id: Text = ""
+    type: Literal["function"] = "function"
+    function: _Called
+    index: int = Field(0, description="Ignored, so that a reply's calls can be sent back.")
+
+
+class Message(Strict):
+    synonyms = {"reasoning_content": "reasoning"}
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Text = ""
+    reasoning: Text = ""
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: Text | None = Field(None, description="The call whose result this is.")
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning):
+            raise ValueError("only the assistant's turn can have `tool_calls` or `reasoning`")
+        if self.role != "tool" and self.tool_call_id is not None:
+            raise ValueError("only a tool's turn can have a `tool_call_id`")
+        if not (self.tool_calls or self.reasoning or "content" in self.model_fields_set):
+            raise ValueError("`content` is required")
+        return self
+
+    @property
+    def characters(self) -> int:
+        calls = (own.function for own in self.tool_calls)
+        own = sum(len(call.name) + len(call.arguments) for call in calls)
+        return len(self.content) + len(self.reasoning) + own

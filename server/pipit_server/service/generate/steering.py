@@ -1,0 +1,90 @@
+"""Which grammar holds a chat's reply, and from which token on."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+from pipit_model.tools.reader import Rules
+from pipit_server.engine.decoder.messages import Grammar, Request
+from pipit_server.engine.grammars.protocol import CallGrammar, Spelling
+from pipit_server.errors import InvalidRequest
+from pipit_server.service.generate.conversation import schema_of
+from pipit_server.service.generate.schema import GenerateRequest
+from pipit_server.service.generate.text_model import TextModel
+
+_PROMPT_TAIL = 12  # tokens, among which a template may have opened or closed the reasoning
+_REMEMBERED = 1024
+
+
+class UsableGrammars:
+    """Those that have compiled lately, so that an agent's every turn need not wait for a check."""
+
+    def __init__(self) -> None:
+        self._digests: dict[bytes, None] = {}
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._digests
+
+    def add(self, digest: bytes) -> None:
+        self._digests[digest] = None
+        if len(self._digests) > _REMEMBERED:
+            del self._digests[next(iter(self._digests))]
+
+
+class Steering:
+    """One for all the copies of a request. `first` has the grammar of the answer, if it has one."""
+
+    def __init__(
+        self,
+        asked: GenerateRequest,
+        first: Request,
+        text: TextModel,
+        usable: UsableGrammars,
+        new_id: Callable[[], int],
+    ) -> None:
+        assert text.prompter
+        self._asked, self._tokenizer, self._answer = asked, text.tokenizer, first.grammar
+        self.new_id, self.eos_ids, self.usable = new_id, text.eos_ids, usable
+        self._schemas = {own.function.name: schema_of(own.function) for own in asked.callable_tools}
+        if self._schemas and not text.eos_ids:
+            raise InvalidRequest("`tools` needs a model that has an EOS token", "tools")
+        tail = text.tokenizer.decode(first.prompt_ids[-_PROMPT_TAIL:]).rstrip()
+        thinking = None if asked.begun else text.prompter.thinking
+        thinking = None if thinking and tail.endswith(thinking[1]) else thinking
+        self.rules = Rules(
+            thinking,
+            starts_thinking=thinking is not None and tail.endswith(thinking[0]),
+            syntax=text.prompter.syntax if self._schemas else None,
+            names=tuple(self._schemas),
+            is_constrained=asked.must_call or first.grammar is not None,
+        )
+        self._grammars: dict[str | None, Grammar | None] = {}
+        source = json.dumps([first.caller, self.grammar(None)])
+        self.digest = hashlib.sha256(source.encode()).digest()
+
+    def grammar(self, lead: str | None) -> Grammar | None:
+        """For the rest of an opened call; or, without a `lead`, for all after the reasoning."""
+        if lead not in self._grammars:
+            self._grammars[lead] = self._build(lead)
+        return self._grammars[lead]
+
+    def _build(self, lead: str | None) -> Grammar | None:
+        asked, syntax = self._asked, self.rules.syntax
+        if syntax is None:
+            return self._answer
+        is_named = not isinstance(asked.tool_choice, str)
+        separator = syntax.separator if asked.parallel_tool_calls and not is_named else None
+        calls = CallGrammar(
+            self._schemas,
+            self._spell(syntax.opening + syntax.lead if lead is None else lead),
+            self._spell(syntax.middle),
+            self._spell(syntax.close),
+            None if separator is None else self._spell(separator),
+            self._spell(syntax.end),
+            None if asked.must_call else asked.json_schema,
+        )
+        return Grammar("tools", json.dumps(calls))
+
+    def _spell(self, text: str) -> Spelling:
+        parts, special = self._tokenizer.special_pattern.split(text), self._tokenizer.special
+        return [special[part] if at % 2 else part for at, part in enumerate(parts) if part]

@@ -1,0 +1,86 @@
+"""A reply's tokens as text: its reasoning, its answer up to any stop string, and its calls."""
+
+import hashlib
+from itertools import groupby
+
+from pipit_model.tokenizer import Tokenizer
+from pipit_model.tools import reader
+from pipit_model.tools.reader import ReplyReader, Rules, Takeover
+from pipit_server.engine.decoder.messages import Logprobs, Request
+from pipit_server.service.generate.events import (
+    Event,
+    PackedLogprobs,
+    Reasoning,
+    Text,
+    Token,
+    ToolCall,
+)
+from pipit_server.service.generate.stop_strings import StopFilter
+
+
+class Transcript:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, stops: list[str], rules: Rules
+    ) -> None:
+        self.tokens: list[Token] = []
+        self.stops, self.reader = StopFilter(stops), ReplyReader(rules)
+        self._tokenizer, self._decoder = tokenizer, tokenizer.incremental()
+        self._request, self._taken = request, 0
+        self._reasoning: list[str] = []
+        self._answer: list[str] = []
+        self._calls: list[reader.CallPiece] = []
+
+    @property
+    def settled(self) -> int:
+        """How many of the tokens can no longer be taken back."""
+        return len(self.tokens) - self.reader.unsettled
+
+    def append(
+        self, token: int, logprobs: Logprobs | None, *, is_stop: bool, is_last: bool
+    ) -> Takeover | None:
+        is_special = token in self._tokenizer.special_ids
+        text = "" if is_stop or is_special else self._decoder.push(token)
+        if is_last and not self.reader.is_calling:
+            text += self._decoder.flush()
+        self.tokens.append(Token(token, text, logprobs and PackedLogprobs(logprobs)))
+        if is_special and not is_stop:
+            self.reader.push(self._tokenizer.piece(token), is_special=True)
+        if text or is_stop or not is_special:
+            self.reader.push(text)
+        if is_last and not self.reader.takeover:
+            self.reader.end(by_token=is_stop)
+        self._sort_pieces(is_last)
+        takeover, self.reader.takeover = self.reader.takeover, None
+        if takeover:
+            del self.tokens[len(self.tokens) - takeover.dropped :]
+            self._decoder = self._tokenizer.incremental()
+        return takeover
+
+    def take(self) -> list[Event]:
+        """What is new since the last call."""
+        events: list[Event] = [Reasoning(own)] if (own := "".join(self._reasoning)) else []
+        events.append(Text("".join(self._answer), self.tokens[self._taken : self.settled]))
+        for number, group in groupby(self._calls, lambda piece: piece.number):
+            _, names, arguments = zip(*group, strict=True)
+            call_id = names[0] and self._call_id(number)
+            events.append(ToolCall(number, call_id, names[0], "".join(arguments)))
+        self._taken, self._reasoning, self._answer, self._calls = self.settled, [], [], []
+        return events
+
+    def _sort_pieces(self, is_last: bool) -> None:
+        answer = ""
+        for piece in self.reader.pieces:
+            if isinstance(piece, reader.Answer):
+                answer += piece.text
+            elif isinstance(piece, reader.Reasoning):
+                self._reasoning.append(piece.text)
+            elif piece.name or piece.arguments:
+                self._calls.append(piece)
+        self.reader.pieces.clear()
+        self._answer.append(self.stops.push(answer, is_last=is_last or self.reader.is_calling))
+
+    def _call_id(self, number: int) -> str:
+        """A seeded request gets the same ids, and a later turn gets others."""
+        prompt = self._request.prompt_ids
+        own = f"{self._request.sampling.seed} {len(prompt)} {prompt[-256:]} {number}"
+        return f"call_{hashlib.sha256(own.encode()).hexdigest()[:24]}"

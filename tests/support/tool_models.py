@@ -1,0 +1,112 @@
+"""Chat templates in each family's manner, and small models that go with them."""
+
+import json
+from itertools import pairwise
+
+import tokenizers
+import torch
+
+from tests.support.tiny_models import tiny_model
+
+EOS = 50256
+THOUGHT, ANSWER = "I should look that up.", "It is raining in Oslo."
+
+_ROLE = "{% for m in messages %}<|endoftext|>{{ m.role }}:{{ m.content }}"
+_END = "{% endfor %}<|endoftext|>assistant:"
+_CALLS = "{% for c in m.tool_calls or [] %}"
+_LISTED = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+_LLAMAS = _LISTED.replace('"arguments"', '"parameters"')
+_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
+
+# For each syntax: a template, its special tokens, and its other added ones.
+FAMILIES = {
+    "hermes": (
+        f"{_TOOLS}{_ROLE}{{{{ m.reasoning_content }}}}{_CALLS}<tool_call>\n{_LISTED}\n</tool_call>"
+        f"{{% endfor %}}{_END}",
+        [],
+        ["<tool_call>", "</tool_call>", "<tool_response>"],
+    ),
+    "llama3": (
+        f"{_TOOLS}{{# ipython #}}{_ROLE}{{% if 'tool_calls' in m and m.tool_calls | length != 1 %}}"
+        "{{ raise_exception('one call at a time') }}{% endif %}"
+        f"{_CALLS}{_LLAMAS}{{% endfor %}}{_END}",
+        ["<|python_tag|>"],
+        [],
+    ),
+    "mistral": (
+        f"{_TOOLS}{_ROLE}{{% if m.role == 'system' and not loop.first %}}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}"
+        f"{_CALLS}{{% if c.id | length != 9 %}}{{{{ raise_exception('9 long') }}}}{{% endif %}}"
+        f"[TOOL_CALLS][{_LISTED}]{{% endfor %}}{_END}",
+        ["[TOOL_CALLS]"],
+        [],
+    ),
+    "mistral-args": (
+        f"{_TOOLS}{_ROLE}{_CALLS}[TOOL_CALLS]{{{{ c.function.name }}}}[ARGS]"
+        f"{{{{ c.function.arguments | tojson }}}}{{% endfor %}}{_END}",
+        ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
+        [],
+    ),
+    "phi": (
+        f"{_ROLE}{{% if m.tools %}}<|tool|>{{{{ m.tools }}}}<|/tool|>{{% endif %}}{_END}",
+        ["<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>"],
+        [],
+    ),
+    "granite3": (f"{_TOOLS}{{# <|tool_call|> #}}{_ROLE}{_END}", ["<|tool_call|>"], []),
+    "built-in": (f"{_ROLE}{_END}", [], []),
+}
+
+# The scripted model's template ends in a cue, and each of these tokens leads to the next.
+_SCRIPTS = (
+    ("<ask>", "<think>", THOUGHT, "</think>", "\n\n", "<tool_call>"),
+    ("<ask now>", "Let me see. ", "<tool_call>"),
+    ("<tell>", ANSWER),
+)
+_CUE = (
+    "{% if messages[-1].role == 'tool' %}<tell>{% elif enable_thinking is false %}<ask now>"
+    "{% else %}<ask>{% endif %}"
+)
+
+
+def function(name, **properties):
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+WEATHER = function("weather", city={"enum": ["Oslo"]})
+
+
+def save_tokenizer(folder, gpt2_folder, template, special, added):
+    tokenizer = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens(added)
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    return tokenizer
+
+
+def save_babbler(folder, gpt2_folder, family):
+    """A random model, which only a grammar can make sense of."""
+    size = save_tokenizer(folder, gpt2_folder, *FAMILIES[family]).get_vocab_size()
+    tiny_model(vocab_size=size, eos_token_id=EOS, n_positions=1024).save_pretrained(folder)
+
+
+def save_agent(folder, gpt2_folder):
+    """It thinks and opens a call, or answers a result. Otherwise it ends as soon as it may."""
+    template, special, added = FAMILIES["hermes"]
+    words = list(dict.fromkeys(word for script in _SCRIPTS for word in script))
+    tokenizer = save_tokenizer(folder, gpt2_folder, template + _CUE, special, added + words)
+    sizes = {"n_embd": 32, "n_head": 1, "n_layer": 1, "n_positions": 1024}
+    size = tokenizer.get_vocab_size()
+    model = tiny_model(vocab_size=size, eos_token_id=EOS, tie_word_embeddings=False, **sizes)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.transformer.ln_f.weight[:31], model.transformer.ln_f.bias[31] = 1, 1
+        model.lm_head.weight[EOS, 31] = 30
+        for script in _SCRIPTS:
+            for word, following in pairwise(script):
+                model.transformer.wte.weight[tokenizer.token_to_id(word), words.index(word)] = 1
+                model.lm_head.weight[tokenizer.token_to_id(following), words.index(word)] = 12
+    model.save_pretrained(folder)
