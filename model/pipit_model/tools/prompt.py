@@ -15,16 +15,17 @@ from pipit_model.tools.hermes import HERMES
 Fields = dict[str, Any]
 
 _THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_BUILT_IN = """You can call these functions:
-<tools>
+# Small models copy any other tag that they see here, or call a function for a greeting.
+_BUILT_IN = """\
+{system} Answer greetings, general questions and writing tasks yourself, in plain words.
+
+For what you cannot know or do yourself, you have these functions:
 {tools}
-</tools>
 
-To call a function, reply in this form:
-{example}
-
-Its result will come back between <tool_response> tags. Use the result to answer the user. If no \
-function is needed, answer directly."""
+Only if a function fits the request, call it like this:
+{example}"""
+_RESULT = "The function {name} returned: {result}"
+_AFTER_RESULTS = "Use this to answer my question."
 
 
 class PastCall(NamedTuple):
@@ -124,16 +125,24 @@ class ChatPrompter:
                 messages[0]["tools"] = _as_json(functions)
             else:
                 example = self.syntax.write([("function_name", '{"argument": "value"}')])
-                own = _BUILT_IN.format(tools="\n".join(map(_as_json, functions)), example=example)
-                messages[0]["content"] = f"{messages[0]['content']}\n\n{own}".lstrip("\n")
+                messages[0]["content"] = _BUILT_IN.format(
+                    system=messages[0]["content"] or "You are a helpful assistant.",
+                    tools="\n".join(map(_as_json, functions)),
+                    example=example,
+                )
         return self._template.render(messages, variables)
 
     def _messages(self, turns: Sequence[Turn], guard: Guard) -> Iterator[Fields]:
         for are_results, group in groupby(turns, lambda turn: turn.answers is not None):
             if are_results and not self._shows_results:
-                results = (guard.hide(turn.content, tags=True) for turn in group)
-                wrapped = (f"<tool_response>\n{own}\n</tool_response>" for own in results)
-                yield {"role": "user", "content": "\n".join(wrapped)}
+                results = (
+                    _RESULT.format(
+                        name=turn.answers.name, result=guard.hide(turn.content, tags=True)
+                    )
+                    for turn in group
+                    if turn.answers
+                )
+                yield {"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])}
             else:
                 yield from (self._message(turn, guard) for turn in group)
 

@@ -66,7 +66,7 @@ class _Turn(ForeignBody):
 class _ToolChoice(ForeignBody):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: Any = None
-    disable_parallel_tool_use: bool = False
+    disable_parallel_tool_use: bool | None = None
 
 
 class _Thinking(ForeignBody):
@@ -101,13 +101,14 @@ class _Prompt(ForeignBody):
         for role, turns in groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for turn in turns for block in turn.blocks])
         last, choice = messages[-1], self.tool_choice
+        only_one = choice.disable_parallel_tool_use
         is_begun = last["role"] == "assistant" and not last["tool_calls"]
         fields = {
             "model": self.model,
             "messages": messages[:-1] if is_begun else messages,
             "tools": [function_tool(tool, "input_schema") for tool in self.tools],
             "tool_choice": _CHOICES.get(choice.type) or {"function": {"name": choice.name}},
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "parallel_tool_calls": None if only_one is None else not only_one,
             "chat_template_kwargs": thinking(self.thinking.type != "disabled"),
         }
         return fields, Message.parse(last).content if is_begun else ""

@@ -43,7 +43,9 @@ class TextInput(Strict):
         [], max_length=MAX_TOOLS, fail_fast=True, description="Functions that a chat may call."
     )
     tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = Field(True, description="false allows one call at most.")
+    parallel_tool_calls: bool | None = Field(
+        None, description="false allows one call at most. Default: if the template knows tools."
+    )
     parse_special: bool = Field(True, description="false reads `<|endoftext|>` as plain text.")
     add_special_tokens: bool = Field(True, description="Add BOS to text, if the tokenizer does.")
 

@@ -48,6 +48,10 @@ class Steering:
         self._schemas = {own.function.name: schema_of(own.function) for own in asked.callable_tools}
         if self._schemas and not text.eos_ids:
             raise InvalidRequest("`tools` needs a model that has an EOS token", "tools")
+        # A model that was not trained on tools goes on calling until its tokens run out.
+        several = asked.parallel_tool_calls
+        several = not text.prompter.is_built_in if several is None else several
+        self._may_call_several = several and isinstance(asked.tool_choice, str)
         tail = text.tokenizer.decode(first.prompt_ids[-_PROMPT_TAIL:]).rstrip()
         thinking = None if asked.begun else text.prompter.thinking
         thinking = None if thinking and tail.endswith(thinking[1]) else thinking
@@ -72,8 +76,7 @@ class Steering:
         asked, syntax = self._asked, self.rules.syntax
         if syntax is None:
             return self._answer
-        is_named = not isinstance(asked.tool_choice, str)
-        separator = syntax.separator if asked.parallel_tool_calls and not is_named else None
+        separator = syntax.separator if self._may_call_several else None
         calls = CallGrammar(
             self._schemas,
             self._spell(syntax.opening + syntax.lead if lead is None else lead),

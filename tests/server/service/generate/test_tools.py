@@ -47,7 +47,14 @@ def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, fami
     save_babbler(tmp_path, gpt2_folder, family)
     model, schemas = LanguageModel(tmp_path), {t["function"]["name"]: t["function"] for t in TOOLS}
     chats = [[{"role": "user", "content": "?" * count}] for count in range(1, 9)]
-    options = {"tools": TOOLS, "tool_choice": "required", "seed": 1, "stop": '"', "progress": False}
+    options = {
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "seed": 1,
+        "stop": '"',
+        "parallel_tool_calls": True,
+        "progress": False,
+    }
     replies = model.generate(chats, **options, logit_bias={EOS: 2}, temperature=2, max_tokens=400)
     finished = [reply for reply in replies if reply.finish_reason != "length"]
     assert len(finished) > 4 and len({name for own in finished for name, _ in called(own)}) > 1
@@ -175,7 +182,7 @@ def test_what_is_wrong_is_named_before_any_token(client, messages, options, caus
 
 def test_the_bounds_on_grammars_hold(agents):
     costly = function("costly", text={"type": "string", "pattern": "^" + "a?" * 100_000 + "$"})
-    with pytest.raises(Refused, match="cannot be used.*limit") as refusal:
+    with pytest.raises(Refused, match=r"cannot be used.*limit") as refusal:
         agents.generate(messages=ASK, tools=[costly], truncate=True)
     assert (refusal.value.status, refusal.value.param) == (400, "tools")
     with pytest.raises(Refused, match=r"`tools` has [\d,]+ characters; the limit is 262,144"):
