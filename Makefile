@@ -5,9 +5,11 @@ C_SOURCES := $(wildcard model/pipit_model/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 STUBS_TO ?= proto
-# These need emulators, sanitizers or many processes, and would take `make test` past ten minutes.
+# These need emulators, sanitizers, many processes or large vocabularies, and would take `make test`
+# past ten minutes.
 SLOW := tests/cuda tests/operations tests/deploy tests/model/kernels/test_builds.py \
-	tests/model/kernels/test_sanitized_extension.py
+	tests/model/kernels/test_sanitized_extension.py tests/model/encoders \
+	tests/server/cli/test_real_producers.py
 
 .PHONY: serve test test-slow lint stubs check-stubs check-install test-ray gpu-check load soak
 

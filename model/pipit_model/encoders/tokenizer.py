@@ -61,7 +61,10 @@ def build_tokenizer(settings: TokenizerSettings, *, lowers_text: bool) -> tokeni
 def _definition(settings: TokenizerSettings) -> Definition:
     folder = settings.config.path.parent
     if has_tokenizer(folder) or not (folder / "vocab.txt").exists():
-        return read_definition(folder, settings)
+        is_byte_level = settings.class_name == "RobertaTokenizer"  # GPT-2's, but for its ends
+        return read_definition(
+            folder, replace(settings, class_name=None) if is_byte_level else settings
+        )
     if settings.class_name not in _WORD_PIECES:
         known = f"one of {', '.join(_WORD_PIECES)}, unless there is a tokenizer.json"
         raise settings.config.error("tokenizer_class", known)

@@ -105,8 +105,7 @@ def _spell_byte_level(piece: str) -> bytes:
 def _from_old_files(settings: TokenizerSettings) -> Definition:
     """vocab.json and merges.txt leave it to the class to say how text is split."""
     folder = settings.config.path.parent
-    known = (None, "GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "RobertaTokenizer")
-    if settings.class_name not in known:
+    if settings.class_name not in (None, "GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer"):
         raise settings.config.error(
             "tokenizer_class", "GPT2Tokenizer or Qwen2Tokenizer, unless there is a tokenizer.json"
         )

@@ -23,16 +23,16 @@ def both(request, tmp_path_factory):
     save_tiny_encoder(folder := tmp_path_factory.mktemp("model"), request.param)
     published = locate(TOKENIZERS[request.param], None)
     reader = TextReader(EncoderCheckpoint.open(folder), published, LIMIT)
-    return reader, transformers.AutoTokenizer.from_pretrained(TOKENIZERS[request.param])
+    reference = transformers.AutoTokenizer.from_pretrained(TOKENIZERS[request.param])
+    return reader, reference, request.param == "bert"  # the other models have no types
 
 
 def assert_same(both, items, from_left):
-    reader, reference = both
+    reader, reference, is_bert = both
     reference.truncation_side = "left" if from_left else "right"
     texts, cut = reader.read(items, Reading(from_left=from_left), {}, lambda: None)
     for at, item in enumerate(items):
         wanted = reference([item], truncation=True, max_length=LIMIT)
-        is_bert = type(reference) is transformers.BertTokenizer  # the other models have no types
         [ids], [types] = wanted["input_ids"], wanted["token_type_ids"] if is_bert else [None]
         assert texts[at : at + 1].tokens.tolist() == [ids, types or [0] * len(ids)]
         assert (at in cut) == (len(reference([item], verbose=False)["input_ids"][0]) > LIMIT)
@@ -66,3 +66,12 @@ def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
         for folder in (published, edited)
     )
     assert found.tokens.tolist() == clean.tokens.tolist()
+
+
+def test_robertas_older_files(tmp_path):
+    _, reference = save_tiny_encoder(tmp_path, "roberta")
+    reference.backend_tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").unlink()
+    reader = TextReader(EncoderCheckpoint.open(tmp_path), tmp_path, LIMIT)
+    assert_same((reader, reference, False), [TEXTS[0], LONG, TEXTS[3], ("a</s>", "b")], False)

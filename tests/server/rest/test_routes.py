@@ -91,7 +91,7 @@ def test_unknown_paths_and_models_add_no_series(server):
     assert series() == before
 
 
-def test_every_example_in_the_docs_works(server):
+def test_every_example_in_the_docs_works(server, encoders):
     assert "swagger" in server.http.get("/docs").text
     paths = server.http.get("/openapi.json").json()["paths"]
     examples = [
@@ -103,7 +103,10 @@ def test_every_example_in_the_docs_works(server):
     assert {"/generate", "/tokenize", "/detokenize", "/v1/completions"} <= dict(examples).keys()
     assert dict(examples).keys() == {path for path, methods in paths.items() if "post" in methods}
     for path, body in examples:
-        response = server.http.post(path.format(name="digits"), json=body)
+        is_for_encoders = "texts" in body or re.search("embed|rerank|predict", path)
+        response = (encoders if is_for_encoders else server).http.post(
+            path.format(name="digits"), json=body
+        )
         assert response.status_code == 200, (path, response.text)
 
 

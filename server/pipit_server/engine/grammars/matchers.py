@@ -87,6 +87,7 @@ def _closed(source: str) -> str:
             fault := LLMatcher.validate_grammar(_from_schema(as_given), limits=_LIMITS)
         ):
             raise GrammarError(fault)
+        _from_schema(closed)
         return closed
     except (ValueError, RecursionError) as error:  # JSON that is too deep, or has a lone surrogate
         raise GrammarError(str(error)) from None

@@ -137,7 +137,7 @@ def test_a_bad_picture_fails_its_own_request_by_position(server, make, kind, cau
         ({"features": THREE, "model": "resnet-50"}, "resnet-50 classifies images"),
         ({"features": THREE, "model": "gpt2"}, "gpt2 is not one"),
         ({"feature": THREE}, "did you mean `features`"),
-        ({}, "one of `features` and `images`"),
+        ({}, "one of `features`, `images` and `texts`"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -46,7 +46,6 @@ def client(request, agents):
 def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, family):
     save_babbler(tmp_path, gpt2_folder, family)
     model, schemas = LanguageModel(tmp_path), {t["function"]["name"]: t["function"] for t in TOOLS}
-    chats = [[{"role": "user", "content": "?" * count}] for count in range(1, 9)]
     options = {
         "tools": TOOLS,
         "tool_choice": "required",
@@ -55,7 +54,8 @@ def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, fami
         "parallel_tool_calls": True,
         "progress": False,
     }
-    replies = model.generate(chats, **options, logit_bias={EOS: 2}, temperature=2, max_tokens=400)
+    wild = {"logit_bias": {EOS: 2}, "temperature": 2, "max_tokens": 200}
+    replies = [model.generate([ASK], **options | wild | {"seed": seed})[0] for seed in range(10)]
     finished = [reply for reply in replies if reply.finish_reason != "length"]
     assert len(finished) > 4 and len({name for own in finished for name, _ in called(own)}) > 1
     for reply in finished:
