@@ -43,12 +43,13 @@ class _Lane:
     def queue(self, own: _Pending) -> None:
         self.waiting.setdefault(own.request.caller, {})[own.request.id] = own
 
-    def remove(self, own: _Pending) -> None:
-        """Its caller goes to the back."""
-        line = self.waiting.pop(own.request.caller)
-        del line[own.request.id]
-        if line:
-            self.waiting[own.request.caller] = line
+    def remove(self, own: _Pending, *, had_its_turn: bool) -> None:
+        caller = own.request.caller
+        del self.waiting[caller][own.request.id]
+        if not self.waiting[caller]:
+            del self.waiting[caller]
+        elif had_its_turn:
+            self.waiting[caller] = self.waiting.pop(caller)
 
 
 class BatchEngine:
@@ -82,7 +83,7 @@ class BatchEngine:
         lane, own = self._pending.pop(request_id)
         own.is_aborted = True
         if request_id in lane.waiting.get(own.request.caller, ()):
-            lane.remove(own)
+            lane.remove(own, had_its_turn=False)
         elif all(sharer.is_aborted for sharer, _ in lane.shares):
             lane.shares, lane.stages = [], None
 
@@ -120,7 +121,7 @@ class BatchEngine:
                 break
             own.batched = end = max(end, first + 1)  # an item larger than the room goes alone
             room -= own.weights[end] - taken
-            lane.remove(own)
+            lane.remove(own, had_its_turn=True)
             lane.shares.append((own, end - first))
             parts.append(own.request.inputs[first:end])
         return self._network.run(parts)
