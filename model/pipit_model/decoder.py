@@ -1,12 +1,14 @@
 """The forward pass of a pre-norm transformer decoder over a paged cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic
 
 from torch import Tensor
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Adapters, Batch
 from pipit_model.checkpoint.layout import BlockLayout, DecoderLayout, Part
+from pipit_model.checkpoint.low_ranks import LowRankPairs
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kv_cache import KVCache
 from pipit_model.spec import DecoderSpec, LayerSpec
@@ -20,25 +22,48 @@ class Block(Generic[Packed]):
     qkv: Packed
     rotary: Rotary | None
     attention_out: Packed
+    attention_out_norm: Norm | None
     ffn_norm: Norm
     ffn_gate: Packed | None
     ffn_up: Packed
     ffn_down: Packed
+    ffn_out_norm: Norm | None
 
 
 class Decoder(Generic[Packed]):
     def __init__(self, spec: DecoderSpec, layout: DecoderLayout, kernels: Kernels[Packed]) -> None:
         self.spec, self.kernels = spec, kernels
+        self.adapters: set[int] = set()
+        self._matrices: list[tuple[Part, Packed]] = []
         self._tokens = self._matrix(layout.tokens)
         self._positions = self._matrix(layout.positions) if layout.positions else None
-        rotations = {layer.rotary_frequencies for layer in spec.layers}
-        tables = {own: rotary_tables(kernels, own, spec.context_length) for own in rotations if own}
+        tables = {
+            own: rotary_tables(kernels, own, spec.context_length, spec.short_length)
+            for own in {layer.rotation for layer in spec.layers}
+            if own
+        }
         self._blocks = [
-            self._block(layer, block, tables.get(layer.rotary_frequencies or ()))
+            self._block(layer, block, tables[layer.rotation] if layer.rotation else None)
             for layer, block in zip(spec.layers, layout.blocks, strict=True)
         ]
         self._final_norm = self._norm(layout.final_norm)
         self._head = self._matrix(layout.head) if layout.head else self._tokens
+
+    def add_adapter(self, number: int, pairs: LowRankPairs) -> None:
+        """Safe while another thread runs steps that do not name this number."""
+        changes = pairs.read([part for part, _ in self._matrices])
+        try:
+            for (_, matrix), change in zip(self._matrices, changes, strict=True):
+                self.kernels.adapt(matrix, number, change)
+        except BaseException:
+            self.remove_adapter(number)
+            raise
+        self.adapters.add(number)
+
+    def remove_adapter(self, number: int) -> None:
+        self.adapters.discard(number)
+        for _, matrix in self._matrices:
+            self.kernels.adapt(matrix, number, None)
 
     def new_cache(self, pages: int) -> KVCache:
         spec = self.spec
@@ -46,50 +71,84 @@ class Decoder(Generic[Packed]):
 
     def forward(self, token_ids: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """Store the keys and values of token_ids [T]. Gives the states [S, width] at sample_at."""
-        kernels = self.kernels
-        x = kernels.embed(self._tokens, token_ids)  # [T, width]
+        kernels, adapters = self.kernels, batch.adapters
+        x = self._scaled(kernels.embed(self._tokens, token_ids), self.spec.embedding_scale)
         if self._positions is not None:
-            x = kernels.embed(self._positions, batch.positions, residual=x)
+            x = kernels.embed(self._positions, batch.positions, residual=x)  # [T, width]
         for block, pages in zip(self._blocks, cache, strict=True):
-            scale, activation = block.spec.attention_scale, block.spec.activation
-            qkv = kernels.linear(kernels.norm(x, block.attention_norm), block.qkv)
+            layer = block.spec
+            normed = kernels.norm(x, block.attention_norm)
+            qkv = kernels.linear(normed, block.qkv, adapters=adapters)
             queries = kernels.rotate_and_store(qkv, pages, batch, block.rotary)
-            mixed = kernels.attention(queries, pages, batch, scale)  # [T, heads * head_dim]
+            mixed = kernels.attention(queries, pages, batch, layer.attention_scale, layer.window)
             if block is self._blocks[-1] and len(batch.sample_at) != len(x):
                 # The cache is complete, so nothing reads the other tokens from here on.
                 x, mixed = x[batch.sample_at], mixed[batch.sample_at]
-            x = kernels.linear(mixed, block.attention_out, residual=x)
-            normed = kernels.norm(x, block.ffn_norm)
-            wide = kernels.linear(normed, block.ffn_up, activation=activation, gate=block.ffn_gate)
-            x = kernels.linear(wide, block.ffn_down, residual=x)
+                adapters = adapters and replace(adapters, by_row=adapters.by_row[batch.sample_at])
+            add = partial(self._add_branch, layer.branch_scale, adapters)
+            attended = add(x, mixed, block.attention_out, block.attention_out_norm)
+            normed = kernels.norm(x if layer.is_parallel else attended, block.ffn_norm)
+            wide = kernels.linear(
+                normed,
+                block.ffn_up,
+                activation=layer.activation,
+                gate=block.ffn_gate,
+                adapters=adapters,
+            )
+            x = add(attended, wide, block.ffn_down, block.ffn_out_norm)
         return x
 
     def logits(self, states: Tensor) -> Tensor:
         """[S, width] -> [S, vocab]. Apart from `forward`, so that a caller can bound S."""
-        return self.kernels.linear(self.normed(states), self._head)
+        normed = self._scaled(self.normed(states), self.spec.logit_scale)
+        return self.kernels.linear(normed, self._head)
 
     def normed(self, states: Tensor) -> Tensor:
         return self.kernels.norm(states, self._final_norm)
 
+    def _add_branch(
+        self,
+        scale: float,
+        adapters: Adapters | None,
+        stream: Tensor,
+        inputs: Tensor,
+        matrix: Packed,
+        norm: Norm | None,
+    ) -> Tensor:
+        kernels = self.kernels
+        if norm is None and scale == 1:
+            return kernels.linear(inputs, matrix, residual=stream, adapters=adapters)
+        branch = kernels.linear(inputs, matrix, adapters=adapters)
+        return kernels.scale(kernels.norm(branch, norm) if norm else branch, scale, stream)
+
+    def _scaled(self, x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else self.kernels.scale(x, factor)
+
     def _block(
         self, spec: LayerSpec, layout: BlockLayout, turns: tuple[Tensor, Tensor] | None
     ) -> Block[Packed]:
-        query_norm = self._norm(layout.query_norm) if layout.query_norm else None
-        key_norm = self._norm(layout.key_norm) if layout.key_norm else None
+        def optional(part: Part | None) -> Norm | None:
+            return self._norm(part) if part else None
+
+        head_norms = optional(layout.query_norm), optional(layout.key_norm)
         return Block(
             spec=spec,
             attention_norm=self._norm(layout.attention_norm),
             qkv=self._matrix(layout.qkv),
-            rotary=Rotary(*turns, query_norm, key_norm) if turns else None,
+            rotary=Rotary(*turns, *head_norms) if turns else None,
             attention_out=self._matrix(layout.attention_out),
+            attention_out_norm=optional(layout.attention_out_norm),
             ffn_norm=self._norm(layout.ffn_norm),
             ffn_gate=self._matrix(layout.ffn_gate) if layout.ffn_gate else None,
             ffn_up=self._matrix(layout.ffn_up),
             ffn_down=self._matrix(layout.ffn_down),
+            ffn_out_norm=optional(layout.ffn_out_norm),
         )
 
     def _matrix(self, part: Part) -> Packed:
-        return self.kernels.pack(*part.read())
+        self._matrices.append((part, packed := self.kernels.pack(*part.read())))
+        return packed
 
     def _norm(self, part: Part) -> Norm:
-        return load_norm(self.kernels, part, self.spec.norm, self.spec.norm_epsilon)
+        spec = self.spec
+        return load_norm(self.kernels, part, spec.norm, spec.norm_epsilon, spec.norm_offset)

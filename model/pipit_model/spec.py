@@ -10,11 +10,23 @@ PAGE_TOKENS = 16
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """It turns a head's first 2 * len(frequencies) dimensions, and leaves any others."""
+
+    frequencies: tuple[float, ...]  # radians per position, for each pair
+    magnitude: float = 1  # what the turned dimensions are multiplied by
+    # For every position of a sequence that is longer than the decoder's `short_length`.
+    long_frequencies: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     activation: Activation
     attention_scale: float  # what its scores are multiplied by
-    # Radians per position for each pair of a head's dimensions; None for no rotation.
-    rotary_frequencies: tuple[float, ...] | None = None
+    rotation: Rotation | None = None
+    window: int | None = None  # how many tokens a query sees, counting its own
+    is_parallel: bool = False  # the feed-forward reads the layer's input, as attention does
+    branch_scale: float = 1  # of what each of the two adds to the residual stream
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,13 @@ class DecoderSpec:
     norm: NormKind
     norm_epsilon: float
     layers: tuple[LayerSpec, ...]
+    norm_offset: float = 0  # added to every norm's stored scale
+    embedding_scale: float = 1
+    logit_scale: float = 1
+    # With LongRoPE, the most tokens of a short sequence. A longer one's positions count on from
+    # this number, because the rotary tables hold the long angles after the short ones.
+    short_length: int | None = None
+    overflows_float16: bool = False
 
     def kv_bytes_per_token(self, item_bytes: int) -> int:
         return 2 * len(self.layers) * self.kv_heads * self.head_dim * item_bytes

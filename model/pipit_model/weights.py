@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipit_model.checkpoint.layout import Part
 from pipit_model.kernels.interface import Kernels, Norm
-from pipit_model.spec import NormKind
+from pipit_model.spec import NormKind, Rotation
 
 
 def copy_to(kernels: Kernels[Any], tensor: Tensor) -> Tensor:
@@ -15,17 +15,22 @@ def copy_to(kernels: Kernels[Any], tensor: Tensor) -> Tensor:
     return tensor.to(kernels.device, torch.float32, copy=True)
 
 
-def load_norm(kernels: Kernels[Any], part: Part, kind: NormKind, epsilon: float) -> Norm:
+def load_norm(
+    kernels: Kernels[Any], part: Part, kind: NormKind, epsilon: float, offset: float = 0
+) -> Norm:
     weight, bias = part.read()
     own_bias = None if bias is None else copy_to(kernels, bias)
-    return Norm(kind, copy_to(kernels, weight), own_bias, epsilon)
+    return Norm(kind, copy_to(kernels, weight) + offset, own_bias, epsilon)
 
 
 def rotary_tables(
-    kernels: Kernels[Any], frequencies: tuple[float, ...], context: int
+    kernels: Kernels[Any], rotation: Rotation, context: int, short_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
+    runs = [(min(short_length or context, context), rotation.frequencies)]
+    if short_length and short_length < context:
+        runs.append((context, rotation.long_frequencies))
     # The angles are float32, as in training. Their cosines go through float64, so that they do not
     # depend on which float32 routine this processor has.
-    positions = torch.arange(context, dtype=torch.float32)
-    angles = torch.outer(positions, torch.tensor(frequencies)).double()
-    return copy_to(kernels, angles.cos()), copy_to(kernels, angles.sin())
+    parts = [torch.outer(torch.arange(count).float(), torch.tensor(own)) for count, own in runs]
+    angles, size = torch.cat(parts).double(), rotation.magnitude
+    return copy_to(kernels, angles.cos().mul_(size)), copy_to(kernels, angles.sin().mul_(size))

@@ -39,8 +39,10 @@ def build_every_kernel(capability, dtype):
     for spans in ([(0, 40)], [(1100, 1101)]):
         batch, pool = cases.ragged_batch(spans)
         [pages], qkv = kernels.new_cache(1, pool, 8, 128), torch.empty(len(batch.slots), 48 * 128)
-        rotary = Rotary(scale, scale, head_norm, head_norm)
-        kernels.attention(kernels.rotate_and_store(qkv, pages, batch, rotary), pages, batch, 0.1)
+        rotary = Rotary(*torch.empty(2, 1, 48), head_norm, head_norm)
+        queries = kernels.rotate_and_store(qkv, pages, batch, rotary)
+        for window in (None, 512):
+            kernels.attention(queries, pages, batch, 0.1, window)
     sample_rows(kernels, torch.empty(1, 50257), [SamplingParams()])
     return [build(*variant) for variant in variants.values()]
 

@@ -58,7 +58,7 @@ def linear_with_large_tiles(kernels, tolerance):
     cases.check_linear(kernels, tolerance, rows, 8, outputs)
 
 
-def attend(kernels, spans, heads, kv_heads, head_dim):
+def attend(kernels, spans, heads, kv_heads, head_dim, window=None):
     """Like `cases.attend`, but torch fills the cache: interpreting that would take seconds."""
     batch, pool = cases.ragged_batch(spans)
     pages = cases.poisoned_pages(kernels, pool, kv_heads, head_dim)
@@ -67,7 +67,8 @@ def attend(kernels, spans, heads, kv_heads, head_dim):
         values = torch.cat([cases.noise(end, kv_heads, head_dim, seed=seed) for _, end in spans])
         stored[slots // 16, :, slots % 16] = values.to(kernels.dtype) * 2
     queries = torch.cat([cases.noise(end, heads * head_dim)[start:] for start, end in spans])
-    return kernels.attention(queries, pages, batch, head_dim**-0.5)
+    cases.poison_before_window(pages, spans, window)
+    return kernels.attention(queries, pages, batch, head_dim**-0.5, window)
 
 
 def attention(kernels, tolerance, spans, *heads):

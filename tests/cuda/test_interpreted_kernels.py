@@ -78,6 +78,17 @@ def test_rotate_and_store(check):
     check(cases.check_rotate_and_store, 3, 3, 7, False, False)
     check(cases.check_rotate_and_store, 4, 1, 64, True, False)
     check(cases.check_rotate_and_store, 6, 2, 10, True, True)
+    check(cases.check_rotate_and_store, 2, 1, 16, True, True, 3)
+
+
+def test_adapters(check):
+    check(cases.check_adapters)
+
+
+def test_attention_in_a_window(check, interpreted):
+    check(interpreter.attention, [(0, 23), (299, 300), (125, 151)], 2, 1, 24, 5)
+    arguments = (FLOAT16, 1e-2, [(1152, 1153), (127, 128)], 3, 1, 80, 300)
+    interpreted(interpreter.check, interpreter.split_attention, *arguments)
 
 
 def test_prefill_attention_mixed_with_decode(check):

@@ -45,7 +45,7 @@ def test_a_gpu_serves_int16_as_floats(monkeypatch, asked, given):
 
 def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
     class Blind(ReferenceKernels):
-        def attention(self, queries, pages, batch, scale):
+        def attention(self, queries, pages, batch, scale, window=None):
             return super().attention(queries, pages, batch, 0.0)
 
     monkeypatch.setattr(selection, "_cuda_candidates", lambda _, d, __: [lambda: Blind(CPU, d)])

@@ -27,7 +27,7 @@ class Outputs(dict):
         return self[request_id]
 
     def record(self, report):
-        self.preemptions += report.preemptions
+        self.preemptions += len(report.preempted)
         self.steps += 1
         for started in report.started:
             self[started.request_id].cached_tokens = started.cached_tokens
@@ -41,9 +41,10 @@ class Outputs(dict):
 
 
 def open_engine(folder, **options):
-    engine, _ = load_engine(
-        DecoderCheckpoint.open(folder), EngineOptions(**{"device": "cpu"} | options)
-    )
+    checkpoint = DecoderCheckpoint.open(folder)
+    engine, _ = load_engine(checkpoint, EngineOptions(**{"device": "cpu"} | options))
+    if checkpoint.pairs:
+        engine.runner.decoder.add_adapter(0, checkpoint.pairs)
     return engine
 
 

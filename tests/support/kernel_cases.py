@@ -5,7 +5,8 @@ import random
 
 import torch
 
-from pipit_model.batch import Batch, Sequences
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.spec import PAGE_TOKENS, pages_for
@@ -101,11 +102,13 @@ def check_norm(kernels, tolerance, kind, rows, width):
     assert_agrees(kernels, compute, tolerance)
 
 
-def check_rotate_and_store(kernels, tolerance, heads, kv_heads, head_dim, rotate, head_norms):
+def check_rotate_and_store(
+    kernels, tolerance, heads, kv_heads, head_dim, rotate, head_norms, pairs=None
+):
     def compute(backend):
         batch, pool = ragged_batch([(0, 17), (15, 16), (30, 33)], backend.device)
         pages = poisoned_pages(backend, pool, kv_heads, head_dim)
-        angles = (noise(33, head_dim // 2) * 3).to(backend.device)
+        angles = (noise(33, pairs or head_dim // 2) * 3).to(backend.device)
         scales = noise(2, head_dim).to(backend.device) if head_norms else []
         norms = [Norm("rms", weight, None, 1e-6) for weight in scales]
         rotary = Rotary(angles.cos(), angles.sin(), *norms) if rotate else None
@@ -118,7 +121,7 @@ def check_rotate_and_store(kernels, tolerance, heads, kv_heads, head_dim, rotate
     assert_agrees(kernels, compute, max(tolerance, torch.finfo(kernels.dtype).eps))
 
 
-def attend(backend, spans, heads, kv_heads, head_dim):
+def attend(backend, spans, heads, kv_heads, head_dim, window=None):
     """Attention for the spans, over a cache that holds their sequences and NaN everywhere else."""
     whole, pool = ragged_batch([(0, end) for _, end in spans], backend.device)
     pages = poisoned_pages(backend, pool, kv_heads, head_dim)
@@ -128,11 +131,38 @@ def attend(backend, spans, heads, kv_heads, head_dim):
     queries = backend.rotate_and_store(qkv, pages, whole, None).split([end for _, end in spans])
     fed = torch.cat([own[start:] for own, (start, _) in zip(queries, spans, strict=True)])
     batch, _ = ragged_batch(spans, backend.device)
-    return backend.attention(fed, pages, batch, head_dim**-0.5)
+    poison_before_window(pages, spans, window)
+    return backend.attention(fed, pages, batch, head_dim**-0.5, window)
 
 
-def check_attention(kernels, tolerance, spans, heads, kv_heads, head_dim):
-    assert_agrees(kernels, lambda b: attend(b, spans, heads, kv_heads, head_dim), tolerance)
+def poison_before_window(pages, spans, window):
+    slots = ragged_batch([(0, end) for _, end in spans])[0].slots.split([end for _, end in spans])
+    for own, (start, _) in zip(slots, spans, strict=True):
+        gone = own[: max(start + 1 - window, 0) if window else 0]
+        for stored in (pages.keys, pages.values):
+            stored[gone // PAGE_TOKENS, :, gone % PAGE_TOKENS] = torch.nan
+
+
+def check_attention(kernels, tolerance, spans, *settings):
+    assert_agrees(kernels, lambda b: attend(b, spans, *settings), tolerance)
+
+
+def adapted_product(backend, numbers, rows=slice(None)):
+    """Adapter 1 changes both matrices, 2 has pairs for two runs of outputs, and 3 is unknown."""
+    layer, gate = (backend.pack(noise(200, 75, seed=n) / 9, noise(200)) for n in (1, 2))
+    for matrix in (layer, gate):
+        backend.adapt(matrix, 1, LowRank(noise(5, 75) * 1e-7, noise(200, 5) * 3e5))
+    up = torch.block_diag(noise(70, 20), torch.empty(60, 0), noise(70, 3))
+    backend.adapt(layer, 2, LowRank(noise(23, 75) / 30, up))
+    adapters = Adapters(ints(numbers, backend.device)[rows], (1, 2, 3))
+    x, residual = (noise(len(numbers), width).to(backend.device)[rows] for width in (75, 200))
+    return backend.linear(
+        x, layer, activation="tanh", gate=gate, residual=residual, adapters=adapters
+    )
+
+
+def check_adapters(kernels, tolerance):
+    assert_agrees(kernels, lambda b: adapted_product(b, [0, 1, 2, 2, 3, 1, 2]), tolerance)
 
 
 def attend_both_ways(backend, lengths, head_dim, reach, extras, rows=None):

@@ -32,9 +32,9 @@ def tiny_tokenizer(kind=transformers.GPT2Tokenizer, **settings):
     return kind(vocab=model["vocab"], merges=list(map(tuple, model["merges"])), **settings)
 
 
-def save_adapter(folder, base, *, vocab_size=None, base_name=None, **settings):
+def save_adapter(folder, base, *, vocab_size=None, base_name=None, seed=0, **settings):
     """An adapter for the model in the folder `base`, moved at random as training would move it."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)

@@ -15,12 +15,19 @@ _LLAMA = {
     "num_hidden_layers": 2,
     "max_position_embeddings": 128,
 }
+_PLAIN_HEADS = {"head_dim": ..., "num_attention_heads": 3, "pad_token_id": 0}
+_CHANGES = {
+    "gpt_neox": _PLAIN_HEADS | {"num_key_value_heads": ...},
+    "phi3": _PLAIN_HEADS | {"num_key_value_heads": 1},
+    "smollm3": {"pad_token_id": 0},
+}
 
 
 def tiny_model(family="gpt2", seed=0, **settings):
     """Every parameter is random, biases and norms too, so that a skipped one shows."""
     tokens = {"vocab_size": TINY_VOCAB, "bos_token_id": 0, "eos_token_id": 0}
-    sizes = _GPT2 if family == "gpt2" else _LLAMA
+    sizes = _GPT2 if family == "gpt2" else _LLAMA | _CHANGES.get(family, {})
+    sizes = {key: value for key, value in sizes.items() if value is not ...}
     config = transformers.AutoConfig.for_model(family, **(tokens | sizes | settings))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     generator = torch.Generator().manual_seed(seed)

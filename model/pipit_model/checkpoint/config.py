@@ -50,6 +50,10 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For the keys that the file lacks. One that it sets to null stays so."""
+        return Config(self.path, {**defaults, **self.values})
+
     @property
     def architecture(self) -> str:
         """The class that transformers saved, such as BertModel; empty if it is not named."""

@@ -7,9 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.families import gpt2, llama
+from pipit_model.checkpoint.families import (
+    gemma3,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    smollm3,
+)
 from pipit_model.checkpoint.layout import DecoderLayout, refuse_unused
 from pipit_model.checkpoint.lora import Adapter
+from pipit_model.checkpoint.low_ranks import LowRankPairs
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
     fetch_text_files,
@@ -27,10 +37,16 @@ if TYPE_CHECKING:
 
 Family = Callable[[Config, TensorIndex], tuple[DecoderSpec, DecoderLayout]]
 FAMILIES: dict[str, Family] = {
+    "gemma3_text": gemma3.describe,
     "gpt2": gpt2.describe,
+    "gpt_neox": gpt_neox.describe,
+    "granite": granite.describe,
     "llama": llama.describe,
+    "mistral": mistral.describe,
+    "phi3": phi3.describe,
     "qwen2": llama.describe,
     "qwen3": llama.describe,
+    "smollm3": smollm3.describe,
 }
 
 _TEXT_ARCHITECTURE = re.compile(r"(LMHead|DoubleHeads|GPT2|Llama|Qwen\d)Model$|ForCausalLM$")
@@ -43,6 +59,9 @@ class DecoderCheckpoint:
     layout: DecoderLayout
     eos_token_ids: frozenset[int]
     files: tuple[Path, ...]  # all that decides the logits
+    # An adapter that was not merged into `layout`, and the files without its own.
+    pairs: LowRankPairs | None
+    base_files: tuple[Path, ...]
 
     @staticmethod
     def recognises(folder: Path) -> bool:
@@ -70,14 +89,18 @@ class DecoderCheckpoint:
         config = Config.read(base / CONFIG_FILE)
         describe = _choose_family(config)
         index, files = TensorIndex.read(base), (config.path, *weight_files(base))
+        base_files, pairs = files, None
         if adapter:
-            config, index = adapter.apply(config, index)
             files = (*files, adapter.config.path, adapter.weights)
+            merged_config, merged = adapter.apply(config, index)
+            if (pairs := LowRankPairs.between(index, merged)) is None:
+                config, index, base_files = merged_config, merged, files
         spec, layout = describe(config, index)
         refuse_unused(index, layout.parts(), "lm_head.bias")
         generation = Config.read(base / "generation_config.json", optional=True)
         eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
-        return cls(folder if has_tokenizer(folder) else base, spec, layout, eos, files)
+        tokenizer_folder = folder if has_tokenizer(folder) else base
+        return cls(tokenizer_folder, spec, layout, eos, files, pairs, base_files)
 
     @property
     def parameters(self) -> int:
@@ -101,6 +124,7 @@ class DecoderCheckpoint:
             f"decoder of {len(spec.layers)} layers, width {spec.width}, {spec.heads} heads "
             f"({spec.kv_heads} for KV), context {spec.context_length:,}"
             + ("" if self.layout.head else "; the token table is also the head"),
+            *([self.pairs.summary()] if self.pairs else []),
             *format_parts(self.layout.parts()),
             *format_table(memory),
         ]

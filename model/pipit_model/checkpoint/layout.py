@@ -23,8 +23,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
-_IN_A_BLOCK = re.compile(r"(^|\.)(h|layers?)\.\d+\.")
-_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+IN_A_BLOCK = re.compile(r"(^|\.)(h|layers?)\.\d+\.")
+_BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Part:
     biases: tuple[StoredTensor, ...] = ()
     transposed: bool = False  # stored as [in, out]
     rows: range | None = None  # its own outputs, if it shares a tensor with other parts
+    interleaved_heads: int = 0  # if each head's query, key and value are stored together
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -58,8 +59,38 @@ class Part:
         weights = [w.read().T if self.transposed else w.read() for w in self.weights]
         bias = torch.cat([bias.read() for bias in self.biases]) if self.biases else None
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        own = slice(self.rows.start, self.rows.stop) if self.rows else slice(None)
-        return weight[own], None if bias is None else bias[own]
+        return self.arrange(weight), None if bias is None else self.arrange(bias)
+
+    def arrange(self, stored: "Tensor") -> "Tensor":
+        """From the stored outputs, on the first axis, to its own."""
+        if self.interleaved_heads:
+            by_head = stored.unflatten(0, (self.interleaved_heads, 3, -1))
+            stored = by_head.transpose(0, 1).flatten(0, 2)
+        return stored[self.rows.start : self.rows.stop] if self.rows else stored
+
+
+@dataclass(frozen=True)
+class PartFinder:
+    index: TensorIndex
+    prefix: str = ""
+
+    @classmethod
+    def of_body(cls, index: TensorIndex, prefix: str) -> "PartFinder":
+        """A model with a head keeps its body under `prefix`, and one without does not."""
+        return cls(index, prefix if any(name.startswith(prefix) for name in index.tensors) else "")
+
+    def matrix(self, names: str | list[str], *shape: int, bias: bool = True) -> Part:
+        """Several names are stacked by output, and each has this shape."""
+        full = [self.prefix + name for name in ([names] if isinstance(names, str) else names)]
+        weights = tuple(self.index.require(f"{name}.weight", *shape) for name in full)
+        biases = (self.index.require(f"{name}.bias", shape[0]) for name in full)
+        return Part(weights, tuple(biases) if bias else ())
+
+    def norm(self, name: str, width: int, *, bias: bool = True) -> Part:
+        if (old := f"{self.prefix}{name}.gamma") not in self.index:
+            return self.matrix(name, width, bias=bias)
+        shift = self.index.require(f"{self.prefix}{name}.beta", width)
+        return Part((self.index.require(old, width),), (shift,))
 
 
 Parts = Iterator[tuple[str, Part]]
@@ -81,7 +112,7 @@ def refuse_unused(index: TensorIndex, parts: Parts, *others: str) -> None:
     """A block weight that we would skip means that we would compute some other model."""
     used = {tensor for _, part in parts for tensor in part.tensors}
     for name, tensor in index.tensors.items():
-        matters = name in others or (_IN_A_BLOCK.search(name) and not _BUFFER.search(name))
+        matters = name in others or (IN_A_BLOCK.search(name) and not _BUFFER.search(name))
         if matters and tensor not in used:
             raise CheckpointError(
                 f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
@@ -99,6 +130,8 @@ class BlockLayout:
     ffn_gate: Part | None = None
     query_norm: Part | None = None
     key_norm: Part | None = None
+    attention_out_norm: Part | None = None
+    ffn_out_norm: Part | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Lays a PEFT LoRA adapter over its base model's tensors, to be merged as each one is read."""
+"""Lays a PEFT LoRA adapter over its base model's tensors."""
 
 import re
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from pipit_model.checkpoint.source import (
     is_adapter,
     locate,
 )
-from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex, read_header
+from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex, read_header, usual_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,10 +27,11 @@ _NOT_IMPLEMENTED = (
 # Other starts, such as PiSSA, change the base weights, which the adapter alone does not record.
 _LEAVES_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-_IN_A_TABLE = re.compile(r"\b(lm_head|wte|embed_tokens)\.")
+_IN_A_TABLE = re.compile(r"\b(lm_head|wte|embed_tokens|embed_in)\.")
 # Beside a resized table that it trained whole, PEFT saves these two as well.
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _HEAD = "lm_head.weight"
+_BODIES = ("transformer.", "model.", "gpt_neox.")
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Adapter:
         """The base model's config and tensors, as the adapter changes them."""
         tensors = dict(index.tensors)
         own = {
-            name.removeprefix("base_model.model."): tensor
+            usual_name(name.removeprefix("base_model.model.")): tensor
             for name, tensor in read_header(self.weights).items()
             if not _SPARE_COPY.search(name)
         }
@@ -114,7 +115,7 @@ class Adapter:
         return replace(config, values={**config.values, "vocab_size": tokens.shape[0]})
 
     def _base_name(self, name: str, tensors: dict[str, StoredTensor]) -> str:
-        for candidate in (name, name.partition(".")[2], f"transformer.{name}", f"model.{name}"):
+        for candidate in (name, name.partition(".")[2], *(own + name for own in _BODIES)):
             if candidate in tensors:
                 return candidate
         raise CheckpointError(f"{self.weights} adapts `{name}`, which its base model lacks")
@@ -154,7 +155,7 @@ def _untie(tensors: dict[str, StoredTensor], adapted: dict[str, StoredTensor]) -
     Returns the name of the token table.
     """
     usual = "transformer.wte" if "transformer.ln_f.weight" in tensors else "model.embed_tokens"
-    stored = (name for name in tensors if name.endswith(("wte.weight", "embed_tokens.weight")))
+    stored = (name for name in tensors if _IN_A_TABLE.search(name) and "lm_head" not in name)
     tokens = next(stored, f"{usual}.weight")
     copies = [tensors[name] for name in (tokens, _HEAD) if name in tensors]
     if len(copies) == 1 or (copies and copies[0].holds_same_values(copies[1])):

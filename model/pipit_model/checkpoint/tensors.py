@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _READ_BYTES = 1 << 20
+_SLOW_TO_HASH_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class TensorIndex:
     def read(cls, folder: Path) -> "TensorIndex":
         tensors: dict[str, StoredTensor] = {}
         for path in weight_files(folder):
-            tensors |= read_header(path)
+            tensors |= {usual_name(name): own for name, own in read_header(path).items()}
         return cls(folder, tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -81,6 +83,11 @@ class TensorIndex:
                 f"{tensor.path}: `{name}` is {tensor.dtype}; Pipit reads {', '.join(_FLOAT_TYPES)}"
             )
         return tensor
+
+
+def usual_name(name: str) -> str:
+    """GPT-NeoX's head has two names, by the version of transformers that saved it."""
+    return re.sub(r"^embed_out\.", "lm_head.", name)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -125,6 +132,15 @@ def _sha256(path: Path) -> str:
     target = path.readlink() if path.is_symlink() else path
     if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
         return target.name  # the hub's cache names a large file by this very hash
+    status = path.stat()
+    if status.st_size < _SLOW_TO_HASH_BYTES:
+        return _hash_file.__wrapped__(path)
+    return _hash_file(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _hash_file(path: Path, *stamps: int) -> str:
+    """Remembered while the stamps stay the same, so that each adapter need not read its base."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

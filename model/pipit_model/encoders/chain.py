@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, get_args
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.layout import PartFinder
 from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE
 from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex
 from pipit_model.encoders.layout import (
@@ -15,7 +16,6 @@ from pipit_model.encoders.layout import (
     HeadLayout,
     LayerNorm,
     Normalize,
-    PartFinder,
     PoolingMode,
     Step,
 )

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Literal
 from pipit_model.checkpoint import decoders
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.layout import DecoderLayout, Parts, named_parts, refuse_unused
+from pipit_model.checkpoint.layout import (
+    DecoderLayout,
+    PartFinder,
+    Parts,
+    named_parts,
+    refuse_unused,
+)
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
     MODULES_FILE,
@@ -22,7 +28,7 @@ from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.classifiers.formats.resnet_inputs import named_labels
 from pipit_model.encoders.chain import Chain, fetch_chain
 from pipit_model.encoders.families import bert, modernbert
-from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout, PartFinder
+from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout
 from pipit_model.formats import FORMATS
 from pipit_model.spec import DecoderSpec
 

@@ -38,7 +38,7 @@ class Encoder(Generic[Packed]):
         self._layout, self._kernels, self._stage_tokens = layout, kernels, stage_tokens
         context, table = layout.context_length, layout.distance_bias
         self._bias = copy_to(kernels, _by_distance(table.read()[0], context)) if table else None
-        rotations = {block.rotary_frequencies for block in layout.blocks}
+        rotations = {block.rotation for block in layout.blocks}
         self._rotaries = {
             own: Rotary(*rotary_tables(kernels, own, context)) if own else None for own in rotations
         }
@@ -85,7 +85,7 @@ class Encoder(Generic[Packed]):
         layout, pack = self._layout, self._kernels.pack
         scale = (layout.width // layout.heads) ** -0.5
         reach = layout.context_length if block.reach is None else block.reach
-        rotary = self._rotaries[block.rotary_frequencies]
+        rotary = self._rotaries[block.rotation]
         return _Block(
             qkv=pack(*block.qkv.read()),
             attention=SelfAttention(layout.heads, scale, reach, rotary, self._bias),

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.layout import Part
-from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.spec import Activation
+from pipit_model.spec import Activation, Rotation
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -21,7 +20,7 @@ class EncoderBlock:
     ffn_norm: Part
     ffn_gate: Part | None = None
     reach: int | None = None  # how many tokens to each side a token sees; None for all
-    rotary_frequencies: tuple[float, ...] | None = None
+    rotation: Rotation | None = None
 
 
 @dataclass(frozen=True)
@@ -77,30 +76,6 @@ class HeadLayout:
     def outputs(self, width: int) -> int:
         sizes = [step.matrix.shape[0] for step in self.steps if isinstance(step, Dense)]
         return sizes[-1] if sizes else len(self.pooling) * width
-
-
-@dataclass(frozen=True)
-class PartFinder:
-    index: TensorIndex
-    prefix: str = ""
-
-    @classmethod
-    def of_body(cls, index: TensorIndex, prefix: str) -> "PartFinder":
-        """A model with a head keeps its body under `prefix`, and one without does not."""
-        return cls(index, prefix if any(name.startswith(prefix) for name in index.tensors) else "")
-
-    def matrix(self, names: str | list[str], *shape: int, bias: bool = True) -> Part:
-        """Several names are stacked by output, and each has this shape."""
-        full = [self.prefix + name for name in ([names] if isinstance(names, str) else names)]
-        weights = tuple(self.index.require(f"{name}.weight", *shape) for name in full)
-        biases = (self.index.require(f"{name}.bias", shape[0]) for name in full)
-        return Part(weights, tuple(biases) if bias else ())
-
-    def norm(self, name: str, width: int, *, bias: bool = True) -> Part:
-        if (old := f"{self.prefix}{name}.gamma") not in self.index:
-            return self.matrix(name, width, bias=bias)
-        shift = self.index.require(f"{self.prefix}{name}.beta", width)
-        return Part((self.index.require(old, width),), (shift,))
 
 
 def count_heads(config: Config, key: str, width: int) -> int:

@@ -76,6 +76,8 @@ class TextDecoder:
         first_pages, cache = pages.cumsum() - pages, decoder.new_cache(int(pages.sum()))
         slots = places + first_pages.repeat(texts.lengths) * PAGE_TOKENS
         table = first_pages[:, None] + np.arange(pages.max()).clip(max=pages[:, None] - 1)
+        if short := decoder.spec.short_length:
+            places = places + np.where(texts.lengths > short, short, 0).repeat(texts.lengths)
         for first in range(0, len(places), self._stage_tokens):
             end = min(first + self._stage_tokens, len(places))
             own = slice(starts.searchsorted(first, "right") - 1, starts.searchsorted(end))

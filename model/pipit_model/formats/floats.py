@@ -26,6 +26,9 @@ class FloatFormat:
     def cache(self) -> "FloatFormat":
         return self
 
+    def with_cache(self, cache: "FloatFormat") -> "FloatFormat":
+        return self
+
     def bytes_for(self, parameters: int) -> int:
         return parameters * self.item_bytes
 

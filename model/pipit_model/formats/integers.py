@@ -1,6 +1,6 @@
 """Weights as integers with a scale for each block, and a float16 cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from pipit_model.formats.floats import FLOAT16, FloatFormat
@@ -15,6 +15,9 @@ class IntegerFormat:
     name: str
     bits: int
     cache: FloatFormat = FLOAT16
+
+    def with_cache(self, cache: FloatFormat) -> "IntegerFormat":
+        return replace(self, cache=cache)
 
     def bytes_for(self, parameters: int) -> int:
         return parameters * self.bits // 8 + parameters // BLOCK * 4

@@ -20,6 +20,9 @@ class WeightFormat(Protocol):
     def cache(self) -> "FloatFormat":
         """The type of the keys and values beside such weights."""
 
+    def with_cache(self, cache: "FloatFormat") -> "WeightFormat":
+        """Itself, if its name already says what the cache is."""
+
     def bytes_for(self, parameters: int) -> int: ...
 
     def rounded(self, weight: "Tensor") -> "Tensor":

@@ -6,7 +6,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch, Sequences
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.sampling_state import Draws, Samples, SamplingState
@@ -25,10 +26,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Dimension d of a head turns together with dimension d + head_dim / 2."""
+    """Dimension d of a head turns with dimension d + pairs. Those from 2 * pairs on stay."""
 
-    cos: Tensor  # [context, head_dim / 2] float32
-    sin: Tensor  # [context, head_dim / 2] float32
+    cos: Tensor  # [positions, pairs] float32
+    sin: Tensor  # [positions, pairs] float32
     # RMS norms over each head, applied before turning.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -41,7 +42,7 @@ class SelfAttention:
     heads: int
     scale: float
     reach: int  # how many tokens to each side a query sees
-    rotary: Rotary | None = None  # without norms
+    rotary: Rotary | None = None  # of whole heads, without norms
     # [heads, 2 * D + 1] float32. A scaled score gains bias[head, D + key's place - query's place].
     bias: Tensor | None = None
 
@@ -62,6 +63,9 @@ class Kernels(Protocol[Packed]):
     def pack(self, weight: Tensor, bias: Tensor | None) -> Packed:
         """Take weight [out, in] and bias [out] from the host, in any float type and strides."""
 
+    def adapt(self, layer: Packed, adapter: int, change: LowRank | None) -> None:
+        """Give a matrix this adapter's change, from the host. None takes it away."""
+
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         """Not initialised."""
 
@@ -76,10 +80,14 @@ class Kernels(Protocol[Packed]):
         activation: Activation | None = None,
         gate: Packed | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         """residual + activation(layer(x)), or residual + activation(gate(x)) * layer(x)."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        """residual + factor * x, in float32."""
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
@@ -89,8 +97,13 @@ class Kernels(Protocol[Packed]):
         Returns the queries [T, heads * head_dim].
         """
 
-    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
-        """Causal attention over the cache, which already holds the batch's own tokens."""
+    def attention(
+        self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Causal attention over the cache, which already holds the batch's own tokens.
+
+        A query sees `window` tokens at most, counting its own. Earlier pages are not read.
+        """
 
     def self_attention(
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention

@@ -1,46 +1,37 @@
 """The kernels in plain torch: the specification of every backend, and the fallback."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Batch, Sequences
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
-from pipit_model.kernels import reference_sampling
+from pipit_model.kernels import reference_sampling, torch_ops
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
-
-_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "gelu": functional.gelu,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "tanh": torch.tanh,
-}
 
 
 @dataclass(frozen=True)
 class Matrix:
     weight: Tensor  # [out, in] float32, rounded to the backend's format
     bias: Tensor | None  # [out] float32
+    changes: torch_ops.LowRanks = field(default_factory=torch_ops.LowRanks)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, adapters: Adapters | None) -> Tensor:
+        return self.changes.added_to(functional.linear(x, self.weight, self.bias), x, adapters)
 
 
 def turned(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     """x [..., T, heads, head_dim], at positions [T]."""
-    low, high = x.chunk(2, dim=-1)
-    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, head_dim / 2]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, pairs]
+    low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
@@ -64,6 +55,9 @@ class ReferenceKernels:
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
         )
 
+    def adapt(self, layer: Matrix, adapter: int, change: LowRank | None) -> None:
+        layer.changes.set(adapter, change, self.device)
+
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
 
@@ -78,16 +72,19 @@ class ReferenceKernels:
         activation: Activation | None = None,
         gate: Matrix | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        activate = _ACTIVATIONS[activation]
-        y = activate(layer(x)) if gate is None else activate(gate(x)) * layer(x)
-        return y if residual is None else y + residual
+        gated = gate(x, adapters) if gate else None
+        return torch_ops.finish_product(layer(x, adapters), activation, gated, residual)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.kind == "layer":
             x = x - x.mean(-1, keepdim=True)
         y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
         return y if norm.bias is None else y + norm.bias
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return torch_ops.scale(x, factor, residual)
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
@@ -106,22 +103,28 @@ class ReferenceKernels:
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary, norm: Norm | None) -> Tensor:
         return turned(x if norm is None else self.norm(x, norm), positions, rotary)
 
-    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         _, kv_heads, _, head_dim = pages.keys.shape
         out = torch.empty_like(queries)
         starts = batch.query_start.tolist()
         for sequence, length in enumerate(batch.kv_len.tolist()):
             own = slice(starts[sequence], starts[sequence + 1])
-            table = batch.block_table[sequence, : pages_for(length)]
-            keys, values = (  # [kv_heads, length, head_dim]
-                stored[table].transpose(0, 1).flatten(1, 2)[:, :length].float()
+            oldest = length - (own.stop - own.start)  # of its queries
+            first = max(oldest + 1 - (window or length), 0)
+            table = batch.block_table[sequence, first // PAGE_TOKENS : pages_for(length)]
+            seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + length - first)
+            keys, values = (  # [kv_heads, length - first, head_dim]
+                stored[table].transpose(0, 1).flatten(1, 2)[:, seen].float()
                 for stored in (pages.keys, pages.values)
             )
             grouped = queries[own].unflatten(1, (kv_heads, -1, head_dim))
             scores = torch.einsum("qhgd,hkd->hgqk", grouped, keys) * scale
-            places = torch.arange(length, device=self.device)
-            future = places > places[length - len(grouped) :, None]  # [queries, length]
-            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+            places = torch.arange(first, length, device=self.device)
+            ages = places[oldest - first :, None] - places  # [queries, keys]
+            unseen = (ages < 0) | (ages >= (window or length))
+            weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
             out[own] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1)
         return out
 

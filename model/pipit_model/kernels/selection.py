@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import FloatFormat
+from pipit_model.formats.floats import BFLOAT16, FloatFormat
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.reference import ReferenceKernels
@@ -39,17 +39,22 @@ def choose_kernels(
     threads: int,
     deterministic: bool = False,
     half_dtype: str = "float16",
+    overflows_float16: bool = False,
 ) -> Kernels[Any]:
     """`dtype` is a format's name or `auto`. Where int16 would gain nothing, `half_dtype` is used.
 
     `deterministic` asks for a fixed order of summation where that is not the default.
     """
+    formats = FORMATS
+    if overflows_float16:
+        half_dtype = BFLOAT16.name
+        formats = {name: own.with_cache(BFLOAT16) for name, own in FORMATS.items()}
     if device.type == "cuda":
-        weights = FORMATS[half_dtype if dtype in ("auto", "int16") else dtype]
+        weights = formats[half_dtype if dtype in ("auto", "int16") else dtype]
         candidates = _cuda_candidates(device, weights, deterministic)
     else:
-        weights = FORMATS[half_dtype if dtype == "auto" else dtype]
-        candidates = _cpu_candidates(FORMATS["int16"] if dtype == "auto" else weights, threads)
+        weights = formats[half_dtype if dtype == "auto" else dtype]
+        candidates = _cpu_candidates(formats["int16"] if dtype == "auto" else weights, threads)
     for build in candidates:
         try:
             kernels = build()

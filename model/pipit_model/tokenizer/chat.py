@@ -16,7 +16,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.tokenizer.settings import TokenizerSettings
 from pipit_model.tokenizer.tokenizer import TextError, Tokenizer
 
 _TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -32,21 +31,24 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as error:
             raise CheckpointError(f"the chat template in {origin} is not valid: {error}") from None
         self.tokenizer, self.source = tokenizer, "".join(sources.values())
-        defaults = TokenizerSettings.read(tokenizer.folder).default_tokens()
+        defaults = tokenizer.default_tokens
         self._named = {name: text for name, text in defaults.items() if text in tokenizer.special}
         self._named |= tokenizer.named_tokens
 
     @classmethod
-    def find(cls, tokenizer: Tokenizer, file: Path | None = None) -> "ChatTemplate | None":
-        """From `file`, or else from the tokenizer's folder, if that has one."""
-        path = file or tokenizer.folder / "chat_template.jinja"
+    def find(
+        cls, tokenizer: Tokenizer, file: Path | None = None, folder: Path | None = None
+    ) -> "ChatTemplate | None":
+        """From `file`, or else from `folder` or the tokenizer's, if that has one."""
+        folder = folder or tokenizer.folder
+        path = file or folder / "chat_template.jinja"
         sources: Any
         if file or path.exists():
             sources = {"default": _read(path)}
-            if not file and (own := tokenizer.folder / _TOOL_USE_FILE).exists():
+            if not file and (own := folder / _TOOL_USE_FILE).exists():
                 sources["tool_use"] = _read(own)
         else:
-            path = tokenizer.folder / "tokenizer_config.json"
+            path = folder / "tokenizer_config.json"
             given = Config.read(path, optional=True).get("chat_template")
             listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
             sources = {str(t.get("name")): t.get("template") for t in listed if isinstance(t, dict)}

@@ -2,14 +2,19 @@
 
 import codecs
 import contextlib
+import pickle
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
+from weakref import WeakValueDictionary
 
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.tokenizer import definition as files
 from pipit_model.tokenizer.encoders import Encoder, LibraryEncoder, Located, TiktokenEncoder, any_of
+from pipit_model.tokenizer.settings import TokenizerSettings
 from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
 
 
@@ -17,9 +22,26 @@ class TextError(ValueError):
     """This text cannot be turned into tokens."""
 
 
+_FILES = (
+    *("tokenizer.json", "vocab.json", "merges.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+
+
 class Tokenizer:
+    _in_use: ClassVar = WeakValueDictionary[Hashable, "Tokenizer"]()
+
+    @classmethod
+    def shared(cls, folder: Path) -> "Tokenizer":
+        """One for all folders with the same files, since it can be larger than an adapter."""
+        paths = [path for name in _FILES if (path := folder / name).is_file()]
+        names = tuple(path.name for path in paths)
+        key = names, fingerprint(paths), TokenizerSettings.read(folder).class_name
+        return cls._in_use.get(key) or cls._in_use.setdefault(key, cls(folder))
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder  # the first of them
+        self.default_tokens = TokenizerSettings.read(folder).default_tokens()
         self.named_tokens = files.read_named_tokens(folder)
         definition = files.read_definition(folder)
         try:
@@ -38,6 +60,10 @@ class Tokenizer:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{folder / 'tokenizer.json'} is not usable: {cause}") from None
         self.special_ids = frozenset(self.special.values())
+
+    @cached_property
+    def pickled(self) -> bytes:
+        return pickle.dumps(self)
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:

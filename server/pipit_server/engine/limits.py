@@ -31,6 +31,7 @@ class EngineLimits:
     pages: int
     context_length: int  # never more than the pages hold, so any one request fits
     idle_pages: int | None = None  # the most that keep prefixes which no request is using
+    short_length: int | None = None  # as in DecoderSpec
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,29 +16,22 @@ from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe
 from pipit_server.engine.decoder.speculation import LookupDrafter
-from pipit_server.engine.grammars.constrained import ConstrainedEngine
-from pipit_server.engine.grammars.processes import Launcher
 from pipit_server.engine.limits import EngineLimits, EngineOptions, resolve_limits
 from pipit_server.engine.runners.device_queue import CudaQueue
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import GraphRunner
+from pipit_server.engine.shared import SharedEngine
 
 
-def load(recipe: DecoderRecipe, wake: Callable[[], None]) -> tuple[ConstrainedEngine, DecoderFacts]:
-    engine, facts = load_engine(
-        recipe.checkpoint, recipe.options, drawable=recipe.drawable, version=recipe.version
-    )
-    launcher = Launcher(recipe.pickled_tokenizer, recipe.eos_token_ids)
-    return ConstrainedEngine(engine, launcher, wake), facts
+def load(recipe: DecoderRecipe, wake: Callable[[], None]) -> tuple[SharedEngine, DecoderFacts]:
+    engine, facts = load_engine(recipe.checkpoint, recipe.options, drawable=recipe.drawable)
+    return SharedEngine(engine, cast(Runner, engine.runner).decoder, wake), facts
 
 
 def load_engine(
-    checkpoint: DecoderCheckpoint,
-    options: EngineOptions,
-    *,
-    drawable: int | None = None,
-    version: str = "",
+    checkpoint: DecoderCheckpoint, options: EngineOptions, *, drawable: int | None = None
 ) -> tuple[Engine, DecoderFacts]:
+    """Without the checkpoint's `pairs`."""
     device, spec = choose_device(options.device), checkpoint.spec
     threads = options.threads or host.default_threads()
     spec = replace(
@@ -47,7 +40,12 @@ def load_engine(
     drawable = drawable or spec.vocab_size
     free_at_first, limits = _free_bytes(device), None
     kernels = choose_kernels(
-        device, options.dtype, threads, options.deterministic, checkpoint.half_dtype
+        device,
+        options.dtype,
+        threads,
+        options.deterministic,
+        checkpoint.half_dtype,
+        spec.overflows_float16,
     )
     dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.dtype.itemsize)
     try:
@@ -57,7 +55,8 @@ def load_engine(
         has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
         pace = 2 if has_vnni else 1
         limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free, pace)
-        engine = _build_engine(decoder, limits, drawable, version, options.speculation)
+        limits = replace(limits, short_length=spec.short_length)
+        engine = _build_engine(decoder, limits, drawable, options.speculation)
     except torch.OutOfMemoryError as error:
         weight_bytes = kernels.weights.bytes_for(checkpoint.parameters)
         need = f"the weights take {weight_bytes >> 20:,} MiB in {dtype}"
@@ -76,19 +75,19 @@ def load_engine(
 
 
 def _build_engine(
-    decoder: Decoder[Any], limits: EngineLimits, drawable: int, version: str, speculation: bool
+    decoder: Decoder[Any], limits: EngineLimits, drawable: int, speculation: bool
 ) -> Engine:
     kernels = decoder.kernels
     # The reference kernels wait for the device, so they can be neither captured nor overlapped.
     if isinstance(kernels, ReferenceKernels):
-        return Engine(Runner(decoder, limits, drawable), limits, version=version)
+        return Engine(Runner(decoder, limits, drawable), limits)
     if kernels.device.type == "cuda":
         runner = GraphRunner(decoder, limits, drawable, CudaQueue(kernels.device))
-        return Engine(runner, limits, version=version, overlap=True)
+        return Engine(runner, limits, overlap=True)
     from pipit_server.engine.runners.replay import ReplayRunner  # it needs the C extension
 
     drafter = LookupDrafter() if speculation else None
-    return Engine(ReplayRunner(decoder, limits, drawable), limits, version=version, drafter=drafter)
+    return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -5,16 +5,18 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.selection import DeviceError
+from pipit_server.engine import host
 from pipit_server.engine.facts import Facts
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.logs import trace_without_message
@@ -35,23 +37,36 @@ class Steppable(Protocol):
         """A report for its served model, or None if there is no news."""
 
 
-@dataclass
+class Shareable(Steppable, Protocol):
+    """The engine of a recipe that has `shared_as`. It serves all models that are alike in that."""
+
+    def join(self, model: int, recipe: Any) -> None:
+        """On another thread than the one that steps."""
+
+    def leave(self, model: int) -> None: ...
+    def step(self) -> dict[int, Any]:
+        """The reports, by model."""
+
+
+@dataclass(eq=False)
 class _Hosted:
-    engine: Steppable
+    engine: Any  # Steppable, or Shareable
+    facts: Facts
+    first_model: int
+    is_shareable: bool
     seconds: float = 0  # spent in its steps
     is_due: bool = False  # it has work, or its gauges have changed
 
 
 class _Built(NamedTuple):
     model: int
-    engine: Steppable
-    facts: Facts
+    hosted: _Hosted
 
 
 class _Woken(NamedTuple):
-    """Another thread has prepared work for this model."""
+    """Another thread has prepared work for the engine that was built for this model."""
 
-    model: int
+    first_model: int
 
 
 _Message = Command | _Built | LoadFailed | _Woken
@@ -63,6 +78,7 @@ class Worker:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._models: dict[int, _Hosted] = {}
+        self._shareable = WeakValueDictionary[Hashable, _Hosted]()
         self._clock = 0.0
         self._loading = threading.Lock()  # one at a time, so that each sees what memory is left
 
@@ -82,22 +98,29 @@ class Worker:
                 return
             if (answer := self._handle(message)) is not None:
                 yield answer
-        _, model = min((m.seconds, model) for model, m in self._models.items() if m.is_due)
-        hosted, start = self._models[model], time.perf_counter()
-        report = hosted.engine.step()
+        hosted = min((own for own in self._models.values() if own.is_due), key=lambda m: m.seconds)
+        start, report = time.perf_counter(), hosted.engine.step()
         self._clock = hosted.seconds
         hosted.seconds += time.perf_counter() - start
         hosted.is_due = hosted.engine.has_work
-        if report is not None:
-            yield messages.Stepped(model, report)
+        for model, own in (report if hosted.is_shareable else {hosted.first_model: report}).items():
+            if own is not None:
+                yield messages.Stepped(model, own)
 
     def load(self, command: Load) -> Any:
         """On the caller's thread. Returns the facts, and the model serves from the next turn."""
-        wake = partial(self._inbox.put, _Woken(command.model))
+        model, kind, recipe = command
+        key = getattr(recipe, "shared_as", None)
         with self._loading:
-            engine, facts = resolve_name(command.kind.engine)(command.recipe, wake)
-        self._inbox.put(_Built(command.model, engine, facts))
-        return facts
+            if (hosted := self._shareable.get(key)) is None:
+                wake = partial(self._inbox.put, _Woken(model))
+                engine, facts = resolve_name(kind.engine)(recipe, wake)
+                hosted = _Hosted(engine, facts, model, is_shareable=key is not None)
+            if hosted.is_shareable:
+                hosted.engine.join(model, recipe)
+                self._shareable[key] = hosted
+        self._inbox.put(_Built(model, hosted))
+        return hosted.facts
 
     def _handle(self, message: _Message) -> Event | None:
         match message:
@@ -109,19 +132,24 @@ class Worker:
                     return messages.AddFailed(request.id)
             case messages.Abort(model, request_id) if model in self._models:
                 self._wake(model).abort(request_id)
-            case _Woken(model) if model in self._models:
-                self._wake(model)
+            case _Woken(first_model):
+                for model in self._models:
+                    if self._models[model].first_model == first_model:
+                        self._wake(model)
             case messages.Ping():
                 return messages.Pong()
             case messages.Unload(model) if model in self._models:
+                if self._models[model].is_shareable:
+                    self._models[model].engine.leave(model)
                 del self._models[model]
                 gc.collect()
+                host.return_freed_memory()
                 torch.cuda.empty_cache()  # so that the next model sees the memory as free
             case Load():
                 threading.Thread(target=self._try_to_load, args=(message,), daemon=True).start()
-            case _Built(model, engine, facts):
-                self._models[model] = _Hosted(engine)
-                return messages.Loaded(model, facts)
+            case _Built(model, hosted):
+                self._models[model] = hosted
+                return messages.Loaded(model, hosted.facts)
             case LoadFailed():
                 return message
         return None
@@ -130,7 +158,8 @@ class Worker:
         hosted = self._models[model]
         hosted.seconds = max(hosted.seconds, self._clock)  # idling earns no credit
         hosted.is_due = True
-        return hosted.engine
+        engine: Steppable = hosted.engine
+        return engine
 
     def _try_to_load(self, command: Load) -> None:
         try:

@@ -151,7 +151,7 @@ def test_rope_scalings_at_late_positions(tmp_path, scaling, old_layout):
 @pytest.mark.parametrize(
     "setting",
     [
-        {"rope_scaling": {"rope_type": "longrope"}},
+        {"rope_scaling": {"rope_type": "proportional"}},
         {"partial_rotary_factor": 0.5},
         {"use_sliding_window": True},
         {"layer_types": ["sliding_attention", "full_attention"]},
@@ -161,7 +161,7 @@ def test_rope_scalings_at_late_positions(tmp_path, scaling, old_layout):
 def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, setting):
     save_tiny_model(tmp_path, "qwen2")
     rewrite_config(tmp_path, **setting)
-    name = "rope_type` is 'longrope" if "rope_scaling" in setting else next(iter(setting))
+    name = "rope_type` is 'proportional" if "rope_scaling" in setting else next(iter(setting))
     with pytest.raises(CheckpointError, match=name):
         DecoderCheckpoint.open(tmp_path)
 

@@ -1,6 +1,7 @@
 """Adapters saved by PEFT, against PEFT's own unmerged forward pass."""
 
 import json
+import re
 
 import pytest
 
@@ -28,16 +29,23 @@ def save_with_base(folder, family, tied=None, **settings):
         ("llama", {"target_modules": "all-linear", "use_rslora": True}),
         ("llama", {"target_modules": ["v_proj", "lm_head", "embed_tokens"]}),
         ("qwen2", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 20}}),
+        ("phi3", {"target_modules": "all-linear"}),
+        ("gpt_neox", {"target_modules": "all-linear"}),
+        ("gpt_neox", {"target_modules": ["query_key_value", "embed_in"]}),
+        ("gemma3_text", {"target_modules": ["k_proj", "down_proj", "embed_tokens"]}),
+        ("granite", {"target_modules": "all-linear"}),
     ],
     ids=str,
 )
-def test_an_adapter_is_merged_into_its_base(tmp_path, family, settings):
+def test_an_adapter_matches_peft(tmp_path, family, settings):
     model = save_with_base(tmp_path, family, **settings)
     assert_matches_transformers(tmp_path / "adapter", model)
     versions = {
         fingerprint(DecoderCheckpoint.open(tmp_path / name).files) for name in ("base", "adapter")
     }
     assert len(versions) == 2
+    is_merged = bool(re.search("wte|embed|lm_head", str(settings)))
+    assert (DecoderCheckpoint.open(tmp_path / "adapter").pairs is None) == is_merged
 
 
 def test_dora_is_refused_by_name(tmp_path):

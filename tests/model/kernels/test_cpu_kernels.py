@@ -86,12 +86,34 @@ def test_norm(kernels, kind):
 def test_rotate_and_store(kernels, rotate, head_norms):
     for heads in [(2, 2, 64), (6, 2, 10), (4, 1, 80)]:
         cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms)
+        cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms, pairs=3)
 
 
 @pytest.mark.parametrize("heads", [(2, 2, 64), (9, 3, 64), (8, 1, 7), (2, 1, 80), (1, 1, 128)])
 def test_attention(kernels, heads):
     decodes = [(end - 1, end) for end in (1, 15, 16, 17, 63, 64, 65, 300)]
     cases.check_attention(kernels, TOLERANCE, [(0, 33), *decodes, (14, 70)], *heads)
+
+
+@pytest.mark.parametrize("window", [1, 3, 16, 17, 70])
+def test_a_window_reads_nothing_older_and_has_the_same_bits_however_it_is_cut(kernels, window):
+    spans = [(0, 33), (15, 16), (299, 300), (100, 150)]
+    cases.check_attention(kernels, TOLERANCE, spans, 4, 2, 80, window)
+    whole = cases.attend(kernels, [(0, 150)], 4, 2, 80, window)
+    for start in (1, 85, 149):
+        assert torch.equal(cases.attend(kernels, [(start, 150)], 4, 2, 80, window), whole[start:])
+
+
+def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(kernels):
+    cases.check_adapters(kernels, TOLERANCE if kernels.weights is FLOAT32 else 2e-2)
+    numbers = [n * n % 7 % 4 for n in range(110)]
+    together, other = (
+        cases.adapted_product(kernels, numbers),
+        CpuKernels(kernels.weights, 1, variants()[-1]),
+    )
+    for row in (0, 1, 3, 108):
+        alone = cases.adapted_product(other, numbers, slice(row, row + 1))
+        assert torch.equal(alone[0], together[row])
 
 
 @pytest.mark.parametrize("vocab", [2, 17, 300, 50257])
@@ -139,8 +161,8 @@ def test_a_nan_token_does_not_reach_back_to_earlier_ones(kernels):
     assert out.isnan().any(1).tolist() == [False, False, False, True, True]
 
 
-@pytest.mark.parametrize("heads", [2, 6])
-def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, heads):
+@pytest.mark.parametrize(("heads", "window"), [(2, None), (6, None), (2, 20), (2, 60)])
+def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, heads, window):
     [pages] = kernels.new_cache(1, 40, 2, 24)
     pages.keys.copy_(noise(40, 2, 16, 24))
     pages.values.copy_(noise(40, 2, 16, 24, seed=1))
@@ -157,7 +179,7 @@ def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, he
         )
         batch = replace(batch, block_table=cases.ints([tables[b] for b in chosen]))
         queries = torch.cat([noise(sequences[b][2], heads * 24, seed=b) for b in chosen])
-        return backend.attention(queries, pages, batch, 0.2)
+        return backend.attention(queries, pages, batch, 0.2, window)
 
     together = attend(kernels, range(12))
     assert torch.equal(together, torch.cat([attend(kernels, [b]) for b in range(12)]))

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.layout import ACTIVATIONS
+from pipit_model.checkpoint.layout import ACTIVATIONS, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.encoders.layout import (
     Dense,
     EncoderBlock,
     EncoderLayout,
     HeadLayout,
-    PartFinder,
     count_heads,
 )
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.families.rope import read_rope
-from pipit_model.checkpoint.layout import ACTIVATIONS
+from pipit_model.checkpoint.families.windows import FULL, SLIDING, read_layer_types
+from pipit_model.checkpoint.layout import ACTIVATIONS, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.encoders.layout import (
     Dense,
@@ -12,13 +13,12 @@ from pipit_model.encoders.layout import (
     EncoderLayout,
     HeadLayout,
     LayerNorm,
-    PartFinder,
     PoolingMode,
     count_heads,
 )
+from pipit_model.spec import Rotation
 
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
-_THETAS = {_GLOBAL: ("global_rope_theta", 160_000), _LOCAL: ("local_rope_theta", 10_000)}
+_THETAS = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 10_000)}
 
 
 def describe(config: Config, index: TensorIndex) -> EncoderLayout:
@@ -30,19 +30,13 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     attention_bias, ffn_bias, norm_bias = (
         config.flag(f"{name}_bias", False) for name in ("attention", "mlp", "norm")
     )
-    kinds, every = config.get("layer_types"), config.size("global_attn_every_n_layers", 3)
-    if kinds is not None and not (
-        isinstance(kinds, list)
-        and len(kinds) == layers
-        and all(kind in (_GLOBAL, _LOCAL) for kind in kinds)
-    ):
-        raise config.error("layer_types", f"{_GLOBAL} or {_LOCAL} for each layer")
-    frequencies = {kind: _frequencies(config, kind, width // heads, context) for kind in _THETAS}
+    kinds, every = read_layer_types(config, layers), config.size("global_attn_every_n_layers", 3)
+    rotations = {kind: _rotation(config, kind, width // heads, context) for kind in _THETAS}
 
     def block(layer: int) -> EncoderBlock:
         at, kind = (
             f"layers.{layer}.",
-            kinds[layer] if kinds else _LOCAL if layer % every else _GLOBAL,
+            kinds[layer] if kinds else SLIDING if layer % every else FULL,
         )
         both = find.matrix(f"{at}mlp.Wi", 2 * ffn_width, width, bias=ffn_bias)
         return EncoderBlock(
@@ -53,8 +47,8 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
             ffn_up=replace(both, rows=range(ffn_width, 2 * ffn_width)),
             ffn_down=find.matrix(f"{at}mlp.Wo", width, ffn_width, bias=ffn_bias),
             ffn_norm=find.norm(f"{at}mlp_norm", width, bias=norm_bias),
-            reach=config.size("local_attention", 128) // 2 if kind == _LOCAL else None,
-            rotary_frequencies=frequencies[kind],
+            reach=config.size("local_attention", 128) // 2 if kind == SLIDING else None,
+            rotation=rotations[kind],
         )
 
     vocab_size = config.size("vocab_size", 50368)
@@ -88,8 +82,8 @@ def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -
     return HeadLayout((config.choice("classifier_pooling", modes, "cls"),), steps)
 
 
-def _frequencies(config: Config, kind: str, head_dim: int, context: int) -> tuple[float, ...]:
+def _rotation(config: Config, kind: str, head_dim: int, context: int) -> Rotation:
     own = config.section("rope_parameters").section(kind)
     own.choice("rope_type", {"default": None}, "default")
     settings = {"rope_parameters": dict(own.values), "rope_theta": config.positive(*_THETAS[kind])}
-    return read_rope(Config(config.path, settings), head_dim, context).frequencies
+    return read_rope(Config(config.path, settings), head_dim, context).rotation

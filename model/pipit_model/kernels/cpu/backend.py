@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.batch import Batch, Sequences
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.cpu import _native
 from pipit_model.kernels.cpu.memory import Slabs
-from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer
+from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer, pack_change
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages
@@ -65,6 +66,13 @@ class CpuKernels:
         own_bias = None if bias is None else bias.to(torch.float32, copy=True)
         return PackedMatrix(self.weights.pack(weight, self._packer), _optional(own_bias))
 
+    def adapt(self, layer: PackedMatrix, adapter: int, change: LowRank | None) -> None:
+        if change is None:
+            layer.changes.pop(adapter, None)
+        else:
+            exact = self.weights.name == "float32"
+            layer.changes[adapter] = pack_change(change, torch.float32 if exact else torch.float16)
+
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         # A page holds every layer, so that the pages in use fill whole huge pages. An odd number
         # of heads spreads a head's pages over all the sets of the processor's caches.
@@ -92,15 +100,23 @@ class CpuKernels:
         activation: Activation | None = None,
         gate: PackedMatrix | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         factor = None
         if gate is not None:
-            factor, activation = self.linear(x, gate, activation=activation), None
-        arguments = (x, layer.weights, layer.bias, _ACTIVATIONS[activation], factor, residual)
+            factor, activation = (
+                self.linear(x, gate, activation=activation, adapters=adapters),
+                None,
+            )
+        epilogue = (layer.bias, _ACTIVATIONS[activation], factor, residual)
+        arguments = (x, layer.weights, *epilogue, adapters and adapters.by_row, layer.changes)
         return self._into_new(x.shape[0], layer.weights.outputs, _native.linear, *arguments)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._into_new(x.shape[0], x.shape[-1], _native.norm, x, _norm(norm))
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return self._into_new(x.shape[0], x.shape[-1], _native.scale, x, factor, residual)
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
@@ -112,9 +128,11 @@ class CpuKernels:
         width = qkv.shape[-1] - 2 * kv_heads * head_dim
         return self._into_new(qkv.shape[0], width, _native.store, *arguments)
 
-    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         layout = (batch.query_start, batch.kv_len, batch.block_table)
-        arguments = (queries, _stored(pages), *layout, scale)
+        arguments = (queries, _stored(pages), *layout, scale, window or 0)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
 
     def self_attention(

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.packer import BLOCK
 from pipit_model.kernels.cpu.memory import Slabs
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive
 
-_GROUP, _BUNDLE = 64, 8
+_PANEL, _GROUP, _BUNDLE = 16, 64, 8
 
 
 class Weights(NamedTuple):
@@ -29,10 +31,18 @@ class Weights(NamedTuple):
     spread: Capsule = None
 
 
+class Change(NamedTuple):
+    down: Capsule
+    up: Capsule
+    first_ranks: Capsule
+    unit: float
+
+
 @dataclass(frozen=True)
 class PackedMatrix:
     weights: Weights
     bias: Capsule | None
+    changes: dict[int, Change] = field(default_factory=dict)  # by adapter; recordings see it live
 
 
 class Packer:
@@ -65,6 +75,28 @@ class Packer:
         source = weight.T if transposed else weight.contiguous()
         self._quantise(to_dlpack(source), transposed, packed)
         return packed
+
+
+def pack_change(change: LowRank, dtype: torch.dtype) -> Change:
+    down, up = (factor.numpy() for factor in change)
+    down = np.pad(down, ((0, -len(down) % _PANEL), (0, 0)))
+    up = np.pad(up, ((0, -len(up) % _GROUP), (0, len(down) - up.shape[1])))
+    grouped = up.reshape(-1, _GROUP, len(down)).swapaxes(1, 2)  # [groups, rank, GROUP]
+    # A group keeps only the run of ranks that reaches it.
+    reaches = np.asarray(grouped.any(2))
+    first, last = reaches.argmax(1), len(down) - reaches[:, ::-1].argmax(1)
+    reach = (last - first)[reaches.any(1)].max(initial=1)
+    first = np.minimum(first, len(down) - reach)
+    kept = grouped[np.arange(len(grouped))[:, None], first[:, None] + np.arange(reach)]
+    panels = down.reshape(-1, _PANEL, down.shape[1]).swapaxes(1, 2)  # [panels, inputs, PANEL]
+    # In units that bring them well inside float16's range.
+    units = [math.ldexp(1, math.frexp(np.abs(own).max())[1] - 8) for own in (panels, kept)]
+    factors = (
+        torch.empty(own.shape, dtype=dtype).copy_(torch.from_numpy(own / unit))
+        for own, unit in zip((panels, kept), units, strict=True)
+    )
+    tensors = (*factors, torch.from_numpy(first.astype(np.int32)))
+    return Change(*map(to_dlpack, tensors), math.prod(units))  # type: ignore[call-arg]
 
 
 def _as_float16(weights: Tensor) -> tuple[Tensor, float]:

@@ -38,7 +38,12 @@ def choose_splits(batch: Batch, kv_heads: int) -> int:
 
 
 def attention(
-    queries: Tensor, pages: KVPages, batch: Batch, scale: float, fixed_order: bool
+    queries: Tensor,
+    pages: KVPages,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    fixed_order: bool,
 ) -> Tensor:
     _, kv_heads, _, head_dim = pages.keys.shape
     tokens, heads = queries.shape[0], queries.shape[1] // head_dim
@@ -73,6 +78,7 @@ def attention(
         rows,
         key_block,
         dim_block,
+        window or 0,
         num_warps=4,
         num_stages=3,
     )
@@ -100,6 +106,7 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     tile, kv_head = tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -119,12 +126,18 @@ def _attend(
     query = tl.load(queries + head[:, None] * DIM + dim[None, :], is_row, other=0.0)
 
     visible = tl.minimum(length - tokens + (first_row + ROWS - 1) // GROUP + 1, length)
-    share = tl.cdiv(visible, splits * KEYS) * KEYS
-    start, end = tl.minimum(split * share, visible), tl.minimum((split + 1) * share, visible)
+    oldest = 0
+    if WINDOW:
+        oldest = tl.maximum(length - tokens + first_row // GROUP + 1 - WINDOW, 0)
+    skipped = oldest // KEYS * KEYS
+    share = tl.cdiv(visible - skipped, splits * KEYS) * KEYS
+    start = tl.minimum(skipped + split * share, visible)
+    end = tl.minimum(skipped + (split + 1) * share, visible)
     table = block_table + sequence * table_width
     offset = tl.arange(0, KEYS) % _PAGE_TOKENS
     within_page = (kv_head * _PAGE_TOKENS + offset)[:, None] * DIM + dim[None, :]
-    best = tl.full((ROWS,), -float("inf"), tl.float32)
+    # Finite under a window, where a row may see nothing of its first blocks.
+    best = tl.full((ROWS,), -1e30 if WINDOW else -float("inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
     # Counting from zero, since Triton 3.9 neither widens nor pipelines these loads otherwise.
@@ -134,11 +147,15 @@ def _attend(
         at = page.to(tl.int64)[:, None] * (KV_HEADS * _PAGE_TOKENS * DIM) + within_page
         # An unwritten slot may hold NaN, which a weight of zero would not cancel.
         is_stored = (place < end)[:, None] & has_dim
+        if WINDOW:
+            is_stored &= (place >= oldest)[:, None]
         key = tl.load(keys + at, is_stored, other=0.0)  # [KEYS, DIM_BLOCK]
         value = tl.load(values + at, is_stored, other=0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale  # [ROWS, KEYS]
         scores = tl.where(place[None, :] <= position[:, None], scores, -float("inf"))
+        if WINDOW:
+            scores = tl.where(place[None, :] > position[:, None] - WINDOW, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         fade = tl.where(new_best == best, 1.0, tl.exp(best - new_best))
         weights = tl.exp(scores - new_best[:, None])

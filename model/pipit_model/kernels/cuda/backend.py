@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch, Sequences
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.kernels import torch_ops
 from pipit_model.kernels.cuda import rowwise
 from pipit_model.kernels.cuda.attention import attention
 from pipit_model.kernels.cuda.draw import draw_tokens
@@ -38,6 +40,9 @@ class CudaKernels:
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return pack(weight, bias, self.weights, self.device)
 
+    def adapt(self, layer: Matrix, adapter: int, change: LowRank | None) -> None:
+        layer.changes.set(adapter, change, self.device)
+
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
 
@@ -52,23 +57,33 @@ class CudaKernels:
         activation: Activation | None = None,
         gate: Matrix | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        if activation == "tanh":  # only a model's head has it, so it is not worth fusing
-            y = self.linear(x, layer if gate is None else gate).float().tanh()
-            y = y if gate is None else y * self.linear(x, layer)
-            return y if residual is None else y + residual
+        def product(matrix: Matrix) -> Tensor:
+            plain = linear(x, matrix, None, None, None, self._fixed_order)
+            return matrix.changes.added_to(plain, x, adapters)
+
+        is_adapted = adapters and (layer.changes or (gate and gate.changes))
+        if is_adapted or activation == "tanh":  # only a model's head has that
+            gated = product(gate) if gate else None
+            return torch_ops.finish_product(product(layer), activation, gated, residual)
         return linear(x, layer, activation, gate, residual, self._fixed_order)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalise(x, norm, self.dtype)
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return torch_ops.scale(x, factor, residual)
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
     ) -> Tensor:
         return rowwise.rotate_and_store(qkv, pages, batch, rotary)
 
-    def attention(self, queries: Tensor, pages: KVPages, batch: Batch, scale: float) -> Tensor:
-        return attention(queries, pages, batch, scale, self._fixed_order)
+    def attention(
+        self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        return attention(queries, pages, batch, scale, window, self._fixed_order)
 
     def self_attention(
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """A matrix on the GPU, and how a kernel reads its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import triton
@@ -12,6 +12,7 @@ from pipit_model.formats.integers import IntegerFormat
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.formats.packer import BLOCK
 from pipit_model.formats.quantise import quantise
+from pipit_model.kernels.torch_ops import LowRanks
 
 _BLOCK = tl.constexpr(BLOCK)
 
@@ -23,6 +24,7 @@ class Matrix:
     bias: Tensor | None  # [outputs] float32
     # For int8 weights, end to end in float32: the centre, the spread, and the scales.
     scalings: Tensor | None = None
+    changes: LowRanks = field(default_factory=LowRanks)
 
 
 def pack(

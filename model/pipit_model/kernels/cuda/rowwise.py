@@ -115,6 +115,7 @@ def rotate_and_store(qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary |
         heads,
         kv_heads,
         head_dim,
+        rotary.cos.shape[-1] if rotary else 0,
         block_for(heads),
         block_for(kv_heads),
         block_for(head_dim),
@@ -140,6 +141,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     KV_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -152,8 +154,10 @@ def _rotate_and_store(
     own = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
 
     query_heads, key_heads = own + head * DIM, own + (HEADS + kv_head) * DIM
-    query = _turn(query_heads, dim, is_query, position, cos, sin, query_scale, query_epsilon, DIM)
-    key = _turn(key_heads, dim, is_kv, position, cos, sin, key_scale, key_epsilon, DIM)
+    query = _turn(
+        query_heads, dim, is_query, position, cos, sin, query_scale, query_epsilon, DIM, PAIRS
+    )
+    key = _turn(key_heads, dim, is_kv, position, cos, sin, key_scale, key_epsilon, DIM, PAIRS)
     value = tl.load(key_heads + KV_HEADS * DIM + dim, is_kv)
 
     page, offset = slot // _PAGE_TOKENS, slot % _PAGE_TOKENS
@@ -174,17 +178,19 @@ def _turn(
     scale: tl.tensor,
     epsilon: tl.tensor,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> tl.tensor:
     x = tl.load(heads + dim, inside, other=0.0).to(tl.float32)
     if cos is not None:
-        is_low, has_dim = dim < DIM // 2, dim < DIM
-        partner_dim = tl.where(is_low, dim + DIM // 2, dim - DIM // 2)
+        is_low, has_dim = dim < PAIRS, dim < DIM
+        partner_dim = tl.where(is_low, dim + PAIRS, dim - PAIRS)
         partner = tl.load(heads + partner_dim, inside, other=0.0).to(tl.float32)
         if scale is not None:
             shrink = tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None]
             x = x * shrink * tl.load(scale + dim, has_dim, other=0.0)
             partner = partner * shrink * tl.load(scale + partner_dim, has_dim, other=0.0)
-        angle_at = position.to(tl.int64) * (DIM // 2) + dim % (DIM // 2)
+        angle_at = position.to(tl.int64) * PAIRS + dim % PAIRS
         partner = tl.where(is_low, -partner, partner)
-        x = x * tl.load(cos + angle_at) + partner * tl.load(sin + angle_at)
+        turned = x * tl.load(cos + angle_at) + partner * tl.load(sin + angle_at)
+        x = tl.where(dim < 2 * PAIRS, turned, x)
     return x

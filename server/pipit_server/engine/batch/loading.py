@@ -9,6 +9,7 @@ import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.classifiers.network import Classifier, load_classifier
+from pipit_model.encoders.checkpoint import DecoderBody
 from pipit_model.encoders.layout import EncoderLayout
 from pipit_model.encoders.networks import PictureEncoder, text_network
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
@@ -63,7 +64,10 @@ def load_encoder_engine(
     half_dtype = "float16" if isinstance(own, VitCheckpoint) else own.half_dtype
     needs_floats = isinstance(own.body, EncoderLayout) and own.body.has_outliers
     dtype = half_dtype if recipe.dtype == "auto" and needs_floats else recipe.dtype
-    kernels = choose_kernels(device, dtype, recipe.threads, recipe.deterministic, half_dtype)
+    overflows = isinstance(own.body, DecoderBody) and own.body.spec.overflows_float16
+    kernels = choose_kernels(
+        device, dtype, recipe.threads, recipe.deterministic, half_dtype, overflows
+    )
     usual = _GPU_TOKENS if device.type == "cuda" else _TOKENS_PER_THREAD * recipe.threads
     room = recipe.step_tokens or usual
     network: Network

@@ -46,19 +46,18 @@ class Engine:
         runner: StepRunner,
         limits: EngineLimits,
         *,
-        version: str = "",
         overlap: bool = False,
         drafter: Drafter | None = None,
     ) -> None:
         if overlap and drafter:
             raise ValueError("guessing needs each step's tokens, so it cannot overlap steps")
         self.runner, self.limits = runner, limits
-        self._version, self._overlap, self._drafter = version, overlap, drafter
+        self._overlap, self._drafter = overlap, drafter
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         limits = self.limits
-        pool = PagePool(limits.pages, self._version.encode(), limits.idle_pages)
+        pool = PagePool(limits.pages, limits.idle_pages)
         self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, self._drafter)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: tuple[Plan, Callable[[], Drawn]] | None = None
@@ -79,7 +78,9 @@ class Engine:
         # The last token is drawn but never fed, so it needs no place in the context.
         if len(request.prompt_ids) + request.max_tokens - 1 > self.limits.context_length:
             raise ValueError(f"the request exceeds the context of {self.limits.context_length}")
-        self._sequences[request.id] = sequence = Sequence(request, constraint)
+        self._sequences[request.id] = sequence = Sequence(
+            request, constraint, self.limits.short_length
+        )
         self.scheduler.add(sequence)
 
     def abort(self, request_id: int) -> None:
@@ -110,7 +111,7 @@ class Engine:
             started,
             updates,
             batch_size=len(plan.chunks),
-            preemptions=plan.preemptions,
+            preempted=plan.preempted,
             running=len(self.scheduler.running),
             kv_usage=1 - pool.available / pool.size,
         )

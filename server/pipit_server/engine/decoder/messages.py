@@ -1,5 +1,6 @@
 """What goes into an engine and what comes out. The front end shares these, so no torch."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -18,10 +19,15 @@ Finish = Literal["stop", "length", "error", "rejected"]
 class DecoderRecipe(NamedTuple):
     checkpoint: "DecoderCheckpoint"
     options: EngineOptions
-    version: str
+    base_version: str  # of the weights without an adapter that is kept apart
     drawable: int  # the size of the tokenizer, beyond which a model's vocabulary may be padded
     pickled_tokenizer: bytes  # only for grammars
     eos_token_ids: frozenset[int]
+
+    @property
+    def shared_as(self) -> Hashable:
+        """Models that are alike in this get one engine."""
+        return self.base_version, self.options, self.drawable
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Request:
     grammar: Grammar | None = None
     free_tokens: int = 0  # of output_ids, which came before the grammar took over
     only_checks: bool = False  # it ends as soon as its grammar is found to be usable
+    model: int = 0  # among those that share the engine; each has its own prefixes and turns too
 
 
 class Logprobs(NamedTuple):
@@ -83,6 +90,6 @@ class StepReport(NamedTuple):
     started: list[Started]
     updates: list[Update]
     batch_size: int  # sequences in the step
-    preemptions: int
+    preempted: list[int]  # requests
     running: int
     kv_usage: float  # the share of pages that running sequences hold

@@ -15,10 +15,9 @@ class PagePool:
     hash covers its tokens and all before them, so equal hashes mean equal keys and values.
     """
 
-    def __init__(self, size: int, salt: bytes = b"", most_evictable: int | None = None) -> None:
+    def __init__(self, size: int, most_evictable: int | None = None) -> None:
         self.size = size
         self._most_evictable = size if most_evictable is None else most_evictable
-        self._salt = hashlib.sha256(salt).digest()
         self._holders = [0] * size
         # A stack, so that memory which was never needed is never touched.
         self._free = list(reversed(range(size)))
@@ -116,7 +115,7 @@ class PagePool:
         hashes = sequence.page_hashes
         while len(hashes) <= index:
             start = len(hashes) * PAGE_TOKENS
-            before = hashes[-1] if hashes else self._salt + sequence.request.caller.encode()
+            before = hashes[-1] if hashes else sequence.salt
             tokens = array("i", sequence.tokens[start : start + PAGE_TOKENS]).tobytes()
             hashes.append(hashlib.sha256(before + tokens).digest())
         return hashes[index]

@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[Chunk] = field(default_factory=list)  # those whose state rows must be written
-    preemptions: int = 0
+    preempted: list[int] = field(default_factory=list)  # requests
 
 
 class Scheduler:
@@ -61,6 +61,9 @@ class Scheduler:
         plan, budget, index = Plan(), self._step_tokens, 0
         while index < len(self.running) and budget > 0:
             sequence = self.running[index]
+            if sequence.must_turn_long:
+                self._preempt(sequence, plan)
+                continue
             index += 1
             count = min(sequence.uncomputed, budget)
             if count and self._make_room(sequence, count, plan):
@@ -69,8 +72,9 @@ class Scheduler:
                 plan.chunks.append(self._schedule(sequence, count, guesses))
                 budget -= count + len(guesses)
         # After a preemption memory is short, and the victim may still have a token in flight.
-        while self.waiting and self._free_rows and budget > 0 and not plan.preemptions:
+        while self.waiting and self._free_rows and budget > 0 and not plan.preempted:
             sequence = self.waiting.next(self.running)
+            sequence.turn_long_if_due()
             if not sequence.uncomputed or not self.pool.admit(sequence, spare=len(self.running)):
                 break
             sequence.row = self._free_rows.pop()
@@ -85,13 +89,15 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, count: int, plan: Plan) -> bool:
         """Preempt the youngest until `count` more tokens fit. False if that took `sequence`."""
         while not self.pool.grow(sequence, sequence.computed + count):
-            victim = self.running[-1]
-            self._stop_running(victim)
-            self.waiting.put_back(victim)
-            plan.preemptions += 1
+            self._preempt(victim := self.running[-1], plan)
             if victim is sequence:
                 return False
         return True
+
+    def _preempt(self, sequence: Sequence, plan: Plan) -> None:
+        self._stop_running(sequence)
+        self.waiting.put_back(sequence)
+        plan.preempted.append(sequence.request.id)
 
     def _guess(self, sequence: Sequence, spare_budget: int) -> list[int]:
         """Guesses use only the budget and the pages that nobody needs."""
@@ -99,7 +105,7 @@ class Scheduler:
             return []
         known = len(sequence.tokens)
         share = _CHEAP_TOKENS // len(self.running) - 1
-        room = min(share, spare_budget, sequence.max_length - known - 1)
+        room = min(share, spare_budget, sequence.steady_length - known)
         guesses = self._drafter(sequence, room) if room > 0 else []
         return guesses if self.pool.grow(sequence, known + len(guesses)) else []
 

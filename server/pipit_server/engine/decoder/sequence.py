@@ -26,7 +26,12 @@ class Constraint(Protocol):
 class Sequence:
     """It has known tokens and computed tokens, and a step spends its budget on the difference."""
 
-    def __init__(self, request: Request, constraint: Constraint | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        constraint: Constraint | None = None,
+        short_length: int | None = None,
+    ) -> None:
         self.request = request
         self.constraint = constraint
         self.tokens = [*request.prompt_ids, *request.output_ids]  # accepted ones only
@@ -44,6 +49,29 @@ class Sequence:
         self.row = NO_ROW  # in the sampling state, while it runs
         self.has_started = False
         self.is_over = False
+        # With LongRoPE, all its keys are computed anew once it has outgrown this length.
+        self._short_length = short_length
+        self.position_shift = 0
+
+    @property
+    def salt(self) -> bytes:
+        """All that its keys and values depend on besides its tokens, and who may see them."""
+        return f"{self.request.model} {self.position_shift} {self.request.caller}".encode()
+
+    @property
+    def steady_length(self) -> int:
+        """How many of its tokens can be fed before it ends or must turn long."""
+        turns_long = self._short_length and not self.position_shift
+        return min(self.max_length - 1, (turns_long and self._short_length) or self.max_length)
+
+    @property
+    def must_turn_long(self) -> bool:
+        return self.steady_length < max(len(self.tokens), self.next_draw) < self.max_length
+
+    def turn_long_if_due(self) -> None:
+        """While it has no pages."""
+        if self._short_length and self.must_turn_long:
+            self.position_shift, self.page_hashes = self._short_length, []
 
     @property
     def uncomputed(self) -> int:

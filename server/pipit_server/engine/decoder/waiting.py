@@ -6,11 +6,11 @@ from pipit_server.engine.decoder.sequence import Sequence
 
 
 class WaitingLine:
-    """Each caller has a line of its own."""
+    """Each caller has a line of its own for each model."""
 
     def __init__(self) -> None:
         self._preempted: deque[Sequence] = deque()
-        self._lines: dict[str, deque[Sequence]] = {}  # least recently served first
+        self._lines: dict[tuple[str, int], deque[Sequence]] = {}  # least recently served first
         self._count = 0
 
     def __len__(self) -> int:
@@ -18,7 +18,7 @@ class WaitingLine:
 
     def append(self, sequence: Sequence) -> None:
         """One whose reply has begun goes before its caller's others."""
-        line = self._lines.setdefault(sequence.request.caller, deque())
+        line = self._lines.setdefault(_party(sequence), deque())
         (line.appendleft if sequence.request.output_ids else line.append)(sequence)
         self._count += 1
 
@@ -33,7 +33,7 @@ class WaitingLine:
             return self._preempted[0]
         if len(self._lines) == 1:
             return next(iter(self._lines.values()))[0]
-        rows = Counter(sequence.request.caller for sequence in running)
+        rows = Counter(_party(sequence) for sequence in running)
         return self._lines[min(self._lines, key=rows.__getitem__)][0]
 
     def remove(self, sequence: Sequence) -> None:
@@ -41,7 +41,11 @@ class WaitingLine:
         if sequence in self._preempted:
             self._preempted.remove(sequence)
             return
-        line = self._lines.pop(sequence.request.caller)
+        line = self._lines.pop(_party(sequence))
         line.remove(sequence)
         if line:
-            self._lines[sequence.request.caller] = line
+            self._lines[_party(sequence)] = line
+
+
+def _party(sequence: Sequence) -> tuple[str, int]:
+    return sequence.request.caller, sequence.request.model

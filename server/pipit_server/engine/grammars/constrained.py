@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from itertools import islice
 
@@ -48,8 +48,8 @@ class _Masks:
 class _Group:
     """The sequences of one caller that have the same grammar, and so share a process."""
 
-    def __init__(self, grammar: Grammar) -> None:
-        self.grammar = grammar
+    def __init__(self, grammar: Grammar, launcher: Launcher) -> None:
+        self.grammar, self.launcher = grammar, launcher
         self.members: dict[int, _Masks] = {}  # oldest first
         self.ended: list[int] = []
         self.process: GrammarProcess | None = None
@@ -57,9 +57,11 @@ class _Group:
 
 
 class ConstrainedEngine:
-    def __init__(self, engine: Engine, launcher: Launcher, wake: Callable[[], None]) -> None:
-        """`wake` is called from another thread when there is a reason to call `step`."""
-        self._engine, self._launcher, self._wake = engine, launcher, wake
+    def __init__(
+        self, engine: Engine, launchers: Mapping[int, Launcher], wake: Callable[[], None]
+    ) -> None:
+        """`launchers` is by model. Another thread calls `wake` when there is a reason to step."""
+        self._engine, self._launchers, self._wake = engine, launchers, wake
         self._callers: dict[str, list[_Group]] = {}  # oldest first
         self._groups: dict[int, _Group] = {}  # by request
         self._expected: list[Future[Answer]] = []  # masks for the next step
@@ -79,8 +81,11 @@ class ConstrainedEngine:
         groups = self._callers.setdefault(request.caller, [])
         # While a group waits for a process, new members must not keep the others alive for ever.
         joinable = [group for group in groups if not group.process] or groups
-        if (group := next((own for own in joinable if own.grammar == grammar), None)) is None:
-            groups.append(group := _Group(grammar))
+        wanted = grammar, self._launchers[request.model]
+        if (
+            group := next((g for g in joinable if (g.grammar, g.launcher) == wanted), None)
+        ) is None:
+            groups.append(group := _Group(*wanted))
         self._groups[request.id] = group
         group.members[request.id] = _Masks(request)
 
@@ -143,7 +148,7 @@ class ConstrainedEngine:
         if sum(filter(None, sizes)) < _COMPILED_BYTES:
             room = max(min(_COMPILING_AT_ONCE - sizes.count(None), share - len(started)), 0)
             for group in islice((group for group in groups if not group.process), room):
-                group.process = GrammarProcess(self._launcher, group.grammar)
+                group.process = GrammarProcess(group.launcher, group.grammar)
                 started.append(group)
         return started
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Adapters, Batch
 from pipit_model.decoder import Decoder
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_server.engine.decoder.engine import Drawn
@@ -33,7 +33,9 @@ class Runner:
         self._write_state(plan)
         step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
         allowed = None if masks is None else self._to_device(masks)
-        parts = self._compute([*map(self._to_device, step)], allowed, step.max_query_len)
+        parts = self._compute(
+            [*map(self._to_device, step)], allowed, step.max_query_len, self._adapters_in(plan)
+        )
         return lambda: _to_host(parts)
 
     def _write_state(self, plan: Plan) -> None:
@@ -46,12 +48,22 @@ class Runner:
             if guesses:
                 self.state.write_tokens(sequence.row, end - len(guesses), guesses)
 
-    def _compute(self, step: list[Tensor], masks: Tensor | None, longest: int) -> list[Samples]:
+    def _adapters_in(self, plan: Plan) -> tuple[int, ...]:
+        if not (loaded := self.decoder.adapters):
+            return ()
+        return tuple(loaded & {chunk.sequence.request.model for chunk in plan.chunks})
+
+    def _compute(
+        self, step: list[Tensor], masks: Tensor | None, longest: int, present: tuple[int, ...]
+    ) -> list[Samples]:
         """`step` is a `FlatStep` on the device, and `longest` its `max_query_len`."""
-        token_rows, *layout, draw_rows, draw_positions = step
+        token_rows, places, models, *layout, draw_rows, draw_positions = step
         positions, slots, query_start, kv_len, block_table, sample_at = layout
-        batch = Batch(positions, slots, query_start, kv_len, block_table, sample_at, longest)
-        states = self.decoder.forward(self.state.tokens[token_rows, positions], batch, self.cache)
+        adapters = Adapters(models, present) if present else None
+        batch = Batch(
+            positions, slots, query_start, kv_len, block_table, sample_at, longest, adapters
+        )
+        states = self.decoder.forward(self.state.tokens[token_rows, places], batch, self.cache)
 
         parts = []
         for first in range(0, max(len(states), 1), _DRAWS_AT_ONCE):

@@ -15,6 +15,8 @@ class FlatStep(NamedTuple):
     """T tokens of B sequences, with S draws. `Batch` and `Draws` explain the arrays."""
 
     token_rows: Ints  # [T] the state row in which each token is found
+    places: Ints  # [T] and its place there
+    models: Ints  # [T] `Adapters.by_row`
     positions: Ints  # [T]
     slots: Ints  # [T]
     query_start: Ints  # [B + 1]
@@ -35,8 +37,11 @@ class FlatStep(NamedTuple):
 
 
 def flatten(chunks: list[Chunk]) -> FlatStep:
-    spans = [(c.sequence.row, c.start, c.end, len(c.draws)) for c in chunks]
-    rows, starts, ends, draw_counts = np.array(spans, np.int32).T.copy()  # each [B]
+    spans = [
+        (own.row, own.request.model, own.position_shift, start, end, len(draws))
+        for own, start, end, draws, _ in chunks
+    ]
+    rows, models, shifts, starts, ends, draw_counts = np.array(spans, np.int32).T.copy()  # each [B]
     block_table = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
     for table, chunk in zip(block_table, chunks, strict=True):
         table[: len(chunk.sequence.pages)] = chunk.sequence.pages
@@ -44,21 +49,23 @@ def flatten(chunks: list[Chunk]) -> FlatStep:
     query_start = np.zeros(len(chunks) + 1, np.int32)
     np.cumsum(ends - starts, out=query_start[1:])
     owners = np.repeat(np.arange(len(chunks)), ends - starts)  # [T]
-    positions = np.arange(len(owners), dtype=np.int32) + (starts - query_start[:-1])[owners]
-    slots = block_table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    places = np.arange(len(owners), dtype=np.int32) + (starts - query_start[:-1])[owners]
+    slots = block_table[owners, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
     # A chunk's draws always follow its last tokens.
-    sample_at = np.flatnonzero(positions >= (ends - draw_counts)[owners]).astype(np.int32)
+    sample_at = np.flatnonzero(places >= (ends - draw_counts)[owners]).astype(np.int32)
     token_rows = rows[owners]
     return FlatStep(
         token_rows,
-        positions,
+        places,
+        models[owners],
+        places + shifts[owners],
         slots,
         query_start,
         ends,
         block_table,
         sample_at,
         token_rows[sample_at],
-        positions[sample_at] + 1,
+        places[sample_at] + 1,
     )
 
 
@@ -67,7 +74,9 @@ def padding_step(count: int, row: int, page: int) -> FlatStep:
     rows, zeros, ones, pages = (np.full(count, value, np.int32) for value in (row, 0, 1, page))
     starts = np.arange(count + 1, dtype=np.int32)
     slots = pages * PAGE_TOKENS
-    return FlatStep(rows, zeros, slots, starts, ones, pages[:, None], starts[:-1], rows, ones)
+    return FlatStep(
+        rows, zeros, zeros, zeros, slots, starts, ones, pages[:, None], starts[:-1], rows, ones
+    )
 
 
 def build_masks(chunks: list[Chunk], drawable: int) -> Ints | None:

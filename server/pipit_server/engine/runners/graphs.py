@@ -28,9 +28,9 @@ from pipit_server.engine.runners.transfers import Transfers
 logger = logging.getLogger(__name__)
 
 _BUCKET_STEP = 32
-# A graph's input has a column for each sequence: its state row, position, slot and length, and
-# then its pages. That way round, the pages in use come first, and the rest need not be sent.
-_HEADER_ROWS = 4
+# A graph's input has a column for each sequence: its state row, place, position, slot and length,
+# and then its pages. That way, the pages in use come first, and the rest need not be sent.
+_HEADER_ROWS = 5
 _RESULT_WORDS = 2 + 2 * MAX_LOGPROBS
 
 
@@ -70,21 +70,22 @@ class GraphRunner(Runner):
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
         self._write_state(plan)
         step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
-        if self.has_graphs and masks is None and step.is_decode:
+        adapters = self._adapters_in(plan)
+        if self.has_graphs and masks is None and step.is_decode and not adapters:
             bucket = self.buckets[bisect_left(self.buckets, len(plan.chunks))]
             self._send_decode(step, bucket)
             self._graphs[bucket]()
             read = self._transfers.fetch(self._results[: len(plan.chunks)])
         else:
-            read = self._launch_kernels(step, masks, step.max_query_len)
+            read = self._launch_kernels(step, masks, step.max_query_len, adapters)
         return lambda: _unpack(read())
 
     def _launch_kernels(
-        self, step: FlatStep, masks: Ints | None, max_query_len: int
+        self, step: FlatStep, masks: Ints | None, max_query_len: int, adapters: tuple[int, ...] = ()
     ) -> Callable[[], Ints]:
         tensors = self._send_arrays([*step] if masks is None else [*step, masks])
         allowed = None if masks is None else tensors.pop()
-        parts = self._compute(tensors, allowed, max_query_len)
+        parts = self._compute(tensors, allowed, max_query_len, adapters)
         return self._transfers.fetch(torch.cat([_pack(part) for part in parts]))
 
     def _send_arrays(self, arrays: list[Ints]) -> list[Tensor]:
@@ -100,8 +101,14 @@ class GraphRunner(Runner):
     def _send_decode(self, step: FlatStep, bucket: int) -> None:
         count, pages = step.block_table.shape
         table = np.full((_HEADER_ROWS + pages, _aligned(bucket)), self._spare_page, np.int32)
-        table[:_HEADER_ROWS].T[count:] = self._spare_row, 0, self._spare_page * PAGE_TOKENS, 1
-        table[:_HEADER_ROWS, :count] = step.token_rows, step.positions, step.slots, step.kv_len
+        table[:_HEADER_ROWS].T[count:] = self._spare_row, 0, 0, self._spare_page * PAGE_TOKENS, 1
+        table[:_HEADER_ROWS, :count] = (
+            step.token_rows,
+            step.places,
+            step.positions,
+            step.slots,
+            step.kv_len,
+        )
         table[_HEADER_ROWS:, :count] = step.block_table.T
         self._transfers.send(table.ravel(), self._inputs)
 
@@ -109,11 +116,11 @@ class GraphRunner(Runner):
         """What a graph holds. All that differs between its runs must come from `_inputs`."""
         columns = _aligned(bucket)
         table = self._inputs[: self._input_rows * columns].view(-1, columns)[:, :bucket]
-        rows, positions, slots, kv_len = table[:_HEADER_ROWS]
+        rows, places, positions, slots, kv_len = table[:_HEADER_ROWS]
         starts, every = self._counting[: bucket + 1], self._counting[:bucket]
         block_table = table[_HEADER_ROWS:].T.contiguous()
         batch = Batch(positions, slots, starts, kv_len, block_table, every, max_query_len=1)
-        states = self.decoder.forward(self.state.tokens[rows, positions], batch, self.cache)
+        states = self.decoder.forward(self.state.tokens[rows, places], batch, self.cache)
         _pack(self._draw(states, Draws(rows, kv_len)), out=self._results[:bucket])
 
     def _warm_up_prefill(self, step_tokens: int) -> None:

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from pipit_model.batch import Batch
+from pipit_model.batch import Adapters, Batch
 from pipit_model.decoder import Decoder
 from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.cpu.packing import PackedMatrix
@@ -36,7 +36,7 @@ class ReplayRunner(Runner):
         self._kernels = cast(CpuKernels, decoder.kernels)
         self._history = self.state.tokens.numpy()
         # Every recording reads these, and writes the same outputs.
-        self._by_token = np.zeros((5, _MOST_TOKENS), np.int32)
+        self._by_token = np.zeros((6, _MOST_TOKENS), np.int32)
         self._query_start = np.zeros(_MOST_TOKENS + 1, np.int32)
         self._kv_len = np.zeros(_MOST_TOKENS, np.int32)
         self._block_table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
@@ -53,8 +53,15 @@ class ReplayRunner(Runner):
             return super().launch(plan)
         self._write_state(plan)
         step = flatten(plan.chunks)
-        ids = self._history[step.token_rows, step.positions]
-        by_token = (ids, step.positions, step.slots, step.draw_rows, step.draw_positions)
+        ids = self._history[step.token_rows, step.places]
+        by_token = (
+            ids,
+            step.models,
+            step.positions,
+            step.slots,
+            step.draw_rows,
+            step.draw_positions,
+        )
         self._by_token[:, :tokens] = by_token
         self._query_start[: sequences + 1] = step.query_start
         self._kv_len[:sequences] = step.kv_len
@@ -66,7 +73,9 @@ class ReplayRunner(Runner):
         return lambda: drawn
 
     def _record(self, tokens: int, sequences: int) -> tuple[Recording, Drawn]:
-        ids, positions, slots, rows, draw_positions = torch.from_numpy(self._by_token[:, :tokens])
+        ids, models, positions, slots, rows, draw_positions = torch.from_numpy(
+            self._by_token[:, :tokens]
+        )
         batch = Batch(
             positions,
             slots,
@@ -75,6 +84,7 @@ class ReplayRunner(Runner):
             torch.from_numpy(self._block_table[:sequences]),
             sample_at=torch.arange(tokens, dtype=torch.int32),
             max_query_len=tokens,
+            adapters=Adapters(models, ()),  # the C kernels look for themselves
         )
         recording = Recording(self._outputs)
         with self._kernels.recording(recording):

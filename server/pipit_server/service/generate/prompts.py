@@ -22,7 +22,12 @@ _JAVASCRIPT_BITS = 53  # so that any client can send a reported seed back
 
 
 def engine_requests(
-    call: Call, request: GenerateRequest, text: TextModel, context: int, new_id: Callable[[], int]
+    call: Call,
+    request: GenerateRequest,
+    text: TextModel,
+    model: int,
+    context: int,
+    new_id: Callable[[], int],
 ) -> Iterator[tuple[Request, int]]:
     """By prompt and then by copy, each with the number of tokens that its prompt lost."""
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
@@ -52,7 +57,7 @@ def engine_requests(
                 logprobs=request.logprobs,
             )
             fields = new_id(), ids, max(max_tokens, 1), sampling, stop_ids
-            own = Request(*fields, [], call.caller, request.score_prompt, grammar)
+            own = Request(*fields, [], call.caller, request.score_prompt, grammar, model=model)
             yield own, len(whole) - len(ids)
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-import pickle
 import time
 from dataclasses import fields
 from typing import Any
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.spec import PAGE_TOKENS
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
@@ -37,13 +37,16 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
         self.text, self._usable = TextModel(checkpoint, settings), UsableGrammars()
+        self._base_version = (
+            fingerprint(checkpoint.base_files) if checkpoint.pairs else self.version
+        )
 
     def recipe(self, device: str, threads: int) -> DecoderRecipe:
         own, text = self.settings, self.text
         same = own.model_dump(include={field.name for field in fields(EngineOptions)})
         same |= {"device": device, "threads": threads, "speculation": own.speculation == "auto"}
-        tokens = text.vocab_size, pickle.dumps(text.tokenizer), text.eos_ids
-        return DecoderRecipe(self.checkpoint, EngineOptions(**same), self.version, *tokens)
+        tokens = text.vocab_size, text.tokenizer.pickled, text.eos_ids
+        return DecoderRecipe(self.checkpoint, EngineOptions(**same), self._base_version, *tokens)
 
     def attach(self, facts: DecoderFacts, *, is_shared: bool = False) -> None:
         super().attach(facts, is_shared=is_shared)
@@ -72,6 +75,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             "chat": self.can_chat(),
             "context_length": self.context_length,
             "kv_cache_tokens": self.facts.limits.pages * PAGE_TOKENS,
+            "base_version": self._base_version,
             **tools,
         }
 
@@ -99,7 +103,9 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         if unset := defaults.model_fields_set - request.model_fields_set:
             request = request.model_copy(update={name: getattr(defaults, name) for name in unset})
         new_id, steering = self._dispatch.new_id, None
-        fitted = list(engine_requests(call, request, text, self.context_length, new_id))
+        fitted = list(
+            engine_requests(call, request, text, self.handle, self.context_length, new_id)
+        )
         if request.messages and not request.only_score:
             steering = Steering(request, fitted[0][0], text, self._usable, new_id)
         return [
@@ -117,8 +123,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         self.queue.running, self.queue.kv_usage = report.running, report.kv_usage
         if report.batch_size:
             self._series.batch_size.observe(report.batch_size)
-        if report.preemptions:
-            self._series.preemptions.inc(report.preemptions)
+        if report.preempted:
+            self._series.preemptions.inc(len(report.preempted))
         for started in report.started:
             if generation := self._dispatch.ticket(started.request_id):
                 generation.note_started(started)

@@ -38,9 +38,10 @@ class TextModel:
     def __init__(self, checkpoint: DecoderCheckpoint, settings: ModelSettings) -> None:
         self._name = settings.name
         named = locate(settings.tokenizer, None) if settings.tokenizer else None
-        self.tokenizer = tokenizer = Tokenizer(named or checkpoint.tokenizer_folder)
+        folder = named or checkpoint.tokenizer_folder
+        self.tokenizer = tokenizer = Tokenizer.shared(folder)
         template_file = Path(settings.chat_template) if settings.chat_template else None
-        template = ChatTemplate.find(tokenizer, template_file)
+        template = ChatTemplate.find(tokenizer, template_file, folder)
         self.prompter = ChatPrompter(template, settings.tool_syntax) if template else None
         # A model's vocabulary may be padded beyond its tokenizer, or fall short of it.
         self.vocab_size = min(len(tokenizer), checkpoint.spec.vocab_size)

@@ -39,7 +39,7 @@ class WatchedLauncher(Launcher):
 class Rig:
     def __init__(self, engine, launcher):
         self.has_news, self.outputs, self.reasons = threading.Event(), Outputs(), {}
-        self.gate = ConstrainedEngine(engine, launcher, self.has_news.set)
+        self.gate = ConstrainedEngine(engine, {0: launcher}, self.has_news.set)
 
     def add(self, number, pattern=None, tokens=8, **rest):
         grammar = pattern and Grammar("regex", pattern)

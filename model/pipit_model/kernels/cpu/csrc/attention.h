@@ -14,7 +14,7 @@ typedef struct {
     int64_t shared_pages;  // how many pages all the rows have in common, from the first
     int64_t longest;
     const int32_t *pages[TILE_ROWS];
-    int64_t visible[TILE_ROWS];  // how many tokens each query attends to
+    int64_t visible[TILE_ROWS];  // each query attends to the tokens before this one
 } query_group;
 
 // One group at work on one KV head.
@@ -54,11 +54,12 @@ static void score_keys(const head_work *w, int first_row, int rows, int64_t from
 }
 
 // Leaves the weights of a softmax, not yet divided by the total that it returns.
-static float exponentiate(strip *scores, int row, int64_t count, float scale) {
-    const int64_t pages = pieces(count, PANEL);
-    pad_row(scores[pages - 1].rows[row], count % PANEL);
-#define FOR_EACH_SCORE                           \
-    for (int64_t page = 0; page < pages; page++) \
+static float exponentiate(strip *scores, int row, int64_t first, int64_t end, float scale) {
+    const int64_t pages = pieces(end, PANEL);
+    pad_row(scores[pages - 1].rows[row], end % PANEL);
+    for (int i = 0; i < first % PANEL; i++) scores[first / PANEL].rows[row][i] = -INFINITY;
+#define FOR_EACH_SCORE                                       \
+    for (int64_t page = first / PANEL; page < pages; page++) \
         UNROLLED for (int v = 0; v < PANEL_VECS; v++)
     vec most = splat(-INFINITY);
     FOR_EACH_SCORE most = larger(load(scores[page].rows[row] + v * LANES), most);
@@ -109,6 +110,10 @@ INLINE int64_t query_offset(const attention_job *job, int64_t query, int64_t kv_
     return (query / sharing * job->heads + kv_head * sharing + query % sharing) * job->cache.head_dim;
 }
 
+INLINE int64_t window_start(const attention_job *job, const query_group *group, int row) {
+    return job->window ? group->visible[row] - smaller(job->window, group->visible[row]) : 0;
+}
+
 static bool attention_task(const void *context, int64_t task) {
     const attention_plan *plan = context;
     const attention_job *job = plan->job;
@@ -124,7 +129,8 @@ static bool attention_task(const void *context, int64_t task) {
     const query_group *next = &plan->groups[(task + 1) % plan->count];
     const int64_t next_head = (task + 1) / plan->count % job->cache.kv_heads;
     for (int p = 0; p < TILE_PANELS; p++) {
-        const int32_t page = next->pages[0][smaller(p, (next->visible[0] - 1) / PANEL)];
+        const int64_t token = smaller(window_start(job, next, 0) + p * PANEL, next->visible[0] - 1);
+        const int32_t page = next->pages[0][token / PANEL];
         w.next_keys[p] = (uintptr_t)key_page(&job->cache, page, next_head);
     }
     for (int r = 0; r < next->rows; r++) {  // another core may have written them
@@ -134,6 +140,7 @@ static bool attention_task(const void *context, int64_t task) {
 
     // Values are mixed together only as far as every row sees: a zero weight would not hide a NaN.
     int64_t offsets[TILE_ROWS], together = group->shared_pages * PANEL;
+    int64_t earliest = INT64_MAX, latest = 0;  // of the rows' first tokens
     for (int r = 0; r < group->rows; r++) {
         offsets[r] = query_offset(job, group->first_query + r, w.head);
         FOR_EACH_VEC(d, v, dim) {
@@ -142,16 +149,22 @@ static bool attention_task(const void *context, int64_t task) {
         }
         fetch(job->out + offsets[r], dim * sizeof(float), true);
         together = smaller(together, group->visible[r]);
+        earliest = smaller(earliest, window_start(job, group, r));
+        latest = -smaller(-latest, -window_start(job, group, r));
     }
+    const bool have_common = latest < together;
+    if (latest) memset(sums, 0, round_up(dim, GROUP) / PANEL * sizeof *sums);
     float totals[TILE_ROWS];
-    score_keys(&w, 0, group->rows, 0, group->shared_pages);
+    if (have_common) score_keys(&w, 0, group->rows, earliest / PANEL, group->shared_pages);
     for (int r = 0; r < group->rows; r++) {
-        score_keys(&w, r, 1, group->shared_pages, pieces(group->visible[r], PANEL));
-        totals[r] = exponentiate(weights, r, group->visible[r], job->scale);
+        const int64_t first = window_start(job, group, r), end = group->visible[r];
+        score_keys(&w, r, 1, have_common ? group->shared_pages : first / PANEL, pieces(end, PANEL));
+        totals[r] = exponentiate(weights, r, first, end, job->scale);
+        mix_values(&w, r, 1, first, have_common ? latest : end);
     }
-    mix_values(&w, 0, group->rows, 0, together);
+    if (have_common) mix_values(&w, 0, group->rows, latest, together);
     for (int r = 0; r < group->rows; r++) {
-        mix_values(&w, r, 1, together, group->visible[r]);
+        if (have_common) mix_values(&w, r, 1, together, group->visible[r]);
         for (int64_t d = 0; d < dim; d += LANES)
             put_upto(job->out + offsets[r] + d, dim - d, load(sums[d / PANEL].rows[r] + d % PANEL) / totals[r]);
     }

@@ -51,6 +51,7 @@ static bool float_patch(const void *context, int64_t task) {
 
 static bool float_linear(const linear_job *job, int threads) {
     float_rows x = {job, count_row_blocks(job->rows, threads), (float *)job->x};
+    narrow_rows(job, threads);
     if (job->rows > 1) {  // one row is laid out already
         x.items = thread_scratch(job->rows * round_up(job->layer.inputs, TILE_DEPTH) * sizeof(float));
         if (!x.items) return false;

@@ -124,6 +124,7 @@ static bool integer_linear(const linear_job *job, int threads) {
     if (!x.blocks) return false;
     x.scales = (float *)(x.blocks + blocks);
     x.centred = x.scales + blocks;
+    narrow_rows(job, threads);
     run_tasks(round_rows, &x, pieces(job->rows, ROWS_AT_ONCE), threads);
     return run_tasks(integer_patch, &x, count_patches(job, x.row_blocks), threads);
 }

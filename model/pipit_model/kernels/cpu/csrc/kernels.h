@@ -58,7 +58,22 @@ typedef struct {
     matrix out;
 } quantise_job;
 
-// out = activation(x * layer + bias) * factor + residual
+// What an adapter adds to a matrix: down * up * unit.
+typedef struct {
+    item_type type;
+    int64_t panels, reach;       // the rank in panels, and how many ranks reach one group
+    const char *down;            // [panels, inputs, PANEL]
+    const char *up;              // [groups, reach, GROUP]
+    const int32_t *first_ranks;  // [groups]
+    float unit;
+} low_rank;
+
+typedef struct {
+    const low_rank *change;  // or NULL
+    float *narrow;           // [panels * PANEL], room for the row times `down`
+} adapted_row;
+
+// out = activation(x * (layer + change) + bias) * factor + residual
 typedef struct {
     int64_t rows;
     const float *x;  // [rows, inputs]
@@ -66,6 +81,9 @@ typedef struct {
     activation_kind activation;
     const float *factor, *residual;  // [rows, outputs], or NULL
     float *out;                      // [rows, outputs]
+    const adapted_row *adapted;      // [rows], or NULL
+    const int32_t *by_adapter;       // [changed_rows], those that have a change, like with like
+    int64_t changed_rows;
 } linear_job;
 
 typedef struct {
@@ -89,6 +107,13 @@ typedef struct {
     float *out;  // [rows, width]
 } norm_job;
 
+// out = x * factor + residual
+typedef struct {
+    int64_t rows, width;
+    const float *x, *residual;  // [rows, width]; the residual may be NULL
+    float factor, *out;
+} scale_job;
+
 // Keys lie with the tokens innermost, so that a page is a panel for the query-key product.
 typedef struct {
     item_type type;
@@ -102,10 +127,11 @@ typedef struct {
     int64_t tokens, heads;
     const float *qkv;                  // [tokens, heads + 2 * kv_heads, head_dim]
     const int32_t *positions, *slots;  // [tokens]
-    const float *cos, *sin;            // [context, head_dim / 2], or NULL
+    const float *cos, *sin;            // [positions, pairs], or NULL
     norm_params query_norm, key_norm;  // skipped where the weight is NULL
     kv_pages cache;
     float *queries;  // [tokens, heads, head_dim]
+    int64_t pairs;
 } store_job;
 
 typedef struct {
@@ -116,7 +142,8 @@ typedef struct {
     const int32_t *block_table;  // [sequences, table_width]
     float scale;
     kv_pages cache;
-    float *out;  // [tokens, heads, head_dim]
+    float *out;      // [tokens, heads, head_dim]
+    int64_t window;  // the most tokens that a query sees, or 0
 } attention_job;
 
 // Attention within whole sequences, in both directions, for the rows from `first` to `end`.
@@ -164,6 +191,7 @@ typedef struct {
     bool (*integer_linear)(const linear_job *, int threads);
     bool (*embed)(const embed_job *, int threads);
     bool (*norm)(const norm_job *, int threads);
+    bool (*scale)(const scale_job *, int threads);
     bool (*store)(const store_job *, int threads);
     bool (*attention)(const attention_job *, int threads);
     bool (*self_attention)(const self_attention_job *, int threads);

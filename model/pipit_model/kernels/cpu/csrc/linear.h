@@ -1,6 +1,7 @@
 // What products with float and integer matrices share: how they are cut up, and how they end.
 #pragma once
 
+#include "low_rank.h"
 #include "tile.h"
 
 enum {
@@ -47,6 +48,9 @@ INLINE void expect_rows(const linear_job *job, int64_t group, int64_t first_row,
         fetch(job->out + at, bytes, true);
         if (job->factor) fetch(job->factor + at, bytes, false);
         if (job->residual) fetch(job->residual + at, bytes, false);
+        const low_rank *change = job->adapted ? job->adapted[row].change : NULL;
+        if (change && (row == first_row || change != job->adapted[row - 1].change))
+            fetch(change->up + group * up_bytes(change), up_bytes(change), false);
     }
 }
 
@@ -57,6 +61,7 @@ INLINE void finish_row(const linear_job *job, const float *sums, int64_t row, in
     vec y[GROUP / LANES];
 #define EACH UNROLLED for (int v = 0, c = 0; v < GROUP / LANES; v++, c += LANES)
     EACH y[v] = load(sums + c) * job->layer.unit;
+    if (job->adapted && job->adapted[row].change) add_change(job->adapted + row, column / GROUP, y);
     if (job->layer.bias) { EACH y[v] += load_upto(job->layer.bias + column + c, columns - c, 0); }
     if (job->activation) { EACH y[v] = activate(job->activation, y[v]); }
     if (job->factor) { EACH y[v] *= load_upto(job->factor + at + c, columns - c, 0); }

@@ -1,4 +1,5 @@
 // The Python binding: checks every shape, type and index, then runs the kernel without the GIL.
+#include "adapter_arguments.h"
 #include "arguments.h"
 #include "pool.h"
 
@@ -100,10 +101,16 @@ static PyObject *py_quantise(PyObject *self, PyObject *args) {
     RUN(quantise, job);
 }
 
+static PyObject *run_linear(int variant_index, int threads, linear_job job) {
+    if (job.layer.bits) RUN(integer_linear, job);
+    RUN(float_linear, job);
+}
+
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    PyObject *x, *layer, *bias, *factor, *residual, *out;
+    PyObject *x, *layer, *bias, *factor, *residual, *adapters, *changes, *out;
     int activation;
-    PARSE("OOOiOOO", &x, &layer, &bias, &activation, &factor, &residual, &out);
+    PARSE("OOOiOOOO!O", &x, &layer, &bias, &activation, &factor, &residual, &adapters, &PyDict_Type,
+          &changes, &out);
     REQUIRE(activation >= IDENTITY && activation <= TANH, "no activation number %d", activation);
     linear_job job = {.rows = UNBOUND, .layer = take_matrix(layer)};
     job.activation = activation;
@@ -112,8 +119,11 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     job.factor = TAKE_OPTIONAL(factor, FLOAT32, &job.rows, &job.layer.outputs);
     job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.layer.outputs);
     job.out = TAKE(out, FLOAT32, &job.rows, &job.layer.outputs);
-    if (job.layer.bits) RUN(integer_linear, job);
-    RUN(float_linear, job);
+    const int32_t *numbers = TAKE_OPTIONAL(adapters, INT32, &job.rows);
+    held_changes held = take_changes(&job, numbers, changes);
+    PyObject *result = run_linear(variant_index, threads, job);
+    release_changes(&held);
+    return result;
 }
 
 static PyObject *py_embed(PyObject *self, PyObject *args) {
@@ -138,6 +148,16 @@ static PyObject *py_norm(PyObject *self, PyObject *args) {
     RUN(norm, job);
 }
 
+static PyObject *py_scale(PyObject *self, PyObject *args) {
+    PyObject *x, *residual, *out;
+    scale_job job = {.rows = UNBOUND, .width = UNBOUND};
+    PARSE("OfOO", &x, &job.factor, &residual, &out);
+    job.x = TAKE(x, FLOAT32, &job.rows, &job.width);
+    job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.width);
+    job.out = TAKE(out, FLOAT32, &job.rows, &job.width);
+    RUN(scale, job);
+}
+
 static PyObject *py_store(PyObject *self, PyObject *args) {
     PyObject *qkv, *pages, *positions, *slots, *cos, *sin, *query_norm, *key_norm, *queries;
     PARSE("OOOOOOOOO", &qkv, &pages, &positions, &slots, &cos, &sin, &query_norm, &key_norm,
@@ -151,9 +171,10 @@ static PyObject *py_store(PyObject *self, PyObject *args) {
     job.slots = TAKE(slots, INT32, &job.tokens);
     require_indices("slots", job.slots, 0, job.tokens, job.cache.pages * PANEL);
     if (cos != Py_None) {
-        REQUIRE(dim % 2 == 0, "only a head of even size can be rotated");
-        job.cos = TAKE(cos, FLOAT32, &context, EXACTLY(dim / 2));
-        job.sin = TAKE(sin, FLOAT32, &context, EXACTLY(dim / 2));
+        job.pairs = UNBOUND;
+        job.cos = TAKE(cos, FLOAT32, &context, &job.pairs);
+        job.sin = TAKE(sin, FLOAT32, &context, &job.pairs);
+        REQUIRE(job.pairs > 0 && 2 * job.pairs <= dim, "cos must turn 1 to head_dim / 2 pairs");
         job.positions = TAKE(positions, INT32, &job.tokens);
         require_indices("positions", job.positions, 0, job.tokens, context);
     }
@@ -165,8 +186,10 @@ static PyObject *py_store(PyObject *self, PyObject *args) {
 static PyObject *py_attention(PyObject *self, PyObject *args) {
     PyObject *queries, *pages, *query_start, *kv_len, *block_table, *out;
     float scale;
-    PARSE("OOOOOfO", &queries, &pages, &query_start, &kv_len, &block_table, &scale, &out);
-    attention_job job = {.sequences = UNBOUND, .table_width = UNBOUND, .scale = scale};
+    int window;
+    PARSE("OOOOOfiO", &queries, &pages, &query_start, &kv_len, &block_table, &scale, &window, &out);
+    attention_job job = {.sequences = UNBOUND, .table_width = UNBOUND, .scale = scale, .window = window};
+    REQUIRE(window >= 0, "window must not be negative");
     int64_t tokens = UNBOUND, width = UNBOUND;
     job.cache = take_pages(pages);
     job.queries = TAKE(queries, FLOAT32, &tokens, &width);
@@ -289,6 +312,7 @@ static PyMethodDef methods[] = {
     {"linear", py_linear, METH_VARARGS, NULL},
     {"embed", py_embed, METH_VARARGS, NULL},
     {"norm", py_norm, METH_VARARGS, NULL},
+    {"scale", py_scale, METH_VARARGS, NULL},
     {"store", py_store, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
     {"self_attention", py_self_attention, METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm.
+// Layer norm, RMS norm, and plain scaling.
 #pragma once
 
 #include "vec.h"
@@ -36,4 +36,15 @@ static bool norm_task(const void *context, int64_t row) {
 
 static bool norm(const norm_job *job, int threads) {
     return run_tasks(norm_task, job, job->rows, threads);
+}
+
+static bool scale_task(const void *context, int64_t row) {
+    const scale_job *job = context;
+    for (int64_t at = row * job->width; at < (row + 1) * job->width; at++)
+        job->out[at] = job->x[at] * job->factor + (job->residual ? job->residual[at] : 0);
+    return true;
+}
+
+static bool scale_rows(const scale_job *job, int threads) {
+    return run_tasks(scale_task, job, job->rows, threads);
 }

@@ -40,8 +40,8 @@ static void rotate(const store_job *job, int64_t token, const norm_params *norm,
     memcpy(out, x, dim * sizeof *x);
     if (norm->weight) normalise(norm, out, dim, out);
     if (!job->cos) return;
-    const int64_t at = job->positions[token] * (dim / 2);
-    turn(out, dim, job->cos + at, job->sin + at);
+    const int64_t at = job->positions[token] * job->pairs;
+    turn(out, 2 * job->pairs, job->cos + at, job->sin + at);
 }
 
 // Writes round_up(dim, PANEL) items.

@@ -13,5 +13,6 @@
 #include "self_attention.h"
 #include "store.h"
 
-#define VARIANT(name) \
-    {name, quantise, float_linear, integer_linear, embed, norm, store, attention, self_attention, sample}
+#define VARIANT(name)                                                               \
+    {name, quantise, float_linear, integer_linear, embed, norm, scale_rows, store, \
+     attention, self_attention, sample}

@@ -1,0 +1,20 @@
+"""Reads which layers look only at the latest tokens, and at how many."""
+
+from pipit_model.checkpoint.config import Config
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def read_layer_types(config: Config, layers: int) -> list[str] | None:
+    kinds: list[str] | None = config.get("layer_types")
+    if kinds is not None and not (
+        isinstance(kinds, list)
+        and len(kinds) == layers
+        and all(kind in (FULL, SLIDING) for kind in kinds)
+    ):
+        raise config.error("layer_types", f"{FULL} or {SLIDING} for each layer")
+    return kinds
+
+
+def read_window(config: Config) -> int | None:
+    return None if config.get("sliding_window") is None else config.size("sliding_window")
