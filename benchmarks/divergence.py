@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +24,53 @@ from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.host import default_threads
 from pipit_server.kinds import checkpoint_type
 
+Predict = Callable[[list[int]], Tensor]  # gives the logits [T, vocab]
+
 
 def divergences(folder: Path, texts: list[str], dtypes: list[str]) -> dict[str, float]:
-    """Each dtype's KL divergence in nats, as a mean over all the positions of the texts."""
+    """Each one's KL divergence in nats, as a mean over all the positions of the texts.
+
+    In place of a dtype, the path of a GGUF file has llama.cpp run that file.
+    """
     checkpoint = DecoderCheckpoint.open(folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     passages = [tokenizer.encode(text).ids[: checkpoint.spec.context_length] for text in texts]
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    decoders = {}
-    for dtype in dtypes:
-        kernels = choose_kernels(torch.device("cpu"), dtype, default_threads())
-        decoders[dtype] = Decoder(checkpoint.spec, checkpoint.layout, kernels)
+    longest = max(map(len, passages))
+    predictors = {
+        dtype: _pipit(checkpoint, dtype) if dtype in FORMATS else _llama_cpp(dtype, longest)
+        for dtype in dtypes
+    }
     totals = dict.fromkeys(dtypes, 0.0)
     for ids in filter(None, passages):
         with torch.inference_mode():
             exact = reference(torch.tensor([ids])).logits[0].double().log_softmax(1)  # [T, vocab]
-        for dtype, decoder in decoders.items():
-            ours = _logits(decoder, ids).double().log_softmax(1)
-            totals[dtype] += float((exact.exp() * (exact - ours)).sum())
+        for dtype, predict in predictors.items():
+            theirs = predict(ids).double().log_softmax(1)
+            totals[dtype] += float((exact.exp() * (exact - theirs)).sum())
     return {dtype: total / sum(map(len, passages)) for dtype, total in totals.items()}
+
+
+def _pipit(checkpoint: DecoderCheckpoint, dtype: str) -> Predict:
+    spec, cpu = checkpoint.spec, torch.device("cpu")
+    kernels = choose_kernels(
+        cpu, dtype, default_threads(), overflows_float16=spec.overflows_float16
+    )
+    return partial(_logits, Decoder(spec, checkpoint.layout, kernels))
+
+
+def _llama_cpp(path: str, context: int) -> Predict:
+    import llama_cpp
+
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), default_threads())
+    model = llama_cpp.Llama(path, n_ctx=context, logits_all=True, verbose=False, **threads)
+
+    def predict(ids: list[int]) -> Tensor:
+        model.reset()
+        model.eval(ids)
+        return torch.tensor(model.scores[: len(ids)])
+
+    return predict
 
 
 def _logits(decoder: Decoder[Any], ids: list[int]) -> Tensor:
@@ -56,8 +86,9 @@ def _logits(decoder: Decoder[Any], ids: list[int]) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.divergence", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=list(MODELS.values()), metavar="MODEL")
+    add("models", nargs="*", default=[MODELS["gpt2"], MODELS["smollm2"]], metavar="MODEL")
     add("--dtypes", nargs="+", choices=FORMATS, default=list(FORMATS))
+    add("--gguf", nargs="+", default=[], help="files of the one MODEL, for llama-cpp-python")
     add("--texts", type=Path, help='JSON lines with a "text" (default: those of `pipit bench`)')
     add("--passages", type=int, default=50, help="how many of them to read")
     args = parser.parse_args()
@@ -65,7 +96,9 @@ def main() -> None:
     if args.texts:
         texts = [json.loads(line)["text"] for line in args.texts.read_bytes().splitlines()]
     for model in args.models:
-        measured = divergences(locate(model, checkpoint_type), texts[: args.passages], args.dtypes)
+        measured = divergences(
+            locate(model, checkpoint_type), texts[: args.passages], args.dtypes + args.gguf
+        )
         for dtype, divergence in measured.items():
             print(f"{model} {dtype:>8} {divergence:.6f}", flush=True)
 

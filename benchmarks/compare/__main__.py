@@ -19,7 +19,7 @@ from pipit_server.bench.workloads import WORKLOADS
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    installation = Installation(args.models, args.peer_python)
+    installation = Installation(args.models, args.peer_python, args.llama_server)
     for contender in select_contenders(args.contenders):
         installation.prepare(contender)
 
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         add = step.add_argument
         add("--models", type=Path, default=Path("build/peer-models"), help="the peers' files")
         add("--peer-python", help="the Python that has requirements-peers.txt installed")
+        add("--llama-server", help="llama.cpp's server, compiled for this processor")
         add(
             "--contenders",
             nargs="+",
@@ -75,7 +76,6 @@ def _parser() -> argparse.ArgumentParser:
         step.add_argument("results", type=Path, help="a file of JSON lines")
 
     add = run.add_argument
-    add("--llama-server", help="llama.cpp's server, compiled for this processor")
     add("--workloads", nargs="+", choices=WORKLOADS, default=["solo", "crowd", "long", "prefix"])
     add("--repeats", type=int, default=3)
     add(

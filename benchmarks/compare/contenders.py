@@ -6,10 +6,14 @@ from typing import Literal
 
 from pipit_server.bench.errors import BenchError
 
-MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+MODELS = {
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
 
 Engine = Literal["pipit", "llama.cpp", "openvino", "ctranslate2", "transformers"]
-Precision = Literal["16-bit", "int8"]  # peers with fp32 weights compete in the first class
+Precision = Literal["16-bit", "int8", "4-bit"]  # peers with fp32 weights compete in the first class
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class Contender:
 def _smollm2(contender: Contender) -> Contender:
     name = f"smollm2-{contender.name}"
     return replace(contender, name=name, model="smollm2")
+
+
+def _in_four_bits(contender: Contender, name: str, **changes: str) -> Contender:
+    return replace(contender, name=f"1.7b-{name}", model="1.7b", precision="4-bit", **changes)
 
 
 # The peers' settings suit two Zen 5 cores. To try others, select a contender with more flags.
@@ -104,6 +112,9 @@ CONTENDERS = (
     _smollm2(_LLAMA_CPP),
     _smollm2(_PIPIT_NOSPEC),
     _smollm2(replace(_OPENVINO, flags=f"{_ROOMY} {_BF16_KEYS}", flags_by_workload={})),
+    _in_four_bits(_LLAMA_CPP, "llama.cpp-q4_0", file_format="gguf-q4_0"),
+    _in_four_bits(_PIPIT, "pipit-int4-nospec", flags="--dtype int4 --speculation off"),
+    _in_four_bits(_LLAMA_CPP, "llama.cpp-q4_k_m", file_format="gguf-q4_k_m"),
 )
 
 

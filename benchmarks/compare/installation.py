@@ -44,12 +44,18 @@ class Installation:
         unfinished = self.models / "unfinished"
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir(parents=True)
-        arguments = [contender.file_format, MODELS[contender.model], str(unfinished / target.name)]
-        command = [python, "-m", "benchmarks.compare.peers.export", *arguments]
-        if subprocess.run(command, env=child_environment()).returncode:
+        export = [python, "-m", "benchmarks.compare.peers.export"]
+        model, written = MODELS[contender.model], str(unfinished / target.name)
+        commands = [[*export, contender.file_format, model, written]]
+        if contender.precision == "4-bit":  # by llama.cpp's own tool, as published files are
+            server = Path(_program(self.llama_server, "--llama-server", contender))
+            floats, kind = f"{written}.f16", contender.file_format.removeprefix("gguf-")
+            quantise = [str(server.with_name("llama-quantize")), floats, written, kind]
+            commands = [[*export, "gguf-f16", model, floats], quantise]
+        if any(subprocess.run(own, env=child_environment()).returncode for own in commands):
             raise BenchError(f"the export for {contender.name} failed; its output is above")
         (unfinished / target.name).rename(target)
-        unfinished.rmdir()
+        shutil.rmtree(unfinished)
 
     def command(self, contender: Contender, flags: str) -> list[str]:
         """A flag like NAME=VALUE sets a variable. A server's command still needs its --port."""

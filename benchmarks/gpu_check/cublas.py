@@ -6,6 +6,8 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
+from pipit_model.batch import Adapters
+from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels.cuda.backend import CudaKernels
 from pipit_model.kernels.cuda.matrix import Matrix
 from pipit_model.spec import Activation
@@ -17,7 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class CublasKernels(CudaKernels):
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         own_bias = None if bias is None else bias.to(self.device, self.dtype)
         return Matrix(super().pack(weight, None).weight, self.dtype, own_bias)
 
@@ -29,7 +31,9 @@ class CublasKernels(CudaKernels):
         activation: Activation | None = None,
         gate: Matrix | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
+        assert adapters is None, "the yardstick is for a plain model"
         x = x.to(self.dtype)
         y = functional.linear(x, layer.weight, layer.bias)
         if activation and gate:

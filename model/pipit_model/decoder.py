@@ -9,10 +9,11 @@ from torch import Tensor
 from pipit_model.batch import Adapters, Batch
 from pipit_model.checkpoint.layout import BlockLayout, DecoderLayout, Part
 from pipit_model.checkpoint.low_ranks import LowRankPairs
+from pipit_model.checkpoint.roles import find_roles
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kv_cache import KVCache
 from pipit_model.spec import DecoderSpec, LayerSpec
-from pipit_model.weights import load_norm, rotary_tables
+from pipit_model.weights import load_norm, rotary_tables, with_progress
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Decoder(Generic[Packed]):
         self.spec, self.kernels = spec, kernels
         self.adapters: set[int] = set()
         self._matrices: list[tuple[Part, Packed]] = []
+        self._roles = find_roles(spec, layout)
         self._tokens = self._matrix(layout.tokens)
         self._positions = self._matrix(layout.positions) if layout.positions else None
         tables = {
@@ -44,7 +46,7 @@ class Decoder(Generic[Packed]):
         }
         self._blocks = [
             self._block(layer, block, tables[layer.rotation] if layer.rotation else None)
-            for layer, block in zip(spec.layers, layout.blocks, strict=True)
+            for layer, block in zip(with_progress(spec.layers), layout.blocks, strict=True)
         ]
         self._final_norm = self._norm(layout.final_norm)
         self._head = self._matrix(layout.head) if layout.head else self._tokens
@@ -146,7 +148,8 @@ class Decoder(Generic[Packed]):
         )
 
     def _matrix(self, part: Part) -> Packed:
-        self._matrices.append((part, packed := self.kernels.pack(*part.read())))
+        packed = self.kernels.pack(*part.read(), self._roles[part])
+        self._matrices.append((part, packed))
         return packed
 
     def _norm(self, part: Part) -> Norm:

@@ -1,13 +1,37 @@
 """Puts a checkpoint's parts on a backend's device."""
 
-from typing import Any
+import logging
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from pipit_model.checkpoint.layout import Part
 from pipit_model.kernels.interface import Kernels, Norm
 from pipit_model.spec import NormKind, Rotation
+
+logger = logging.getLogger(__name__)
+
+Layer = TypeVar("Layer")
+
+_QUIET_SECONDS = 2
+
+
+def with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """A load that takes a while shows a bar on a terminal, and elsewhere lines in the log."""
+    if sys.stderr.isatty():
+        yield from tqdm(layers, "loading", unit="layer", leave=False, delay=_QUIET_SECONDS)
+        return
+    due = time.monotonic() + _QUIET_SECONDS
+    for done, layer in enumerate(layers):
+        if time.monotonic() >= due:
+            logger.info("Loaded %d of %d layers", done, len(layers))
+            due = time.monotonic() + _QUIET_SECONDS
+        yield layer
 
 
 def copy_to(kernels: Kernels[Any], tensor: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from tests.cuda.simulated_queue import SimulatedRunner
 from tests.support import kernel_cases as cases
 from tests.support.engines import run
 
-DTYPES = [name for name in FORMATS if name != "int16"]  # which a GPU serves as floats
+# A GPU serves the one as floats, and refuses the other.
+DTYPES = [name for name in FORMATS if name not in ("int16", "int4")]
 
 
 def switch_on():

@@ -6,9 +6,9 @@ import random
 import torch
 
 from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.low_rank import LowRank
 from pipit_model.spec import PAGE_TOKENS, pages_for
 
 CPU = torch.device("cpu")

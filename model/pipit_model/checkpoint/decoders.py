@@ -20,6 +20,7 @@ from pipit_model.checkpoint.families import (
 from pipit_model.checkpoint.layout import DecoderLayout, refuse_unused
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.low_ranks import LowRankPairs
+from pipit_model.checkpoint.roles import count_sensitive
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
     fetch_text_files,
@@ -30,6 +31,7 @@ from pipit_model.checkpoint.source import (
 from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.formats import FORMATS
+from pipit_model.formats.interface import WeightFormat
 from pipit_model.spec import DecoderSpec
 
 if TYPE_CHECKING:
@@ -110,12 +112,15 @@ class DecoderCheckpoint:
     def half_dtype(self) -> str:
         return self.layout.half_dtype
 
+    def weight_bytes(self, weights: WeightFormat) -> int:
+        return weights.bytes_for(self.parameters, count_sensitive(self.spec, self.layout))
+
     def summary(self) -> list[str]:
         spec = self.spec
         memory = [["dtype", "weights", "KV bytes per token"]] + [
             [
                 dtype,
-                format_bytes(each.bytes_for(self.parameters)),
+                format_bytes(self.weight_bytes(each)),
                 f"{spec.kv_bytes_per_token(each.cache.item_bytes):,}",
             ]
             for dtype, each in FORMATS.items()

@@ -3,23 +3,17 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from safetensors import safe_open
 
 from pipit_model.checkpoint.layout import IN_A_BLOCK, Part
 from pipit_model.checkpoint.lora import MergedTensor
 from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.low_rank import LowRank
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-
-class LowRank(NamedTuple):
-    """It adds up @ down to a matrix. Both are float32."""
-
-    down: "Tensor"  # [rank, inputs]
-    up: "Tensor"  # [outputs, rank]; of stacked tensors, each has zeros in the others' ranks
+    pass
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,11 @@ class EncoderCheckpoint:
         if self.labels:
             output = f"{self.score_function} of {', '.join(self.labels[:12])}"
             output += ", ..." * (len(self.labels) > 12)
-        memory = [[name, format_bytes(f.bytes_for(self.parameters))] for name, f in FORMATS.items()]
+        memory = [
+            [name, format_bytes(f.bytes_for(self.parameters))]
+            for name, f in FORMATS.items()
+            if name != "int4"
+        ]
         return [
             f"{self.kind} model of width {self.body.width}, "
             f"context {self.chain.max_tokens or self.body.context_length:,}",

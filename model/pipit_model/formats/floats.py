@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipit_model.formats.packer import Packer, Weights
+from pipit_model.formats.role import ORDINARY, Role
 
 if TYPE_CHECKING:
     import torch
@@ -29,13 +30,13 @@ class FloatFormat:
     def with_cache(self, cache: "FloatFormat") -> "FloatFormat":
         return self
 
-    def bytes_for(self, parameters: int) -> int:
+    def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
         return parameters * self.item_bytes
 
-    def rounded(self, weight: "Tensor") -> "Tensor":
+    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         return weight.to(self.dtype)
 
-    def pack(self, weight: "Tensor", packer: Packer[Weights]) -> Weights:
+    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
         return packer.floats(weight, self.dtype)
 
 

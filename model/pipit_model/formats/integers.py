@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from pipit_model.formats.floats import FLOAT16, FloatFormat
 from pipit_model.formats.packer import BLOCK, Packer, Weights
+from pipit_model.formats.role import ORDINARY, Role
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,15 +20,15 @@ class IntegerFormat:
     def with_cache(self, cache: FloatFormat) -> "IntegerFormat":
         return replace(self, cache=cache)
 
-    def bytes_for(self, parameters: int) -> int:
+    def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
         return parameters * self.bits // 8 + parameters // BLOCK * 4
 
-    def rounded(self, weight: "Tensor") -> "Tensor":
+    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         from pipit_model.formats.quantise import quantise
 
         return quantise(weight, self.bits).restored()
 
-    def pack(self, weight: "Tensor", packer: Packer[Weights]) -> Weights:
+    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
         return packer.integers(weight, self.bits)
 
 

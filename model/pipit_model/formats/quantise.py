@@ -39,7 +39,7 @@ def quantise(weight: Tensor, bits: int) -> Quantised:
     # worth of them would take more memory than its weights.
     values = torch.from_numpy(np.empty((outputs, inputs), np.int8 if bits <= 8 else np.int16))
     work, sizes = torch.from_numpy(np.zeros((2, rows_at_once, scales.shape[1], BLOCK), np.float32))
-    centre, spread = _centre_and_spread(weight, work.flatten(1)[:, :inputs])
+    centre, spread = centre_and_spread(weight, work.flatten(1)[:, :inputs])
     for first in range(0, outputs, rows_at_once):
         rows = slice(first, first + rows_at_once)
         blocks = work[: outputs - first]  # [rows, blocks, BLOCK], zero past the last input
@@ -50,7 +50,7 @@ def quantise(weight: Tensor, bits: int) -> Quantised:
     return Quantised(values, scales, centre, spread)
 
 
-def _centre_and_spread(weight: Tensor, work: Tensor) -> tuple[Tensor, Tensor]:
+def centre_and_spread(weight: Tensor, work: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and deviation, leaving aside what is not finite."""
     origin = weight[0].float().nan_to_num(0, 0, 0)  # near the centre, so that no digits cancel
     sums = np.zeros((2, weight.shape[1]))

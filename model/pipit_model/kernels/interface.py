@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kv_cache import KVCache, KVPages
+from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import Activation, NormKind
 
@@ -60,7 +61,7 @@ class Kernels(Protocol[Packed]):
     # Whether a row's bits are the same whatever else is in the batch.
     deterministic: bool
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Packed:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Packed:
         """Take weight [out, in] and bias [out] from the host, in any float type and strides."""
 
     def adapt(self, layer: Packed, adapter: int, change: LowRank | None) -> None:

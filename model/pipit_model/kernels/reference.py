@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels import reference_sampling, torch_ops
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
+from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
 
@@ -49,9 +50,9 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return Matrix(
-            self.weights.rounded(weight).to(self.device, torch.float32, copy=True),
+            self.weights.rounded(weight, role).to(self.device, torch.float32, copy=True),
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
         )
 

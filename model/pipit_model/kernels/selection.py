@@ -20,7 +20,7 @@ DTYPES = {name: each.dtype for name, each in FORMATS.items() if isinstance(each,
 
 
 class DeviceError(Exception):
-    """The device that was asked for is absent or too small."""
+    """The device that was asked for is absent, too small, or lacks the format."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -50,6 +50,8 @@ def choose_kernels(
         half_dtype = BFLOAT16.name
         formats = {name: own.with_cache(BFLOAT16) for name, own in FORMATS.items()}
     if device.type == "cuda":
+        if dtype == "int4":
+            raise DeviceError("--dtype int4 runs only on the CPU: use int8, or add --device cpu")
         weights = formats[half_dtype if dtype in ("auto", "int16") else dtype]
         candidates = _cuda_candidates(device, weights, deterministic)
     else:

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch, Sequences
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.formats.nibbles import NibbleFormat
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.low_rank import LowRank
 from pipit_model.sampling import SamplingParams
 from pipit_model.sampling_state import Draws, SamplingState
 
@@ -16,6 +18,7 @@ _WIDTH = _HEADS * _HEAD_DIM
 # Of the largest value. A 16-bit cache can round a key the other way, and a GPU also rounds the
 # operands of its products.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_BYTE_TOLERANCE = 1e-1  # each product is off by 2%, and up to four follow each other here
 
 
 class KernelMismatchError(Exception):
@@ -24,10 +27,12 @@ class KernelMismatchError(Exception):
 
 def compare_with_reference(kernels: Kernels[Any]) -> None:
     expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.weights))
+    in_bytes = isinstance(kernels.weights, NibbleFormat)
+    tolerance = _BYTE_TOLERANCE if in_bytes else _TOLERANCE[kernels.dtype]
     for name, result in _exercise(kernels).items():
         error = float((result.cpu().float() - expected[name]).abs().max())
         scale = float(expected[name].abs().max()) if result.is_floating_point() else 0
-        if not error <= _TOLERANCE[kernels.dtype] * scale:
+        if not error <= tolerance * scale:
             raise KernelMismatchError(f"{kernels.name}: {name} is off by {error:.3g}")
 
 
@@ -71,6 +76,11 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
     decoded = kernels.attention(queries[18:19], pages, last, _HEAD_DIM**-0.5)
     one_row = kernels.linear(decoded, matrix(_WIDTH), activation="gelu_tanh")
 
+    windowed = kernels.attention(queries, pages, batch, _HEAD_DIM**-0.5, 3)
+    changed = matrix(_WIDTH)
+    kernels.adapt(changed, 1, LowRank(noise(2, _WIDTH) / _WIDTH**0.5, noise(_WIDTH, 2)))
+    adapted = kernels.linear(x, changed, adapters=Adapters(ints([0, 1] * 10), (1,)))
+
     whole = Sequences(batch.query_start.cpu())
     both_ways = kernels.self_attention(
         noise(20, 3 * _WIDTH).to(kernels.device), whole, range(20), SelfAttention(_HEADS, 0.25, 19)
@@ -90,6 +100,9 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
         "fused linear": fused,
         "decode attention": decoded,
         "one-row linear": one_row,
+        "attention in a window": windowed,
+        "adapted linear": adapted,
+        "scale": kernels.scale(x, 0.5, normed),
         "self_attention": both_ways,
         "sample": samples.tokens,
         "logprobs": samples.logprobs,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.batch import Adapters
-from pipit_model.checkpoint.low_ranks import LowRank
+from pipit_model.low_rank import LowRank
 from pipit_model.spec import Activation
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {

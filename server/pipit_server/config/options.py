@@ -9,7 +9,7 @@ Several = Annotated[
     tuple[str, ...],
     BeforeValidator(lambda v: [p.strip() for p in v.split(",")] if isinstance(v, str) else v),
 ]
-Dtype = Literal["auto", "float32", "float16", "bfloat16", "int16", "int8"]
+Dtype = Literal["auto", "float32", "float16", "bfloat16", "int16", "int8", "int4"]
 
 
 class Options(BaseModel):

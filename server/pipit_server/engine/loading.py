@@ -9,6 +9,7 @@ import torch
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
 from pipit_model.formats.integers import IntegerFormat
+from pipit_model.formats.nibbles import NibbleFormat
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import DeviceError, choose_device, choose_kernels
 from pipit_model.spec import PAGE_TOKENS
@@ -53,12 +54,12 @@ def load_engine(
         host.return_freed_memory()
         free = _free_bytes(device)
         has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
-        pace = 2 if has_vnni else 1
+        pace = 2 if has_vnni or isinstance(kernels.weights, NibbleFormat) else 1
         limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free, pace)
         limits = replace(limits, short_length=spec.short_length)
         engine = _build_engine(decoder, limits, drawable, options.speculation)
     except torch.OutOfMemoryError as error:
-        weight_bytes = kernels.weights.bytes_for(checkpoint.parameters)
+        weight_bytes = checkpoint.weight_bytes(kernels.weights)
         need = f"the weights take {weight_bytes >> 20:,} MiB in {dtype}"
         if limits:
             cache_bytes = limits.pages * PAGE_TOKENS * token_bytes

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.divergence import divergences
 from pipit_model.formats.integers import INT8, INT16
+from pipit_model.formats.nibbles import INT4
 from pipit_model.formats.quantise import quantise
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.sampling import SamplingParams
@@ -79,7 +80,9 @@ def restored_by(kernels, weight):
     return kernels.embed(kernels.pack(weight, None), torch.arange(len(weight), dtype=torch.int32))
 
 
-@pytest.fixture(params=itertools.product([INT16, INT8], variants()), ids=lambda p: p[0].name + p[1])
+@pytest.fixture(
+    params=itertools.product([INT16, INT8, INT4], variants()), ids=lambda p: p[0].name + p[1]
+)
 def kernels(request):
     weights, variant = request.param
     return CpuKernels(weights, 3, variant)
@@ -106,7 +109,10 @@ def test_c_treats_odd_weights_as_the_definition_does(kernels, odd):
         )
 
 
-def test_the_largest_sums_do_not_overflow(kernels):
+@pytest.mark.parametrize("weights", [INT16, INT8])
+@pytest.mark.parametrize("variant", variants())
+def test_the_largest_sums_do_not_overflow(weights, variant):
+    kernels = CpuKernels(weights, 3, variant)
     weight = torch.tensor([[1.0], [-1.0]]).expand(2, 1024)
     x = torch.tensor([[3.0], [-3.0]]).expand(2, 1024).repeat(20, 1)
     for rows in (x[:1], x[:6], x):

@@ -69,10 +69,23 @@ static int integer(const matrix *m, int64_t output, int64_t k) {
     return value < 2048 ? value : value - 4096;
 }
 
+// Hadamard's matrix has a minus wherever its row and column share an odd number of bits.
+static int rotated_level(const matrix *m, int64_t output, int64_t k) {
+    const int sizes[] = {1, 3, 5, 7, 9, 12, 15, 20};
+    const int64_t count = stored_inputs(m, k - k % BLOCK), size = count & -count;
+    int sum = 0;
+    for (int64_t j = k - k % size; j < k - k % size + size; j++) {
+        const int code = bundle_at(m, output / GROUP, j)[output % GROUP * 4 + j % 4] >> (j & 4);
+        sum += ((code >> 3 ^ __builtin_parityll(j & k & (size - 1))) & 1 ? -1 : 1) * sizes[code & 7];
+    }
+    return sum;
+}
+
 static double weight(const matrix *m, int64_t output, int64_t k) {
     const int64_t group = output / GROUP, column = output % GROUP;
     if (!m->bits) return item(m->type, m->weights, (group * m->inputs + k) * GROUP + column);
-    return m->centre[k] + (double)m->spread[k] * scales_at(m, group, k)[column] * integer(m, output, k);
+    const int value = m->bits == 4 ? rotated_level(m, output, k) : integer(m, output, k);
+    return m->centre[k] + (double)m->spread[k] * scales_at(m, group, k)[column] * value;
 }
 
 // Floats of `type`, or integers of `bits` that are rounded from such floats.
@@ -80,7 +93,7 @@ static matrix random_matrix(item_type type, int bits, int64_t inputs, int64_t ou
     matrix m = {type, bits, inputs, outputs, .unit = 1, .bias = noise(outputs)};
     const int64_t groups = pieces(outputs, GROUP);
     if (!bits) return m.weights = random_items(type, groups * inputs * GROUP), m;
-    m.weights = room(groups * pieces(inputs, BUNDLE) * bundle_bytes(bits));
+    m.weights = room(groups * group_bundles(&m) * bundle_bytes(bits));
     m.scales = room(groups * pieces(inputs, BLOCK) * GROUP * 4);
     m.centre = room(inputs * 4);
     m.spread = room(inputs * 4);
@@ -91,7 +104,7 @@ static matrix random_matrix(item_type type, int bits, int64_t inputs, int64_t ou
         for (int64_t k = 0; k < inputs; k++)
             expect("quantise", (float)weight(&m, o, k),
                    item(type, job.source, transposed ? k * outputs + o : o * inputs + k),
-                   1.0 / largest_weight(bits));
+                   bits == 4 ? 0.25 : 1.0 / largest_weight(bits));
     return m;
 }
 
@@ -129,6 +142,29 @@ static void check_linear(item_type type, int bits, int64_t rows, int threads) {
                weight(&job.layer, lookup.ids[at / inputs], at % inputs) + lookup.residual[at], 1e-6);
 }
 
+// A row's product is exact where its inputs are 0 but one, so that rounding them loses nothing.
+static void check_nibbles(int64_t rows, int threads) {
+    enum { INPUTS = 271, OUTPUTS = 67, RANK = 3 };
+    linear_job job = {.rows = rows, .layer = random_matrix(FLOAT16, 4, INPUTS, OUTPUTS, threads)};
+    float *x = memset(room(rows * INPUTS * 4), 0, rows * INPUTS * 4);
+    for (int64_t row = 0; row < rows; row++) x[row * INPUTS + (row * 89 + 260) % INPUTS] = 1;
+    const low_rank change = {FLOAT16, 1, RANK, random_items(FLOAT16, INPUTS * PANEL),
+                             random_items(FLOAT16, 2 * RANK * GROUP), (int32_t[]){0, 0}, 1};
+    adapted_row *adapted = memset(room(rows * sizeof *adapted), 0, rows * sizeof *adapted);
+    adapted[0] = (adapted_row){&change, room(PANEL * 4)};
+    job.x = x, job.out = room(rows * OUTPUTS * 4);
+    job.adapted = adapted, job.by_adapter = (int32_t[]){0}, job.changed_rows = 1;
+    kernels->integer_linear(&job, threads);
+    for (int64_t at = 0; at < rows * OUTPUTS; at++) {
+        const int64_t row = at / OUTPUTS, o = at % OUTPUTS, k = (row * 89 + 260) % INPUTS;
+        double sum = job.layer.bias[o] + weight(&job.layer, o, k);
+        for (int64_t rank = 0; rank < RANK && !row; rank++)
+            sum += item(FLOAT16, change.down, k * PANEL + rank) *
+                   item(FLOAT16, change.up, (o / GROUP * RANK + rank) * GROUP + o % GROUP);
+        expect("linear in 4 bits", job.out[at], sum, 1e-5);
+    }
+}
+
 static void check_norm(int64_t width, bool centred, int threads) {
     norm_job job = {1, width, noise(width), {centred, NULL, NULL, 1e-5f}, room(4 * width)};
     job.norm.weight = noise(width);
@@ -149,7 +185,7 @@ static double rotated(const store_job *job, int64_t token, int64_t head, int64_t
 }
 
 // Two query heads share one KV head. The last `fed` tokens attend, over shuffled pages.
-static void check_attention(item_type type, int64_t dim, int32_t fed, int threads) {
+static void check_attention(item_type type, int64_t dim, int32_t fed, int64_t window, int threads) {
     enum { TOKENS = 70, HEADS = 2 };
     const int32_t table[] = {3, 0, 5, 1, 4};
     const int64_t padded = round_up(dim, PANEL), bytes = 6 * PANEL * item_bytes(type);
@@ -160,6 +196,7 @@ static void check_attention(item_type type, int64_t dim, int32_t fed, int thread
     store.cos = noise(TOKENS * dim / 2);
     store.sin = noise(TOKENS * dim / 2);
     store.cache = cache;
+    store.pairs = dim / 2;
     store.queries = room(TOKENS * HEADS * dim * 4);
     kernels->store(&store, threads);
 #define KEY(t, d) item(type, cache.keys, (slots[t] / PANEL * dim + d) * PANEL + t % PANEL)
@@ -174,11 +211,12 @@ static void check_attention(item_type type, int64_t dim, int32_t fed, int thread
     }
 
     attention_job job = {1, HEADS, 5, store.queries + (TOKENS - fed) * HEADS * dim, (int32_t[]){0, fed},
-                         (int32_t[]){TOKENS}, table, 0.5f, cache, room(fed * HEADS * dim * 4)};
+                         (int32_t[]){TOKENS}, table, 0.5f, cache, room(fed * HEADS * dim * 4), window};
     kernels->attention(&job, threads);
     for (int64_t query = 0; query < fed * HEADS; query++) {
         double total = 0, mixed[MAX_HEAD_DIM] = {0};
-        for (int64_t t = 0; t <= TOKENS - fed + query / HEADS; t++) {
+        const int64_t end = TOKENS - fed + query / HEADS + 1;
+        for (int64_t t = window ? end - smaller(window, end) : 0; t < end; t++) {
             double score = 0;
             for (int64_t d = 0; d < dim; d++) score += job.queries[query * dim + d] * KEY(t, d);
             total += score = exp(score * job.scale);
@@ -265,12 +303,14 @@ int main(int count, char **arguments) {
             check_linear(turn % 3, 8, rows, threads);
             check_linear(turn % 3, 12, rows, threads);
         }
+        for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all()) check_nibbles(rows, threads);
         for (int64_t width = 1; width < 50; width += 3, free_all())
             check_norm(width, width % 2, threads);
         for (int type = FLOAT32; type <= BFLOAT16; type++, free_all()) {
-            check_attention(type, 10, 70, threads);
-            check_attention(type, 80, 2, threads);
-            check_attention(type, 64, 1, threads);
+            check_attention(type, 10, 70, 0, threads);
+            check_attention(type, 80, 2, 0, threads);
+            check_attention(type, 64, 1, 0, threads);
+            check_attention(type, 16, 40, 21, threads);
         }
         check_self_attention(7, 0, threads);
         check_self_attention(34, 9, threads);

@@ -20,8 +20,8 @@ TOLERANCE = 2e-5
 
 
 def product_tolerance(kernels):
-    """Activations are rounded to 16 bits beside int8 weights, and to 13 beside int16 ones."""
-    return {"int8": 1e-3, "int16": 3e-3}.get(kernels.weights.name, TOLERANCE)
+    """Activations are rounded to 16 bits beside int8 weights, 13 beside int16, and under 7."""
+    return {"int8": 1e-3, "int16": 3e-3, "int4": 0.2}.get(kernels.weights.name, TOLERANCE)
 
 
 @pytest.fixture(params=itertools.product(variants(), FORMATS), ids="-".join)
@@ -105,7 +105,9 @@ def test_a_window_reads_nothing_older_and_has_the_same_bits_however_it_is_cut(ke
 
 
 def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(kernels):
-    cases.check_adapters(kernels, TOLERANCE if kernels.weights is FLOAT32 else 2e-2)
+    cases.check_adapters(
+        kernels, TOLERANCE if kernels.weights is FLOAT32 else max(2e-2, product_tolerance(kernels))
+    )
     numbers = [n * n % 7 % 4 for n in range(110)]
     together, other = (
         cases.adapted_product(kernels, numbers),

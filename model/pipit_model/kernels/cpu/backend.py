@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels.cpu import _native
 from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer, pack_change
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages
+from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
 
@@ -62,9 +63,10 @@ class CpuKernels:
         finally:
             self._recording = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> PackedMatrix:
         own_bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return PackedMatrix(self.weights.pack(weight, self._packer), _optional(own_bias))
+        packed = self.weights.pack(weight, self._packer, role)
+        return PackedMatrix(packed, len(weight), _optional(own_bias))
 
     def adapt(self, layer: PackedMatrix, adapter: int, change: LowRank | None) -> None:
         if change is None:
@@ -110,7 +112,7 @@ class CpuKernels:
             )
         epilogue = (layer.bias, _ACTIVATIONS[activation], factor, residual)
         arguments = (x, layer.weights, *epilogue, adapters and adapters.by_row, layer.changes)
-        return self._into_new(x.shape[0], layer.weights.outputs, _native.linear, *arguments)
+        return self._into_new(x.shape[0], layer.outputs, _native.linear, *arguments)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._into_new(x.shape[0], x.shape[-1], _native.norm, x, _norm(norm))

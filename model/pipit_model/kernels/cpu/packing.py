@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.checkpoint.low_ranks import LowRank
-from pipit_model.formats.packer import BLOCK
+from pipit_model.formats.packer import BLOCK, GROUP, SPAN
 from pipit_model.kernels.cpu.memory import Slabs
+from pipit_model.low_rank import LowRank
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive
 
-_PANEL, _GROUP, _BUNDLE = 16, 64, 8
+_PANEL, _BUNDLE = 16, 8
 
 
 class Weights(NamedTuple):
@@ -29,6 +29,7 @@ class Weights(NamedTuple):
     scales: Capsule = None
     centre: Capsule = None
     spread: Capsule = None
+    below: "Weights | None" = None  # further outputs, in other bits
 
 
 class Change(NamedTuple):
@@ -41,6 +42,7 @@ class Change(NamedTuple):
 @dataclass(frozen=True)
 class PackedMatrix:
     weights: Weights
+    outputs: int
     bias: Capsule | None
     changes: dict[int, Change] = field(default_factory=dict)  # by adapter; recordings see it live
 
@@ -48,40 +50,45 @@ class PackedMatrix:
 class Packer:
     """Each method takes a weight [outputs, inputs]."""
 
-    def __init__(self, quantise: Callable[[Capsule, bool, Weights], None]) -> None:
+    def __init__(self, quantise: Callable[[Capsule, bool, Capsule | None, Weights], None]) -> None:
         self._quantise = quantise
         self._memory = Slabs()
 
     def floats(self, weight: Tensor, dtype: torch.dtype) -> Weights:
         outputs, inputs = weight.shape
-        whole, rest = divmod(outputs, _GROUP)
-        grouped = self._memory.empty(whole + bool(rest), inputs, _GROUP, dtype=dtype)
-        grouped[:whole] = weight[: whole * _GROUP].unflatten(0, (whole, _GROUP)).mT
+        whole, rest = divmod(outputs, GROUP)
+        grouped = self._memory.empty(whole + bool(rest), inputs, GROUP, dtype=dtype)
+        grouped[:whole] = weight[: whole * GROUP].unflatten(0, (whole, GROUP)).mT
         if rest:
             grouped[whole] = 0
-            grouped[whole, :, :rest] = weight[whole * _GROUP :].T
+            grouped[whole, :, :rest] = weight[whole * GROUP :].T
         grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
         return Weights(inputs, outputs, to_dlpack(grouped), unit)
 
-    def integers(self, weight: Tensor, bits: int) -> Weights:
+    def nibbles(self, weight: Tensor, input_sizes: Tensor | None, below: Weights | None) -> Weights:
+        return self.integers(weight, 4, input_sizes)._replace(below=below)
+
+    def integers(self, weight: Tensor, bits: int, input_sizes: Tensor | None = None) -> Weights:
         outputs, inputs = weight.shape
-        groups, bundles, blocks = -(-outputs // _GROUP), -(-inputs // _BUNDLE), -(-inputs // BLOCK)
-        items = self._memory.empty(groups, bundles, bits * _GROUP, dtype=torch.uint8)
-        shapes = (groups, blocks, _GROUP), (inputs,), (inputs,)
+        stored = inputs + -inputs % (SPAN if bits == 4 else _BUNDLE)
+        groups, bundles, blocks = -(-outputs // GROUP), stored // _BUNDLE, -(-inputs // BLOCK)
+        items = self._memory.empty(groups, bundles, bits * GROUP, dtype=torch.uint8)
+        shapes = (groups, blocks, GROUP), (inputs,), (inputs,)
         scalings = (to_dlpack(torch.empty(shape, dtype=torch.float32)) for shape in shapes)
         packed = Weights(inputs, outputs, to_dlpack(items), 1, bits, *scalings)
         weight = weight.float() if weight.dtype == torch.float64 else weight
         transposed = weight.T.is_contiguous()
         source = weight.T if transposed else weight.contiguous()
-        self._quantise(to_dlpack(source), transposed, packed)
+        sizes = None if input_sizes is None else to_dlpack(input_sizes)
+        self._quantise(to_dlpack(source), transposed, sizes, packed)
         return packed
 
 
 def pack_change(change: LowRank, dtype: torch.dtype) -> Change:
     down, up = (factor.numpy() for factor in change)
     down = np.pad(down, ((0, -len(down) % _PANEL), (0, 0)))
-    up = np.pad(up, ((0, -len(up) % _GROUP), (0, len(down) - up.shape[1])))
-    grouped = up.reshape(-1, _GROUP, len(down)).swapaxes(1, 2)  # [groups, rank, GROUP]
+    up = np.pad(up, ((0, -len(up) % GROUP), (0, len(down) - up.shape[1])))
+    grouped = up.reshape(-1, GROUP, len(down)).swapaxes(1, 2)  # [groups, rank, GROUP]
     # A group keeps only the run of ranks that reaches it.
     reaches = np.asarray(grouped.any(2))
     first, last = reaches.argmax(1), len(down) - reaches[:, ::-1].argmax(1)

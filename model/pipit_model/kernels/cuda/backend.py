@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.checkpoint.low_ranks import LowRank
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels import torch_ops
 from pipit_model.kernels.cuda import rowwise
 from pipit_model.kernels.cuda.attention import attention
@@ -17,6 +17,7 @@ from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.fused_attention import fused_self_attention
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
+from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import Activation
 
@@ -37,7 +38,7 @@ class CudaKernels:
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
         self._fixed_order = fixed_order
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return pack(weight, bias, self.weights, self.device)
 
     def adapt(self, layer: Matrix, adapter: int, change: LowRank | None) -> None:

@@ -64,6 +64,7 @@ def load_encoder_engine(
     half_dtype = "float16" if isinstance(own, VitCheckpoint) else own.half_dtype
     needs_floats = isinstance(own.body, EncoderLayout) and own.body.has_outliers
     dtype = half_dtype if recipe.dtype == "auto" and needs_floats else recipe.dtype
+    dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
     overflows = isinstance(own.body, DecoderBody) and own.body.spec.overflows_float16
     kernels = choose_kernels(
         device, dtype, recipe.threads, recipe.deterministic, half_dtype, overflows

@@ -13,6 +13,12 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return sum;
 }
 
+INLINE vec add_quad_products(vec x, vec w, vec sum) {
+    sum = (vec)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
 #include "variant.h"
 
 END_TARGET

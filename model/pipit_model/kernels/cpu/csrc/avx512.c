@@ -13,6 +13,12 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return sum;
 }
 
+INLINE vec add_quad_products(vec x, vec w, vec sum) {
+    sum = (vec)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)w, (__m512i)x));
+    __asm__("" : "+v"(sum));
+    return sum;
+}
+
 #include "variant.h"
 
 END_TARGET

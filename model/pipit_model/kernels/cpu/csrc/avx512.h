@@ -14,6 +14,9 @@ INLINE vec load_bfloat16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
 }
 INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+INLINE vec look_up_bytes(const void *table, vec indices) {
+    return (vec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)indices);
+}
 INLINE vec add_product(vec a, vec b, vec sum) { return fused(a, b, sum); }
 INLINE void store_float16(void *p, vec x) {
     _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

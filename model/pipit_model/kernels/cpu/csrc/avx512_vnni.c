@@ -14,6 +14,12 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return sum;
 }
 
+INLINE vec add_quad_products(vec x, vec w, vec sum) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
+
+#define BYTES_SUM_TO_32_BITS true
 #define SHIFTS_ARE_FREE __builtin_cpu_is("amd")
 
 #include "integer_linear.h"

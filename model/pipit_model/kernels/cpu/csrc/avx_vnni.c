@@ -14,6 +14,13 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return sum;
 }
 
+INLINE vec add_quad_products(vec x, vec w, vec sum) {
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    return sum;
+}
+
+#define BYTES_SUM_TO_32_BITS true
+
 #include "integer_linear.h"
 
 END_TARGET

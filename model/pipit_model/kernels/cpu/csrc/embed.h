@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bundles.h"
+#include "nibbles.h"
 
 static void restore_row(const matrix *table, int64_t id, float *out) {
     const int64_t group = id / GROUP, column = id % GROUP, lane = id % LANES;
@@ -15,6 +16,22 @@ static void restore_row(const matrix *table, int64_t id, float *out) {
             const float value = scale * values[i / 2][lane][i % 2];
             out[k + i] = table->centre[k + i] + table->spread[k + i] * value;
         }
+    }
+}
+
+static void restore_rotated_row(const matrix *table, int64_t id, float *out) {
+    const int64_t group = id / GROUP, column = id % GROUP;
+    for (int64_t first = 0; first < table->inputs; first += BLOCK) {
+        float levels[BLOCK];
+        for (int64_t k = 0; k < stored_inputs(table, first); k++) {
+            uint32_t word;
+            memcpy(&word, bundle_at(table, group, first + k) + column * QUAD, sizeof word);
+            levels[k] = level(word >> shift_of(k) & 15);
+        }
+        rotate_row(levels, stored_inputs(table, first));
+        const float scale = scales_at(table, group, first)[column];
+        for (int64_t k = first; k < smaller(first + BLOCK, table->inputs); k++)
+            out[k] = table->centre[k] + table->spread[k] * (levels[k - first] * scale);
     }
 }
 
@@ -35,7 +52,8 @@ static bool embed_task(const void *context, int64_t row) {
     const embed_job *job = context;
     const int64_t width = job->table.inputs;
     float *out = job->out + row * width;
-    (job->table.bits ? restore_row : widen_row)(&job->table, job->ids[row], out);
+    const int bits = job->table.bits;
+    (bits == 4 ? restore_rotated_row : bits ? restore_row : widen_row)(&job->table, job->ids[row], out);
     for (int64_t k = 0; job->residual && k < width; k++) out[k] += job->residual[row * width + k];
     return true;
 }

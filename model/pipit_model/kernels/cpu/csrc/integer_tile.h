@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
     int64_t bundles;
-    const integer_block *x;  // [rows]
+    const void *x;           // [rows] blocks, of the type that suits the weights
     const float *x_scales;   // [rows]
     const char *weights;     // [bundles]
     const float *scales;     // [GROUP]
@@ -22,15 +22,23 @@ typedef struct {
     int64_t ahead_bytes;     // how much of it, for each bundle
 } integer_tile;
 
-INLINE vec splat_pair(const int16_t *values) {
-    float pair;
-    memcpy(&pair, values, sizeof pair);
-    return splat(pair);
+INLINE vec splat_word(const void *values) {
+    float word;
+    memcpy(&word, values, sizeof word);
+    return splat(word);
+}
+
+// Adds a block's exact sums for LANES columns of a row.
+INLINE void add_scaled(const integer_tile tile, int row, int column, ivec exact) {
+    float *sum = tile.sums + row * GROUP + column;
+    const vec scale = load(tile.scales + column) * tile.x_scales[row];
+    put(sum, fused(__builtin_convertvector(exact, vec), scale, load(sum)));
 }
 
 INLINE void multiply_integers_fixed(const integer_tile *t, const int bits, const int rows) {
     const int panels = panels_per_pass(rows), vecs = panels * PANEL_VECS;
     const int64_t ahead_bytes = pieces(t->ahead_bytes * panels, TILE_PANELS);
+    const integer_block *const x = t->x;
     prefetcher ahead = {t->ahead, t->ahead};
     for (int first = 0; first < GROUP; first += panels * PANEL) {
         vec acc[TILE_ROWS][GROUP / LANES];
@@ -38,7 +46,7 @@ INLINE void multiply_integers_fixed(const integer_tile *t, const int bits, const
         for (int64_t b = 0; b < t->bundles; b++) {
             prefetch_more(&ahead, ahead_bytes);
             const char *bundle = t->weights + b * bundle_bytes(bits);
-#define INPUT(r) splat_pair(t->x[r].values + b * BUNDLE + 2 * pair)
+#define INPUT(r) splat_word(x[r].values + b * BUNDLE + 2 * pair)
 #define WEIGHTS(v) read_pairs(bits, bundle, first + (v) * LANES, pair)
             UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
                 __asm__("" : "+r"(bundle));  // read it again: no register is free to keep it
@@ -47,13 +55,8 @@ INLINE void multiply_integers_fixed(const integer_tile *t, const int bits, const
 #undef INPUT
 #undef WEIGHTS
         }
-        float *const sums = t->sums + first;
-        const float *const scales = t->scales + first, *const x_scales = t->x_scales;
-        FOR_EACH_SUM(r, v) {
-            float *sum = sums + r * GROUP + v * LANES;
-            const vec exact = __builtin_convertvector((ivec)acc[r][v], vec);
-            put(sum, fused(exact, load(scales + v * LANES) * x_scales[r], load(sum)));
-        }
+        const integer_tile tile = *t;  // a copy, which the stores cannot change
+        FOR_EACH_SUM(r, v) add_scaled(tile, r, first + v * LANES, (ivec)acc[r][v]);
     }
 }
 

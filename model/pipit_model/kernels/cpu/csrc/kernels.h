@@ -14,6 +14,7 @@ enum {
     GROUP = 64,  // columns of a packed matrix that lie together
     BLOCK = 256,  // inputs of an integer matrix that share a scale
     BUNDLE = 8,   // inputs of an integer matrix whose bits are packed together
+    SPAN = 32,     // inputs of a matrix in 4 bits whose products fit in 16 bits
     MAX_HEAD_DIM = 512,
     NO_TOKEN = -1,
 };
@@ -34,7 +35,7 @@ typedef struct {
     char *weights;      // floats [groups, inputs, GROUP], or bytes [groups, bundles, bits * GROUP]
     float unit;         // what the stored weights are multiples of: a power of two, 1 for integers
     const float *bias;  // [outputs], or NULL
-    // For integers, as quantise.py explains them.
+    // For integers, as quantise.py and quantise_rotated.py explain them.
     float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]
     float *centre, *spread;  // [inputs]
 } matrix;
@@ -42,8 +43,17 @@ typedef struct {
 static inline int64_t bundle_bytes(int bits) { return bits * GROUP; }
 static inline int largest_weight(int bits) { return (1 << (bits - 1)) - 1; }
 
+// How many of a block's inputs are stored, with the padding after the matrix's last.
+static inline int64_t stored_inputs(const matrix *m, int64_t first) {
+    return round_up(smaller(BLOCK, m->inputs - first), m->bits == 4 ? SPAN : BUNDLE);
+}
+
+static inline int64_t group_bundles(const matrix *m) {
+    return round_up(m->inputs, m->bits == 4 ? SPAN : BUNDLE) / BUNDLE;
+}
+
 static inline char *bundle_at(const matrix *m, int64_t group, int64_t input) {
-    return m->weights + (group * pieces(m->inputs, BUNDLE) + input / BUNDLE) * bundle_bytes(m->bits);
+    return m->weights + (group * group_bundles(m) + input / BUNDLE) * bundle_bytes(m->bits);
 }
 
 static inline float *scales_at(const matrix *m, int64_t group, int64_t input) {
@@ -56,6 +66,7 @@ typedef struct {
     const char *source;  // [outputs, inputs], or [inputs, outputs] if it is transposed
     bool transposed;
     matrix out;
+    const float *input_sizes;  // [inputs], or NULL
 } quantise_job;
 
 // What an adapter adds to a matrix: down * up * unit.
@@ -84,6 +95,8 @@ typedef struct {
     const adapted_row *adapted;      // [rows], or NULL
     const int32_t *by_adapter;       // [changed_rows], those that have a change, like with like
     int64_t changed_rows;
+    // A matrix in two formats takes two jobs. The bias and each row then hold the other's outputs.
+    int64_t outputs_before, outputs_after;  // the first is whole groups
 } linear_job;
 
 typedef struct {

@@ -40,11 +40,16 @@ INLINE patch find_patch(const linear_job *job, int64_t row_blocks, int64_t task)
     return (patch){task % groups, first, rows, pieces(rows, TILE_ROWS)};
 }
 
+INLINE int64_t row_start(const linear_job *job, int64_t row) {
+    return row * (job->outputs_before + job->layer.outputs + job->outputs_after);
+}
+
 // Asks for what `finish_rows` will touch, which another core may hold.
 INLINE void expect_rows(const linear_job *job, int64_t group, int64_t first_row, int64_t rows) {
     const int64_t bytes = smaller(GROUP, job->layer.outputs - group * GROUP) * sizeof(float);
+    group += job->outputs_before / GROUP;
     for (int64_t row = first_row; row < first_row + rows; row++) {
-        const int64_t at = row * job->layer.outputs + group * GROUP;
+        const int64_t at = row_start(job, row) + group * GROUP;
         fetch(job->out + at, bytes, true);
         if (job->factor) fetch(job->factor + at, bytes, false);
         if (job->residual) fetch(job->residual + at, bytes, false);
@@ -57,7 +62,7 @@ INLINE void expect_rows(const linear_job *job, int64_t group, int64_t first_row,
 // Each option is tested once for a row, not for each of its vectors.
 INLINE void finish_row(const linear_job *job, const float *sums, int64_t row, int64_t column,
                        const int64_t columns) {
-    const int64_t at = row * job->layer.outputs + column;
+    const int64_t at = row_start(job, row) + column;
     vec y[GROUP / LANES];
 #define EACH UNROLLED for (int v = 0, c = 0; v < GROUP / LANES; v++, c += LANES)
     EACH y[v] = load(sums + c) * job->layer.unit;
@@ -74,7 +79,8 @@ INLINE void finish_row(const linear_job *job, const float *sums, int64_t row, in
 // `sums` is [rows, GROUP].
 static void finish_rows(const linear_job *job, int64_t group, int64_t first_row, int64_t rows,
                         const float *sums) {
-    const int64_t column = group * GROUP, columns = job->layer.outputs - column;
+    const int64_t column = job->outputs_before + group * GROUP;
+    const int64_t columns = job->layer.outputs - group * GROUP;
     for (int64_t r = 0; r < rows; r++) {
         if (columns >= GROUP) finish_row(job, sums + r * GROUP, first_row + r, column, GROUP);
         else finish_row(job, sums + r * GROUP, first_row + r, column, columns);

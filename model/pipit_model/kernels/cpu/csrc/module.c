@@ -26,13 +26,13 @@ static const variant *take_variant(int index, int threads) {
     if (!PyArg_ParseTuple(args, "ii" format, &variant_index, &threads, __VA_ARGS__)) return NULL
 
 // `parts` is packing.py's `Weights`.
-static matrix take_matrix(PyObject *parts) {
+static matrix take_upper_matrix(PyObject *parts, PyObject **below) {
     PyObject *weights, *scales, *centre, *spread;
     int inputs, outputs, bits;
     float unit;
     REQUIRE(PyTuple_Check(parts), "a matrix must be a tuple");
-    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfiOOO", &inputs, &outputs, &weights, &unit,
-                                              &bits, &scales, &centre, &spread))
+    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfiOOOO", &inputs, &outputs, &weights, &unit,
+                                              &bits, &scales, &centre, &spread, below))
         return (matrix){0};
     REQUIRE(inputs > 0 && outputs > 0, "a matrix needs an input and an output");
     matrix m = {.bits = bits, .inputs = inputs, .outputs = outputs, .unit = unit};
@@ -42,12 +42,18 @@ static matrix take_matrix(PyObject *parts) {
         m.weights = TAKE(weights, m.type, &groups, &m.inputs, EXACTLY(GROUP));
         return m;
     }
-    REQUIRE(bits == 8 || bits == 12, "no integers of %d bits", bits);
-    m.weights = TAKE(weights, BYTES, &groups, EXACTLY(pieces(inputs, BUNDLE)),
-                     EXACTLY(bundle_bytes(bits)));
+    REQUIRE(bits == 4 || bits == 8 || bits == 12, "no integers of %d bits", bits);
+    m.weights = TAKE(weights, BYTES, &groups, EXACTLY(group_bundles(&m)), EXACTLY(bundle_bytes(bits)));
     m.scales = TAKE(scales, FLOAT32, &groups, EXACTLY(pieces(inputs, BLOCK)), EXACTLY(GROUP));
     m.centre = TAKE(centre, FLOAT32, &m.inputs);
     m.spread = TAKE(spread, FLOAT32, &m.inputs);
+    return m;
+}
+
+static matrix take_matrix(PyObject *parts) {
+    PyObject *below = Py_None;
+    const matrix m = take_upper_matrix(parts, &below);
+    REQUIRE(below == Py_None, "this matrix must be in one format");
     return m;
 }
 
@@ -90,14 +96,15 @@ static int64_t count_heads(int64_t query_width, const kv_pages *cache) {
 }
 
 static PyObject *py_quantise(PyObject *self, PyObject *args) {
-    PyObject *source, *out;
+    PyObject *source, *input_sizes, *out;
     int transposed;
-    PARSE("OpO", &source, &transposed, &out);
+    PARSE("OpOO", &source, &transposed, &input_sizes, &out);
     quantise_job job = {.transposed = transposed, .out = take_matrix(out)};
     int64_t *sizes[] = {&job.out.outputs, &job.out.inputs};
     REQUIRE(job.out.bits, "only integers are quantised");
     job.type = float_type_of(source, "source");
     job.source = TAKE(source, job.type, sizes[transposed], sizes[!transposed]);
+    job.input_sizes = TAKE_OPTIONAL(input_sizes, FLOAT32, &job.out.inputs);
     RUN(quantise, job);
 }
 
@@ -106,13 +113,29 @@ static PyObject *run_linear(int variant_index, int threads, linear_job job) {
     RUN(float_linear, job);
 }
 
+static PyObject *run_in_two_formats(int variant_index, int threads, linear_job job, matrix lower) {
+    job.outputs_after = lower.outputs;
+    PyObject *result = run_linear(variant_index, threads, job);
+    if (!result || !lower.outputs) return result;
+    Py_DECREF(result);
+    job.outputs_before = job.layer.outputs, job.outputs_after = 0;
+    lower.bias = job.layer.bias;
+    job.layer = lower;
+    return run_linear(variant_index, threads, job);
+}
+
 static PyObject *py_linear(PyObject *self, PyObject *args) {
     PyObject *x, *layer, *bias, *factor, *residual, *adapters, *changes, *out;
     int activation;
     PARSE("OOOiOOOO!O", &x, &layer, &bias, &activation, &factor, &residual, &adapters, &PyDict_Type,
           &changes, &out);
     REQUIRE(activation >= IDENTITY && activation <= TANH, "no activation number %d", activation);
-    linear_job job = {.rows = UNBOUND, .layer = take_matrix(layer)};
+    PyObject *below = Py_None;
+    linear_job job = {.rows = UNBOUND, .layer = take_upper_matrix(layer, &below)};
+    const matrix lower = below == Py_None ? (matrix){0} : take_matrix(below);
+    REQUIRE(below == Py_None || (lower.inputs == job.layer.inputs && job.layer.outputs % GROUP == 0),
+            "the two formats of a matrix must share their inputs, and meet between groups");
+    job.layer.outputs += lower.outputs;  // while the other arguments are checked
     job.activation = activation;
     job.layer.bias = TAKE_OPTIONAL(bias, FLOAT32, &job.layer.outputs);
     job.x = TAKE(x, FLOAT32, &job.rows, &job.layer.inputs);
@@ -121,7 +144,8 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     job.out = TAKE(out, FLOAT32, &job.rows, &job.layer.outputs);
     const int32_t *numbers = TAKE_OPTIONAL(adapters, INT32, &job.rows);
     held_changes held = take_changes(&job, numbers, changes);
-    PyObject *result = run_linear(variant_index, threads, job);
+    job.layer.outputs -= lower.outputs;
+    PyObject *result = run_in_two_formats(variant_index, threads, job, lower);
     release_changes(&held);
     return result;
 }

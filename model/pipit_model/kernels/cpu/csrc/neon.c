@@ -23,6 +23,14 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     const int32x4_t low = vmull_s16(vget_low_s16(x), vget_low_s16(y)), high = vmull_high_s16(x, y);
     return (vec)vaddq_s32((int32x4_t)sum, vpaddq_s32(low, high));
 }
+INLINE vec add_quad_products(vec a, vec b, vec sum) {
+    const int8x16_t x = (int8x16_t)a, w = (int8x16_t)b;
+    const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(w)), high = vmull_high_s8(x, w);
+    return (vec)vaddq_s16((int16x8_t)sum, vpaddq_s16(low, high));
+}
+INLINE vec look_up_bytes(const void *table, vec indices) {
+    return (vec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
 INLINE void store_float16(void *p, vec x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
 #include "variant.h"

@@ -1,9 +1,11 @@
-// Rounds a matrix of floats to integers, with the results that quantise.py defines.
+// Rounds a matrix of floats to integers, with the results that quantise.py and
+// quantise_rotated.py define.
 #pragma once
 
 #include "bundles.h"
+#include "nibbles.h"
 
-enum { SQUARE = GROUP };
+enum { SQUARE = GROUP, FITS = 2 };
 
 // Reads up to SQUARE outputs and SQUARE inputs, with zeros past the matrix's edges. A line of the
 // result is one output's weights, or `by_input` one input's.
@@ -65,11 +67,64 @@ static void raise_small_spreads(const matrix *m) {
     for (int64_t k = 0; k < m->inputs; k++) m->spread[k] = fmaxf(m->spread[k], floor ? floor : 1);
 }
 
+static void balance_spreads(const matrix *m, const float *input_sizes) {
+    for (uint32_t k = 0; k < m->inputs; k++) {
+        const float size = sqrtf(m->spread[k] / (input_sizes ? input_sizes[k] : 1));
+        m->spread[k] = k * k * 0x9E3779B1u >> 31 ? -size : size;
+    }
+}
+
 // The nearest integer, in the low bits.
 INLINE uvec round_to_grid(vec x, vec scale, float most) {
     x = finite_or_zero(x / scale);
     x = -larger(-larger(x, splat(-most)), splat(-most));  // a subnormal scale is itself rough
     return (uvec)(x + ROUNDER);
+}
+
+// Both ways of rounding take LANES columns of a block, write their bundles, and give their scales.
+INLINE vec round_evenly(int bits, const vec *x, int64_t count, char *bundles, int column) {
+    const float most = (float)largest_weight(bits);
+    vec largest = splat(0), zero = splat(0);  // x * 0 is NaN unless x is finite
+    for (int64_t k = 0; k < count; k++) {
+        largest = larger(larger(x[k], -x[k]), largest);
+        zero = fused(x[k], splat(0), zero);
+    }
+    const vec scale = largest / most + zero;
+    for (int64_t k = 0; k < count; k += BUNDLE) {
+        vec pairs[PAIRS];
+        for (int pair = 0; pair < PAIRS; pair++) {
+            const uvec low = round_to_grid(x[k + 2 * pair], scale, most);
+            const uvec high = round_to_grid(x[k + 2 * pair + 1], scale, most);
+            pairs[pair] = (vec)((low & 0xffff) | high << 16);
+        }
+        write_pairs(bits, bundles + k / BUNDLE * bundle_bytes(bits), column, pairs);
+    }
+    return scale;
+}
+
+INLINE vec round_to_levels(vec *x, int64_t count, char *bundles, int column) {
+    rotate_columns(x, count);
+    vec energy = splat(0), scale = splat(0);
+    for (int64_t k = 0; k < count; k++) energy += x[k] * x[k];
+    for (int i = 0; i < LANES; i++) scale[i] = sqrtf(energy[i] / (float)count) / 7.4f;
+    for (int fit = 0; fit < FITS; fit++) {
+        vec midpoints[SIZES - 1], overlap = splat(0);
+        UNROLLED for (int i = 0; i < SIZES - 1; i++) midpoints[i] = (level(i) + level(i + 1)) / 2 * scale;
+        for (int64_t b = 0; b < count / BUNDLE; b++) {
+            uvec words = {0};
+            UNROLLED for (int k = 0; k < BUNDLE; k++) {
+                const vec value = x[b * BUNDLE + k], size = larger(value, -value);
+                uvec index = {0};
+                UNROLLED for (int i = 0; i < SIZES - 1; i++) index -= (uvec)(size > midpoints[i]);
+                const ivec nearest = ((ivec)look_up_bytes(LEVELS, (vec)index) & 0xff) - OFFSET;
+                overlap += __builtin_convertvector(nearest, vec) * size;
+                words |= (index | (~(uvec)(value > splat(0)) & SIZES)) << shift_of(k);
+            }
+            put(bundles + b * bundle_bytes(4) + column * QUAD, (vec)words);
+        }
+        scale = choose((uvec)(energy == splat(0)), splat(0), energy / overlap);
+    }
+    return scale / (float)rotation_size(count);
 }
 
 // One task is one block of one group.
@@ -78,31 +133,21 @@ static bool round_block(const void *context, int64_t task) {
     const matrix *m = &job->out;
     const int64_t blocks = pieces(m->inputs, BLOCK), group = task / blocks;
     const int64_t first = task % blocks * BLOCK, count = smaller(BLOCK, m->inputs - first);
-    const float most = (float)largest_weight(m->bits);
+    const int64_t stored = stored_inputs(m, first);
     float(*block)[GROUP] = thread_scratch(BLOCK * sizeof *block);
     if (!block) return false;
     for (int64_t k = 0; k < count; k += SQUARE)
         read_square(job, group * GROUP, first + k, true, block + k);
 
     for (int column = 0; column < GROUP; column += LANES) {
-        vec largest = splat(0), zero = splat(0);  // x * 0 is NaN unless x is finite
-        for (int64_t k = 0; k < count; k++) {
-            const vec x = (load(block[k] + column) - m->centre[first + k]) / m->spread[first + k];
-            largest = larger(larger(x, -x), largest);
-            zero = fused(x, splat(0), zero);
-            put(block[k] + column, x);
-        }
-        const vec scale = largest / most + zero;
-        put(scales_at(m, group, first) + column, scale);
-        for (int64_t k = 0; k < count; k += BUNDLE) {
-            vec pairs[PAIRS];
-            for (int pair = 0; pair < PAIRS; pair++) {
-                const uvec low = round_to_grid(load(block[k + 2 * pair] + column), scale, most);
-                const uvec high = round_to_grid(load(block[k + 2 * pair + 1] + column), scale, most);
-                pairs[pair] = (vec)((low & 0xffff) | high << 16);
-            }
-            write_pairs(m->bits, bundle_at(m, group, first + k), column, pairs);
-        }
+        vec x[BLOCK];
+        for (int64_t k = 0; k < count; k++)
+            x[k] = (load(block[k] + column) - m->centre[first + k]) / m->spread[first + k];
+        for (int64_t k = count; k < stored; k++) x[k] = splat(0);
+        char *bundles = bundle_at(m, group, first);
+        put(scales_at(m, group, first) + column,
+            m->bits == 4 ? round_to_levels(x, stored, bundles, column)
+                         : round_evenly(m->bits, x, stored, bundles, column));
     }
     return true;
 }
@@ -111,5 +156,6 @@ static bool quantise(const quantise_job *job, int threads) {
     const matrix *m = &job->out;
     run_tasks(measure_inputs, job, pieces(m->inputs, SQUARE), threads);
     raise_small_spreads(m);
+    if (m->bits == 4) balance_spreads(m, job->input_sizes);
     return run_tasks(round_block, job, pieces(m->outputs, GROUP) * pieces(m->inputs, BLOCK), threads);
 }

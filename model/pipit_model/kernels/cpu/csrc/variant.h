@@ -1,6 +1,7 @@
 // The one source of every variant. The including file has defined the vector type for its
 // instruction set: LANES, REGISTERS, vec, and the few operations that C cannot spell.
 // In load_pairs and add_pair_products, a lane holds two int16 values or one int32 sum.
+// In add_quad_products it holds four bytes, or two int16 sums; with VNNI, one int32 sum.
 #pragma once
 
 #include "attention.h"

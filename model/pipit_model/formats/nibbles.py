@@ -1,0 +1,54 @@
+"""Weights in four bits, with the sensitive ones in eight."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from pipit_model.formats.floats import FloatFormat
+from pipit_model.formats.integers import INT8, IntegerFormat
+from pipit_model.formats.packer import BLOCK, GROUP, Packer, Weights
+from pipit_model.formats.role import ORDINARY, Role
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class NibbleFormat:
+    name: str
+    finer: IntegerFormat
+
+    @property
+    def cache(self) -> FloatFormat:
+        return self.finer.cache
+
+    def with_cache(self, cache: FloatFormat) -> "NibbleFormat":
+        return replace(self, finer=self.finer.with_cache(cache))
+
+    def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
+        others = parameters - sensitive
+        return others // 2 + others // BLOCK * 4 + self.finer.bytes_for(sensitive)
+
+    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
+        import torch
+
+        from pipit_model.formats.quantise_rotated import round_rotated
+
+        coarse, fine = _split(weight, role)
+        parts = [round_rotated(coarse, role.input_sizes())] if len(coarse) else []
+        return torch.cat([*parts, self.finer.rounded(fine)] if len(fine) else parts)
+
+    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
+        coarse, fine = _split(weight, role)
+        below = self.finer.pack(fine, packer) if len(fine) else None
+        if below is not None and not len(coarse):
+            return below
+        return packer.nibbles(coarse, role.input_sizes(), below)
+
+
+def _split(weight: "Tensor", role: Role) -> "tuple[Tensor, Tensor]":
+    cut = len(weight) - role.sensitive_outputs
+    cut -= cut % GROUP if role.sensitive_outputs else 0
+    return weight[:cut], weight[cut:]
+
+
+INT4 = NibbleFormat("int4", INT8)
