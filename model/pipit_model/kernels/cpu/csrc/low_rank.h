@@ -1,46 +1,56 @@
-// What adapters add to a product. Each row is worked out alone, with its own adapter's factors.
+// What adapters add to a product. Two rows with one adapter share the reading of its factors, but
+// each has sums of its own.
 #pragma once
 
 #include "vec.h"
 
-enum { CHAINS = 4, FACTOR_AHEAD = 2048 };
+enum { CHAINS = 2, FACTOR_AHEAD = 2048, NARROW_ROWS = 2 };
 
-INLINE void narrow_panel(const item_type type, const float *x, int64_t inputs, const char *down,
-                         float unit, float *out) {
-    const int64_t stride = PANEL * item_bytes(type);
-    vec sums[CHAINS][PANEL_VECS] = {0};  // one chain would wait for each of its additions
-#define ADD(chain)                                                                      \
-    UNROLLED for (int v = 0; v < PANEL_VECS; v++) sums[chain][v] =                      \
-        fused(splat(x[k + chain]),                                                      \
-              widen(type, down + (k + chain) * stride + v * LANES * item_bytes(type)), sums[chain][v])
+INLINE void narrow_panel(const item_type type, const linear_job *job, const int32_t *rows,
+                         const int count, int64_t panel) {
+    const low_rank *change = job->adapted[rows[0]].change;
+    const int64_t inputs = job->layer.inputs, stride = PANEL * item_bytes(type);
+    const char *down = change->down + panel * inputs * stride;
+    const float *x[] = {job->x + rows[0] * inputs, job->x + rows[count - 1] * inputs};
+    vec sums[NARROW_ROWS][CHAINS][PANEL_VECS] = {0};  // one chain would wait for each addition
+#define ADD(chain)                                                                            \
+    UNROLLED for (int v = 0; v < PANEL_VECS; v++) {                                           \
+        const vec w = widen(type, down + (k + chain) * stride + v * LANES * item_bytes(type)); \
+        UNROLLED for (int r = 0; r < count; r++)                                              \
+            sums[r][chain][v] = fused(splat(x[r][k + chain]), w, sums[r][chain][v]);          \
+    }
     int64_t k = 0;
     for (; k + CHAINS <= inputs; k += CHAINS) {
         fetch((const void *)((uintptr_t)down + k * stride + FACTOR_AHEAD), CHAINS * stride, false);
-        UNROLLED for (int chain = 0; chain < CHAINS; chain++) ADD(chain);
+        UNROLLED for (int chain = 0; chain < CHAINS; chain++) ADD(chain)
     }
-    for (; k < inputs; k++) ADD(0);
+    if (k < inputs) ADD(0)
 #undef ADD
-    for (int v = 0; v < PANEL_VECS; v++)
-        put(out + v * LANES, ((sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v])) * unit);
+    for (int r = 0; r < count; r++)
+        for (int v = 0; v < PANEL_VECS; v++)
+            put(job->adapted[rows[r]].narrow + panel * PANEL + v * LANES,
+                (sums[r][0][v] + sums[r][1][v]) * change->unit);
 }
 
 static bool narrow_task(const void *context, int64_t task) {
     const linear_job *job = context;
-    const int64_t row = job->by_adapter[task], inputs = job->layer.inputs;
-    const low_rank *change = job->adapted[row].change;
-    for (int64_t panel = 0; panel < change->panels; panel++) {
-        const char *down = change->down + panel * inputs * PANEL * item_bytes(change->type);
-        const float *x = job->x + row * inputs;
-        float *out = job->adapted[row].narrow + panel * PANEL;
-        if (change->type == FLOAT32) narrow_panel(FLOAT32, x, inputs, down, change->unit, out);
-        else narrow_panel(FLOAT16, x, inputs, down, change->unit, out);
+    const int32_t *row = job->by_adapter + task * NARROW_ROWS;
+    const int32_t *end = job->by_adapter + smaller((task + 1) * NARROW_ROWS, job->changed_rows);
+    for (bool paired; row < end; row += 1 + paired) {
+        const low_rank *change = job->adapted[*row].change;
+        paired = change->type == FLOAT16 && row + 1 < end && job->adapted[row[1]].change == change;
+        for (int64_t panel = 0; panel < change->panels; panel++) {
+            if (paired) narrow_panel(FLOAT16, job, row, 2, panel);
+            else if (change->type == FLOAT16) narrow_panel(FLOAT16, job, row, 1, panel);
+            else narrow_panel(FLOAT32, job, row, 1, panel);
+        }
     }
     return true;
 }
 
 // This comes before the product.
 static void narrow_rows(const linear_job *job, int threads) {
-    if (job->changed_rows) run_tasks(narrow_task, job, job->changed_rows, threads);
+    if (job->changed_rows) run_tasks(narrow_task, job, pieces(job->changed_rows, NARROW_ROWS), threads);
 }
 
 INLINE int64_t up_bytes(const low_rank *change) {
