@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from safetensors import safe_open
 
@@ -11,9 +10,6 @@ from pipit_model.checkpoint.layout import IN_A_BLOCK, Part
 from pipit_model.checkpoint.lora import MergedTensor
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.low_rank import LowRank
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
