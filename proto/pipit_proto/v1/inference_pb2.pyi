@@ -265,7 +265,7 @@ class GenerateRequest(_message.Message):
     tool_name: _builtins.str
     """Instead of `tool_choice`: the one tool that must be called."""
     parallel_tool_calls: _builtins.bool
-    """False allows one call at most. Default: true."""
+    """False allows one call at most. Default: true if the model's template knows tools."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1728,6 +1728,7 @@ class Model(_message.Message):
     PROMPT_NAMES_FIELD_NUMBER: _builtins.int
     TOOL_SYNTAX_FIELD_NUMBER: _builtins.int
     TOOL_PROMPT_FIELD_NUMBER: _builtins.int
+    BASE_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
     """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker" or "text-classifier"."""
@@ -1756,6 +1757,8 @@ class Model(_message.Message):
     tool_syntax: _builtins.str
     """How a chat model writes calls, and whether its "template" or the "built-in" prompt lists tools."""
     tool_prompt: _builtins.str
+    base_version: _builtins.str
+    """Language models that have the same one share their weights, if their options are also the same."""
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1790,10 +1793,11 @@ class Model(_message.Message):
         prompt_names: _abc.Iterable[_builtins.str] | None = ...,
         tool_syntax: _builtins.str = ...,
         tool_prompt: _builtins.str = ...,
+        base_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_names", b"prompt_names", "source", b"source", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "chat", b"chat", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_names", b"prompt_names", "source", b"source", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
