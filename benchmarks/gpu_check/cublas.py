@@ -33,9 +33,10 @@ class CublasKernels(CudaKernels):
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
-        assert adapters is None, "the yardstick is for a plain model"
         x = x.to(self.dtype)
         y = functional.linear(x, layer.weight, layer.bias)
+        if adapters:
+            y = layer.changes.added_to(y.float(), x, adapters)
         if activation and gate:
             y = y * _ACTIVATIONS[activation](functional.linear(x, gate.weight, gate.bias))
         elif activation:

@@ -76,11 +76,11 @@ def attention(kernels, tolerance, spans, *heads):
     cases.assert_agrees(kernels, lambda backend: attend(backend, spans, *heads), tolerance)
 
 
-def split_attention(kernels, tolerance, spans, heads, kv_heads, head_dim):
+def split_attention(kernels, tolerance, spans, heads, kv_heads, head_dim, window=None):
     from pipit_model.kernels.cuda.attention import choose_splits
 
     assert choose_splits(cases.ragged_batch(spans)[0], kv_heads) > 1
-    attention(kernels, tolerance, spans, heads, kv_heads, head_dim)
+    attention(kernels, tolerance, spans, heads, kv_heads, head_dim, window)
 
 
 def activations_of(x, activation):
