@@ -13,6 +13,7 @@ import grpc
 import httpx
 import pytest
 import yaml
+from huggingface_hub.constants import HF_HUB_CACHE
 from prometheus_client.parser import text_string_to_metric_families
 
 from pipit_proto.v1 import inference_pb2_grpc
@@ -133,6 +134,7 @@ def _set_environment(patch, home):
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # skips the cloud metadata look-up
     for name in [name for name in os.environ if name.startswith(("PIPIT_", "RAY_"))]:
         patch.delenv(name)
+    patch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)  # which would move with the home folder
     patch.setenv("HOME", str(home))
     patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps 127.0.0.1 as the node's address
