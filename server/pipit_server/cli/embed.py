@@ -1,6 +1,7 @@
 """`pipit embed`."""
 
 import argparse
+import io
 import json
 import sys
 
@@ -34,7 +35,9 @@ def run(args: argparse.Namespace) -> None:
     texts = args.texts
     if texts in ([], ["-"]):
         whole = remote.read_text(next(iter(texts), None), "TEXT")
-        texts = [line.removesuffix("\r") for line in whole.split("\n")] if whole else []
+        texts = (
+            [line.removesuffix("\n") for line in io.StringIO(whole + "\n", None)] if whole else []
+        )
     if not texts:
         raise CommandError("there is nothing to embed")
     with remote.connected(args) as client:
