@@ -2,6 +2,7 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -124,25 +125,28 @@ def test_streamed_and_whole_agree_wherever_the_limit_cuts(client):
 
 def test_preemption_and_a_crash_in_mid_call_change_nothing(agents):
     tools = [function("note", text={"type": "string", "minLength": 900, "maxLength": 900})]
-    with Client(agents.url, api_key="key") as client:
+    with Client(agents.url, api_key="key") as client, ThreadPoolExecutor(8) as threads:
 
         def ask(seed):
             return client.stream(ASK, tools=tools, seed=seed, max_tokens=250)
 
-        alone = essence(ask(0).result())
+        seeds = [_derive_seed(0, copy) for copy in range(6)]
+        replies = [ask(seed).result() for seed in seeds]
+        alone = list(map(essence, replies))
+        assert list(threads.map(lambda seed: essence(ask(seed).result()), seeds)) == alone
+
         preemptions = agents.metric("preemptions_total")
         # The copies of one request start together, so they surely outgrow the pool.
         body = {"messages": ASK, "tools": tools, "seed": 0, "max_tokens": 250, "n": 6}
         choices = agents.post("/v1/chat/completions", body)["choices"]
         crowded = [own["message"]["tool_calls"][0]["function"]["arguments"] for own in choices]
         assert agents.metric("preemptions_total") > preemptions
-        seeds = (_derive_seed(0, copy) for copy in range(6))
-        assert crowded == [called(ask(seed).result())[0][1] for seed in seeds]
+        assert crowded == [called(reply)[0][1] for reply in replies]
 
         restarts, stream, worker = agents.metric("engine_restarts_total"), ask(0), agents.worker
         next(delta for delta in stream if delta.tool_calls)
         worker.send_signal(signal.SIGKILL)
-        assert essence(stream.result()) == alone
+        assert essence(stream.result()) == alone[0]
         wait_until(lambda: agents.metric("engine_restarts_total") == restarts + 1)
 
 
