@@ -11,7 +11,11 @@ from tests.support.encoder_cases import LONG
 def test_embed_takes_arguments_or_lines(encoders, run):
     expected = encoders.post("/embed", {"inputs": ["A bird.", "", LONG], "dimensions": 4})
     flags = "--url", encoders.url, "--dimensions", 4
-    for arguments, stdin in ((("A bird.", "", LONG), ""), ((), f"\ufeffA bird.\r\n\r\n{LONG}\r\n")):
+    for arguments, stdin in (
+        (("A bird.", "", LONG), ""),
+        ((), f"\ufeffA bird.\r\n\r\n{LONG}\r\n"),
+        ((), f"A bird.\r\r{LONG}\r"),
+    ):
         done = run("pipit", "embed", *arguments, *flags, stdin=stdin)
         assert list(map(json.loads, done.stdout.splitlines())) == expected
         assert done.stderr == "pipit: text 3 was cut to fit\n"

@@ -1,8 +1,8 @@
 """`pipit embed`."""
 
 import argparse
-import io
 import json
+import re
 import sys
 
 from pipit_server.cli import remote
@@ -35,9 +35,7 @@ def run(args: argparse.Namespace) -> None:
     texts = args.texts
     if texts in ([], ["-"]):
         whole = remote.read_text(next(iter(texts), None), "TEXT")
-        texts = (
-            [line.removesuffix("\n") for line in io.StringIO(whole + "\n", None)] if whole else []
-        )
+        texts = re.split(r"\r\n?|\n", whole.removesuffix("\r")) if whole else []
     if not texts:
         raise CommandError("there is nothing to embed")
     with remote.connected(args) as client:
