@@ -13,6 +13,7 @@ from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import Activation, NormKind
+from pipit_model.windows import Function, Reduction, Window
 
 Packed = TypeVar("Packed")  # a matrix and its bias, laid out as the backend likes
 
@@ -48,10 +49,22 @@ class SelfAttention:
     bias: Tensor | None = None
 
 
+class Convolution(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        rectifies: bool = False,
+    ) -> Tensor:
+        """residual + activation(convolution(x)), and then a ReLU if it `rectifies`."""
+
+
 class Kernels(Protocol[Packed]):
     """The cache is kept in `dtype`, and every sum is accumulated in float32 or exactly.
 
-    Activations are contiguous [tokens, features] tensors, and no input is overwritten.
+    Activations are contiguous [tokens, features] tensors, and pictures are contiguous
+    [N, height, width, channels]. No input is overwritten.
     """
 
     name: str
@@ -110,6 +123,25 @@ class Kernels(Protocol[Packed]):
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
     ) -> Tensor:
         """From qkv [T, 3 * width] of whole sequences, the results [len(rows), width]."""
+
+    def convolution(
+        self, weight: Tensor, bias: Tensor, window: Window, shape: tuple[int, ...]
+    ) -> Convolution:
+        """Take weight [out, in / groups, h, w] from the host, for items of `shape` [in, H, W]."""
+
+    def pool(self, x: Tensor, window: Window, reduce: Reduction, counts_padding: bool) -> Tensor:
+        """The window is not dilated, and has equal padding at both ends."""
+
+    def combine(
+        self,
+        x: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+        function: Function | None = None,
+        slope: float = 0,
+    ) -> Tensor:
+        """function(x * factor + addend), of [N, places, channels]. An operand may have 1 for N or
+        for the places. `slope` is a leaky ReLU's."""
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         """Choose a token for each row of logits [S, vocab], and record it in `state.tokens`."""

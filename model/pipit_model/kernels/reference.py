@@ -12,6 +12,7 @@ from pipit_model.formats.interface import WeightFormat
 from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels import reference_sampling, torch_ops
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.torch_pictures import TorchPictures
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
@@ -43,9 +44,10 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
     return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
-class ReferenceKernels:
+class ReferenceKernels(TorchPictures):
     name = "reference"
     deterministic = False  # torch picks its order of summation by the batch's shape
+    product_dtype = torch.float32
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype

@@ -28,7 +28,7 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         elif position < wholes[Whole.PROMPT_LENGTH]:
             token = int(state.tokens[row, position])
         else:
-            scores = _penalise(logits[index, : state.drawable].clone(), state, row, position)
+            scores = penalise(logits[index, : state.drawable].clone(), state, row, position)
             if draws.masks is not None:
                 ids = torch.arange(state.drawable, device=logits.device)
                 scores[(draws.masks[index, ids // 32] >> ids % 32) & 1 == 0] = -torch.inf
@@ -46,7 +46,8 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
     return out
 
 
-def _penalise(scores: Tensor, state: SamplingState, row: int, position: int) -> Tensor:
+def penalise(scores: Tensor, state: SamplingState, row: int, position: int) -> Tensor:
+    """In place."""
     reals, wholes = state.reals[row], state.wholes[row].tolist()
     biases = wholes[Whole.BIAS_COUNT]
     scores[state.bias_ids[row, :biases]] += state.bias_values[row, :biases]
@@ -78,9 +79,9 @@ def _draw(scores: Tensor, reals: list[float], wholes: list[int], position: int) 
     return int(alive[(weights[alive] / waits).argmax()])
 
 
-def uniform_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
+def uniform_noise(seed: Tensor | int, position: Tensor | int, token_ids: Tensor) -> Tensor:
     """A float64 in (0, 1) for each of the int64 `token_ids`."""
-    key = _split_mix(_split_mix(token_ids.new_tensor(seed), 0), position)
+    key = _split_mix(_split_mix(torch.as_tensor(seed, device=token_ids.device), 0), position)
     return (_shift_right(_split_mix(key, token_ids), 32).double() + 0.5) / 2**32
 
 

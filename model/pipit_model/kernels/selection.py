@@ -1,4 +1,4 @@
-"""Chooses the device, and the fastest backend that passes the self-check on it."""
+"""Chooses the fastest backend that passes the self-check on a device."""
 
 import logging
 from collections.abc import Callable
@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import BFLOAT16, FloatFormat
+from pipit_model.formats.floats import BFLOAT16, FLOAT32, FloatFormat
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.self_check import compare_with_reference
 
@@ -19,18 +21,7 @@ logger = logging.getLogger(__name__)
 DTYPES = {name: each.dtype for name, each in FORMATS.items() if isinstance(each, FloatFormat)}
 
 
-class DeviceError(Exception):
-    """The device that was asked for is absent, too small, or lacks the format."""
-
-
-def choose_device(name: str) -> torch.device:
-    """`name` is auto, cpu or cuda."""
-    if name != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if name == "cuda":
-        cause = "sees no GPU" if torch.version.cuda else "was built without CUDA"
-        raise DeviceError(f"device cuda was asked for, but torch {torch.__version__} {cause}")
-    return torch.device("cpu")
+_TRITON_FROM = (8, 0)  # before this, its products miss the tensor cores and spill registers
 
 
 def choose_kernels(
@@ -52,36 +43,59 @@ def choose_kernels(
     if device.type == "cuda":
         if dtype == "int4":
             raise DeviceError("--dtype int4 runs only on the CPU: use int8, or add --device cpu")
+        if not overflows_float16 and torch.cuda.get_device_capability(device) < (8, 0):
+            half_dtype = "float16"  # such a GPU has no bfloat16
         weights = formats[half_dtype if dtype in ("auto", "int16") else dtype]
-        candidates = _cuda_candidates(device, weights, deterministic)
-    else:
-        weights = formats[half_dtype if dtype == "auto" else dtype]
-        candidates = _cpu_candidates(formats["int16"] if dtype == "auto" else weights, threads)
-    for build in candidates:
+        return _triton_or_torch(device, weights, deterministic)
+    weights = formats[half_dtype if dtype == "auto" else dtype]
+    for build in _cpu_candidates(formats["int16"] if dtype == "auto" else weights, threads):
         try:
-            kernels = build()
-            compare_with_reference(kernels)
+            compare_with_reference(kernels := build())
         except Exception as error:
-            logger.warning("A %s backend failed its self-check: %s", device.type, error)
+            logger.warning("A cpu backend failed its self-check: %s", error)
         else:
             return kernels
     logger.warning(
-        "FALLING BACK TO THE REFERENCE KERNELS on %s. They are several times slower, and a seeded "
-        "request may get different answers under different load.",
-        device.type,
+        "FALLING BACK TO THE REFERENCE KERNELS on cpu. They are several times slower, and a seeded "
+        "request may get different answers under different load."
     )
     return ReferenceKernels(device, weights)
 
 
-def _cuda_candidates(
+def fall_back_to_torch(device: torch.device, weights: WeightFormat, cause: str) -> TorchKernels:
+    kernels = torch_kernels(device, weights)
+    logger.warning(
+        "FALLING BACK TO TORCH'S OWN OPERATIONS, in %s, because %s. They are slower, most of all "
+        "for few streams, and --deterministic has no effect on them.",
+        kernels.weights.name,
+        cause,
+    )
+    return kernels
+
+
+def torch_kernels(device: torch.device, weights: WeightFormat) -> TorchKernels:
+    """In the floats that suit the format."""
+    lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return TorchKernels(
+        device, FLOAT32 if lacks_bfloat16 and weights.cache == BFLOAT16 else weights.cache
+    )
+
+
+def _triton_or_torch(
     device: torch.device, weights: WeightFormat, fixed_order: bool
-) -> list[Callable[[], Kernels[Any]]]:
+) -> Kernels[Any]:
+    if (capability := torch.cuda.get_device_capability(device)) < _TRITON_FROM:
+        cause = "the Triton kernels need compute capability 8.0, and this GPU has {}.{}"
+        return fall_back_to_torch(device, weights, cause.format(*capability))
     try:
         from pipit_model.kernels.cuda.backend import CudaKernels
     except ImportError as error:
-        logger.warning("The CUDA kernels need Triton: pip install triton. (%s)", error)
-        return []
-    return [partial(CudaKernels, device, weights, fixed_order)]
+        return fall_back_to_torch(device, weights, f"the CUDA kernels need Triton ({error})")
+    try:
+        compare_with_reference(kernels := CudaKernels(device, weights, fixed_order))
+    except Exception as error:
+        return fall_back_to_torch(device, weights, f"the Triton kernels failed: {error}")
+    return kernels
 
 
 def _cpu_candidates(weights: WeightFormat, threads: int) -> list[Callable[[], Kernels[Any]]]:

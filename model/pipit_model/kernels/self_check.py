@@ -1,6 +1,6 @@
-"""Runs every kernel of a backend on a tiny batch, and compares it with the reference."""
+"""Runs every kernel of a backend on one batch, and compares it with the reference."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,85 +12,106 @@ from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.low_rank import LowRank
 from pipit_model.sampling import SamplingParams
 from pipit_model.sampling_state import Draws, SamplingState
+from pipit_model.spec import PAGE_TOKENS, pages_for
+from pipit_model.windows import Axis, Window
 
-_VOCAB, _HEADS, _KV_HEADS, _HEAD_DIM = 100, 4, 2, 16
-_WIDTH = _HEADS * _HEAD_DIM
 # Of the largest value. A 16-bit cache can round a key the other way, and a GPU also rounds the
 # operands of its products.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _BYTE_TOLERANCE = 1e-1  # each product is off by 2%, and up to four follow each other here
+_MOST_EMBEDDINGS = 16384  # enough for the widest tile
+
+
+class Sizes(NamedTuple):
+    """The defaults are tiny, so that a start is quick."""
+
+    width: int = 64
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    ffn_width: int = 64
+    vocab: int = 100
+    tokens: int = 19  # of the longer of two sequences
 
 
 class KernelMismatchError(Exception):
     pass
 
 
-def compare_with_reference(kernels: Kernels[Any]) -> None:
-    expected = _exercise(ReferenceKernels(torch.device("cpu"), kernels.weights))
+def compare_with_reference(kernels: Kernels[Any], sizes: Sizes | None = None) -> None:
+    """With a model's own `sizes`, the reference runs on the same device, which is quicker."""
+    device = kernels.device if sizes else torch.device("cpu")
+    expected = _exercise(ReferenceKernels(device, kernels.weights), sizes or Sizes())
     in_bytes = isinstance(kernels.weights, NibbleFormat)
     tolerance = _BYTE_TOLERANCE if in_bytes else _TOLERANCE[kernels.dtype]
-    for name, result in _exercise(kernels).items():
-        error = float((result.cpu().float() - expected[name]).abs().max())
+    for name, result in _exercise(kernels, sizes or Sizes()).items():
+        error = float((result.to(device).float() - expected[name]).abs().max())
         scale = float(expected[name].abs().max()) if result.is_floating_point() else 0
         if not error <= tolerance * scale:
             raise KernelMismatchError(f"{kernels.name}: {name} is off by {error:.3g}")
 
 
-def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
+def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
+    width, heads, kv_heads, head_dim, ffn_width, vocab, tokens = sizes
+    generator, device = torch.Generator().manual_seed(0), kernels.device
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
 
-    def matrix(outputs: int) -> Any:
-        return kernels.pack(noise(outputs, _WIDTH) / _WIDTH**0.5, noise(outputs))
+    def matrix(outputs: int, inputs: int = width) -> Any:
+        return kernels.pack(noise(outputs, inputs) / inputs**0.5, noise(outputs))
 
     def ints(values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+        return torch.tensor(values, dtype=torch.int32, device=device)
 
-    # One sequence of 19 tokens on pages 2 and 0, and one of a single token on page 1.
+    # One sequence on pages in falling order, and one of a single token on page 0.
+    own_pages = list(range(pages_for(tokens), 0, -1))
+    slots = [own_pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(tokens)]
     batch = Batch(
-        positions=ints([*range(19), 0]),
-        slots=ints([*range(32, 48), 0, 1, 2, 16]),
-        query_start=ints([0, 19, 20]),
-        kv_len=ints([19, 1]),
-        block_table=ints([[2, 0], [1, 0]]),
-        sample_at=ints([18, 19]),
-        max_query_len=19,
+        positions=ints([*range(tokens), 0]),
+        slots=ints([*slots, 0]),
+        query_start=ints([0, tokens, tokens + 1]),
+        kv_len=ints([tokens, 1]),
+        block_table=ints([own_pages, [0] * len(own_pages)]),
+        sample_at=ints([tokens - 1, tokens]),
+        max_query_len=tokens,
     )
-    angles = noise(19, _HEAD_DIM // 2).to(kernels.device)
-    _, pages = kernels.new_cache(2, 3, _KV_HEADS, _HEAD_DIM)
-    x = kernels.embed(matrix(_VOCAB), ints(range(0, _VOCAB, 5)))
-    weight, bias = noise(2, _WIDTH).to(kernels.device)
+    angles, scale = noise(tokens, head_dim // 2).to(device), head_dim**-0.5
+    _, pages = kernels.new_cache(2, len(own_pages) + 1, kv_heads, head_dim)
+    embeddings = min(vocab, _MOST_EMBEDDINGS + vocab % 16)
+    table = matrix(embeddings)
+    x = kernels.embed(table, ints([5 * at % embeddings for at in range(tokens + 1)]))
+    weight, bias = noise(2, width).to(device)
     normed = kernels.norm(x, Norm("layer", weight, bias, 1e-5))
-    qkv = kernels.linear(normed, matrix((_HEADS + 2 * _KV_HEADS) * _HEAD_DIM))
+    qkv = kernels.linear(normed, matrix((heads + 2 * kv_heads) * head_dim))
     queries = kernels.rotate_and_store(qkv, pages, batch, Rotary(angles.cos(), angles.sin()))
-    mixed = kernels.attention(queries, pages, batch, _HEAD_DIM**-0.5)
-    fused = kernels.linear(
-        mixed, matrix(_WIDTH), activation="silu", gate=matrix(_WIDTH), residual=x
-    )
+    mixed = kernels.attention(queries, pages, batch, scale)
+    up, gate, down = matrix(ffn_width), matrix(ffn_width), matrix(width, ffn_width)
+    wide = kernels.linear(normed, up, activation="silu", gate=gate)
+    fused = kernels.linear(wide, down, residual=x)
 
     # A GPU decodes with other tiles, and splits the keys when the table of pages is long.
-    table = ints([[2] + [0] * 99])
-    last = Batch(ints([18]), ints([2]), ints([0, 1]), ints([19]), table, ints([0]), 1)
-    decoded = kernels.attention(queries[18:19], pages, last, _HEAD_DIM**-0.5)
-    one_row = kernels.linear(decoded, matrix(_WIDTH), activation="gelu_tanh")
+    end, long_table = ints([tokens]), ints([own_pages + [0] * 100])
+    last = Batch(end - 1, ints(slots[-1:]), ints([0, 1]), end, long_table, ints([0]), 1)
+    decoded = kernels.attention(queries[tokens - 1 : tokens], pages, last, scale)
+    one_row = kernels.linear(normed[:1], up, activation="gelu_tanh")
 
-    windowed = kernels.attention(queries, pages, batch, _HEAD_DIM**-0.5, 3)
-    changed = matrix(_WIDTH)
-    kernels.adapt(changed, 1, LowRank(noise(2, _WIDTH) / _WIDTH**0.5, noise(_WIDTH, 2)))
-    adapted = kernels.linear(x, changed, adapters=Adapters(ints([0, 1] * 10), (1,)))
+    windowed = kernels.attention(queries, pages, batch, scale, 3)
+    kernels.adapt(gate, 1, LowRank(noise(2, width) / width**0.5, noise(ffn_width, 2)))
+    adapted = kernels.linear(x, gate, adapters=Adapters(batch.positions % 2, (1,)))
 
-    whole = Sequences(batch.query_start.cpu())
-    both_ways = kernels.self_attention(
-        noise(20, 3 * _WIDTH).to(kernels.device), whole, range(20), SelfAttention(_HEADS, 0.25, 19)
-    )
+    whole, how = Sequences(batch.query_start.cpu()), SelfAttention(heads, scale, tokens)
+    states = noise(tokens + 1, 3 * heads * head_dim).to(device)
+    both_ways = kernels.self_attention(states, whole, range(tokens + 1), how)
 
-    state = SamplingState(2, 4, _VOCAB, kernels.device)
-    state.assign(0, SamplingParams(seed=1, top_k=20, top_p=0.9, logprobs=2), [1, 2], 1)
-    state.assign(1, SamplingParams(temperature=0, repetition_penalty=1.5, logprobs=2), [3], 1)
-    logits = noise(2, _VOCAB).to(kernels.device)
-    samples = kernels.sample(logits, state, Draws(ints([0, 1]), ints([2, 1])))
+    padded = Axis(3, before=1, after=1)
+    pixels, square = noise(1, 10, 10, 16).to(device), Window(padded, padded)
+    convolve = kernels.convolution(noise(16, 16, 3, 3) / 12, noise(16), square, (16, 10, 10))
+
+    state = SamplingState(2, 4, vocab, device)
+    state.assign(0, SamplingParams(seed=1, top_k=20, top_p=0.9, logprobs=2), [0, 1], 1)
+    state.assign(1, SamplingParams(temperature=0, repetition_penalty=1.5, logprobs=2), [1], 1)
+    samples = kernels.sample(noise(2, vocab).to(device), state, Draws(ints([0, 1]), ints([2, 1])))
     return {
         "embed": x,
         "norm": normed,
@@ -100,10 +121,14 @@ def _exercise(kernels: Kernels[Any]) -> dict[str, Tensor]:
         "fused linear": fused,
         "decode attention": decoded,
         "one-row linear": one_row,
+        "the head's linear": kernels.linear(normed, table),
         "attention in a window": windowed,
         "adapted linear": adapted,
         "scale": kernels.scale(x, 0.5, normed),
         "self_attention": both_ways,
+        "convolution": convolve(pixels, None, pixels, True),
+        "pool": kernels.pool(pixels, square, "mean", False),
+        "combine": kernels.combine(pixels[0], pixels[0, :1], None, "hardswish"),
         "sample": samples.tokens,
         "logprobs": samples.logprobs,
     }

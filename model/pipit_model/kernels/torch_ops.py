@@ -11,7 +11,7 @@ from pipit_model.batch import Adapters
 from pipit_model.low_rank import LowRank
 from pipit_model.spec import Activation
 
-_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
@@ -42,7 +42,7 @@ class LowRanks(dict[int, LowRank]):
 def finish_product(
     y: Tensor, activation: Activation | None, gated: Tensor | None, residual: Tensor | None
 ) -> Tensor:
-    activate = _ACTIVATIONS[activation]
+    activate = ACTIVATIONS[activation]
     y = activate(y) if gated is None else activate(gated) * y
     return y if residual is None else y + residual
 

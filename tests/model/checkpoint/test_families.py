@@ -12,51 +12,9 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
+from tests.support.families import CASES, LONG, save_family
 from tests.support.references import assert_matches_transformers
-from tests.support.tiny_models import reference_logprobs, save_tiny_model
-
-LONG = {"short_factor": [1, 1.1, 1.2, 1.5, 2, 2.5], "long_factor": [1.5, 3, 5, 9, 20, 31]}
-PHI4 = {
-    "original_max_position_embeddings": 40,
-    "rope_parameters": LONG | {"rope_type": "longrope", "partial_rotary_factor": 0.75},
-}
-GEMMA = {
-    "sliding_window": 9,
-    "num_hidden_layers": 3,
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-    "query_pre_attn_scalar": 24,
-    "rope_parameters": {
-        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
-        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
-    },
-}
-GRANITE = {
-    "embedding_multiplier": 12,
-    "attention_multiplier": 0.1,
-    "residual_multiplier": 0.22,
-    "logits_scaling": 8,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-CASES = {
-    "mistral": ("mistral", {"sliding_window": 21}),
-    "mistral without a window": ("mistral", {"sliding_window": None}),
-    "gemma": ("gemma3_text", GEMMA),
-    "phi-3": ("phi3", {"sliding_window": 16}),
-    "phi-4-mini": ("phi3", PHI4),
-    "granite": ("granite", GRANITE | {"attention_bias": True}),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_parameters": YARN}),
-    "smollm3 with a window": (
-        "smollm3",
-        {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 5},
-    ),
-    "pythia": ("gpt_neox", {}),
-    "neox in series": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
-}
-
-
-def save(folder, case):
-    family, settings = CASES[case]
-    return save_tiny_model(folder, family, **json.loads(json.dumps(settings)))
+from tests.support.tiny_models import reference_logprobs
 
 
 def rewrite(folder, without=(), **settings):
@@ -67,13 +25,13 @@ def rewrite(folder, without=(), **settings):
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_matches_transformers(tmp_path, case):
-    assert_matches_transformers(tmp_path, save(tmp_path, case))
+    assert_matches_transformers(tmp_path, save_family(tmp_path, case))
 
 
 @pytest.mark.parametrize("case", ["mistral", "gemma", "phi-4-mini", "pythia"])
 @pytest.mark.parametrize("dtype", ["float32", "int16"])
 def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, case, dtype):
-    save(tmp_path, case)
+    save_family(tmp_path, case)
     shared = [(11 * n) % 7 for n in range(70)]  # which repeats, so that guesses are made
     requests = [
         Request(n, [*shared[:length], n], 45, SamplingParams(seed=n, temperature=n % 2, logprobs=1))
@@ -91,7 +49,7 @@ def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, 
 
 
 def test_longrope_computes_a_sequence_anew_when_it_outgrows_the_short_context(tmp_path):
-    model, prompt = save(tmp_path, "phi-4-mini"), list(range(10, 44))
+    model, prompt = save_family(tmp_path, "phi-4-mini"), list(range(10, 44))
     engine = open_engine(tmp_path, dtype="float32")
     request = Request(0, prompt, 14, SamplingParams(seed=1, logprobs=0))
     output = run(engine, request)[0]
@@ -118,7 +76,7 @@ def test_longrope_computes_a_sequence_anew_when_it_outgrows_the_short_context(tm
     ],
 )
 def test_configs_of_older_releases(tmp_path, case, without, older):
-    save(tmp_path, case)
+    save_family(tmp_path, case)
     rewrite(tmp_path, ["rope_parameters", *without], **older)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_matches_transformers(tmp_path, model)
@@ -126,7 +84,7 @@ def test_configs_of_older_releases(tmp_path, case, without, older):
 
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
 def test_gemma_s_values_may_pass_float16(tmp_path, dtype):
-    model = save(tmp_path, "gemma")
+    model = save_family(tmp_path, "gemma")
     for layer in model.model.layers:
         layer.input_layernorm.weight.data *= 1e6
     model.save_pretrained(tmp_path)
@@ -150,7 +108,7 @@ def test_gemma_s_values_may_pass_float16(tmp_path, dtype):
     ],
 )
 def test_the_rest_is_refused_by_name(tmp_path, case, setting, key):
-    save(tmp_path, case)
+    save_family(tmp_path, case)
     rewrite(tmp_path, **setting)
     with pytest.raises(CheckpointError, match=f"`{key or next(iter(setting))}`"):
         DecoderCheckpoint.open(tmp_path)

@@ -9,8 +9,9 @@ from pipit_model.formats.integers import INT8
 from pipit_model.formats.nibbles import INT4
 from pipit_model.formats.role import Role
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DeviceError, choose_kernels
+from pipit_model.kernels.selection import choose_kernels
 from pipit_model.low_rank import LowRank
 from pipit_server.bench.passages import PASSAGES
 from tests.model.test_decoder import PROSE

@@ -165,6 +165,52 @@ static void check_nibbles(int64_t rows, int threads) {
     }
 }
 
+static double pixel(const windows *w, int64_t row, int64_t column, int64_t channel) {
+    const bool is_inside = row >= 0 && row < w->down.size && column >= 0 && column < w->across.size;
+    return is_inside ? w->x[(row * w->across.size + column) * w->channels + channel] : 0;
+}
+
+static void check_pictures(int side, int bits, int threads) {
+    enum { SIZE = 5, CHANNELS = 16, OUTPUTS = 16, VALUES = SIZE * SIZE * OUTPUTS };
+    const axis along = {SIZE, 3, 1, 1, 1, 1, SIZE};
+    const windows from = {1, CHANNELS, along, along, noise(SIZE * SIZE * CHANNELS)};
+    const matrix direct = random_matrix(FLOAT32, bits, 9 * CHANNELS, OUTPUTS, threads);
+    const double mixes[2][6][3] = {
+        {{1}, {.5, .5, .5}, {.5, -.5, .5}, {0, 0, 1}},
+        {{.25}, {-1. / 6, -1. / 6, -1. / 6}, {-1. / 6, 1. / 6, -1. / 6}, {1. / 24, 1. / 12, 1. / 6},
+         {1. / 24, -1. / 12, 1. / 6}, {0, 0, 1}}};
+    matrix mixed[MOST_PRODUCTS];
+    for (int p = 0, span = side + 2; side && p < span * span; p++) {
+        float *weights = memset(room(CHANNELS * GROUP * 4), 0, CHANNELS * GROUP * 4);
+        for (int at = 0; at < CHANNELS * OUTPUTS * 9; at++) {
+            const int tap = at % 9, o = at / 9 % OUTPUTS, c = at / 9 / OUTPUTS;
+            weights[c * GROUP + o] += (float)(mixes[side / 4][p / span][tap / 3] * mixes[side / 4][p % span][tap % 3] *
+                                              weight(&direct, o, tap * CHANNELS + c));
+        }
+        mixed[p] = (matrix){FLOAT32, 0, CHANNELS, OUTPUTS, (char *)weights, 1};
+    }
+    convolution_job job = {from, 0, CHANNELS, {SIZE * SIZE, NULL, direct, .out = room(VALUES * 4)}, side, mixed};
+    job.multiply = bits ? kernels->integer_linear : kernels->float_linear;
+    kernels->convolve(&job, threads);
+    channelwise_job depthwise = {from, WEIGHTED_SUM, noise(9 * CHANNELS), direct.bias, room(VALUES * 4)};
+    kernels->channelwise(&depthwise, threads);
+    const combine_job gated = {1, SIZE * SIZE, CHANNELS, from.x, {direct.bias}, {0}, HARDSWISH, 0, room(VALUES * 4)};
+    kernels->combine(&gated, threads);
+    for (int at = 0; at < VALUES; at++) {
+        const int o = at % OUTPUTS, row = at / OUTPUTS / SIZE - 1, column = at / OUTPUTS % SIZE - 1;
+        double sum = direct.bias[o], own = sum;
+        for (int tap = 0; tap < 9; tap++) {
+            own += pixel(&from, row + tap / 3, column + tap % 3, o) * depthwise.weights[tap * CHANNELS + o];
+            for (int c = 0; c < CHANNELS; c++)
+                sum += pixel(&from, row + tap / 3, column + tap % 3, c) * weight(&direct, o, tap * CHANNELS + c);
+        }
+        const double product = from.x[at] * direct.bias[o];
+        expect("convolution", job.product.out[at], sum, bits ? 4e-3 : 1e-4);
+        expect("depthwise", depthwise.out[at], own, 1e-6);
+        expect("combine", gated.out[at], product * (product + 3) / 6, 1e-6);
+    }
+}
+
 static void check_norm(int64_t width, bool centred, int threads) {
     norm_job job = {1, width, noise(width), {centred, NULL, NULL, 1e-5f}, room(4 * width)};
     job.norm.weight = noise(width);
@@ -304,6 +350,8 @@ int main(int count, char **arguments) {
             check_linear(turn % 3, 12, rows, threads);
         }
         for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all()) check_nibbles(rows, threads);
+        for (int side = 0; side <= 4; side += 2, free_all()) check_pictures(side, 0, threads);
+        check_pictures(0, 12, threads);
         for (int64_t width = 1; width < 50; width += 3, free_all())
             check_norm(width, width % 2, threads);
         for (int type = FLOAT32; type <= BFLOAT16; type++, free_all()) {

@@ -41,7 +41,11 @@ def test_the_extension_passes_its_tests_under_the_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python never frees everything
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    tests = [HERE / "test_cpu_kernels.py", HERE / "test_binding.py"]
+    tests = [
+        HERE / "test_cpu_kernels.py",
+        HERE / "test_picture_kernels.py",
+        HERE / "test_binding.py",
+    ]
     result = subprocess.run(
         [sys.executable, "-c", WITH_THAT_BUILD, library, *tests],
         env=os.environ | environment,

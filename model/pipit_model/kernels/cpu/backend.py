@@ -13,25 +13,24 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from pipit_model.batch import Adapters, Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.formats.role import ORDINARY, Role
-from pipit_model.kernels.cpu import _native
+from pipit_model.kernels.cpu import _native, filters
 from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer, pack_change
 from pipit_model.kernels.cpu.recording import Recording
-from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.interface import Convolution, Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
+from pipit_model.windows import Function, Reduction, Window
 
-# As in csrc/kernels.h.
-_ACTIVATIONS: dict[Activation | None, int] = {
-    None: 0,
-    "gelu_tanh": 1,
-    "gelu": 2,
-    "relu": 3,
-    "silu": 4,
-    "tanh": 5,
-}
+# In the order of csrc/kernels.h.
+_FUNCTIONS = (
+    *(None, "gelu_tanh", "gelu", "relu", "silu", "tanh"),
+    *("sigmoid", "relu6", "leaky_relu", "hardsigmoid", "hardswish", "step", "step_inclusive"),
+)
+_ACTIVATIONS = {name: number for number, name in enumerate(_FUNCTIONS)}
+_WEIGHTED_SUM, _LARGEST, _MEAN, _MEAN_WITH_PADDING = range(4)
 
 
 @dataclass(frozen=True)
@@ -144,6 +143,74 @@ class CpuKernels:
         settings = (how.heads, how.scale, how.reach, *tables, how.bias)
         arguments = (qkv, sequences.starts, rows.start, *settings)
         return self._into_new(len(rows), qkv.shape[-1] // 3, _native.self_attention, *arguments)
+
+    def convolution(
+        self, weight: Tensor, bias: Tensor, window: Window, shape: tuple[int, ...]
+    ) -> Convolution:
+        bias = bias.to(torch.float32, copy=True)
+        if weight.shape[:2] == (shape[0], 1):
+            taps = weight[:, 0].movedim(0, 2).float().clone(memory_format=torch.contiguous_format)
+            return partial(self._convolve_depthwise, window, taps, bias)
+        bands = [
+            (*place, tuple(self.weights.pack(own, self._packer) for own in matrices))
+            for *place, matrices in filters.bands(weight, window, shape, self.weights.name)
+        ]
+        return partial(self._convolve, window, bands, bias)
+
+    def _convolve(
+        self,
+        window: Window,
+        bands: list[tuple[Any, ...]],
+        bias: Tensor,
+        x: Tensor,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        rectifies: bool = False,
+    ) -> Tensor:
+        out = x.new_empty(x.shape[0], *window.places(*x.shape[1:3]), bias.shape[0])
+        epilogue = bias, _ACTIVATIONS[activation], residual, rectifies
+        for band in bands:
+            self._run(_native.convolve, x, window.down, window.across, *band, *epilogue, out)
+        return out
+
+    def _convolve_depthwise(
+        self,
+        window: Window,
+        taps: Tensor,
+        bias: Tensor,
+        x: Tensor,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        rectifies: bool = False,
+    ) -> Tensor:
+        out = self._channelwise(x, window, _WEIGHTED_SUM, taps, bias)
+        y, addend = out.flatten(1, 2), None if residual is None else residual.flatten(1, 2)
+        if activation:
+            y = self.combine(y, function=activation)
+        if rectifies or addend is not None:
+            y = self.combine(y, None, addend, "relu" if rectifies else None)
+        return y.view(out.shape)
+
+    def pool(self, x: Tensor, window: Window, reduce: Reduction, counts_padding: bool) -> Tensor:
+        mean = _MEAN_WITH_PADDING if counts_padding else _MEAN
+        return self._channelwise(x, window, _LARGEST if reduce == "max" else mean, None, None)
+
+    def _channelwise(self, x: Tensor, window: Window, *how: Any) -> Tensor:
+        out = x.new_empty(x.shape[0], *window.places(*x.shape[1:3]), x.shape[3])
+        self._run(_native.channelwise, x, window.down, window.across, *how, out)
+        return out
+
+    def combine(
+        self,
+        x: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+        function: Function | None = None,
+        slope: float = 0,
+    ) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._run(_native.combine, x, factor, addend, _ACTIVATIONS[function], slope, out)
+        return out
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out = Samples.empty(logits.shape[0], self.device)

@@ -81,6 +81,7 @@ def attention(
         window or 0,
         num_warps=4,
         num_stages=3,
+        maxnreg=255,  # left to itself, ptxas spills a little to fit one more program
     )
     if splits > 1:
         _merge[(tokens * heads,)](partials, out, splits, head_dim, _MOST_SPLITS, dim_block)

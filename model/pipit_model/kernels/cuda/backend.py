@@ -16,13 +16,14 @@ from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.fused_attention import fused_self_attention
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.torch_pictures import TorchPictures
 from pipit_model.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import Activation
 
 
-class CudaKernels:
+class CudaKernels(TorchPictures):
     """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`.
 
     With `fixed_order`, no kernel's tiles or order of summation depend on the batch.
@@ -36,7 +37,7 @@ class CudaKernels:
     ) -> None:
         self.name = "triton-fixed-order" if fixed_order else "triton"
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
-        self._fixed_order = fixed_order
+        self.product_dtype, self._fixed_order = self.dtype, fixed_order
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return pack(weight, bias, self.weights, self.device)

@@ -33,6 +33,7 @@ static bool float_patch(const void *context, int64_t task) {
     float_tile t = {.ahead_bytes = pieces(stride, p.tiles)};
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * GROUP];
     for (int64_t k = 0; k < layer->inputs; k += block_depth) {
+        const bool is_last = k + block_depth >= layer->inputs;
         t.depth = smaller(block_depth, layer->inputs - k);
         t.resume = k > 0;
         t.weights = layer->weights + (p.group * layer->inputs + k) * stride;
@@ -41,11 +42,12 @@ static bool float_patch(const void *context, int64_t task) {
             end = even_cut(p.rows, p.tiles, next);
             t.x = items_at(x, p.first_row + row, k);
             t.sums = sums + row * GROUP;
+            if (is_last) expect_rows(x->job, p.group, p.first_row + row, end - row);
             multiply_floats(&t, layer->type, (int)(end - row));
+            if (is_last) finish_rows(x->job, p.group, p.first_row + row, end - row, t.sums);
             t.ahead += t.ahead_bytes * t.depth;
         }
     }
-    finish_rows(x->job, p.group, p.first_row, p.rows, sums);
     return true;
 }
 

@@ -17,10 +17,15 @@ enum {
     SPAN = 32,     // inputs of a matrix in 4 bits whose products fit in 16 bits
     MAX_HEAD_DIM = 512,
     NO_TOKEN = -1,
+    MOST_PRODUCTS = 36,  // in one of Winograd's convolutions
 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } item_type;
-typedef enum { IDENTITY, GELU_TANH, GELU, RELU, SILU, TANH } activation_kind;
+typedef enum {
+    IDENTITY, GELU_TANH, GELU, RELU, SILU, TANH,
+    // Only `combine` has these.
+    SIGMOID, RELU6, LEAKY_RELU, HARDSIGMOID, HARDSWISH, STEP, STEP_INCLUSIVE,
+} activation_kind;
 
 static inline size_t item_bytes(item_type type) { return type == FLOAT32 ? 4 : 2; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -97,7 +102,55 @@ typedef struct {
     int64_t changed_rows;
     // A matrix in two formats takes two jobs. The bias and each row then hold the other's outputs.
     int64_t outputs_before, outputs_after;  // the first is whole groups
+    bool rectifies;                         // a last ReLU, after the residual
 } linear_job;
+
+// How a window moves along one axis of a picture. `outputs` is how many places it takes.
+typedef struct {
+    int64_t size, kernel, stride, dilation, before, after, outputs;
+} axis;
+
+typedef struct {
+    int64_t pictures, channels;
+    axis down, across;
+    const float *x;  // [pictures, down.size, across.size, channels]
+} windows;
+
+// A product whose rows are the windows, each as [height, width, channels].
+typedef struct {
+    windows from;
+    int64_t first_channel, channels;  // those that it reads
+    linear_job product;               // all but its `x`
+    int side;                         // of Winograd's squares: 2 or 4, or 0 for none
+    const matrix *winograd;           // [side + 2, side + 2], in place of the product's
+    bool (*multiply)(const linear_job *, int threads);
+} convolution_job;
+
+typedef enum { WEIGHTED_SUM, LARGEST, MEAN, MEAN_WITH_PADDING } reduction;
+
+// Each channel of each window on its own: pooling, or a depthwise convolution.
+typedef struct {
+    windows from;
+    reduction reduce;
+    const float *weights, *bias;  // [height, width, channels] and [channels], for a weighted sum
+    float *out;                   // [pictures, down.outputs, across.outputs, channels]
+} channelwise_job;
+
+// A stride is 0 along an axis over which the values are repeated.
+typedef struct {
+    const float *values;  // or NULL
+    int64_t item_stride, place_stride;
+} operand;
+
+// out = activation(x * factor + addend)
+typedef struct {
+    int64_t items, places, channels;
+    const float *x;  // [items, places, channels]
+    operand factor, addend;
+    activation_kind activation;
+    float slope;  // of a leaky ReLU
+    float *out;
+} combine_job;
 
 typedef struct {
     int64_t rows;
@@ -209,6 +262,9 @@ typedef struct {
     bool (*attention)(const attention_job *, int threads);
     bool (*self_attention)(const self_attention_job *, int threads);
     bool (*sample)(const sample_job *, int threads);
+    bool (*convolve)(const convolution_job *, int threads);
+    bool (*channelwise)(const channelwise_job *, int threads);
+    bool (*combine)(const combine_job *, int threads);
 } variant;
 
 // The variants that this processor can run, fastest first; NULL past the last.

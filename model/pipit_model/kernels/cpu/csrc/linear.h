@@ -71,6 +71,7 @@ INLINE void finish_row(const linear_job *job, const float *sums, int64_t row, in
     if (job->activation) { EACH y[v] = activate(job->activation, y[v]); }
     if (job->factor) { EACH y[v] *= load_upto(job->factor + at + c, columns - c, 0); }
     if (job->residual) { EACH y[v] += load_upto(job->residual + at + c, columns - c, 0); }
+    if (job->rectifies) { EACH y[v] = activate(RELU, y[v]); }
     float *out = job->out + at;
     EACH put_upto(out + c, columns - c, y[v]);
 #undef EACH

@@ -1,6 +1,7 @@
 // The Python binding: checks every shape, type and index, then runs the kernel without the GIL.
 #include "adapter_arguments.h"
 #include "arguments.h"
+#include "picture_arguments.h"
 #include "pool.h"
 
 static const variant *take_variant(int index, int threads) {
@@ -148,6 +149,81 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     PyObject *result = run_in_two_formats(variant_index, threads, job, lower);
     release_changes(&held);
     return result;
+}
+
+static bool suits_winograd(const axis *along) {
+    return along->kernel == 3 && along->stride == 1 && along->dilation == 1;
+}
+
+static PyObject *py_convolve(PyObject *self, PyObject *args) {
+    PyObject *x, *down, *across, *layers, *bias, *residual, *out;
+    int first_channel, channels, first_output, activation, rectifies;
+    PARSE("OOOiiiO!OiOpO", &x, &down, &across, &first_channel, &channels, &first_output, &PyTuple_Type,
+          &layers, &bias, &activation, &residual, &rectifies, &out);
+    REQUIRE(activation >= IDENTITY && activation <= TANH, "no activation number %d", activation);
+    convolution_job job = {take_windows(x, down, across), first_channel, channels};
+    REQUIRE(first_channel >= 0 && channels > 0 && channels <= job.from.channels - first_channel,
+            "x lacks these channels");
+    const Py_ssize_t count = PyTuple_Size(layers);
+    REQUIRE(count == 1 || count == 16 || count == MOST_PRODUCTS, "a convolution has 1, 16 or 36 matrices");
+    if (PyErr_Occurred()) return NULL;
+    matrix matrices[MOST_PRODUCTS];
+    const int64_t taps = count == 1 ? job.from.down.kernel * job.from.across.kernel : 1;
+    for (Py_ssize_t at = 0; at < count; at++) {
+        const matrix m = matrices[at] = take_matrix(PyTuple_GetItem(layers, at));
+        REQUIRE(m.inputs % taps == 0 && m.inputs / taps == channels && m.outputs == matrices->outputs &&
+                    m.bits == matrices->bits,
+                "the matrices do not suit the windows");
+    }
+    linear_job *product = &job.product;
+    *product = (linear_job){.layer = *matrices, .activation = activation, .rectifies = rectifies};
+    if (count > 1) {
+        REQUIRE(suits_winograd(&job.from.down) && suits_winograd(&job.from.across) && channels % PANEL == 0 &&
+                    matrices->outputs % PANEL == 0,
+                "Winograd's products need plain windows of 3 by 3, and whole panels");
+        job.side = count == 16 ? 2 : 4, job.winograd = matrices, product->layer.unit = 1;
+    }
+    int64_t outputs = UNBOUND;
+    product->out = TAKE_BY_WINDOW(out, job.from, &outputs);
+    product->residual = residual == Py_None ? NULL : TAKE_BY_WINDOW(residual, job.from, &outputs);
+    product->layer.bias = TAKE(bias, FLOAT32, &outputs);
+    product->rows = job.from.pictures * job.from.down.outputs * job.from.across.outputs;
+    product->outputs_before = first_output, product->outputs_after = outputs - first_output - matrices->outputs;
+    REQUIRE(first_output >= 0 && first_output % GROUP == 0 && product->outputs_after >= 0,
+            "out lacks these outputs, or they start within a group");
+    const variant *own = take_variant(variant_index, threads);
+    if (own) job.multiply = matrices->bits ? own->integer_linear : own->float_linear;
+    RUN(convolve, job);
+}
+
+static PyObject *py_channelwise(PyObject *self, PyObject *args) {
+    PyObject *x, *down, *across, *weights, *bias, *out;
+    int reduce;
+    PARSE("OOOiOOO", &x, &down, &across, &reduce, &weights, &bias, &out);
+    REQUIRE(reduce >= WEIGHTED_SUM && reduce <= MEAN_WITH_PADDING, "no reduction number %d", reduce);
+    channelwise_job job = {take_windows(x, down, across), reduce};
+    if (reduce == WEIGHTED_SUM) {
+        job.weights = TAKE(weights, FLOAT32, &job.from.down.kernel, &job.from.across.kernel, &job.from.channels);
+        job.bias = TAKE(bias, FLOAT32, &job.from.channels);
+    }
+    job.out = TAKE_BY_WINDOW(out, job.from, &job.from.channels);
+    REQUIRE(job.from.across.outputs > 0, "out needs a column");
+    RUN(channelwise, job);
+}
+
+static PyObject *py_combine(PyObject *self, PyObject *args) {
+    PyObject *x, *factor, *addend, *out;
+    int activation;
+    combine_job job = {UNBOUND, UNBOUND, UNBOUND};
+    PARSE("OOOifO", &x, &factor, &addend, &activation, &job.slope, &out);
+    REQUIRE(activation >= IDENTITY && activation <= STEP_INCLUSIVE, "no activation number %d", activation);
+    job.activation = activation;
+    job.x = TAKE(x, FLOAT32, &job.items, &job.places, &job.channels);
+    REQUIRE(job.channels > 0, "x needs a channel");
+    job.factor = take_operand(factor, &job);
+    job.addend = take_operand(addend, &job);
+    job.out = TAKE(out, FLOAT32, &job.items, &job.places, &job.channels);
+    RUN(combine, job);
 }
 
 static PyObject *py_embed(PyObject *self, PyObject *args) {
@@ -334,6 +410,9 @@ static PyMethodDef methods[] = {
     {"variants", py_variants, METH_NOARGS, NULL},
     {"quantise", py_quantise, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
+    {"convolve", py_convolve, METH_VARARGS, NULL},
+    {"channelwise", py_channelwise, METH_VARARGS, NULL},
+    {"combine", py_combine, METH_VARARGS, NULL},
     {"embed", py_embed, METH_VARARGS, NULL},
     {"norm", py_norm, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},

@@ -38,7 +38,7 @@ static struct {
           .wake = PTHREAD_COND_INITIALIZER};
 
 static pthread_once_t prepared = PTHREAD_ONCE_INIT;
-static pthread_key_t scratch_key;
+static pthread_key_t scratch_keys[2];
 
 static void relax(unsigned spins) {
     if (spins % SPINS_PER_YIELD == 0) sched_yield();
@@ -129,7 +129,7 @@ static void forget_helpers_after_fork(void) {
 }
 
 static void prepare(void) {
-    pthread_key_create(&scratch_key, free);
+    for (int level = 0; level < 2; level++) pthread_key_create(&scratch_keys[level], free);
     pthread_atfork(NULL, NULL, forget_helpers_after_fork);
 }
 
@@ -164,15 +164,18 @@ bool run_tasks(task_function function, const void *context, int64_t count, int t
     return succeeded;
 }
 
-void *thread_scratch(size_t bytes) {
-    static _Thread_local size_t capacity;
+static void *scratch(int level, size_t bytes) {
+    static _Thread_local size_t capacities[2];
     pthread_once(&prepared, prepare);
-    void *memory = pthread_getspecific(scratch_key);
-    if (bytes > capacity) {
+    void *memory = pthread_getspecific(scratch_keys[level]);
+    if (bytes > capacities[level]) {
         free(memory);
         if (posix_memalign(&memory, 64, bytes) != 0) memory = NULL;
-        capacity = memory ? bytes : 0;
-        pthread_setspecific(scratch_key, memory);
+        capacities[level] = memory ? bytes : 0;
+        pthread_setspecific(scratch_keys[level], memory);
     }
     return memory;
 }
+
+void *thread_scratch(size_t bytes) { return scratch(0, bytes); }
+void *outer_scratch(size_t bytes) { return scratch(1, bytes); }

@@ -14,3 +14,5 @@ bool run_tasks(task_function function, const void *context, int64_t count, int t
 
 // Memory that belongs to the calling thread until it asks again, aligned to 64 bytes; or NULL.
 void *thread_scratch(size_t bytes);
+// The same, for a kernel that calls others while it holds the memory.
+void *outer_scratch(size_t bytes);

@@ -5,6 +5,9 @@
 #pragma once
 
 #include "attention.h"
+#include "channelwise.h"
+#include "combine.h"
+#include "convolution.h"
 #include "embed.h"
 #include "float_linear.h"
 #include "integer_linear.h"
@@ -16,4 +19,4 @@
 
 #define VARIANT(name)                                                               \
     {name, quantise, float_linear, integer_linear, embed, norm, scale_rows, store, \
-     attention, self_attention, sample}
+     attention, self_attention, sample, convolve, channelwise, combine}

@@ -1,0 +1,70 @@
+"""Turns a convolution's weights into the matrices that csrc/convolution.h multiplies."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipit_model.formats.packer import GROUP
+from pipit_model.windows import Window
+
+_PANEL = 16
+# By the side of Winograd's squares: how three taps are mixed; the formats fine enough for the
+# rounding that this magnifies; and the fewest outputs that repay reading the larger matrices.
+_MIXES: dict[int, list[list[float]]] = {
+    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
+    4: [
+        [1 / 4, 0, 0],
+        [-1 / 6, -1 / 6, -1 / 6],
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ],
+}
+_SUITS = {4: (("float32",), 400), 2: (("float32", "float16", "int16"), 49)}
+
+
+class Band(NamedTuple):
+    """Neighbouring groups of a convolution, as one dense convolution."""
+
+    first_channel: int
+    channels: int
+    first_output: int
+    matrices: list[Tensor]  # each [outputs, inputs]
+
+
+def bands(weight: Tensor, window: Window, shape: tuple[int, ...], dtype: str) -> Iterator[Band]:
+    groups = shape[0] // weight.shape[1]
+    outputs = len(weight) // groups
+    merged = min(GROUP // math.gcd(GROUP, outputs), groups)  # so that bands meet between GROUPs
+    is_plain = all(axis[:3] == (3, 1, 1) for axis in (window.down, window.across))
+    places = math.prod(window.places(*shape[1:]))
+    sides = [
+        side for side, (dtypes, least) in _SUITS.items() if dtype in dtypes and places >= least
+    ]
+    for first in range(0, groups, merged):
+        dense = _block_diagonal(weight[first * outputs : (first + merged) * outputs].split(outputs))
+        if is_plain and sides and not (dense.shape[0] % _PANEL or dense.shape[1] % _PANEL):
+            rows = _mixed(dense.permute(2, 3, 0, 1).contiguous(), sides[0])
+            matrices = [own for row in rows for own in _mixed(row, sides[0])]
+        else:
+            matrices = [dense.movedim(1, 3).flatten(1)]
+        yield Band(first * weight.shape[1], dense.shape[1], first * outputs, matrices)
+
+
+def _block_diagonal(groups: tuple[Tensor, ...]) -> Tensor:
+    if len(groups) == 1:
+        return groups[0]
+    outputs, inputs, *kernel = groups[0].shape
+    dense = torch.zeros(len(groups), outputs, len(groups), inputs, *kernel)
+    for at, own in enumerate(groups):
+        dense[at, :, at] = own
+    return dense.flatten(2, 3).flatten(0, 1)
+
+
+def _mixed(taps: Tensor, side: int) -> list[Tensor]:
+    """Value by value, since a matrix product's bits would depend on the processor."""
+    return [taps[0] * a + taps[1] * b + taps[2] * c for a, b, c in _MIXES[side]]

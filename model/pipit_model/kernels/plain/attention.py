@@ -1,0 +1,90 @@
+"""Attention over pages on torch's fused kernels, in pieces whose memory is bounded."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.batch import Batch
+from pipit_model.kv_cache import KVPages
+from pipit_model.spec import PAGE_TOKENS
+
+MOST_SCORES = 1 << 26  # at once, in case torch falls back to a kernel that builds them all
+MOST_GATHERED = 1 << 25  # values of keys, unless one sequence has more
+
+
+class Group(NamedTuple):
+    """B sequences with Q queries each, which see L tokens at most."""
+
+    tokens: Tensor  # [B, Q] where the queries are in the batch
+    places: Tensor  # [B, Q] and in their sequences, counted from the first page that is read
+    pages: Tensor  # [B, L / PAGE_TOKENS]
+    is_unseen: Tensor  # [B, 1, L, 1] by any query; such a slot may hold anything
+
+
+def plan(batch: Batch, window: int | None, page_values: int) -> list[Group]:
+    """A prompt is a group by itself. Decoding sequences go with those of about their length."""
+    starts, lengths = (
+        own.cpu().numpy().astype(np.int64) for own in (batch.query_start, batch.kv_len)
+    )
+    counts = np.diff(starts)
+    oldest = np.maximum(lengths - counts + 1 - window, 0) if window else np.zeros_like(lengths)
+    first_pages = oldest // PAGE_TOKENS
+    widths = -(-lengths // PAGE_TOKENS) - first_pages
+
+    def group(own: NDArray[np.intp]) -> Group:
+        steps, origin = np.arange(counts[own[0]]), first_pages[own, None] * PAGE_TOKENS
+        columns = first_pages[own, None] + np.arange(widths[own].max()).clip(
+            max=widths[own, None] - 1
+        )
+        arrays = (
+            *(starts[own, None] + steps, (lengths - counts)[own, None] + steps - origin),
+            *(own[:, None], columns, oldest[own, None] - origin, lengths[own, None] - origin),
+        )
+        device = batch.kv_len.device
+        tokens, places, rows, column, low, high = (torch.from_numpy(x).to(device) for x in arrays)
+        slots = torch.arange(columns.shape[1] * PAGE_TOKENS, device=device)
+        is_unseen = ((slots < low) | (slots >= high))[:, None, :, None]
+        return Group(tokens, places, batch.block_table[rows, column], is_unseen)
+
+    groups = [group(np.array([own])) for own in np.flatnonzero(counts > 1)]
+    decoding = np.flatnonzero(counts == 1)
+    decoding = decoding[np.argsort(-widths[decoding], kind="stable")]
+    while len(decoding):
+        widest = widths[decoding[0]]
+        alike = int((2 * widths[decoding].clip(8) >= widest).sum())
+        count = max(min(alike, MOST_GATHERED // (widest * page_values)), 1)
+        groups.append(group(decoding[:count]))
+        decoding = decoding[count:]
+    return groups
+
+
+def attend(
+    queries: Tensor, pages: KVPages, groups: list[Group], scale: float, window: int | None
+) -> Tensor:
+    _, kv_heads, _, head_dim = pages.keys.shape
+    out, heads = torch.empty_like(queries), queries.shape[1] // head_dim
+    for group in groups:
+        keys, values = (  # [B, kv_heads, L, head_dim]; masking alone would let NaN through
+            stored[group.pages].transpose(1, 2).flatten(2, 3).masked_fill_(group.is_unseen, 0)
+            for stored in (pages.keys, pages.values)
+        )
+        slots = torch.arange(keys.shape[2], device=queries.device)
+        size = max(MOST_SCORES // (heads * group.is_unseen.numel()), 1)
+        for tokens, places in zip(
+            group.tokens.split(size, 1), group.places.split(size, 1), strict=True
+        ):
+            is_seen = slots <= places[:, :, None]  # [B, Q, L]
+            if window:
+                is_seen &= slots > places[:, :, None] - window
+            # The heads that share keys go as further queries, which every fused kernel takes.
+            own = queries[tokens].unflatten(2, (kv_heads, -1, head_dim)).permute(0, 2, 3, 1, 4)
+            mask = is_seen.repeat(1, heads // kv_heads, 1)[:, None]
+            mixed = functional.scaled_dot_product_attention(
+                own.flatten(2, 3), keys, values, mask, scale=scale
+            )
+            out[tokens] = mixed.unflatten(2, own.shape[2:4]).permute(0, 3, 1, 2, 4).flatten(2)
+    return out

@@ -1,0 +1,92 @@
+"""The kernel interface on cuBLAS, cuDNN and torch's fused attention."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.formats.floats import FloatFormat
+from pipit_model.formats.role import ORDINARY, Role
+from pipit_model.kernels import torch_ops
+from pipit_model.kernels.fused_attention import fused_self_attention
+from pipit_model.kernels.interface import Norm, SelfAttention
+from pipit_model.kernels.plain import attention, sampling
+from pipit_model.kernels.reference import Matrix, ReferenceKernels
+from pipit_model.kv_cache import KVPages
+from pipit_model.sampling_state import Draws, Samples, SamplingState
+
+
+@dataclass(frozen=True)
+class _NarrowMatrix(Matrix):
+    """Its weight is in the backend's dtype."""
+
+    keeps_sums: bool = field(default=False, kw_only=True)
+
+    def __call__(self, x: Tensor, adapters: Adapters | None) -> Tensor:
+        narrow = x.to(self.weight.dtype)
+        if self.keeps_sums:
+            y = torch.mm(narrow, self.weight.T, out_dtype=torch.float32)
+        else:
+            y = torch.mm(narrow, self.weight.T).float()
+        return self.changes.added_to(y if self.bias is None else y.add_(self.bias), x, adapters)
+
+
+class TorchKernels(ReferenceKernels):
+    """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`."""
+
+    name = "torch"
+
+    def __init__(self, device: torch.device, weights: FloatFormat) -> None:
+        super().__init__(device, weights)
+        self.product_dtype, self._keeps_sums = self.dtype, _gives_float32(device, self.dtype)
+        self._planned: tuple[Batch | None, dict[int | None, list[attention.Group]]] = None, {}
+        if device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # float32 is to mean float32
+
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
+        return _NarrowMatrix(
+            torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight),
+            None if bias is None else bias.to(self.device, torch.float32, copy=True),
+            torch_ops.LowRanks(),
+            keeps_sums=self._keeps_sums,
+        )
+
+    def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        return super().embed(table, ids, residual).float()
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.kind == "layer":
+            return functional.layer_norm(
+                x.float(), x.shape[-1:], norm.weight, norm.bias, norm.epsilon
+            )
+        y = functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon)
+        return y if norm.bias is None else y + norm.bias
+
+    def attention(
+        self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        if self._planned[0] is not batch:  # every layer needs the same
+            self._planned = batch, {}
+        if window not in (groups := self._planned[1]):
+            groups[window] = attention.plan(batch, window, pages.keys[0].numel())
+        return attention.attend(queries.to(self.dtype), pages, groups[window], scale, window)
+
+    def self_attention(
+        self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
+    ) -> Tensor:
+        return fused_self_attention(qkv.to(self.dtype), sequences, how)[rows.start : rows.stop]
+
+    def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+        return sampling.sample(logits, state, draws)
+
+
+def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Since 2.8, torch can hand over cuBLAS's sums unrounded, which large logits need."""
+    one = torch.ones(8, 8, dtype=dtype, device=device)
+    try:
+        torch.mm(one, one, out_dtype=torch.float32)
+    except (RuntimeError, TypeError):
+        return False
+    return dtype != torch.float32

@@ -1,0 +1,65 @@
+"""reference_sampling.py's draws for all rows at once, with one wait for the device."""
+
+import torch
+from torch import Tensor
+
+from pipit_model.kernels.reference_sampling import penalise, uniform_noise
+from pipit_model.sampling import MAX_LOGPROBS, NO_TOKEN
+from pipit_model.sampling_state import Draws, Real, Samples, SamplingState, Whole
+
+_VALUES_AT_ONCE = 1 << 22
+
+
+def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+    out = Samples.empty(len(logits), logits.device)
+    rows, positions = draws.rows.long(), draws.positions.long()
+    reals, wholes = state.reals[rows], state.wholes[rows]
+    known = torch.cat([reals, wholes, rows[:, None], positions[:, None]], 1).cpu()
+    asked, counted = known[:, : len(Real)], known[:, len(Real) :]
+    scores = logits[:, : state.drawable].clone()
+    is_penalised = (asked[:, Real.REPETITION_PENALTY] != 1) | (counted[:, Whole.BIAS_COUNT] > 0)
+    is_penalised |= asked[:, [Real.PRESENCE_PENALTY, Real.FREQUENCY_PENALTY]].any(1)
+    for at in is_penalised.nonzero()[:, 0].tolist():
+        penalise(scores[at], state, *counted[at, -2:].long().tolist())
+    if draws.masks is not None:
+        bits = draws.masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device)
+        scores.masked_fill_(bits.flatten(1)[:, : state.drawable] & 1 == 0, -torch.inf)
+
+    best, tokens = scores.max(1)
+    drawing = asked[:, Real.TEMPERATURE].nonzero()[:, 0]
+    for own in drawing.split(_VALUES_AT_ONCE // state.drawable + 1) if len(drawing) else ():
+        cuts = bool(counted[own, Whole.TOP_K].any() or (asked[own, Real.TOP_P] < 1).any())
+        own = own.to(logits.device)
+        tokens[own] = _race(
+            scores[own] - best[own, None], reals[own], wholes[own], positions[own], cuts
+        )
+    tokens = torch.where(best.isfinite(), tokens, NO_TOKEN)
+    stored = state.tokens[rows, positions]
+    tokens = torch.where(positions < wholes[:, Whole.PROMPT_LENGTH], stored, tokens)
+    out.tokens.copy_(torch.where(logits.isfinite().all(1), tokens, NO_TOKEN))
+    state.tokens[rows, positions] = torch.where(out.tokens == NO_TOKEN, stored, out.tokens)
+
+    if len(scored := (counted[:, Whole.LOGPROBS] >= 0).nonzero()[:, 0].to(logits.device)):
+        logprobs = logits[scored].log_softmax(1)
+        ranked = logits[scored, : state.drawable].sort(dim=1, descending=True, stable=True).indices
+        top, chosen = ranked[:, :MAX_LOGPROBS], out.tokens[scored, None].long().clamp(min=0)
+        out.logprobs[scored] = logprobs.gather(1, chosen)[:, 0]
+        out.top_ids[scored, : top.shape[1]] = top.int()
+        out.top_logprobs[scored, : top.shape[1]] = logprobs.gather(1, top)
+    return out
+
+
+def _race(scores: Tensor, reals: Tensor, wholes: Tensor, positions: Tensor, cuts: bool) -> Tensor:
+    """Of scores [S, V] whose best is 0. `cuts` says whether any row has a top-k or a top-p."""
+    weights = (scores / reals[:, Real.TEMPERATURE, None]).exp().double()
+    if cuts:
+        ranked, order = scores.sort(dim=1, descending=True)
+        last = (wholes[:, Whole.TOP_K, None] - 1) % scores.shape[1]
+        weights.masked_fill_(scores < ranked.gather(1, last), 0)
+        mass, share = weights.gather(1, order).cumsum(1), reals[:, Real.TOP_P, None]
+        last = torch.searchsorted(mass, share * mass[:, -1:]).clamp(max=scores.shape[1] - 1)
+        weights.masked_fill_((scores < ranked.gather(1, last)) & (share < 1), 0)
+    weights.masked_fill_(weights < reals[:, Real.MIN_P, None], 0)
+    ids = torch.arange(scores.shape[1], device=scores.device)
+    waits = -torch.log1p(-uniform_noise(wholes[:, Whole.SEED, None], positions[:, None], ids))
+    return (weights / waits).argmax(1)

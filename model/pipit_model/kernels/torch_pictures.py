@@ -1,0 +1,85 @@
+"""The kernels for pictures, on torch's own operations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.formats.interface import WeightFormat
+from pipit_model.kernels import torch_ops
+from pipit_model.kernels.interface import Convolution
+from pipit_model.spec import Activation
+from pipit_model.windows import Function, Reduction, Window
+
+_FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "relu6": functional.relu6,
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
+    "step": lambda x: (x > 0).to(x.dtype),
+    "step_inclusive": lambda x: (x >= 0).to(x.dtype),
+}
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    weight: Tensor  # [out, in / groups, height, width]
+    bias: Tensor
+    window: Window
+
+    def __call__(
+        self,
+        x: Tensor,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        rectifies: bool = False,
+    ) -> Tensor:
+        _, stride, dilation, before, after = zip(*self.window[:2], strict=True)
+        x = x.to(self.weight.dtype).movedim(3, 1)
+        if before != after:
+            x, before = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
+        groups = x.shape[1] // self.weight.shape[1]
+        y = functional.conv2d(x, self.weight, self.bias, stride, before, dilation, groups)
+        y = torch_ops.finish_product(y.movedim(1, 3), activation, None, residual)
+        return (y.relu_() if rectifies else y).contiguous()
+
+
+class TorchPictures:
+    device: torch.device
+    weights: WeightFormat
+    product_dtype: torch.dtype  # what weights are held and multiplied in
+
+    def convolution(
+        self, weight: Tensor, bias: Tensor, window: Window, shape: tuple[int, ...]
+    ) -> Convolution:
+        by_tap = weight.movedim(1, 3)
+        rounded = self.weights.rounded(by_tap.flatten(1)).reshape(by_tap.shape).movedim(3, 1)
+        weight, bias = (
+            own.to(self.device, self.product_dtype, copy=True) for own in (rounded, bias)
+        )
+        return _Convolution(weight, bias, window)
+
+    def pool(self, x: Tensor, window: Window, reduce: Reduction, counts_padding: bool) -> Tensor:
+        kernel, stride, _, padding, _ = zip(*window[:2], strict=True)
+        arguments = x.movedim(3, 1), kernel, stride, padding
+        if reduce == "max":
+            y = functional.max_pool2d(*arguments, ceil_mode=window.rounds_up)
+        else:
+            y = functional.avg_pool2d(*arguments, window.rounds_up, counts_padding)
+        return y.movedim(1, 3).contiguous()
+
+    def combine(
+        self,
+        x: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+        function: Function | None = None,
+        slope: float = 0,
+    ) -> Tensor:
+        x = x if factor is None else x * factor
+        x = x if addend is None else x + addend
+        if function == "leaky_relu":
+            return functional.leaky_relu(x, slope)
+        return (_FUNCTIONS.get(function) or torch_ops.ACTIVATIONS[function])(x)

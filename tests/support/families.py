@@ -1,0 +1,50 @@
+"""Tiny decoders with each family's own features."""
+
+import json
+
+from tests.support.tiny_models import save_tiny_model
+
+LONG = {"short_factor": [1, 1.1, 1.2, 1.5, 2, 2.5], "long_factor": [1.5, 3, 5, 9, 20, 31]}
+PHI4 = {
+    "original_max_position_embeddings": 40,
+    "rope_parameters": LONG | {"rope_type": "longrope", "partial_rotary_factor": 0.75},
+}
+GEMMA = {
+    "sliding_window": 9,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+    },
+}
+GRANITE = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+CASES = {
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "mistral without a window": ("mistral", {"sliding_window": None}),
+    "gemma": ("gemma3_text", GEMMA),
+    "phi-3": ("phi3", {"sliding_window": 16}),
+    "phi-4-mini": ("phi3", PHI4),
+    "granite": ("granite", GRANITE | {"attention_bias": True}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_parameters": YARN}),
+    "smollm3 with a window": (
+        "smollm3",
+        {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "pythia": ("gpt_neox", {}),
+    "neox in series": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+}
+
+PLAIN = {name: (name, {}) for name in ("gpt2", "llama", "qwen2", "qwen3")}
+
+
+def save_family(folder, case):
+    family, settings = (CASES | PLAIN)[case]
+    return save_tiny_model(folder, family, **json.loads(json.dumps(settings)))
