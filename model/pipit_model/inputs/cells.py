@@ -16,6 +16,9 @@ _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 _PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_CURRENCY = r"[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|zł|Kč"
+_NUMERAL = r"[+-]?[\d.,][\d.,' \u2019]{0,40}?"
+_AMOUNT = re.compile(rf"([+-]?)(?:({_CURRENCY}) ?({_NUMERAL})|({_NUMERAL}) ?({_CURRENCY}|%))")
 
 
 def tidy(text: str) -> str:
@@ -41,7 +44,7 @@ def is_missing(text: str) -> bool:
 
 def is_ambiguous(text: str) -> bool:
     """Whether this is like 1,234, which is a thousand times larger in some countries."""
-    return bool(_AMBIGUOUS.fullmatch(_numeral(text)))
+    return bool(_AMBIGUOUS.search(text) and _AMBIGUOUS.fullmatch(_numeral(split_unit(text)[0])))
 
 
 def parse_number(text: str, decimal: str = ".") -> float | None:
@@ -55,10 +58,29 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
     return float(text) if _PLAIN.fullmatch(text) else None
 
 
+def split_unit(text: str) -> tuple[str, str]:
+    """The numeral of a price or a percentage, and its unit. Any other text has no unit."""
+    numeral = _numeral(text)
+    if numeral.startswith("(") and numeral.endswith(")"):  # an accountant's minus
+        numeral = f"-{numeral[1:-1]}"
+    if not (amount := _AMOUNT.fullmatch(numeral)):
+        return text, ""
+    numeral, unit = amount[1] + (amount[3] or amount[4]), amount[2] or amount[5]
+    if amount[2] in ("$", "£", "¥") and _AMBIGUOUS.fullmatch(numeral):
+        numeral = numeral.replace(",", "")
+    return numeral, unit
+
+
+def settle(text: str, decimal: str) -> str:
+    """A number or an amount that `is_ambiguous`, written so that it is not."""
+    numeral, unit = split_unit(text)
+    return f"{parse_number(numeral, decimal):.4f}{unit}"
+
+
 def decimal_marks(texts: Iterable[str]) -> set[str]:
     """The decimal marks that the unambiguous numbers among these texts use."""
     marks = set()
-    for text in {_numeral(text) for text in set(texts) if "." in text or "," in text}:
+    for text in {_numeral(split_unit(own)[0]) for own in set(texts) if "." in own or "," in own}:
         if is_ambiguous(text) or parse_number(text) is None:
             continue
         if grouped := _GROUPED.fullmatch(text):

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -17,8 +19,13 @@ MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 100
 FILTERS = {choice.name.lower(): choice for choice in Image.Resampling}
 # Pillow knows many more, one of which starts Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
+)
 
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1.{4,40}hei[cx])", re.DOTALL)
 _STRIP_PIXELS = 1 << 21
 _Turn = Image.Transpose
 # By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
@@ -152,12 +159,51 @@ def count_pixels(data: bytes) -> int:
         return picture.width * picture.height
 
 
+def is_picture(data: bytes) -> bool:
+    """By its first bytes, so a damaged picture counts too."""
+    if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")) or _HEIC.match(data):
+        return True
+    Image.init()
+    try:
+        Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # each of Pillow's decoders fails in its own way
+        return False
+    return True
+
+
+def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The pictures in a folder and those below it, and the other files. None that is hidden."""
+    found = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if not (path.is_dir() or any(map(is_hidden, path.relative_to(folder).parts)))
+    ]
+    pictures = [path for path in found if path.suffix.lower() in SUFFIXES]
+    return pictures, [path for path in found if path.suffix.lower() not in SUFFIXES]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def _learn_heic() -> None:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise InputError("a HEIC picture needs an extra: pip install 'pipit-serve[heic]'") from None
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     """Only its header has been read."""
     if not data:
         raise InputError("the image is empty (0 bytes)")
     Image.init()
+    if _HEIC.match(data) and "HEIF" not in Image.OPEN:
+        _learn_heic()
     formats = [name for name in FORMATS if name in Image.OPEN]
     with _explaining_failure():
         try:

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from pipit_model.inputs import cells, pictures
+from pipit_model.inputs.columns import CategoryColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.table_files import TableFile
-from pipit_model.inputs.tables import CategoryColumn, NumberColumn, TableInput
+from pipit_model.inputs.tables import TableInput
 
 TABLE = TableInput((NumberColumn("a"), CategoryColumn("b", ("x", "y"))))
 
@@ -34,7 +35,7 @@ def test_strips_give_what_pillow_makes_of_the_whole(monkeypatch, orientation, na
 
 def in_parts(data):
     parts = TableFile(data, TABLE.names).parts(most_rows=2)
-    return np.concatenate([TABLE.encode_part(part) for part in parts])
+    return np.concatenate([TABLE.read_part(part).whole() for part in parts])
 
 
 def test_a_later_part_settles_the_decimal_mark():

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from pipit_model.inputs.columns import CategoryColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.tables import CategoryColumn, NumberColumn, TableInput
+from pipit_model.inputs.tables import TableInput
 
 TABLE = TableInput(
     (

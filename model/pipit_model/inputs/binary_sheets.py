@@ -1,0 +1,136 @@
+"""Reads the rows of Excel's workbooks and of Parquet files, as the text that a CSV file has."""
+
+import contextlib
+import io
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from datetime import datetime, time
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from pipit_model.inputs import cells
+from pipit_model.inputs.errors import InputError, InputTooLargeError
+from pipit_model.inputs.sheets import Record, Sheet, Source
+
+_ZIP, _PARQUET = b"PK\x03\x04", b"PAR1\x15"
+_MOST_SHEETS = 50
+_CELLS_AT_ONCE = 50_000
+
+warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which we do not read
+
+
+def is_binary(start: bytes) -> bool:
+    return start.startswith((_ZIP, _PARQUET))
+
+
+def binary_sheets(source: Source) -> list[Sheet]:
+    """None at all if the file is of neither kind."""
+    start = source.start(8)
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError("this is an old .xls file, or has a password: save it as .xlsx or CSV")
+    if start.startswith(_PARQUET):
+        return [Sheet(partial(_parquet_records, source))]
+    if not start.startswith(_ZIP):
+        return []
+    import openpyxl  # slow to import
+
+    # Its sheets are read by turns, so it is held whole, though still compressed.
+    file = io.BytesIO(source.start(-1))
+    with _explaining_failure("an .xlsx workbook"):
+        _check_size(source, sum(own.file_size for own in zipfile.ZipFile(file).infolist()))
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+    shown = [own for own in book.worksheets if own.sheet_state == "visible"][:_MOST_SHEETS]
+    if not shown:
+        raise InputError("the workbook has no visible sheet")
+    note = f"of the {len(shown)} sheets, only {{!r}} is read" * (len(shown) > 1)
+    return [
+        Sheet(partial(_sheet_records, source, own), "", note.format(own.title)) for own in shown
+    ]
+
+
+def _sheet_records(source: Source, sheet: Any) -> Iterator[Record]:
+    with _explaining_failure("an .xlsx workbook"):
+        sheet.reset_dimensions()  # which some programs state wrongly
+        rows = (list(map(_as_text, row)) for row in sheet.iter_rows(values_only=True))
+        yield from _records(source, rows)
+
+
+def _parquet_records(source: Source) -> Iterator[Record]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise InputError("Parquet needs an extra: pip install 'pipit-serve[parquet]'") from None
+
+    def rows(data: Any) -> Iterator[list[str]]:
+        whole = parquet.ParquetFile(data)
+        groups = map(whole.metadata.row_group, range(whole.num_row_groups))
+        _check_size(source, sum(group.total_byte_size for group in groups))
+        names = [own.name for own in whole.schema_arrow if not pyarrow.types.is_nested(own.type)]
+        yield list(map(cells.tidy, names))
+        # As dictionaries, or a long text would be copied for each row that has it.
+        file = parquet.ParquetFile(
+            data, read_dictionary=names, buffer_size=1 << 20, pre_buffer=False
+        )
+        size = _CELLS_AT_ONCE // max(len(names), 1) + 1
+        for batch in file.iter_batches(size, columns=names, use_threads=False):
+            yield from map(list, zip(*map(_column_texts, batch.columns), strict=True))
+
+    with _explaining_failure("a Parquet file"), source.open() as data:
+        yield from _records(source, rows(data))
+
+
+def _column_texts(column: Any) -> list[str]:
+    if not hasattr(column, "dictionary"):
+        if getattr(column.type, "unit", None) == "ns" or str(column.type) == "float":
+            column = column.cast("string")  # Python has neither nanoseconds nor float32
+            return [_unambiguous(own or "") for own in column.to_pylist()]
+        return list(map(_as_text, column.to_pylist()))
+    used = column.indices.unique().drop_null()
+    texts = map(_as_text, column.dictionary.take(used).to_pylist())
+    by_index = dict(zip(used.to_pylist(), texts, strict=True))
+    return [by_index.get(index, "") for index in column.indices.to_pylist()]
+
+
+def _records(source: Source, rows: Iterable[list[str]]) -> Iterator[Record]:
+    size = 0
+    for line, row in enumerate(rows, 1):
+        source.check()
+        _check_size(source, size := size + 16 + 4 * len(row) + sum(map(len, row)))
+        if any(row):
+            yield Record(line, row)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, float | Decimal):
+        return _unambiguous(str(value).removesuffix(".0"))
+    if isinstance(value, datetime) and value.time() == time() and not value.tzinfo:
+        value = value.date()
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return "" if value is None else cells.tidy(str(value))
+
+
+def _unambiguous(number: str) -> str:
+    return f"{number}0" if number[-4:-3] == "." and cells.is_ambiguous(number) else number
+
+
+def _check_size(source: Source, size: int) -> None:
+    if size > source.most_bytes:
+        raise InputTooLargeError(
+            f"the table unpacks to more than the limit of {source.most_bytes:,.0f} bytes"
+        )
+
+
+@contextlib.contextmanager
+def _explaining_failure(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, CancelledError):
+        raise
+    except Exception as error:  # a damaged file fails in many ways
+        cause = cells.tidy(str(error))[:200]
+        raise InputError(f"the file is not text, and cannot be read as {kind}: {cause}") from None

@@ -1,0 +1,36 @@
+"""The ways in which a file may hold a table: by a delimiter, or as one of its sheets."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+
+class Record(NamedTuple):
+    line: int  # on which it ends
+    cells: list[str]  # tidied, and not all empty
+    fault: str | None = None
+
+
+class Sheet(NamedTuple):
+    records: Callable[[], Iterator[Record]]  # each call reads it anew
+    delimiter: str = ""
+    note: str = ""  # what a user should know, if this is the one that is read
+
+
+@dataclass(frozen=True)
+class Source:
+    data: bytes | Path
+    encoding: str | None = None  # of a text file; None finds it
+    check: Callable[[], None] = lambda: (
+        None
+    )  # is called for each row, and may raise to end the work
+    most_bytes: float = float("inf")  # that a compressed file may unpack to
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data.open("rb")
+
+    def start(self, count: int) -> bytes:
+        with self.open() as file:
+            return file.read(count)

@@ -1,0 +1,140 @@
+"""Reads the rows of CSV and TSV files."""
+
+import codecs
+import csv
+import io
+from collections.abc import Iterator
+from functools import partial
+
+from pipit_model.inputs import cells
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.sheets import Record, Sheet, Source
+
+MAX_ROW_CHARACTERS = 2_000_000
+
+# The comma comes last and so loses ties, because it also turns up inside numbers.
+_DELIMITERS = "\t;|,"
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949", "big5"),
+)
+_SAMPLE_BYTES = 32 << 20
+# Python's codecs that are no file's encoding. Some are very slow, or yield lone surrogates.
+_NOT_FOR_FILES = ("idna", "punycode", "undefined", "utf-7", "unicode-escape", "raw-unicode-escape")
+
+
+def text_sheets(source: Source) -> list[Sheet]:
+    import chardet  # here, since the worker reads no table
+
+    encoding = (
+        source.encoding
+        or chardet.detect(
+            source.start(_SAMPLE_BYTES), max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS
+        )["encoding"]
+    )
+    if encoding is None:
+        raise _not_text()
+    name = _codec_name(encoding).replace("ascii", "utf-8")  # past the sample there may be more
+    is_guess = not (source.encoding or name.startswith("utf"))
+    note = f"the file is not in Unicode, and was read as {name}" * is_guess
+    return [Sheet(partial(_records, source, name, mark), mark, note) for mark in _DELIMITERS]
+
+
+def _codec_name(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # refuses the codecs that are not for text
+        if (name := codecs.lookup(encoding).name) not in _NOT_FOR_FILES:
+            return name
+    except (LookupError, ValueError):
+        pass
+    raise InputError(f"{encoding!r:.60} is not the name of an encoding, as utf-8 and cp1252 are")
+
+
+def _not_text() -> InputError:
+    return InputError("the file is not text, nor .xlsx or Parquet: save it as CSV in UTF-8")
+
+
+class _Lines:
+    """Feeds csv's reader, and keeps the lines of the row that it is reading."""
+
+    def __init__(self, source: Source, text: io.TextIOWrapper) -> None:
+        self._source, self._text = source, text
+        self.number, self.again = 0, ""  # of the last line; and one to give once more
+        self.of_row: list[str] = []
+        self._characters = 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self._source.check()
+        try:
+            line, self.again = self.again or self._text.readline(MAX_ROW_CHARACTERS + 1), ""
+        except UnicodeError:
+            raise InputError(
+                f"the file is not all in {self._text.encoding}, somewhere after line "
+                f"{self.number}: name its encoding, or save it as UTF-8"
+            ) from None
+        if not (line := line.rstrip("\x1a")):  # DOS ends a file so
+            raise StopIteration
+        if "\0" in line:
+            raise _not_text()
+        self.number += 1
+        self._characters = len(line) + self._characters * bool(self.of_row)
+        if self._characters > MAX_ROW_CHARACTERS:
+            limit = f"the limit of {MAX_ROW_CHARACTERS:,} characters"
+            raise InputError(f"line {self.number}: the row has more than {limit}")
+        self.of_row.append(line.removeprefix("\ufeff"))
+        return self.of_row[-1]
+
+
+def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
+    with io.TextIOWrapper(source.open(), encoding, newline="") as text:
+        lines = _Lines(source, text)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        while True:
+            lines.of_row = []
+            try:
+                row: list[str] | None = next(reader)
+            except StopIteration:
+                return
+            except csv.Error:  # a cell is too long
+                row = None
+            if row is not None and (len(lines.of_row) == 1 or _is_one_row(lines.of_row, delimiter)):
+                if any(tidied := list(map(cells.tidy, row))):
+                    yield Record(lines.number, tidied)
+                continue
+            # A quote that was left open has swallowed other rows. The last may begin a sound one.
+            first, alone = lines.number - len(lines.of_row) + 1, lines.of_row
+            if len(alone) > 1:
+                lines.again, lines.number = alone.pop(), lines.number - 1
+            for number, line in enumerate(alone, first):
+                if any((record := _alone(line, number, delimiter)).cells):
+                    yield record
+
+
+def _is_one_row(lines: list[str], delimiter: str) -> bool:
+    try:
+        [row] = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    except (csv.Error, ValueError):
+        return False
+    # Two stray quotes pair up well. Then each line is a row by itself, with its numbers in line.
+    split = [line.split(delimiter) for line in lines if line.strip()]
+    if len(split) < 2 or any(len(own) != len(row) for own in split):
+        return True
+    by_column = zip(*split, strict=True)
+    has_numbers = any(all(cells.parse_number(x) is not None for x in own) for own in by_column)
+    return not has_numbers and len(row) < 5
+
+
+def _alone(line: str, number: int, delimiter: str) -> Record:
+    subject = f"the row on line {number}"
+    try:
+        row, *rest = csv.reader([line, ""], delimiter=delimiter, skipinitialspace=True)
+    except csv.Error:
+        limit = f"the limit of {cells.MAX_CELL_CHARACTERS:,} characters"
+        return Record(number, ["..."], f"{subject} has a cell of more than {limit}")
+    fault = None if rest else f'{subject} opens a quote (") and does not close it'
+    return Record(
+        number, [cells.tidy(cell) or '"' * (not rest and len(row) == 1) for cell in row], fault
+    )

@@ -1,0 +1,212 @@
+"""Tables as people, spreadsheets and pandas save them."""
+
+import csv
+import io
+import sys
+import zipfile
+from datetime import date, datetime
+
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipit_model.inputs import dates
+from pipit_model.inputs.columns import DateColumn, NumberColumn
+from pipit_model.inputs.errors import InputError, InputTooLargeError
+from pipit_model.inputs.sheets import Source
+from pipit_model.inputs.table_files import TableFile
+from pipit_model.inputs.tables import TableInput
+
+HEADER = ["kind", "mass", "length", "town", "note"]
+ROWS = [[f"k{n % 3}", str(100 + n), f"{n}.5", "Bern", "ok"] for n in range(12)]
+CLEAN = "".join(",".join(row) + "\n" for row in [HEADER, *ROWS])
+
+
+def read(data, names=("kind",), **how):
+    file = TableFile(Source(data.encode() if isinstance(data, str) else data, **how), names)
+    return list(file), file.notes
+
+
+def rows_of(data, **how):
+    return [own.cells for own in read(data, **how)[0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (CLEAN + "Total,1266,72,,\n", "line 14 is left out as a total"),
+        (CLEAN + "Total,1266,72,,\nAverage,105.5,6,,\n", "line 15"),
+        (CLEAN + "\nSource: a survey, in May\n", "'Source: a survey'"),
+        (CLEAN + ",,,,\n* weighed in grams,,,,\n", "line 15"),
+        ("Dataset,Birds\nGrouped by,Kind\n\n" + CLEAN, "above the header on line 4"),
+    ],
+    ids=["total", "statistics", "footer", "padded footer", "title with the label's name"],
+)
+def test_what_is_not_a_row_is_left_out_with_a_note(text, note):
+    records, notes = read(text)
+    assert [own.cells for own in records] == ROWS
+    assert note in " ".join(notes)
+
+
+@pytest.mark.parametrize("last", ["Total,105,3.5,Bern,ok", "k1,,,,", "Average,1,2,,"])
+def test_a_row_that_only_looks_like_a_footer_stays(last):
+    assert rows_of(CLEAN + last) == [*ROWS, last.split(",")]
+
+
+def test_texts_without_labels_are_no_footer():
+    rows = [[f"What a lovely bird: number {n}", ""] for n in range(5)]
+    assert rows_of("text,kind\n" + "\n".join(map(",".join, rows))) == rows
+
+
+@pytest.mark.parametrize("strays", [[3], [3, 8], [3, 4, 5], [0, 10]])
+@pytest.mark.parametrize("cell", ['"shy bird', '"'])
+def test_an_open_quote_costs_only_its_own_row(strays, cell):
+    lines = [",".join([*row[:4], cell if at in strays else "ok"]) for at, row in enumerate(ROWS)]
+    records, _ = read("\n".join([",".join(HEADER), *lines, ""]))
+    assert [own.cells[:4] for own in records] == [row[:4] for row in ROWS]
+    faults = {at: own.fault for at, own in enumerate(records) if own.fault}
+    assert list(faults) == strays
+    assert f"line {strays[0] + 2} opens a quote" in faults[strays[0]]
+
+
+@given(
+    st.lists(
+        st.lists(st.text('ab,"\n ', max_size=8), min_size=2, max_size=2), min_size=1, max_size=5
+    )
+)
+def test_what_a_csv_writer_quoted_comes_back(rows):
+    rows = [["x", *row] for row in rows]
+    file = io.StringIO()
+    csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["kind", "a", "b"], *rows])
+    assert rows_of(file.getvalue()) == [[" ".join(cell.split()) for cell in row] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", ["Адели", "Папуанский", "Антарктический"]),
+        ("cp1250", ["Łódź", "Kraków", "Gdańsk"]),
+        ("gbk", ["阿德利", "巴布亚", "帽带"]),
+        ("cp1252", ["España", "México", "Perú"]),
+    ],
+)
+def test_an_older_encoding_is_found_and_named(encoding, names):
+    text = CLEAN.replace("k0", names[0]).replace("k1", names[1]).replace("k2", names[2])
+    records, [note] = read(text.encode(encoding))
+    assert [own.cells[0] for own in records[:3]] == names
+    assert encoding.replace("gbk", "gb18030") in note
+
+
+def test_a_named_encoding_wins():
+    data = "kind,a\nЖ,1".encode("koi8-r")
+    assert read(data, encoding="koi8-r") == ([(2, ["Ж", "1"], None)], [])
+    for name, cause in [
+        ("utf-8", "not all in utf-8"),
+        ("hex", "not the name"),
+        ("idna", "not the"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(data, encoding=name)
+
+
+@pytest.fixture
+def frame():
+    seen = pd.to_datetime(["2021-03-01 00:00", "2021-03-02 12:00", None])
+    kinds = pd.Categorical(["a", "b", "a"])
+    return pd.DataFrame({"kind": kinds, "mass": [1.234, None, 7], "seen": seen, "text": "1,5"})
+
+
+@pytest.mark.parametrize("form", ["to_excel", "to_parquet"])
+def test_a_typed_file_gives_its_values(frame, form):
+    getattr(frame, form)(file := io.BytesIO(), index=False)
+    table = TableInput((NumberColumn("mass", fill=-1), DateColumn("seen", 18687, fill=18680)))
+    assert table.read_csv(file.getvalue()).T.tolist() == [
+        pytest.approx([1.234, -1, 7]),
+        [0, 1.5, -7],
+    ]
+    assert [row[0] for row in rows_of(file.getvalue())] == ["a", "b", "a"]
+    with pytest.raises(InputError, match="cannot be read as"):
+        read(file.getvalue()[:-40])
+
+
+def test_parquet_names_its_extra(frame, monkeypatch):
+    data = frame.to_parquet()
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(InputError, match=r"pipit-serve\[parquet\]"):
+        read(data)
+
+
+def test_the_sheet_with_the_columns_is_read():
+    book = openpyxl.Workbook()
+    book.active.append(["About these birds"])
+    sheet = book.create_sheet("Data")
+    for row in [HEADER, *ROWS]:
+        sheet.append(row)
+    book.save(file := io.BytesIO())
+    records, notes = read(file.getvalue())
+    assert ([own.cells for own in records], notes) == (
+        ROWS,
+        ["of the 2 sheets, only 'Data' is read"],
+    )
+
+
+def test_a_small_file_may_not_unpack_to_a_huge_table():
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", " " * 2_000_000)
+    repeated = pd.DataFrame({"kind": pd.Categorical(["a" * 1000] * 10_000)}).to_parquet()
+    for data in (file.getvalue(), repeated):
+        assert len(data) < 10_000
+        with pytest.raises(InputTooLargeError, match="unpacks to more than the limit of 1,000,000"):
+            read(data, most_bytes=1e6)
+
+
+@given(
+    st.dates(date(1931, 1, 1), date(2029, 12, 31)),
+    st.sampled_from(["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%d.%m.%y", "%d-%b-%y", "%B %d, %Y"]),
+    st.sampled_from(["", " 00:00", " 12:00:00 AM", "T02:00:00+02:00"]),
+)
+def test_a_date_is_read_in_its_usual_spellings(day, form, time):
+    text = day.strftime(form) + time
+    assert dates.parse_date(text, day_first=True) == (day - datetime(1970, 1, 1).date()).days
+
+
+@pytest.mark.parametrize("text", ["10", "May", "1.2.3", "3/4", "2021", "31/31/2020", "C23 C25 27"])
+def test_other_texts_are_no_dates(text):
+    assert dates.parse_date(text) is None
+
+
+def test_a_columns_other_dates_settle_the_order_and_else_the_models():
+    def days(text, **own):
+        return TableInput((DateColumn("d", **own),)).read_csv(f"d,x\n{text}".encode())[0, 0]
+
+    assert days("01/02/1970,0\n13/01/1970,0", day_first=False) == 31
+    assert days("01/02/1970,0\n01/13/1970,0", day_first=True) == 1
+    assert days("01/02/1970,0", day_first=True) == 31
+    with pytest.raises(InputError, match="may begin with the day or the month"):
+        days("01/02/1970,0")
+
+
+@pytest.mark.parametrize(
+    ("cell", "unit", "value"),
+    [
+        ("10.5%", "%", 0.105),
+        ("10,5 %", "", 0.105),
+        ("$1,234", "$", 1234),
+        ("($3.50)", "$", -3.5),
+        ("-$3.50", "$", -3.5),
+        ("1.234,50 €", "€", 1234.5),
+        ("7", "€", 7),
+    ],
+)
+def test_prices_and_percentages_are_numbers(cell, unit, value):
+    assert NumberColumn("a", unit=unit).read(cell) == (pytest.approx(value), None)
+
+
+@pytest.mark.parametrize(
+    ("unit", "cause"), [("$", "an amount in \\$"), (None, "expected a number")]
+)
+def test_another_unit_is_refused(unit, cause):
+    with pytest.raises(InputError, match=cause):
+        NumberColumn("a", unit=unit).read("€3")
