@@ -17,9 +17,14 @@ from transformers import ResNetForImageClassification
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
+from pipit_model.inputs.pictures import ImageInput
+from pipit_model.kernels.selection import choose_kernels
+from pipit_server.engine.host import keep_freed_blocks
 from pipit_server.kinds import checkpoint_type
 
 Contender = Callable[[torch.Tensor], torch.Tensor]
+
+_PHOTO = Path(__file__).parents[1] / "docs/samples/cat.jpg"
 
 
 def onnx_runtime(model: Any, example: torch.Tensor, path: Path, threads: int) -> Contender:
@@ -40,8 +45,9 @@ def onnx_runtime(model: Any, example: torch.Tensor, path: Path, threads: int) ->
 
 def race(contenders: dict[str, Contender], x: torch.Tensor, rounds: int) -> None:
     expected = contenders["torch eager"](x)
-    for run in contenders.values():  # which also warms each of them up
-        torch.testing.assert_close(run(x), expected, atol=1e-3, rtol=1e-3)
+    for name, run in contenders.items():  # which also warms each of them up
+        tolerance = 0.1 if name.endswith("int16") else 1e-3
+        torch.testing.assert_close(run(x), expected, atol=tolerance, rtol=1e-3)
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
@@ -53,7 +59,7 @@ def race(contenders: dict[str, Contender], x: torch.Tensor, rounds: int) -> None
         median = statistics.median(values)
         print(
             f"batch {len(x)}  {name:<13}{median:6.1f} images/s ({min(values):.1f} to "
-            f"{max(values):.1f})  Pipit is {statistics.median(rates['Pipit']) / median:.2f}x"
+            f"{max(values):.1f})  {median / statistics.median([*rates.values()][-1]):.2f}x the last"
         )
 
 
@@ -67,13 +73,22 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     folder = locate(args.model, checkpoint_type)
+    keep_freed_blocks()  # as the worker does
     start = time.perf_counter()
     checkpoint = ClassifierCheckpoint.open(folder)
     pipit = load_classifier(checkpoint)
     print(f"Pipit loaded in {time.perf_counter() - start:.2f} s; {args.threads} threads")
     model = ResNetForImageClassification.from_pretrained(folder).eval()
-    x = torch.randn(8, *checkpoint.input.shape, generator=torch.Generator().manual_seed(0))
-    contenders: dict[str, Contender] = {"Pipit": pipit, "torch eager": lambda x: model(x).logits}
+    assert isinstance(checkpoint.input, ImageInput)
+    photo = torch.as_tensor(checkpoint.input.decode(_PHOTO.read_bytes()))  # [3, side, side]
+    x = torch.stack([own.rot90(n, (1, 2)) for own in (photo, photo.flip(2)) for n in range(4)])
+    contenders: dict[str, Contender] = {
+        "Pipit": pipit,
+        "Pipit, int16": load_classifier(
+            checkpoint, choose_kernels(x.device, "int16", args.threads)
+        ),
+        "torch eager": lambda x: model(x).logits,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         if not args.no_onnx:
             path = args.onnx or Path(scratch) / "resnet.onnx"

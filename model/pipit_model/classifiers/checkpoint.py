@@ -15,10 +15,9 @@ from pipit_model.checkpoint.summaries import format_bytes, format_shape, format_
 from pipit_model.checkpoint.tensors import TensorIndex, weight_files
 from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.formats import folder_format, resnet
-from pipit_model.classifiers.layers import Activation, GlobalPool, Pool, walk
+from pipit_model.classifiers.layers import Activation, GlobalPool, Pool, find_shapes
 from pipit_model.classifiers.scores import Scores, sigmoid_scores, softmax_scores
 from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import FloatFormat
 from pipit_model.inputs.tables import TableInput
 
 if TYPE_CHECKING:
@@ -93,20 +92,23 @@ class ClassifierCheckpoint(Description):
         return sigmoid_scores(logits, self.threshold)
 
     def summary(self) -> list[str]:
-        source = self.input
+        shapes = find_shapes(self.layers, self.input.shape)
         rows = [["layer", "type", "weight", "output", "parameters"]]
-        for name, layer, shape in walk(self.layers, source.shape):
+        for number, layer in enumerate(self.layers):
             kind = re.sub("(?<=.)(?=[A-Z])", " ", type(layer).__name__).lower()
             if isinstance(layer, Activation):
                 kind = layer.function
             elif isinstance(layer, Pool | GlobalPool):
                 kind = kind.replace("pool", f"{layer.reduce} pool")
+            if layer.inputs:
+                kind += f" of {', '.join(map(str, layer.inputs))}"
+            name, shape = f"layers.{number}", shapes[number]
             weight = format_shape(layer.tensors[0].shape) if layer.tensors else ""
             rows.append([name, kind, weight, format_shape(shape), f"{layer.parameters:,}"])
         memory = [
             [dtype, format_bytes(each.bytes_for(self.parameters))]
             for dtype, each in FORMATS.items()
-            if isinstance(each, FloatFormat)
+            if dtype != "int4"
         ]
         return [
             *self.interface_lines(),

@@ -1,215 +1,214 @@
-"""Turns a classifier's layers into functions on a device."""
+"""Turns a classifier's layers into calls of the kernels."""
 
 import math
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple, cast, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
+from pipit_model import spec
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import StoredTensor
-from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.convolution import Convolution, Geometry, convolution
-from pipit_model.classifiers.layers import (
-    Activation,
-    BatchNorm,
-    Conv,
-    Flatten,
-    GlobalPool,
-    Layer,
-    LayerNorm,
-    Linear,
-    Pool,
-    Residual,
-    Shape,
-    walk,
-)
+from pipit_model.classifiers import layers as kinds
+from pipit_model.classifiers.description import Description
+from pipit_model.classifiers.layers import INPUT, Layer, Shape, find_shapes
+from pipit_model.kernels.interface import Kernels, Norm
+from pipit_model.kernels.selection import choose_kernels
+from pipit_model.stages import Stages, finished
+from pipit_model.weights import copy_to
+from pipit_model.windows import Axis, Window
 
-Stage = Callable[[Tensor], Tensor]
-
-# On the CPU, a batch goes in pieces of fixed sizes through a stage with a convolution of this many
-# multiplications. Activations then stay in the cache, and the weights are packed for those sizes.
-_HEAVY = 10_000_000
-_PIECE_ITEMS = 4
-_PIECE_VALUES = 1 << 21  # if a piece's activations would be larger, items go one at a time
-
-_ACTIVATIONS: dict[str, Stage] = {
-    "relu": torch.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "step": lambda x: (x > 0).to(x.dtype),
-    "step_inclusive": lambda x: (x >= 0).to(x.dtype),
-}
+_FUSED = get_args(spec.Activation)
+# On the CPU, pictures go one at a time while a result has so many values, and so stay in the cache.
+_LARGE = 1 << 18
 
 
-@dataclass(frozen=True)
+class _Step(NamedTuple):
+    run: Callable[..., Tensor]
+    sources: tuple[int, ...]
+
+
 class Classifier:
-    """The first stage takes [N, *input shape] from the host, and the last gives float32 logits
-    [N, outputs] on the device. No stage keeps state, but any except the first may overwrite its
-    input."""
+    """Between its steps, pictures are [N, height, width, channels]."""
 
-    stages: list[Stage]
+    def __init__(self, layers: Sequence[Layer], shape: Shape, kernels: Kernels[Any]) -> None:
+        self._device = kernels.device
+        self._steps = _Builder(layers, shape, kernels).steps  # by the number of their result
+        last_reader = {own: number for number, step in self._steps.items() for own in step.sources}
+        self._spent = {
+            number: {own for own in step.sources if last_reader[own] == number}
+            for number, step in self._steps.items()
+        }
+        shapes = find_shapes(layers, shape)
+        large = [number for number in self._steps if math.prod(shapes[number]) >= _LARGE]
+        last_large = max(large, default=INPUT) if kernels.device.type == "cpu" else INPUT
+        self._alone = [number for number in self._steps if number <= last_large]
+        self._together = [number for number in self._steps if number > last_large]
+
+    def weigh(self, items: NDArray[np.float32]) -> range:
+        return range(len(items) + 1)
+
+    def run(self, parts: list[NDArray[np.float32]]) -> Stages[Tensor]:
+        """From parts [n, *input shape] to float32 logits [N, outputs], with pauses."""
+        x = _joined([own.transpose(0, 2, 3, 1) if own.ndim == 4 else own for own in parts])
+        pieces = (
+            [{INPUT: own} for own in x.split(1)] if self._alone else [{INPUT: x.to(self._device)}]
+        )
+        for results in pieces:
+            yield from self._advance(results, self._alone)
+        if len(pieces) > 1:
+            results = {at: _joined([own[at].numpy() for own in pieces]) for at in results}
+        del pieces
+        yield from self._advance(results, self._together)
+        return results[max(results)].float()
+
+    def _advance(self, results: dict[int, Tensor], numbers: list[int]) -> Stages[None]:
+        for number in numbers:
+            run, sources = self._steps[number]
+            results[number] = run(*(results[own] for own in sources))
+            for own in self._spent[number]:
+                del results[own]
+            if results[number].dim() == 4:
+                yield
 
     def __call__(self, x: Tensor) -> Tensor:
-        for stage in self.stages:
-            x = stage(x)
-        return x
+        return finished(self.run([x.numpy()]))
 
 
-def load_classifier(
-    checkpoint: ClassifierCheckpoint,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype = torch.float32,
-) -> Classifier:
-    device = torch.device(device)
-    stages: list[Stage] = []
-    shape: Shape = checkpoint.input.shape
-    for group in _groups(checkpoint.layers):
-        sizes = _piece_sizes(group, shape) if device.type == "cpu" else ()
-        builder = _Builder(device, dtype, sizes)
-        steps = builder.build(group, shape)
-        if not stages:
-            steps.insert(0, builder.receive)
-        stage: Stage = Classifier(steps)
-        if sizes:
-            *_, last = group
-            in_place = len(group) == 1 and isinstance(last, Residual) and not last.shortcut
-            stage = partial(_in_pieces, stage, sizes, in_place)
-        stages.append(stage)
-        for layer in group:
-            shape = layer.output_shape(shape)
-    stages[-1] = Classifier([stages[-1], Tensor.float])
-    return Classifier(stages)
+def load_classifier(description: Description, kernels: Kernels[Any] | None = None) -> Classifier:
+    """By default on the CPU, in float32."""
+    kernels = kernels or choose_kernels(torch.device("cpu"), "float32", torch.get_num_threads())
+    return Classifier(description.layers, description.input.shape, kernels)
 
 
-def _groups(layers: Sequence[Layer]) -> list[list[Layer]]:
-    """A stage starts at each convolution and residual block, since they take the time."""
-    groups: list[list[Layer]] = []
-    for layer in layers:
-        if not groups or isinstance(layer, Conv | Residual):
-            groups.append([])
-        groups[-1].append(layer)
-    return groups
-
-
-def _piece_sizes(layers: Sequence[Layer], shape: Shape) -> tuple[int, ...]:
-    """Largest first. None at all for a light stage, which takes any batch whole."""
-    steps = [(layer, output) for _, layer, output in walk(layers, shape)]
-    work = (math.prod(x.weight.shape + output[1:]) for x, output in steps if isinstance(x, Conv))
-    if max(work, default=0) < _HEAVY:
-        return ()
-    largest = max(math.prod(shape), *(math.prod(output) for _, output in steps))
-    return (_PIECE_ITEMS, 1) if largest * _PIECE_ITEMS <= _PIECE_VALUES else (1,)
-
-
-def _in_pieces(stage: Stage, sizes: tuple[int, ...], in_place: bool, x: Tensor) -> Tensor:
-    if len(x) in sizes:
-        return stage(x)
-    whole, rest = divmod(len(x), sizes[0])
-    results = [stage(piece) for piece in x.split([sizes[0]] * whole + [1] * rest)]
-    return x if in_place else torch.cat(results)
-
-
-@dataclass(frozen=True)
 class _Builder:
-    device: torch.device
-    dtype: torch.dtype
-    batches: tuple[int, ...]
+    """A product takes in the batch norm, activation and sum after it, if only they read it."""
 
-    def receive(self, x: Tensor) -> Tensor:
-        x = x.to(self.device, self.dtype)
-        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-
-    def build(self, layers: Sequence[Layer], shape: Shape) -> list[Stage]:
-        """The layers as functions. A convolution takes in the batch norm and ReLU after it."""
-        steps: list[Stage] = []
-        waiting = deque(layers)
-        while waiting:
-            layer = waiting.popleft()
-            if isinstance(layer, Conv):
-                norm = waiting[0] if waiting and isinstance(waiting[0], BatchNorm) else None
-                if norm:
-                    waiting.popleft()
-                if relu := bool(waiting and waiting[0] == Activation("relu")):
-                    waiting.popleft()
-                top, bottom, left, right = layer.padding
-                if (top, left) != (bottom, right):
-                    steps.append(partial(functional.pad, pad=(left, right, top, bottom)))
-                steps.append(self._convolution(layer, norm, relu, shape))
+    def __init__(self, layers: Sequence[Layer], shape: Shape, kernels: Kernels[Any]) -> None:
+        self._layers, self._shapes, self._kernels = layers, find_shapes(layers, shape), kernels
+        self._readers = Counter(own for at, x in enumerate(layers) for own in x.sources(at))
+        self.steps: dict[int, _Step] = {}
+        self._at = 0  # the last layer of the step that is being built
+        while self._at < len(layers):
+            layer = layers[self._at]
+            sources = layer.sources(self._at)
+            if isinstance(layer, kinds.Conv | kinds.Linear):
+                step = self._product(layer, sources)
             else:
-                steps.append(self._step(layer, shape))
-            shape = layer.output_shape(shape)
-        return steps
+                step = _Step(self._function(layer, self._shapes[sources[0]]), sources)
+            self.steps[self._at] = step
+            self._at += 1
 
-    def _step(self, layer: Layer, shape: Shape) -> Stage:
+    def _take_next(self, suits: Callable[[Any], bool]) -> Any:
+        """The next layer, if it suits and is the only reader of the last."""
+        following = self._at + 1
+        if following == len(self._layers) or self._readers[self._at] != 1:
+            return None
+        layer = self._layers[following]
+        if self._at not in layer.sources(following) or not suits(layer):
+            return None
+        self._at = following
+        return layer
+
+    def _take_activation(self, *among: str) -> spec.Activation | None:
+        layer = self._take_next(lambda x: isinstance(x, kinds.Activation) and x.function in among)
+        return cast(spec.Activation, layer.function) if layer else None
+
+    def _is_plain_sum(self, layer: Layer) -> bool:
+        return isinstance(layer, kinds.Add) and len({self._shapes[x] for x in layer.inputs}) == 1
+
+    def _product(self, layer: kinds.Conv | kinds.Linear, sources: tuple[int, ...]) -> _Step:
+        weight, kernels = _read(layer.weight), self._kernels
+        bias = _read(layer.bias) if layer.bias else weight.new_zeros(len(weight))
+        if norm := self._take_next(lambda x: isinstance(x, kinds.BatchNorm)):
+            scale, shift = _scale_and_shift(norm)
+            weight, bias = (weight.movedim(0, -1) * scale).movedim(-1, 0), bias * scale + shift
+        activation = self._take_activation(*_FUSED)
+        if isinstance(layer, kinds.Linear):
+            packed = kernels.pack(weight, bias)
+            return _Step(partial(kernels.linear, layer=packed, activation=activation), sources)
+        convolve = kernels.convolution(weight, bias, layer.window, self._shapes[sources[0]])
+        own = self._at
+        if not (total := self._take_next(self._is_plain_sum)):
+            return _Step(lambda x: convolve(x, activation), sources)
+        [other] = {*total.inputs} - {own}
+        rectifies = bool(self._take_activation("relu"))
+        return _Step(lambda x, y: convolve(x, activation, y, rectifies), (*sources, other))
+
+    def _function(self, layer: Layer, shape: Shape) -> Callable[..., Tensor]:
+        kernels = self._kernels
         match layer:
-            case Linear():
-                weight, bias = self._place(_read(layer.weight)), self._optional(layer.bias)
-                return lambda x: functional.linear(x, weight, bias)
-            case BatchNorm():
-                axes = (-1, *[1] * (len(shape) - 1))
-                scale, shift = (self._place(part).view(axes) for part in _scale_and_shift(layer))
-                return lambda x: torch.addcmul(shift, x, scale)
-            case LayerNorm():
-                gain, offset = self._optional(layer.weight), self._optional(layer.bias)
-                return lambda x: functional.layer_norm(x, shape, gain, offset, layer.epsilon)
-            case Activation():
-                return _ACTIVATIONS[layer.function]
-            case Pool():
-                return partial(_pool, layer)
-            case GlobalPool():
-                reduce = torch.amax if layer.reduce == "max" else torch.mean
-                return lambda x: reduce(x, (2, 3), keepdim=True)
-            case Flatten():
-                return lambda x: x.flatten(1)
-            case Residual():
-                return self._residual(layer, shape)
+            case kinds.BatchNorm():
+                scale, shift = map(self._place, _scale_and_shift(layer))
+                return partial(self._combine, factor=scale, addend=shift)
+            case kinds.LayerNorm():
+                gain, offset = self._gain_and_offset(layer, shape[0])
+                return partial(kernels.norm, norm=Norm("layer", gain, offset, layer.epsilon))
+            case kinds.GroupNorm():
+                return self._group_norm(layer, shape)
+            case kinds.Activation():
+                return partial(self._combine, function=layer.function, slope=layer.slope)
+            case kinds.Pool():
+                return lambda x: kernels.pool(x, layer.window, layer.reduce, layer.count_padding)
+            case kinds.GlobalPool():
+                whole = Window(Axis(shape[1]), Axis(shape[2]))
+                return lambda x: kernels.pool(x, whole, layer.reduce, False)
+            case kinds.Flatten():
+                return lambda x: x.movedim(-1, 1).flatten(1).contiguous()
+            case kinds.Unflatten():
+                return lambda x: x[:, None, None]
+            case kinds.Add():
+                return lambda x, y: self._combine(x, addend=y)
+            case kinds.Multiply():
+                return self._combine
+            case kinds.Concatenate():
+                return lambda *parts: torch.cat(parts, -1)
         raise TypeError(f"{layer} has no implementation")
 
-    def _residual(self, block: Residual, shape: Shape) -> Stage:
-        *inner, conv, norm = block.main
-        assert isinstance(conv, Conv) and isinstance(norm, BatchNorm)
-        main, shortcut = (Classifier(self.build(path, shape)) for path in (inner, block.shortcut))
-        for layer in inner:
-            shape = layer.output_shape(shape)
-        last = self._convolution(conv, norm, False, shape)
+    def _combine(
+        self, x: Tensor, factor: Tensor | None = None, addend: Tensor | None = None, **how: Any
+    ) -> Tensor:
+        operands = (None if own is None else _by_place(own) for own in (factor, addend))
+        return self._kernels.combine(_by_place(x), next(operands), next(operands), **how).view(
+            x.shape
+        )
+
+    def _group_norm(self, layer: kinds.GroupNorm, shape: Shape) -> Callable[[Tensor], Tensor]:
+        size = math.prod(shape) // layer.groups
+        plain = Norm("layer", self._place(torch.ones(size)), None, layer.epsilon)
+        gain, offset = self._gain_and_offset(layer, shape[0])
 
         def run(x: Tensor) -> Tensor:
-            total = shortcut(x)  # often x itself
-            last.add_to(total, main(x))
-            return total
+            grouped = _by_place(x).unflatten(2, (layer.groups, -1)).transpose(1, 2).contiguous()
+            normed = self._kernels.norm(grouped.view(-1, size), plain).view(grouped.shape)
+            return self._combine(normed.transpose(1, 2).contiguous().view(x.shape), gain, offset)
 
         return run
 
-    def _convolution(
-        self, conv: Conv, norm: BatchNorm | None, relu: bool, shape: Shape
-    ) -> Convolution:
-        weight = _read(conv.weight)
-        bias = _read(conv.bias) if conv.bias else weight.new_zeros(weight.shape[0])
-        if norm:
-            scale, shift = _scale_and_shift(norm)
-            weight, bias = weight * scale[:, None, None, None], bias * scale + shift
-        top, bottom, left, right = conv.padding
-        if (top, left) != (bottom, right):  # `build` pads these beforehand
-            shape, top, left = (shape[0], shape[1] + top + bottom, shape[2] + left + right), 0, 0
-        geometry = Geometry(
-            conv.stride, (top, left), conv.dilation, conv.groups, shape, self.batches
-        )
-        return convolution(self._place(weight), self._place(bias), geometry, relu)
+    def _gain_and_offset(
+        self, layer: kinds.LayerNorm | kinds.GroupNorm, width: int
+    ) -> tuple[Tensor, Tensor | None]:
+        gain = self._place(_read(layer.weight) if layer.weight else torch.ones(width))
+        return gain, self._place(_read(layer.bias)) if layer.bias else None
 
     def _place(self, tensor: Tensor) -> Tensor:
-        # A copy, so that the model does not change with the file that was mapped.
-        return tensor.to(self.device, self.dtype, copy=True)
+        return copy_to(self._kernels, tensor)
 
-    def _optional(self, stored: StoredTensor | None) -> Tensor | None:
-        return self._place(_read(stored)) if stored else None
+
+def _joined(parts: list[NDArray[np.float32]]) -> Tensor:
+    """In numpy, since torch would wake its own threads, which then spin beside ours."""
+    out = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.float32)
+    return torch.from_numpy(np.concatenate(parts, out=out))
+
+
+def _by_place(x: Tensor) -> Tensor:
+    """Pictures, rows, or one value for each channel, as [N, places, channels]."""
+    return x.view(x.shape[0] if x.dim() > 1 else 1, -1, x.shape[-1])
 
 
 def _read(stored: StoredTensor) -> Tensor:
@@ -219,17 +218,10 @@ def _read(stored: StoredTensor) -> Tensor:
     return tensor
 
 
-def _scale_and_shift(norm: BatchNorm) -> tuple[Tensor, Tensor]:
+def _scale_and_shift(norm: kinds.BatchNorm) -> tuple[Tensor, Tensor]:
     """At inference a batch norm is x * scale + shift, each [channels]."""
     scale = (_read(norm.variance) + norm.epsilon).rsqrt()
     if norm.weight:
         scale = scale * _read(norm.weight)
     shift = -_read(norm.mean) * scale
     return scale, shift + _read(norm.bias) if norm.bias else shift
-
-
-def _pool(pool: Pool, x: Tensor) -> Tensor:
-    window = pool.kernel, pool.stride, pool.padding
-    if pool.reduce == "max":
-        return functional.max_pool2d(x, *window, ceil_mode=pool.round_up)
-    return functional.avg_pool2d(x, *window, pool.round_up, pool.count_padding)

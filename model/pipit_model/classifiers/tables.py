@@ -1,5 +1,5 @@
 """The public names of the column types."""
 
-from pipit_model.inputs.tables import CategoryColumn, NumberColumn
+from pipit_model.inputs.columns import CategoryColumn, DateColumn, NumberColumn
 
-__all__ = ["CategoryColumn", "NumberColumn"]
+__all__ = ["CategoryColumn", "DateColumn", "NumberColumn"]

@@ -25,6 +25,7 @@ from pipit_model.checkpoint.source import (
 )
 from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
+from pipit_model.classifiers.export.destination import PROVENANCE_KEY
 from pipit_model.classifiers.formats.resnet_inputs import named_labels
 from pipit_model.encoders.chain import Chain, fetch_chain
 from pipit_model.encoders.families import bert, modernbert
@@ -73,6 +74,7 @@ class EncoderCheckpoint:
     labels: tuple[str, ...] = ()  # one for each output; an embedding model has none
     score_function: ScoreFunction = "none"
     padding_id: int | None = None  # a decoder's classifier reads the last token that is not this
+    text_column: str | None = None  # of the table that Pipit trained it on
     files: tuple[Path, ...] = ()  # all that decides the answers
 
     @staticmethod
@@ -113,7 +115,7 @@ class EncoderCheckpoint:
         if chain.modules:
             found = cls(chain, body, chain.head(body.width))
             if chain.gives_scores:
-                found = _with_labels(found, Config(config.path, {"num_labels": found.outputs}))
+                found = _with_chained_labels(found, config)
         elif config.architecture.endswith(_CLASSIFIES):
             found = _with_labels(cls(chain, body, HeadLayout(())), config)
             found = _with_own_head(found, config, index)
@@ -214,6 +216,15 @@ def _with_labels(found: EncoderCheckpoint, config: Config) -> EncoderCheckpoint:
     function = config.choice("problem_type", _PROBLEMS, "single_label_classification")
     is_lone = function == "softmax" and len(labels) == 1  # a softmax of one is always 1
     return replace(found, labels=labels, score_function="sigmoid" if is_lone else function)
+
+
+def _with_chained_labels(found: EncoderCheckpoint, config: Config) -> EncoderCheckpoint:
+    """Unless Pipit fitted the head, the body's labels are those of some other one."""
+    if not (column := config.section(PROVENANCE_KEY).get("text_column")):
+        return _with_labels(found, Config(config.path, {"num_labels": found.outputs}))
+    if len((named := _with_labels(found, config)).labels) != found.outputs:
+        raise config.error("id2label", f"{found.outputs} labels, one for each of the outputs")
+    return replace(named, text_column=str(column))
 
 
 def _with_own_head(

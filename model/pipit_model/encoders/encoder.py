@@ -1,9 +1,8 @@
 """The forward pass of a transformer encoder, over whole sequences without padding."""
 
 import math
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic
 
 import torch
 from torch import Tensor
@@ -12,11 +11,8 @@ from pipit_model.batch import Sequences
 from pipit_model.checkpoint.layout import Part
 from pipit_model.encoders.layout import EncoderBlock, EncoderLayout
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary, SelfAttention
+from pipit_model.stages import Stages
 from pipit_model.weights import copy_to, load_norm, rotary_tables
-
-T = TypeVar("T")
-
-Stages = Generator[None, None, T]  # pauses wherever other work may come between, and returns a T
 
 
 @dataclass(frozen=True)
@@ -96,16 +92,6 @@ class Encoder(Generic[Packed]):
             ffn_down=pack(*block.ffn_down.read()),
             ffn_norm=self._load(block.ffn_norm),
         )
-
-
-def finished(stages: Stages[T]) -> T:
-    """Runs them without a pause."""
-    try:
-        while True:
-            next(stages)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

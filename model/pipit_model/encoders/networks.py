@@ -11,13 +11,16 @@ from torch import Tensor
 
 from pipit_model.batch import Batch, Sequences
 from pipit_model.decoder import Decoder
-from pipit_model.encoders.checkpoint import DecoderBody
-from pipit_model.encoders.encoder import Encoder, Stages
+from pipit_model.encoders.checkpoint import DecoderBody, EncoderCheckpoint
+from pipit_model.encoders.encoder import Encoder
 from pipit_model.encoders.head import Head
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout
+from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Ints, Texts
 from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.selection import choose_kernels
 from pipit_model.spec import PAGE_TOKENS
+from pipit_model.stages import Stages
 from pipit_model.weights import copy_to
 
 
@@ -117,6 +120,21 @@ class PictureEncoder:
         x, bounds = (x + self._positions).flatten(0, 1), np.array(self.weigh(pixels), np.int32)
         states = yield from self._encoder.forward(x, Sequences(torch.from_numpy(bounds)))
         return self._head(states, bounds[:-1], bounds[1:], bounds[:-1])
+
+
+def kernels_for(
+    own: EncoderCheckpoint | VitCheckpoint,
+    device: torch.device,
+    dtype: str,
+    threads: int,
+    deterministic: bool = False,
+) -> Kernels[Any]:
+    half_dtype = "float16" if isinstance(own, VitCheckpoint) else own.half_dtype
+    needs_floats = isinstance(own.body, EncoderLayout) and own.body.has_outliers
+    dtype = half_dtype if dtype == "auto" and needs_floats else dtype
+    dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
+    overflows = isinstance(own.body, DecoderBody) and own.body.spec.overflows_float16
+    return choose_kernels(device, dtype, threads, deterministic, half_dtype, overflows)
 
 
 def text_network(

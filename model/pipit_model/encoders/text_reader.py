@@ -73,9 +73,17 @@ class TextReader:
             raise CheckpointError(f"a context of {self.limit} tokens leaves no room for a text")
 
     def read(
-        self, items: Sequence[Item], how: Reading, known: Known, check: Check
+        self,
+        items: Sequence[Item],
+        how: Reading,
+        known: Known,
+        check: Check,
+        skipped: dict[int, str] | None = None,
     ) -> tuple[Texts, list[int]]:
-        """The tokens, and which items were cut. `known` carries a query on to the next call."""
+        """The tokens, and which items were cut. `known` carries a query on to the next call.
+
+        Given `skipped`, a bad item is noted there, and one token stands in for it.
+        """
         groups = [
             list(zip((how.prompt, ""), [item] if isinstance(item, str) else item, strict=False))
             for item in items
@@ -94,7 +102,9 @@ class TextReader:
                         known[key] = self._read_long("".join(key), how, len(group) > 1, check)
                 ids, types, was_cut = self._assemble([known[key] for key in group], how)
             except TextError as error:
-                raise ItemError(at, str(error)) from None
+                if skipped is None:
+                    raise ItemError(at, str(error)) from None
+                skipped[at], ids, types, was_cut = str(error), [0], [0], False
             rows.append((ids, types))
             cut += [at] * was_cut
         for key in known.keys() - groups[-1][:-1]:

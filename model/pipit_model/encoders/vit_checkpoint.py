@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
@@ -27,6 +27,8 @@ class VitCheckpoint(ClassifierCheckpoint):
     body: EncoderLayout
     head: HeadLayout
 
+    _ARCHITECTURES: ClassVar[tuple[str, ...]] = ("ViTForImageClassification",)
+
     @staticmethod
     def recognises(folder: Path) -> bool:
         try:
@@ -36,9 +38,12 @@ class VitCheckpoint(ClassifierCheckpoint):
         is_for_pictures = config.architecture.endswith("ForImageClassification")
         return not is_adapter(folder) and (config.get("model_type") == "vit" or is_for_pictures)
 
-    @staticmethod
-    def screen(folder: Path) -> None:
+    @classmethod
+    def screen(cls, folder: Path) -> None:
         config = Config.read(folder / CONFIG_FILE)
+        config.choice("model_type", dict.fromkeys(("vit", "resnet")))
+        if config.architecture not in cls._ARCHITECTURES:
+            raise config.error("architectures", " or ".join(cls._ARCHITECTURES))
         _describe(config, AnyTensors(config))
 
     @staticmethod
@@ -51,7 +56,9 @@ class VitCheckpoint(ClassifierCheckpoint):
         cls.screen(folder)
         config, index = Config.read(folder / CONFIG_FILE), TensorIndex.read(folder)
         body, labels = _describe(config, index), read_labels(config)
-        head = vit.describe_head(config, index, body.width, len(labels))
+        head = HeadLayout(("cls",))
+        if config.architecture != "ViTModel":
+            head = vit.describe_head(config, index, body.width, len(labels))
         refuse_unused(index, named_parts(body))
         shape, settings = vit.picture_shape(config), Config.read(folder / PREPROCESSOR_FILE)
         if (image := resnet_inputs.processor(settings, shape[0], "ViT")).shape != shape:
@@ -74,10 +81,13 @@ class VitCheckpoint(ClassifierCheckpoint):
         return [*self.interface_lines(), *format_parts(self.parts())]
 
 
+class VitBody(VitCheckpoint):
+    """A ViT to fit a new head on, which so needs none of its own."""
+
+    _ARCHITECTURES = ("ViTForImageClassification", "ViTModel")
+
+
 def _describe(config: Config, index: TensorIndex) -> EncoderLayout:
-    config.choice("model_type", dict.fromkeys(("vit", "resnet")))
-    if config.architecture != "ViTForImageClassification":
-        raise config.error("architectures", "ViTForImageClassification")
     for key in ("quantization_config", "pruned_heads", "auto_map"):
         config.refuse(key)
     single = "single_label_classification"

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,8 @@ from pipit_model import export_classifier
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.network import load_classifier
-from pipit_model.inputs.tables import CategoryColumn, NumberColumn
+from pipit_model.inputs.columns import CategoryColumn, NumberColumn
+from tests.support.ordinary_cnn import Ordinary
 
 
 class Apply(nn.Module):
@@ -73,6 +76,12 @@ def test_an_overflow_is_flagged_for_its_row_alone(tmp_path):
         nn.LayerNorm(5, elementwise_affine=False),
         nn.BatchNorm1d(5),
         nn.Dropout(),
+        nn.LeakyReLU(0.2),
+        nn.ReLU6(),
+        nn.Hardswish(),
+        nn.Hardsigmoid(),
+        nn.GroupNorm(1, 5),
+        Apply(lambda x: x + x.relu() * x),
     ],
     ids=lambda module: type(module).__name__,
 )
@@ -111,12 +120,31 @@ def test_a_cnn_gives_its_modules_logits(tmp_path, name):
     torch.testing.assert_close(load_classifier(checkpoint)(x), module.eval()(x).detach())
 
 
+def test_an_ordinary_cnn_gives_its_modules_logits_and_the_same_bits_in_any_batch(tmp_path):
+    module, x = Ordinary(), torch.randn(7, 3, 21, 22) * 3
+    module(x)
+    export_classifier(module, tmp_path, labels="abc", image_shape=(3, 21, 22))
+    network = load_classifier(ClassifierCheckpoint.open(tmp_path))
+    torch.testing.assert_close(network(x), module.eval()(x).detach(), atol=1e-4, rtol=1e-4)
+    assert network(x).equal(torch.cat([network(own) for own in x.split([1, 2, 4])]))
+
+
+@pytest.mark.parametrize(("middle", "version"), [(nn.ReLU(), 1), (nn.ReLU6(), 2)])
+def test_a_folder_gets_the_oldest_version_that_can_hold_it(tmp_path, middle, version):
+    export_classifier(nn.Sequential(nn.Linear(2, 2), middle), tmp_path, labels="ab")
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
+
+
 @pytest.mark.parametrize(
     ("middle", "cause"),
     [
         (nn.PReLU(), r"layer `1` \(PReLU\), which calls `prelu`"),
         (nn.LSTM(2, 2), r"layer `1` \(LSTM\)"),
-        (Apply(lambda x: x + x.relu()), "layer `1` .* no chain"),
+        (Apply(lambda x: x - x.relu()), "layer `1` .* only be added, multiplied or concat"),
+        (Apply(lambda x: torch.cat([x, x])), "layer `1` .* along their channels"),
+        (Apply(lambda x: x[:, [1, 0]]), "layer `1` .* reorders it"),
+        (Apply(lambda x: torch.add(x, x.relu(), alpha=2)), "layer `1` .* these arguments"),
+        (nn.Hardtanh(), "layer `1` .* bounds must be 0 and 6"),
         (Apply(lambda x: x * 2), "layer `1` .* calls `mul`"),
         (nn.Softmax(1), "layer `1` .* must come last"),
         (nn.Linear(3, 2), r"fails on an input of shape \[3, 2\]"),

@@ -1,4 +1,4 @@
-"""Every release must open the folders in data/version-1. Never write them again.
+"""Every release must open the folders in data/version-1 and -2. Never write them again.
 
 Beside each lie the answers that the torch module itself gave when it was exported.
 """
@@ -17,13 +17,15 @@ from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1"
+VERSION_2 = VERSION_1.with_name("version-2")
 
 
+@pytest.mark.parametrize("version", [VERSION_1, VERSION_2], ids=lambda path: path.name)
 @pytest.mark.parametrize("kind", ["mlp", "cnn"])
-def test_a_version_1_folder_still_gives_its_answers(kind):
-    expected = json.loads((VERSION_1 / f"{kind}.json").read_text())
-    assert ClassifierCheckpoint.recognises(VERSION_1 / kind)
-    checkpoint = ClassifierCheckpoint.open(VERSION_1 / kind)
+def test_a_stored_folder_still_gives_its_answers(kind, version):
+    expected = json.loads((version / f"{kind}.json").read_text())
+    assert ClassifierCheckpoint.recognises(version / kind)
+    checkpoint = ClassifierCheckpoint.open(version / kind)
     if kind == "mlp":
         x = checkpoint.input.encode(expected["rows"])
     else:
@@ -37,13 +39,16 @@ def test_a_version_1_folder_still_gives_its_answers(kind):
 @pytest.mark.parametrize(
     ("kind", "change", "cause"),
     [
-        ("mlp", lambda c: c.update(format_version=2), "is 2; it must be at most 1: upgrade"),
+        ("mlp", lambda c: c.update(format_version=3), "is 3; it must be at most 2: upgrade"),
         ("mlp", lambda c: c.update(temperature=2), "`temperature` is unknown"),
         ("mlp", lambda c: c["layers"][0].update(type="lstm"), "`type` is 'lstm'"),
         ("mlp", lambda c: c["layers"][0].update(outputs=9), "`layers.0.weight` has shape"),
         ("mlp", lambda c: c["layers"][0].update(bias=False), "holds `layers.0.bias`"),
         ("mlp", lambda c: c["input"]["columns"][0].update(std=0), "`std` is 0"),
         ("mlp", lambda c: c["output"].update(threshold=1), "`threshold` is 1"),
+        ("mlp", lambda c: c["layers"][1].update(inputs=[1]), "numbers of earlier layers"),
+        ("mlp", lambda c: c["layers"][1].update(inputs=[0, -1]), "cannot take the shape"),
+        ("mlp", lambda c: c["input"]["columns"][0].update(seen=[2, 1]), "the least value"),
         ("cnn", lambda c: c["labels"].pop(), r"gives \[3\], but 2 labels"),
         ("cnn", lambda c: c["input"].update(resize=4), "cannot be resized to 4"),
         ("cnn", lambda c: c["layers"][3].update(kernel=[50, 50]), "layers.3 leaves nothing"),

@@ -14,9 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
-from pipit_model.classifiers import convolution
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
+from pipit_model.formats import FORMATS
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.selection import choose_kernels
 from pipit_server.kinds import checkpoint_type
 from tests.model.classifiers.record_references import (
     REFERENCES,
@@ -55,13 +57,17 @@ def test_resnet_50_matches_transformers_from_files():
     with torch.no_grad():
         expected = model(pixels).logits.softmax(1).numpy()
     network = load_classifier(checkpoint)
-    order = [0, 1, 2, 1, 0, 2]  # a whole piece of the batch, and two single items
-    scores = checkpoint.score(network(decode(checkpoint)[order]).numpy())
+    order, x = [0, 1, 2, 1, 0], decode(checkpoint)
+    scores = checkpoint.score((logits := network(x[order])).numpy())
+    assert logits[1:2].equal(network(x[1:2]))
     np.testing.assert_allclose(scores.probabilities, expected[order], atol=1e-4)
     assert (np.argsort(-scores.probabilities)[:, :5] == np.argsort(-expected[order])[:, :5]).all()
     assert "cat" in checkpoint.labels[scores.winners[0]]
     assert checkpoint.parameters == model.num_parameters()
-    assert len(network.stages) == 1 + 16
+    fast = load_classifier(checkpoint, choose_kernels(torch.device("cpu"), "int16", 2))
+    logits = fast(x)
+    assert logits[1:2].equal(fast(x[1:2]))
+    np.testing.assert_allclose(logits.softmax(1), expected, atol=0.01)
 
 
 def test_resnet_18_matches_timm_from_files():
@@ -88,7 +94,7 @@ def test_a_bare_state_dict_matches_torchvision(tmp_path, name, prefix):
     assert checkpoint.labels == tuple("0123456")
 
 
-@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("in_c", [True, False])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -96,24 +102,18 @@ def test_a_bare_state_dict_matches_torchvision(tmp_path, name, prefix):
         {"downsample_in_bottleneck": True, "downsample_in_first_stage": True},
     ],
 )
-def test_variants_match_transformers_with_and_without_onednn(
-    tmp_path, monkeypatch, settings, packed
-):
-    if not packed:
-        monkeypatch.setattr(convolution, "packing_works", lambda: False)
+def test_variants_match_transformers_on_either_backend(tmp_path, settings, in_c):
     model, _ = tiny_resnet(tmp_path, **settings)
     checkpoint = ClassifierCheckpoint.open(tmp_path)
     x = decode(checkpoint).contiguous(memory_format=torch.channels_last)
     before, expected = x.clone(), model(x).logits.detach()
-    torch.testing.assert_close(load_classifier(checkpoint)(x), expected, atol=1e-4, rtol=1e-4)
-    rough = load_classifier(checkpoint, "cpu", torch.bfloat16)(x)
-    torch.testing.assert_close(rough, expected, atol=0.1, rtol=0.1)
+    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.1), ("int8", 0.1)):
+        cpu = torch.device("cpu")
+        kernels = choose_kernels(cpu, dtype, 2) if in_c else ReferenceKernels(cpu, FORMATS[dtype])
+        logits = load_classifier(checkpoint, kernels)(x)
+        torch.testing.assert_close(logits, expected, atol=tolerance, rtol=tolerance)
     assert x.equal(before)
     assert checkpoint.labels == tuple(f"class {number}" for number in range(12))
-
-
-def test_packing_is_used_where_torch_has_onednn():
-    assert convolution.packing_works() == torch.backends.mkldnn.is_available()
 
 
 @pytest.mark.parametrize(

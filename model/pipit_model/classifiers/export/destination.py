@@ -15,6 +15,8 @@ from pipit_model.checkpoint.tensors import WEIGHTS_FILE
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.formats.folder_format import FORMAT
 
+PROVENANCE_KEY = "pipit_training"  # in the config of a pretrained model with a head of ours
+
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Only an empty folder is taken over; or, on request, one that is just a Pipit classifier."""
@@ -27,12 +29,12 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise ExportError(f"{folder} already exists, and is a file")
     if folder.samefile(Path.cwd()):
         raise ExportError(f"{folder} is the current folder: name a new one inside it")
-    names = {path.name for path in folder.iterdir()}
-    if not names:
+    if not any(folder.iterdir()):
         return
     if not overwrite:
         raise ExportError(f"{folder} already exists: choose another name, or ask to overwrite it")
-    if not names <= {CONFIG_FILE, WEIGHTS_FILE} or not _is_ours(folder):
+    ours = _files_written(folder)
+    if any(path.relative_to(folder).as_posix() not in ours for path in folder.rglob("*")):
         raise ExportError(f"{folder} holds files that Pipit did not write, so it is not replaced")
 
 
@@ -50,7 +52,7 @@ def staged_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
             new, old = Path(scratch, "new"), Path(scratch, "old")
             new.mkdir()
             yield new
-            for path in new.iterdir():
+            for path in filter(Path.is_file, new.rglob("*")):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             check_destination(folder, overwrite)
@@ -87,8 +89,12 @@ def _termination_deferred() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-def _is_ours(folder: Path) -> bool:
+def _files_written(folder: Path) -> list[object]:
     try:
-        return bool(Config.read(folder / CONFIG_FILE).get("format") == FORMAT)
+        config = Config.read(folder / CONFIG_FILE)
+        listed = config.section(PROVENANCE_KEY).get("files")
     except CheckpointError:
-        return False
+        return []
+    if config.get("format") == FORMAT:
+        return [CONFIG_FILE, WEIGHTS_FILE]
+    return listed if isinstance(listed, list) else []

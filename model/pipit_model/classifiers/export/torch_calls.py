@@ -87,6 +87,26 @@ def _layer_norm(
     return {"type": "layer_norm", "epsilon": eps}, {"weight": weight, "bias": bias}
 
 
+def _group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Found:
+    entry = {"type": "group_norm", "groups": num_groups, "epsilon": eps}
+    return entry, {"weight": weight, "bias": bias}
+
+
+def _leaky_relu(x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Found:
+    return {"type": "activation", "function": "leaky_relu", "slope": negative_slope}, {}
+
+
+def _hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Found:
+    _need((min_val, max_val) == (0, 6), "its bounds must be 0 and 6")
+    return _activation("relu6", x)
+
+
 def _activation(function: str, x: Tensor, inplace: bool = False) -> Found:
     return {"type": "activation", "function": function}, {}
 
@@ -170,6 +190,10 @@ READERS: dict[str, Callable[..., Found]] = {
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
     **{name: partial(_activation, name) for name in ("relu", "silu", "tanh", "sigmoid")},
+    **{name: partial(_activation, name) for name in ("relu6", "hardsigmoid", "hardswish")},
+    "group_norm": _group_norm,
+    "leaky_relu": _leaky_relu,
+    "hardtanh": _hardtanh,
     "gelu": _gelu,
     "gt": partial(_step, "step"),
     "ge": partial(_step, "step_inclusive"),
@@ -187,4 +211,5 @@ OPTIONAL_TENSORS = {
     "conv": ("bias",),
     "batch_norm": ("weight", "bias"),
     "layer_norm": ("weight", "bias"),
+    "group_norm": ("weight", "bias"),
 }

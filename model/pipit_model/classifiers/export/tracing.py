@@ -1,4 +1,4 @@
-"""Finds the chain of layers in a module by watching the torch calls of one forward pass.
+"""Finds the layers in a module by watching the torch calls of one forward pass.
 
 So it does not matter whether a layer is written as a module, a function or a method.
 """
@@ -19,8 +19,15 @@ from pipit_model.classifiers.export.torch_calls import (
     Found,
     UnsupportedError,
 )
+from pipit_model.classifiers.layers import INPUT
 
-_RESHAPES = ("flatten", "view", "reshape", "squeeze", "unsqueeze")
+_RESHAPES = ("flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze", "getitem")
+_SPREADS = ("expand", "expand_as")
+_JOINS = {
+    **dict.fromkeys(("add", "iadd", "radd"), "add"),
+    **dict.fromkeys(("mul", "imul", "rmul", "multiply"), "multiply"),
+    **dict.fromkeys(("cat", "concat", "concatenate"), "concatenate"),
+}
 _COPIES = ("contiguous", "clone", "detach", "float", "to", "type", "type_as")
 _READS_VALUES = ("__bool__", "__int__", "__float__", "item", "tolist", "numpy", "__array__")
 
@@ -35,7 +42,7 @@ class Traced:
 
 
 def trace(module: nn.Module, example: Tensor) -> list[Traced]:
-    """Besides the format's layers, the chain may hold `softmax` and `log_softmax`."""
+    """Besides the format's layers, there may be `softmax` and `log_softmax`."""
     x = example.clone()
     tracer = _Tracer(x)
     hooks = []
@@ -52,19 +59,20 @@ def trace(module: nn.Module, example: Tensor) -> list[Traced]:
     finally:
         for hook in hooks:
             hook.remove()
-    if result is not tracer.latest:
+    if tracer.numbers.get(id(result)) != len(tracer.layers) - 1:
         raise ExportError(
             f"the module must return its last layer's tensor, not another {type(result).__name__}"
         )
-    return tracer.chain
+    return tracer.layers
 
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()
-        self.chain: list[Traced] = []
-        self.latest = x
-        self._seen = {id(x): x}  # held, so that no id is used twice
+        self.layers: list[Traced] = []
+        self.numbers = {id(x): INPUT}  # for each tensor, the layer whose result it is
+        self._held = [x]  # so that no id is used twice
+        self._shapes = {INPUT: x.shape}  # as the format has them
         self._places = ["the module"]
 
     def enter(self, name: str, module: nn.Module, _: object) -> None:
@@ -84,59 +92,112 @@ class _Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", str(func))
-        inputs = [t for t in _tensors([*args, *kwargs.values()]) if id(t) in self._seen]
+        inputs = [t for t in _tensors([*args, *kwargs.values()]) if id(t) in self.numbers]
         changes_input = name == "__setitem__" or name in _READS_VALUES
         if not inputs or not (changes_input or any(True for _ in _tensors([result]))):
             return result  # work on the weights, or a question about a shape
         try:
-            if len(inputs) > 1 or inputs[0] is not self.latest:
-                raise UnsupportedError("it reuses an earlier result, so the layers are no chain")
             if not isinstance(result, Tensor):
                 raise UnsupportedError("Pipit has no such layer")
-            if not args or args[0] is not self.latest:
-                raise UnsupportedError("the previous layer's result must be its first argument")
-            self._record(name.strip("_"), args, kwargs, result)
+            number = self._record(name.strip("_"), inputs, args, kwargs, result)
         except UnsupportedError as error:
             raise ExportError(
                 f"cannot export {self._places[-1]}, which calls `{name}`: {error}"
             ) from None
-        self.latest = self._seen[id(result)] = result
+        self.numbers[id(result)] = number
+        self._held.append(result)
         return result
 
-    def _record(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], y: Tensor) -> None:
-        x, last = args[0], self.chain[-1] if self.chain else None
+    def _record(
+        self,
+        name: str,
+        inputs: list[Tensor],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        y: Tensor,
+    ) -> int:
+        """Gives the number of the layer whose result `y` is."""
+        if _JOINS.get(name) == "concatenate" or (name in _JOINS and len(inputs) == 2):
+            return self._join(_JOINS[name], inputs, args, kwargs, y)
+        x, source = inputs[0], self.numbers[id(inputs[0])]
+        if not args or args[0] is not x:
+            raise UnsupportedError("the previous layer's result must be its first argument")
         if name in _COPIES and (y.is_floating_point() or y.dtype == x.dtype):
-            return
-        if "dropout" in name and y.equal(x):
-            return
-        if name in ("add", "iadd") and last and last.entry["type"] == "linear" and not kwargs:
-            # The second half of x @ weight + bias.
-            bias = torch.as_tensor(args[1], dtype=torch.float32)
-            if bias.numel() not in (1, y[0].numel()) or y.shape != x.shape:
-                raise UnsupportedError("only a bias may be added")
-            last.entry["bias"] = True
-            last.tensors["bias"] = last.tensors.get("bias", 0) + bias.flatten().expand(y[0].numel())
-            return
+            return source
+        if ("dropout" in name and y.equal(x)) or (name in _SPREADS and x.shape[2:] == (1, 1)):
+            return source
         if name in _RESHAPES:
-            if y.shape == x.shape:
-                return
-            if y.shape not in ((len(x), x[0].numel()), (x.numel(),) * (x[0].numel() == 1)):
-                raise UnsupportedError(f"{list(x.shape)} to {list(y.shape)} is no flattening")
-            if x.dim() <= 2:
-                return
-            found: Found = {"type": "flatten"}, {}
-        elif name in READERS:
-            try:
-                found = READERS[name](*args, **kwargs)
-            except TypeError:
-                raise UnsupportedError("Pipit does not take these arguments") from None
-        else:
+            return self._reshape(source, x, y)
+        if len(inputs) > 1:
+            raise UnsupportedError("results can only be added, multiplied or concatenated")
+        is_latest = source == len(self.layers) - 1 >= 0
+        if _JOINS.get(name) == "add" and is_latest and self.layers[-1].entry["type"] == "linear":
+            if kwargs:
+                raise UnsupportedError("Pipit does not take these arguments")
+            self._add_bias(torch.as_tensor(args[1], dtype=torch.float32), x, y)
+            return source
+        if name not in READERS:
             raise UnsupportedError("Pipit has no such layer")
-        tensors = {key: tensor for key, tensor in found[1].items() if tensor is not None}
-        flags = {key: key in tensors for key in OPTIONAL_TENSORS.get(found[0]["type"], ())}
-        self.chain.append(Traced(self._places[-1], found[0] | flags, tensors))
-        if found[0]["type"] == "global_pool" and y.dim() == 2:
-            self.chain.append(Traced(self._places[-1], {"type": "flatten"}))
+        try:
+            found = READERS[name](*args, **kwargs)
+        except TypeError:
+            raise UnsupportedError("Pipit does not take these arguments") from None
+        if found[0]["type"] != "global_pool" or y.dim() == 4:
+            return self._append(found, [source], y)
+        return self._reshape(self._append(found, [source], y[..., None, None]), y, y)
+
+    def _add_bias(self, bias: Tensor, x: Tensor, y: Tensor) -> None:
+        """The second half of x @ weight + bias."""
+        if bias.numel() not in (1, y[0].numel()) or y.shape != x.shape:
+            raise UnsupportedError("only a bias may be added")
+        last = self.layers[-1]
+        last.entry["bias"] = True
+        last.tensors["bias"] = last.tensors.get("bias", 0) + bias.flatten().expand(y[0].numel())
+
+    def _reshape(self, source: int, x: Tensor, y: Tensor) -> int:
+        if x.numel() != y.numel() or not y.flatten().equal(x.flatten()):
+            raise UnsupportedError("it takes a part of a result, or reorders it")
+        items, *own = shape = self._shapes[source]
+        flat = (items, shape.numel() // items)
+        if y.shape == flat or (y.shape == (items,) and flat[1] == 1):
+            return (
+                source
+                if len(own) == 1
+                else self._append(({"type": "flatten"}, {}), [source], y.view(flat))
+            )
+        if y.shape == (*flat, 1, 1) and len(own) == 1:
+            return self._append(({"type": "unflatten"}, {}), [source], y)
+        if y.shape not in (shape, (*flat, 1)):  # the second is half way between the two forms
+            raise UnsupportedError(f"{list(x.shape)} to {list(y.shape)} is no flattening")
+        return source
+
+    def _join(
+        self,
+        kind: str,
+        inputs: list[Tensor],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        y: Tensor,
+    ) -> int:
+        sources = [self.numbers[id(own)] for own in inputs]
+        if kind == "concatenate":
+            if y.dim() < 2 or y.shape[1] != sum(own.shape[1] for own in inputs):
+                raise UnsupportedError("it must join layers' results, along their channels")
+        elif kwargs or len(args) != 2:
+            raise UnsupportedError("Pipit does not take these arguments")
+        else:
+            sources.sort(key=lambda own: -self._shapes[own].numel())
+        return self._append(({"type": kind}, {}), sources, y)
+
+    def _append(self, found: Found, sources: list[int], y: Tensor) -> int:
+        number, (entry, given) = len(self.layers), found
+        tensors = {key: tensor for key, tensor in given.items() if tensor is not None}
+        entry |= {key: key in tensors for key in OPTIONAL_TENSORS.get(entry["type"], ())}
+        if sources != [number - 1]:
+            entry["inputs"] = sources
+        self.layers.append(Traced(self._places[-1], entry, tensors))
+        self._shapes[number] = y.shape if y.dim() > 1 else torch.Size((len(y), 1))
+        return number
 
 
 def _tensors(values: Sequence[object]) -> Iterator[Tensor]:

@@ -22,9 +22,12 @@ from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.classifiers.export.tracing import Traced, trace
 from pipit_model.classifiers.formats import folder_format
-from pipit_model.classifiers.network import Stage, load_classifier
+from pipit_model.classifiers.network import load_classifier
+from pipit_model.inputs.columns import Column, NumberColumn
 from pipit_model.inputs.pictures import ImageInput
-from pipit_model.inputs.tables import Column, NumberColumn, TableInput
+from pipit_model.inputs.tables import TableInput
+
+Ending = Callable[[Tensor], Tensor]
 
 _TRACED_ITEMS = 3  # not 1, so that the batch's axis cannot be mistaken for another
 _CHECKED_ITEMS = 8
@@ -45,7 +48,7 @@ def export_classifier(
     threshold: float | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write `module`, a chain of the layers that docs/classifiers.md lists, to `folder`.
+    """Write `module`, made of the layers that docs/classifiers.md lists, to `folder`.
 
     It takes rows with these `columns` (x1, x2 and so on if left out), or pictures of
     `image_shape` (channels, height, width) with pixels from 0 to 1. Either is scaled as
@@ -120,13 +123,13 @@ def _plain(value: object) -> object:
     return value.tolist()
 
 
-def _drop_output_function(chain: list[Traced], single: bool) -> Stage:
+def _drop_output_function(chain: list[Traced], single: bool) -> Ending:
     """The format ends in logits. Returns what the module does to them after that."""
-    endings: dict[str, Callable[[Tensor], Tensor]] = {
+    endings: dict[str, Ending] = {
         "softmax": partial(torch.softmax, dim=1),
         "log_softmax": partial(torch.log_softmax, dim=1),
     }
-    finish: Stage = torch.clone
+    finish: Ending = torch.clone
     if chain and single and chain[-1].entry.get("function") == "sigmoid":
         chain.pop()
         finish = torch.sigmoid

@@ -2,8 +2,8 @@
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.inputs.columns import FLOAT32_MAX
 from pipit_model.inputs.pictures import MAX_PIXELS, ImageInput
-from pipit_model.inputs.tables import FLOAT32_MAX
 
 
 def allow_only(config: Config, *keys: str) -> None:
@@ -20,6 +20,14 @@ def real(config: Config, key: str, default: float | None = None) -> float:
     if not _is_real(value):
         raise config.error(key, "a finite number")
     return float(value)
+
+
+def reals(config: Config, key: str, count: int) -> tuple[float, ...] | None:
+    if (values := config.get(key)) is None:
+        return None
+    if not isinstance(values, list) or len(values) != count or not all(map(_is_real, values)):
+        raise config.error(key, f"a list of {count} finite numbers")
+    return tuple(map(float, values))
 
 
 def per_channel(

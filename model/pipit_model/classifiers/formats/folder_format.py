@@ -9,42 +9,24 @@ from typing import Any, Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
+from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.classifiers.description import Description
-from pipit_model.classifiers.formats import fields
+from pipit_model.classifiers.formats import fields, layer_entries
 from pipit_model.classifiers.layers import (
-    ACTIVATIONS,
-    Activation,
-    BatchNorm,
     Conv,
-    Flatten,
-    GlobalPool,
-    Layer,
-    LayerNorm,
-    Linear,
-    Pool,
-    Reduction,
-    Shape,
 )
+from pipit_model.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from pipit_model.inputs.pictures import FILTERS, ImageInput
-from pipit_model.inputs.tables import CategoryColumn, Column, NumberColumn, TableInput
+from pipit_model.inputs.tables import TableInput
 
 FORMAT = "pipit-classifier"
-VERSION = 1
+VERSION = 2
 
-_REDUCTIONS: dict[str, Reduction] = {"max": "max", "mean": "mean"}
-_ROUNDINGS: dict[str, Literal["down", "even"]] = {"down": "down", "even": "even"}
-# For each type of layer: the numbers of axes that its input may have, and its keys.
-_LAYERS = {
-    "linear": ((1,), ("outputs", "bias")),
-    "conv": ((3,), ("outputs", "kernel", "stride", "padding", "dilation", "groups", "bias")),
-    "batch_norm": ((1, 3), ("epsilon", "weight", "bias")),
-    "layer_norm": ((1,), ("epsilon", "weight", "bias")),
-    "activation": ((1, 3), ("function",)),
-    "pool": ((3,), ("reduce", "kernel", "stride", "padding", "round_up", "count_padding")),
-    "global_pool": ((3,), ("reduce",)),
-    "flatten": ((1, 3), ()),
+_VERSION_1_KEYS = {
+    "number": {"type", "name", "mean", "std", "fill"},
+    "category": {"type", "name", "categories"},
 }
+_ROUNDINGS: dict[str, Literal["down", "even"]] = {"down": "down", "even": "even"}
 
 
 def compose(
@@ -54,19 +36,23 @@ def compose(
     threshold: float | None,
     metadata: dict[str, Any],
 ) -> dict[str, Any]:
-    """The contents of config.json."""
+    """The contents of config.json, in the oldest version that can say it all."""
+    is_newer = any(map(layer_entries.needs_version_2, layers))
     if isinstance(source, ImageInput):
         described = {"type": "image", **asdict(source)}
     else:
         columns = [
-            {"type": "number" if isinstance(column, NumberColumn) else "category", **asdict(column)}
+            {"type": column.type} | {key: x for key, x in asdict(column).items() if x is not None}
             for column in source.columns
         ]
+        is_newer |= not all(
+            own.keys() <= _VERSION_1_KEYS.get(own["type"], set()) for own in columns
+        )
         described = {"type": "table", "columns": columns}
     sigmoid = {"type": "sigmoid", "threshold": threshold}
     return {
         "format": FORMAT,
-        "format_version": VERSION,
+        "format_version": 2 if is_newer else 1,
         "metadata": metadata,
         "labels": labels,
         "output": {"type": "softmax"} if threshold is None else sigmoid,
@@ -84,13 +70,7 @@ def describe(config: Config, index: TensorIndex) -> Description:
     section = config.section("input")
     is_table = section.choice("type", {"table": True, "image": False})
     source = _table(section) if is_table else _image(section)
-    shape: Shape = source.shape
-    layers = []
-    for number, entry in enumerate(fields.sections(config, "layers")):
-        layers.append(layer := _layer(entry, index, f"layers.{number}", shape))
-        if min(output := layer.output_shape(shape)) < 1:
-            raise CheckpointError(f"{config.path}: layers.{number} leaves nothing of {list(shape)}")
-        shape = output
+    layers, shape = layer_entries.read_layers(config, index, source.shape)
     labels, threshold = fields.texts(config, "labels"), _threshold(config.section("output"))
     if len(labels) < 2 or (threshold is not None and len(labels) != 2):
         raise config.error("labels", "two labels for a sigmoid, and two or more for a softmax")
@@ -125,11 +105,24 @@ def _column(entry: Config) -> Column:
     name = entry.get("name")
     if not isinstance(name, str) or not name:
         raise entry.error("name", "the column's name")
-    if entry.choice("type", {"number": True, "category": False}):
-        fields.allow_only(entry, "type", "name", "mean", "std", "fill")
-        fill = None if entry.get("fill") is None else fields.real(entry, "fill")
-        return NumberColumn(name, fields.real(entry, "mean", 0), entry.positive("std", 1), fill)
-    fields.allow_only(entry, "type", "name", "categories")
+    own_key = entry.choice("type", {"number": "unit", "date": "day_first", "category": None})
+    if own_key is None:
+        return _category(entry, name)
+    fields.allow_only(entry, "type", "name", "mean", "std", "fill", "seen", own_key)
+    if (seen := fields.reals(entry, "seen", 2)) and seen[0] > seen[1]:
+        raise entry.error("seen", "the least value, and then the most")
+    fill = None if entry.get("fill") is None else fields.real(entry, "fill")
+    mean, std = fields.real(entry, "mean", 0), entry.positive("std", 1)
+    scaled, own = (name, mean, std, fill, (seen[0], seen[1]) if seen else None), entry.get(own_key)
+    if own_key == "day_first":
+        return DateColumn(*scaled, None if own is None else entry.flag(own_key, False))
+    if not isinstance(own, str | None):
+        raise entry.error(own_key, "a string")
+    return NumberColumn(*scaled, own)
+
+
+def _category(entry: Config, name: str) -> CategoryColumn:
+    fields.allow_only(entry, "type", "name", "categories", "fill")
     categories = entry.get("categories")
     if (
         not isinstance(categories, list)
@@ -137,7 +130,7 @@ def _column(entry: Config) -> Column:
         or not 0 < len(categories) == len(set(categories))
     ):
         raise entry.error("categories", "a list of different strings, and perhaps null")
-    return CategoryColumn(name, tuple(categories))
+    return CategoryColumn(name, tuple(categories), fields.reals(entry, "fill", len(categories)))
 
 
 def _image(section: Config) -> ImageInput:
@@ -153,69 +146,3 @@ def _image(section: Config) -> ImageInput:
         section.choice("crop_rounding", _ROUNDINGS, "down"),
     )
     return fields.checked_image(section, image)
-
-
-def _layer(entry: Config, index: TensorIndex, name: str, shape: Shape) -> Layer:
-    axes, keys = entry.choice("type", _LAYERS)
-    fields.allow_only(entry, "type", *keys)
-    kind, inputs = entry.get("type"), shape[0]
-    if len(shape) not in axes:
-        raise CheckpointError(f"{entry.path}: {name} ({kind}) cannot take the shape {list(shape)}")
-
-    def optional(part: str, size: int) -> StoredTensor | None:
-        return index.require(f"{name}.{part}", size) if entry.flag(part, True) else None
-
-    match kind:
-        case "linear":
-            outputs = entry.size("outputs")
-            weight = index.require(f"{name}.weight", outputs, inputs)
-            return Linear(weight, optional("bias", outputs))
-        case "conv":
-            outputs, groups = entry.size("outputs"), entry.size("groups", 1)
-            if inputs % groups or outputs % groups:
-                raise entry.error("groups", f"a divisor of {inputs} inputs and {outputs} outputs")
-            kernel = fields.pair(entry, "kernel")
-            top, bottom, left, right = fields.integers(entry, "padding", 4, least=0, default=0)
-            return Conv(
-                index.require(f"{name}.weight", outputs, inputs // groups, *kernel),
-                optional("bias", outputs),
-                fields.pair(entry, "stride", default=1),
-                (top, bottom, left, right),
-                fields.pair(entry, "dilation", default=1),
-                groups,
-            )
-        case "batch_norm":
-            return BatchNorm(
-                optional("weight", inputs),
-                optional("bias", inputs),
-                index.require(f"{name}.mean", inputs),
-                index.require(f"{name}.variance", inputs),
-                entry.positive("epsilon", 1e-5),
-            )
-        case "layer_norm":
-            epsilon = entry.positive("epsilon", 1e-5)
-            return LayerNorm(optional("weight", inputs), optional("bias", inputs), epsilon)
-        case "activation":
-            return Activation(entry.choice("function", {name: name for name in ACTIVATIONS}))
-        case "pool":
-            return _pool(entry)
-        case "global_pool":
-            return GlobalPool(entry.choice("reduce", _REDUCTIONS))
-    return Flatten()
-
-
-def _pool(entry: Config) -> Pool:
-    kernel, padding = (
-        fields.pair(entry, "kernel"),
-        fields.pair(entry, "padding", least=0, default=0),
-    )
-    if any(2 * margin > size for margin, size in zip(padding, kernel, strict=True)):
-        raise entry.error("padding", f"at most half of the kernel {list(kernel)}")
-    return Pool(
-        entry.choice("reduce", _REDUCTIONS),
-        kernel,
-        fields.pair(entry, "stride"),
-        padding,
-        entry.flag("round_up", False),
-        entry.flag("count_padding", True),
-    )

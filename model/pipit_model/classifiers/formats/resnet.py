@@ -1,6 +1,7 @@
 """ResNets as transformers, timm and torchvision store them. The last two share their names."""
 
 import re
+from dataclasses import replace
 from itertools import count, takewhile
 
 from pipit_model.checkpoint.config import Config
@@ -10,6 +11,7 @@ from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.formats import fields, resnet_inputs
 from pipit_model.classifiers.layers import (
     Activation,
+    Add,
     BatchNorm,
     Conv,
     Flatten,
@@ -17,11 +19,11 @@ from pipit_model.classifiers.layers import (
     Layer,
     Linear,
     Pool,
-    Residual,
 )
+from pipit_model.windows import Axis, Window
 
 _RELU = Activation("relu")
-_STEM_POOL = Pool("max", (3, 3), (2, 2), (1, 1))
+_STEM_POOL = Pool("max", Window(Axis(3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 1)))
 _EPSILON = 1e-5
 # Some of timm's other ResNets have the very same tensors, and blur or pool differently.
 _PLAIN_TIMM = re.compile(r"(tv_|gluon_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
@@ -47,8 +49,7 @@ def describe(config: Config, index: TensorIndex) -> Description:
     layers: list[Layer] = [*_conv_and_norm(index, stem, channels, 2), _RELU, _STEM_POOL]
     width = _stored(index, f"{stem[0]}.weight", 4).shape[0]
     for main, shortcut, strides in blocks:
-        layers.append(block := _block(index, main, shortcut, strides, width))
-        width = block.output_shape((width, 1, 1))[0]
+        width = _add_block(layers, index, main, shortcut, strides, width)
     outputs = _stored(index, f"{head}.weight", 2).shape[0]
     weight = index.require(f"{head}.weight", outputs, width)
     layers += GlobalPool("mean"), Flatten(), Linear(weight, index.require(f"{head}.bias", outputs))
@@ -114,19 +115,29 @@ def _torchvision(config: Config, index: TensorIndex) -> _Plan:
     return (f"{prefix}conv1", f"{prefix}bn1"), blocks, f"{prefix}fc"
 
 
-def _block(
-    index: TensorIndex, names: list[_Names], shortcut: _Names, strides: list[int], inputs: int
-) -> Residual:
-    main: list[Layer] = []
-    width = inputs
+def _add_block(
+    layers: list[Layer],
+    index: TensorIndex,
+    names: list[_Names],
+    shortcut: _Names,
+    strides: list[int],
+    inputs: int,
+) -> int:
+    """Returns its width."""
+    start, width = len(layers) - 1, inputs
     for pair, stride in zip(names, strides, strict=True):
         conv, norm = _conv_and_norm(index, pair, width, stride)
-        main += conv, norm, _RELU
+        layers += conv, norm, _RELU
         width = conv.weight.shape[0]
-    if width == inputs and max(strides) == 1:
-        return Residual(tuple(main[:-1]), ())
-    index.require(f"{shortcut[0]}.weight", width, inputs, 1, 1)
-    return Residual(tuple(main[:-1]), _conv_and_norm(index, shortcut, inputs, max(strides)))
+    layers.pop()
+    summed = len(layers) - 1, start
+    if width != inputs or max(strides) > 1:
+        index.require(f"{shortcut[0]}.weight", width, inputs, 1, 1)
+        conv, norm = _conv_and_norm(index, shortcut, inputs, max(strides))
+        layers += replace(conv, inputs=(start,)), norm
+        summed = summed[0], len(layers) - 1
+    layers += Add(inputs=summed), _RELU
+    return width
 
 
 def _conv_and_norm(
@@ -145,11 +156,8 @@ def _conv_and_norm(
         index.require(f"{norm}.{part}", outputs)
         for part in ("weight", "bias", "running_mean", "running_var")
     )
-    margin = height // 2
-    return (
-        Conv(weight, None, (stride, stride), (margin, margin, margin, margin), groups=groups),
-        BatchNorm(scale, shift, mean, variance, _EPSILON),
-    )
+    axis = Axis(height, stride, 1, height // 2, height // 2)
+    return Conv(weight, None, Window(axis, axis)), BatchNorm(scale, shift, mean, variance, _EPSILON)
 
 
 def _stored(index: TensorIndex, name: str, axes: int) -> StoredTensor:

@@ -17,7 +17,7 @@ def picture_shape(config: Config) -> tuple[int, int, int]:
 
 
 def describe(config: Config, index: TensorIndex) -> EncoderLayout:
-    find, width = PartFinder(index, "vit."), config.size("hidden_size", 768)
+    find, width = PartFinder.of_body(index, "vit."), config.size("hidden_size", 768)
     ffn_width, qkv_bias = config.size("intermediate_size", 3072), config.flag("qkv_bias", True)
     (channels, *sides), patch = picture_shape(config), _two_sizes(config, "patch_size", 16)
     tokens = 1 + (sides[0] // patch[0]) * (sides[1] // patch[1])
@@ -42,12 +42,14 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
         norm_epsilon=config.positive("layer_norm_eps", 1e-12),
         norms_after=False,
         tokens=find.matrix("embeddings.patch_embeddings.projection", width, channels, *patch),
-        positions=Part((index.require("vit.embeddings.position_embeddings", 1, tokens, width),)),
+        positions=Part(
+            (index.require(f"{find.prefix}embeddings.position_embeddings", 1, tokens, width),)
+        ),
         token_types=None,
         first_norm=None,
         blocks=tuple(block(f"encoder.layer.{layer}.") for layer in range(layers)),
         final_norm=find.norm("layernorm", width),
-        class_token=Part((index.require("vit.embeddings.cls_token", 1, 1, width),)),
+        class_token=Part((index.require(f"{find.prefix}embeddings.cls_token", 1, 1, width),)),
     )
 
 
