@@ -1,1 +1,1 @@
-"""Trains an MLP on a table, or a CNN on a folder of pictures."""
+"""Trains an MLP on a table, a CNN on pictures, or a new head on a pretrained model."""

@@ -1,6 +1,6 @@
 """Labelled examples, split into those to learn from and those to validate on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +13,25 @@ Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Dataset:
-    input: TableInput | ImageInput  # fitted to the training part
-    items: NDArray[np.float32 | np.uint8]  # encoded rows [N, F], or pixels [N, C, H, W]
+class Examples:
     labels: list[str]
     targets: Indices  # [N]
     training: Indices
     validation: Indices
     notes: list[str]  # what was left out or assumed, for the user to read
+
+    def confusion(self, predicted: Indices) -> NDArray[np.int64]:
+        """[true class, predicted class], of the validation part."""
+        counts = np.zeros((len(self.labels),) * 2, np.int64)
+        np.add.at(counts, (self.targets[self.validation], predicted), 1)
+        return counts
+
+
+@dataclass(frozen=True)
+class Dataset(Examples):
+    input: TableInput | ImageInput  # fitted to the training part
+    items: NDArray[np.float32 | np.uint8]  # encoded rows [N, F], or pixels [N, C, H, W]
+    uses: list[tuple[str, str]] = field(default_factory=list)  # of each of a table's columns
 
     def batch(self, indices: Indices) -> NDArray[np.float32]:
         if isinstance(self.input, ImageInput):
@@ -38,12 +49,13 @@ def natural_order(names: set[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def number_labels(names: list[str]) -> tuple[list[str], Indices]:
+def label_examples(names: list[str], recipe: Recipe, notes: list[str]) -> Examples:
     labels = natural_order(set(names))
     if len(labels) < 2:
         raise TrainingError(f"training needs at least two classes, and the data has {labels}")
     numbers = {label: number for number, label in enumerate(labels)}
-    return labels, np.array([numbers[name] for name in names], np.intp)
+    targets = np.array([numbers[name] for name in names], np.intp)
+    return Examples(labels, targets, *split(labels, targets, recipe, notes), notes)
 
 
 def split(

@@ -1,19 +1,22 @@
 """Reads a folder of pictures for training, with one folder inside it for each class."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import psutil
-from PIL import Image
 from tqdm import tqdm
 
 from pipit_model.inputs.cells import tidy
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.pictures import ImageInput, open_picture
-from pipit_model.training.dataset import Dataset, number_labels, split
+from pipit_model.inputs.pictures import ImageInput, find_pictures, is_hidden, open_picture
+from pipit_model.training.dataset import Dataset, Examples, label_examples
 from pipit_model.training.recipe import Recipe, TrainingError
+
+T = TypeVar("T")
 
 _LARGEST_DEFAULT_SIDE = 64
 _PICTURES_MEASURED = 25
@@ -24,13 +27,10 @@ def read_pictures(
     folder: Path, recipe: Recipe, *, size: int | None = None, progress: bool = False
 ) -> Dataset:
     """Pictures are stretched to a square of `size`: by default their own, up to 64."""
-    notes: list[str] = []
-    paths, names = _list_pictures(folder, notes)
-    labels, targets = number_labels(names)
-    training, validation = split(labels, targets, recipe, notes)
+    paths, examples = list_pictures(folder, recipe)
     if size is None:
         sample = paths[:: max(len(paths) // _PICTURES_MEASURED, 1)]
-        usual = statistics.median_low(max(_open(path).size) for path in sample)
+        usual = statistics.median_low(max(read_file(path, open_picture).size) for path in sample)
         size = min(usual, _LARGEST_DEFAULT_SIDE)
     if size < 1:
         raise TrainingError(f"size is {size}; it must be at least 1")
@@ -42,12 +42,14 @@ def read_pictures(
     source = ImageInput((3, size, size), (size, size), "bilinear", (0, 0, 0), (1, 1, 1))
     pixels = np.empty((len(paths), *source.shape), np.uint8)
     for at, path in enumerate(tqdm(paths, "reading", leave=False, disable=not progress)):
-        pixels[at] = source.pixels(_open(path))
+        pixels[at] = source.pixels(read_file(path, open_picture))
     if all((picture == picture[:1]).all() for picture in pixels):  # all grey
         pixels = pixels[:, :1].copy()
     # A picture at a time, since all of them in floating point may not fit.
-    mean = np.mean([pixels[at].mean(axis=(1, 2)) for at in training], axis=0)
-    square = np.mean([np.square(pixels[at], dtype=float).mean(axis=(1, 2)) for at in training], 0)
+    mean = np.mean([pixels[at].mean(axis=(1, 2)) for at in examples.training], axis=0)
+    square = np.mean(
+        [np.square(pixels[at], dtype=float).mean(axis=(1, 2)) for at in examples.training], 0
+    )
     std = np.sqrt(np.maximum(square - mean**2, 1))
     source = replace(
         source,
@@ -55,27 +57,19 @@ def read_pictures(
         mean=tuple((mean / 255).tolist()),
         std=tuple((std / 255).tolist()),
     )
-    return Dataset(source, pixels, labels, targets, training, validation, notes)
+    return Dataset(**vars(examples), input=source, items=pixels)
 
 
-def _list_pictures(folder: Path, notes: list[str]) -> tuple[list[Path], list[str]]:
+def list_pictures(folder: Path, recipe: Recipe) -> tuple[list[Path], Examples]:
     if not folder.is_dir():
         raise TrainingError(f"{folder} is not a folder")
-    suffixes = {*Image.registered_extensions(), ".heic", ".heif"} - {".pdf", ".h5", ".hdf"}
-    paths, names, others = [], [], []
-    for entry in sorted(path for path in folder.iterdir() if not _is_hidden(path.name)):
-        if not entry.is_dir():
-            others.append(entry)
-            continue
-        for path in sorted(entry.rglob("*")):
-            if path.is_dir() or any(map(_is_hidden, path.relative_to(entry).parts)):
-                continue
-            if path.suffix.lower() in suffixes:
-                paths.append(path)
-                names.append(tidy(entry.name))
-            else:
-                others.append(path)
-        if not paths or not paths[-1].is_relative_to(entry):
+    paths, names, others, notes = [], [], [], []
+    for entry in sorted(path for path in folder.iterdir() if not is_hidden(path.name)):
+        pictures, rest = find_pictures(entry) if entry.is_dir() else ([], [entry])
+        paths += pictures
+        names += [tidy(entry.name)] * len(pictures)
+        others += rest
+        if entry.is_dir() and not pictures:
             notes.append(f"{entry} is left out: it holds no pictures")
     if not paths:
         raise TrainingError(f"{folder} must hold a folder of pictures for each class, and has none")
@@ -86,15 +80,11 @@ def _list_pictures(folder: Path, notes: list[str]) -> tuple[list[Path], list[str
             f"files that are not pictures in a class's folder are left out: {len(others)}, "
             f"such as {others[0]}"
         )
-    return paths, names
+    return paths, label_examples(names, recipe, notes)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
-
-
-def _open(path: Path) -> Image.Image:
+def read_file(path: Path, read: Callable[[bytes], T]) -> T:
     try:
-        return open_picture(path.read_bytes())
+        return read(path.read_bytes())
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None

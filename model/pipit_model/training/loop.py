@@ -14,6 +14,7 @@ from tqdm import tqdm
 from pipit_model.training.dataset import Dataset, Indices
 from pipit_model.training.modules import build_module
 from pipit_model.training.recipe import Recipe, TrainingError
+from pipit_model.training.shortcut import MOST_FEATURES, WithShortcut
 
 _VALIDATION_BATCH = 256
 
@@ -31,21 +32,22 @@ class Trained:
     best_epoch: int  # from 1
     confusion: NDArray[np.int64]  # [true class, predicted class], of the validation part
 
-    @property
-    def accuracy(self) -> float:
-        return float(self.confusion.trace() / self.confusion.sum())
-
 
 def train(data: Dataset, recipe: Recipe, *, progress: bool = False) -> Trained:
     """The same data, recipe and thread count give the same weights on one machine."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
-        module = build_module(recipe, data.input.shape, len(data.labels))
+        module = _untrained(data, recipe)
         history, best_epoch = _fit(module, data, recipe, progress)
     predicted = _validation_logits(module, data).argmax(1).numpy()
-    confusion = np.zeros((len(data.labels),) * 2, np.int64)
-    np.add.at(confusion, (data.targets[data.validation], predicted), 1)
-    return Trained(module, history, best_epoch, confusion)
+    return Trained(module, history, best_epoch, data.confusion(predicted))
+
+
+def _untrained(data: Dataset, recipe: Recipe) -> nn.Module:
+    network = build_module(recipe, data.input.shape, len(data.labels))
+    if not recipe.shortcut or data.input.shape[0] > MOST_FEATURES:
+        return network
+    return WithShortcut(network, data.batch(data.training), data.targets[data.training])
 
 
 def _fit(

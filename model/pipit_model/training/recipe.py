@@ -23,6 +23,7 @@ class Recipe:
     validation: float = 0.2  # the share of each class that is held out
     patience: int = 20  # epochs without a better validation result before stopping
     seed: int = 0
+    shortcut: bool = False  # a linear model beside the network, for a table
 
     def __post_init__(self) -> None:
         counts = {
@@ -47,5 +48,5 @@ def _require(holds: bool, name: str, value: object, expected: str) -> None:
         raise TrainingError(f"{name} is {value}; it must be {expected}")
 
 
-MLP = Recipe()
+MLP = Recipe(shortcut=True)
 CNN = Recipe(hidden=(128,), channels=(32, 64, 64), epochs=30, learning_rate=1e-3, patience=10)

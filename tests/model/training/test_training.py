@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_iris
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
+from pipit_model.inputs.columns import CategoryColumn
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.tables import CategoryColumn
 from pipit_model.training.image_data import read_pictures
 from pipit_model.training.loop import train
 from pipit_model.training.modules import build_module
@@ -30,7 +32,8 @@ def test_columns_are_fitted_to_the_training_rows_alone():
     seen = [n / 4 for n in data.training if n != 5]
     assert (size.mean, size.std) == pytest.approx((np.mean(seen), np.std(seen)))
     assert data.items[5, 0] == 0
-    assert colour == CategoryColumn("colour", ("blå", "red", None))
+    shares = [np.mean(data.training % 3 == n) for n in (1, 0, 2)]
+    assert colour == CategoryColumn("colour", ("blå", "red", None), tuple(shares))
     assert data.labels == [str(number) for number in range(12)]
     assert sorted(data.targets[data.validation]) == list(range(12))
     assert sorted([*data.training, *data.validation]) == list(range(60))
@@ -65,7 +68,7 @@ def test_a_file_gives_the_clean_files_dataset(saved):
 def test_what_is_left_out_is_reported():
     rows = "".join(f"{n},{'ab'[n % 2]},id{n},{n % 3},{n}\n" for n in range(30))
     data = read(f",kind,name,code,leak\n{rows}30,,x,1,1", ignore=["leak"], categorical=["code"])
-    assert data.input.columns == (CategoryColumn("code", ("0", "1", "2")),)
+    assert [(own.name, own.categories) for own in data.input.columns] == [("code", ("0", "1", "2"))]
     for note, part in zip(data.notes, ["line 32", "column 1", "column 'name'"], strict=True):
         assert part in note
 
@@ -91,6 +94,7 @@ def test_classes_that_may_be_one_are_pointed_out(one, other):
         (CLEAN + "1,2", "line 62 has 2 cells and ends before column 'colour'"),
         (CLEAN.replace("kind", "sort"), "no column 'kind'; it has sort, size, colour"),
         (CLEAN.replace("kind,size", "size,kind"), "looks like a measurement"),
+        ("kind,size\n,1\n,2", "no row has a label"),
         ("kind,size\na,1\na,2", "at least two classes"),
         ("kind,size\na,1\nb,2", "none to validate on"),
     ],
@@ -130,7 +134,9 @@ def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path, splits):
 
 def test_the_seed_decides_the_weights():
     data = read(CLEAN)
-    first, again, other = (train(data, replace(QUICK, seed=s)).module[0].weight for s in (1, 1, 2))
+    first, again, other = (
+        train(data, replace(QUICK, seed=s)).module.network[0].weight for s in (1, 1, 2)
+    )
     assert first.equal(again)
     assert not first.equal(other)
 
@@ -151,3 +157,19 @@ def test_the_initialisation_suits_the_activation(activation, variance):
     torch.manual_seed(0)
     module = build_module(replace(MLP, hidden=(600,), activation=activation), (200,), 2)
     assert module[0].weight.var().item() == pytest.approx(variance, rel=0.03)
+
+
+def test_a_small_table_is_learned_as_well_as_a_linear_model_learns_it():
+    frame = load_iris(as_frame=True).frame
+    data = read_table(frame[::2].to_csv(index=False).encode(), "target", MLP)
+    x = data.input.read_csv(frame[1::2].to_csv(index=False).encode())
+    peer = LinearDiscriminantAnalysis().fit(data.items[data.training], data.targets[data.training])
+    winners = train(data, MLP).module(torch.from_numpy(x)).argmax(1).numpy()
+    assert (winners == frame.target[1::2]).mean() >= peer.score(x, frame.target[1::2]) - 0.02
+
+
+def test_what_no_line_divides_is_learned_too():
+    points = np.random.default_rng(0).uniform(-1, 1, (400, 2))
+    data = read("kind,x,y\n" + "".join(f"{x * y > 0},{x:.4f},{y:.4f}\n" for x, y in points))
+    confusion = train(data, replace(MLP, epochs=20)).confusion
+    assert confusion.trace() / confusion.sum() > 0.9

@@ -1,0 +1,171 @@
+"""Decides what a table's column holds, and how it is encoded."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from statistics import fmean
+from typing import TypeVar
+
+import numpy as np
+
+from pipit_model.inputs import cells, dates
+from pipit_model.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from pipit_model.inputs.errors import InputError, located
+from pipit_model.inputs.table_files import TablePart
+from pipit_model.training.dataset import Indices, natural_order
+
+Scaled = TypeVar("Scaled", NumberColumn, DateColumn)
+
+_MAX_CATEGORIES = 1000
+_FEW = 20  # so few different values do not show by themselves that they are identifiers
+# These match a column's name, as words in lower case.
+_NAMES_IDS = re.compile(r"(.* )?(id|uuid|guid)|id .*|index|idx|key|row|#|unnamed: \d+")
+_NAMES_COUNTERS = re.compile(r"(.* )?(number|num|no|nr|#)\.?|\w+id")
+_NAMES_PROSE = re.compile(r"(.* )?(comment|note|remark|description|review|message|text)s?")
+
+
+def fit_column(
+    table: TablePart,
+    at: int,
+    training: Indices,
+    *,
+    categorical: bool,
+    is_wanted: bool,
+    day_first: bool | None,
+) -> Column | str:
+    """The column's encoding, or why it is of no use."""
+    name, texts = table.file.header[at], table.texts(at)
+    counts = Counter({text: n for text, n in Counter(texts).items() if not cells.is_missing(text)})
+    if not any(texts[row] in counts for row in training):
+        return "it is empty in the rows to learn from" if counts else "it is empty"
+    if categorical:
+        return _fit_categories(name, texts, training)
+    words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]|\.(?=\w)", " ", name).lower().split())
+    is_id = bool(_NAMES_IDS.fullmatch(words)) and not is_wanted
+    amounts = {text: cells.split_unit(text) for text in counts}
+    numbers = {text: cells.parse_number(own[0]) for text, own in amounts.items()}
+    is_whole = all(own is None or own.is_integer() for own in numbers.values())
+    if _holds(counts, numbers) and not (is_id and is_whole):
+        found = {own for own in numbers.values() if own is not None}
+        if is_whole and not is_wanted and _counts_rows(words, found, len(texts)):
+            return f"it looks like an identifier (--use {name!r} keeps it)"
+        units = _units(table, at, {text: own[1] for text, own in amounts.items()}, numbers)
+        return _fit_scale(table, NumberColumn(name, fill=0, unit=units), training)
+    if _holds(counts, {text: dates.parse_date(text) for text in counts}):
+        shown = table.file.day_first(at) if day_first is None else day_first
+        if shown is None and (doubtful := next(filter(dates.is_ambiguous, counts), None)):
+            raise InputError(
+                f"{table.place(texts.index(doubtful))}, column {name!r}: {doubtful!r} may begin "
+                "with the day or the month, and the other dates do not settle which. Say so with "
+                "--dates day-first or --dates month-first"
+            )
+        return _fit_scale(table, DateColumn(name, fill=0, day_first=shown), training)
+    example = f"{len(counts)} different values, like {next(iter(counts))!r:.40}"
+    if not is_wanted and _is_prose(words, counts):
+        return f"it is free text, with {example} (`pipit train text` learns from such)"
+    is_unique = mostly_unique(list(counts.elements())) or (is_id and len(counts) == len(texts))
+    if not is_wanted and (is_unique or len(counts) > _MAX_CATEGORIES):
+        return f"it looks like an identifier, with {example}"
+    return _fit_categories(name, texts, training)
+
+
+def describe_use(fitted: Column | str) -> str:
+    match fitted:
+        case NumberColumn(seen=(low, high), unit="%"):
+            return f"percentages, {100 * low:g}% to {100 * high:g}%"
+        case NumberColumn(seen=(low, high), unit=unit):
+            return f"{f'amounts in {unit}' if unit else 'numbers'}, {low:g} to {high:g}"
+        case DateColumn(seen=(low, high)):
+            return f"dates, {dates.spell(low)} to {dates.spell(high)}"
+        case CategoryColumn(categories=categories):
+            names = [own for own in categories if own is not None]
+            some = ", ".join(own[:24] for own in names[:4]) + ", ..." * (len(names) > 4)
+            return f"{len(names)} categor{'ies' if names[1:] else 'y'}: {some}"
+    return "left out"
+
+
+def merge_spellings(texts: list[str]) -> list[str]:
+    """Male and male become the commoner of the two. In short codes, like Aa and AA, case counts."""
+    keys = {text: cells.value_key(text) if len(text) > 2 else text for text in set(texts)}
+    usual: dict[str, str] = {}
+    for text, _ in Counter(texts).most_common():
+        usual.setdefault(keys[text], text)
+    return [usual[keys[text]] for text in texts]
+
+
+def mostly_unique(texts: list[str]) -> bool:
+    return len(set(texts)) > max(_FEW, len(texts) / 2)
+
+
+def _holds(counts: Counter[str], values: dict[str, float | None]) -> bool:
+    """Whether the column is of this type, if need be with slips that the user should mend."""
+    others = [counts[text] for text, value in values.items() if value is None]
+    share = sum(others) / counts.total()
+    is_codes = len(others) > 4 and share > 0.05  # like a ticket's 113803 and PC 17599
+    is_scale = len(counts) <= 12 and max(others, default=0) > 1 and share > 0.02  # 0, 1, 2 and 3+
+    return share < 0.5 and not is_codes and not is_scale
+
+
+def _counts_rows(words: str, numbers: set[float], rows: int) -> bool:
+    spread = (max(numbers) - min(numbers) + 1) / len(numbers)  # 1 if they leave no gaps
+    if len(numbers) <= _FEW:
+        return False
+    if _NAMES_COUNTERS.fullmatch(words):
+        return len(numbers) == rows or (len(numbers) > rows / 4 and spread < 1.5)
+    # So many measurements could not lie this close together without a repeat.
+    return len(numbers) == rows and spread < 1 + rows / 50 and spread < 20
+
+
+def _is_prose(words: str, counts: Counter[str]) -> bool:
+    length = fmean(text.count(" ") + 1 for text in counts)
+    once = sum(count == 1 for count in counts.values())
+    if _NAMES_PROSE.fullmatch(words):
+        return length > 1.5
+    return length >= 3 and once > max(2, len(counts) / 3)
+
+
+def _units(
+    table: TablePart, at: int, units: dict[str, str], numbers: dict[str, float | None]
+) -> str:
+    """The one unit of its cells. A bare 5 is a price beside prices, but may be 5% or 500%."""
+    examples = {unit: text for text, unit in reversed(units.items()) if numbers[text]}
+    named = [unit for unit in examples if unit]
+    if len(named) > 1 or ("%" in examples and "" in examples):
+        one, other = sorted(list(examples.values())[:2], key=(texts := table.texts(at)).index)
+        raise InputError(
+            f"{table.place(texts.index(other))}, column {table.file.header[at]!r}: {other!r} has "
+            f"another unit than {one!r}. Write them alike, or mark the column as ignored"
+        )
+    return named[0] if named else ""
+
+
+def _fit_scale(table: TablePart, plain: Scaled, training: Indices) -> Scaled:
+    [texts], faults = table.select({plain.name: plain.type})
+    values: dict[str, float] = {}
+    for row, text in enumerate(texts):
+        if row in faults:
+            raise InputError(located(table.place(row), faults[row]))
+        if text not in values:
+            try:
+                values[text] = np.nan if cells.is_missing(text) else plain.read(text)[0]
+            except InputError as error:
+                raise InputError(
+                    f"{table.place(row)}, column {plain.name!r}: {error}, unlike the rest of the "
+                    "column. Correct it, or mark the column as categorical or ignored"
+                ) from None
+    known = np.array([values[texts[row]] for row in training])
+    known = known[~np.isnan(known)]
+    low, high, mean = float(known.min()), float(known.max()), float(known.mean())
+    # Rounding gives a constant column a tiny spread.
+    std = float(known.std()) if low < high else 1.0
+    return replace(plain, mean=mean, std=std, fill=mean, seen=(low, high))
+
+
+def _fit_categories(name: str, texts: list[str], training: Indices) -> CategoryColumn:
+    merged = merge_spellings(texts)
+    counts = Counter(None if cells.is_missing(merged[row]) else merged[row] for row in training)
+    named = natural_order({own for own in counts if own is not None})
+    categories = (*named, *[None] * (None in counts))
+    return CategoryColumn(
+        name, categories, tuple(counts[own] / len(training) for own in categories)
+    )

@@ -1,0 +1,73 @@
+"""What a pretrained model makes of pictures or texts, just before its own head."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.network import load_classifier
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
+from pipit_model.encoders.text_reader import ItemError, Reading, TextReader
+from pipit_model.encoders.vit_checkpoint import VitCheckpoint
+from pipit_model.inputs.pictures import ImageInput
+from pipit_model.kernels.selection import choose_kernels
+from pipit_model.stages import finished
+from pipit_model.training.image_data import read_file
+from pipit_model.training.recipe import TrainingError
+
+_CPU = torch.device("cpu")
+_PICTURES_AT_ONCE, _TEXTS_AT_ONCE = 4, 16
+_STAGE_TOKENS = 1024
+
+
+@torch.no_grad()
+def picture_features(
+    base: ClassifierCheckpoint, paths: Sequence[Path], threads: int, progress: bool
+) -> Tensor:
+    """[N, width]"""
+    image = base.input
+    assert isinstance(image, ImageInput)
+    if isinstance(base, VitCheckpoint):
+        kernels, head = kernels_for(base, _CPU, "auto", threads), replace(base.head, steps=())
+        run = PictureEncoder(base.body, head, kernels, _STAGE_TOKENS).run
+    else:
+        headless = replace(base, layers=base.layers[:-1])
+        run = load_classifier(headless, choose_kernels(_CPU, "float32", threads)).run
+    features = [
+        finished(run([read_file(path, image.decode)[None] for path in paths[part]])).clone()
+        for part in _parts(len(paths), _PICTURES_AT_ONCE, "picture", progress)
+    ]
+    return torch.cat(features)
+
+
+@torch.no_grad()
+def text_features(
+    base: EncoderCheckpoint, texts: Sequence[str], threads: int, progress: bool, notes: list[str]
+) -> Tensor:
+    """[N, width]"""
+    reader, how = TextReader(base, base.chain.body_folder, None), Reading(base.chain.default_prompt)
+    kernels = kernels_for(base, _CPU, "auto", threads)
+    network = text_network(base.body, base.head, kernels, reader.limit, _STAGE_TOKENS)
+    features, cut = [], 0
+    for part in _parts(len(texts), _TEXTS_AT_ONCE, "text", progress):
+        try:
+            tokens, were_cut = reader.read(texts[part], how, {}, lambda: None)
+        except ItemError as error:
+            raise TrainingError(f"{texts[part][error.item]!r:.60}: {error}") from None
+        features.append(finished(network.run([tokens])).clone())
+        cut += len(were_cut)
+    if cut:
+        notes.append(f"texts that were cut to the model's {reader.limit} tokens: {cut}")
+    return torch.cat(features)
+
+
+def _parts(count: int, size: int, unit: str, progress: bool) -> Iterator[slice]:
+    with tqdm(desc="features", total=count, unit=unit, disable=not progress) as bar:
+        for first in range(0, count, size):
+            yield slice(first, first + size)
+            bar.update(min(size, count - first))

@@ -1,0 +1,62 @@
+"""Fits a linear head on fixed features: logistic regression, with a penalty on the weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from pipit_model.training.dataset import Examples, Indices
+from pipit_model.training.recipe import TrainingError
+
+_PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)  # for features whose length is about 1
+_MOST_ITERATIONS = 100
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [labels, width]
+    bias: Tensor  # [labels]
+    confusion: NDArray[np.int64]  # [true class, predicted class], of the validation part
+
+
+def fit_head(features: Tensor, examples: Examples) -> Head:
+    """The validation part chooses the penalty. Then the head is fitted to all the examples."""
+    if not features.isfinite().all():
+        raise TrainingError("the pretrained model gives NaN or infinity for this data")
+    centre = features.mean(0)
+    scale = float((features - centre).square().sum(1).mean().sqrt()) or 1.0
+    x = functional.pad((features - centre) / scale, (0, 1), value=1)  # [N, width + 1]
+    targets, held = torch.from_numpy(examples.targets), examples.validation
+    fitted = torch.zeros(len(examples.labels), x.shape[1])
+    best = float("inf"), _PENALTIES[0], fitted
+    for penalty in _PENALTIES:
+        fitted = _fit(x, targets, examples.training, penalty, fitted)
+        loss = float(functional.cross_entropy(x[held] @ fitted.T, targets[held]))
+        if loss > best[0] - 0.002:  # a weaker penalty must earn its place
+            break
+        best = loss, penalty, fitted
+    _, penalty, fitted = best
+    confusion = examples.confusion((x[held] @ fitted.T).argmax(1).numpy())
+    fitted = _fit(x, targets, np.arange(len(x)), penalty, fitted)
+    weight = fitted[:, :-1] / scale
+    return Head(weight, fitted[:, -1] - weight @ centre, confusion)
+
+
+def _fit(x: Tensor, targets: Tensor, rows: Indices, penalty: float, start: Tensor) -> Tensor:
+    x, targets, weights = x[rows], targets[rows], start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS(
+        [weights], max_iter=_MOST_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def evaluate() -> Tensor:
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(x @ weights.T, targets)
+        loss = loss + penalty / 2 * weights[:, :-1].square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(evaluate)
+    return weights.detach()

@@ -1,0 +1,151 @@
+"""Opens a pretrained model, and writes a copy of it with a new head.
+
+The copy stays in the layout of the library that the model came from, which can so load it too.
+"""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE, PREPROCESSOR_FILE, locate
+from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.export.destination import PROVENANCE_KEY, staged_folder
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.vit_checkpoint import VitBody, VitCheckpoint
+from pipit_model.training.head import Head
+from pipit_model.training.recipe import TrainingError
+
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt"),
+)
+_MODULES = "sentence_transformers.models"
+# They describe the old head.
+_OUTDATED = ("label_names", "label_descriptions", "labels", "num_labels", "problem_type")
+
+
+def open_picture_model(source: str) -> ClassifierCheckpoint:
+    def kind_of(folder: Path) -> type[ClassifierCheckpoint]:
+        if ClassifierCheckpoint.recognises(folder):
+            return ClassifierCheckpoint
+        if VitBody.recognises(folder):
+            return VitBody
+        raise TrainingError(f"{source} is not a ResNet or a ViT")
+
+    folder = locate(source, kind_of)
+    if (base := kind_of(folder).open(folder)).kind not in ("resnet", "vit"):
+        raise TrainingError(f"{source} is not a ResNet or a ViT")
+    return base
+
+
+def open_text_model(source: str) -> EncoderCheckpoint:
+    def kind_of(folder: Path) -> type[EncoderCheckpoint]:
+        if not EncoderCheckpoint.recognises(folder):
+            raise TrainingError(f"{source} is not an embedding model or a plain text encoder")
+        return EncoderCheckpoint
+
+    folder = locate(source, kind_of)
+    if (base := kind_of(folder).open(folder)).labels:
+        raise TrainingError(
+            f"{source} is a {base.kind} already: start from an embedding model or a plain encoder"
+        )
+    return base
+
+
+def write_with_head(
+    base: ClassifierCheckpoint | EncoderCheckpoint,
+    head: Head,
+    labels: list[str],
+    folder: Path,
+    provenance: dict[str, Any],
+    overwrite: bool,
+) -> None:
+    with staged_folder(folder, overwrite) as staged:
+        if isinstance(base, EncoderCheckpoint):
+            config = _copy_text_model(base, head, staged)
+        else:
+            config = _copy_picture_model(base, head, labels, staged)
+        files = {path.relative_to(staged).as_posix() for path in staged.rglob("*")} | {CONFIG_FILE}
+        config |= {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {label: number for number, label in enumerate(labels)},
+            PROVENANCE_KEY: provenance | {"files": sorted(files)},
+        }
+        _write_json(staged / CONFIG_FILE, config)
+        opener: Callable[[Path], object] = (
+            VitCheckpoint.open if isinstance(base, VitBody) else type(base).open
+        )
+        opener(staged)
+
+
+def _copy_picture_model(
+    base: ClassifierCheckpoint, head: Head, labels: list[str], folder: Path
+) -> dict[str, Any]:
+    config, stored = _config_without_head(base.folder), TensorIndex.read(base.folder).tensors
+    if isinstance(base, VitBody):
+        name, config["architectures"] = "classifier", ["ViTForImageClassification"]
+        kept = {own.removeprefix("vit."): tensor for own, tensor in stored.items()}
+        stored = {f"vit.{x}": own for x, own in kept.items() if not x.startswith(("pooler.", name))}
+    else:
+        name = base.layers[-1].tensors[0].name.removesuffix(".weight")
+    if "architecture" in config:  # timm's
+        config |= {"num_classes": len(labels), "label_names": labels}
+    tensors = {own: tensor.read() for own, tensor in stored.items()}
+    _write_tensors(folder, tensors | {f"{name}.weight": head.weight, f"{name}.bias": head.bias})
+    if (base.folder / PREPROCESSOR_FILE).exists():
+        shutil.copyfile(base.folder / PREPROCESSOR_FILE, folder / PREPROCESSOR_FILE)
+    return config
+
+
+def _copy_text_model(base: EncoderCheckpoint, head: Head, folder: Path) -> dict[str, Any]:
+    """As a chain of sentence-transformers' modules, with the body at the top."""
+    body, modules = base.chain.body_folder, [("Transformer", "")]
+    own_folders = {path for _, path in base.chain.modules}
+    for path in (*base.files, *(body / name for name in (*_TOKENIZER_FILES, INDEX_FILE))):
+        if path.exists():
+            place = folder / (path.parent.name if path.parent in own_folders else "")
+            place.mkdir(exist_ok=True)
+            shutil.copyfile(path, place / path.name)
+    modules += [(kind, path.name) for kind, path in base.chain.modules]
+    outputs, width = head.weight.shape
+    if not base.chain.modules:
+        modules.append(("Pooling", "1_Pooling"))
+        pooling = {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}
+        _write_json(folder / "1_Pooling" / CONFIG_FILE, pooling)
+    modules.append(("Dense", last := f"{len(modules)}_Head"))
+    dense = {
+        "in_features": width,
+        "out_features": outputs,
+        "activation_function": "torch.nn.modules.linear.Identity",
+        "module_output_name": "scores",
+    }
+    _write_json(folder / last / CONFIG_FILE, dense)
+    _write_tensors(folder / last, {"linear.weight": head.weight, "linear.bias": head.bias})
+    listed = [
+        {"idx": number, "name": str(number), "path": path, "type": f"{_MODULES}.{kind}"}
+        for number, (kind, path) in enumerate(modules)
+    ]
+    _write_json(folder / MODULES_FILE, listed)
+    return _config_without_head(body)
+
+
+def _config_without_head(folder: Path) -> dict[str, Any]:
+    values = Config.read(folder / CONFIG_FILE, optional=True).values
+    return {key: value for key, value in values.items() if key not in _OUTDATED}
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="ascii")
+
+
+def _write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    plain = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    (folder / WEIGHTS_FILE).write_bytes(safetensors.torch.save(plain, {"format": "pt"}))

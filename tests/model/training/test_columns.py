@@ -1,0 +1,82 @@
+"""What training makes of the columns that real tables have."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pipit_model.inputs.columns import CategoryColumn, NumberColumn
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.tables import TableInput
+from pipit_model.training.recipe import MLP
+from pipit_model.training.table_data import read_table
+
+COUNT = 200
+N = np.arange(COUNT)
+NOISE = np.random.default_rng(0).permutation(COUNT)
+REMARKS = ["Nest was never seen full.", "Too little blood to test.", "", "", "", ""]
+
+
+def read(name, values, **options):
+    frame = pd.DataFrame({"kind": N % 2, "size": N / 7, name: list(values)})
+    return read_table(frame.to_csv(index=False).encode(), "kind", MLP, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "use"),
+    [
+        ("PassengerId", N + 1, "left out"),
+        ("passengerid", NOISE * 997, "left out"),
+        ("line", NOISE + 5000, "left out"),
+        ("Sample Number", N % 70, "left out"),
+        ("Ticket", [f"PC {n}" if n % 4 == 0 else 17000 + n % 150 for n in NOISE], "left out"),
+        ("Name", [f"Smith, Mr. A{n}" for n in N], "left out"),
+        ("Comments", [REMARKS[n % 6] for n in N], "left out"),
+        ("said", [f"It was bird {n} today" if n < 9 else "all was well" for n in N], "left out"),
+        ("store_id", N % 3, "3 categories: 0, 1, 2"),
+        ("Dependents", [("0", "1", "2", "3+")[n % 4] for n in NOISE], "4 categories: 0, 1, 2, 3+"),
+        ("income", NOISE**2 + 20_000, "numbers"),
+        ("paid", NOISE % 30, "numbers, 0 to 29"),
+        ("number of children", N % 4, "numbers, 0 to 3"),
+        ("fat", [f"{10 + n % 9}%" for n in NOISE], "percentages, 10% to 18%"),
+        ("price", [f"${1000 + n % 9:,}" for n in NOISE], "amounts in $, 1000 to 1008"),
+        ("seen", [f"{10 + n % 9}/03/21" for n in NOISE], "dates, 2021-03-10 to 2021-03-18"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_column_is_used_as_what_it_is(name, values, use):
+    data = read(name, values)
+    assert dict(data.uses)[name].startswith(use)
+    assert (name in data.input.names) == (use != "left out") == (not data.notes)
+
+
+def test_use_overrules_the_guess():
+    assert read("line", N, use=["line"]).input.names == ("size", "line")
+
+
+def test_what_a_table_does_not_settle_is_asked():
+    days = [f"{1 + n % 9}/10/2021" for n in NOISE]
+    with pytest.raises(InputError, match="--dates day-first"):
+        read("seen", days)
+    assert dict(read("seen", days, day_first=True).uses)["seen"].endswith("01 to 2021-10-09")
+    for odd in ("5", "$5"):
+        with pytest.raises(InputError, match=r"row 200 \(line 201\).* has another unit than '5%'"):
+            read("fat", ["5%"] * 199 + [odd])
+
+
+def test_new_categories_and_far_values_are_pointed_out_and_do_no_harm():
+    table = read("town", ["Bern"] * 150 + ["Bonn"] * 50).input
+    size, town = table.columns
+    rows = [[5, "Bern"], [5, "Oslo"], [1e9, "Bonn"], [size.bounds[1], "Bonn"]]
+    encoded = table.read_rows(rows)
+    assert not encoded.errors
+    assert list(encoded.warnings) == [2, 1]
+    assert encoded.warnings[1] == ["column 'town': 'Oslo' was not seen in training"]
+    assert "column 'size': 1e+09 is far outside the " in encoded.warnings[2][0]
+    assert encoded.values[1, 1:] == pytest.approx([0.75, 0.25], abs=0.05) == town.fill
+    assert encoded.values[2].tolist() == encoded.values[3].tolist()
+
+
+def test_a_row_of_nothing_but_gaps_gets_a_warning():
+    table = TableInput((NumberColumn("size", fill=1), CategoryColumn("town", ("Oslo",))))
+    warnings = table.read_rows([["-", "Oslo"], ["-", None], [2, ""]]).warnings
+    assert warnings == {1: ["every cell that the model reads is a gap"]}
