@@ -15,13 +15,24 @@ from benchmarks.gpu_check import report
 from benchmarks.gpu_check.lanes import Job, Lane
 from benchmarks.gpu_check.subjects import Subject, Workload, subjects
 
-_SECONDS = 460  # which leaves time to clear up within eight minutes
+_SECONDS = 540  # which leaves time to clear up within ten minutes
 # The shares of that time by which the weights are written and the checks are over.
-_WEIGHTS_BY, _CHECKS_BY = 0.25, 0.6
+_WEIGHTS_BY, _CHECKS_BY = 0.25, 0.7
+_MOST_LANES = 16
+_FAMILIES = (
+    *("gemma", "phi-4-mini", "granite", "smollm3", "pythia", "mistral"),
+    *("qwen2", "qwen3"),
+)
+_ONE_PASS = (
+    *("resnet", "bert embedding", "mlp", "cnn", "vit", "bert reranker", "distilbert classifier"),
+    *("roberta classifier", "xlm-roberta embedding", "mpnet embedding", "modernbert classifier"),
+    "llama classifier",
+)
 _PIPIT_RUNS = {
     report.DEFAULT: ("default", False),
     report.FIXED: ("fixed-order", False),
     report.CUBLAS: ("cuBLAS", False),
+    report.TORCH: ("torch", False),
     "Pipit, top-k and top-p": ("default", True),
 }
 _ENGINE_CHECKS = (
@@ -35,7 +46,7 @@ _ENGINE_CHECKS = (
 
 class Session:
     def __init__(self, device: str, seconds: float, only: str) -> None:
-        self.device, self.failed = device, list[str]()
+        self.device, self.failed, self.not_run = device, list[str](), list[str]()
         self.has_matched = False  # whether `only` has let any job through
         self._start, self._seconds, self._only = time.monotonic(), seconds, only
         self._lanes: dict[object, Lane] = defaultdict(Lane)
@@ -48,10 +59,15 @@ class Session:
         outcome = self._lanes[lane if self.device == "cuda" else None].run(
             job, self._start + by * self._seconds
         )
-        line = f"{time.monotonic() - self._start:4.0f}s  {'ok  ' if outcome.passed else 'FAIL'}"
+        verdict = {True: "ok", False: "FAIL", None: "not run"}[outcome.passed]
+        line = f"{time.monotonic() - self._start:4.0f}s  {verdict:7}"
+        if outcome.passed is None:
+            self.not_run.append(job.title)
+            print(f"{line}  {job.title}: {outcome.value}", flush=True)
+            return None
         if not outcome.passed:
             self.failed.append(job.title)
-            print(f"{line}  {job.title}\n{textwrap.indent(outcome.value, ' ' * 13)}", flush=True)
+            print(f"{line}  {job.title}\n{textwrap.indent(outcome.value, ' ' * 16)}", flush=True)
             return None
         detail = f": {outcome.value}" if isinstance(outcome.value, str) else ""
         print(f"{line}  {job.title}{detail}", flush=True)
@@ -60,10 +76,18 @@ class Session:
     def run_side_by_side(
         self, jobs: dict[object, list[Job]], by: float, *, always: bool = False
     ) -> dict[object, list[Any]]:
-        def run_lane(lane: object) -> list[Any]:
-            return [self.run(lane, job, by, always=always) for job in jobs[lane]]
+        """A lane needs a core, so with few of them the last lanes wait for the first."""
 
-        with ThreadPoolExecutor(len(jobs) if self.device == "cuda" else 1) as pool:
+        def run_lane(lane: object) -> list[Any]:
+            results = [self.run(lane, job, by, always=always) for job in jobs[lane]]
+            if lane in self._lanes and not (
+                isinstance(lane, tuple) and isinstance(lane[1], Workload)
+            ):
+                self._lanes[lane].close()  # only a compiled baseline is of further use
+            return results
+
+        at_once = min(os.cpu_count() or 1, _MOST_LANES) if self.device == "cuda" else 1
+        with ThreadPoolExecutor(at_once) as pool:
             return dict(zip(jobs, pool.map(run_lane, jobs), strict=True))
 
     def close(self, keep: list[object]) -> None:
@@ -91,24 +115,62 @@ def _kernel_jobs(device: str) -> dict[object, list[Job]]:
     return jobs
 
 
-def _model_jobs(subject: Subject) -> dict[object, list[Job]]:
-    name = subject.name
-    dtypes = [subject.dtype, "float32"] if subject.family == "gpt2" else [subject.dtype]
-    compare, compile_ = ".engine_checks.against_transformers", ".timing.compile_transformers"
+def _kind_jobs(device: str, root: Path) -> dict[object, list[Job]]:
+    def job(title: str, check: str, *arguments: str) -> Job:
+        return Job(title, f".kind_checks.check_{check}", (*arguments, device, root))
+
+    half = "int16"  # which a GPU serves as 16-bit floats
+    one_pass = [job(f"{name}, {half}", "one_pass", name, half) for name in _ONE_PASS]
+    families = [job(f"family {name}", "family", name, "float16") for name in _FAMILIES]
+    formats = [
+        job(f"{name}, {dtype}", check, name, dtype)
+        for dtype in ("float32", "bfloat16", "int8")
+        for name, check in (
+            ("resnet", "one_pass"),
+            ("bert embedding", "one_pass"),
+            ("llama", "family"),
+        )
+    ]
     return {
-        (name, "transformers"): [
-            Job(f"{name} against transformers, {d}", compare, (subject, d)) for d in dtypes
+        "worker": [
+            job("requests through the worker", "worker"),
+            job("a shared adapter", "adapter"),
+            job("int4", "four_bits"),
         ],
+        **{("one pass", at): one_pass[at::2] for at in range(2)},
+        **{("families", at): families[at::2] for at in range(2)},
+        "formats": formats,
+    }
+
+
+def _model_jobs(subject: Subject) -> dict[object, list[Job]]:
+    name, compare = subject.name, ".engine_checks.against_transformers"
+    dtypes = [subject.dtype, "float32", "int8"] if subject.family == "gpt2" else [subject.dtype]
+    own, *others = (Job(f"{name} against transformers, {d}", compare, (subject, d)) for d in dtypes)
+    fallback = [
+        Job(
+            f"self-check on torch, {subject.dtype}",
+            ".kernel_checks.check_fallback",
+            (subject.device, subject.dtype),
+        ),
+        Job(f"{name} on torch", ".engine_checks.fallback_against_transformers", (subject,)),
+    ]
+    return {
+        (name, "transformers"): [own, *fallback, *others],
         (name, "engines"): [
             Job(f"{name}: {check.replace('_', ' ')}", f".engine_checks.{check}", (subject,))
             for check in _ENGINE_CHECKS
         ],
-        **{
-            (name, load): [
-                Job(_baseline_title(subject, load, "compiling"), compile_, (subject, load))
-            ]
-            for load in subject.workloads
-        },
+    }
+
+
+def _baseline_jobs(subject: Subject) -> dict[object, list[Job]]:
+    function = ".timing.compile_transformers"
+    return {
+        (subject.name, load): [
+            Job(_baseline_title(subject, load, "compiling"), function, (subject, load))
+        ]
+        for load in subject.workloads
     }
 
 
@@ -153,9 +215,15 @@ def _check_and_time(session: Session, root: Path) -> None:
     session.run_side_by_side(first, _WEIGHTS_BY, always=True)
     session.close(keep=[None, "timing"])
 
-    jobs = _kernel_jobs(device)
-    for subject in models:
-        jobs |= _model_jobs(subject)
+    # What a user meets first comes first.
+    jobs: dict[object, list[Job]] = {}
+    for own in (
+        *map(_model_jobs, models),
+        _kind_jobs(device, root),
+        _kernel_jobs(device),
+        *map(_baseline_jobs, models),
+    ):
+        jobs |= own
     results = session.run_side_by_side(jobs, _CHECKS_BY)
     baselines = [(s.name, load) for s in models for load in s.workloads]
     compiled: list[object] = [lane for lane in baselines if results[lane][0]]
@@ -192,12 +260,17 @@ def main() -> int:
             _check_and_time(session, Path(root))
         finally:
             session.close(keep=[])
-    if not session.has_matched and not session.failed:
+    if not (session.has_matched or session.failed or session.not_run):
         parser.error(f"no job's title contains {arguments.only!r}")
     if arguments.cpu:
         print("This was the CPU mode. Its figures say nothing about a GPU.")
-    print(f"FAILED: {'; '.join(session.failed)}" if session.failed else "All jobs passed.")
-    return bool(session.failed)
+    if session.not_run:
+        print(f"NOT RUN ({len(session.not_run)}; try --only): {'; '.join(session.not_run)}")
+    if session.failed:
+        print(f"FAILED: {'; '.join(session.failed)}")
+    elif session.has_matched:
+        print(f"All jobs {'that ran ' * bool(session.not_run)}passed.")
+    return 1 if session.failed else 0 if session.has_matched else 2
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from tests.support.engines import open_engine, run
 from tests.support.sampling_cases import random_params
 
 # On a logprob, against float32 arithmetic on the same weights.
-_TOLERANCE = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 1.5e-1}
+_TOLERANCE = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 1.5e-1, "int8": 1.5e-1}
 _NEW_TOKENS = 24
 
 
@@ -56,7 +56,7 @@ def _assert_same_bits(outputs: dict[int, Any], expected: dict[int, Any]) -> str:
 
 
 def against_transformers(subject: Subject, dtype: str) -> str:
-    """The engine as the server loads it. transformers scores the tokens that it drew."""
+    """The engine as the server loads it."""
     limits = _limits(subject)
     engine = open_engine(
         subject.folder,
@@ -66,10 +66,23 @@ def against_transformers(subject: Subject, dtype: str) -> str:
         kv_cache_tokens=3 * limits.context_length,
         context_length=limits.context_length,
     )
-    decoder = engine.runner.decoder
-    assert decoder.kernels.name != "reference", "it fell back to the reference kernels"
+    require_own_kernels(engine.runner.decoder.kernels.name, subject.device)
     assert not subject.on_gpu or engine.runner.has_graphs, "a capture failed"
-    requests = _traffic(subject, decoder.spec.vocab_size)
+    return _score(subject, engine, _TOLERANCE[dtype])
+
+
+def fallback_against_transformers(subject: Subject) -> str:
+    engine = new_engine(load_decoder(subject, "torch"), _limits(subject))
+    return _score(subject, engine, 2 * _TOLERANCE[subject.dtype])  # its logits may be in 16 bits
+
+
+def require_own_kernels(name: str, device: str) -> None:
+    assert device == "cpu" or name.startswith("triton"), f"it fell back to {name}"
+
+
+def _score(subject: Subject, engine: Engine, tolerance: float) -> str:
+    """transformers scores the tokens that the engine drew."""
+    requests = _traffic(subject, engine.runner.drawable)
     outputs, errors = run(engine, *requests), []
     model = load_in_transformers(subject, "float32")
     for request in requests:
@@ -83,7 +96,7 @@ def against_transformers(subject: Subject, dtype: str) -> str:
             errors += [row[own] - value for own, value in [(token, entry.chosen), *entry.top]]
             errors.append(row.max() - entry.top[0][1])
     worst = float(torch.stack(errors).abs().max())
-    assert worst <= _TOLERANCE[dtype], f"a logprob is off by {worst:.3g}"
+    assert worst <= tolerance, f"a logprob is off by {worst:.3g}"
     return f"logprobs within {worst:.2g}"
 
 

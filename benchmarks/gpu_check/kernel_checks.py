@@ -7,7 +7,8 @@ from benchmarks.gpu_check.cublas import CublasKernels
 from pipit_model.formats import FORMATS
 from pipit_model.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.cuda.backend import CudaKernels
-from pipit_model.kernels.selection import choose_device
+from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.selection import torch_kernels
 from pipit_model.kernels.self_check import compare_with_reference
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
@@ -63,6 +64,11 @@ def check_start_up(device: str, dtype: str) -> str:
 
 def check_yardstick(device: str) -> str:
     compare_with_reference(CublasKernels(choose_device(device), FLOAT16))
+    return "agrees"
+
+
+def check_fallback(device: str, dtype: str) -> str:
+    compare_with_reference(torch_kernels(choose_device(device), FORMATS[dtype]))
     return "agrees"
 
 

@@ -16,7 +16,7 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    passed: bool
+    passed: bool | None  # None: it was not run, or not to its end
     value: Any  # the job's result, or why it failed
 
 
@@ -29,12 +29,12 @@ class Lane:
     def run(self, job: Job, deadline: float) -> Outcome:
         """`deadline` is on time.monotonic()."""
         if time.monotonic() >= deadline:
-            return Outcome(False, "no time was left to start it")
+            return Outcome(None, "no time was left to start it")
         _, link = self._running = self._running or _start()
         try:
             link.send(job)
             if not link.poll(max(deadline - time.monotonic(), 0)):
-                outcome, is_sound = Outcome(False, "it ran out of time"), False
+                outcome, is_sound = Outcome(None, "it ran out of time"), False
             else:
                 outcome, is_sound = link.recv()
         except (EOFError, ConnectionError):
@@ -68,6 +68,8 @@ def _serve(link: Connection) -> None:
         try:
             function = getattr(import_module(module, __package__), name)
             link.send((Outcome(True, function(*job.arguments)), True))
+        except ModuleNotFoundError as error:
+            link.send((Outcome(None, f"it needs {error.name}"), True))
         except Exception as error:
             # After anything but a wrong result, the CUDA context may be beyond use.
             link.send((Outcome(False, traceback.format_exc(-6)), isinstance(error, AssertionError)))

@@ -11,15 +11,18 @@ from benchmarks.gpu_check.subjects import Subject
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
 from pipit_model.formats import FORMATS
+from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.interface import Kernels
-from pipit_model.kernels.selection import DTYPES, choose_device, choose_kernels
+from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.selection import DTYPES, choose_kernels, torch_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
+from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import GraphRunner
 
 
-def _transformers() -> Any:
+def import_transformers() -> Any:
     import transformers  # slow, and most lanes do without it
 
     transformers.logging.set_verbosity_error()
@@ -28,7 +31,7 @@ def _transformers() -> Any:
 
 
 def save_random_model(subject: Subject) -> str:
-    library = _transformers()
+    library = import_transformers()
     config = library.AutoConfig.for_model(subject.family, **dict(subject.config))
     torch.manual_seed(0)
     with torch.device(subject.device):
@@ -41,20 +44,22 @@ def save_random_model(subject: Subject) -> str:
 
 
 def load_in_transformers(subject: Subject, dtype: str) -> Any:
-    loader = _transformers().AutoModelForCausalLM
+    loader = import_transformers().AutoModelForCausalLM
     return loader.from_pretrained(subject.folder, dtype=DTYPES[dtype]).to(subject.device).eval()
 
 
 def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
-    """`variant` is default, fixed-order or cuBLAS. A failed self-check does not hide them."""
-    device = choose_device(subject.device)
+    """`variant` is default, fixed-order, cuBLAS or torch. No self-check can hide them."""
+    device, weights = choose_device(subject.device), FORMATS[subject.dtype]
+    if variant == "torch":
+        return torch_kernels(device, weights)
     if not subject.on_gpu:  # the interpreter is too slow for whole engines
         return choose_kernels(device, subject.dtype, threads=1)
     from benchmarks.gpu_check.cublas import CublasKernels
     from pipit_model.kernels.cuda.backend import CudaKernels
 
     backend = CublasKernels if variant == "cuBLAS" else CudaKernels
-    return backend(device, FORMATS[subject.dtype], fixed_order=variant == "fixed-order")
+    return backend(device, weights, fixed_order=variant == "fixed-order")
 
 
 @cache
@@ -88,6 +93,8 @@ def new_engine(
     decoder: Decoder[Any], limits: EngineLimits, *, graphs: bool = True, overlap: bool = True
 ) -> Engine:
     """Without `graphs`, the same padded steps are launched kernel by kernel."""
+    if isinstance(decoder.kernels, ReferenceKernels):
+        return Engine(Runner(decoder, limits, decoder.spec.vocab_size), limits)
     device = decoder.kernels.device
     queue: DeviceQueue = _HostQueue()
     if device.type == "cuda":

@@ -5,6 +5,7 @@ from benchmarks.gpu_check.subjects import Subject, Workload
 Rates = dict[str, dict[Workload, float]]  # tokens per second, by contender
 
 DEFAULT, FIXED, CUBLAS = "Pipit", "Pipit, fixed order", "Pipit, cuBLAS products"
+TORCH = "Pipit on torch's operations"
 
 
 def speed_table(

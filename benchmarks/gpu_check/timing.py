@@ -13,7 +13,8 @@ from benchmarks.gpu_check.models import load_in_transformers, new_engine, new_ke
 from benchmarks.gpu_check.subjects import Subject, Workload
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
-from pipit_model.kernels.selection import DTYPES, choose_device
+from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.selection import DTYPES
 from pipit_model.sampling import SamplingParams
 from pipit_model.spec import pages_for
 from pipit_server.engine.decoder.engine import Engine

@@ -106,6 +106,7 @@ def generate(folder, dtype, requests):
     checkpoint = DecoderCheckpoint.open(folder)
     decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(dtype))
     limits = EngineLimits(max_running=2, step_tokens=12, pages=6, context_length=48)
+    limits = replace(limits, short_length=checkpoint.spec.short_length)
     return dict(run(Engine(_ColdRunner(decoder, limits), limits, overlap=True), *requests))
 
 

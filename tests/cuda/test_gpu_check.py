@@ -23,13 +23,32 @@ def test_the_cpu_mode_passes():
     pytest.importorskip("triton")
     result = gpu_check("--cpu")
     assert result.returncode == 0, result.stdout + result.stderr
-    for expected in ("kernel attention", "tiny Llama: invariance", "share of bandwidth"):
+    assert result.stdout.endswith("All jobs passed.\n")
+    for expected in (
+        "through the worker",
+        "family gemma",
+        "vit",
+        "kernel attention",
+        "tiny Llama: invariance",
+        "share of bandwidth",
+    ):
         assert expected in result.stdout
 
 
-def test_running_out_of_time_is_a_failure():
+def test_what_does_not_fit_in_the_time_is_not_run_and_no_pass():
     result = gpu_check("--cpu", "--seconds", "0")
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "FAILED: machine")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (
+        2,
+        "NOT RUN (1; try --only): machine",
+    )
+
+
+def test_a_bare_checkout_installs_nothing():
+    command = ["make", "-n", "gpu-check", "VENV=absent", "PYTHON=python3", "ARGS="]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    assert [line.strip() for line in lines if not line.startswith("make")] == [
+        "python3 -m benchmarks.gpu_check"
+    ]
 
 
 def test_a_lane_outlives_an_error_a_crash_and_a_hang():
@@ -40,7 +59,7 @@ def test_a_lane_outlives_an_error_a_crash_and_a_hang():
         assert "ValueError" in lane.run(Job("", "builtins.int", ("x",)), later).value
         assert lane.run(Job("", "os._exit", (1,)), later) == (False, "its process died")
         hang = Job("", "signal.pause", ())
-        assert lane.run(hang, time.monotonic() + 0.5) == (False, "it ran out of time")
+        assert lane.run(hang, time.monotonic() + 0.5) == (None, "it ran out of time")
         passed, last = lane.run(healthy, later)
     finally:
         lane.close()

@@ -13,6 +13,7 @@ from tests.cuda import interpreter
 from tests.support import encoder_networks, sampling_cases
 from tests.support import kernel_cases as cases
 from tests.support.engines import open_engine, run
+from tests.support.families import save_family
 from tests.support.tiny_encoders import save_tiny_encoder
 from tests.support.tiny_models import reference_logprobs
 
@@ -153,3 +154,11 @@ def test_self_attention(check):
 def test_whole_encoders(check, family, tmp_path):
     save_tiny_encoder(tmp_path, family, "AutoModelForSequenceClassification")
     check(encoder_networks.check_network, tmp_path)
+
+
+@pytest.mark.parametrize("case", ["gemma", "phi-4-mini", "granite", "pythia"])
+def test_the_further_families_on_graphs(interpreted, tmp_path, case):
+    save_family(tmp_path, case)
+    request = Request(0, list(range(5, 44)), 4, SamplingParams(temperature=0))  # outgrows LongRoPE
+    outputs = interpreted(interpreter.generate, tmp_path, FLOAT32, [request])
+    assert outputs == run(open_engine(tmp_path, dtype="float32"), request)

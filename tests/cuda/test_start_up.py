@@ -1,22 +1,137 @@
 """Choosing the device and its kernels, and running out of memory."""
 
 import logging
+import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from pipit_model.bundled import digits_folder
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.decoder import Decoder
-from pipit_model.kernels import selection
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.formats.floats import FLOAT32
+from pipit_model.kernels import devices, selection
+from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DeviceError, choose_kernels
+from pipit_model.kernels.selection import choose_kernels
+from pipit_model.kernels.self_check import compare_with_reference
 from pipit_server.engine import loading
+from pipit_server.engine.batch import loading as batch_loading
+from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderRecipe
 from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, resolve_limits
 from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
+from tests.support.references import assert_matches_transformers
+from tests.support.tiny_encoders import save_tiny_encoder
 
 CUDA = torch.device("cuda", 0)
 GPT2_TOKEN_BYTES = 2 * 12 * 768 * 2
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    """An H100 that holds its tensors on the host."""
+    own = SimpleNamespace(capability=(9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: own.capability)
+    monkeypatch.setattr(selection, "TorchKernels", lambda _, weights: TorchKernels(CPU, weights))
+    return own
+
+
+@pytest.mark.parametrize(
+    ("build", "driver", "advice"),
+    [
+        (None, 12080, "built without CUDA: install a build of torch for CUDA 12.8 or earlier"),
+        ("13.0", 12040, "needs a driver for CUDA 13.0: update the driver, or install .* 12.4 or"),
+        ("12.6", 12080, "cannot open it"),
+    ],
+)
+def test_an_unusable_gpu_is_explained(monkeypatch, caplog, build, driver, advice):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(devices, "_ask_driver", lambda: (driver, 1))
+    assert devices.choose_device("cpu") == CPU
+    assert not caplog.text
+    assert devices.choose_device("auto") == devices.choose_device("auto") == CPU
+    assert len(re.findall(f"RUNNING ON THE CPU.*{advice}", caplog.text)) == 1
+    with pytest.raises(DeviceError, match=advice):
+        devices.choose_device("cuda")
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_left(monkeypatch, caplog, gpu):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    gpu.capability = 7, 0
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
+    monkeypatch.setattr(torch, "ones", fail)
+    assert devices.choose_device("auto") == CPU
+    assert "no kernels for sm_70: install its build for an older CUDA" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("asked", "overflows", "given"),
+    [("auto", False, "float16"), ("int8", False, "float16"), ("auto", True, "float32")],
+)
+def test_an_older_gpu_gets_torchs_operations(caplog, gpu, asked, overflows, given):
+    gpu.capability = 7, 5
+    kernels = choose_kernels(CUDA, asked, 1, half_dtype="bfloat16", overflows_float16=overflows)
+    assert (kernels.name, kernels.weights.name) == ("torch", given)
+    assert "this GPU has 7.5" in caplog.text
+
+
+class WrongOnLongSequences(TorchKernels):
+    name = "triton"
+
+    def attention(self, queries, pages, batch, scale, window=None):
+        return super().attention(queries, pages, batch, scale, window or 128)
+
+
+class FailsToCompile(TorchKernels):
+    name = "triton"
+
+    def norm(self, x, norm):
+        if len(x) == 1:  # which the self-check never has
+            raise RuntimeError("ptxas failed")
+        return super().norm(x, norm)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"), [(WrongOnLongSequences, "attention is off by"), (FailsToCompile, "ptxas")]
+)
+def test_a_fault_at_the_models_own_sizes_lands_on_torch(
+    models, monkeypatch, caplog, backend, cause
+):
+    compare_with_reference(faulty := backend(CPU, FLOAT32))
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: faulty)
+    assert_matches_transformers(*models["qwen3"])
+    assert re.search(f"FALLING BACK TO TORCH'S .* at this model's sizes: .*{cause}", caplog.text)
+
+
+def test_an_encoder_is_warmed_up_and_falls_back_too(tmp_path, monkeypatch, caplog):
+    save_tiny_encoder(tmp_path)
+    monkeypatch.setattr(batch_loading, "kernels_for", lambda *_: FailsToCompile(CPU, FLOAT32))
+    recipe = EncoderRecipe(EncoderCheckpoint.open(tmp_path), "cpu", "auto", None, 1, False, 64, 160)
+    assert batch_loading.load_encoder_engine(recipe)[1].kernels == "torch"
+    assert "ptxas failed" in caplog.text
+
+
+def test_a_classifiers_error_shows_when_it_loads(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("cuBLAS error")
+
+    monkeypatch.setattr(batch_loading, "choose_device", lambda _: CUDA)
+    monkeypatch.setattr(TorchKernels, "linear", fail)
+    recipe = ClassifierRecipe(
+        ClassifierCheckpoint.open(digits_folder()), "cuda", "float32", None, 1
+    )
+    with pytest.raises(RuntimeError, match="cuBLAS error"):
+        batch_loading.load_classifier_engine(recipe)
 
 
 def test_cuda_without_a_gpu_is_a_clear_error(models, monkeypatch):
@@ -48,9 +163,12 @@ def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
         def attention(self, queries, pages, batch, scale, window=None):
             return super().attention(queries, pages, batch, 0.0)
 
-    monkeypatch.setattr(selection, "_cuda_candidates", lambda _, d, __: [lambda: Blind(CPU, d)])
+    pytest.importorskip("triton")
+    monkeypatch.setattr(
+        "pipit_model.kernels.cuda.backend.CudaKernels", lambda _, d, __: Blind(CPU, d)
+    )
     with caplog.at_level(logging.WARNING):
-        assert type(choose_kernels(CUDA, "bfloat16", 1)) is ReferenceKernels
+        assert type(choose_kernels(CUDA, "bfloat16", 1)) is TorchKernels
     assert "attention is off by" in caplog.text
     assert "FALLING BACK" in caplog.text
 
@@ -58,7 +176,7 @@ def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
 def test_missing_triton_means_a_loud_fallback(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "pipit_model.kernels.cuda.backend", None)
     with caplog.at_level(logging.WARNING):
-        assert choose_kernels(CUDA, "float16", 1).name == "reference"
+        assert choose_kernels(CUDA, "float16", 1).name == "torch"
     assert "need Triton" in caplog.text
     assert "FALLING BACK" in caplog.text
 

@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use, in a container too."""
 
 import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 # A small model's step is too short to share among more.
 _MOST_THREADS = 16
 _KEPT_BYTES = 32 << 20
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def default_threads(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
@@ -70,3 +72,10 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def collect_seldom() -> None:
+    """Once the imports are done. Each full collection would walk all of torch, mid-stream, and
+    the short-lived objects of one large step would be enough to start a small one."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -2,21 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
+from pipit_model.encoders.checkpoint import DecoderBody
 from pipit_model.formats.integers import IntegerFormat
 from pipit_model.formats.nibbles import NibbleFormat
+from pipit_model.kernels.devices import DeviceError, choose_device
+from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DeviceError, choose_device, choose_kernels
+from pipit_model.kernels.selection import choose_kernels
 from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
-from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe
+from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request
 from pipit_server.engine.decoder.speculation import LookupDrafter
+from pipit_server.engine.fallback import build_or_fall_back, sizes_of
 from pipit_server.engine.limits import EngineLimits, EngineOptions, resolve_limits
 from pipit_server.engine.runners.device_queue import CudaQueue
 from pipit_server.engine.runners.eager import Runner
@@ -38,8 +44,6 @@ def load_engine(
     spec = replace(
         spec, context_length=min(spec.context_length, options.context_length or spec.context_length)
     )
-    drawable = drawable or spec.vocab_size
-    free_at_first, limits = _free_bytes(device), None
     kernels = choose_kernels(
         device,
         options.dtype,
@@ -48,6 +52,15 @@ def load_engine(
         checkpoint.half_dtype,
         spec.overflows_float16,
     )
+    build = partial(_load_on, replace(checkpoint, spec=spec), options, drawable or spec.vocab_size)
+    return build_or_fall_back(kernels, sizes_of(DecoderBody(spec, checkpoint.layout)), build)
+
+
+def _load_on(
+    checkpoint: DecoderCheckpoint, options: EngineOptions, drawable: int, kernels: Kernels[Any]
+) -> tuple[Engine, DecoderFacts]:
+    spec, device = checkpoint.spec, kernels.device
+    free_at_first, limits = _free_bytes(device), None
     dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.dtype.itemsize)
     try:
         decoder = Decoder(spec, checkpoint.layout, kernels)
@@ -79,9 +92,12 @@ def _build_engine(
     decoder: Decoder[Any], limits: EngineLimits, drawable: int, speculation: bool
 ) -> Engine:
     kernels = decoder.kernels
-    # The reference kernels wait for the device, so they can be neither captured nor overlapped.
+    # Torch's operations wait for the device, so they can be neither captured nor overlapped.
     if isinstance(kernels, ReferenceKernels):
-        return Engine(Runner(decoder, limits, drawable), limits)
+        engine = Engine(Runner(decoder, limits, drawable), limits)
+        if isinstance(kernels, TorchKernels):
+            _warm_up(engine)
+        return engine
     if kernels.device.type == "cuda":
         runner = GraphRunner(decoder, limits, drawable, CudaQueue(kernels.device))
         return Engine(runner, limits, overlap=True)
@@ -89,6 +105,14 @@ def _build_engine(
 
     drafter = LookupDrafter() if speculation else None
     return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
+
+
+def _warm_up(engine: Engine) -> None:
+    """So that an error shows at the start, and does not take the worker down under a request."""
+    prompt = [0] * min(engine.limits.context_length - 1, engine.limits.step_tokens)
+    engine.add(Request(0, prompt, 2, caller="the warm-up"))
+    while engine.has_work:
+        engine.step()
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -24,6 +24,8 @@ class Listener(Protocol):
 
     def on_report(self, report: Any) -> None: ...
 
+    def on_busy(self, seconds: float) -> None: ...
+
     def on_reset(self) -> None:
         """The worker is gone, and with it whatever was running."""
 
@@ -69,7 +71,8 @@ class Dispatch:
 
     def deliver(self, event: Event) -> None:
         match event:
-            case Stepped(model, report) if listener := self.listeners.get(model):
+            case Stepped(model, report, seconds) if listener := self.listeners.get(model):
+                listener.on_busy(seconds)
                 listener.on_report(report)
             case AddFailed(request_id) if ticket := self.ticket(request_id):
                 ticket.fail(Internal("the engine failed on this request; the log says where"))

@@ -47,6 +47,7 @@ class Supervisor:
         self._worker: WorkerProcess | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._is_up, self._up_since = asyncio.Event(), 0.0
+        metrics.watch_worker(lambda: self._worker.pid if self._worker else 0)
 
     @property
     def why_not_ready(self) -> str | None:

@@ -21,7 +21,7 @@ class WorkerProcess(asyncio.Protocol):
     on_event: Callable[[Event], None]  # set it before sending: the worker only ever answers
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._process = process
+        self._process, self.pid = process, process.pid
         self._received = bytearray()
         self._unsent: list[Command] = []
         self._transport: asyncio.Transport | None = None

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.kernels.selection import DeviceError
+from pipit_model.kernels.devices import DeviceError
 from pipit_server.engine import host
 from pipit_server.engine.facts import Facts
 from pipit_server.engine.limits import PoolTooLargeError
@@ -55,6 +55,7 @@ class _Hosted:
     first_model: int
     is_shareable: bool
     seconds: float = 0  # spent in its steps
+    unreported: float = 0  # seconds
     is_due: bool = False  # it has work, or its gauges have changed
 
 
@@ -101,11 +102,15 @@ class Worker:
         hosted = min((own for own in self._models.values() if own.is_due), key=lambda m: m.seconds)
         start, report = time.perf_counter(), hosted.engine.step()
         self._clock = hosted.seconds
-        hosted.seconds += time.perf_counter() - start
+        took = time.perf_counter() - start
+        hosted.seconds, hosted.unreported = hosted.seconds + took, hosted.unreported + took
         hosted.is_due = hosted.engine.has_work
-        for model, own in (report if hosted.is_shareable else {hosted.first_model: report}).items():
-            if own is not None:
-                yield messages.Stepped(model, own)
+        if report is None or report == {}:
+            return
+        reports = report if hosted.is_shareable else {hosted.first_model: report}
+        share, hosted.unreported = hosted.unreported / len(reports), 0
+        for model, own in reports.items():
+            yield messages.Stepped(model, own, share)
 
     def load(self, command: Load) -> Any:
         """On the caller's thread. Returns the facts, and the model serves from the next turn."""

@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     descriptor, threads, log_format = sys.argv[1:]
     # A service manager may signal the whole group, but the front end needs us in order to drain.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         # The closed socket ends us too, but not while we are stopped or stuck holding the GIL.
@@ -36,11 +36,12 @@ def main() -> None:
         gc.disable()  # importing makes a great many objects, and next to no garbage
         import torch
 
+        from pipit_server.engine.host import collect_seldom
         from pipit_server.worker.loop import Worker
 
         torch.set_num_threads(int(threads))
         sys.setswitchinterval(0.0002)  # a step takes the GIL back after each of its many kernels
-        gc.freeze()  # or each full collection walks all of torch, in the middle of a stream
+        collect_seldom()
         gc.enable()
         worker, link = Worker(), socket.socket(fileno=int(descriptor))
         threading.Thread(target=_read, args=(link, worker.send), daemon=True).start()

@@ -68,6 +68,7 @@ class Pong(NamedTuple):
 class Stepped(NamedTuple):
     model: int
     report: Any  # one for all the model's requests together
+    seconds: float = 0  # of the worker's time, since the model's last report
 
 
 Event = Loaded | LoadFailed | AddFailed | Pong | Stepped

@@ -1,84 +1,96 @@
 """Builds the engine of a classifier or an encoder."""
 
 import math
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.classifiers.network import Classifier, load_classifier
-from pipit_model.encoders.checkpoint import DecoderBody
-from pipit_model.encoders.layout import EncoderLayout
-from pipit_model.encoders.networks import PictureEncoder, text_network
+from pipit_model.classifiers.network import load_classifier
+from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
-from pipit_model.kernels.selection import DTYPES, choose_device, choose_kernels
+from pipit_model.formats import FORMATS
+from pipit_model.inputs.texts import Texts
+from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.selection import choose_kernels, torch_kernels
+from pipit_model.stages import finished
 from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
-from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderFacts, EncoderRecipe, Floats
-from pipit_server.engine.facts import Facts
+from pipit_server.engine.batch.messages import BatchFacts, ClassifierRecipe, EncoderRecipe, Items
+from pipit_server.engine.fallback import build_or_fall_back, sizes_of
 
 # Input values in one batch: on the CPU, four pictures of 224 by 224.
 _BATCH_VALUES = {"cpu": 4 * 3 * 224 * 224, "cuda": 64 * 3 * 224 * 224}
 _MOST_ITEMS = 1024
+_LONGEST_BLANK = 512
 _TOKENS_PER_THREAD = 256
 _GPU_TOKENS = 16384
 _MAX_RUNNING = {"cpu": 64, "cuda": 256}
 
 
-@dataclass(frozen=True)
-class _InStages:
-    classifier: Classifier
-
-    def weigh(self, items: Floats) -> range:
-        return range(len(items) + 1)
-
-    def run(self, parts: list[Floats]) -> Generator[None, None, torch.Tensor]:
-        first, *others = self.classifier.stages
-        x = first(torch.from_numpy(np.concatenate(parts)))
-        for stage in others:
-            yield
-            x = stage(x)
-        return x
-
-
 def load_classifier_engine(
     recipe: ClassifierRecipe, wake: object = None
-) -> tuple[BatchEngine, Facts]:
-    if recipe.dtype not in DTYPES:
-        raise CheckpointError(f"a classifier runs in {', '.join(DTYPES)}, not in {recipe.dtype}")
+) -> tuple[BatchEngine, BatchFacts]:
+    if recipe.dtype == "int4":
+        raise CheckpointError("four bits would change a classifier's answers: use int8 or int16")
     device = choose_device(recipe.device)
-    if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False  # float32 is to mean float32
-    classifier = load_classifier(recipe.checkpoint, device, DTYPES[recipe.dtype])
-    items = _BATCH_VALUES[device.type] // math.prod(recipe.checkpoint.input.shape)
-    engine = BatchEngine(_InStages(classifier), recipe.max_running, min(max(items, 1), _MOST_ITEMS))
-    return engine, Facts(device.type, recipe.dtype, recipe.max_running)
+    if device.type == "cuda":  # where cuDNN does the work, and Triton would add only risk
+        kernels: Kernels[Any] = torch_kernels(device, FORMATS[recipe.dtype])
+    else:
+        kernels = choose_kernels(device, recipe.dtype, recipe.threads)
+    network, shape = load_classifier(recipe.checkpoint, kernels), recipe.checkpoint.input.shape
+    room = min(max(_BATCH_VALUES[device.type] // math.prod(shape), 1), _MOST_ITEMS)
+    samples = (np.zeros((count, *shape), np.float32) for count in (1, room))
+    return _engine(network, kernels, recipe.max_running, room, samples)
 
 
 def load_encoder_engine(
     recipe: EncoderRecipe, wake: object = None
-) -> tuple[BatchEngine, EncoderFacts]:
+) -> tuple[BatchEngine, BatchFacts]:
     device, own = choose_device(recipe.device), recipe.checkpoint
-    half_dtype = "float16" if isinstance(own, VitCheckpoint) else own.half_dtype
-    needs_floats = isinstance(own.body, EncoderLayout) and own.body.has_outliers
-    dtype = half_dtype if recipe.dtype == "auto" and needs_floats else recipe.dtype
-    dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
-    overflows = isinstance(own.body, DecoderBody) and own.body.spec.overflows_float16
-    kernels = choose_kernels(
-        device, dtype, recipe.threads, recipe.deterministic, half_dtype, overflows
-    )
     usual = _GPU_TOKENS if device.type == "cuda" else _TOKENS_PER_THREAD * recipe.threads
-    room = recipe.step_tokens or usual
-    network: Network
-    if isinstance(own, VitCheckpoint):
-        network = PictureEncoder(own.body, own.head, kernels, room)
-    else:
-        network = text_network(own.body, own.head, kernels, recipe.context_length, room)
+    room, context = recipe.step_tokens or usual, recipe.context_length
+    # Each size of batch may have a tile of its own to compile.
+    sizes = [min(1 << bits, room) for bits in range(room.bit_length() + 1)]
+
+    def build(kernels: Kernels[Any]) -> tuple[BatchEngine, BatchFacts]:
+        network: Network
+        samples: Iterable[Items]
+        if isinstance(own, VitCheckpoint):
+            network = PictureEncoder(own.body, own.head, kernels, room)
+            counts = {max(tokens // context, 1) for tokens in sizes}
+            samples = (np.zeros((count, *own.input.shape), np.float32) for count in counts)
+        else:
+            network = text_network(own.body, own.head, kernels, context, room)
+            samples = (_blank_texts(tokens, min(context, _LONGEST_BLANK)) for tokens in set(sizes))
+        return _engine(network, kernels, recipe.max_running, room, samples)
+
+    kernels = kernels_for(own, device, recipe.dtype, recipe.threads, recipe.deterministic)
+    return build_or_fall_back(kernels, sizes_of(own.body), build)
+
+
+def _blank_texts(tokens: int, longest: int) -> Texts:
+    lengths = np.full(max(tokens // longest, 1), min(tokens, longest), np.int32)
+    return Texts(np.zeros((2, lengths.sum()), np.int32), lengths, np.zeros_like(lengths))
+
+
+def _engine(
+    network: Network,
+    kernels: Kernels[Any],
+    max_running: int | None,
+    room: int,
+    samples: Iterable[Items],
+) -> tuple[BatchEngine, BatchFacts]:
+    # On a GPU, an error that first showed under a request would take every model down with it.
+    with torch.inference_mode():
+        for items in () if kernels.name.startswith(("c-", "reference")) else samples:
+            finished(network.run([items])).cpu()
     host.return_freed_memory()
     host.keep_freed_blocks()
-    max_running = recipe.max_running or _MAX_RUNNING[device.type]
-    facts = device.type, kernels.weights.name, max_running
+    max_running = max_running or _MAX_RUNNING[kernels.device.type]
+    facts = kernels.device.type, kernels.weights.name, max_running
     engine = BatchEngine(network, max_running, room)
-    return engine, EncoderFacts(*facts, kernels.name, kernels.deterministic, room)
+    return engine, BatchFacts(*facts, kernels.name, kernels.deterministic, room)

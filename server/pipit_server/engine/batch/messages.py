@@ -20,7 +20,8 @@ class ClassifierRecipe(NamedTuple):
     checkpoint: ClassifierCheckpoint
     device: str
     dtype: str
-    max_running: int
+    max_running: int | None
+    threads: int
 
 
 class EncoderRecipe(NamedTuple):
@@ -35,10 +36,10 @@ class EncoderRecipe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EncoderFacts(Facts):
+class BatchFacts(Facts):
     kernels: str
     deterministic: bool
-    step_tokens: int
+    room: int  # in one batch: tokens, or a classifier's items
 
 
 class BatchRequest(NamedTuple):

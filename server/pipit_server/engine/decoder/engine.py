@@ -21,6 +21,8 @@ from pipit_server.engine.decoder.scheduler import Chunk, Drafter, Plan, Schedule
 from pipit_server.engine.decoder.sequence import Constraint, Sequence
 from pipit_server.engine.limits import EngineLimits
 
+_UNSCORED: list[Logprobs] = []
+
 
 class Drawn(NamedTuple):
     """`Samples` on the host, in the order of the plan's draws."""
@@ -103,7 +105,7 @@ class Engine:
         updates = self._commit(*self._in_flight) if self._in_flight else []
         self._in_flight = launched
         # A constraint needs this step's token before it can give the next step's mask.
-        if launched and (not self._overlap or any(c.sequence.constraint for c in plan.chunks)):
+        if launched and (not self._overlap or any(c.sequence.constraint for c in plan.unusual)):
             updates += self._commit(*launched)
             self._in_flight = None
         pool = self.scheduler.pool
@@ -127,16 +129,26 @@ class Engine:
 
     def _commit(self, plan: Plan, result: Callable[[], Drawn]) -> list[Update]:
         drawn, first, updates = result(), 0, []
-        tokens = drawn.tokens.tolist()
+        tokens, new = drawn.tokens.tolist(), tuple.__new__
         for chunk in plan.chunks:
+            sequence, _, _, draws, guesses = chunk
+            at, first = first, first + len(draws)
             # A sequence may have stopped or been aborted while this step was in flight.
-            if chunk.draws and not chunk.sequence.is_over:
-                update = self._commit_chunk(chunk, tokens, drawn, first)
-                if update.token_ids or update.finish:
-                    updates.append(update)
-                if update.finish:
-                    self.abort(update.request_id)
-            first += len(chunk.draws)
+            if at == first or sequence.is_over:
+                continue
+            if guesses or sequence.is_scored or (token := tokens[at]) == NO_TOKEN:
+                update = self._commit_chunk(chunk, tokens, drawn, at)
+                finish = update.finish
+                if not (update.token_ids or finish):
+                    continue
+            else:
+                finish = sequence.accept(token)
+                update = new(
+                    Update, (sequence.request.id, [token], _UNSCORED, _UNSCORED, finish, "")
+                )
+            updates.append(update)
+            if finish:
+                self.abort(update.request_id)
         return updates
 
     def _commit_chunk(self, chunk: Chunk, tokens: list[int], drawn: Drawn, first: int) -> Update:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.facts import Facts
@@ -93,3 +93,11 @@ class StepReport(NamedTuple):
     preempted: list[int]  # requests
     running: int
     kv_usage: float  # the share of pages that running sequences hold
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By column, since pickle calls Python for each named tuple."""
+        return _from_columns, (self.started, tuple(zip(*self.updates, strict=True)), *self[2:])
+
+
+def _from_columns(started: list[Started], columns: tuple[Any, ...], *rest: Any) -> StepReport:
+    return StepReport(started, list(map(Update._make, zip(*columns, strict=True))), *rest)

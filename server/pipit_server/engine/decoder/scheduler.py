@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.sequence import NO_ROW, Sequence
 from pipit_server.engine.decoder.waiting import WaitingLine
 
 # Up to about this many tokens, a CPU step waits for the weights and not for the arithmetic.
 _CHEAP_TOKENS = 8
+_NO_GUESSES: list[int] = []
+_new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
 # Guesses at most so many of the sequence's next tokens. The step keeps those that are right.
 Drafter = Callable[[Sequence, int], list[int]]
@@ -28,6 +31,8 @@ class Chunk(NamedTuple):
 @dataclass
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
+    # The others feed one token and draw one, on the pages that they had, and have no constraint.
+    unusual: list[Chunk] = field(default_factory=list)
     admitted: list[Chunk] = field(default_factory=list)  # those whose state rows must be written
     preempted: list[int] = field(default_factory=list)  # requests
 
@@ -59,8 +64,17 @@ class Scheduler:
     def plan(self) -> Plan:
         """The plan counts as done at once, so it must be run."""
         plan, budget, index = Plan(), self._step_tokens, 0
-        while index < len(self.running) and budget > 0:
-            sequence = self.running[index]
+        running, add = self.running, plan.chunks.append
+        may_guess = self._drafter is not None and len(running) <= _CHEAP_TOKENS // 2
+        while index < len(running) and budget > 0:
+            sequence = running[index]
+            # The usual case, without a call: hundreds of streams wait for this loop on a GPU.
+            if (end := sequence.next_draw) <= sequence.routine_end and not may_guess:
+                sequence.computed, sequence.next_draw = end, end + 1
+                add(_new(Chunk, (sequence, end - 1, end, range(end, end + 1), _NO_GUESSES)))
+                index += 1
+                budget -= 1
+                continue
             if sequence.must_turn_long:
                 self._preempt(sequence, plan)
                 continue
@@ -69,7 +83,7 @@ class Scheduler:
             if count and self._make_room(sequence, count, plan):
                 spare = budget - count - (len(self.running) - index)
                 guesses = self._guess(sequence, spare)
-                plan.chunks.append(self._schedule(sequence, count, guesses))
+                self._schedule(sequence, count, guesses, plan)
                 budget -= count + len(guesses)
         # After a preemption memory is short, and the victim may still have a token in flight.
         while self.waiting and self._free_rows and budget > 0 and not plan.preempted:
@@ -80,8 +94,7 @@ class Scheduler:
             sequence.row = self._free_rows.pop()
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            chunk = self._schedule(sequence, min(sequence.uncomputed, budget), [])
-            plan.chunks.append(chunk)
+            chunk = self._schedule(sequence, min(sequence.uncomputed, budget), [], plan)
             plan.admitted.append(chunk)
             budget -= chunk.end - chunk.start
         return plan
@@ -109,15 +122,19 @@ class Scheduler:
         guesses = self._drafter(sequence, room) if room > 0 else []
         return guesses if self.pool.grow(sequence, known + len(guesses)) else []
 
-    def _schedule(self, sequence: Sequence, count: int, guesses: list[int]) -> Chunk:
+    def _schedule(self, sequence: Sequence, count: int, guesses: list[int], plan: Plan) -> Chunk:
         start, end = sequence.computed, sequence.computed + count + len(guesses)
         chunk = Chunk(sequence, start, end, range(sequence.next_draw, end + 1), guesses)
         sequence.computed, sequence.next_draw = end, max(sequence.next_draw, end + 1)
         self.pool.publish(sequence)
+        if end >= len(sequence.tokens) and not sequence.constraint:
+            sequence.routine_end = min(len(sequence.pages) * PAGE_TOKENS, sequence.steady_length)
+        plan.chunks.append(chunk)
+        plan.unusual.append(chunk)
         return chunk
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence)
         self._free_rows.append(sequence.row)
-        sequence.row = NO_ROW
+        sequence.row, sequence.routine_end = NO_ROW, 0

@@ -42,6 +42,8 @@ class Sequence:
         # The first position that no planned step scores or draws. It runs ahead of `tokens`
         # while a step is in flight.
         self.next_draw = 1 if request.score_prompt and not request.output_ids else len(self.tokens)
+        self.routine_end = 0  # it can be fed token by token up to here, with nothing to decide
+        self.is_scored = request.score_prompt or request.sampling.logprobs is not None
         self.prompt_logprobs: list[Logprobs] = []
         self.pages: list[int] = []
         self.page_hashes: list[bytes] = []

@@ -30,11 +30,6 @@ class FlatStep(NamedTuple):
     def max_query_len(self) -> int:
         return int(np.diff(self.query_start).max())
 
-    @property
-    def is_decode(self) -> bool:
-        """Whether each sequence feeds one token and draws one."""
-        return len(self.positions) == len(self.sample_at) == len(self.kv_len)
-
 
 def flatten(chunks: list[Chunk]) -> FlatStep:
     spans = [

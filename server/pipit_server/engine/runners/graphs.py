@@ -18,7 +18,7 @@ from pipit_model.sampling import MAX_LOGPROBS, SamplingParams
 from pipit_model.sampling_state import Draws, Samples
 from pipit_model.spec import PAGE_TOKENS, pages_for
 from pipit_server.engine.decoder.engine import Drawn
-from pipit_server.engine.decoder.scheduler import Plan
+from pipit_server.engine.decoder.scheduler import Chunk, Plan
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, DeviceQueue
 from pipit_server.engine.runners.eager import Runner
@@ -52,6 +52,10 @@ class GraphRunner(Runner):
         super().__init__(decoder, with_spares, drawable)
         # Position 1 is inside this prompt, so padding draws nothing and records nothing.
         self.state.assign(self._spare_row, SamplingParams(), [0, 0], prompt_length=2)
+        # By state row, so that a step need not gather them from its sequences.
+        shape = with_spares.max_running, pages_for(limits.context_length)
+        self._pages = np.full(shape, self._spare_page, np.int32)
+        self._shifts = np.zeros(with_spares.max_running, np.int32)
 
         largest = min(limits.max_running, limits.step_tokens)
         self.buckets = bucket_sizes(largest)
@@ -69,14 +73,21 @@ class GraphRunner(Runner):
 
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
         self._write_state(plan)
-        step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
+        for sequence, *_ in plan.unusual:
+            self._pages[sequence.row, : len(sequence.pages)] = sequence.pages
+            self._shifts[sequence.row] = sequence.position_shift
         adapters = self._adapters_in(plan)
-        if self.has_graphs and masks is None and step.is_decode and not adapters:
+        is_decode = all(
+            end - start == len(draws) == 1 and not sequence.constraint
+            for sequence, start, end, draws, _ in plan.unusual
+        )
+        if self.has_graphs and is_decode and not adapters:
             bucket = self.buckets[bisect_left(self.buckets, len(plan.chunks))]
-            self._send_decode(step, bucket)
+            self._send_decode(plan.chunks, bucket)
             self._graphs[bucket]()
             read = self._transfers.fetch(self._results[: len(plan.chunks)])
         else:
+            step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
             read = self._launch_kernels(step, masks, step.max_query_len, adapters)
         return lambda: _unpack(read())
 
@@ -98,18 +109,15 @@ class GraphRunner(Runner):
         self._transfers.send(words, target)
         return views
 
-    def _send_decode(self, step: FlatStep, bucket: int) -> None:
-        count, pages = step.block_table.shape
-        table = np.full((_HEADER_ROWS + pages, _aligned(bucket)), self._spare_page, np.int32)
-        table[:_HEADER_ROWS].T[count:] = self._spare_row, 0, 0, self._spare_page * PAGE_TOKENS, 1
-        table[:_HEADER_ROWS, :count] = (
-            step.token_rows,
-            step.places,
-            step.positions,
-            step.slots,
-            step.kv_len,
-        )
-        table[_HEADER_ROWS:, :count] = step.block_table.T
+    def _send_decode(self, chunks: list[Chunk], bucket: int) -> None:
+        padding = _aligned(bucket) - len(chunks)
+        rows = np.array([chunk[0].row for chunk in chunks] + [self._spare_row] * padding, np.intp)
+        places = np.array([chunk[1] for chunk in chunks] + [0] * padding, np.intp)
+        pages, offsets = np.divmod(places, PAGE_TOKENS)
+        slots = self._pages[rows, pages] * PAGE_TOKENS + offsets
+        table = np.empty((_HEADER_ROWS + pages.max() + 1, len(rows)), np.int32)
+        table[:_HEADER_ROWS] = rows, places, places + self._shifts[rows], slots, places + 1
+        table[_HEADER_ROWS:] = self._pages[rows, : len(table) - _HEADER_ROWS].T
         self._transfers.send(table.ravel(), self._inputs)
 
     def _decode(self, bucket: int) -> None:
@@ -131,7 +139,7 @@ class GraphRunner(Runner):
     def _capture_graphs(self, queue: DeviceQueue) -> dict[int, Action]:
         graphs = {}
         for bucket in reversed(self.buckets):  # so that the others fit in the largest's memory
-            self._send_decode(self._padding(bucket), bucket)
+            self._send_decode([], bucket)
             self._decode(bucket)  # compiles its kernels, which a capture must not do
             self._transfers.fetch(self._results)()
             try:

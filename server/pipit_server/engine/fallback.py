@@ -1,0 +1,47 @@
+"""Tries the Triton kernels on a model's own sizes, and leaves them if anything goes wrong."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.encoders.checkpoint import DecoderBody
+from pipit_model.encoders.layout import EncoderLayout
+from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.interface import Kernels
+from pipit_model.kernels.selection import fall_back_to_torch
+from pipit_model.kernels.self_check import Sizes, compare_with_reference
+from pipit_server.engine.limits import PoolTooLargeError
+
+T = TypeVar("T")
+
+_TOKENS = 300  # several turns of attention's loops, and rows for the largest tile
+
+
+def build_or_fall_back(
+    kernels: Kernels[Any], sizes: Sizes, build: Callable[[Kernels[Any]], T]
+) -> T:
+    """`build` must run every kernel that a request could need, since that is when they compile."""
+    if not kernels.name.startswith("triton"):
+        return build(kernels)
+    try:
+        compare_with_reference(kernels, sizes._replace(tokens=_TOKENS))
+        torch.cuda.empty_cache()  # or the KV cache would be sized as if that memory were taken
+        return build(kernels)
+    except (CheckpointError, DeviceError, PoolTooLargeError, torch.OutOfMemoryError):
+        raise  # other kernels would not help
+    except Exception as error:
+        cause = f"the Triton kernels failed at this model's sizes: {type(error).__name__}: {error}"
+    gc.collect()
+    torch.cuda.empty_cache()
+    return build(fall_back_to_torch(kernels.device, kernels.weights, cause))
+
+
+def sizes_of(body: EncoderLayout | DecoderBody) -> Sizes:
+    if isinstance(body, EncoderLayout):
+        heads, ffn_width = body.heads, body.blocks[0].ffn_up.shape[0]
+        return Sizes(body.width, heads, heads, body.width // heads, ffn_width)
+    spec, ffn_width = body.spec, body.layout.blocks[0].ffn_up.shape[0]
+    return Sizes(spec.width, spec.heads, spec.kv_heads, spec.head_dim, ffn_width, spec.vocab_size)
