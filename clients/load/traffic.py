@@ -11,7 +11,7 @@ from pathlib import Path
 from locust import User, between, task
 
 import thresholds
-from pipit_client import Client, Completion, GenerateOptions, Model, PipitError
+from pipit_client import Client, Column, Completion, GenerateOptions, Model, PipitError
 
 logging.getLogger("httpx2").setLevel(logging.WARNING)  # or each request gets a line
 
@@ -76,7 +76,7 @@ class PipitUser(User):
         if not self._classifiers:
             return
         model = random.choice(self._classifiers)
-        row = [random.randrange(17) for _ in model.columns]
+        row = {column.name: _cell(column) for column in model.column_details}
         with self._reported("classify a row" if row else "classify a picture"):
             self._client.classify(row or _PICTURE, model=model.name)
 
@@ -126,6 +126,12 @@ class PipitUser(User):
     def _note(self, name: str, value: float) -> None:
         """A row of its own, which the totals leave out, since it is not a request."""
         self.environment.stats.get(name, self.transport).log(value, 0)
+
+
+def _cell(column: Column) -> str | float:
+    if column.least is not None and column.most is not None:
+        return random.uniform(column.least, column.most)
+    return random.choice(column.categories or [column.example])
 
 
 def _prompt() -> str:

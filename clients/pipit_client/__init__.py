@@ -24,6 +24,7 @@ from pipit_client.options import (
 )
 from pipit_client.results import (
     Classification,
+    Column,
     Completion,
     Delta,
     Embeddings,
@@ -46,6 +47,7 @@ __all__ = [
     "Classification",
     "ClassifyTextOptions",
     "Client",
+    "Column",
     "Completion",
     "ConnectionFailed",
     "DeadlineExceeded",

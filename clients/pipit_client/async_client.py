@@ -17,6 +17,7 @@ from pipit_client.options import (
     ClassifyTextOptions,
     EmbedOptions,
     GenerateOptions,
+    OnError,
     Operation,
     Prompt,
     RerankOptions,
@@ -111,11 +112,19 @@ class AsyncClient(BaseClient["AsyncRestTransport | AsyncRpcTransport"]):
         timeout: float | None = None,
         top_k: int = 5,
         logits: bool = False,
+        on_error: OnError | None = None,
+        encoding: str | None = None,
     ) -> list[Classification]:
         """One result for each picture or row. `Client.classify` lists what `items` can be."""
         # On a thread, since it may read files and encode pictures.
         fields = await asyncio.to_thread(
-            classify_fields, items, model=model, top_k=top_k, logits=logits
+            classify_fields,
+            items,
+            model=model,
+            top_k=top_k,
+            logits=logits,
+            on_error=on_error,
+            encoding=encoding,
         )
         return results.read_classifications(await self._call("classify", fields, timeout))
 

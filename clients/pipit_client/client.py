@@ -14,6 +14,7 @@ from pipit_client.options import (
     ClassifyTextOptions,
     EmbedOptions,
     GenerateOptions,
+    OnError,
     Operation,
     Prompt,
     RerankOptions,
@@ -114,14 +115,19 @@ class Client(BaseClient["RestTransport | RpcTransport"]):
         timeout: float | None = None,
         top_k: int = 5,
         logits: bool = False,
+        on_error: OnError | None = None,
+        encoding: str | None = None,
     ) -> list[Classification]:
         """One result for each picture or row, in order. `items` is one of them, or several.
 
         A picture is a path, a file's bytes, a Pillow image or a uint8 array (height, width,
         channels). A row is a list of cells or a dict keyed by column. A 2-D array, a DataFrame
-        and a CSV file hold rows.
+        and a CSV, .xlsx or Parquet file hold rows. With `on_error="skip"`, a bad item's result has
+        an `error`, and the call goes on.
         """
-        fields = classify_fields(items, model=model, top_k=top_k, logits=logits)
+        fields = classify_fields(
+            items, model=model, top_k=top_k, logits=logits, on_error=on_error, encoding=encoding
+        )
         return results.read_classifications(self._call("classify", fields, timeout))
 
     def classify_texts(

@@ -1,4 +1,4 @@
-"""Sorts what `classify` is given into rows, pictures or a CSV file."""
+"""Sorts what `classify` is given into rows, pictures or a table's file."""
 
 import io
 import os
@@ -63,7 +63,7 @@ def _sort(items: list[Any]) -> dict[str, Any]:
     if any(map(_PICTURE.match, files)):
         return {"images": files}
     if len(files) > 1:
-        raise InvalidRequest("none of these files is a picture, and a call takes one CSV file")
+        raise InvalidRequest("none of these files is a picture, and a call takes one table")
     return {"csv": files[0]}
 
 

@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
 from typing import Any, Literal, NotRequired, TypedDict
 
 from pipit_client.errors import InvalidRequest
@@ -18,6 +20,7 @@ class Message(TypedDict):
 Operation = Literal[
     "generate", "tokenize", "detokenize", "classify", "embed", "rerank", "models", "load", "unload"
 ]
+OnError = Literal["fail", "skip"]
 Prompt = str | Sequence[int]
 Chat = Sequence[Message | Mapping[str, Any]]
 
@@ -76,6 +79,7 @@ class ClassifyTextOptions(TypedDict, total=False):
 
     top_k: int | None
     logits: bool | None
+    on_error: OnError | None
     truncate: bool | None
 
 
@@ -125,8 +129,17 @@ def require_chat(messages: Chat) -> Chat:
 
 def plain(value: Any) -> Any:
     """As JSON has it: tuples, arrays, tensors and their scalars become lists and numbers."""
+    if type(value) in (str, int, float):
+        return value
+    if isinstance(value, date):
+        # pandas' missing time is one too, and is unequal to itself.
+        return value.isoformat().removesuffix("T00:00:00") if value == value else None
+    if isinstance(value, Decimal):
+        return float(value)
     if hasattr(value, "tolist"):
-        return value.tolist()
+        kind = getattr(getattr(value, "dtype", None), "kind", "")
+        listed = (value.astype("datetime64[us]") if kind == "M" else value).tolist()
+        return plain(listed) if kind in ("M", "O") else listed
     if isinstance(value, Mapping):
         return {str(plain(key)): plain(own) for key, own in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):

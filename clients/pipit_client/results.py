@@ -117,6 +117,9 @@ class Classification(ScoredLabel):
     model: str
     model_version: str
     truncated: bool = False  # a text was cut to fit
+    warnings: list[str] = field(default_factory=list)  # about cells unlike those of training
+    notes: list[str] = field(default_factory=list)  # about the item's whole file
+    error: str | None = None  # why it was skipped; then its label is empty and its index -1
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,16 @@ class RankedText:
 
 
 @dataclass(frozen=True)
+class Column:
+    name: str
+    type: str  # number, date or category
+    example: str  # a cell that it accepts
+    categories: list[str]
+    least: float | None  # of the numbers that it was trained on
+    most: float | None
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     kind: str  # decoder, mlp, cnn, resnet, vit, embedding, reranker or text-classifier
@@ -150,6 +163,8 @@ class Model:
     columns: list[str]  # of a classifier of rows
     image_shape: list[int]  # of a classifier of pictures: channels, height and width
     dimensions: int | None = None  # of an embedding model
+    column_details: list[Column] = field(default_factory=list)  # one for each of `columns`
+    text_column: str | None = None  # that held the texts, if Pipit trained it on them
 
 
 def read_delta(fields: Fields) -> Delta:
@@ -177,14 +192,18 @@ def read_tokenized(fields: Fields) -> Tokenized:
 
 
 def read_classifications(fields: Fields) -> list[Classification]:
-    return [
-        _read(
-            Classification,
-            {"logits": [], "truncated": False, **fields, **own},
-            top=[_read(ScoredLabel, top) for top in own["top"]],
-        )
-        for own in fields["results"]
-    ]
+    shared = fields["model"], fields["model_version"]
+    notes = list(fields.get("notes", ()))
+
+    def read(own: Fields) -> Classification:
+        if error := own.get("error"):
+            return Classification("", -1, 0, [], [], *shared, False, [], notes, error["message"])
+        best = own["label"], own["index"], own["score"]
+        top = [ScoredLabel(x["label"], x["index"], x["score"]) for x in own["top"]]
+        rest = own.get("truncated", False), own.get("warnings", []), notes
+        return Classification(*best, top, own.get("logits", []), *shared, *rest)  # type: ignore[arg-type]
+
+    return list(map(read, fields["results"]))
 
 
 def read_embeddings(fields: Fields) -> Embeddings[list[list[float]]]:
@@ -199,8 +218,10 @@ def read_ranking(fields: Fields) -> list[RankedText]:
 
 def read_model(fields: Fields) -> Model:
     own = {"chat": False, "columns": [], "image_shape": [], **fields}
-    sizes = {name: fields.get(name) or None for name in ("context_length", "dimensions")}
-    return _read(Model, own, parameters=int(fields["parameters"]), **sizes)
+    unset = {x: fields.get(x) or None for x in ("context_length", "dimensions", "text_column")}
+    plain: Fields = {"categories": [], "least": None, "most": None}
+    details = [_read(Column, {**plain, **column}) for column in fields.get("column_details", ())]
+    return _read(Model, own, parameters=int(fields["parameters"]), column_details=details, **unset)
 
 
 def _read(kind: type[T], fields: Fields, /, **given: Any) -> T:

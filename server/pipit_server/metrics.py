@@ -1,6 +1,8 @@
 """The Prometheus metrics. Every label's values come from a fixed set, never from a request."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -45,6 +47,7 @@ class Metrics:
         self.requests = counter("requests", "Calls that have ended.", (*by_call, "outcome"))
         self.duration = histogram("request_duration_seconds", "Length of a call.", by_call)
         self.engine_restarts = counter("engine_restarts", "Restarts of the worker process.", ())
+        self.busy = counter("engine_busy_seconds", "The worker's time in a model's steps.")
         self.running = gauge("requests_running", "Requests in the engine's batch.")
         self.waiting = gauge("requests_waiting", "Requests admitted but not in the batch.")
         self.batch_size = histogram("batch_size", "Sequences or items a step.", buckets=_SEQUENCES)
@@ -58,6 +61,16 @@ class Metrics:
         self.preemptions = counter("preemptions", "Sequences that gave up their KV pages.")
         self.kv_usage = gauge("kv_cache_usage_ratio", "Share of KV pages held by running requests.")
         self._versions: defaultdict[str, list[Occupancy]] = defaultdict(list)
+        self.of_calls = functools.cache(self._of_calls)
+
+    def _of_calls(
+        self, model: str, transport: str, endpoint: str, outcome: str
+    ) -> tuple[Counter, Histogram]:
+        labels = model, transport, endpoint
+        return self.requests.labels(*labels, outcome), self.duration.labels(*labels)
+
+    def watch_worker(self, pid: Callable[[], int]) -> None:
+        ProcessCollector("pipit_worker", pid, registry=self.registry)
 
     def watch(self, model: str, occupancy: Occupancy, *, has_kv_cache: bool) -> None:
         """While a model is being replaced, its gauges cover both versions."""

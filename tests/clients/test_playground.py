@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,18 @@ def fill(page, **fields):
 
 def generate(page, model, **fields):
     page.select_option("[name=model]", model)
-    fill(page, temperature=0, **fields)
+    fill(page, **{"temperature": 0} | fields)
     page.click("#generate [name=run]")
     expect(page.locator("#generate [name=run]")).to_be_enabled()
     return page.locator(".token").all_text_contents()
+
+
+def draw(page, *points):
+    for at, (x, y) in enumerate(points):
+        page.locator("canvas").hover(position={"x": x, "y": y})
+        if not at:
+            page.mouse.down()
+    page.mouse.up()
 
 
 def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run):
@@ -80,12 +89,12 @@ def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run):
     expect(page.locator("#rivals .winner")).to_contain_text("writer")
 
     require("curl")
-    prompt = "It's $HOME and `date`"
-    shown = "".join(generate(page, "tiny", prompt=prompt))
+    shown = "".join(generate(page, "tiny", prompt="It's $HOME and `date`", temperature=1))
     page.click("#generate [name=curl]")
     expect(page.locator("#curl")).to_contain_text("Copied")
-    lines = run("sh", "-c", page.evaluate("navigator.clipboard.readText()")).stdout.split("data: ")
-    assert "".join(json.loads(line)["text"] for line in lines[1:]) == shown != ""
+    reply = run("sh", "-c", page.evaluate("navigator.clipboard.readText()")).stdout
+    assert json.loads(reply)["text"] == shown != ""
+    assert len(reply) < 1000
 
 
 def test_stop_cancels_and_the_gauges_follow(visit, server):
@@ -97,7 +106,7 @@ def test_stop_cancels_and_the_gauges_follow(visit, server):
     expect(page.locator("#throughput")).to_have_text(re.compile("^[1-9]"))
     expect(page.locator("#kv")).not_to_have_text("0%")
     page.click("#generate [name=stop]")
-    expect(page.locator("#generate .summary")).to_have_text("Stopped")
+    expect(page.locator("#generate .summary")).to_have_text("gpt2 · Stopped")
     assert page.locator(".token").count() > 0
     wait_until(lambda: server.metric("requests_total", outcome="cancelled") == before + 1)
 
@@ -112,7 +121,8 @@ def test_split_characters_stop_strings_and_errors(visit, server):
     assert generate(page, "scripted", prompt="a" + " a" * 13, max_tokens=8)[:2] == ["ab", "cd"]
     expect(page.locator("#generate .error")).to_contain_text("not finite")
     generate(page, "scripted", max_tokens=500)
-    expect(page.locator("#generate .error")).to_contain_text("context of 32")
+    advice = "context of 32 tokens. Shorten the prompt, or lower Max tokens."
+    expect(page.locator("#generate .error")).to_contain_text(advice)
 
 
 def test_a_chat_keeps_its_history_and_shows_markup_as_text(visit, server):
@@ -139,6 +149,9 @@ def test_a_dark_phone_tokenizes_and_classifies(visit, server):
     page = visit(server.url, "tokenize", color_scheme="dark", **phone)
     fill(page, text="Hello world")
     expect(page.locator(".piece")).to_have_text(["Hello15496", "·world995"])
+    fill(page, text="a你好")
+    expect(page.locator(".piece")).to_have_count(5)
+    expect(page.locator(".piece.part span")).to_have_text(["你", "你", "好", "好"])
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", background))) < 50
 
@@ -156,14 +169,19 @@ def test_a_dark_phone_tokenizes_and_classifies(visit, server):
     expect(page.locator(".scores .winner")).to_contain_text("Egyptian cat")
     expect(page.locator(".drop img")).to_be_visible()
 
+    held = []
+    page.route("**/classify*", lambda route: held.append(route), times=1)
+    page.set_input_files("[name=file]", Path(__file__))
+    expect(page.locator("#classify .summary")).to_have_text("Classifying…")
+    assert page.locator(".scores .bar").count() == 0
+    held[0].continue_()
+    expect(page.locator("#classify .error")).to_contain_text("classifies images")
+    expect(page.locator("#classify .error")).to_be_in_viewport()
+
     page.select_option("[name=model]", "digits")
     page.set_input_files("[name=file]", SAMPLES / "digit.csv")
     expect(page.locator(".scores .winner .label")).to_have_text("3")
-    page.locator("canvas").hover(position={"x": 70, "y": 50})
-    page.mouse.down()
-    for x, y in ((190, 50), (120, 210)):
-        page.locator("canvas").hover(position={"x": x, "y": y})
-    page.mouse.up()
+    draw(page, (70, 50), (190, 50), (120, 210))
     expect(page.locator(".scores .winner .label")).to_have_text("7")
 
     for tab in ("classify", "generate", "chat", "tokenize"):
@@ -177,8 +195,12 @@ def test_a_key_unlocks_it_and_labels_stay_text(visit, guarded):
     identity = [{"origin": guarded.url, **files}]
     page = visit(guarded.url, "classify", ignore_https_errors=True, client_certificates=identity)
     expect(page.locator("#notice")).to_contain_text("needs its API key")
+    page.fill("#key", "wrong")
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_have_text("The server refused this API key.")
     page.fill("#key", "user")
     page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_be_hidden()
     page.get_by_label("<i>a</i>").fill("2")
     page.keyboard.press("Enter")
     expect(page.locator("#classify .error")).to_contain_text("column 'b'")
@@ -216,7 +238,7 @@ def test_escape_stops_the_run_only_outside_the_dialog(visit, server):
     expect(page.locator("#curl")).to_be_hidden()
     assert page.locator("#generate [name=stop]").is_enabled()
     page.keyboard.press("Escape")
-    expect(page.locator("#generate .summary")).to_have_text("Stopped")
+    expect(page.locator("#generate .summary")).to_have_text("gpt2 · Stopped")
 
 
 def test_only_its_own_files_are_served(server):
@@ -240,3 +262,48 @@ def test_classifying_a_text_and_ranking_some(visit, encoders):
         page.click("#rank [name=run]")
         expect(page.locator("#rank .summary")).to_contain_text(measure)
         expect(page.locator("#rank .label")).to_have_text([answer, "It rained."])
+
+
+@pytest.mark.parametrize(("top", "bottom"), [(132, 124), (140, 110), (60, 75), (200, 192)])
+def test_a_one_may_lean_and_stand_aside(visit, server, top, bottom):
+    page = visit(server.url, "classify")
+    page.select_option("[name=model]", "digits")
+    draw(page, (top, 40), (bottom, 200))
+    expect(page.locator(".scores .winner .label")).to_have_text("1")
+
+
+def test_each_tab_keeps_its_model_and_cells_through_an_outage(visit, server):
+    page = visit(server.url)
+    generate(page, "tiny", max_tokens=1)
+    expect(page.locator("#generate .summary")).to_contain_text("tiny · ")
+    page.click("#tab-classify")
+    page.select_option("[name=model]", "digits")
+    header, row = (SAMPLES / "digit.csv").read_text().splitlines()
+    rows = "\n".join([header, *[row] * 60]).encode()
+    page.set_input_files("[name=file]", {"name": "a.csv", "mimeType": "text/csv", "buffer": rows})
+    expect(page.locator("#classify .summary")).to_contain_text("first 50 of 60 rows")
+    page.locator(".cells input").first.fill("7")
+    page.click("#tab-chat")
+    expect(page.locator("[name=model]")).to_have_value("smol")
+
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#notice")).to_contain_text("not answering")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#notice")).to_be_hidden()
+    page.click("#tab-generate")
+    expect(page.locator("[name=model]")).to_have_value("tiny")
+    page.click("#tab-classify")
+    expect(page.locator(".cells input").first).to_have_value("7")
+
+
+def test_the_api_docs_open_beside_the_page_and_need_no_other_host(visit, server):
+    page, asked = visit(server.url), []
+    page.context.on("request", lambda request: asked.append(request.url))
+    with page.expect_popup() as popup:
+        page.get_by_text("API docs").click()
+    for route in ("/generate", "/classify", "/v1/chat/completions"):
+        expect(popup.value.locator(f'[data-path="{route}"]')).to_be_visible()
+    assert {url.startswith(server.url) for url in asked} == {True}
+    assert page.locator("#generate").is_visible()

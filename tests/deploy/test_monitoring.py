@@ -140,6 +140,15 @@ def test_every_query_of_a_panel_has_data(prometheus, title):
             assert max(values) > 0, query
 
 
+def test_the_manuals_queries_have_data(prometheus):
+    page = (DEPLOY.parent / "docs/operations.md").read_text()
+    queries = re.search(r"```promql\n(.*?)```", page, re.DOTALL).group(1).splitlines()
+    [busy], [waiting], first_token = map(prometheus.values, queries)
+    assert 0 < busy <= 1
+    assert waiting >= 0
+    assert any(own > 0 for own in first_token)
+
+
 def test_the_dashboard_offers_every_model(prometheus):
     [variable] = [v for v in DASHBOARD["templating"]["list"] if v["name"] == "model"]
     series, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()

@@ -36,7 +36,7 @@ def test_every_route_needs_a_key_except_probes_and_pages(stranger):
     }
     assert {method for method, _ in answered} <= {"GET", "HEAD"}
     assert {path for _, path in answered} - {"/static"} == {
-        *("/", "/docs", "/openapi.json"),
+        *("/", "/docs", "/openapi.json", "/static/swagger"),
         *("/health", "/ready", "/v2/health/live", "/v2/health/ready"),
     }
 

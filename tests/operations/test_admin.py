@@ -53,7 +53,7 @@ def test_replacing_and_unloading_drop_no_request(keyed, tiny_folder, tmp_path, b
     ("body", "cause"),
     [
         ({"source": "/no/such/folder"}, "does not exist"),
-        ({"source": "digits", "dtype": "int8"}, "a classifier runs in"),  # fails in the worker
+        ({"source": "digits", "dtype": "int4"}, "four bits would change"),  # fails in the worker
         ({"source": "digits", "max_running": 0}, "`max_running` must be"),
         ({"source": "digits", "port": 1}, "unknown key `port`"),
         ({"source": "/a\0b"}, "`source` must be"),

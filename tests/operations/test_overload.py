@@ -34,6 +34,7 @@ def test_a_flood_leaves_another_key_a_place_and_a_turn(keyed, brake, pool):
     with brake():
         flood = [pool.submit(keyed.generate, TRANSPORTS[n % 4], **request) for n in range(24)]
         wait_until(lambda: sum(call.done() for call in flood) == 8)  # 16 of the 20 places
+        wait_until(lambda: keyed.metric("requests_running") == 2)  # or Bob may get a free row
         bobs = pool.submit(as_caller(keyed, BOB).generate, **request)
         wait_for_requests(keyed, 17)
         bobs.result()  # at full speed, a stream's last write can come after the next reply's end
@@ -146,7 +147,7 @@ def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
 
 
 def test_callers_take_turns_in_a_classifiers_batches():
-    recipe = ClassifierRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2)
+    recipe = ClassifierRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2, 1)
     engine, _ = load_classifier_engine(recipe)
     for number, caller in enumerate("aaaaab"):
         engine.add(BatchRequest(number, np.zeros((1, 64), np.float32), caller))

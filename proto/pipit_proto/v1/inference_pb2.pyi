@@ -1122,10 +1122,12 @@ class ClassifyRequest(_message.Message):
     TIMEOUT_FIELD_NUMBER: _builtins.int
     TEXTS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
+    ON_ERROR_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name or full id. Unset: the first model that can take this input."""
     csv: _builtins.bytes
-    """The contents of a CSV or TSV file."""
+    """The contents of a CSV, TSV, .xlsx or Parquet file."""
     top_k: _builtins.int
     """How many of the likeliest labels to list. Default: 5."""
     logits: _builtins.bool
@@ -1134,6 +1136,10 @@ class ClassifyRequest(_message.Message):
     """In seconds. The call's own deadline works too."""
     truncate: _builtins.bool
     """Cuts a text that is too long, or else refuses it. Default: true."""
+    on_error: _builtins.str
+    """"fail" (the default), or "skip": a bad item gets an `error`, and the others their results."""
+    encoding: _builtins.str
+    """Of a CSV file. Default: found from its bytes."""
     @_builtins.property
     def features(self) -> _containers.RepeatedCompositeFieldContainer[Global___Row]: ...
     @_builtins.property
@@ -1154,17 +1160,23 @@ class ClassifyRequest(_message.Message):
         timeout: _builtins.float | None = ...,
         texts: _abc.Iterable[Global___TextItem] | None = ...,
         truncate: _builtins.bool | None = ...,
+        on_error: _builtins.str | None = ...,
+        encoding: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_logits", b"_logits", "_model", b"_model", "_timeout", b"_timeout", "_top_k", b"_top_k", "_truncate", b"_truncate", "csv", b"csv", "logits", b"logits", "model", b"model", "timeout", b"timeout", "top_k", b"top_k", "truncate", b"truncate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_encoding", b"_encoding", "_logits", b"_logits", "_model", b"_model", "_on_error", b"_on_error", "_timeout", b"_timeout", "_top_k", b"_top_k", "_truncate", b"_truncate", "csv", b"csv", "encoding", b"encoding", "logits", b"logits", "model", b"model", "on_error", b"on_error", "timeout", b"timeout", "top_k", b"top_k", "truncate", b"truncate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_logits", b"_logits", "_model", b"_model", "_timeout", b"_timeout", "_top_k", b"_top_k", "_truncate", b"_truncate", "csv", b"csv", "features", b"features", "images", b"images", "logits", b"logits", "model", b"model", "texts", b"texts", "timeout", b"timeout", "top_k", b"top_k", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_csv", b"_csv", "_encoding", b"_encoding", "_logits", b"_logits", "_model", b"_model", "_on_error", b"_on_error", "_timeout", b"_timeout", "_top_k", b"_top_k", "_truncate", b"_truncate", "csv", b"csv", "encoding", b"encoding", "features", b"features", "images", b"images", "logits", b"logits", "model", b"model", "on_error", b"on_error", "texts", b"texts", "timeout", b"timeout", "top_k", b"top_k", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__csv: _TypeAlias = _typing.Literal["csv"]  # noqa: Y015
     _WhichOneofArgType__csv: _TypeAlias = _typing.Literal["_csv", b"_csv"]  # noqa: Y015
+    _WhichOneofReturnType__encoding: _TypeAlias = _typing.Literal["encoding"]  # noqa: Y015
+    _WhichOneofArgType__encoding: _TypeAlias = _typing.Literal["_encoding", b"_encoding"]  # noqa: Y015
     _WhichOneofReturnType__logits: _TypeAlias = _typing.Literal["logits"]  # noqa: Y015
     _WhichOneofArgType__logits: _TypeAlias = _typing.Literal["_logits", b"_logits"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__on_error: _TypeAlias = _typing.Literal["on_error"]  # noqa: Y015
+    _WhichOneofArgType__on_error: _TypeAlias = _typing.Literal["_on_error", b"_on_error"]  # noqa: Y015
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
     _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
@@ -1174,9 +1186,13 @@ class ClassifyRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__csv) -> _WhichOneofReturnType__csv | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__encoding) -> _WhichOneofReturnType__encoding | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logits) -> _WhichOneofReturnType__logits | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__on_error) -> _WhichOneofReturnType__on_error | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
     @_typing.overload
@@ -1298,21 +1314,27 @@ class ClassifyResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     MODEL_VERSION_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     model_version: _builtins.str
     """Identifies the weights."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Classification]: ...
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was assumed about a file, or left out of it."""
+
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         model_version: _builtins.str = ...,
         results: _abc.Iterable[Global___Classification] | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_version", b"model_version", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_version", b"model_version", "notes", b"notes", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1330,6 +1352,8 @@ class Classification(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     index: _builtins.int
     score: _builtins.float
@@ -1344,6 +1368,14 @@ class Classification(_message.Message):
     def logits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The raw outputs in label order, if they were asked for."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a row: cells unlike any that the model was trained on."""
+
+    @_builtins.property
+    def error(self) -> Global___ItemError:
+        """If the item was skipped. The other fields are then unset."""
+
     def __init__(
         self,
         *,
@@ -1353,16 +1385,42 @@ class Classification(_message.Message):
         top: _abc.Iterable[Global___ScoredLabel] | None = ...,
         logits: _abc.Iterable[_builtins.float] | None = ...,
         truncated: _builtins.bool | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+        error: Global___ItemError | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "truncated", b"truncated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "error", b"error", "truncated", b"truncated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "index", b"index", "label", b"label", "logits", b"logits", "score", b"score", "top", b"top", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "error", b"error", "index", b"index", "label", b"label", "logits", b"logits", "score", b"score", "top", b"top", "truncated", b"truncated", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__truncated: _TypeAlias = _typing.Literal["truncated"]  # noqa: Y015
     _WhichOneofArgType__truncated: _TypeAlias = _typing.Literal["_truncated", b"_truncated"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated) -> _WhichOneofReturnType__truncated | None: ...
 
 Global___Classification: _TypeAlias = Classification  # noqa: Y015
+
+@_typing.final
+class ItemError(_message.Message):
+    """Why one item has no result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    message: _builtins.str
+    type: _builtins.str
+    def __init__(
+        self,
+        *,
+        message: _builtins.str = ...,
+        type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ItemError: _TypeAlias = ItemError  # noqa: Y015
 
 @_typing.final
 class ScoredLabel(_message.Message):
@@ -1729,6 +1787,8 @@ class Model(_message.Message):
     TOOL_SYNTAX_FIELD_NUMBER: _builtins.int
     TOOL_PROMPT_FIELD_NUMBER: _builtins.int
     BASE_VERSION_FIELD_NUMBER: _builtins.int
+    COLUMN_DETAILS_FIELD_NUMBER: _builtins.int
+    TEXT_COLUMN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
     """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker" or "text-classifier"."""
@@ -1742,7 +1802,7 @@ class Model(_message.Message):
     """Requests in one batch, and those that may queue beyond them."""
     max_waiting: _builtins.int
     kernels: _builtins.str
-    """These are for language models. Encoders have the first two, and a context length."""
+    """These are for language models. All others have the first two, and encoders a context length."""
     deterministic: _builtins.bool
     """Whether a seeded request gives the same bits under any load."""
     vocab_size: _builtins.int
@@ -1759,6 +1819,8 @@ class Model(_message.Message):
     tool_prompt: _builtins.str
     base_version: _builtins.str
     """Language models that have the same one share their weights, if their options are also the same."""
+    text_column: _builtins.str
+    """For a text classifier that Pipit trained: the column that held its texts."""
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1768,6 +1830,10 @@ class Model(_message.Message):
     @_builtins.property
     def prompt_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What an encoder takes as `prompt_name`."""
+
+    @_builtins.property
+    def column_details(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]:
+        """One for each of `columns`."""
 
     def __init__(
         self,
@@ -1794,11 +1860,60 @@ class Model(_message.Message):
         tool_syntax: _builtins.str = ...,
         tool_prompt: _builtins.str = ...,
         base_version: _builtins.str = ...,
+        column_details: _abc.Iterable[Global___Column] | None = ...,
+        text_column: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "chat", b"chat", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_names", b"prompt_names", "source", b"source", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "chat", b"chat", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Column(_message.Message):
+    """What a classifier takes in one column."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    EXAMPLE_FIELD_NUMBER: _builtins.int
+    CATEGORIES_FIELD_NUMBER: _builtins.int
+    LEAST_FIELD_NUMBER: _builtins.int
+    MOST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    type: _builtins.str
+    """"number", "date" or "category"."""
+    example: _builtins.str
+    """A cell that it accepts."""
+    least: _builtins.float
+    """Of the numbers that it was trained on."""
+    most: _builtins.float
+    @_builtins.property
+    def categories(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        type: _builtins.str = ...,
+        example: _builtins.str = ...,
+        categories: _abc.Iterable[_builtins.str] | None = ...,
+        least: _builtins.float | None = ...,
+        most: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_least", b"_least", "_most", b"_most", "least", b"least", "most", b"most"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_least", b"_least", "_most", b"_most", "categories", b"categories", "example", b"example", "least", b"least", "most", b"most", "name", b"name", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__least: _TypeAlias = _typing.Literal["least"]  # noqa: Y015
+    _WhichOneofArgType__least: _TypeAlias = _typing.Literal["_least", b"_least"]  # noqa: Y015
+    _WhichOneofReturnType__most: _TypeAlias = _typing.Literal["most"]  # noqa: Y015
+    _WhichOneofArgType__most: _TypeAlias = _typing.Literal["_most", b"_most"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__least) -> _WhichOneofReturnType__least | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__most) -> _WhichOneofReturnType__most | None: ...
+
+Global___Column: _TypeAlias = Column  # noqa: Y015

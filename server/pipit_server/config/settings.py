@@ -61,6 +61,14 @@ class Settings(ServerOptions):
     def has_several_keys(self) -> bool:
         return len(self.api_key) > 1
 
+    def for_one_model(self) -> "Settings":
+        """Among several models, --dtype is for the transformers. One by itself is clearly meant."""
+        [own] = self.models
+        dtype = own.classifier_dtype if own.dtype == "auto" else own.dtype
+        return self.model_copy(
+            update={"models": (own.model_copy(update={"classifier_dtype": dtype}),)}
+        )
+
     def another_model(self, name: str, table: Mapping[str, Any]) -> ModelSettings:
         """For a model that is loaded at run time. `table` beats the server's own settings."""
         if not _NAME.fullmatch(name) or len(name) > 200:

@@ -37,6 +37,9 @@ def load_tls(settings: Settings) -> Tls | None:
         ) from None
     if authorities:
         tls.context.verify_mode = ssl.CERT_REQUIRED
+        # A resumed session is not verified again, and would outlive a withdrawn authority.
+        tls.context.options |= ssl.OP_NO_TICKET
+        tls.context.num_tickets = 0
         try:
             tls.context.load_verify_locations(authorities)
         except ssl.SSLError as error:

@@ -7,6 +7,7 @@ from typing import Any
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pipit_server.config.libraries import quieten_libraries
 from pipit_server.logs import configure_logging
 from pipit_server.ray_serve.metrics import mirror_metrics
 from pipit_server.ray_serve.options import replica_settings
@@ -18,8 +19,7 @@ from pipit_server.service.service import Service
 class Replica:
     # Serve awaits the constructor, and sends no request until it has returned.
     async def __init__(self, models: list[str], flags: dict[str, Any]) -> None:  # type: ignore[misc]
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        quieten_libraries()
         settings = replica_settings(models, flags, os.environ)
         configure_logging(settings.log_format)
         self._id = serve.get_replica_context().replica_id.unique_id

@@ -14,7 +14,7 @@ from pipit_server.rest.guards import browser_guard, key_guard
 from pipit_server.rest.openapi import docs_page
 from pipit_server.rest.playground import add_playground
 from pipit_server.rest.responses import json_response
-from pipit_server.rest.routing import Endpoint, Route
+from pipit_server.rest.routing import Endpoint, Route, by_exact_path
 from pipit_server.service.service import Service
 
 
@@ -30,7 +30,8 @@ def create_app(service: Service) -> FastAPI:
     by_address: dict[str, list[Route]] = {}
     for route in (route for dialect in DIALECTS for route in dialect.routes):
         by_address.setdefault(route.address, []).append(route)
-    app.router.routes[:0] = [Endpoint(service, routes) for routes in by_address.values()]
+    app.router.routes[:0] = endpoints = [Endpoint(service, own) for own in by_address.values()]
+    app.add_middleware(by_exact_path, endpoints)
     app.add_route("/docs", docs_page, include_in_schema=False)
     add_playground(app)
     if service.access.needs_key or service.access.has_admin:

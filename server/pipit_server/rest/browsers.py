@@ -5,9 +5,7 @@ Loopback does not keep pages out. Any page can POST to it, and one whose name is
 """
 
 import shlex
-from collections.abc import Iterable
-
-from starlette.datastructures import Headers
+from collections.abc import Iterable, Mapping
 
 from pipit_server.addresses import is_loopback
 from pipit_server.errors import Forbidden
@@ -19,7 +17,7 @@ class PagePolicy:
         # Without their ports, which a proxy may drop from `Host`.
         self._names = {_name(_authority(origin)) for origin in self._origins}
 
-    def refusal(self, headers: Headers, scheme: str) -> Forbidden | None:
+    def refusal(self, headers: Mapping[str, str], scheme: str) -> Forbidden | None:
         origin, host = headers.get("origin"), headers.get("host", "")
         if origin in self._origins or (origin is None and not _is_browser(headers)):
             return None
@@ -40,7 +38,7 @@ class PagePolicy:
         return is_loopback(name) or name.endswith(".localhost") or name in self._names
 
 
-def _is_browser(headers: Headers) -> bool:
+def _is_browser(headers: Mapping[str, str]) -> bool:
     """For a request without `Origin`. Under a foreign name, only HTTPS gets `Sec-Fetch-Site`.
 
     Programs send some of a browser's headers: PowerShell is "Mozilla/5.0" too, and Node's fetch

@@ -16,8 +16,8 @@ class BodyDecoder:
         self._name = name = content_encoding.strip().lower()
         if name in ("br", "zstd", "compress") or "," in name:
             raise InvalidRequest(f"the body is in {name!r:.40}; Pipit decodes gzip and deflate")
-        is_compressed = name in ("gzip", "x-gzip", "deflate")
-        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
+        self.is_compressed = name in ("gzip", "x-gzip", "deflate")
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if self.is_compressed else None
 
     async def decode(self, data: bytes, is_last: bool) -> AsyncIterator[bytes]:
         """In steps, since a few bytes can stand for a thousand times as many."""

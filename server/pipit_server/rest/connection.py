@@ -15,6 +15,30 @@ from pipit_server.rest.responses import error_response
 MAX_HEADER_BYTES = 64 << 10
 
 
+class _HeadWithBody:
+    """uvicorn writes a reply's head and body apart, which costs a packet and a system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.is_closing = transport, transport.is_closing
+        self._head: bytes | None = None  # empty once it has gone
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and b"\r\ncontent-length: " in data:
+            self._head = data
+            asyncio.get_running_loop().call_soon(self._flush)  # if no body follows
+        else:
+            self._transport.write(self._head + data if self._head else data)
+            self._head = b""
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+
 class GuardedConnection(HttpToolsProtocol):
     def __init__(self, slow_seconds: float, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -86,6 +110,7 @@ class GuardedConnection(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([*lines, b"", b""])
         else:
             super().on_headers_complete()
+            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_chunk_header(self) -> None:
         self._header_bytes = 0  # trailers follow, if this is the last chunk

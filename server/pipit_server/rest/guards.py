@@ -1,17 +1,19 @@
 """Stand before every route, so that a new one is guarded without having to ask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipit_server.addresses import is_loopback
 from pipit_server.errors import ServiceError
 from pipit_server.rest.browsers import PagePolicy
 from pipit_server.rest.dialects import error_format_at
+from pipit_server.rest.http_call import headers_of
 from pipit_server.rest.responses import error_response
 from pipit_server.service.admission.call import Call
 from pipit_server.service.service import Service
+
+Headers = Mapping[str, str]
 
 _PROBES = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
 _PAGES = {"/", "/docs", "/openapi.json"}
@@ -53,7 +55,7 @@ def _guarded(
     """Plain ASGI, which leaves streams and disconnects alone."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if (error := refusal(scope, headers := Headers(scope=scope))) is None:
+        if (error := refusal(scope, headers := headers_of(scope))) is None:
             await app(scope, receive, send)
             return
         service.tracker.count_refusal(call := Call("rest", "", headers), error)

@@ -3,12 +3,12 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from fastapi import Request
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from pipit_server.errors import InvalidRequest, TooLarge, TooSlow
 from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_json, write_json
@@ -29,9 +29,19 @@ _STREAM_HEADERS = [
 ]
 
 
+def headers_of(scope: Scope) -> dict[str, str]:
+    """By lower-case name; the first of each. Starlette's would search the list for every lookup."""
+    if (headers := scope.get("pipit.headers")) is None:
+        pairs = reversed(scope["headers"])
+        headers = scope["pipit.headers"] = {
+            k.decode("latin-1"): v.decode("latin-1") for k, v in pairs
+        }
+    return cast(dict[str, str], headers)
+
+
 class HttpCall(Call):
     def __init__(self, endpoint: str, request: Request, send: Send) -> None:
-        super().__init__("rest", endpoint, request.headers)
+        super().__init__("rest", endpoint, headers_of(request.scope))
         self.request, self.body, self.has_begun_reply = request, b"", False
         self._send, self._reply_headers = send, _STREAM_HEADERS
         self.own_headers: list[tuple[bytes, bytes]] = []  # a route may add to the reply's
@@ -46,7 +56,7 @@ class HttpCall(Call):
     def query(self) -> dict[str, str]:
         return dict(self.request.query_params) if self.request.scope["query_string"] else {}
 
-    @property
+    @cached_property
     def looks_like_json(self) -> bool:
         start = self.body[:100].decode(json.detect_encoding(self.body), "replace")
         return start.lstrip().startswith(("{", "[["))
@@ -74,6 +84,10 @@ class HttpCall(Call):
                     data, is_last = message.get("body", b""), not message.get("more_body")
                     received += len(data)
                     _check_size(received, limit)
+                    if is_last and not (body or decoder.is_compressed):
+                        service.tracker.hold_body(self, len(data))
+                        self.body = data
+                        return True
                     async for step in decoder.decode(data, is_last):
                         body += step
                         _check_size(len(body), limit)

@@ -13,10 +13,12 @@ A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 
 
 
 async def docs_page(request: Request) -> Response:
-    """Not FastAPI's own, whose icon would come from yet another host."""
+    """Not FastAPI's own, whose files would come from other hosts."""
     return get_swagger_ui_html(
         openapi_url="openapi.json",
         title="Pipit API",
+        swagger_js_url="static/swagger/swagger-ui-bundle.js",
+        swagger_css_url="static/swagger/swagger-ui.css",
         swagger_favicon_url="static/pipit.svg",
         swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
     )

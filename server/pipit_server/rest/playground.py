@@ -1,4 +1,4 @@
-"""The playground: one page and its files, none of which needs a key."""
+"""The playground: one page, its files and those of /docs, none of which needs a key."""
 
 import mimetypes
 from pathlib import Path
@@ -31,4 +31,5 @@ def add_playground(app: FastAPI) -> None:
         return await files.get_response("index.html", request.scope)
 
     app.add_route("/", home, include_in_schema=False)
+    app.mount("/static/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))
     app.mount("/static", files)

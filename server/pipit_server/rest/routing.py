@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipit_server.errors import ServiceError
 from pipit_server.piecewise.json_text import HoldsLongList
@@ -22,6 +22,8 @@ from pipit_server.rest.openapi import operation
 from pipit_server.rest.responses import ErrorFormat, error_response, json_response, native_error
 from pipit_server.service.service import Service
 from pipit_server.validation import Strict
+
+_UNWATCHED_SECONDS = 0.03  # a call that ends sooner is not worth a task to watch its client
 
 Function = TypeVar("Function", bound=Callable[..., Awaitable[Any]])
 Claim = Callable[[Service, HttpCall], Awaitable[bool]]
@@ -126,7 +128,12 @@ class Endpoint(APIRoute):
         if not await call.read_body(self._service, self._usual.dialect.max_body_bytes):
             leaving.reschedule(0)
             await asyncio.Future()
-        call.cleanup.callback(asyncio.create_task(watch()).cancel)
+
+        def start_watching() -> None:
+            call.cleanup.callback(asyncio.create_task(watch()).cancel)
+
+        timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, start_watching)
+        call.cleanup.callback(timer.cancel)
 
     async def _answer(self, route: Route, call: HttpCall) -> Response | None:
         """None if the reply has been sent."""
@@ -141,3 +148,18 @@ class Endpoint(APIRoute):
         except HoldsLongList:
             await call.send_long_json(reply)
             return None
+
+
+def by_exact_path(app: ASGIApp, endpoints: list[Endpoint]) -> ASGIApp:
+    """FastAPI's own search, with its layers that we do not use, costs a tenth of a short call."""
+    exact = {
+        (method, own.path): own.app
+        for own in endpoints
+        for method in own.methods or ()
+        if not own.param_convertors
+    }
+
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return exact.get((scope["method"], scope["path"]), app)(scope, receive, send)
+
+    return route

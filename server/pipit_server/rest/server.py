@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -41,9 +42,16 @@ class RestServer:
             timeout_graceful_shutdown=1,
         )
         config.load()
-        config.ssl = tls.context if tls else None
+        self.tls, config.ssl = tls, tls.context if tls else None
+        if tls:
+            tls.context.sni_callback = self._use_newest_tls
         self._server = _Uvicorn(config)
         self._serving: asyncio.Task[None] | None = None
+
+    def _use_newest_tls(self, connection: Any, *_: object) -> None:
+        """In each handshake, whether or not the client names a server."""
+        if self.tls:
+            connection.context = self.tls.context
 
     async def start(self) -> None:
         self._serving = asyncio.create_task(self._server.serve([self._socket]))

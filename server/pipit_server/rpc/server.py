@@ -1,6 +1,7 @@
 """The gRPC server, with health checks and reflection."""
 
 import asyncio
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -27,7 +28,7 @@ _STATUS = health_pb2.HealthCheckResponse
 class RpcServer:
     def __init__(self, service: Service, tls: Tls | None) -> None:
         """Raises OSError if the address cannot be had."""
-        self._service = service
+        self._service, self.tls = service, tls
         guards = [KeyGuard(service)] if service.access.needs_key else []
         self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)
         self._server.add_generic_rpc_handlers(
@@ -60,11 +61,19 @@ class RpcServer:
     def _bind(self, address: str, tls: Tls | None) -> int:
         if tls is None:
             return self._server.add_insecure_port(address)
-        credentials = grpc.ssl_server_credentials(
-            [(tls.key, tls.certificates)],
-            tls.client_authorities,
-            require_client_auth=tls.client_authorities is not None,
-        )
+        in_use = tls
+
+        def newest() -> grpc.ServerCertificateConfiguration | None:
+            """gRPC asks before each handshake. None keeps what it has."""
+            nonlocal in_use
+            if self.tls is None or self.tls is in_use:
+                return None
+            in_use = self.tls
+            return _certificates(in_use)
+
+        is_mutual = tls.client_authorities is not None
+        fetch: Any = newest  # gRPC's stubs forget that it may give None
+        credentials = grpc.dynamic_ssl_server_credentials(_certificates(tls), fetch, is_mutual)
         return self._server.add_secure_port(address, credentials)
 
     async def _report_health(self) -> None:
@@ -74,3 +83,8 @@ class RpcServer:
             for name in ("", *self._names):
                 await self._health.set(name, status)
             await self._service.readiness_changed.wait()
+
+
+def _certificates(tls: Tls) -> grpc.ServerCertificateConfiguration:
+    pairs = [(tls.key, tls.certificates)]
+    return grpc.ssl_server_certificate_configuration(pairs, tls.client_authorities)

@@ -47,6 +47,7 @@ class Catalogue:
         self.why_closed: str | None = "the models are still loading"
         self._settings, self._supervisor = settings, supervisor
         self._metrics, self._changed = metrics, changed
+        self._is_shared = settings.has_several_keys
         self._calls = Counter[AnyModel]()  # that are using each
         self._one_load_at_a_time = asyncio.Lock()
 
@@ -86,6 +87,11 @@ class Catalogue:
         logger.info("Unloaded %s", model.name)
         self._changed.set()
         return model
+
+    def share_queues(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        for model in self.models:
+            model.queue.quota.is_shared = is_shared
 
     def require_open(self) -> None:
         """Less than being ready: a request that comes during a restart waits for the engine."""
@@ -142,7 +148,7 @@ class Catalogue:
             facts = await self._supervisor.load(model.name, command)
         except LoadError as error:
             raise LoadError(f"cannot load {model.name}: {error}") from None
-        model.attach(facts, is_shared=self._settings.has_several_keys)
+        model.attach(facts, is_shared=self._is_shared)
         return model
 
     def _unload_if_unused(self, model: AnyModel, ended_calls: int = 0) -> None:

@@ -8,6 +8,7 @@ from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import (
+    BatchFacts,
     BatchReport,
     BatchRequest,
     EncoderRecipe,
@@ -16,7 +17,9 @@ from pipit_server.engine.batch.messages import (
 )
 from pipit_server.errors import ServiceError
 from pipit_server.service.admission.call import Call
-from pipit_server.service.served_model import OwnCheckpoint, OwnFacts, ServedModel
+from pipit_server.service.served_model import OwnCheckpoint, ServedModel
+
+MOST_SCORES = 1_000_000  # in one reply
 
 
 @dataclass
@@ -38,14 +41,19 @@ class Ticket:
             self.result.exception()  # its request may end at an earlier part, and never ask
 
 
-class OnePassModel(ServedModel[OwnCheckpoint, OwnFacts]):
+class OnePassModel(ServedModel[OwnCheckpoint, BatchFacts]):
+    def describe(self) -> dict[str, Any]:
+        own = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}
+        return super().describe() | own
+
     def on_report(self, report: BatchReport) -> None:
         self.queue.running = report.running
         if report.batch_size:
             self._metrics.batch_size.labels(self.name).observe(report.batch_size)
+        waits = self._metrics.queue.labels(self.name)
         for request_id in report.started:
             if (ticket := self._dispatch.ticket(request_id)) and ticket.is_first:
-                self._metrics.queue.labels(self.name).observe(report.at - ticket.call.arrived)
+                waits.observe(report.at - ticket.call.arrived)
         if not report.results:
             return
         ids, outputs = zip(*report.results, strict=True)

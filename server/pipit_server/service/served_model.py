@@ -46,12 +46,16 @@ class ServedModel(ABC, Generic[OwnCheckpoint, OwnFacts]):
         self.facts, self.loaded_at = facts, int(time.time())
         limits = facts.max_running, self.settings.max_waiting
         self.queue = ModelQueue(self.name, *limits, is_shared=is_shared)
+        self._busy = self._metrics.busy.labels(self.name)
         self._dispatch.listeners[self.handle] = self
         self._metrics.watch(self.name, self.queue, has_kv_cache=self.has_kv_cache)
 
     @abstractmethod
     def on_report(self, report: Any) -> None:
         """From one step of its engine."""
+
+    def on_busy(self, seconds: float) -> None:
+        self._busy.inc(seconds)
 
     def on_reset(self) -> None:
         self.queue.running, self.queue.kv_usage = 0, 0

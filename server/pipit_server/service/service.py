@@ -30,6 +30,12 @@ class Service:
         self.supervisor = Supervisor(settings, threads, metrics, self.readiness_changed.set)
         self.catalogue = Catalogue(settings, self.supervisor, metrics, self.readiness_changed)
 
+    def take_keys_from(self, settings: Settings) -> None:
+        """Calls that are open go on."""
+        self.access.set_keys(settings.api_key, settings.admin_key)
+        self.tracker.bodies.is_shared = settings.has_several_keys
+        self.catalogue.share_queues(settings.has_several_keys)
+
     async def drain(self) -> None:
         """Take no more requests, and give those that were admitted the grace time to finish."""
         self.catalogue.why_closed = "the server is shutting down"

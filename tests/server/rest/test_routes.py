@@ -114,12 +114,11 @@ def test_the_docs_do_not_promise_fastapis_stock_error(server):
     assert "ValidationError" not in server.http.get("/openapi.json").text
 
 
-def test_the_docs_page_asks_no_other_host_than_swagger_uis(server):
+def test_the_docs_page_asks_no_other_host(server):
     page = server.http.get("/docs").text
     links = [*re.findall(r'(?:href|src)="(.*?)"', page), re.search(r"url: '(.*?)'", page)[1]]
-    own = [link for link in links if "/swagger-ui-dist@" not in link]
-    assert own == ["static/pipit.svg", "openapi.json"]
-    assert [server.http.get(link).status_code for link in own] == [200, 200]
+    assert not [link for link in links if "//" in link]
+    assert [server.http.get(link).status_code for link in links] == [200] * 4
 
 
 def test_the_start_up_message_has_a_curl_line_that_works(server):

@@ -8,9 +8,11 @@ from typing import Any
 from fastapi import Request
 from pydantic import Field, InstanceOf
 from pydantic.json_schema import SkipJsonSchema
+from python_multipart.multipart import parse_options_header
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
+from pipit_model.inputs.pictures import is_picture
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import LongList
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
@@ -23,7 +25,6 @@ from pipit_server.service.classify.inputs import (
     Inputs,
     Rows,
     Tables,
-    is_image,
 )
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import Items
@@ -64,8 +65,8 @@ _CLASSIFY = documented(
 async def classify(service: Service, call: HttpCall) -> Any:
     """Classify rows, pictures or texts.
 
-    The body is JSON, a picture, a CSV file, or a multipart upload of such files. `model`, `top_k`,
-    `logits` and `timeout` go in the JSON, the form or the query.
+    The body is JSON, a picture, a table (CSV, .xlsx or Parquet), or a multipart upload of such
+    files. The options go in the JSON, the form or the query.
     """
     fields = from_text(call.query)
     inputs: Inputs
@@ -79,14 +80,14 @@ async def classify(service: Service, call: HttpCall) -> Any:
             return await native.classify_texts(call, model, body.texts, body)
         inputs = await call.parse(_from_json, body)
     elif _has_type(call, "multipart/form-data"):
-        form, files = await _read_form(call)
+        form, files, types = await _read_form(call)
         options = ClassifyOptions.parse(fields | from_text(form))
-        inputs = await call.parse(_sort_files, files)
+        inputs = await call.parse(_sort_files, files, types)
     else:
         options, files = ClassifyOptions.parse(fields), [call.body]
-        inputs = (
-            Images(files) if _has_type(call, "image/") else await call.parse(_sort_files, files)
-        )
+        inputs = Images(files)
+        if not _has_type(call, "image/"):
+            inputs = await call.parse(_sort_files, files, [call.headers.get("content-type")])
     return await native.classify(service, call, inputs, options)
 
 
@@ -116,16 +117,21 @@ def from_text(fields: dict[str, str]) -> dict[str, Any]:
         except ValueError:
             return text
 
-    return {name: text if name == "model" else read(text) for name, text in fields.items()}
+    return {
+        name: text if name in ("model", "encoding") else read(text) for name, text in fields.items()
+    }
 
 
-def _sort_files(files: list[bytes]) -> Inputs:
+def _sort_files(files: list[bytes], types: list[str | None]) -> Inputs:
     if not any(files):
         raise InvalidRequest("there is nothing to classify: no file was sent, or it has 0 bytes")
-    return Images(files) if any(map(is_image, files)) else Tables(files)
+    if any(map(is_picture, files)):
+        return Images(files)
+    charsets = (parse_options_header((own or "")[:200])[1].get(b"charset", b"") for own in types)
+    return Tables(files, [own.decode("latin-1") for own in charsets])
 
 
-async def _read_form(call: HttpCall) -> tuple[dict[str, str], list[bytes]]:
+async def _read_form(call: HttpCall) -> tuple[dict[str, str], list[bytes], list[str | None]]:
     body = io.BytesIO(call.body)
 
     async def replay() -> Message:
@@ -137,8 +143,9 @@ async def _read_form(call: HttpCall) -> tuple[dict[str, str], list[bytes]]:
     try:
         async with Request(call.request.scope, replay).form() as form:
             parts = form.multi_items()
-            files = [await value.read() for _, value in parts if not isinstance(value, str)]
-            return {name: value for name, value in parts if isinstance(value, str)}, files
+            uploads = [value for _, value in parts if not isinstance(value, str)]
+            fields = {name: value for name, value in parts if isinstance(value, str)}
+            return fields, [await x.read() for x in uploads], [x.content_type for x in uploads]
     except (HTTPException, ValueError) as error:
         cause = error.detail if isinstance(error, HTTPException) else error
         raise InvalidRequest(f"the multipart body cannot be read: {cause}") from None

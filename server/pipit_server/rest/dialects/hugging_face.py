@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from pipit_model.inputs.pictures import is_picture
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import piecewise
 from pipit_server.rest.dialects import tei, tgi
@@ -12,7 +13,7 @@ from pipit_server.rest.dialects.foreign import ForeignBody
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes, is_image
+from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes
 from pipit_server.service.classify.native import classify
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest, ScoreRequest, Texts
@@ -65,11 +66,11 @@ async def any_task(service: Service, call: HttpCall, request: tgi.Body) -> Any:
 
 
 async def _is_picture(service: Service, call: HttpCall) -> bool:
-    if not call.looks_like_json and await call.parse(is_image, call.body):
+    if not call.looks_like_json and await call.parse(is_picture, call.body):
         return True
     inputs = (await call.json()).get("inputs")
     try:
-        return isinstance(inputs, str) and await call.parse(lambda: is_image(image_bytes(inputs)))
+        return isinstance(inputs, str) and await call.parse(lambda: is_picture(image_bytes(inputs)))
     except InvalidRequest:  # it is a prompt
         return False
 

@@ -2,6 +2,8 @@
 
 import { find } from "./dom.js";
 
+const PROBE_MS = 4000;
+
 export const apiKey = () => find("#key").value.trim();
 
 /** `body` is a file or a value for JSON. Without one, this is a GET. */
@@ -15,9 +17,14 @@ export async function call(route, body, signal) {
   const response = await fetch(route, request).catch(explain);
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  const message = reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`;
+  const keyTrouble = apiKey() ? "The server refused this API key." : "This server needs its API key. Enter it above.";
+  const cause = reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`;
+  const message = response.status === 401 ? keyTrouble : cause;
   throw Object.assign(new Error(message), { status: response.status });
 }
+
+/** A GET that should be answered at once. */
+export const probe = (route) => call(route, undefined, AbortSignal.timeout(PROBE_MS));
 
 /** The events of a streamed reply. One that holds an error is thrown. */
 export async function* events(route, body, signal) {
@@ -39,5 +46,6 @@ export async function* events(route, body, signal) {
 }
 
 function explain(error) {
+  if (error.name === "TimeoutError") throw new Error("The server is not answering. It may be paused or overloaded.");
   throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
 }

@@ -1,6 +1,6 @@
 // The tabs, and keeping up with the server.
 
-import { call } from "./api.js";
+import { apiKey, probe } from "./api.js";
 import { chat } from "./chat.js";
 import { classify } from "./classify.js";
 import { find, say } from "./dom.js";
@@ -18,10 +18,11 @@ const tabOf = (task) => find(`#tab-${task.form.id}`);
 const currentTask = () => tasks.find((task) => location.hash === `#/${task.form.id}`) ?? generate;
 let models = [];
 let trouble = "";
+let wasLockedOut = false;
 
 function show() {
   const current = currentTask();
-  offerModels(models.filter(current.takes));
+  offerModels(current.form.id, models.filter(current.takes));
   for (const task of tasks) {
     const isCurrent = task === current;
     Object.assign(tabOf(task), { ariaSelected: String(isCurrent), tabIndex: isCurrent ? 0 : -1 });
@@ -44,7 +45,9 @@ function open(task) {
 
 async function refreshModels() {
   try {
-    const info = await (await call("info")).json();
+    const info = await (await probe("info")).json();
+    if (wasLockedOut) for (const error of document.querySelectorAll(".error")) say(error);
+    wasLockedOut = false;
     trouble = info.models.length ? "" : "No model is loaded yet.";
     find("#build").textContent = `Pipit ${info.version} · ${info.device ?? "loading"} ·`;
     if (JSON.stringify(info.models) !== JSON.stringify(models)) {
@@ -52,8 +55,10 @@ async function refreshModels() {
       show();
     }
   } catch (failure) {
-    trouble = failure.status === 401 ? "This server needs its API key. Enter it above." : failure.message;
+    wasLockedOut = failure.status === 401;
+    trouble = failure.message;
   }
+  find("#key").ariaInvalid = String(wasLockedOut && Boolean(apiKey()));
   showNotice();
 }
 

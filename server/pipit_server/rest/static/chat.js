@@ -4,7 +4,7 @@ import { copyAsCurl } from "./curl.js";
 import { element, find, say } from "./dom.js";
 import { Reply } from "./reply.js";
 import { generationFields, samplingIsValid } from "./settings.js";
-import { isStreaming, streamInto } from "./streaming.js";
+import { isStreaming, repeatable, streamInto } from "./streaming.js";
 
 const form = find("#chat");
 const { system, message, clear, curl } = form.elements;
@@ -22,7 +22,8 @@ function body() {
 async function send() {
   const [request, content, reply] = [body(), message.value, new Reply()];
   const said = element("div", "said", content);
-  turns.append(said, reply.view);
+  const name = element("p", "hint", request.model);
+  turns.append(said, name, reply.view);
   message.value = "";
   turns.scrollTop = turns.scrollHeight;
   clear.disabled = true;
@@ -32,8 +33,7 @@ async function send() {
     history.push({ role: "user", content }, { role: "assistant", content: reply.text });
   } else {
     // Nothing came, so the message goes back to be tried again.
-    said.remove();
-    reply.view.remove();
+    for (const part of [said, name, reply.view]) part.remove();
     message.value ||= content;
   }
 }
@@ -60,7 +60,7 @@ clear.addEventListener("click", () => {
   say(find(".error", form));
   message.focus();
 });
-curl.addEventListener("click", () => copyAsCurl("generate", body()));
+curl.addEventListener("click", () => copyAsCurl("generate", repeatable(form, body())));
 
 export const chat = {
   form,

@@ -2,27 +2,31 @@
 
 import { call } from "./api.js";
 import { copyAsCurl } from "./curl.js";
-import { bar, element, find, say } from "./dom.js";
+import { alarm, bar, element, find, say } from "./dom.js";
 import { Pad } from "./pad.js";
 import { chosenModel } from "./settings.js";
 
 const MOST_ROWS_SHOWN = 50;
 
 const form = find("#classify");
-const [output, error, cells, preview] = [".output", ".error", ".cells", ".drop img"].map((name) => find(name, form));
+const parts = [".output", ".summary", ".error", ".cells", ".drop img"];
+const [output, summary, error, cells, preview] = parts.map((name) => find(name, form));
 const inputs = () => [...cells.querySelectorAll("input")];
 const pad = new Pad(find("canvas", form), (pixels) => {
   fillRow(pixels);
   classifyNow();
 });
+const typed = new Map(); // the cells of each model that was left
 let model = null;
 let file = null;
 let latest = null;
 
+const rowKind = () => JSON.stringify([model.name, model.columns]);
 const takesText = () => model.kind === "text-classifier";
 
 function use() {
   if (model?.name === chosenModel().name && model.version === chosenModel().version) return;
+  if (model) typed.set(rowKind(), inputs().map((input) => input.value));
   model = chosenModel();
   const isDigits = model.source === "digits";
   find(".row", form).hidden = !model.columns;
@@ -30,22 +34,29 @@ function use() {
   find(".drop", form).hidden = takesText();
   find(".pad", form).hidden = !isDigits;
   find(".drop", form).classList.toggle("tall", !model.columns);
-  form.elements.file.accept = model.columns ? ".csv,.tsv,.txt" : "image/*";
+  form.elements.file.accept = model.columns ? ".csv,.tsv,.txt,.xlsx,.parquet" : "image/*,.heic";
   cells.classList.toggle("pixels", isDigits);
   cells.replaceChildren(
-    ...(model.columns ?? []).map((name) => {
+    ...(model.column_details ?? []).map(({ name, example }) => {
       const input = Object.assign(element("input"), { ariaLabel: name, autocomplete: "off" });
-      return isDigits ? input : element("label", "", name, input);
+      return isDigits ? input : element("label", "", name, Object.assign(input, { placeholder: `such as ${example}` }));
     }),
   );
   clear();
+  if (typed.has(rowKind())) fillRow(typed.get(rowKind()));
 }
 
 function clear() {
-  latest?.abort();
   fillRow(inputs().map(() => (model.source === "digits" ? 0 : "")));
   pad.clear();
+  clearResults();
+}
+
+function clearResults(status = "") {
+  latest?.abort();
   output.replaceChildren();
+  output.ariaBusy = String(Boolean(status));
+  summary.textContent = status;
   say(error);
 }
 
@@ -68,7 +79,7 @@ function holdFile(chosen) {
   preview.hidden = true;
   if (file && !model.columns) preview.src = URL.createObjectURL(file);
   const invitation = model.columns
-    ? "Drop or choose a CSV file, or fill in a row below"
+    ? "Drop or choose a table, or fill in a row below"
     : "Drop, paste or choose a picture";
   find(".drop span", form).textContent = file?.name ?? invitation;
 }
@@ -83,22 +94,25 @@ function request() {
 }
 
 async function classifyNow() {
-  latest?.abort();
+  clearResults("Classifying…");
   const { signal } = (latest = new AbortController());
   try {
-    const { results } = await (await call(...request(), signal)).json();
+    const { model: name, results, notes = [] } = await (await call(...request(), signal)).json();
+    const many = `the first ${MOST_ROWS_SHOWN} of ${results.length} rows are shown; pipit classify --out writes them all`;
+    clearResults();
+    summary.textContent = [name, ...(results.length > MOST_ROWS_SHOWN ? [many] : []), ...notes].join(" · ");
     output.replaceChildren(
-      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top, index, truncated }, at) => [
+      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top, index, truncated, warnings = [] }, at) => [
         ...(truncated ? [element("p", "hint", "The text was cut to fit the model.")] : []),
         ...(results.length > 1 ? [element("p", "hint", `Row ${at + 1} of ${results.length}`)] : []),
+        ...warnings.map((warning) => element("p", "notice", warning)),
         ...top.map((own) => bar(own.label, own.score, own.index === index)),
       ]),
     );
-    say(error);
   } catch (failure) {
     if (signal.aborted) return;
-    output.replaceChildren();
-    say(error, failure.message);
+    clearResults();
+    alarm(error, failure.message);
   }
 }
 

@@ -6,7 +6,7 @@ import { find } from "./dom.js";
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 export async function copyAsCurl(route, body) {
-  const lines = [`curl ${body.stream === true ? "-N " : ""}${quoted(new URL(route, location.href).href)}`];
+  const lines = [`curl ${quoted(new URL(route, location.href).href)}`];
   // By its variable, because a command gets pasted where a key should not be.
   if (apiKey()) lines.push('-H "Authorization: Bearer $PIPIT_API_KEY"');
   const isFile = body instanceof File;

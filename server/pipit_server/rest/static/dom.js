@@ -31,3 +31,9 @@ export function say(target, message = "") {
   if (target.textContent !== message) target.textContent = message;
   target.hidden = !message;
 }
+
+/** Shows an error, which on a small screen may be far from what caused it. */
+export function alarm(target, message) {
+  say(target, message);
+  target.scrollIntoView({ block: "nearest" });
+}

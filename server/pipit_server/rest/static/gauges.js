@@ -1,6 +1,6 @@
 // The whole server's throughput, queue and KV use, from its Prometheus metrics.
 
-import { call } from "./api.js";
+import { probe } from "./api.js";
 import { find } from "./dom.js";
 
 const rates = Array(60).fill(0);
@@ -9,7 +9,7 @@ let previous = null;
 export async function refreshGauges() {
   let metrics;
   try {
-    metrics = await (await call("metrics")).text();
+    metrics = await (await probe("metrics")).text();
   } catch {
     previous = null; // the notice says why
     for (const gauge of document.querySelectorAll(".gauges dd")) gauge.textContent = "–";

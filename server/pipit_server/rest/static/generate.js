@@ -4,7 +4,7 @@ import { copyAsCurl } from "./curl.js";
 import { find } from "./dom.js";
 import { Reply } from "./reply.js";
 import { generationFields, samplingIsValid } from "./settings.js";
-import { isStreaming, streamInto } from "./streaming.js";
+import { isStreaming, repeatable, streamInto } from "./streaming.js";
 
 const form = find("#generate");
 const body = () => ({ prompt: form.elements.prompt.value, ...generationFields() });
@@ -16,7 +16,7 @@ form.addEventListener("submit", (event) => {
   find(".output", form).replaceChildren(reply.view);
   streamInto(form, body(), reply);
 });
-form.elements.curl.addEventListener("click", () => copyAsCurl("generate", body()));
+form.elements.curl.addEventListener("click", () => copyAsCurl("generate", repeatable(form, body())));
 
 export const generate = {
   form,

@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 import { copyAsCurl } from "./curl.js";
-import { bar, find, say } from "./dom.js";
+import { alarm, bar, find, say } from "./dom.js";
 import { chosenModel } from "./settings.js";
 
 const form = find("#rank");
@@ -31,9 +31,10 @@ async function rankNow() {
     const results = route === "embed" ? byCosine(await response.json()) : await response.json();
     output.replaceChildren(...results.map(({ index, score }, at) => bar(ranked[index], score, !at, score.toFixed(3))));
     const cut = Number(response.headers.get("x-truncated-texts"));
-    summary.textContent = (route === "embed" ? "By cosine" : "By relevance") + (cut ? ` · ${cut} cut to fit` : "");
+    const measure = route === "embed" ? "by cosine" : "by relevance";
+    summary.textContent = `${body.model} · ${measure}${cut ? ` · ${cut} cut to fit` : ""}`;
   } catch (failure) {
-    if (!signal.aborted) say(error, failure.message);
+    if (!signal.aborted) alarm(error, failure.message);
   }
 }
 

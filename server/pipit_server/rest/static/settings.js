@@ -4,23 +4,25 @@ import { find } from "./dom.js";
 
 const form = find("#settings");
 const picker = form.elements.model;
+const choices = new Map();
+let tab = null;
 let offered = [];
 
 export const chosenModel = () => offered.find((model) => model.name === picker.value);
 export const onModelChange = (listener) => picker.addEventListener("change", listener);
 export const samplingIsValid = () => form.reportValidity();
 
-/** Keeps the choice if it is still on offer. */
-export function offerModels(models) {
-  const previous = picker.value;
-  offered = models;
+/** Each tab keeps its choice, even through a time in which the server lacks that model. */
+export function offerModels(toTab, models) {
+  [tab, offered] = [toTab, models];
   picker.replaceChildren(...models.map((model) => new Option(model.name)));
-  if (models.some((model) => model.name === previous)) picker.value = previous;
+  if (models.some((model) => model.name === choices.get(tab))) picker.value = choices.get(tab);
+  if (models.length && !choices.has(tab)) choices.set(tab, picker.value);
   picker.disabled = !models.length;
   describeModel();
 }
 
-/** The fields of a streamed request, but for its prompt. */
+/** The fields of a request, but for its prompt. */
 export function generationFields() {
   const fields = { model: chosenModel()?.name };
   for (const input of find("#sampling").elements) {
@@ -28,7 +30,7 @@ export function generationFields() {
     const isText = input.name === "stop";
     fields[input.name] = isText ? input.value.replaceAll("\\n", "\n") : input.valueAsNumber;
   }
-  return { ...fields, logprobs: 5, stream: true };
+  return fields;
 }
 
 function describeModel() {
@@ -39,6 +41,7 @@ function describeModel() {
   find("#about").textContent = facts.join(" · ");
 }
 
+onModelChange(() => choices.set(tab, picker.value));
 onModelChange(describeModel);
 form.addEventListener("submit", (event) => event.preventDefault());
 for (const slider of form.querySelectorAll("[type=range]")) {

@@ -1,13 +1,26 @@
 // What Generate and Chat share: one running request, its Stop button and its summary.
 
 import { events } from "./api.js";
-import { find, say } from "./dom.js";
+import { alarm, find, say } from "./dom.js";
+import { chosenModel } from "./settings.js";
+
+const latestRuns = new WeakMap();
+
+/** With the seed that it last ran with, if it has none, so that it gives the text on screen. */
+export function repeatable(form, body) {
+  const latest = latestRuns.get(form);
+  return latest?.asked === JSON.stringify(body) ? { ...body, seed: latest.seed } : body;
+}
 
 /** Streams a request into `reply`, until it ends, fails or is stopped. */
 export async function streamInto(form, body, reply, onGrowth = () => {}) {
   const { run, stop } = form.elements;
   const [summary, error] = [find(".summary", form), find(".error", form)];
   const request = new AbortController();
+  // Drawn here, since the server would not report it for a reply that is stopped.
+  const seed = body.seed ?? crypto.getRandomValues(new Uint32Array(1))[0];
+  latestRuns.set(form, { asked: JSON.stringify(body), seed });
+  const { context_length } = chosenModel();
   const listening = { signal: request.signal };
   stop.addEventListener("click", () => request.abort(), listening);
   addEventListener("keydown", (event) => meansStop(event) && request.abort(), listening);
@@ -15,14 +28,14 @@ export async function streamInto(form, body, reply, onGrowth = () => {}) {
   say(error);
   handOver(run, stop);
   try {
-    for await (const event of events("generate", body, request.signal)) {
+    for await (const event of events("generate", { ...body, seed, logprobs: 5, stream: true }, request.signal)) {
       reply.add(event);
       onGrowth();
       if (event.finish_reason) summary.textContent = describe(event);
     }
   } catch (failure) {
-    if (request.signal.aborted) summary.textContent = "Stopped";
-    else say(error, failure.message);
+    if (request.signal.aborted) summary.textContent = `${body.model} · Stopped`;
+    else alarm(error, inOurTerms(failure.message, body, context_length));
   } finally {
     request.abort();
     reply.finish();
@@ -42,9 +55,17 @@ function handOver(from, to) {
   from.disabled = true;
 }
 
-function describe({ usage, timing, seed, finish_reason }) {
+/** The server advises a field that this page does not have. */
+function inOurTerms(message, body, context) {
+  if (!message.includes("`truncate`")) return message;
+  const advice = body.messages ? "Start a new chat, shorten the message" : "Shorten the prompt";
+  return `This and its reply do not fit the model's context of ${context} tokens. ${advice}, or lower Max tokens.`;
+}
+
+function describe({ model, usage, timing, seed, finish_reason }) {
   const count = usage.completion_tokens;
   return [
+    model,
     `${count} ${count === 1 ? "token" : "tokens"}${finish_reason === "length" ? ", the limit" : ""}`,
     `${((1000 * count) / timing.total_ms).toFixed()} tokens/s`,
     `first in ${timing.first_token_ms.toFixed()} ms`,

@@ -21,7 +21,7 @@ async function refresh() {
     const { pieces, count, max_model_len } = await (await call("tokenize", request, signal)).json();
     const characters = [...request.prompt]; // the offsets count code points
     output.replaceChildren(...pieces.slice(0, MOST_SHOWN).map((piece) => chip(piece, characters)));
-    const facts = [`${count} of ${max_model_len} tokens`, `${characters.length} characters`];
+    const facts = [request.model, `${count} of ${max_model_len} tokens`, `${characters.length} characters`];
     if (count > MOST_SHOWN) facts.push(`the first ${MOST_SHOWN} are shown`);
     summary.textContent = facts.join(" · ");
     say(error);
@@ -33,11 +33,13 @@ async function refresh() {
   }
 }
 
-/** A token that is only part of a character shows that whole character. */
+/** A token that is only part of a character shows that whole character, and says so. */
 function chip({ id, text, start, end }, characters) {
-  const whole = text.includes("\ufffd") ? characters.slice(start, end).join("") : "";
-  const shown = element("span", "", withVisibleSpaces(whole || text));
-  return element("div", "piece", shown, element("small", "", id));
+  const whole = characters.slice(start, end).join("");
+  const isPart = text.includes("\ufffd") && whole && whole !== text;
+  const shown = element("span", "", withVisibleSpaces(isPart ? whole : text));
+  const notes = isPart ? [id, "part"] : [id];
+  return element("div", isPart ? "piece part" : "piece", shown, ...notes.map((note) => element("small", "", note)));
 }
 
 form.addEventListener("submit", (event) => event.preventDefault());

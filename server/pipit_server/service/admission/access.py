@@ -12,8 +12,16 @@ ANONYMOUS, ADMIN = "anonymous", "admin"
 
 class Access:
     def __init__(self, api_keys: Sequence[str], admin_key: str | None) -> None:
+        self._names: dict[bytes, str] = {}
+        self.set_keys(api_keys, admin_key)
+
+    def set_keys(self, api_keys: Sequence[str], admin_key: str | None) -> None:
+        """A name is never given to another key, which would inherit its cached prefixes."""
         self.needs_key, self.has_admin = bool(api_keys), admin_key is not None
-        self._callers = [(_digest(key), f"key-{n}") for n, key in enumerate(api_keys, 1)]
+        self._callers = [
+            (own, self._names.setdefault(own, f"key-{len(self._names) + 1}"))
+            for own in map(_digest, api_keys)
+        ]
         if admin_key is not None:
             self._callers.append((_digest(admin_key), ADMIN))
 

@@ -105,14 +105,17 @@ class Call:
     def seconds_left(self, timeout: float) -> float:
         return self.arrived + timeout - time.monotonic()
 
-    @contextlib.asynccontextmanager
-    async def within(self, seconds: float | None) -> AsyncIterator[None]:
+    def within(self, seconds: float | None) -> contextlib.AbstractAsyncContextManager[None]:
         """Gives up so many seconds after the call's arrival."""
+        return self._timing_out(seconds) if seconds else contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def _timing_out(self, seconds: float) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(seconds and self.seconds_left(seconds)):
+            async with asyncio.timeout(self.seconds_left(seconds)):
                 yield
         except TimeoutError:
-            raise too_late(seconds or 0) from None
+            raise too_late(seconds) from None
 
 
 def too_late(timeout: float) -> DeadlineExceeded:

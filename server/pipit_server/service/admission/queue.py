@@ -23,26 +23,26 @@ class ModelQueue:
     def __init__(self, model: str, max_running: int, max_waiting: int, *, is_shared: bool) -> None:
         self._model = model
         self.max_running, self.max_waiting = max_running, max_waiting
-        self._quota = Quota(max_running + max_waiting, is_shared=is_shared)
+        self.quota = Quota(max_running + max_waiting, is_shared=is_shared)
         # As the engine last reported.
         self.running = 0
         self.kv_usage = 0.0
 
     @property
     def waiting(self) -> int:
-        return max(self._quota.used - self.running, 0)
+        return max(self.quota.used - self.running, 0)
 
     def reserve(self, call: Call, count: int = 1) -> Places:
         """All or nothing, and before any costly work, so that a refusal is quick."""
         limits = f"{self.max_running} running and {self.max_waiting} waiting"
-        if count > self._quota.capacity:
+        if count > self.quota.capacity:
             raise TooLarge(f"this asks for {count} replies, but {self._model} takes {limits}")
-        if not self._quota.has_room(count):
+        if not self.quota.has_room(count):
             raise Overloaded(f"{self._model} is full, at its limits of {limits}; try again shortly")
-        if not self._quota.is_fair(call.caller, count):
+        if not self.quota.is_fair(call.caller, count):
             raise Overloaded(
                 f"this key holds its share of {self._model}'s {limits}; try again shortly"
             )
-        places = Places(self._quota, call.caller, count)
+        places = Places(self.quota, call.caller, count)
         call.cleanup.callback(places.release)
         return places

@@ -11,7 +11,7 @@ class Quota:
     def __init__(self, capacity: int, *, is_shared: bool) -> None:
         """Unless it `is_shared`, one caller may have all of it."""
         self.capacity, self.used = capacity, 0
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self._held = Counter[str]()
 
     def has_room(self, amount: int) -> bool:
@@ -19,7 +19,7 @@ class Quota:
 
     def is_fair(self, caller: str, amount: int) -> bool:
         held, free = self._held[caller], self.capacity - self.used - amount
-        return not (self._is_shared and held) or held + amount <= _HELD_PER_FREE * free
+        return not (self.is_shared and held) or held + amount <= _HELD_PER_FREE * free
 
     def change(self, caller: str, amount: int) -> None:
         self.used += amount

@@ -32,7 +32,7 @@ def log_call(call: Call, outcome: str) -> None:
 class CallTracker:
     def __init__(self, metrics: Metrics, access: Access, lanes: Lanes, *, is_shared: bool) -> None:
         self._metrics, self._access, self._lanes = metrics, access, lanes
-        self._bodies = Quota(MAX_HELD_BODY_BYTES, is_shared=is_shared)
+        self.bodies = Quota(MAX_HELD_BODY_BYTES, is_shared=is_shared)
         self._open = 0
         self.observers: list[Observer] = []
         self.none_open = asyncio.Event()
@@ -71,22 +71,22 @@ class CallTracker:
         if size <= SMALL_BODY_BYTES:
             return
         more = size - call.held_bytes
-        if not (self._bodies.has_room(more) and self._bodies.is_fair(call.caller, more)):
+        if not (self.bodies.has_room(more) and self.bodies.is_fair(call.caller, more)):
             raise Overloaded(
-                f"open requests hold {self._bodies.used:,} bytes of bodies, and the limit for "
+                f"open requests hold {self.bodies.used:,} bytes of bodies, and the limit for "
                 f"all keys together is {MAX_HELD_BODY_BYTES:,}; try again shortly"
             )
-        self._bodies.change(call.caller, more)
+        self.bodies.change(call.caller, more)
         call.held_bytes = size
 
     def _end(self, call: Call, outcome: str) -> None:
         now, call.has_ended = time.monotonic(), True
         if outcome == "cancelled" and now >= call.deadline:
             outcome = DeadlineExceeded.type
-        self._bodies.change(call.caller, -call.held_bytes)
-        labels = (call.model, call.transport, call.endpoint)
-        self._metrics.requests.labels(*labels, outcome).inc()
-        self._metrics.duration.labels(*labels).observe(now - call.arrived)
+        self.bodies.change(call.caller, -call.held_bytes)
+        count, duration = self._metrics.of_calls(call.model, call.transport, call.endpoint, outcome)
+        count.inc()
+        duration.observe(now - call.arrived)
         self._open -= 1
         if not self._open:
             self.none_open.set()

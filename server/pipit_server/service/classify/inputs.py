@@ -1,22 +1,20 @@
 """What can be classified, and the options that go with it."""
 
 import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
-from PIL import Image
 from pydantic import Field
 
-from pipit_model.inputs.pictures import FORMATS
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.validation import Strict, Text, too_long
 
 MAX_ROWS = 100_000
 MAX_LINES = 2_000_000  # a spreadsheet may save a million empty ones
 MAX_IMAGES = 256
+MAX_UNPACKED_BYTES = 64 << 20  # of a workbook or a Parquet file
 
 _BASE64_STEP = 1 << 20
 _STANDARD_LETTERS = bytes.maketrans(b"-_", b"+/")
@@ -28,6 +26,10 @@ class ClassifyOptions(Strict):
     logits: bool = Field(False, description="Add the raw outputs, in label order.")
     truncate: bool = Field(True, description="Cut a text that is too long, or else refuse it.")
     timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
+    on_error: Literal["fail", "skip"] = Field(
+        "fail", description="With skip, a bad item gets an `error`, and the others their results."
+    )
+    encoding: Text | None = Field(None, description="Of a CSV file. Default: found from its bytes.")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Tables:
-    files: list[bytes]  # CSV or TSV
+    files: list[bytes]  # CSV, TSV, .xlsx or Parquet
+    charsets: Sequence[str | None] = ()  # that the files' content types name
 
 
 @dataclass(frozen=True)
@@ -63,20 +66,6 @@ def check_count(count: int, limit: int, things: str) -> None:
 def too_many_rows() -> TooLarge:
     """For a reader that stops counting."""
     return TooLarge(f"the request has more than {MAX_ROWS:,} rows; the limit is {MAX_ROWS:,}")
-
-
-def is_image(data: bytes) -> bool:
-    """By its first bytes, so a damaged picture counts too."""
-    if data.startswith((b"\xff\xd8\xff", b"\x89PNG")):
-        return True
-    Image.init()
-    try:
-        Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
-    except Image.DecompressionBombError:
-        return True
-    except Exception:  # each of Pillow's decoders fails in its own way
-        return False
-    return True
 
 
 def image_bytes(file: bytes | str) -> bytes:

@@ -8,7 +8,7 @@ from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Pixels
-from pipit_server.service.classify.served import Outputs, ServedClassifier
+from pipit_server.service.classify.served import Classified, Outputs, ServedClassifier
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import ScoreRequest
 from pipit_server.service.embed.served import ServedEncoder
@@ -46,22 +46,31 @@ async def classify_texts(
 ) -> dict[str, Any]:
     fields = {"texts": texts, "truncate": options.truncate, "timeout": options.timeout}
     request = await call.parse(ScoreRequest.parse, fields)
-    encoded, scores, order = await tasks.score(call, model, request)
+    errors: dict[int, str] | None = {} if options.on_error == "skip" else None
+    encoded, scores, order = await tasks.score(call, model, request, errors=errors)
     ranked = np.hstack([order[:, :1], order[:, : options.top_k]])
     outputs: Outputs = {"ranked": ranked, "truncated": encoded.truncated}
     outputs["ranked_scores"] = np.take_along_axis(scores, ranked, axis=1)
-    return reply(model, outputs | ({"logits": encoded.values} if options.logits else {}))
+    outputs |= {"logits": encoded.values} if options.logits else {}
+    return reply(model, Classified(outputs, errors or {}))
 
 
-def reply(model: ServedClassifier | ServedEncoder, outputs: Outputs) -> dict[str, Any]:
-    labels, ranked, logits = model.checkpoint.labels, outputs["ranked"], outputs.get("logits")
+def reply(model: ServedClassifier | ServedEncoder, result: Classified) -> dict[str, Any]:
+    labels, outputs = model.checkpoint.labels, result.outputs
+    ranked, logits = outputs["ranked"], outputs.get("logits")
+    extras: list[str] = [name for name in ("logits", "truncated") if name in outputs]
 
     def describe(item: int) -> dict[str, Any]:
+        if item in result.errors:
+            return {"error": {"message": result.errors[item], "type": InvalidRequest.type}}
         scored = zip(ranked[item].tolist(), outputs["ranked_scores"][item].tolist(), strict=True)
         best, *top = ({"label": labels[i], "index": i, "score": score} for i, score in scored)
-        others = (name for name in ("logits", "truncated") if name in outputs)
-        return best | {"top": top} | {name: outputs[name][item].tolist() for name in others}
+        others = {name: outputs[name][item].tolist() for name in extras}
+        if item in result.warnings:
+            others["warnings"] = result.warnings[item]
+        return best | {"top": top} | others
 
     weight = ranked.shape[1] + (0 if logits is None else logits.shape[1])
     results = mapped(range(len(ranked)), describe, weight)
-    return {"model": model.name, "model_version": model.version, "results": results}
+    notes = {"notes": result.notes} if result.notes else {}
+    return {"model": model.name, "model_version": model.version, "results": results, **notes}

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.inputs.tables import NumberColumn, TableInput
+from pipit_model.inputs.columns import NumberColumn
+from pipit_model.inputs.tables import TableInput
 from pipit_server.errors import InvalidRequest, ModelNotFound, TooLarge
 from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, LongList, piecewise
 from pipit_server.service.admission.call import Call
@@ -127,7 +128,7 @@ async def infer(
             f"no output is named {unknown[0]!r:.60}; there are {', '.join(_OUTPUTS)}"
         )
     kept = {"index" if name == "label" else name for name in names}
-    values = await model.classify(call, inputs, ClassifyOptions.parse({}), kept)
+    values = (await model.classify(call, inputs, ClassifyOptions.parse({}), kept)).outputs
     if "label" in names:
         values["label"] = np.array(model.checkpoint.labels, object)[values["index"]]
     return [(name, _OUTPUTS[name], values[name]) for name in names]

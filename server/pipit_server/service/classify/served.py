@@ -1,7 +1,8 @@
 """One classifier as the front end sees it."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Awaitable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,8 +15,7 @@ from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.inputs.tables import TableInput
-from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderFacts, EncoderRecipe
-from pipit_server.engine.facts import Facts
+from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderRecipe
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
@@ -26,23 +26,29 @@ from pipit_server.service.classify.inputs import (
     Pixels,
     check_count,
 )
-from pipit_server.service.classify.parts import Floats, open_parts, refusal
-from pipit_server.service.one_pass import OnePassModel, encoder_recipe
+from pipit_server.service.classify.parts import Floats, Parts, open_parts, refusal
+from pipit_server.service.one_pass import MOST_SCORES, OnePassModel, encoder_recipe
 
 Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
 
-_DEFAULT_MAX_RUNNING = 64
-_MOST_SCORES = 1_000_000
 _MOST_TENSOR_SCORES = 10_000_000  # which take far less than a label with its score
 
 
-class ServedClassifier(OnePassModel[ClassifierCheckpoint, Facts]):
+@dataclass
+class Classified:
+    outputs: Outputs
+    errors: dict[int, str] = field(default_factory=dict)  # by item
+    warnings: dict[int, list[str]] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # about a whole file
+
+
+class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
     noun = "a classifier"
 
     def recipe(self, device: str, threads: int) -> ClassifierRecipe | EncoderRecipe:
-        max_running = self.settings.max_running or _DEFAULT_MAX_RUNNING
+        own = self.settings
         return ClassifierRecipe(
-            self.checkpoint, device, self.settings.classifier_dtype, max_running
+            self.checkpoint, device, own.classifier_dtype, own.max_running, threads
         )
 
     @property
@@ -52,9 +58,9 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint, Facts]):
 
     def describe(self) -> dict[str, Any]:
         own, kind, labels = self.checkpoint.input, self.checkpoint.kind, self.checkpoint.labels
-        takes = (
-            {"columns": own.names} if isinstance(own, TableInput) else {"image_shape": own.shape}
-        )
+        takes: dict[str, Any] = {"image_shape": own.shape}
+        if isinstance(own, TableInput):
+            takes = {"columns": own.names, "column_details": [x.describe() for x in own.columns]}
         return super().describe() | {"kind": kind, **takes, "label_count": len(labels)}
 
     def takes(self, inputs: Inputs) -> bool:
@@ -64,13 +70,19 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint, Facts]):
         """Raises InvalidRequest if the inputs do not fit this model. It takes no place."""
         with _refusing(inputs):
             async with call.within(options.timeout):
-                parts, done = await open_parts(call, self.checkpoint, self.facts.device, inputs), 0
+                parts, done = await self._open(call, inputs, options), 0
                 while done < parts.items:
-                    done += len(await parts.read(done))
+                    part = await parts.read(done)
+                    if options.on_error == "skip" and len(part.errors) < len(part.values):
+                        return
+                    done += len(part.whole())
+
+    def _open(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Awaitable[Parts]:
+        return open_parts(call, self.checkpoint, self.facts.device, inputs, options)
 
     async def classify(
         self, call: Call, inputs: Inputs, options: ClassifyOptions, wanted: Collection[str] = ()
-    ) -> Outputs:
+    ) -> Classified:
         """A picture takes one place in the queue, and so do all the rows of a request.
 
         Unless other outputs are `wanted`, it gives those of the native reply.
@@ -84,17 +96,28 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint, Facts]):
         kept: list[Outputs] = []
         with _refusing(inputs):
             async with call.within(options.timeout):
-                parts, done = await open_parts(call, self.checkpoint, self.facts.device, inputs), 0
+                parts, done = await self._open(call, inputs, options), 0
                 self._check_reply(parts.items, options, wanted)
                 wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
+                result, skips = Classified({}, notes=parts.notes), options.on_error == "skip"
                 while done < parts.items:
-                    logits, scores = await self._compute(call, await parts.read(done), done)
+                    part = await parts.read(done)
+                    values = part.values if skips else part.whole()
+                    logits, scores = await self._compute(call, values, is_first=not done)
+                    for at in () if scores.finite.all() else np.flatnonzero(~scores.finite):
+                        cause = f"has values so large that {self.name} overflows"
+                        if not skips:
+                            raise InvalidRequest(f"item {done + at + 1} {cause}")
+                        part.errors.setdefault(int(at), f"the item {cause}")
+                    result.errors |= {done + at: own for at, own in part.errors.items()}
+                    result.warnings |= {done + at: own for at, own in part.warnings.items()}
                     arguments = (wanted, options.top_k, logits, scores)
                     kept.append(await call.run(logits.size // 16, _keep, *arguments))
                     done += len(logits)
-        if len(kept) == 1:
-            return kept[0]
-        return {name: np.concatenate([own[name] for own in kept]) for name in wanted}
+        result.outputs = kept[0]
+        if len(kept) > 1:
+            result.outputs = {name: np.concatenate([own[name] for own in kept]) for name in wanted}
+        return result
 
     def _check_reply(self, items: int, options: ClassifyOptions, wanted: Collection[str]) -> None:
         labels, logits = len(self.checkpoint.labels), self.checkpoint.outputs
@@ -103,23 +126,20 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint, Facts]):
             limit, advice = _MOST_TENSOR_SCORES, "ask for fewer outputs"
         else:
             each = min(options.top_k, labels) + 1 + logits * options.logits
-            limit, advice = _MOST_SCORES, "lower `top_k`"
+            limit, advice = MOST_SCORES, "lower `top_k`"
         if items * each > limit:
             raise TooLarge(
                 f"the reply would hold {items * each:,} scores, and the limit is {limit:,}: "
                 f"send fewer items, or {advice}"
             )
 
-    async def _compute(self, call: Call, values: Floats, first: int) -> tuple[Floats, Scores]:
-        ticket = self._submit(call, values, is_first=first == 0)
+    async def _compute(self, call: Call, values: Floats, is_first: bool) -> tuple[Floats, Scores]:
+        ticket = self._submit(call, values, is_first=is_first)
         try:
-            logits, scores = await ticket.result
+            result: tuple[Floats, Scores] = await ticket.result
+            return result
         finally:
             self._dispatch.withdraw(ticket)
-        if not scores.finite.all():
-            number = first + int(scores.finite.argmin()) + 1
-            raise InvalidRequest(f"item {number} has values so large that {self.name} overflows")
-        return logits, scores
 
     def _results(self, outputs: list[Floats]) -> list[tuple[Floats, Scores]]:
         # Together, since for a row or two numpy's cost is all in the call.
@@ -132,15 +152,10 @@ class ServedVit(ServedClassifier):
     """It runs on the transformers' kernels, in their weight formats."""
 
     checkpoint: VitCheckpoint
-    facts: EncoderFacts
 
     def recipe(self, device: str, threads: int) -> EncoderRecipe:
         own = self.checkpoint
         return encoder_recipe(own, self.settings, device, threads, own.body.context_length)
-
-    def describe(self) -> dict[str, Any]:
-        own = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}
-        return super().describe() | own
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.text_reader import Item, ItemError, Known, Reading, TextReader
 from pipit_model.tokenizer import TextError
 from pipit_server.config.settings import ModelSettings
-from pipit_server.engine.batch.messages import EncoderFacts, EncoderRecipe, Floats
+from pipit_server.engine.batch.messages import EncoderRecipe, Floats
 from pipit_server.errors import InvalidRequest
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import INLINE_SIZE, Call
@@ -39,7 +39,7 @@ class Encoded(NamedTuple):
     tokens: int  # that the model read
 
 
-class ServedEncoder(OnePassModel[EncoderCheckpoint, EncoderFacts]):
+class ServedEncoder(OnePassModel[EncoderCheckpoint]):
     noun = "an encoder"
 
     def __init__(
@@ -68,11 +68,10 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint, EncoderFacts]):
         labels = self.checkpoint.labels
         return super().describe() | {
             "kind": self.checkpoint.kind,
-            "kernels": self.facts.kernels,
-            "deterministic": self.facts.deterministic,
             "context_length": self.context_length,
             "prompt_names": list(self.checkpoint.chain.prompts),
             **({"label_count": len(labels)} if labels else {"dimensions": self.dimensions}),
+            **({"text_column": column} if (column := self.checkpoint.text_column) else {}),
         }
 
     async def encode(
@@ -85,8 +84,12 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint, EncoderFacts]):
         finish: Callable[[Floats], Floats] = lambda outputs: outputs,
         width: int | None = None,
         second_limit: int | None = None,
+        errors: dict[int, str] | None = None,
     ) -> Encoded:
-        """The model's outputs, each part through `finish` to `width`. They take one place."""
+        """The model's outputs, each part through `finish` to `width`. They take one place.
+
+        Given `errors`, a bad item is noted there, and does not fail the others.
+        """
         direction = (options.truncation_direction or "").lower()
         from_left = direction == "left" if direction else self._reader.cuts_from_left
         how = Reading(self._prompt(options.prompt_name), options.truncate, from_left, second_limit)
@@ -99,18 +102,28 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint, EncoderFacts]):
 
         async def receive() -> None:
             part, ticket = sent[0]
-            values[part] = finish(self._finite(await ticket.result, param, part.start))
+            outputs = await ticket.result
+            for at in np.flatnonzero(~np.isfinite(outputs).all(axis=1)).tolist():
+                cause = f"makes {self.name} overflow in {self.facts.dtype}"
+                cause += ", or its weights are not finite"
+                if errors is None:
+                    raise InvalidRequest(f"`{param}[{part.start + at}]` {cause}", param)
+                errors[part.start + at] = f"the text {cause}"
+            values[part] = finish(outputs if errors is None else np.nan_to_num(outputs))
             sent.popleft()
 
         try:
             async with call.within(options.timeout):
                 for part, size in self._parts(items):
                     try:
-                        arguments = items[part], how, known, call.check
+                        skipped: dict[int, str] | None = None if errors is None else {}
+                        arguments = items[part], how, known, call.check, skipped
                         texts, cut = await call.run(size, self._reader.read, *arguments)
                     except TextError as error:
                         at = f"[{part.start + error.item}]" if isinstance(error, ItemError) else ""
                         raise InvalidRequest(f"`{param}{at}`: {error}", param) from None
+                    if errors is not None and skipped:
+                        errors |= {part.start + at: cause for at, cause in skipped.items()}
                     truncated[part][cut], tokens = True, tokens + texts.tokens.shape[1]
                     sent.append((part, self._submit(call, texts, is_first=not part.start)))
                     if len(sent) > _PARTS_AHEAD:
@@ -144,13 +157,4 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint, EncoderFacts]):
             size, query = size + _ITEM_OVERHEAD + sum(map(len, second)), second and first
             if size >= room or end == len(items):
                 yield slice(start, end), size
-                start, size, room = end, 0, _CHARACTERS_A_TOKEN * self.facts.step_tokens
-
-    def _finite(self, outputs: Floats, param: str, first: int) -> Floats:
-        if not (finite := np.isfinite(outputs).all(axis=1)).all():
-            raise InvalidRequest(
-                f"`{param}[{first + int(finite.argmin())}]` makes {self.name} overflow in "
-                f"{self.facts.dtype}, or its weights are not finite",
-                param,
-            )
-        return outputs
+                start, size, room = end, 0, _CHARACTERS_A_TOKEN * self.facts.room

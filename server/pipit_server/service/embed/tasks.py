@@ -15,12 +15,12 @@ from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest, ScoreRequest
 from pipit_server.service.embed.served import Encoded, ServedEncoder
+from pipit_server.service.one_pass import MOST_SCORES
 from pipit_server.service.service import Service
 
 Task = Literal["embed", "rerank", "classify"]
 Fields = dict[str, Any]
 
-_MOST_SCORES = 1_000_000
 _NEEDS: dict[Task, tuple[str, tuple[str, ...]]] = {
     "embed": ("an embedding model", ("embedding",)),
     "rerank": ("a reranker", ("reranker",)),
@@ -93,13 +93,17 @@ async def rerank(
 
 
 async def score(
-    call: Call, model: ServedEncoder, request: ScoreRequest, param: str = "texts"
+    call: Call,
+    model: ServedEncoder,
+    request: ScoreRequest,
+    param: str = "texts",
+    errors: dict[int, str] | None = None,
 ) -> Scored:
-    if (count := len(request.texts) * model.checkpoint.outputs) > _MOST_SCORES:
-        message = f"this asks for {count:,} scores, and the limit is {_MOST_SCORES:,}"
+    if (count := len(request.texts) * model.checkpoint.outputs) > MOST_SCORES:
+        message = f"this asks for {count:,} scores, and the limit is {MOST_SCORES:,}"
         raise TooLarge(f"{message}: send fewer texts", param)
     function = _FUNCTIONS[request.function or model.checkpoint.score_function]
-    encoded = await model.encode(call, request.texts, request, param)
+    encoded = await model.encode(call, request.texts, request, param, errors=errors)
     order = partial(np.argsort, -encoded.values, axis=1, kind="stable")
     return await call.run(count // 16, lambda: Scored(encoded, function(encoded.values), order()))
 

@@ -45,7 +45,7 @@ def engine_requests(
         seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
         for copy in range(request.copies):
             sampling = SamplingParams(
-                seed=_derive_seed(seed, copy),
+                seed=derive_seed(seed, copy),
                 temperature=request.temperature,
                 top_k=min(max(request.top_k, 0), text.vocab_size),
                 top_p=request.top_p,
@@ -138,7 +138,7 @@ def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
     return grammar
 
 
-def _derive_seed(seed: int, copy: int) -> int:
+def derive_seed(seed: int, copy: int) -> int:
     """Hashed, so that the copies of one seed are not those of the next."""
     if copy == 0:
         return seed

@@ -57,9 +57,16 @@ class Replies:
             if not self._changed:
                 self._has_news.clear()
                 await self._has_news.wait()
-            changed, self._changed = self._changed, {}
-            for delta in [Delta(place, own.take()) for own, place in changed.items()]:
+            for delta in self.take():
                 yield delta
+        self.raise_if_failed()
+
+    def take(self) -> list[Delta]:
+        """What the replies have gained since the last call."""
+        changed, self._changed = self._changed, {}
+        return [Delta(place, own.take()) for own, place in changed.items()]
+
+    def raise_if_failed(self) -> None:
         if self._error:
             raise self._error
 
@@ -69,8 +76,7 @@ class Replies:
 
     def whole(self) -> list[Delta]:
         """Once it is over: one delta for each reply, in order."""
-        if self._error:
-            raise self._error
+        self.raise_if_failed()
         return [Delta(place, own.take()) for place, own in enumerate(self._generations)]
 
     def _note_change(self, generation: Generation) -> None:

@@ -14,7 +14,7 @@ from huggingface_hub import InferenceClient
 from PIL import Image
 
 from pipit_model import export_classifier
-from pipit_model.inputs.tables import CategoryColumn
+from pipit_model.inputs.columns import CategoryColumn
 from pipit_proto.v1 import inference_pb2 as pb
 from tests.support.servers import Refused, as_dict, as_refusal, serving, wait_until
 
@@ -36,7 +36,11 @@ def b64(data):
 
 def over_grpc(server, **fields):
     with as_refusal():
-        return as_dict(server.stub.Classify(pb.ClassifyRequest(**fields)))
+        reply = as_dict(server.stub.Classify(pb.ClassifyRequest(**fields)))
+    for own, name in [(reply, "notes"), *((result, "warnings") for result in reply["results"])]:
+        if not own[name]:  # REST leaves these out when they are empty
+            del own[name]
+    return reply
 
 
 def test_every_form_of_a_row(server):
@@ -62,6 +66,7 @@ def test_every_form_of_a_row(server):
         {"csv": CSV},
     ):
         replies.append(over_grpc(server, **fields, **options))
+    assert replies[4].pop("notes") == ["what is above the header on line 2 is taken for a title"]
     assert replies == [reply] * 9
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from pipit_client import Client, InvalidRequest
 from pipit_server import LanguageModel
-from pipit_server.service.generate.prompts import _derive_seed
+from pipit_server.service.generate.prompts import derive_seed
 from tests.support.servers import Refused, wait_until
 from tests.support.tool_models import (
     ANSWER,
@@ -130,7 +130,7 @@ def test_preemption_and_a_crash_in_mid_call_change_nothing(agents):
         def ask(seed):
             return client.stream(ASK, tools=tools, seed=seed, max_tokens=250)
 
-        seeds = [_derive_seed(0, copy) for copy in range(6)]
+        seeds = [derive_seed(0, copy) for copy in range(6)]
         replies = [ask(seed).result() for seed in seeds]
         alone = list(map(essence, replies))
         assert list(threads.map(lambda seed: essence(ask(seed).result()), seeds)) == alone
