@@ -5,11 +5,13 @@ C_SOURCES := $(wildcard model/pipit_model/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 STUBS_TO ?= proto
-# These need emulators, sanitizers, many processes or large vocabularies, and would take `make test`
-# past ten minutes.
+# These need emulators, sanitizers, a browser, many processes or real models in several dtypes, and
+# would take `make test` past ten minutes.
 SLOW := tests/cuda tests/operations tests/deploy tests/model/kernels/test_builds.py \
 	tests/model/kernels/test_sanitized_extension.py tests/model/encoders \
-	tests/server/cli/test_real_producers.py
+	tests/model/test_decoder.py tests/server/cli/test_real_producers.py tests/test_readme.py \
+	$(patsubst %,tests/clients/test_%.py,batch_files chat clients_page examples load playground \
+		pretrained_heads score_files)
 
 .PHONY: serve test test-slow lint stubs check-stubs check-install test-ray gpu-check load soak
 
@@ -57,8 +59,9 @@ load: $(VENV)/.installed-dev
 soak: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.operations.soak --minutes 10 $(ARGS)
 
-gpu-check: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+# It installs nothing, since a machine with a GPU often has torch and no network.
+gpu-check:
+	$(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

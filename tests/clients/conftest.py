@@ -1,4 +1,6 @@
 import asyncio
+import io
+import os
 import socket
 import ssl
 import subprocess
@@ -12,6 +14,7 @@ import trustme
 
 from pipit_client import AsyncClient, Client
 from pipit_model.classifiers.export.writing import export_classifier
+from pipit_server.cli.main import main
 from tests.support.servers import PIPIT, clean_environment, serving, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -141,3 +144,26 @@ def run():
         )
 
     return run
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `pipit` in this process, which spares each test the start of an interpreter."""
+    monkeypatch.setattr(os, "environ", clean_environment())
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        code = main(list(map(str, arguments)))
+        return SimpleNamespace(code=code, **capsys.readouterr()._asdict())
+
+    threads = torch.get_num_threads()
+    yield run
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def pipit(command, server, monkeypatch):
+    """The same, beside the samples and with a server."""
+    monkeypatch.chdir(ROOT / "docs/samples")
+    os.environ["PIPIT_URL"] = server.url
+    return command

@@ -1,32 +1,14 @@
 """`pipit generate`, `tokenize`, `classify` and `models`."""
 
-import io
 import json
 import os
 import subprocess
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from pipit_server.cli.main import main
 from tests.support.servers import PIPIT, clean_environment
 
 GREEDY = ("--max-tokens", "8", "--temperature", "0")
-
-
-@pytest.fixture
-def pipit(server, capsys, monkeypatch):
-    """In this process, which spares each test the start of an interpreter."""
-    monkeypatch.chdir(Path(__file__).parents[2] / "docs/samples")
-    monkeypatch.setattr(os, "environ", clean_environment(PIPIT_URL=server.url))
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        code = main(list(map(str, arguments)))
-        return SimpleNamespace(code=code, **capsys.readouterr()._asdict())
-
-    return run
 
 
 def test_generate_reads_standard_input(run, server):

@@ -113,3 +113,13 @@ def test_a_schema_cannot_crash_the_callers_process(model):
 def test_the_packages_import_without_torch(run):
     code = "import sys, pipit_server, pipit_client; print({'torch', 'grpc'} & set(sys.modules))"
     assert run(sys.executable, "-c", code).stdout == "set()\n"
+
+
+def test_options_for_each_prompt_beat_the_shared_ones(model):
+    each = [{"seed": 1}, {"seed": 2, "max_tokens": 2}]
+    replies = model.generate(["a", "a"], per_prompt=each, seed=9, max_tokens=5, progress=False)
+    for reply, own in zip(replies, each, strict=True):
+        assert reply.token_ids == model.stream("a", **{"max_tokens": 5} | own).result().token_ids
+    assert [(own.seed, len(own.token_ids)) for own in replies] == [(1, 5), (2, 2)]
+    with pytest.raises(InvalidRequest, match="for each of the 3 prompts"):
+        model.generate(["a"] * 3, per_prompt=each)

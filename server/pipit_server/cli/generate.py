@@ -13,10 +13,17 @@ from pipit_server.cli.errors import CommandError
 if TYPE_CHECKING:
     from pipit_client import Stream
 
-_OPTIONS = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
-    *("stop", "logprobs", "truncate", "regex", "allowed_texts"),
+SAMPLING = (
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
 )
+_OPTIONS = (*SAMPLING, "logprobs", "truncate", "regex", "allowed_texts")
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -31,15 +38,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument("--chat", action="store_true", help="send PROMPT as a user's message")
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
 
-    add = parser.add_argument_group("sampling (the defaults are the server's)").add_argument
-    add("--max-tokens", type=int, metavar="N", help="the longest reply")
-    add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
-    add("--top-k", type=int, metavar="N", help="keep the N likeliest tokens")
-    add("--top-p", type=float, metavar="X", help="then keep this share of the probability")
-    add("--min-p", type=float, metavar="X", help="then drop those below this share of the best")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats")
-    add("--seed", type=int, metavar="N", help="the same seed gives the same reply")
-    add("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
+    add = add_sampling_flags(parser).add_argument
     add("--logprobs", type=int, metavar="N", help="with --json, score each token and N rivals")
     add("--truncate", action="store_true", help="drop the start of a prompt that is too long")
 
@@ -49,6 +48,20 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--allowed-text", dest="allowed_texts", action="append", metavar="TEXT", help="repeatable")
     remote.add_server_flags(parser)
     parser.set_defaults(run=run)
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("sampling (the defaults are the server's)")
+    add = group.add_argument
+    add("--max-tokens", type=int, metavar="N", help="the longest reply")
+    add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
+    add("--top-k", type=int, metavar="N", help="keep the N likeliest tokens")
+    add("--top-p", type=float, metavar="X", help="then keep this share of the probability")
+    add("--min-p", type=float, metavar="X", help="then drop those below this share of the best")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats")
+    add("--seed", type=int, metavar="N", help="the same seed gives the same reply")
+    add("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
+    return group
 
 
 def run(args: argparse.Namespace) -> None:
@@ -64,19 +77,20 @@ def run(args: argparse.Namespace) -> None:
             if args.json:
                 print(json.dumps(asdict(stream.result())))
             else:
-                _show(stream)
+                show(stream, [])
 
 
-def _show(stream: "Stream") -> None:
-    is_terminal, has_begun = sys.stdout.isatty(), False
+def show(stream: "Stream", texts: list[str]) -> None:
+    """`texts` gains what was printed, even if the reply is broken off."""
+    is_terminal = sys.stdout.isatty()
     try:
         for delta in stream:
+            texts.append(delta.text)
             print(remote.harmless(delta.reasoning), end="", file=sys.stderr, flush=True)
             print(remote.harmless(delta.text) if is_terminal else delta.text, end="", flush=True)
-            has_begun = True
     finally:
-        if has_begun:  # so that an error, or the shell's prompt, gets a line of its own
-            print()
+        if texts:  # so that an error, or the shell's prompt, gets a line of its own
+            print(flush=True)
 
 
 def _read_schema(path: Path) -> Any:

@@ -1,17 +1,19 @@
-"""A server's life: listen, load, announce, and drain on a signal."""
+"""A server's life: listen, load, announce, read its secrets again, and drain."""
 
 import asyncio
 import contextlib
 import gc
 import logging
 import os
-from collections.abc import Awaitable, Iterator
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 
 from pipit_server.addresses import is_loopback, join_address
 from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
-from pipit_server.config.settings import Settings
-from pipit_server.config.tls import Tls
+from pipit_server.config.settings import Settings, SettingsError
+from pipit_server.config.tls import Tls, load_tls
 from pipit_server.rest.server import RestServer
 from pipit_server.rpc.server import RpcServer
 from pipit_server.service.service import Service
@@ -25,12 +27,16 @@ Transport = RestServer | RpcServer
 
 
 async def serve(
-    settings: Settings, tls: Tls | None, worker: WorkerProcess, signalled: asyncio.Event
+    settings: Settings,
+    tls: Tls | None,
+    worker: WorkerProcess,
+    signalled: asyncio.Event,
+    read_again: Callable[[], Settings],
 ) -> None:
     warn_if_exposed(settings)
     service = Service(settings)
     with _tracing(service):
-        await _run(service, tls, worker, signalled)
+        await _run(service, tls, worker, signalled, read_again)
 
 
 def warn_if_exposed(settings: Settings) -> None:
@@ -62,13 +68,19 @@ def _tracing(service: Service) -> Iterator[None]:
 
 
 async def _run(
-    service: Service, tls: Tls | None, worker: WorkerProcess, signalled: asyncio.Event
+    service: Service,
+    tls: Tls | None,
+    worker: WorkerProcess,
+    signalled: asyncio.Event,
+    read_again: Callable[[], Settings],
 ) -> None:
     settings, transports = service.settings, list[Transport]()
     try:
         await service.supervisor.start(worker)
         transports.append(await _listen(RestServer, service, tls, settings.port, "--port"))
         transports.append(await _listen(RpcServer, service, tls, settings.grpc_port, "--grpc-port"))
+        renew = partial(_renew_secrets, service, transports, read_again)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, renew)
         logger.info("Loading %s", ", ".join(model.name for model in settings.models))
         if await _unless(signalled, service.catalogue.load_all()):
             gc.freeze()  # spares streams the pauses of walking what will never be freed
@@ -82,6 +94,25 @@ async def _run(
     finally:
         await service.supervisor.stop()
         await asyncio.gather(*(transport.stop() for transport in transports))
+
+
+def _renew_secrets(
+    service: Service, transports: list[Transport], read_again: Callable[[], Settings]
+) -> None:
+    """All of them, or none."""
+    try:
+        tls = load_tls(settings := read_again())
+        for name in ("api_key", "tls_cert", "tls_client_ca"):
+            if bool(getattr(settings, name)) != bool(getattr(service.settings, name)):
+                raise SettingsError(f"switching `{name}` on or off needs a restart")
+    except SettingsError as error:
+        logger.error("The keys and certificates stay as they were: %s", error)
+        return
+    service.take_keys_from(settings)
+    for transport in transports:
+        transport.tls = tls
+    certificates = " and the certificates" if tls else ""
+    logger.info("Read the API keys (%d)%s again", len(settings.api_key), certificates)
 
 
 def _announce(service: Service, port: int, grpc_port: int) -> None:

@@ -9,7 +9,9 @@ from importlib.metadata import version
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_server.cli import (
+    batch,
     bench,
+    chat,
     classify,
     embed,
     generate,
@@ -31,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("pipit-serve"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     remote = generate, tokenize, classify, embed, models
-    for command in (serve, *remote, pull, inspect, train, bench):
+    for command in (serve, chat, batch, *remote, pull, inspect, train, bench):
         command.register(commands)
     args = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -6,20 +6,21 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pipit_server.cli.errors import CommandError
 
 if TYPE_CHECKING:
-    from pipit_client import Client
+    from pipit_client import Client, Model
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def add_server_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+def add_server_flags(parser: argparse.ArgumentParser, *, has_json: bool = True) -> None:
+    if has_json:
+        parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     add = parser.add_argument_group("reaching the server").add_argument
     add("--url", help=f"http(s):// or grpc(s):// (default: $PIPIT_URL, or {_DEFAULT_URL})")
     add("--api-key", metavar="KEY", help="default: the first in $PIPIT_API_KEY")
@@ -33,6 +34,17 @@ def add_model_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME", help="default: the first that takes the input")
 
 
+def models_named(client: "Client", name: str | None) -> "list[Model]":
+    """All the server's, without a name."""
+    models = client.models()
+    if named := [own for own in models if name in (None, own.name, own.source)]:
+        return named
+    if name is None:
+        raise CommandError("the server has no model")
+    loaded = ", ".join(own.name for own in models) or "none"
+    raise CommandError(one_line(f"no model is named {name!r}; loaded: {loaded}"))
+
+
 def key_from_environment() -> str:
     """`pipit serve` reads the same variable, where it may list several keys."""
     return os.environ.get("PIPIT_API_KEY", "").partition(",")[0].strip()
@@ -41,29 +53,38 @@ def key_from_environment() -> str:
 @contextlib.contextmanager
 def connected(args: argparse.Namespace, *, as_admin: bool = False) -> Iterator["Client"]:
     """Whatever goes wrong inside becomes one line."""
-    from pipit_client import Client, ConnectionFailed, PipitError, Unauthenticated
+    from pipit_client import Client, ConnectionFailed, Unauthenticated
 
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log what we report anyway
     key = args.api_key or (as_admin and os.environ.get("PIPIT_ADMIN_KEY")) or key_from_environment()
+    with one_line_errors():
+        try:
+            with Client(
+                args.url or os.environ.get("PIPIT_URL") or _DEFAULT_URL,
+                api_key=key,
+                timeout=args.timeout,
+                tls_ca=args.tls_ca,
+                tls_cert=args.tls_cert,
+                tls_key=args.tls_key,
+            ) as client:
+                yield client
+        except ConnectionFailed as error:
+            raise CommandError(f"{one_line(str(error))}; is `pipit serve` running there?") from None
+        except Unauthenticated:
+            if as_admin:
+                raise CommandError(
+                    "changing models needs the admin key: give it as --admin-key KEY"
+                ) from None
+            cause = "the API key is not valid" if key else "this server needs an API key"
+            raise CommandError(f"{cause}: give it as --api-key KEY") from None
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    from pipit_client import PipitError
+
     try:
-        with Client(
-            args.url or os.environ.get("PIPIT_URL") or _DEFAULT_URL,
-            api_key=key,
-            timeout=args.timeout,
-            tls_ca=args.tls_ca,
-            tls_cert=args.tls_cert,
-            tls_key=args.tls_key,
-        ) as client:
-            yield client
-    except ConnectionFailed as error:
-        raise CommandError(f"{one_line(str(error))}; is `pipit serve` running there?") from None
-    except Unauthenticated:
-        if as_admin:
-            raise CommandError(
-                "changing models needs the admin key: give it as --admin-key KEY"
-            ) from None
-        cause = "the API key is not valid" if key else "this server needs an API key"
-        raise CommandError(f"{cause}: give it as --api-key KEY") from None
+        yield
     except (PipitError, ValueError) as error:
         raise CommandError(one_line(str(error))) from None
     except BrokenPipeError:
@@ -90,6 +111,11 @@ def read_text(argument: str | None, what: str) -> str:
 def harmless(text: str) -> str:
     """A model's escape codes must not drive the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(one_line(f"note: {note}"), file=sys.stderr)
 
 
 def one_line(text: str) -> str:

@@ -6,8 +6,11 @@ import contextlib
 import os
 import resource
 import signal
-from typing import Literal, get_args, get_origin
+from collections.abc import Callable
+from functools import partial
 
+from pipit_server.cli.options import add_options
+from pipit_server.config.libraries import quieten_libraries
 from pipit_server.config.options import OPTIONS
 from pipit_server.config.settings import DEFAULT_MODELS, Settings, load_settings
 from pipit_server.config.tls import Tls, load_tls
@@ -30,42 +33,26 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help=f"Hugging Face ids or folders (default: {' '.join(DEFAULT_MODELS)})",
     )
     parser.add_argument("--config", metavar="FILE", help="TOML file of settings")
-    for name, field in OPTIONS.items():
-        flag, kind = f"--{name.replace('_', '-')}", field.annotation
-        if kind is bool:
-            parser.add_argument(flag, action="store_true", help=field.description)
-            continue
-        if get_origin(kind) is tuple:
-            parser.add_argument(flag, action="append", metavar=name.upper(), help=field.description)
-            continue
-        default = "" if field.default is None else f" (default: {field.default})"
-        if get_origin(kind) is Literal:
-            metavar = "|".join(get_args(kind))
-        else:
-            metavar = name.upper() if str in (kind, *get_args(kind)) else "N"
-        parser.add_argument(flag, metavar=metavar, help=f"{field.description}{default}")
+    add_options(parser, OPTIONS)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = load_settings(args.models, vars(args), os.environ)
-    tls = load_tls(settings)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are secrets to read again
+    read = partial(load_settings, args.models, vars(args), os.environ)
+    tls = load_tls(settings := read())
     configure_logging(settings.log_format)
-    # Idle BLAS threads would compete with the engine, and gRPC's fork hooks only log noise here.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    quieten_libraries()
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     _allow_many_connections()
 
     import uvloop
 
-    uvloop.run(_start(settings, tls))
+    uvloop.run(_start(settings, tls, read))
 
 
-async def _start(settings: Settings, tls: Tls | None) -> None:
+async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], Settings]) -> None:
     """The worker comes first, so that it imports torch while this process imports the rest."""
     from pipit_server.engine.host import default_threads
     from pipit_server.supervisor.worker_process import WorkerProcess
@@ -77,7 +64,7 @@ async def _start(settings: Settings, tls: Tls | None) -> None:
     try:
         from pipit_server.cli.lifecycle import serve
 
-        await serve(settings, tls, worker, signalled)
+        await serve(settings, tls, worker, signalled, read_again)
     finally:
         await worker.kill()
 

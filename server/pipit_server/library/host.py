@@ -38,9 +38,7 @@ class Host(Generic[Model]):
             Dispatch(self._worker),
             settings.threads or default_threads(),
         )
-        own = settings.models[0]
-        if own.dtype != "auto":  # a flag of the server is for transformers alone
-            own = own.model_copy(update={"classifier_dtype": own.dtype})
+        [own] = settings.for_one_model().models
         model, command = open_model(own, settings.device, self._threads, self._dispatch, Metrics())
         if not isinstance(model, wanted):
             raise ValueError(f"{model.name} is {model.noun}, not {wanted.noun}")

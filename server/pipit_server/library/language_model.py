@@ -5,15 +5,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from tqdm.auto import tqdm
 
-from pipit_client import Completion, GenerateOptions, InvalidRequest
+from pipit_client import Completion, GenerateOptions, InvalidRequest, Model, Stream
 from pipit_client.options import Chat, Prompt, generate_fields, plain, text_fields
-from pipit_client.results import read_completion
+from pipit_client.results import read_completion, read_model
 from pipit_server.config.options import Dtype
 from pipit_server.library.host import Host, client_errors
 from pipit_server.service.admission.call import Call
@@ -66,20 +66,31 @@ class LanguageModel:
         prompts: str | Iterable[Prompt | Chat],
         *,
         progress: bool = True,
+        per_prompt: Iterable[GenerateOptions] | None = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Completion]:
         """One reply for each prompt, in order. A prompt is text, token ids or a chat.
 
         They run in batches, and each gets the reply that it would get alone. All are checked
         before any runs. `progress` shows a bar on standard error.
+
+        `per_prompt` has options for each prompt, which beat the shared ones. A shared `seed` gives
+        every prompt the same noise, so that similar prompts get the same reply: give each its own.
         """
         model, call, requests, generations = self._model, Call("library", "generate", {}), [], []
-        for at, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        extras: list[Any] = [{}] * len(listed) if per_prompt is None else list(per_prompt)
+        if len(extras) != len(listed) or not all(isinstance(own, Mapping) for own in extras):
+            cause = f"must hold a dict of options for each of the {len(listed)} prompts"
+            raise InvalidRequest(f"`per_prompt` {cause}", "per_prompt")
+        for at, (prompt, extra) in enumerate(zip(listed, extras, strict=True)):
             if isinstance(prompt, int | Mapping):
                 hint = "put one chat or list of ids in []"
                 raise InvalidRequest(f"`prompts` is a list of prompts: {hint}")
             with client_errors(f"prompts[{at}]: "):
-                requests.append(GenerateRequest.parse(generate_fields(prompt, None, options)))
+                requests.append(
+                    GenerateRequest.parse(generate_fields(prompt, None, {**options, **extra}))
+                )
                 generations += model.prepare(call, requests[-1])
         bar = tqdm(total=len(generations), unit="prompt", disable=not progress)
         with bar, self._host.turn, client_errors(), call.cleanup:
@@ -89,6 +100,14 @@ class LanguageModel:
             fields = [render(call, model, requests[own.reply], own) for own in replies.whole()]
         return [replace(read_completion(own), id=f"{call.id}-{n}") for n, own in enumerate(fields)]
 
+    def stream(self, prompt: Prompt | Chat, **options: Unpack[GenerateOptions]) -> Stream:
+        """One reply as it grows, as `Client.stream` gives it. Reading it runs the steps."""
+        return Stream(self._events(generate_fields(prompt, None, options)))
+
+    def describe(self) -> Model:
+        """As `Client.models` would."""
+        return read_model(self._model.describe())
+
     def tokenize(self, prompt: str | Chat) -> list[int]:
         with client_errors():
             return self._model.text.tokenize(TokenizeRequest.parse(text_fields(prompt))).ids
@@ -97,6 +116,25 @@ class LanguageModel:
         with client_errors():
             request = DetokenizeRequest.parse({"tokens": plain(tokens)})
             return self._model.text.detokenize(request.tokens)
+
+    def _events(self, fields: dict[str, Any]) -> Generator[Mapping[str, Any], None, None]:
+        model, host, call = self._model, self._host, Call("library", "generate", {})
+        try:
+            with client_errors():
+                request = GenerateRequest.parse(fields | {"stream": True})
+                with host.turn:
+                    generations = model.prepare(call, request)
+                    replies = model.start(call, generations, model.queue.reserve(call))
+                is_over = False
+                while not is_over:
+                    with host.turn, _holding_interrupts():
+                        host.step(0 if replies.is_over else _INTERRUPT_SECONDS)
+                        deltas, is_over = replies.take(), replies.is_over
+                    yield from (render(call, model, request, own) for own in deltas)
+                replies.raise_if_failed()
+        finally:
+            with host.turn:
+                call.cleanup.close()
 
     def _run(self, call: Call, replies: Replies, bar: "tqdm[Any]") -> None:
         start, done, tokens = time.monotonic(), 0, 0

@@ -18,8 +18,8 @@ from pipit_client import (
     RerankOptions,
 )
 from pipit_client.items import classify_fields
-from pipit_client.options import encoder_fields
-from pipit_client.results import read_classifications, read_ranking
+from pipit_client.options import OnError, encoder_fields
+from pipit_client.results import Model, read_classifications, read_model, read_ranking
 from pipit_server.config.options import Dtype
 from pipit_server.library.host import Host
 from pipit_server.service.admission.call import Call
@@ -55,6 +55,10 @@ class Encoder:
         flags = {"device": device, "dtype": dtype, "threads": threads, "tokenizer": tokenizer}
         self._host = Host(source, flags | {"context_length": context_length}, ServedEncoder)
         self._model = self._host.model
+
+    def describe(self) -> Model:
+        """As `Client.models` would."""
+        return read_model(self._host.model.describe())
 
     def embed(
         self, texts: str | Iterable[str], *, progress: bool = True, **options: Unpack[EmbedOptions]
@@ -131,8 +135,18 @@ class Classifier:
         flags = {"device": device, "dtype": dtype, "threads": threads}
         self._host = Host(source, flags, ServedClassifier)
 
+    def describe(self) -> Model:
+        """As `Client.models` would."""
+        return read_model(self._host.model.describe())
+
     def classify(
-        self, items: object, *, top_k: int = 5, logits: bool = False
+        self,
+        items: object,
+        *,
+        top_k: int = 5,
+        logits: bool = False,
+        on_error: OnError | None = None,
+        encoding: str | None = None,
     ) -> list[Classification]:
         """As `Client.classify`, and within the same limits."""
         fields, model = classify_fields(items), self._host.model
@@ -141,7 +155,8 @@ class Classifier:
             inputs = Images(fields["images"]) if "images" in fields else Tables([fields["csv"]])
 
         async def work(call: Call) -> dict[str, Any]:
-            options = ClassifyOptions.parse({"top_k": top_k, "logits": logits})
+            given = {"top_k": top_k, "logits": logits, "on_error": on_error, "encoding": encoding}
+            options = ClassifyOptions.parse(given)
             return native.reply(model, await model.classify(call, inputs, options))
 
         return read_classifications(self._host.run(work))

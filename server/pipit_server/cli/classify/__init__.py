@@ -1,0 +1,45 @@
+"""`pipit classify`."""
+
+import argparse
+from pathlib import Path
+
+from pipit_server.cli import remote
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "classify",
+        help="classify pictures, texts or the rows of tables",
+        description="Classify pictures, folders of them, texts, or the rows of CSV, .xlsx and "
+        "Parquet files, of any length. Each gets one line.",
+        epilog="Example: pipit classify test.csv --local ./model --keep id --out predictions.csv",
+    )
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="or a folder of pictures; - is standard input")
+    add("--text", action="append", default=[], help="a text; may be repeated")
+    remote.add_model_flag(parser)
+    add("--local", metavar="MODEL", help="run this folder or hub id here, without a server")
+    add("--out", type=Path, metavar="OUT.csv", help="write label, score and error to this file")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy this column to --out")
+    add("--on-error", choices=("fail", "skip"), default="fail", help="skip goes on past a bad item")
+    add("--column", metavar="NAME", help="the table's column of texts, for a text classifier")
+    add("--encoding", metavar="NAME", help="of a CSV file (default: found from its bytes)")
+    add("--top-k", type=int, default=3, metavar="N", help="labels to show (default: %(default)s)")
+    add("--logits", action="store_true", help="with --json, add the raw outputs")
+    add("--no-progress", action="store_true", help="show no progress bar")
+    remote.add_server_flags(parser)
+    parser.set_defaults(run=run, usage_error=parser.error)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.files or args.text):
+        args.usage_error("give a FILE, or --text")
+    if args.keep and not args.out:
+        args.usage_error("--keep is for --out")
+    if args.json and args.out:
+        args.usage_error("--out writes CSV: for JSON, leave it out and redirect the output")
+    if args.local and (args.url or args.model):
+        args.usage_error("--local needs neither --url nor --model")
+    from pipit_server.cli.classify.job import classify_all  # slow to import
+
+    return classify_all(args)

@@ -1,0 +1,212 @@
+"""Goes through what `pipit classify` was given, and shows or writes each result."""
+
+import argparse
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from tqdm import tqdm
+
+from pipit_client import Classification, InvalidRequest, TooLarge
+from pipit_model.inputs.binary_sheets import is_binary
+from pipit_model.inputs.errors import InputError, located
+from pipit_model.inputs.pictures import SUFFIXES, find_pictures, is_picture
+from pipit_model.inputs.sheets import Source
+from pipit_server.cli import remote
+from pipit_server.cli.classify import chunks
+from pipit_server.cli.classify.chunks import Chunk
+from pipit_server.cli.classify.models import Target, open_targets
+from pipit_server.cli.classify.predictions import predictions_file
+from pipit_server.cli.errors import CommandError
+
+_EXAMPLES = 3  # of errors, and of warnings
+_SNIFFED_BYTES = 1 << 20
+
+Write = Callable[[list[str], Classification], None]
+
+
+class _BadItemError(Exception):
+    """The message begins with the item's place."""
+
+
+def classify_all(args: argparse.Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        paths = {name: _spooled(stack) if name == "-" else Path(name) for name in args.files}
+        write = None
+        if args.out:
+            header = _header(args, paths)
+            write = stack.enter_context(predictions_file(args.out, header))
+        job = _Job(args, stack.enter_context(open_targets(args)), write)
+        stack.callback(job.bar.close)
+        if args.text:
+            job.run("--text", chunks.text_chunks(args.text, job.targets))
+        for name in args.files:
+            job.run(name, job.chunks_of(name, paths[name]))
+    job.summarise()
+    return int(job.has_failed)
+
+
+def _spooled(stack: contextlib.ExitStack) -> Path:
+    """A table is read more than once."""
+    file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(sys.stdin.buffer, file)
+    file.flush()
+    return Path(file.name)
+
+
+def _holds_pictures(path: Path) -> bool:
+    if path.is_dir() or (path.suffix.lower() in SUFFIXES and path.exists()):
+        return True
+    return is_picture(Source(path).start(_SNIFFED_BYTES))
+
+
+def _header(args: argparse.Namespace, paths: dict[str, Path]) -> list[str]:
+    """The columns that go before the results."""
+    try:
+        kinds = {"file" if _holds_pictures(path) else "" for path in paths.values()}
+        if args.out.exists() and any(map(args.out.samefile, paths.values())):
+            raise CommandError(f"--out {args.out} is also an input")
+    except OSError as error:
+        raise CommandError(f"{error.filename}: {error.strerror}") from None
+    kind, *others = kinds | ({"text"} if args.text else set())
+    if others:
+        raise CommandError("--out takes tables, pictures or texts, but not a mix of them")
+    if kind and args.keep:
+        raise CommandError("--keep is for the columns of a table")
+    return [kind] if kind else list(args.keep)
+
+
+class _Job:
+    def __init__(
+        self, args: argparse.Namespace, targets: list[Target], write: Write | None
+    ) -> None:
+        self._args, self.targets, self._write = args, targets, write
+        self.bar = tqdm(
+            unit=" items", unit_scale=True, delay=1, disable=args.no_progress or not write
+        )
+        self.has_failed, self._done = False, 0
+        self._notes: list[str] = []
+        self._errors, self._warnings = _Tally(), _Tally()
+
+    def chunks_of(self, name: str, path: Path) -> Iterator[Chunk]:
+        if not _holds_pictures(path):
+            if self._write and len(self._args.files) == 1:
+                self.bar.total = _count_lines(path)
+            yield from chunks.table_chunks(name, path, self.targets, self._args, self._notes)
+            return
+        pictures = [(name, path)]
+        if path.is_dir():
+            found, others = find_pictures(path)
+            if not (pictures := [(str(own), own) for own in found]):
+                raise InputError("the folder holds no pictures")
+            if others:
+                cause = (
+                    f"files that are not pictures are left out: {len(others)}, such as {others[0]}"
+                )
+                self._notes.append(cause)
+        if len(self._args.files) == 1:
+            self.bar.total = len(pictures)
+        yield from chunks.picture_chunks(pictures, self.targets)
+
+    def run(self, name: str, own: Iterator[Chunk]) -> None:
+        """Without --out, a file that is refused is reported, and the others still go."""
+        try:
+            for chunk in own:
+                self._finish(chunk, _classify(chunk))
+            return
+        except _BadItemError as error:
+            message = str(error)
+        except (InputError, InvalidRequest, TooLarge) as error:
+            message = f"{name}: {error}"
+        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+            message = f"{name}: {error.strerror}"
+        if self._write:
+            raise CommandError(remote.one_line(message))
+        print(remote.one_line(f"pipit: {message}"), file=sys.stderr)
+        self.has_failed = True
+
+    def _finish(self, chunk: Chunk, results: list[Classification]) -> None:
+        for at, result in enumerate(results):
+            if result.error:
+                message = _with_place(chunk, at, result.error)
+                if self._args.on_error == "fail":
+                    many = len(results) > 1
+                    raise _BadItemError(message + " (--on-error skip goes on past it)" * many)
+                self._errors.add(message)
+            elif result.warnings:
+                self._warnings.add(_with_place(chunk, at, result.warnings[0]))
+            elif result.truncated and self._write:
+                self._warnings.add(_with_place(chunk, at, "the text was cut to fit"))
+            if self._write:
+                self._write(chunk.kept[at], result)
+            else:
+                self._show(result, *chunk.title(at))
+        self._done += len(results)
+        self.bar.update(len(results))
+
+    def _show(self, result: Classification, title: str, source: dict[str, object]) -> None:
+        if self._args.json:
+            print(json.dumps(source | asdict(result)))
+            return
+        scores = " | ".join(f"{own.label} {own.score:.1%}" for own in result.top or [result])
+        outcome = f"error: {result.error}" if result.error else scores
+        print(remote.one_line(f"{title}{' (cut to fit)' * result.truncated}: {outcome}"))
+
+    def summarise(self) -> None:
+        remote.print_notes(self._notes)
+        self._warnings.report("have a result that may be unreliable", self._done)
+        self._errors.report("were skipped", self._done)
+        if self._write:
+            print(f"Wrote {self._done:,} rows to {self._args.out}", file=sys.stderr)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._count, self._examples = 0, list[str]()
+
+    def add(self, message: str) -> None:
+        self._count += 1
+        if len(self._examples) < _EXAMPLES:
+            self._examples.append(message)
+
+    def report(self, what: str, total: int) -> None:
+        if self._count:
+            print(f"warning: {self._count:,} of {total:,} items {what}, such as", file=sys.stderr)
+            print(
+                *(f"  {remote.one_line(own)}" for own in self._examples), sep="\n", file=sys.stderr
+            )
+
+
+def _classify(chunk: Chunk) -> list[Classification]:
+    sound = [item for at, item in enumerate(chunk.items) if at not in chunk.faults]
+    results, model = iter(chunk.target.classify(sound) if sound else ()), chunk.target.model
+    return [
+        Classification("", -1, 0, [], [], model.name, model.version, error=chunk.faults[at])
+        if at in chunk.faults
+        else next(results)
+        for at in range(len(chunk.items))
+    ]
+
+
+def _with_place(chunk: Chunk, at: int, cause: str) -> str:
+    place = chunk.place(at)
+    if cause.startswith("the row on line"):
+        return f"{chunk.title(at)[1]['file']}: {cause}"
+    return (
+        located(place, cause) if cause.startswith(("column ", "the row ")) else f"{place}: {cause}"
+    )
+
+
+def _count_lines(path: Path) -> int | None:
+    """The number of its rows, if it is text and no cell has a line break."""
+    with path.open("rb") as file:
+        if is_binary(file.read(8)):
+            return None
+        file.seek(0)
+        blocks = iter(lambda: file.read(_SNIFFED_BYTES), b"")
+        return max(sum(block.count(b"\n") for block in blocks) - 1, 0) or None

@@ -1,0 +1,69 @@
+"""Writes a CSV file of predictions, whole or not at all."""
+
+import contextlib
+import csv
+import os
+import re
+import secrets
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pipit_client import Classification
+from pipit_server.cli.errors import CommandError
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
+_NUMBER = re.compile(r"[+-]\d[\d.,]*(e[+-]?\d+)?%?", re.IGNORECASE)
+_OWN_COLUMNS = ("label", "score", "error")
+
+
+@contextlib.contextmanager
+def predictions_file(
+    path: Path, kept: list[str]
+) -> Iterator[Callable[[list[str], Classification], None]]:
+    """Gives a function that writes one row. The file appears if the block ends without an error."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
+        raise CommandError(f"--out writes CSV, so {path} would be misnamed")
+    if path.exists() and not path.is_file():
+        raise CommandError(f"--out {path} is not a file")
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with (
+            _cleaning_up_on_signals(),
+            partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+            names = (f"input_{name}" if name.lower() in _OWN_COLUMNS else name for name in kept)
+            writer.writerow([*map(_as_text, names), *_OWN_COLUMNS])
+
+            def write(cells: list[str], result: Classification) -> None:
+                score = "" if result.error else f"{result.score:.6f}"
+                writer.writerow(map(_as_text, [*cells, result.label, score, result.error or ""]))
+
+            yield write
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda sent, _: sys.exit(128 + sent))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
