@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.servers import clean_environment, serving
 
 ROOT = Path(__file__).parents[1]
-MAKE, CURL, OWN_MODELS, PYTHON = re.findall(
+MAKE, CURL, JOBS, PYTHON = re.findall(
     r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
 
@@ -31,24 +31,33 @@ def test_the_make_targets_start_the_server_and_the_tests():
 def test_the_curl_lines_against_the_default_models():
     with serving() as server:
         lines = CURL.replace("http://127.0.0.1:8000", server.url).splitlines()
-        text, cat, digit = (json.loads(run("sh", "-c", line)) for line in lines)
+        text, tokens, cat = (json.loads(run("sh", "-c", line)) for line in lines)
     assert text["text"] == " John. I'm a writer, and"
     assert "cat" in cat["results"][0]["label"]
-    assert digit["results"][0]["label"] == "3"
+    assert tokens["tokens"] == [15496, 995]
 
 
-def test_training_serving_and_the_client(tmp_path):
-    rows = [f"{size},{'pipit' if size < 50 else 'raven'}" for size in range(100)]
+def test_the_other_jobs_and_the_client(tmp_path):
+    rows = [f"{size},{'pipit' if size < 50 else 'raven'}" for size in range(0, 100, 5)] * 5
     (tmp_path / "table.csv").write_text("\n".join(["size,species", *rows]))
-    train, serve = OWN_MODELS.splitlines()
-    run("sh", "-c", train, cwd=tmp_path)
+    (tmp_path / "new.csv").write_text("id,size\na,5\nb,95\n")
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    chat, *files, serve = JOBS.splitlines()
+    question = "echo What is the capital of France?"
+    assert "Paris" in run("sh", "-c", f"{question} | {chat} --temperature 0", cwd=tmp_path)
+    run("sh", "-ec", "\n".join(files), cwd=tmp_path)
+    name, bird = map(json.loads, (tmp_path / "replies.jsonl").read_text().splitlines())
+    assert (name["text"], bird["finish_reason"]) == (" John. I'm a writer, and", "stop")
+    predictions = (tmp_path / "predictions.csv").read_text().splitlines()[1:]
+    assert [own.split(",")[:2] for own in predictions] == [["a", "pipit"], ["b", "raven"]]
+
     models = [tmp_path / m if (tmp_path / m).exists() else m for m in shlex.split(serve)[2:]]
     with serving(*models) as server:
-        reply = server.post("/classify", {"features": [{"size": 5}, {"size": 95}]})
-        assert [result["label"] for result in reply["results"]] == ["pipit", "raven"]
         printed = run(sys.executable, "-c", PYTHON.replace("127.0.0.1:50051", server.grpc_address))
         chat = [{"role": "user", "content": "Name a bird."}]
-        assert printed == server.generate(messages=chat, seed=7, max_tokens=20)["text"]
+        text, vectors, _ = printed.rsplit("\n", 2)
+        assert text == server.generate(messages=chat, seed=7, max_tokens=20)["text"]
+        assert [len(own) for own in json.loads(vectors)] == [384, 384]
 
 
 def test_every_link_between_the_docs_leads_somewhere():
