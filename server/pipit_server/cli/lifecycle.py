@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -14,6 +13,7 @@ from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
 from pipit_server.config.settings import Settings, SettingsError
 from pipit_server.config.tls import Tls, load_tls
+from pipit_server.engine.host import collect_seldom
 from pipit_server.rest.server import RestServer
 from pipit_server.rpc.server import RpcServer
 from pipit_server.service.service import Service
@@ -83,7 +83,7 @@ async def _run(
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, renew)
         logger.info("Loading %s", ", ".join(model.name for model in settings.models))
         if await _unless(signalled, service.catalogue.load_all()):
-            gc.freeze()  # spares streams the pauses of walking what will never be freed
+            collect_seldom()
             _announce(service, *(transport.port for transport in transports))
             await signalled.wait()
             signalled.clear()

@@ -75,7 +75,7 @@ def _read(path: Path) -> str:
 
 
 def collect_seldom() -> None:
-    """Once the imports are done. Each full collection would walk all of torch, mid-stream, and
-    the short-lived objects of one large step would be enough to start a small one."""
+    """Once the imports are done. Each full collection would walk all of them, mid-stream, and the
+    short-lived objects of one large step, or of a few open calls, would start a small one."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

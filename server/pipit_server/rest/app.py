@@ -5,6 +5,7 @@ import reprlib
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from pipit_server.addresses import is_loopback
 from pipit_server.errors import InvalidRequest
@@ -31,36 +32,42 @@ def create_app(service: Service) -> FastAPI:
     for route in (route for dialect in DIALECTS for route in dialect.routes):
         by_address.setdefault(route.address, []).append(route)
     app.router.routes[:0] = endpoints = [Endpoint(service, own) for own in by_address.values()]
-    app.add_middleware(by_exact_path, endpoints)
     app.add_route("/docs", docs_page, include_in_schema=False)
+    app.exception_handler(HTTPException)(_no_such_route)
     add_playground(app)
     if service.access.needs_key or service.access.has_admin:
         _document_keys(app)
+    app.middleware_stack = _behind_guards(
+        by_exact_path(app.build_middleware_stack(), endpoints), service
+    )
+    return app
+
+
+def _behind_guards(app: ASGIApp, service: Service) -> ASGIApp:
     if service.access.needs_key:
-        app.add_middleware(key_guard, service)
+        app = key_guard(app, service)
     if origins := [origin.rstrip("/") for origin in service.settings.cors_origin]:
         # Outside that guard, because a browser's preflight carries no key.
-        app.add_middleware(
-            CORSMiddleware,
+        app = CORSMiddleware(
+            app,
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["retry-after", "x-request-id", "x-compute-tokens", "x-truncated-texts"],
         )
     if is_loopback(service.settings.host) and not service.access.needs_key and "*" not in origins:
-        app.add_middleware(browser_guard, service, PagePolicy(origins))
-
-    @app.exception_handler(HTTPException)
-    async def no_such_route(request: Request, error: HTTPException) -> Response:
-        asked = f"{request.method} {reprlib.repr(request.scope['path'])}"
-        _, content = error_format_at(request.scope["path"])(
-            InvalidRequest(f"{asked}: {error.detail}; /docs lists the routes")
-        )
-        response = json_response(content, error.status_code)
-        response.headers.update(error.headers or {})
-        return response
-
+        app = browser_guard(app, service, PagePolicy(origins))
     return app
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    asked = f"{request.method} {reprlib.repr(request.scope['path'])}"
+    _, content = error_format_at(request.scope["path"])(
+        InvalidRequest(f"{asked}: {error.detail}; /docs lists the routes")
+    )
+    response = json_response(content, error.status_code)
+    response.headers.update(error.headers or {})
+    return response
 
 
 def _document_keys(app: FastAPI) -> None:

@@ -1,6 +1,6 @@
 """Stand before every route, so that a new one is guarded without having to ask."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -54,13 +54,12 @@ def _guarded(
 ) -> ASGIApp:
     """Plain ASGI, which leaves streams and disconnects alone."""
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+    def guarded(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if (error := refusal(scope, headers := headers_of(scope))) is None:
-            await app(scope, receive, send)
-            return
+            return app(scope, receive, send)
         service.tracker.count_refusal(call := Call("rest", "", headers), error)
         response = error_response(error, error_format_at(scope["path"]))
         response.headers["x-request-id"] = call.request_id
-        await response(scope, receive, send)
+        return response(scope, receive, send)
 
     return guarded
