@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise import json_text, nesting
-from pipit_server.piecewise.json_text import read_json, write_json
+from pipit_server.piecewise.json_text import encode_json, read_json, write_json
 from pipit_server.piecewise.long_lists import LongList
 from pipit_server.rpc import wire
 from tests.operations.fuzzing import damaged
@@ -51,6 +51,27 @@ def test_json_is_read_and_written_as_the_json_module_does(document, piece_bytes)
             again()
     else:
         assert again() == expected
+
+
+@given(
+    st.lists(
+        st.floats(allow_nan=False, allow_infinity=False)
+        | st.integers()
+        | st.text(st.sampled_from("a\0\x7f\x85\u2028\ud800\N{BIRD}"), max_size=3)
+        | st.sampled_from(["NaN", "Infinity"])
+    )
+)
+def test_numbers_and_texts_keep_every_bit_both_ways(values):
+    written = encode_json(values)
+    assert written.isascii()
+    assert repr(json.loads(written)) == repr(values)
+    assert repr(read_json(json.dumps(values).encode(), "it")) == repr(values)
+
+
+@pytest.mark.parametrize("number", ["nan", "inf", "-inf"])
+def test_a_number_that_json_lacks_is_never_written(number):
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        encode_json({"scores": [0.5, float(number)]})
 
 
 def test_only_the_named_lists_are_left_unbuilt():
