@@ -90,7 +90,7 @@ class TableInput:
         if len(numbers) < len(self.columns):
             return ()
         table = np.array([(own.mean, own.std, *own.bounds) for own in numbers], np.float64)
-        mean, std, low, high = table.T.copy()
+        mean, std, low, high = table.T.copy()[:, None]  # [1, columns]: one row needs no broadcast
         reach = FLOAT32_MAX / 2 * np.minimum(std, 1)
         return mean, std, np.maximum(low, mean - reach), np.minimum(high, mean + reach)
 
@@ -100,11 +100,9 @@ class TableInput:
             return None
         rows = [list(map(row.get, self.names)) if type(row) is dict else row for row in rows]
         width = len(self.columns)
-        if not all(
-            type(row) is list and len(row) == width and {*map(type, row)} <= {int, float}
-            for row in rows
-        ):
-            return None
+        for row in rows:
+            if type(row) is not list or len(row) != width or not {*map(type, row)} <= {int, float}:
+                return None
         try:
             values = np.array(rows, np.float64)
         except OverflowError:

@@ -10,6 +10,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
+from pipit_server.rest.http_call import HAS_ARRIVED
 from pipit_server.rest.responses import error_response
 
 MAX_HEADER_BYTES = 64 << 10
@@ -122,6 +123,7 @@ class GuardedConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._header_bytes = None
         if self._plain_head is None:
+            self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
             super().on_message_complete()
 
     def pause_writing(self) -> None:

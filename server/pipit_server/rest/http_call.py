@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, cast
@@ -19,6 +20,7 @@ from pipit_server.service.service import Service
 MAX_TEXT_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20
 SLOWEST_BYTES_PER_SECOND = 16 << 10
+HAS_ARRIVED = "pipit.has_arrived"  # in a scope: the whole body is here, so it needs no timer
 
 _CHUNK_BYTES = 256 << 10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -77,9 +79,9 @@ class HttpCall(Call):
         declared = self.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
             raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
+        has_arrived = HAS_ARRIVED in self.request.scope
         try:
-            async with asyncio.timeout(seconds) as slowness:
-                deadline = slowness.when() or 0
+            async with nullcontext() if has_arrived else asyncio.timeout(seconds) as slowness:
                 while (message := await self.request.receive())["type"] == "http.request":
                     data, is_last = message.get("body", b""), not message.get("more_body")
                     received += len(data)
@@ -95,7 +97,8 @@ class HttpCall(Call):
                     if is_last:
                         self.body = bytes(body)
                         return True
-                    slowness.reschedule(deadline + received / SLOWEST_BYTES_PER_SECOND)
+                    if slowness and (deadline := slowness.when()):
+                        slowness.reschedule(deadline + len(data) / SLOWEST_BYTES_PER_SECOND)
         except TimeoutError:
             raise TooSlow(
                 f"the body stopped at {received:,} bytes; the limit is {seconds:g} s, "

@@ -172,7 +172,7 @@ def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: Scores) -
     if "scores" in wanted:
         outputs["scores"] = scores.probabilities.astype(np.float32)
     if "ranked" in wanted:  # the winner, and then the likeliest
-        likeliest = np.argsort(-scores.probabilities, axis=1, kind="stable")[:, :top_k]
+        likeliest = (-scores.probabilities).argsort(axis=1, kind="stable")[:, :top_k]
         outputs["ranked"] = ranked = np.concatenate([scores.winners[:, None], likeliest], axis=1)
         outputs["ranked_scores"] = scores.probabilities[np.arange(len(ranked))[:, None], ranked]
     return {name: outputs[name] for name in wanted}
