@@ -14,7 +14,7 @@ from pipit_model.batch import Adapters, Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels.cpu import _native, filters
-from pipit_model.kernels.cpu.memory import Slabs
+from pipit_model.kernels.cpu.memory import Slabs, new_output
 from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer, pack_change
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.interface import Convolution, Norm, Rotary, SelfAttention
@@ -224,7 +224,7 @@ class CpuKernels:
 
     def _into_new(self, rows: int, width: int, kernel: Callable[..., None], *inputs: Any) -> Tensor:
         if self._recording is None:
-            out = torch.empty(rows, width, dtype=torch.float32)
+            out = new_output(rows, width)
         else:
             out = self._recording.output(rows, width)
         self._run(kernel, *inputs, out)

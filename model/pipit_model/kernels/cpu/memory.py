@@ -1,15 +1,28 @@
-"""Memory for weights and KV pages, of which only what has been written is resident."""
+"""Memory for weights, KV pages and kernels' outputs. Only what has been written is resident."""
 
 import contextlib
 import math
 import mmap
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _SLAB_BYTES = 64 << 20
 _SMALL_BYTES = 256 << 10
 _ALIGNMENT = 4096
+_VOCABULARY_WIDTH = 16_384  # in practice, only logits are wider
+
+
+def new_output(rows: int, width: int) -> Tensor:
+    """[rows, width] float32.
+
+    Torch aligns its blocks, and glibc 2.36 will not fit one into the hole that its like has left.
+    Scoring a prompt would spread its logits over several blocks, so those come from plain malloc.
+    """
+    if width <= _VOCABULARY_WIDTH:
+        return torch.empty(rows, width, dtype=torch.float32)
+    return torch.from_numpy(np.empty(rows * width, np.float32)).view(rows, width)
 
 
 class Slabs:
