@@ -37,14 +37,13 @@ class Classifier:
     """Between its steps, pictures are [N, height, width, channels]."""
 
     def __init__(self, layers: Sequence[Layer], shape: Shape, kernels: Kernels[Any]) -> None:
-        self._device = kernels.device
-        self._steps = _Builder(layers, shape, kernels).steps  # by the number of their result
+        self._device, shapes = kernels.device, find_shapes(layers, shape)
+        self._steps = _Builder(layers, shapes, kernels).steps  # by the number of their result
         last_reader = {own: number for number, step in self._steps.items() for own in step.sources}
         self._spent = {
             number: {own for own in step.sources if last_reader[own] == number}
             for number, step in self._steps.items()
         }
-        shapes = find_shapes(layers, shape)
         large = [number for number in self._steps if math.prod(shapes[number]) >= _LARGE]
         last_large = max(large, default=INPUT) if kernels.device.type == "cpu" else INPUT
         self._alone = [number for number in self._steps if number <= last_large]
@@ -89,8 +88,10 @@ def load_classifier(description: Description, kernels: Kernels[Any] | None = Non
 class _Builder:
     """A product takes in the batch norm, activation and sum after it, if only they read it."""
 
-    def __init__(self, layers: Sequence[Layer], shape: Shape, kernels: Kernels[Any]) -> None:
-        self._layers, self._shapes, self._kernels = layers, find_shapes(layers, shape), kernels
+    def __init__(
+        self, layers: Sequence[Layer], shapes: dict[int, Shape], kernels: Kernels[Any]
+    ) -> None:
+        self._layers, self._shapes, self._kernels = layers, shapes, kernels
         self._readers = Counter(own for at, x in enumerate(layers) for own in x.sources(at))
         self.steps: dict[int, _Step] = {}
         self._at = 0  # the last layer of the step that is being built

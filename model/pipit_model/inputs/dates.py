@@ -63,7 +63,7 @@ def is_ambiguous(text: str) -> bool:
 
 def orders(texts: Iterable[str]) -> set[bool]:
     """The values of `day_first` that the unambiguous dates among these texts show."""
-    found = (_YEAR_LAST.fullmatch(text) for text in set(texts))
+    found = map(_YEAR_LAST.fullmatch, texts)
     return {int(own[1]) > 12 for own in found if own and (int(own[1]) > 12) != (int(own[3]) > 12)}
 
 

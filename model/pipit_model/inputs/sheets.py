@@ -23,9 +23,7 @@ class Sheet(NamedTuple):
 class Source:
     data: bytes | Path
     encoding: str | None = None  # of a text file; None finds it
-    check: Callable[[], None] = lambda: (
-        None
-    )  # is called for each row, and may raise to end the work
+    check: Callable[[], None] = lambda: None  # called for each row; may raise to end the work
     most_bytes: float = float("inf")  # that a compressed file may unpack to
 
     def open(self) -> BinaryIO:

@@ -89,9 +89,8 @@ class TableFile:
         """The positions of these columns."""
         found = [self.find(name) for name in names]
         if absent := [name for name, at in zip(names, found, strict=True) if at is None]:
-            lacks = f"lacks the column{'s' * (len(absent) > 1)} {listed(absent)}"
             top = self.header or next(iter(self)).cells
-            raise InputError(f"the header {lacks}; it has {listed(top)}")
+            raise InputError(f"the header {lacks(absent)}; it has {listed(top)}")
         return [at for at in found if at is not None]
 
     def decimal_mark(self, column: int) -> str | None:
@@ -107,8 +106,8 @@ class TableFile:
     def day_first(self, column: int) -> bool | None:
         """What the column's other dates show."""
         if column not in self._orders:
-            own = (cells[column] for _, cells, fault in self if not fault and column < len(cells))
-            self._orders[column] = {order for text in own for order in dates.orders([text])}
+            texts = (row[column] for _, row, fault in self if not fault and column < len(row))
+            self._orders[column] = dates.orders(texts)
         return next(iter(self._orders[column])) if len(self._orders[column]) == 1 else None
 
     @cached_property
@@ -194,6 +193,10 @@ class TablePart:
             texts[:] = map(settled.get, texts, texts)
 
 
+def lacks(absent: Sequence[str]) -> str:
+    return f"lacks the column{'s' * (len(absent) > 1)} {listed(absent)}"
+
+
 def misfit(count: int, names: Sequence[str]) -> str:
     """How a row of so many cells differs from these columns."""
     if count < len(names):
@@ -224,9 +227,8 @@ def _try_sheet(sheet: Sheet, keys: set[str]) -> tuple[tuple[int, int], list[Reco
         pass  # most likely the wrong delimiter; if not, reading in full reports it
     rows = [own.cells for own in top]
     matches, position = _find_header(rows, keys)
-    return (matches, _regularity(rows) if sheet.delimiter else 0), top[
-        : (position + 1) * bool(matches)
-    ]
+    fit = matches, _regularity(rows) if sheet.delimiter else 0
+    return fit, top[: position + 1] if matches else []
 
 
 def _find_header(rows: list[list[str]], keys: set[str]) -> tuple[int, int]:

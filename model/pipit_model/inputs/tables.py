@@ -20,7 +20,7 @@ from pipit_model.inputs.columns import (
     shown,
 )
 from pipit_model.inputs.errors import InputError, located
-from pipit_model.inputs.table_files import TablePart, misfit
+from pipit_model.inputs.table_files import TablePart, lacks, misfit
 
 Row = Sequence[object] | Mapping[str, object]
 
@@ -160,8 +160,7 @@ class TableInput:
         found = [[n] if n in row else spellings.get(cells.name_key(n)) for n in self.names]
         if absent := [name for name, keys in zip(self.names, found, strict=True) if not keys]:
             raise InputError(
-                f"the row lacks the column{'s' * (len(absent) > 1)} {listed(absent)} (a missing "
-                f"value is null); it has {listed(list(row))}"
+                f"the row {lacks(absent)} (a missing value is null); it has {listed(list(row))}"
             )
         if twice := next((keys for keys in found if keys and len(keys) > 1), None):
             raise InputError(f"the row names one column twice: {listed(twice)}")

@@ -43,8 +43,8 @@ def choose_kernels(
     if device.type == "cuda":
         if dtype == "int4":
             raise DeviceError("--dtype int4 runs only on the CPU: use int8, or add --device cpu")
-        if not overflows_float16 and torch.cuda.get_device_capability(device) < (8, 0):
-            half_dtype = "float16"  # such a GPU has no bfloat16
+        if not overflows_float16 and _lacks_bfloat16(device):
+            half_dtype = "float16"
         weights = formats[half_dtype if dtype in ("auto", "int16") else dtype]
         return _triton_or_torch(device, weights, deterministic)
     weights = formats[half_dtype if dtype == "auto" else dtype]
@@ -75,10 +75,12 @@ def fall_back_to_torch(device: torch.device, weights: WeightFormat, cause: str) 
 
 def torch_kernels(device: torch.device, weights: WeightFormat) -> TorchKernels:
     """In the floats that suit the format."""
-    lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return TorchKernels(
-        device, FLOAT32 if lacks_bfloat16 and weights.cache == BFLOAT16 else weights.cache
-    )
+    must_widen = weights.cache == BFLOAT16 and _lacks_bfloat16(device)
+    return TorchKernels(device, FLOAT32 if must_widen else weights.cache)
+
+
+def _lacks_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _triton_or_torch(

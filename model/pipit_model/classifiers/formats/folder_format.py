@@ -12,9 +12,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.formats import fields, layer_entries
-from pipit_model.classifiers.layers import (
-    Conv,
-)
+from pipit_model.classifiers.layers import Conv
 from pipit_model.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from pipit_model.inputs.pictures import FILTERS, ImageInput
 from pipit_model.inputs.tables import TableInput
