@@ -33,6 +33,7 @@ class ServerOptions(Options):
     )
     api_key: Several = Field((), repr=False, description="require this key; may be repeated")
     api_key_file: str | None = Field(None, min_length=1, description="file of keys, one a line")
+    no_auth: bool = Field(False, description="listen beyond loopback without a key")
     admin_key: str | None = Field(
         None, repr=False, description="let this key load and unload models"
     )
@@ -74,6 +75,9 @@ class ModelOptions(Options):
     )
     context_length: int | None = Field(
         None, ge=2, description="cap on prompt plus reply, or on a text (default: the model's own)"
+    )
+    truncate: bool = Field(
+        False, description="cut a text that is too long for an encoder, unless its request says not"
     )
     speculation: Literal["auto", "off"] = Field(
         "auto", description="guess tokens from the text so far, on the CPU; replies stay the same"
