@@ -15,8 +15,11 @@ RUN python -m venv /opt/pipit \
     && /opt/pipit/bin/pip install --constraint constraints.txt \
         ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch
 COPY . .
+# Pipit's extras, between commas. It reads their list when it advises to add one.
+ARG EXTRAS=tracing
 # The kernels are optional to pip, so only the import shows that they were built.
-RUN /opt/pipit/bin/pip install --constraint constraints.txt '.[tracing]' \
+RUN /opt/pipit/bin/pip install --constraint constraints.txt ".[$EXTRAS]" \
+    && echo "$EXTRAS" >/opt/pipit/image-extras \
     && /opt/pipit/bin/python -c 'import pipit_model.kernels.cpu._native'
 
 FROM ${BASE} AS runtime

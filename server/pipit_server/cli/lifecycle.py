@@ -8,6 +8,7 @@ import signal
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
+from pipit_model.extras import missing_extra
 from pipit_server.addresses import is_loopback, join_address
 from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
@@ -59,9 +60,7 @@ def _tracing(service: Service) -> Iterator[None]:
     try:
         from pipit_server.service.tracing import Tracing
     except ImportError:
-        raise CommandError(
-            "--otlp-endpoint needs Pipit installed with its extra [tracing]"
-        ) from None
+        raise CommandError(missing_extra("--otlp-endpoint", "tracing")) from None
     with contextlib.closing(Tracing(endpoint, service.version)) as tracing:
         service.tracker.observers.append(tracing.record)
         yield
