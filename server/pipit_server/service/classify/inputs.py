@@ -24,7 +24,9 @@ class ClassifyOptions(Strict):
     model: Text | None = Field(None, description="Default: the first that can take this input.")
     top_k: int = Field(5, ge=0, description="How many of the likeliest labels to list.")
     logits: bool = Field(False, description="Add the raw outputs, in label order.")
-    truncate: bool = Field(True, description="Cut a text that is too long, or else refuse it.")
+    truncate: bool | None = Field(
+        None, description="Cut a text that is too long. Default: refuse it, unless --truncate."
+    )
     timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
     on_error: Literal["fail", "skip"] = Field(
         "fail", description="With skip, a bad item gets an `error`, and the others their results."
