@@ -1,8 +1,8 @@
 """Structured output. No user's grammar is compiled or run in the process that holds the models.
 
-    constrained, processes ══ launcher_main       one for each model; it indexes the vocabulary
+    constrained, processes ══ a sandbox's launcher    one for each model; it indexes the vocabulary
                   ║              │ forks
-                  ╚═════════ sandbox, matchers    one for each grammar in use, under limits
+                  ╚═════════ answering, matchers      one for each grammar in use, under limits
 
 A small pattern can make llguidance take gigabytes or overflow its stack, and no thread can be
 stopped in the middle of that.

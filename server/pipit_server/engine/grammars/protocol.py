@@ -3,17 +3,10 @@
 A grammar's process is sent the grammar's kind and source, and then one `Question` at a time.
 """
 
-import struct
 from typing import Any, Literal, NamedTuple
 
 CPU_SECONDS = 5  # for compiling, and for each mask
 MEMORY_MIB = 128
-
-# To the launcher: FORK with a socket, which it answers with a process id or minus an errno; or
-# such an id, whose process it kills, answering with the exit status.
-NUMBER = struct.Struct("<q")
-FORK = 0
-
 
 Spelling = list[str | int]  # texts, and the ids of special tokens
 

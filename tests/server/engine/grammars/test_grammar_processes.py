@@ -27,13 +27,13 @@ class WatchedLauncher(Launcher):
         super().__init__(pickle.dumps(tokenizer), EOS)
         self.children, self.suspends = [], False
 
-    def fork(self, link):
-        child, reap = super().fork(link)
-        process = psutil.Process(child)
+    def fork(self):
+        child = super().fork()
+        process = psutil.Process(child.pid)
         if self.suspends:
             process.suspend()
         self.children.append(process)
-        return child, reap
+        return child
 
 
 class Rig:
@@ -143,16 +143,37 @@ def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
     assert "lexer error" in rig.reasons[0]
 
 
-@pytest.mark.parametrize(
-    ("number", "finish", "reason"),
-    [(signal.SIGPROF, "rejected", "limit of 5 s"), (signal.SIGKILL, "error", "the log says")],
-)
-def test_only_a_limit_is_blamed_on_the_grammar(rig, launcher, number, finish, reason):
+def test_a_limit_is_blamed_on_the_grammar(rig, launcher):
     rig.add(0, LETTERS)
     rig.run_until(lambda: rig.outputs[0].token_ids)
-    launcher.children[0].send_signal(number)
-    assert rig.finish(0)[0].finish == finish
-    assert reason in rig.reasons[0]
+    launcher.children[0].send_signal(signal.SIGPROF)
+    assert rig.finish(0)[0].finish == "rejected"
+    assert "limit of 5 s" in rig.reasons[0]
+
+
+@pytest.mark.parametrize("victim", [lambda child: child, psutil.Process.parent])
+def test_sequences_resume_after_a_kill_from_outside(rig, launcher, victim):
+    counted = "[a-m]{30}[0-9]{12}[n-z]{300}"  # each mask depends on all that came before
+    rig.add(0, counted, tokens=30)
+    rig.run_until(lambda: len(rig.outputs[0].token_ids) > 2)
+    rig.add(1, counted, tokens=30)
+    rig.run_until(lambda: len(rig.outputs[1].token_ids) > 2)
+    victim(launcher.children[0]).kill()
+    outputs = rig.finish(0, 1)
+    assert len(launcher.children) == 2
+    rig.add(2, counted, tokens=30)
+    assert outputs == rig.finish(2) * 2
+
+
+def test_a_process_that_is_killed_again_and_again_is_an_error(rig, launcher):
+    launcher.suspends = True
+    rig.add(0, LETTERS)
+    rig.gate.step()
+    for count in (1, 2, 3):
+        wait_until(lambda count=count: len(launcher.children) == count)
+        launcher.children[-1].kill()
+    assert rig.finish(0)[0].finish == "error"
+    assert "the log says" in rig.reasons[0]
 
 
 def test_an_exception_of_our_own_is_logged_and_is_no_rejection(rig, caplog):

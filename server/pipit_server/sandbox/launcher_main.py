@@ -1,32 +1,30 @@
-"""Forks a process for each grammar. Run it as a module, with a socket's descriptor as its argument.
+"""Forks children on request. Run it with a socket's descriptor and a `prepare` function's name.
 
-It reads a pickled tokenizer and the EOS ids from standard input. Its children share its index of
-the vocabulary, so one starts in milliseconds. It has no threads, which makes forking safe.
+The children share what it has imported and built, so one starts in milliseconds. It has no threads,
+which makes forking safe. It ends, with its children, when the other end of its socket closes.
 """
 
 import contextlib
 import gc
 import os
-import pickle
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from pkgutil import resolve_name
 
-from llguidance import LLTokenizer
+from pipit_server.sandbox.launcher import FORK, NUMBER
+from pipit_server.sandbox.limits import confine
 
-from pipit_server.engine.grammars.matchers import Matchers, index_vocabulary
-from pipit_server.engine.grammars.protocol import FORK, NUMBER
-from pipit_server.engine.grammars.sandbox import serve_grammar
-from pipit_server.engine.host import return_freed_memory
+Serve = Callable[[socket.socket], None]
 
 
 def main() -> None:
-    gc.disable()  # a collection would copy the pages that the children share
+    gc.disable()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be read
     control = socket.socket(fileno=int(sys.argv[1]))
-    index = index_vocabulary(pickle.load(sys.stdin.buffer), pickle.load(sys.stdin.buffer))
-    Matchers(index, "json_schema", '{"type": "string"}')  # builds tables that all children need
-    return_freed_memory()
+    serve: Serve = resolve_name(sys.argv[2])()
+    gc.freeze()  # or a child's collections would copy the pages that it shares
     children: set[int] = set()
     try:
         with contextlib.suppress(ConnectionError):
@@ -35,7 +33,7 @@ def main() -> None:
                 if command != FORK:
                     children.remove(command)
                     result = _reap(command)
-                elif (result := _fork(control, received[1][0], index)) > 0:
+                elif (result := _fork(control, received[1][0], serve)) > 0:
                     children.add(result)
                 control.sendall(NUMBER.pack(result))
     finally:
@@ -43,7 +41,7 @@ def main() -> None:
             _reap(child)
 
 
-def _fork(control: socket.socket, descriptor: int, index: LLTokenizer) -> int:
+def _fork(control: socket.socket, descriptor: int, serve: Serve) -> int:
     with socket.socket(fileno=descriptor) as link:
         try:
             if child := os.fork():
@@ -52,7 +50,11 @@ def _fork(control: socket.socket, descriptor: int, index: LLTokenizer) -> int:
             return -(error.errno or 1)
         try:
             control.close()
-            serve_grammar(link, index)
+            confine()
+            gc.enable()
+            serve(link)
+        except MemoryError:
+            os.abort()  # as Rust and C++ do
         finally:
             os._exit(0)
 

@@ -1,0 +1,53 @@
+"""The limits that a child sets on itself, and what its exit status then says."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+from pathlib import Path
+
+import psutil
+
+# Exit statuses. Any other signal came from outside, and is no fault of the child's input.
+OUT_OF_TIME, OUT_OF_MEMORY, CRASHED = -signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV
+# Work is taken up again after so many deaths from outside. The next is an error.
+MOST_RESUMPTIONS = 2
+
+_STACK_MIB = 8  # the usual size, so that the verdict on a deep input is the same everywhere
+_PR_SET_PDEATHSIG = 1
+
+_bytes_at_birth = 0
+
+
+def confine() -> None:
+    """The first thing that a child does."""
+    global _bytes_at_birth
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's last words may quote the input
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with contextlib.suppress(OSError):  # if the machine runs out of memory, this goes first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    _set(resource.RLIMIT_CORE, 0)
+    _set(resource.RLIMIT_STACK, _STACK_MIB << 20)
+    _bytes_at_birth = psutil.Process().memory_info().vms
+
+
+def limit_memory(mib: int) -> None:
+    """Counted above what the child was born with. An allocation past it fails."""
+    _set(resource.RLIMIT_AS, _bytes_at_birth + (mib << 20))
+
+
+def limit_time(cpu_seconds: float) -> None:
+    """Counted from this moment. CPU time gives the same verdict under any load."""
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+
+
+def bytes_grown() -> int:
+    return psutil.Process().memory_info().vms - _bytes_at_birth
+
+
+def _set(kind: int, limit: int) -> None:
+    with contextlib.suppress(ValueError):  # the operator's hard limit is lower already
+        resource.setrlimit(kind, (limit, resource.getrlimit(kind)[1]))
