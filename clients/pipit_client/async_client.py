@@ -4,9 +4,9 @@
 # `timeout` is as in the blocking client: it also limits retries, and gRPC sends it to the server.
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pipit_client import results
 from pipit_client.base import BaseClient
@@ -92,10 +92,14 @@ class AsyncClient(BaseClient["AsyncRestTransport | AsyncRpcTransport"]):
         pieces: bool = False,
         parse_special: bool = True,
         add_special_tokens: bool = True,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> Tokenized:
-        """The ids of a text or a chat. `pieces` adds each token's text and place."""
+        """The ids of a text or a chat. `pieces` adds each token's text and place.
+
+        Without `model`, they are the ids that `generate` would read. Name an encoder for its ids.
+        """
         special = {"parse_special": parse_special, "add_special_tokens": add_special_tokens}
-        fields = text_fields(prompt, model=model, pieces=pieces, **special)
+        fields = text_fields(prompt, model=model, pieces=pieces, json_schema=json_schema, **special)
         return results.read_tokenized(await self._call("tokenize", fields, timeout))
 
     async def detokenize(

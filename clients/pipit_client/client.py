@@ -1,9 +1,9 @@
 """The blocking client. async_client.py mirrors it."""
 
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pipit_client import results
 from pipit_client.base import BaseClient
@@ -95,10 +95,14 @@ class Client(BaseClient["RestTransport | RpcTransport"]):
         pieces: bool = False,
         parse_special: bool = True,
         add_special_tokens: bool = True,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> Tokenized:
-        """The ids of a text or a chat. `pieces` adds each token's text and place."""
+        """The ids of a text or a chat. `pieces` adds each token's text and place.
+
+        Without `model`, they are the ids that `generate` would read. Name an encoder for its ids.
+        """
         special = {"parse_special": parse_special, "add_special_tokens": add_special_tokens}
-        fields = text_fields(prompt, model=model, pieces=pieces, **special)
+        fields = text_fields(prompt, model=model, pieces=pieces, json_schema=json_schema, **special)
         return results.read_tokenized(self._call("tokenize", fields, timeout))
 
     def detokenize(

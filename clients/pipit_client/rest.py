@@ -108,6 +108,7 @@ def _request(operation: Operation, fields: Fields, attempts: Attempts) -> dict[s
         rest |= {"input": rest.pop("texts"), "encoding_format": "base64"}
     if operation == "rerank":
         request["url"], rest["documents"] = "v1/rerank", rest.pop("texts")
+        rest.setdefault("truncate", None)  # the model's setting, and not Cohere's, which is to cut
     if files := [rest.pop("csv")] if "csv" in rest else rest.pop("images", None):
         return request | {"params": rest, "files": [("file", ("file", data)) for data in files]}
     try:
@@ -137,11 +138,18 @@ def _typed_errors(url: str, attempts: Attempts) -> Iterator[None]:
 
 def _reply(operation: Operation, response: httpx2.Response) -> Fields:
     if not response.is_success:
-        raise _refusal(response)
+        raise _in_our_terms(operation, _refusal(response))
     with contextlib.suppress(ValueError, LookupError):
         if isinstance(fields := json.loads(response.content or "{}"), dict):
             return _as_grpc_has_it(operation, fields)
     raise errors.PipitError(f"{response.url} did not answer as a Pipit server does")
+
+
+def _in_our_terms(operation: Operation, error: errors.PipitError) -> errors.PipitError:
+    """Two of the routes have other names for what the caller knows as `texts`."""
+    if (operation, error.param) not in (("embed", "input"), ("rerank", "documents")):
+        return error
+    return type(error)(error.message.replace(f"`{error.param}", "`texts", 1), "texts")
 
 
 def _as_grpc_has_it(operation: Operation, fields: dict[str, Any]) -> Fields:

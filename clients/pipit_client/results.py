@@ -165,6 +165,10 @@ class Model:
     dimensions: int | None = None  # of an embedding model
     column_details: list[Column] = field(default_factory=list)  # one for each of `columns`
     text_column: str | None = None  # that held the texts, if Pipit trained it on them
+    truncate: bool = False  # an encoder cuts a text that is too long, unless a call says not to
+    # A language model's sampling, where a call with a prompt, or with a chat, sets nothing.
+    prompt_defaults: dict[str, float] = field(default_factory=dict)
+    chat_defaults: dict[str, float] = field(default_factory=dict)
 
 
 def read_delta(fields: Fields) -> Delta:
@@ -217,7 +221,8 @@ def read_ranking(fields: Fields) -> list[RankedText]:
 
 
 def read_model(fields: Fields) -> Model:
-    own = {"chat": False, "columns": [], "image_shape": [], **fields}
+    own = {"chat": False, "truncate": False, "columns": [], "image_shape": [], **fields}
+    own |= {name: dict(fields.get(name, {})) for name in ("prompt_defaults", "chat_defaults")}
     unset = {x: fields.get(x) or None for x in ("context_length", "dimensions", "text_column")}
     plain: Fields = {"categories": [], "least": None, "most": None}
     details = [_read(Column, {**plain, **column}) for column in fields.get("column_details", ())]

@@ -1,7 +1,7 @@
 """Turns texts and pairs into a model's tokens, cut where sentence-transformers cuts them."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -19,20 +19,27 @@ from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
 Item = str | Sequence[str]  # a text, or a pair
 Check = Callable[[], None]  # is called now and then, and may raise to end the work
 
+_SPACE_MARK = "\u2581"  # SentencePiece's
+
 
 class Reading(NamedTuple):
     """How a request's texts are read."""
 
     prompt: str = ""  # goes before each
     truncates: bool = True
-    from_left: bool = False
-    second_limit: int | None = None  # tokens of a pair's second text
+    from_left: bool | None = None  # None: as the tokenizer says
+    second_limit: int | None = None  # a pair's second text is cut to this, whatever `truncates` is
+    first_name: str = "its first text"  # of a pair, for messages
+
+
+class TooLongError(TextError):
+    """A text does not fit, and may not be cut."""
 
 
 class ItemError(TextError):
-    def __init__(self, item: int, cause: str) -> None:
-        super().__init__(cause)
-        self.item = item
+    def __init__(self, item: int, cause: TextError) -> None:
+        super().__init__(str(cause))
+        self.item, self.is_too_long = item, isinstance(cause, TooLongError)
 
 
 class _Plain(NamedTuple):
@@ -56,19 +63,21 @@ class _Template(NamedTuple):
 class TextReader:
     def __init__(self, checkpoint: EncoderCheckpoint, folder: Path, cap: int | None) -> None:
         own, settings = checkpoint.chain, read_settings(folder)
-        self._tokenizer = build_tokenizer(settings, lowers_text=own.lowers_text)
+        self.tokenizer = build_tokenizer(settings, lowers_text=own.lowers_text)
         self._checkpoint, self._pools_the_prompt = checkpoint, own.pools_the_prompt
         config = settings.config
         stated = config.get("model_max_length")
         limit = own.max_tokens or (stated if type(stated) is int and stated > 0 else None)
         self.limit = min(filter(None, (limit, checkpoint.body.context_length, cap)))
-        self.cuts_from_left = config.get("truncation_side") == "left"
+        self._cuts_from_left = config.get("truncation_side") == "left"
         usual = ["token_type_ids"] if settings.class_name == "BertTokenizer" else []
         has_types = "token_type_ids" in str(config.get("model_input_names", usual))
         self._templates = {
             count: self._find_template(count, has_types and checkpoint.token_types > 1)
             for count in (1, 2)
         }
+        self.special_ids = self._templates[1].specials  # those before a text, and those after it
+        self.vocab_size = self.tokenizer.get_vocab_size()
         if self.limit <= sum(map(len, self._templates[2].specials)) + 1:
             raise CheckpointError(f"a context of {self.limit} tokens leaves no room for a text")
 
@@ -84,6 +93,8 @@ class TextReader:
 
         Given `skipped`, a bad item is noted there, and one token stands in for it.
         """
+        if how.from_left is None:
+            how = how._replace(from_left=self._cuts_from_left)
         groups = [
             list(zip((how.prompt, ""), [item] if isinstance(item, str) else item, strict=False))
             for item in items
@@ -92,7 +103,7 @@ class TextReader:
         short = [key for key in unknown if len(key[1]) <= WINDOW_CHARACTERS]
         with explaining_failure():
             texts = list(map("".join, short))
-            found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         known |= {key: _Plain(own.ids, len(own)) for key, own in zip(short, found, strict=True)}
         rows, cut = [], []
         for at, group in enumerate(groups):
@@ -103,7 +114,7 @@ class TextReader:
                 ids, types, was_cut = self._assemble([known[key] for key in group], how)
             except TextError as error:
                 if skipped is None:
-                    raise ItemError(at, str(error)) from None
+                    raise ItemError(at, error) from None
                 skipped[at], ids, types, was_cut = str(error), [0], [0], False
             rows.append((ids, types))
             cut += [at] * was_cut
@@ -114,11 +125,26 @@ class TextReader:
         unpooled = np.minimum(lengths - 1, self._count_unpooled(how.prompt))
         return Texts(np.array(columns, np.int32), lengths, unpooled), cut
 
+    def locate_in_parts(self, text: str, add_special: bool) -> Iterator[list[Located]]:
+        """All of a text's tokens, for a caller that may want to stop early."""
+        before, after = self.special_ids if add_special else ([], [])
+        yield [(token, 0, 0) for token in before]
+        with explaining_failure():
+            yield from in_windows(text, self._locate)
+        yield [(token, 0, 0) for token in after]
+
+    def piece(self, token: int) -> str:
+        """One token's text, with any leading space or `##`."""
+        stored: str = self.tokenizer.id_to_token(token) or ""
+        if stored.startswith(_SPACE_MARK):  # decoding would take it for the start of a text
+            return stored.replace(_SPACE_MARK, " ")
+        return str(self.tokenizer.decode([token], skip_special_tokens=False))
+
     def _read_long(self, text: str, how: Reading, is_paired: bool, check: Check) -> _Plain:
-        """A window at a time. A pair's cut depends on which text is longer, so that counts all."""
+        """A window at a time. A refusal and a pair's cut both need the whole length."""
         kept, count = deque[int](maxlen=self.limit if how.from_left else None), 0
         parts = in_windows(text, self._locate)
-        while count <= self.limit or is_paired or how.from_left:
+        while count <= self.limit or is_paired or how.from_left or not how.truncates:
             check()
             with explaining_failure():
                 if (part := next(parts, None)) is None:
@@ -129,19 +155,23 @@ class TextReader:
         return _Plain(list(kept), count)
 
     def _locate(self, text: str) -> list[Located]:
-        [found] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        [found] = self.tokenizer.encode_batch([text], add_special_tokens=False)
         return [(token, *span) for token, span in zip(found.ids, found.offsets, strict=True)]
 
     def _assemble(self, texts: list[_Plain], how: Reading) -> tuple[list[int], list[int], bool]:
         template, counts = self._templates[len(texts)], [own.length for own in texts]
         room = self.limit - sum(map(len, template.specials))
         if len(texts) == 1:
-            kept = [min(counts[0], room)]
+            wanted, kept = counts, [min(counts[0], room)]
         else:
-            kept = _longest_first(counts[0], min(counts[1], how.second_limit or counts[1]), room)
-        if kept != counts and not how.truncates:
-            raise TextError(
-                f"it has over the limit of {self.limit} tokens: shorten it, or allow `truncate`"
+            wanted = [counts[0], min(counts[1], how.second_limit or counts[1])]
+            kept = _longest_first(wanted[0], wanted[1], room)
+        if kept != wanted and not how.truncates:
+            share = f" ({counts[0]:,} of them in {how.first_name})" if len(texts) == 2 else ""
+            raise TooLongError(
+                f"it has {sum(wanted) + self.limit - room:,} tokens{share}, over the limit of "
+                f"{self.limit:,} tokens: shorten it, or allow a cut with `truncate` in the request "
+                "or with --truncate"
             )
         ids, types = list(template.specials[0]), list(template.special_types[0])
         for at, (own, count) in enumerate(zip(texts, kept, strict=True)):
@@ -159,13 +189,13 @@ class TextReader:
     def _count_unpooled(self, prompt: str) -> int:
         if self._pools_the_prompt or not prompt:
             return 0
-        ids, added = self._tokenizer.encode(prompt).ids, self._tokenizer.get_added_tokens_decoder()
+        ids, added = self.tokenizer.encode(prompt).ids, self.tokenizer.get_added_tokens_decoder()
         return len(ids) - bool(ids and ids[-1] in added and added[ids[-1]].special)
 
     def _find_template(self, count: int, has_types: bool) -> _Template:
         """By trying it, since a tokenizer has several ways to describe one."""
         try:
-            found = self._tokenizer.encode("a", "a" if count == 2 else None)
+            found = self.tokenizer.encode("a", "a" if count == 2 else None)
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"the tokenizer is not usable: {error}") from None
         template = _Template([[]], [[]], [])

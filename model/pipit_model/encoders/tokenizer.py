@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers, processors
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
@@ -85,6 +85,7 @@ def _apply_class(built: tokenizers.Tokenizer, settings: TokenizerSettings) -> No
             lowercase=config.flag("do_lower_case", True),
         )
         built.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        built.decoder = decoders.WordPiece()
     elif name == "RobertaTokenizer":
         built.pre_tokenizer = pre_tokenizers.ByteLevel(config.flag("add_prefix_space", False))
     elif name == "XLMRobertaTokenizer":
@@ -97,7 +98,8 @@ def _apply_class(built: tokenizers.Tokenizer, settings: TokenizerSettings) -> No
     if name in ("BertTokenizer", "DistilBertTokenizer"):
         built.post_processor = processors.BertProcessing(sep, cls)
     else:
-        built.post_processor = processors.RobertaProcessing(sep, cls, False, False)
+        trims_spaces = name == "RobertaTokenizer" and config.flag("trim_offsets", True)
+        built.post_processor = processors.RobertaProcessing(sep, cls, trims_spaces, False)
 
 
 def _with_id(built: tokenizers.Tokenizer, token: str) -> tuple[str, int]:

@@ -239,15 +239,15 @@ class GenerateRequest(_message.Message):
     max_tokens: _builtins.int
     """Default: 64, or the room left if less; for a chat, the room left."""
     temperature: _builtins.float
-    """0 is greedy. Default: 1."""
+    """0 is greedy. This and the next six default to the model's, as ListModels gives them."""
     top_k: _builtins.int
-    """`top_k`, `top_p` and `min_p` apply after the temperature, in this order. Default: off."""
+    """`top_k`, `top_p` and `min_p` apply after the temperature, in this order."""
     top_p: _builtins.float
     min_p: _builtins.float
     repetition_penalty: _builtins.float
-    """As transformers defines it: it counts the prompt too. Default: 1."""
+    """As transformers defines it: it counts the prompt too."""
     presence_penalty: _builtins.float
-    """As OpenAI defines them: they count only the reply. Default: 0."""
+    """As OpenAI defines them: they count only the reply."""
     frequency_penalty: _builtins.float
     seed: _builtins.int
     """0 to 2^63 - 1. Unset: drawn, and reported."""
@@ -948,12 +948,16 @@ class TokenizeRequest(_message.Message):
     PARSE_SPECIAL_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     model: _builtins.str
+    """A language model or an encoder. Unset: the model that Generate takes, or else the only encoder."""
     prompt: _builtins.str
     parse_special: _builtins.bool
     add_special_tokens: _builtins.bool
     pieces: _builtins.bool
     """Also asks for each token's text and place."""
+    json_schema: _builtins.str
+    """As JSON text. A chat is shown its schema, so this adds tokens."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -968,13 +972,16 @@ class TokenizeRequest(_message.Message):
         parse_special: _builtins.bool | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         pieces: _builtins.bool | None = ...,
+        json_schema: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_model", b"_model", "_parse_special", b"_parse_special", "_pieces", b"_pieces", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "model", b"model", "parse_special", b"parse_special", "pieces", b"pieces", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_json_schema", b"_json_schema", "_model", b"_model", "_parse_special", b"_parse_special", "_pieces", b"_pieces", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "json_schema", b"json_schema", "model", b"model", "parse_special", b"parse_special", "pieces", b"pieces", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_model", b"_model", "_parse_special", b"_parse_special", "_pieces", b"_pieces", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "model", b"model", "parse_special", b"parse_special", "pieces", b"pieces", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_json_schema", b"_json_schema", "_model", b"_model", "_parse_special", b"_parse_special", "_pieces", b"_pieces", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "json_schema", b"json_schema", "messages", b"messages", "model", b"model", "parse_special", b"parse_special", "pieces", b"pieces", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__json_schema: _TypeAlias = _typing.Literal["json_schema"]  # noqa: Y015
+    _WhichOneofArgType__json_schema: _TypeAlias = _typing.Literal["_json_schema", b"_json_schema"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
     _WhichOneofReturnType__parse_special: _TypeAlias = _typing.Literal["parse_special"]  # noqa: Y015
@@ -985,6 +992,8 @@ class TokenizeRequest(_message.Message):
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__json_schema) -> _WhichOneofReturnType__json_schema | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
@@ -1068,6 +1077,7 @@ class DetokenizeRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
+    """As in TokenizeRequest."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -1135,7 +1145,7 @@ class ClassifyRequest(_message.Message):
     timeout: _builtins.float
     """In seconds. The call's own deadline works too."""
     truncate: _builtins.bool
-    """Cuts a text that is too long, or else refuses it. Default: true."""
+    """Cuts a text that is too long, or else refuses it. Unset: as the Model's `truncate` says."""
     on_error: _builtins.str
     """"fail" (the default), or "skip": a bad item gets an `error`, and the others their results."""
     encoding: _builtins.str
@@ -1466,7 +1476,7 @@ class EmbedRequest(_message.Message):
     model: _builtins.str
     """The model's name or full id. Unset: the first embedding model."""
     truncate: _builtins.bool
-    """Cuts a text that is too long, or else refuses it. Default: true."""
+    """Cuts a text that is too long, or else refuses it. Unset: as the Model's `truncate` says."""
     truncation_direction: _builtins.str
     """The end that is cut: "left" or "right". Default: the tokenizer's."""
     prompt_name: _builtins.str
@@ -1789,6 +1799,9 @@ class Model(_message.Message):
     BASE_VERSION_FIELD_NUMBER: _builtins.int
     COLUMN_DETAILS_FIELD_NUMBER: _builtins.int
     TEXT_COLUMN_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    PROMPT_DEFAULTS_FIELD_NUMBER: _builtins.int
+    CHAT_DEFAULTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
     """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker" or "text-classifier"."""
@@ -1821,6 +1834,8 @@ class Model(_message.Message):
     """Language models that have the same one share their weights, if their options are also the same."""
     text_column: _builtins.str
     """For a text classifier that Pipit trained: the column that held its texts."""
+    truncate: _builtins.bool
+    """Whether an encoder cuts a text that is too long, if the request does not say."""
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1835,6 +1850,12 @@ class Model(_message.Message):
     def column_details(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]:
         """One for each of `columns`."""
 
+    @_builtins.property
+    def prompt_defaults(self) -> Global___SamplingDefaults:
+        """What a language model uses where a request with a prompt, or with a chat, sets nothing."""
+
+    @_builtins.property
+    def chat_defaults(self) -> Global___SamplingDefaults: ...
     def __init__(
         self,
         *,
@@ -1862,14 +1883,56 @@ class Model(_message.Message):
         base_version: _builtins.str = ...,
         column_details: _abc.Iterable[Global___Column] | None = ...,
         text_column: _builtins.str = ...,
+        truncate: _builtins.bool = ...,
+        prompt_defaults: Global___SamplingDefaults | None = ...,
+        chat_defaults: Global___SamplingDefaults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_defaults", b"chat_defaults", "prompt_defaults", b"prompt_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "chat", b"chat", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "chat", b"chat", "chat_defaults", b"chat_defaults", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_defaults", b"prompt_defaults", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "truncate", b"truncate", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class SamplingDefaults(_message.Message):
+    """The fields of GenerateRequest that a model has defaults for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    temperature: _builtins.float
+    top_k: _builtins.int
+    top_p: _builtins.float
+    min_p: _builtins.float
+    repetition_penalty: _builtins.float
+    presence_penalty: _builtins.float
+    frequency_penalty: _builtins.float
+    def __init__(
+        self,
+        *,
+        temperature: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        top_p: _builtins.float = ...,
+        min_p: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SamplingDefaults: _TypeAlias = SamplingDefaults  # noqa: Y015
 
 @_typing.final
 class Column(_message.Message):

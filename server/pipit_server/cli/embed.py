@@ -24,7 +24,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--prompt-name", metavar="NAME", help="one of the model's own prefixes, such as query")
     add("--dimensions", type=int, metavar="N", help="keep only the first so many")
     add("--no-normalize", action="store_true", help="leave the vectors as the model gives them")
-    add("--no-truncate", action="store_true", help="refuse a text that is too long")
+    add(
+        "--truncate",
+        action=argparse.BooleanOptionalAction,
+        help="cut a text that is too long (default: as the model is served)",
+    )
     remote.add_server_flags(parser)
     parser.set_defaults(run=run)
 
@@ -48,13 +52,17 @@ def run(args: argparse.Namespace) -> None:
                     prompt_name=args.prompt_name,
                     dimensions=args.dimensions,
                     normalize=not args.no_normalize,
-                    truncate=not args.no_truncate,
+                    truncate=args.truncate,
                 )
             except InvalidRequest as error:
-                place = f"counting from text {first + 1} as 0: " if first else ""
-                raise CommandError(remote.one_line(f"{place}{error.message}")) from None
+                raise CommandError(remote.one_line(_numbered(error.message, first))) from None
             for at, (text, vector) in enumerate(zip(own, reply.vectors, strict=True)):
                 if was_cut := at in reply.truncated:
                     print(f"pipit: text {first + at + 1} was cut to fit", file=sys.stderr)
                 whole_line = {"text": text, "embedding": vector, "truncated": was_cut}
                 print(json.dumps(whole_line if args.json else vector))
+
+
+def _numbered(message: str, first: int) -> str:
+    """The server counts from 0 in each call, and a user from 1 through all the input."""
+    return re.sub(r"^`texts\[(\d+)\]`", lambda at: f"text {first + int(at[1]) + 1}", message)

@@ -52,10 +52,10 @@ class Host(Generic[Model]):
             self._dispatch.deliver(event)
         return bool(events) or self._worker.is_busy
 
-    def run(self, work: Callable[[Call], Coroutine[Any, Any, T]], place: str = "") -> T:
+    def run(self, work: Callable[[Call], Coroutine[Any, Any, T]]) -> T:
         """On a thread of its own, since the caller's may have an event loop, as in a notebook."""
         call = Call("library", "", {})
-        with self.turn, client_errors(place), ThreadPoolExecutor(1) as thread:
+        with self.turn, client_errors(), ThreadPoolExecutor(1) as thread:
             try:
                 return thread.submit(asyncio.run, self._drive(call, work)).result()
             finally:

@@ -1,7 +1,8 @@
 """Encoders and classifiers without a server."""
 
 import os
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar, Unpack
 
@@ -14,12 +15,20 @@ from pipit_client import (
     ClassifyTextOptions,
     Embeddings,
     EmbedOptions,
+    InvalidRequest,
     RankedText,
     RerankOptions,
+    Tokenized,
 )
 from pipit_client.items import classify_fields
-from pipit_client.options import OnError, encoder_fields
-from pipit_client.results import Model, read_classifications, read_model, read_ranking
+from pipit_client.options import OnError, encoder_fields, plain
+from pipit_client.results import (
+    Model,
+    read_classifications,
+    read_model,
+    read_ranking,
+    read_tokenized,
+)
 from pipit_server.config.options import Dtype
 from pipit_server.library.host import Host
 from pipit_server.service.admission.call import Call
@@ -29,6 +38,9 @@ from pipit_server.service.classify.served import ServedClassifier
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest
 from pipit_server.service.embed.served import Encoded, ServedEncoder
+from pipit_server.service.embed.tokens import detokenize
+from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
+from pipit_server.service.tokens import tokenize_with
 
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
@@ -51,8 +63,10 @@ class Encoder:
         threads: int | None = None,
         context_length: int | None = None,
         tokenizer: str | None = None,
+        truncate: bool | None = None,
     ) -> None:
         flags = {"device": device, "dtype": dtype, "threads": threads, "tokenizer": tokenizer}
+        flags |= {} if truncate is None else {"truncate": truncate}
         self._host = Host(source, flags | {"context_length": context_length}, ServedEncoder)
         self._model = self._host.model
 
@@ -70,11 +84,11 @@ class Encoder:
             tasks.require(model, "embed")
             return await tasks.embed(call, model, EmbedRequest.parse(fields | {"texts": own}))
 
-        vectors, were_cut, tokens = zip(
+        vectors, were_cut, counts = zip(
             *self._in_parts(fields["texts"], work, progress), strict=True
         )
         cut = np.flatnonzero(np.concatenate(were_cut)).tolist()
-        return Embeddings(np.concatenate(vectors), cut, sum(tokens), model.name, model.version)
+        return Embeddings(np.concatenate(vectors), cut, sum(counts), model.name, model.version)
 
     def rerank(
         self, query: str, texts: Iterable[str], **options: Unpack[RerankOptions]
@@ -107,18 +121,53 @@ class Encoder:
         replies = self._in_parts(fields.pop("texts"), work, progress)
         return [result for reply in replies for result in read_classifications(reply)]
 
+    def tokenize(
+        self, prompt: str, *, pieces: bool = False, add_special_tokens: bool = True
+    ) -> Tokenized:
+        """All of a text's ids, however many. `pieces` adds each token's text and place."""
+        fields = {"prompt": prompt, "pieces": pieces, "add_special_tokens": add_special_tokens}
+
+        async def work(call: Call) -> dict[str, Any]:
+            return await tokenize_with(call, self._model, TokenizeRequest.parse(fields))
+
+        reply = self._host.run(work)
+        return read_tokenized(reply | {"tokens": list(reply["tokens"])})
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        async def work(call: Call) -> str:
+            request = DetokenizeRequest.parse({"tokens": plain(tokens)})
+            return await detokenize(call, self._model, request.tokens)
+
+        return self._host.run(work)
+
     def _in_parts(
         self,
         texts: list[Any],
         work: Callable[[list[Any], Call], Coroutine[Any, Any, T]],
         progress: bool,
-    ) -> Iterator[T]:
-        is_shown = progress and len(texts) > _TEXTS_AT_ONCE
-        with tqdm(total=len(texts), unit="text", disable=not is_shown) as bar:
-            for first in range(0, max(len(texts), 1), _TEXTS_AT_ONCE):
-                own = texts[first : first + _TEXTS_AT_ONCE]
-                yield self._host.run(partial(work, own), f"in texts[{first}:], " if first else "")
-                bar.update(len(own))
+    ) -> list[T]:
+        """The part with the longest text goes first, so that a refusal wastes little work."""
+        starts = range(0, max(len(texts), 1), _TEXTS_AT_ONCE)
+        parts = {first: texts[first : first + _TEXTS_AT_ONCE] for first in starts}
+        results: dict[int, T] = {}
+        with tqdm(total=len(texts), unit="text", disable=not progress or len(parts) == 1) as bar:
+            for first in sorted(starts, key=lambda at: -max(map(_length, parts[at]), default=0)):
+                try:
+                    results[first] = self._host.run(partial(work, parts[first]))
+                except InvalidRequest as error:
+                    raise type(error)(_renumbered(error.message, first), error.param) from None
+                bar.update(len(parts[first]))
+        return [results[first] for first in starts]
+
+
+def _length(item: object) -> int:
+    """In characters, of a text or a pair that has not been validated yet."""
+    return len(item) if isinstance(item, str) else len(str(item))
+
+
+def _renumbered(message: str, first: int) -> str:
+    """The service counts from the start of the part that it was given."""
+    return re.sub(r"(?<=^`texts\[)\d+", lambda at: str(first + int(at[0])), message)
 
 
 class Classifier:

@@ -10,6 +10,7 @@ from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.json_text import read_json
 from pipit_server.piecewise.long_lists import mapped, piecewise
 from pipit_server.rpc.methods import Fields, Method
+from pipit_server.service import tokens
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
     MAX_IMAGES,
@@ -48,6 +49,8 @@ def _fields(message: Message) -> Fields:
             value = list(map(_turn, value))
         elif field.name == "tools":
             value = list(map(_tool, value))
+        elif field.name == "json_schema":
+            value = read_json(value.encode(), "`json_schema`", "json_schema")
         elif field.message_type and field.message_type.GetOptions().map_entry:
             value = {str(key): value[key] for key in sorted(value)}
         elif field.is_repeated:
@@ -85,9 +88,6 @@ def _generate_request(message: Any) -> GenerateRequest:
         if "prompt" in fields:
             raise InvalidRequest("send only one of `prompt` and `prompt_token_ids`", "prompt")
         fields["prompt"] = fields.pop("prompt_token_ids")
-    if "json_schema" in fields:
-        schema = fields["json_schema"].encode()
-        fields["json_schema"] = read_json(schema, "`json_schema`", "json_schema")
     return GenerateRequest.parse(fields)
 
 
@@ -97,13 +97,12 @@ async def _generate(service: Service, call: Call, message: Any) -> Fields | Asyn
 
 async def _tokenize(service: Service, call: Call, message: Any) -> Fields:
     request = await call.parse(lambda: TokenizeRequest.parse(_fields(message)))
-    return await native.tokenize(service, call, request)
+    return await tokens.tokenize(service, call, request)
 
 
 async def _detokenize(service: Service, call: Call, message: Any) -> Fields:
     request = await call.parse(lambda: DetokenizeRequest.parse({"tokens": []} | _fields(message)))
-    model = native.choose_decoder(service, call, request.model)
-    return {"text": await model.detokenize(call, request)}
+    return {"text": await tokens.detokenize(service, call, request)}
 
 
 async def _classify(service: Service, call: Call, message: Any) -> Fields:

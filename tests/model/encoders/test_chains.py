@@ -54,7 +54,7 @@ def change(path, **values):
 
 def assert_as_the_library(folder, texts=TEXTS, **options):
     expected = SentenceTransformer(str(folder)).encode(texts, **options)
-    found = Encoder(folder, dtype="float32").embed(texts, normalize=False, **options)
+    found = Encoder(folder, dtype="float32", truncate=True).embed(texts, normalize=False, **options)
     np.testing.assert_allclose(found.vectors, expected, atol=1e-4)
 
 
@@ -103,7 +103,8 @@ def test_cross_encoders(tmp_path, body, is_a_chain):
     model.save(str(tmp_path), create_model_card=False)
     expected = CrossEncoder(str(tmp_path)).predict([("Why?", text) for text in TEXTS])
     scores = {
-        own.index: own.score for own in Encoder(tmp_path, dtype="float32").rerank("Why?", TEXTS)
+        own.index: own.score
+        for own in Encoder(tmp_path, dtype="float32", truncate=True).rerank("Why?", TEXTS)
     }
     assert [scores[at] for at in range(len(TEXTS))] == pytest.approx(expected, abs=1e-4)
 

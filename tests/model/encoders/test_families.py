@@ -59,7 +59,7 @@ def test_an_old_checkpoint_without_a_chain_gives_the_mean(tmp_path):
     for new, spelling in old.items():
         weights = [(name.replace(new, spelling), value) for name, value in weights]
     save_file({name: value.clone() for name, value in weights}, tmp_path / "model.safetensors")
-    found = Encoder(tmp_path, dtype="float32").embed(TEXTS, normalize=False)
+    found = Encoder(tmp_path, dtype="float32", truncate=True).embed(TEXTS, normalize=False)
     np.testing.assert_allclose(found.vectors, expected, atol=1e-4)
     assert found.truncated == [2]
 
@@ -67,18 +67,20 @@ def test_an_old_checkpoint_without_a_chain_gives_the_mean(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_real_models(dtype):
     expected = SentenceTransformer(REAL_ENCODERS["minilm"]).encode(TEXTS)
-    vectors = Encoder(REAL_ENCODERS["minilm"], dtype=dtype).embed(TEXTS).vectors
+    vectors = Encoder(REAL_ENCODERS["minilm"], dtype=dtype, truncate=True).embed(TEXTS).vectors
     assert (vectors * expected).sum(axis=1).min() >= 0.9999
     assert dtype == "auto" or abs(vectors - expected).max() <= 1e-4
 
     tolerance, query = 1e-4 if dtype == "float32" else 0.03, "Which bird is small?"
     logits = CrossEncoder(REAL_ENCODERS["marco"]).predict([(query, text) for text in TEXTS])
-    ranking = Encoder(REAL_ENCODERS["marco"], dtype=dtype).rerank(query, TEXTS, raw_scores=True)
+    ranking = Encoder(REAL_ENCODERS["marco"], dtype=dtype, truncate=True).rerank(
+        query, TEXTS, raw_scores=True
+    )
     assert [own.index for own in ranking] == list(np.argsort(-logits))
     assert [own.score for own in ranking] == pytest.approx(sorted(logits)[::-1], abs=tolerance)
 
     pipeline = transformers.pipeline("text-classification", REAL_ENCODERS["sst"])
-    results = Encoder(REAL_ENCODERS["sst"], dtype=dtype).classify_texts(TEXTS)
+    results = Encoder(REAL_ENCODERS["sst"], dtype=dtype, truncate=True).classify_texts(TEXTS)
     for result, wanted in zip(results, pipeline(TEXTS, truncation=True), strict=True):
         assert result.label == wanted["label"]
         assert result.score == pytest.approx(wanted["score"], abs=tolerance)

@@ -47,7 +47,8 @@ async def answer_file(args: argparse.Namespace, settings: Settings) -> int:
 async def _write_replies(args: argparse.Namespace, service: Service) -> int:
     [model], failed = service.catalogue.models, 0
     run: dict[str, Any] = {"model": [model.name, model.version], "seed": args.seed}
-    run |= {name: model.describe().get(name) for name in ("dtype", "context_length", "tool_syntax")}
+    described = "dtype", "context_length", "tool_syntax", "truncate"
+    run |= {name: model.describe().get(name) for name in described}
     run |= model.settings.model_dump(include={"tokenizer", "chat_template"})
     total = sum(1 for _ in files.read_lines(args.requests))
     with files.open_output(args.requests, args.out, run, args.overwrite) as (file, done):

@@ -12,6 +12,7 @@ from pipit_server.cli.errors import CommandError
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge, Unavailable
 from pipit_server.piecewise.json_text import read_json
 from pipit_server.rest.app import create_app
+from pipit_server.rest.dialects.tei import CUT_TEXTS
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES
 from pipit_server.rest.responses import native_error
 from pipit_server.service.generate.prompts import derive_seed
@@ -45,13 +46,16 @@ class Answerer:
             body.pop("stream", None)
             if self._seed is not None and body.get("seed") is None:
                 body["seed"] = derive_seed(self._seed, position)
-        status, reply = await self._post(route, json.dumps(body).encode())
+        if route == "/rerank":
+            body.setdefault("truncate", None)  # or a line with `documents` is cut, as Cohere's are
+        cut: list[int] = []
+        status, reply = await self._post(route, json.dumps(body).encode(), cut)
         if status == Unavailable.http_status:  # no fault of this line's
             raise CommandError(f"{_as_native(status, reply)['message']}; run this again to go on")
         if status != 200:
             return {"error": _as_native(status, reply)}
         if isinstance(reply, list):
-            return {_LISTS.get(route, "results"): reply}
+            return {_LISTS.get(route, "results"): reply} | ({"truncated": cut} if cut else {})
         for own in reply.get("results", [reply]) if route == "/generate" else ():
             # These would differ from run to run.
             for fields, name in (
@@ -62,7 +66,8 @@ class Answerer:
                 fields.pop(name, None)
         return dict(reply)
 
-    async def _post(self, route: str, body: bytes) -> tuple[int, Any]:
+    async def _post(self, route: str, body: bytes, cut: list[int]) -> tuple[int, Any]:
+        """`cut` gains the indices of the texts that were cut."""
         unread = deque[Message]([{"type": "http.request", "body": body}])
         sent: list[Message] = []
 
@@ -72,7 +77,7 @@ class Answerer:
         async def send(message: Message) -> None:
             sent.append(message)
 
-        scope = {"type": "http", "method": "POST", "path": route, "scheme": "http"}
+        scope = {"type": "http", "method": "POST", "path": route, "scheme": "http", CUT_TEXTS: cut}
         await self._app({**scope, "headers": [], "query_string": b""}, receive, send)
         return sent[0]["status"], json.loads(b"".join(own["body"] for own in sent[1:]))
 

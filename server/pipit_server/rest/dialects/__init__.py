@@ -11,6 +11,7 @@ from pipit_server.rest.dialects import (
     status,
     tei,
     tgi,
+    tokens,
 )
 from pipit_server.rest.dialects.openai import embeddings, responses
 from pipit_server.rest.dialects.openai import routes as openai
@@ -18,7 +19,7 @@ from pipit_server.rest.responses import ErrorFormat, native_error
 
 # Routes are tried in this order, so the busiest come first.
 DIALECTS = (
-    *(native.dialect, classify.dialect, openai.dialect, tgi.dialect),
+    *(native.dialect, classify.dialect, openai.dialect, tokens.as_tei, tokens.as_tgi, tgi.dialect),
     *(tei.dialect, embeddings.dialect, cohere.dialect, responses.dialect, anthropic.dialect),
     *(hugging_face.at_root, hugging_face.at_classify),
     *(kserve.dialect, admin.dialect, status.dialect),

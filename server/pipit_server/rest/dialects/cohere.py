@@ -5,31 +5,23 @@ from typing import Any
 from pipit_server.errors import ServiceError
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei
-from pipit_server.rest.dialects.foreign import ForeignBody, pick
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.responses import native_error
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
-from pipit_server.service.embed.schema import RerankRequest, TextOptions
 from pipit_server.service.service import Service
 from pipit_server.validation import MAX_TEXTS
 
-_NAMES = {"texts": "documents", "max_text_tokens": "max_tokens_per_doc"}
+_NAMES = {
+    "texts": "documents",
+    "max_text_tokens": "max_tokens_per_doc",
+    "return_text": "return_documents",
+}
 _DOCS = documented(
-    {"Two documents": {"query": "What do pipits eat?", "documents": ["It rained.", "Insects."]}},
-    reply={"results": [{"index": 1, "relevance_score": 0.83, "truncated": False}]},
+    {"Two documents": {"query": tei.QUERY, "documents": tei.ANSWERS}},
+    reply={"results": [{"index": 1, "relevance_score": 0.99, "truncated": False}]},
 )
-
-
-class _Body(ForeignBody):
-    unsupported = {
-        "rank_fields": (["text"], []),
-        "max_chunks_per_doc": (1,),
-        "relevant_spans": (False,),
-    }
-
-    return_documents: bool = False
 
 
 def _error(error: ServiceError) -> tuple[int, Any]:
@@ -40,13 +32,13 @@ def _error(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("Cohere", _error, MAX_UPLOAD_BYTES)
 
 
-def _translate(body: dict[str, Any]) -> RerankRequest:
+def _translate(body: dict[str, Any]) -> tei.RerankBody:
     texts = body.get("documents")
     if isinstance(texts, list) and len(texts) <= MAX_TEXTS:
         texts = [own.get("text", own) if isinstance(own, dict) else own for own in texts]
-    fields = pick(body, "query", "top_n", "raw_scores", *TextOptions.model_fields)
-    fields |= {"texts": texts, "max_text_tokens": body.get("max_tokens_per_doc")}
-    return RerankRequest.parse(fields, _NAMES)
+    # Cohere's protocol cuts. A `truncate` of null leaves it to the model, as the other routes do.
+    cuts = {} if "truncation" in body else {"truncate": True}
+    return tei.RerankBody.parse(cuts | body | {"texts": texts}, _NAMES)
 
 
 async def _has_documents(service: Service, call: HttpCall) -> bool:
@@ -56,22 +48,22 @@ async def _has_documents(service: Service, call: HttpCall) -> bool:
 @dialect.route("POST /rerank", "rerank", claim=_has_documents)
 @dialect.route("POST /v2/rerank", "rerank", _DOCS)
 @dialect.route("POST /v1/rerank", "rerank", _DOCS)
-async def rerank_documents(service: Service, call: HttpCall, request: _Body) -> Any:
-    """A body with `documents` is answered in Cohere's dialect."""
+async def rerank_documents(service: Service, call: HttpCall) -> Any:
+    """A body with `documents` is answered in Cohere's dialect, which cuts long texts."""
     own = await call.parse(_translate, await call.json())
     model = tei.choose(service, call, own.model, "rerank")
     encoded, best, scores = await tasks.rerank(call, model, own, "documents")
     tei.note(call, encoded)
 
     def result(at: int) -> dict[str, Any]:
-        document = {"document": {"text": own.texts[at]}} if request.return_documents else {}
+        document = {"document": {"text": own.texts[at]}} if own.return_text else {}
         was_cut = bool(encoded.truncated[at])
         return {"index": at, "relevance_score": scores[at], "truncated": was_cut} | document
 
     meta: dict[str, Any] = {"tokens": {"input_tokens": encoded.tokens}}
     if cut := int(encoded.truncated.sum()):
         meta["warnings"] = [f"{cut} of the documents, or the query beside them, had to be cut"]
-    weight = tei.weight_with(own.texts if request.return_documents else [])
+    weight = tei.weight_with(own.texts if own.return_text else [])
     return {
         "id": call.id,
         "model": model.name,

@@ -9,14 +9,14 @@ from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import piecewise
 from pipit_server.rest.dialects import tei, tgi
 from pipit_server.rest.dialects.classify import from_text, json_body
-from pipit_server.rest.dialects.foreign import ForeignBody
+from pipit_server.rest.dialects.foreign import ForeignBody, pick
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes
 from pipit_server.service.classify.native import classify
 from pipit_server.service.embed import tasks
-from pipit_server.service.embed.schema import EmbedRequest, ScoreRequest, Texts
+from pipit_server.service.embed.schema import EmbedRequest, ScoreRequest, TextOptions, Texts
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.service import Service
@@ -25,12 +25,17 @@ from pipit_server.validation import Text
 at_root = Dialect("TGI", tgi.error_format, MAX_UPLOAD_BYTES)
 at_classify = Dialect("Classifiers")
 
-_ONLY_TO_EMBED = {"normalize", "prompt_name", "truncate", "truncation_direction", "dimensions"}
+_ONLY_TO_EMBED = {"normalize", "dimensions"}
+_ONLY_FOR_ENCODERS = {"prompt_name", "truncate", "truncation_direction"}
+# Each asks for a task that Pipit does not do, such as zero-shot classification.
+_OF_OTHER_TASKS: dict[str, tuple[Any, ...]] = dict.fromkeys(
+    ("candidate_labels", "aggregation_strategy", "ignore_labels", "stride", "targets"), ()
+)
 _ANY_TASK = documented(tgi.EXAMPLE, reply=[{"generated_text": "Hello, my name is John."}])
 
 
 class _Parameters(ForeignBody):
-    unsupported = {"function_to_apply": ("softmax",)}
+    unsupported = {"function_to_apply": ("softmax",), **_OF_OTHER_TASKS}
 
     top_k: int | None = None
 
@@ -40,14 +45,16 @@ class _PictureBody(ForeignBody):
     parameters: _Parameters = _Parameters.parse({})
 
 
-class _TextParameters(ForeignBody):
+class _TextsBody(TextOptions, tei.EncoderBody):
+    unsupported = {**tei.EncoderBody.unsupported, **_OF_OTHER_TASKS}
+
+    inputs: Any
     top_k: int | None = Field(None, ge=1)
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
 
 
-class _TextsBody(ForeignBody):
-    inputs: Any
-    parameters: _TextParameters = _TextParameters.parse({})
+class _FeaturesBody(tei.EmbedBody):
+    unsupported = {**tei.EmbedBody.unsupported, **_OF_OTHER_TASKS}
 
 
 class _Sentences(ForeignBody):
@@ -55,8 +62,19 @@ class _Sentences(ForeignBody):
     sentences: Texts
 
 
-class _SimilarityBody(ForeignBody):
+class _SimilarityBody(tei.EmbeddingBody):
+    unsupported = {**tei.EmbeddingBody.unsupported, "normalize": (True,)}  # these are cosines
+
     inputs: _Sentences
+
+
+async def _flattened(call: HttpCall) -> dict[str, Any]:
+    """Options come beside `inputs`, under `parameters`, or in the URL from a client without any."""
+    body = await call.json()
+    if not isinstance(parameters := body.get("parameters") or {}, dict):
+        raise InvalidRequest("`parameters` must be an object", "parameters")
+    in_url = from_text(pick(call.query, "model", *_ONLY_FOR_ENCODERS))
+    return await call.parse(lambda: in_url | body | parameters)
 
 
 @at_root.route("POST /", "generate", _ANY_TASK)
@@ -90,11 +108,16 @@ async def _has_texts(service: Service, call: HttpCall) -> bool:
 async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
     """The named model decides. Else a body that could be a prompt goes to a language model."""
     catalogue, body = service.catalogue, await call.json()
-    if name := call.query.get("model"):
+    if name := _named_model(call, body):
         return isinstance(catalogue.find(name), ServedEncoder)
-    could_generate = isinstance(body.get("inputs"), str) and not _hinted_task(body)
+    is_hinted = _hinted_task(body) or body.keys() & _ONLY_FOR_ENCODERS
+    could_generate = isinstance(body.get("inputs"), str) and not is_hinted
     has_rival = could_generate and catalogue.all_of(ServedDecoder)
     return bool(catalogue.all_of(ServedEncoder)) and not has_rival
+
+
+def _named_model(call: HttpCall, body: dict[str, Any]) -> str | None:
+    return name if isinstance(name := body.get("model"), str) else call.query.get("model")
 
 
 def _hinted_task(body: dict[str, Any]) -> tasks.Task | None:
@@ -107,15 +130,17 @@ def _hinted_task(body: dict[str, Any]) -> tasks.Task | None:
 
 
 @at_classify.route("POST /classify", "classify", claim=_has_texts)
-async def classify_texts(service: Service, call: HttpCall, request: _TextsBody) -> Any:
+async def classify_texts(service: Service, call: HttpCall) -> Any:
     """With a text classifier loaded, any other `inputs` is a text or a list of them."""
+    request = await call.parse(_TextsBody.parse, await _flattened(call))
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
-    fields = {"texts": texts, "function": request.parameters.function_to_apply}
+    fields = pick(dict(request), *TextOptions.model_fields)
+    fields |= {"texts": texts, "function": request.function_to_apply}
     own = await call.parse(ScoreRequest.parse, fields, {"texts": "inputs"})
-    model = tei.choose(service, call, None, "classify")
+    model = tasks.choose(service, call, own.model, "classify")
     scored = await tasks.score(call, model, own, "inputs")
     tei.note(call, scored.encoded)
-    return tei.labelled(model, scored, request.parameters.top_k)
+    return tei.labelled(model, scored, request.top_k)
 
 
 @at_classify.route("POST /classify", "classify", claim=_has_inputs)
@@ -134,17 +159,29 @@ async def classify_picture(service: Service, call: HttpCall) -> Any:
 @at_root.route("POST /", "embed", claim=_is_for_an_encoder)
 async def encode(service: Service, call: HttpCall) -> Any:
     """An encoder extracts features, compares sentences or classifies, as its kind allows."""
-    body, name = await call.json(), call.query.get("model")
+    body, fields = await call.json(), await _flattened(call)
     encoders = service.catalogue.all_of(ServedEncoder)
-    model = next(own for own in encoders if not name or own is service.catalogue.find(name))
-    if (_hinted_task(body) or ("classify" if model.checkpoint.labels else "embed")) == "classify":
+    if name := _named_model(call, body):
+        encoders = [model for model in encoders if model is service.catalogue.find(name)]
+    elif body.keys() & _ONLY_FOR_ENCODERS:  # only `feature_extraction` puts these beside `inputs`
+        encoders.sort(key=lambda model: bool(model.checkpoint.labels))
+    usual = "classify" if encoders[0].checkpoint.labels else "embed"
+    if (_hinted_task(body) or usual) == "classify":
         call.endpoint = "classify"
-        return await classify_texts(service, call, await call.parse(_TextsBody.parse, body))
+        return await classify_texts(service, call)
     if not isinstance(body.get("inputs"), dict):
-        return await tei.embed(service, call, await call.parse(tei.EmbedBody.parse, body))
-    own = (await call.parse(_SimilarityBody.parse, body)).inputs
-    request = EmbedRequest.model_construct(texts=[own.source_sentence, *own.sentences])
-    encoded = await tasks.embed(call, tei.choose(service, call, None, "embed"), request, "inputs")
+        return await tei.embed(service, call, await call.parse(_FeaturesBody.parse, fields))
+    return await _compare(service, call, await call.parse(_SimilarityBody.parse, fields))
+
+
+async def _compare(service: Service, call: HttpCall, body: _SimilarityBody) -> Any:
+    def place(at: int) -> str:
+        return f"inputs.sentences[{at - 1}]" if at else "inputs.source_sentence"
+
+    texts = [body.inputs.source_sentence, *body.inputs.sentences]
+    request = EmbedRequest.model_construct(**dict(body), texts=texts)
+    model = tasks.choose(service, call, request.model, "embed")
+    encoded = await tasks.embed(call, model, request, "inputs", place)
     tei.note(call, encoded)
     source, others = encoded.values[0], encoded.values[1:]
     return piecewise(others, lambda rows: (rows * source).sum(axis=1, dtype=float).tolist(), 4)

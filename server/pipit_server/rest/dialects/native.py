@@ -6,6 +6,7 @@ from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.responses import json_response
 from pipit_server.rest.routing import Dialect
+from pipit_server.service import tokens
 from pipit_server.service.generate import native
 from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from pipit_server.service.service import Service
@@ -51,12 +52,12 @@ _DETOKENIZE = documented(
 )
 
 dialect.route("POST /generate", "generate", _GENERATE)(native.generate)
-dialect.route("POST /tokenize", "tokenize", _TOKENIZE)(native.tokenize)
+dialect.route("POST /tokenize", "tokenize", _TOKENIZE)(tokens.tokenize)
 
 
 @dialect.route("POST /detokenize", "detokenize", _DETOKENIZE)
 async def detokenize(service: Service, call: HttpCall, request: DetokenizeRequest) -> Response:
     """Turn token ids into text."""
-    text = await native.choose_decoder(service, call, request.model).detokenize(call, request)
+    text = await tokens.detokenize(service, call, request)
     reply = {"text": text, "prompt": text}  # vLLM's clients read `prompt`
     return await call.run(len(text) // 64, json_response, reply)

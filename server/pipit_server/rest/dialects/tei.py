@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, Tag
+import numpy as np
+from pydantic import Tag
 
 from pipit_server.errors import EmptyField, InvalidRequest, ServiceError
 from pipit_server.piecewise.long_lists import mapped, piecewise
@@ -12,6 +13,7 @@ from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import (
+    EmbedOptions,
     EmbedRequest,
     Items,
     RerankRequest,
@@ -23,6 +25,11 @@ from pipit_server.service.embed.served import Encoded, ServedEncoder
 from pipit_server.service.service import Service
 from pipit_server.validation import Text, by_json_type
 
+# In a scope: a list that takes the indices of the cut texts. A header could not hold them all.
+CUT_TEXTS = "pipit.cut_texts"
+
+QUERY, ANSWERS = "What do pipits eat?", ["It rained.", "Pipits eat insects."]  # for /docs
+
 _ERRORS = {
     "invalid_request": (422, "Validation"),
     "too_large": (413, "Validation"),
@@ -31,21 +38,69 @@ _ERRORS = {
     "unavailable": (503, "Unhealthy"),
 }
 
-
-class EmbedBody(TextOptions, ForeignBody):
-    inputs: Annotated[
-        Annotated[Text, Tag("<str>")] | Annotated[Texts, Tag("<list>")],
-        by_json_type("a text, or a list of texts"),
-    ]
-    normalize: bool = Field(True, description="Scale each vector to a length of one.")
-    dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
+TextOrTexts = Annotated[
+    Annotated[Text, Tag("<str>")] | Annotated[Texts, Tag("<list>")],
+    by_json_type("a text, or a list of texts"),
+]
 
 
-class _RerankBody(RerankRequest, ForeignBody):
+class EncoderBody(ForeignBody):
+    """What other servers' clients send with texts, whatever the task."""
+
+    synonyms = {"truncation": "truncate"}
+    unsupported = {
+        "truncate_prompt_tokens": (),
+        "truncation_side": (),
+        "max_length": (),
+        "add_special_tokens": (True,),
+        "instruction": ("",),
+        "use_activation": (True,),
+    }
+
+
+class EmbeddingBody(EmbedOptions, EncoderBody):
+    synonyms = {
+        **EncoderBody.synonyms,
+        "output_dimension": "dimensions",
+        "normalized": "normalize",
+    }
+    unsupported = {
+        **EncoderBody.unsupported,
+        **dict.fromkeys(("output_dtype", "embedding_type"), ("float",)),
+        "embedding_types": (["float"],),
+        "embed_dtype": ("float32",),
+        "endianness": ("little", "native"),
+        "task": (),
+        "late_chunking": (False,),
+        "return_multivector": (False,),
+        "modality": ("text",),
+    }
+
+
+class RerankBody(RerankRequest, EncoderBody):
+    synonyms = {
+        **EncoderBody.synonyms,
+        "top_k": "top_n",
+        "max_tokens_per_doc": "max_text_tokens",
+        "return_documents": "return_text",
+    }
+    unsupported = {
+        **EncoderBody.unsupported,
+        "rank_fields": (["text"], []),
+        "max_chunks_per_doc": (1,),
+        "relevant_spans": (False,),
+    }
+
     return_text: bool = False
 
 
-class _PredictBody(TextOptions, ForeignBody):
+class EmbedBody(EmbeddingBody):
+    unsupported = {**EmbeddingBody.unsupported, "encoding_format": ("float",)}
+
+    inputs: TextOrTexts
+
+
+class _PredictBody(TextOptions, EncoderBody):
     inputs: Annotated[
         Annotated[Text, Tag("<str>")] | Annotated[Items, Tag("<list>")],
         by_json_type("a text, a pair of texts, or a list of such lists"),
@@ -72,6 +127,8 @@ def note(call: HttpCall, encoded: Encoded) -> None:
     """A reply that is a bare list can say these only in its headers."""
     counts = {b"x-compute-tokens": encoded.tokens, b"x-truncated-texts": encoded.truncated.sum()}
     call.own_headers += ((name, b"%d" % count) for name, count in counts.items())
+    if (cut := call.request.scope.get(CUT_TEXTS)) is not None:
+        cut += np.flatnonzero(encoded.truncated).tolist()
 
 
 def labelled(model: ServedEncoder, scored: tasks.Scored, top_k: int | None = None) -> Any:
@@ -103,19 +160,20 @@ async def embed(service: Service, call: HttpCall, request: EmbedBody) -> Any:
     "POST /rerank",
     "rerank",
     documented(
-        {"Two texts": {"query": "What do pipits eat?", "texts": ["It rained.", "Insects."]}},
-        _RerankBody,
-        reply=[{"index": 1, "score": 0.83}, {"index": 0, "score": 0.01}],
+        {"Two texts": {"query": QUERY, "texts": ANSWERS}},
+        RerankBody,
+        reply=[{"index": 1, "score": 0.99}, {"index": 0, "score": 0.01}],
     ),
 )
-async def rerank(service: Service, call: HttpCall, request: _RerankBody) -> Any:
+async def rerank(service: Service, call: HttpCall, request: RerankBody) -> Any:
     """The texts, from the best answer to the query to the worst."""
     ranking = await tasks.rerank(call, choose(service, call, request.model, "rerank"), request)
     note(call, ranking.encoded)
 
     def result(at: int) -> dict[str, Any]:
         text = {"text": request.texts[at]} if request.return_text else {}
-        return {"index": at, "score": ranking.scores[at]} | text
+        mark = {"truncated": True} if ranking.encoded.truncated[at] else {}
+        return {"index": at, "score": ranking.scores[at]} | text | mark
 
     return mapped(ranking.best, result, weight_with(request.texts if request.return_text else []))
 

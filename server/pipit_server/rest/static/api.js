@@ -23,6 +23,9 @@ export async function call(route, body, signal) {
   throw Object.assign(new Error(message), { status: response.status });
 }
 
+/** An encoder advises a field and a flag, for which this page has a box. */
+export const withOurAdvice = (message) => message.replace(/allow a cut with .*/, "tick Truncate.");
+
 /** A GET that should be answered at once. */
 export const probe = (route) => call(route, undefined, AbortSignal.timeout(PROBE_MS));
 

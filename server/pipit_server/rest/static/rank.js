@@ -1,6 +1,6 @@
 // The Rank tab.
 
-import { call } from "./api.js";
+import { call, withOurAdvice } from "./api.js";
 import { copyAsCurl } from "./curl.js";
 import { alarm, bar, find, say } from "./dom.js";
 import { chosenModel } from "./settings.js";
@@ -9,12 +9,21 @@ const form = find("#rank");
 const [output, summary, error] = [".output", ".summary", ".error"].map((name) => find(name, form));
 const texts = () => form.elements.texts.value.split("\n").filter((line) => line.trim());
 let latest = null;
+let modelName = null;
 
 /** The route and the body. */
 function request() {
   const [{ name, kind }, query] = [chosenModel(), form.elements.query.value];
-  if (kind === "reranker") return ["rerank", { model: name, query, texts: texts() }];
-  return ["embed", { model: name, inputs: [query, ...texts()] }];
+  const options = { model: name, truncate: form.elements.truncate.checked };
+  if (kind === "reranker") return ["rerank", { ...options, query, texts: texts() }];
+  return ["embed", { ...options, inputs: [query, ...texts()] }];
+}
+
+/** The server names a text by its index in the request, which has no blank lines. */
+function byLine(message) {
+  const lines = form.elements.texts.value.split("\n").flatMap((line, at) => (line.trim() ? [`Line ${at + 1}`] : []));
+  const places = { texts: lines, inputs: ["The query", ...lines] };
+  return message.replace(/^`(texts|inputs)\[(\d+)\]`/, (whole, field, at) => places[field][at] ?? whole);
 }
 
 /** The vectors have a length of one, so their products are cosines. */
@@ -29,16 +38,19 @@ async function rankNow() {
   try {
     const response = await call(route, body, signal);
     const results = route === "embed" ? byCosine(await response.json()) : await response.json();
-    output.replaceChildren(...results.map(({ index, score }, at) => bar(ranked[index], score, !at, score.toFixed(3))));
+    const label = ({ index, truncated }) => (truncated ? `(cut to fit) ${ranked[index]}` : ranked[index]);
+    output.replaceChildren(...results.map((result, at) => bar(label(result), result.score, !at, result.score.toFixed(3))));
     const cut = Number(response.headers.get("x-truncated-texts"));
     const measure = route === "embed" ? "by cosine" : "by relevance";
     summary.textContent = `${body.model} · ${measure}${cut ? ` · ${cut} cut to fit` : ""}`;
   } catch (failure) {
-    if (!signal.aborted) alarm(error, failure.message);
+    if (!signal.aborted) alarm(error, withOurAdvice(byLine(failure.message)));
   }
 }
 
 function use() {
+  if (modelName !== chosenModel().name) form.elements.truncate.checked = chosenModel().truncate;
+  modelName = chosenModel().name;
   latest?.abort();
   output.replaceChildren();
   summary.textContent = "";

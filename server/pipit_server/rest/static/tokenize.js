@@ -3,7 +3,6 @@
 import { call } from "./api.js";
 import { copyAsCurl } from "./curl.js";
 import { element, find, say, withVisibleSpaces } from "./dom.js";
-import { generate } from "./generate.js";
 import { chosenModel } from "./settings.js";
 
 const MOST_SHOWN = 5000;
@@ -46,4 +45,9 @@ form.addEventListener("submit", (event) => event.preventDefault());
 form.elements.text.addEventListener("input", refresh);
 form.elements.curl.addEventListener("click", () => copyAsCurl("tokenize", body()));
 
-export const tokenize = { form, takes: generate.takes, lacking: generate.lacking, use: refresh };
+export const tokenize = {
+  form,
+  takes: (model) => model.context_length,
+  lacking: "This server has no language model or encoder. Try: pipit serve openai-community/gpt2",
+  use: refresh,
+};

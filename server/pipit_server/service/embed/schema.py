@@ -13,11 +13,14 @@ Item = Annotated[
     by_json_type("a text, or a pair of texts"),
 ]
 Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)]
+InputType = Literal["query", "search_query", "document", "search_document", "passage"]
 
 
 class TextOptions(Strict):
     model: Text | None = Field(None, description="Default: the first that has this task.")
-    truncate: bool = Field(True, description="Cut a text that is too long, or else refuse it.")
+    truncate: bool | None = Field(
+        None, description="Cut a text that is too long. Default: refuse it, unless --truncate."
+    )
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = Field(
         None, description="The end that is cut. Default: the tokenizer's, which is usually right."
     )
@@ -25,10 +28,16 @@ class TextOptions(Strict):
     timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
 
 
-class EmbedRequest(TextOptions):
-    texts: Texts
+class EmbedOptions(TextOptions):
     normalize: bool = Field(True, description="Scale each vector to a length of one.")
     dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
+    input_type: InputType | None = Field(
+        None, description="Use the model's prefix for queries, or the one for documents."
+    )
+
+
+class EmbedRequest(EmbedOptions):
+    texts: Texts
 
 
 class RerankRequest(TextOptions):

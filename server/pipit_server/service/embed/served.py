@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from pipit_model.checkpoint.source import locate
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.text_reader import Item, ItemError, Known, Reading, TextReader
+from pipit_model.inputs.texts import Texts
 from pipit_model.tokenizer import TextError
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import EncoderRecipe, Floats
-from pipit_server.errors import InvalidRequest
+from pipit_server.errors import ContextOverflow, InvalidRequest
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
@@ -25,12 +26,23 @@ from pipit_server.supervisor.dispatch import Dispatch
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
 _PARTS_AHEAD = 3
 _CHARACTERS_A_TOKEN = 6
-_ITEM_OVERHEAD = 30  # in characters
+ITEM_OVERHEAD = 30  # in characters
 _EXAMPLES = {
     "embedding": ("/embed", {"inputs": "Pipits nest on the ground."}),
-    "reranker": ("/rerank", {"query": "What do pipits eat?", "texts": ["Insects.", "It rained."]}),
+    "reranker": ("/rerank", {"query": "What do pipits eat?", "texts": ["Pipits eat insects."]}),
     "text-classifier": ("/classify", {"texts": ["What a lovely bird!"]}),
 }
+
+
+Place = Callable[[int], str]  # what the caller calls the item at an index
+
+
+class TextTooLong(ContextOverflow):
+    """Its cause has all the advice already."""
+
+    def __init__(self, cause: str, param: str, context: int) -> None:
+        InvalidRequest.__init__(self, cause, param)
+        self.cause, self.context = cause, context
 
 
 class Encoded(NamedTuple):
@@ -52,8 +64,11 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         super().__init__(settings, checkpoint, dispatch, metrics)
         named = locate(settings.tokenizer, None) if settings.tokenizer else None
         folder = named or checkpoint.chain.body_folder
-        self._reader = TextReader(checkpoint, folder, settings.context_length)
-        self.context_length = self._reader.limit
+        self.reader = TextReader(checkpoint, folder, settings.context_length)
+        self.context_length = self.reader.limit
+        # A head that Pipit trained learnt from cut texts, so it is served in the same way.
+        is_set, is_trained = "truncate" in settings.model_fields_set, bool(checkpoint.text_column)
+        self.truncates = settings.truncate if is_set else is_trained
         self.dimensions = min(checkpoint.outputs, checkpoint.chain.dimensions or checkpoint.outputs)
 
     def recipe(self, device: str, threads: int) -> EncoderRecipe:
@@ -69,6 +84,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         return super().describe() | {
             "kind": self.checkpoint.kind,
             "context_length": self.context_length,
+            "truncate": self.truncates,
             "prompt_names": list(self.checkpoint.chain.prompts),
             **({"label_count": len(labels)} if labels else {"dimensions": self.dimensions}),
             **({"text_column": column} if (column := self.checkpoint.text_column) else {}),
@@ -83,22 +99,37 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         *,
         finish: Callable[[Floats], Floats] = lambda outputs: outputs,
         width: int | None = None,
-        second_limit: int | None = None,
+        how: Reading | None = None,
+        place: Place | None = None,
         errors: dict[int, str] | None = None,
     ) -> Encoded:
         """The model's outputs, each part through `finish` to `width`. They take one place.
 
         Given `errors`, a bad item is noted there, and does not fail the others.
         """
-        direction = (options.truncation_direction or "").lower()
-        from_left = direction == "left" if direction else self._reader.cuts_from_left
-        how = Reading(self._prompt(options.prompt_name), options.truncate, from_left, second_limit)
+        reading, name = how or self.reading(options), place or f"{param}[{{}}]".format
         self.queue.reserve(call)
         width = width or self.checkpoint.outputs
         values, truncated = np.empty((len(items), width), np.float32), np.zeros(len(items), bool)
         sent: deque[tuple[slice, Ticket]] = deque()
         known: Known = {}
-        tokens = 0
+        tokens, may_be_refused = 0, not reading.truncates and errors is None
+
+        async def read(part: slice, size: int, known: Known) -> tuple[Texts, list[int]]:
+            skipped: dict[int, str] | None = None if errors is None else {}
+            try:
+                arguments = items[part], reading, known, call.check, skipped
+                found = await call.run(size, self.reader.read, *arguments)
+            except ItemError as error:
+                cause = f"`{name(part.start + error.item)}`: {error}"
+                if error.is_too_long:
+                    raise TextTooLong(cause, param, self.context_length) from None
+                raise InvalidRequest(cause, param) from None
+            except TextError as error:
+                raise InvalidRequest(f"`{param}`: {error}", param) from None
+            if errors is not None and skipped:
+                errors.update({part.start + at: cause for at, cause in skipped.items()})
+            return found
 
         async def receive() -> None:
             part, ticket = sent[0]
@@ -107,7 +138,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
                 cause = f"makes {self.name} overflow in {self.facts.dtype}"
                 cause += ", or its weights are not finite"
                 if errors is None:
-                    raise InvalidRequest(f"`{param}[{part.start + at}]` {cause}", param)
+                    raise InvalidRequest(f"`{name(part.start + at)}` {cause}", param)
                 errors[part.start + at] = f"the text {cause}"
             values[part] = finish(outputs if errors is None else np.nan_to_num(outputs))
             sent.popleft()
@@ -115,18 +146,15 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         try:
             async with call.within(options.timeout):
                 for part, size in self._parts(items):
-                    try:
-                        skipped: dict[int, str] | None = None if errors is None else {}
-                        arguments = items[part], how, known, call.check, skipped
-                        texts, cut = await call.run(size, self._reader.read, *arguments)
-                    except TextError as error:
-                        at = f"[{part.start + error.item}]" if isinstance(error, ItemError) else ""
-                        raise InvalidRequest(f"`{param}{at}`: {error}", param) from None
-                    if errors is not None and skipped:
-                        errors |= {part.start + at: cause for at, cause in skipped.items()}
+                    texts, cut = await read(part, size, known)
                     truncated[part][cut], tokens = True, tokens + texts.tokens.shape[1]
                     sent.append((part, self._submit(call, texts, is_first=not part.start)))
                     if len(sent) > _PARTS_AHEAD:
+                        # The longest is tried before any wait, so that a refusal wastes little.
+                        if may_be_refused:
+                            at, length = await call.run(len(items), find_longest, items)
+                            await read(slice(at, at + 1), length, {})
+                            may_be_refused = False
                         await receive()
                 while sent:
                     await receive()
@@ -137,7 +165,14 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         self._metrics.truncated_texts.labels(self.name).inc(int(truncated.sum()))
         return Encoded(values, truncated, tokens)
 
-    def _prompt(self, name: str | None) -> str:
+    def reading(self, options: TextOptions) -> Reading:
+        """The request's choices, and the model's where it has made none."""
+        truncates = self.truncates if options.truncate is None else options.truncate
+        direction = options.truncation_direction
+        from_left = direction.lower() == "left" if direction else None
+        return Reading(self.prompt(options.prompt_name), truncates, from_left)
+
+    def prompt(self, name: str | None) -> str:
         chain = self.checkpoint.chain
         if name is not None and name not in chain.prompts:
             raise InvalidRequest(
@@ -154,7 +189,13 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
             first, *second = [item] if isinstance(item, str) else item
             is_known = bool(second) and first is query  # and so is not tokenized again
             size += min(len(first), self.context_length) if is_known else len(first)
-            size, query = size + _ITEM_OVERHEAD + sum(map(len, second)), second and first
+            size, query = size + ITEM_OVERHEAD + sum(map(len, second)), second and first
             if size >= room or end == len(items):
                 yield slice(start, end), size
                 start, size, room = end, 0, _CHARACTERS_A_TOKEN * self.facts.room
+
+
+def find_longest(items: Sequence[Item]) -> tuple[int, int]:
+    """Its index, and its length in characters."""
+    lengths = [len(item) if isinstance(item, str) else sum(map(len, item)) for item in items]
+    return lengths.index(longest := max(lengths)), longest

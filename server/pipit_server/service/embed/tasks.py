@@ -14,7 +14,7 @@ from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest, ScoreRequest
-from pipit_server.service.embed.served import Encoded, ServedEncoder
+from pipit_server.service.embed.served import Encoded, Place, ServedEncoder
 from pipit_server.service.one_pass import MOST_SCORES
 from pipit_server.service.service import Service
 
@@ -26,6 +26,9 @@ _NEEDS: dict[Task, tuple[str, tuple[str, ...]]] = {
     "rerank": ("a reranker", ("reranker",)),
     "classify": ("a text classifier", ("text-classifier", "reranker")),
 }
+_QUERY_PROMPTS = ("query", "search_query")
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus", "search_document")
+_PREFIX_ADVICE = "put any prefix that the model needs into the text"
 
 
 class Ranking(NamedTuple):
@@ -60,7 +63,11 @@ def require(model: ServedEncoder, task: Task, *, is_named: bool = True) -> None:
 
 
 async def embed(
-    call: Call, model: ServedEncoder, request: EmbedRequest, param: str = "texts"
+    call: Call,
+    model: ServedEncoder,
+    request: EmbedRequest,
+    param: str = "texts",
+    place: Place | None = None,
 ) -> Encoded:
     own = model.checkpoint
     if (dimensions := request.dimensions or model.dimensions) > own.outputs:
@@ -72,7 +79,30 @@ async def embed(
         kept = vectors[:, :dimensions]
         return unit_vectors(kept) if request.normalize and not is_unit else kept
 
-    return await model.encode(call, request.texts, request, param, finish=finish, width=dimensions)
+    how = model.reading(request)
+    if request.input_type:
+        how = how._replace(prompt=_prompt_for_type(model, request))
+    return await model.encode(
+        call, request.texts, request, param, finish=finish, width=dimensions, how=how, place=place
+    )
+
+
+def _prompt_for_type(model: ServedEncoder, request: EmbedRequest) -> str:
+    """Many models have a prefix for their queries, and none for their documents."""
+    if request.prompt_name is not None:
+        raise InvalidRequest("send only one of `input_type` and `prompt_name`", "input_type")
+    prompts = model.checkpoint.chain.prompts
+    if prompts.keys().isdisjoint(_QUERY_PROMPTS + _DOCUMENT_PROMPTS):
+        others = f"set `prompt_name` to one of {', '.join(prompts)}"
+        raise InvalidRequest(
+            f"{model.name} declares no prefix for queries or documents, so `input_type` has "
+            f"nothing to choose: leave it out, and {others if prompts else _PREFIX_ADVICE}",
+            "input_type",
+        )
+    names = _QUERY_PROMPTS if request.input_type in _QUERY_PROMPTS else _DOCUMENT_PROMPTS
+    # sentence-transformers saves an empty `document` prompt even beside a real `passage` one.
+    declared = [prompts[name] for name in names if name in prompts]
+    return next(filter(None, declared), "") if declared else model.prompt(None)
 
 
 def unit_vectors(vectors: Floats) -> Floats:
@@ -86,7 +116,8 @@ async def rerank(
 ) -> Ranking:
     """By logit, since the sigmoids of large ones tie."""
     pairs, limit = [(request.query, text) for text in request.texts], request.max_text_tokens
-    encoded = await model.encode(call, pairs, request, param, second_limit=limit)
+    how = model.reading(request)._replace(second_limit=limit, first_name="the query")
+    encoded = await model.encode(call, pairs, request, param, how=how)
     best = np.argsort(-encoded.values[:, 0], kind="stable")[: request.top_n]
     scores = _FUNCTIONS["none" if request.raw_scores else "sigmoid"](encoded.values)
     return Ranking(encoded, best.tolist(), scores[:, 0].tolist())

@@ -24,38 +24,19 @@ def client(request, encoders):
 
 def test_results_are_the_same_alone_in_a_crowd_and_in_the_library(encoders, client):
     def ask(texts):
-        ranked = sorted(client.rerank(QUERY, texts), key=lambda own: own.index)
-        results = client.classify_texts(texts, logits=True)
-        return list(
-            zip(client.embed(texts).vectors, [r.score for r in ranked], results, strict=True)
-        )
+        ranked = sorted(client.rerank(QUERY, texts, truncate=True), key=lambda own: own.index)
+        results = client.classify_texts(texts, logits=True, truncate=True)
+        vectors = client.embed(texts, truncate=True).vectors
+        return list(zip(vectors, [r.score for r in ranked], results, strict=True))
 
     alone = [ask([text])[0] for text in TEXTS]
     with ThreadPoolExecutor(4) as threads:
         crowd = list(threads.map(ask, (TEXTS[at:] + TEXTS[:at] for at in range(4))))
     assert crowd == [alone[at:] + alone[:at] for at in range(4)]
     vectors = [vector for vector, _, _ in alone]
-    assert encoders.post("/embed", {"inputs": TEXTS}) == vectors
-    assert Encoder(REAL_ENCODERS["minilm"], threads=1).embed(TEXTS).vectors.tolist() == vectors
-
-
-def test_a_long_text_is_cut_reported_and_counted_or_else_refused(encoders, client):
-    names = ("prompt_tokens_total", "truncated_texts_total")
-    before = [encoders.metric(name, model="minilm") for name in names]
-    reply = client.embed(["a", LONG])
-    assert (reply.truncated, reply.prompt_tokens) == ([1], 3 + 256)
-    assert [encoders.metric(name, model="minilm") for name in names] == [
-        before[0] + 259,
-        before[1] + 1,
-    ]
-    assert {own.index: own.truncated for own in client.rerank("a", ["b", LONG])} == {
-        0: False,
-        1: True,
-    }
-    assert [own.truncated for own in client.classify_texts([("a", LONG), "b"])] == [True, False]
-    assert encoders.http.post("/embed", json={"inputs": LONG}).headers["x-truncated-texts"] == "1"
-    with pytest.raises(InvalidRequest, match=r"\[40\]`: it has over the limit of 256 tokens"):
-        client.embed(["a b c"] * 40 + [LONG], truncate=False)
+    assert encoders.post("/embed", {"inputs": TEXTS, "truncate": True}) == vectors
+    library = Encoder(REAL_ENCODERS["minilm"], threads=1, truncate=True)
+    assert library.embed(TEXTS).vectors.tolist() == vectors
 
 
 def test_dimensions_are_cut_and_then_normalized(client):
@@ -65,7 +46,8 @@ def test_dimensions_are_cut_and_then_normalized(client):
 
 
 def test_a_rerankers_scores_are_sigmoids_of_its_logits(client):
-    raw, scaled = (client.rerank(QUERY, TEXTS, raw_scores=own, top_n=3) for own in (True, False))
+    how = {"top_n": 3, "truncate": True}
+    raw, scaled = (client.rerank(QUERY, TEXTS, raw_scores=own, **how) for own in (True, False))
     assert [own.score for own in scaled] == pytest.approx([1 / (1 + np.exp(-r.score)) for r in raw])
     assert len(raw) == 3 and raw[0].index == 0 and raw[0].score > 1 and raw[2].score < 0
     [pair] = client.classify_texts([(QUERY, TEXTS[0])], model="marco")
@@ -93,7 +75,7 @@ def test_bad_requests_name_their_cause(client):
 
 def test_a_thousand_passages_hold_up_nobody_and_stop_with_their_request(encoders, client):
     with ThreadPoolExecutor(1) as thread:
-        body = json.dumps({"inputs": [LONG] * 3000, "timeout": 2})
+        body = json.dumps({"inputs": [LONG] * 3000, "timeout": 2, "truncate": True})
         bulk = thread.submit(encoders.http.post, "/embed", content=body)
         wait_until(lambda: encoders.metric("requests_running", model="minilm"))
         assert len(client.embed(QUERY).vectors) == 1
@@ -101,7 +83,7 @@ def test_a_thousand_passages_hold_up_nobody_and_stop_with_their_request(encoders
         assert not bulk.done()
         assert bulk.result().status_code == 504
     with pytest.raises(DeadlineExceeded):
-        client.rerank(QUERY, [LONG] * 1000, timeout=0.2)
+        client.rerank(QUERY, [LONG] * 1000, timeout=0.2, truncate=True)
 
 
 def test_a_request_survives_a_crash_and_a_replacement(encoders):

@@ -6,13 +6,12 @@ from typing import Any, Literal
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei
-from pipit_server.rest.dialects.foreign import ForeignBody, pick
 from pipit_server.rest.dialects.openai.routes import error_format
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
-from pipit_server.service.embed.schema import EmbedRequest, TextOptions
+from pipit_server.service.embed.schema import EmbedRequest
 from pipit_server.service.service import Service
 
 dialect = Dialect("OpenAI", error_format, MAX_UPLOAD_BYTES)
@@ -23,11 +22,11 @@ _DOCS = documented(
 )
 
 
-class _Body(ForeignBody):
+class _Body(EmbedRequest, tei.EmbeddingBody):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-def _translate(body: dict[str, Any]) -> EmbedRequest:
+def _translate(body: dict[str, Any]) -> _Body:
     texts = [given] if isinstance(given := body.get("input"), str) else given
     if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
         # Most such ids are in range, and would give a vector of some other text.
@@ -36,16 +35,15 @@ def _translate(body: dict[str, Any]) -> EmbedRequest:
             "use OpenAIEmbeddings(check_embedding_ctx_length=False)",
             "input",
         )
-    fields = pick(body, "normalize", "dimensions", *TextOptions.model_fields)
-    return EmbedRequest.parse(fields | {"texts": texts}, {"texts": "input"})
+    return _Body.parse(body | {"texts": texts}, {"texts": "input"})
 
 
 @dialect.route("POST /v1/embeddings", "embeddings", _DOCS)
-async def embeddings(service: Service, call: HttpCall, request: _Body) -> Any:
+async def embeddings(service: Service, call: HttpCall) -> Any:
     """OpenAI's embeddings. It also takes the options of /embed."""
-    own = await call.parse(_translate, await call.json())
-    model = tei.choose(service, call, own.model, "embed")
-    vectors, truncated, tokens = encoded = await tasks.embed(call, model, own, "input")
+    request = await call.parse(_translate, await call.json())
+    model = tei.choose(service, call, request.model, "embed")
+    vectors, truncated, tokens = encoded = await tasks.embed(call, model, request, "input")
     tei.note(call, encoded)
     in_base64 = request.encoding_format == "base64"
 
