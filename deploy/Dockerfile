@@ -26,6 +26,7 @@ FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --create-home pipit && install --directory --owner pipit /models
 COPY --from=build /opt/pipit /opt/pipit
 COPY deploy/healthcheck.py /opt/pipit/
+# A published port needs every interface, so `serve` asks for a key or --no-auth.
 ENV PATH=/opt/pipit/bin:$PATH \
     PIPIT_HOST=0.0.0.0 \
     HF_HOME=/models/huggingface \

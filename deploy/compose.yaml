@@ -1,5 +1,4 @@
 # docker compose --file deploy/compose.yaml up --build
-# Ports are published on loopback only. Set PIPIT_API_KEY before you publish Pipit's further.
 name: pipit
 
 services:
@@ -10,11 +9,13 @@ services:
       target: cpu
       args:
         TORCH_INDEX: ${TORCH_INDEX:-}
+        EXTRAS:  # passed on if it is set
     environment:
       PIPIT_MODELS: ${PIPIT_MODELS:-}
       PIPIT_API_KEY: ${PIPIT_API_KEY:-}
-      PIPIT_PUBLIC_METRICS: "true"
+      PIPIT_PUBLIC_METRICS: "true"  # for Prometheus
       HF_TOKEN:  # passed on if it is set
+      PIPIT_NO_AUTH: "true"  # only because the ports below are on loopback; a key still applies
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
     volumes: [models:/models]
     stop_grace_period: 30s  # longer than --grace-seconds

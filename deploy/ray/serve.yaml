@@ -1,5 +1,6 @@
 # serve run deploy/ray/serve.yaml --address ADDRESS
-# Ray listens on every interface whatever this file says: read docs/deployment.md first.
+# Ray listens on every interface whatever this file says, so each node needs a key in
+# PIPIT_API_KEY. Read docs/deployment.md first.
 proxy_location: EveryNode
 http_options:
   host: 127.0.0.1  # 0.0.0.0 behind a load balancer

@@ -1,4 +1,4 @@
-"""A keyless server on loopback refuses foreign web pages, and no program."""
+"""A keyless server refuses foreign web pages, and no program."""
 
 import asyncio
 import json
@@ -71,7 +71,9 @@ def test_a_page_under_a_foreign_name_is_told_the_flag(page):
         assert advice in json.loads(text)["error"]["message"]
 
 
-@pytest.mark.parametrize("host", ["localhost:81", "[::1]:8000", "pipit.localhost", "ours.example"])
+@pytest.mark.parametrize(
+    "host", ["localhost:81", "[::1]:8000", "192.0.2.1", "pipit.localhost", "ours.example"]
+)
 def test_the_playground_works_under_local_and_named_hosts(page, host):
     page.goto(f"http://{host}/#/classify")
     page.click("#classify [name=run]")
@@ -97,6 +99,9 @@ def test_a_named_origin_calls_through_any_host(page):
         ({"origin": "http://proxy.example"}, "http://proxy.example"),
         ({"origin": "https://proxy.example", "sec-fetch-site": "same-origin"}, None),
         (FIREFOX, None),
+        ({"host": "[2001:db8::1]:8000", "origin": "http://[2001:db8::1]:8000"}, None),
+        ({"host": "192.0.2.1", "origin": "http://192.0.2.2"}, "http://192.0.2.2"),
+        ({"host": "192.0.2.1.example", **FIREFOX}, "http://192.0.2.1.example"),
         ({"host": "proxy.example", "x-forwarded-for": "192.0.2.1"}, None),
         ({"host": "proxy.example", **POWERSHELL}, None),
     ],
@@ -139,8 +144,10 @@ def test_what_node_and_curl_send_passes_under_a_proxys_name(run, keyless):
         ({"admin_key": "key"}, "127.0.0.1", 403),
         ({"api_key": ["key"]}, "127.0.0.1", 200),
         ({"cors_origin": ["*"]}, "127.0.0.1", 200),
-        ({"host": "0.0.0.0"}, "127.0.0.1", 200),
-        ({}, "192.0.2.1", 200),  # through Ray's proxy
+        ({"host": "0.0.0.0", "no_auth": True}, "192.0.2.1", 403),
+        ({"host": "0.0.0.0", "tls_client_ca": "ca"}, "192.0.2.1", 403),  # browsers send these
+        ({"host": "A.example", "no_auth": True}, "192.0.2.1", 200),
+        ({}, "192.0.2.1", 403),  # through Ray's proxy
     ],
 )
 def test_which_servers_refuse(flags, reached_at, status):

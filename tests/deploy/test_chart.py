@@ -1,10 +1,13 @@
 """The Helm chart: linted, rendered, and its container's command run on loopback."""
 
+import base64
 import json
+import re
 
 import pytest
 import yaml
 
+from tests.deploy.kubernetes import cluster_with
 from tests.deploy.programs import DEPLOY, run
 from tests.support.servers import serving
 
@@ -30,9 +33,9 @@ EVERYTHING = LEAST | {
 }
 
 
-def render(values, release="pipit"):
+def render(values, *flags, release="pipit"):
     """By kind, the objects."""
-    text = run("helm", "template", release, CHART, "--values", "-", stdin=json.dumps(values))
+    text = run("helm", "template", release, CHART, *flags, "--values=-", stdin=json.dumps(values))
     objects = {}
     for one in filter(None, yaml.safe_load_all(text)):
         objects.setdefault(one["kind"], []).append(one)
@@ -57,7 +60,7 @@ def test_it_passes_lint(values):
 
 def test_the_defaults_need_no_operator():
     objects = render(LEAST, release="blue")
-    assert objects.keys() == {"Deployment", "Service", "PodDisruptionBudget"}
+    assert objects.keys() == {"Deployment", "Service", "Secret", "PodDisruptionBudget"}
     assert objects["Deployment"][0]["metadata"]["name"] == "blue-pipit"
     assert objects["Deployment"][0]["spec"]["replicas"] == 2
     assert pod_of(objects)[0]["enableServiceLinks"] is False
@@ -114,15 +117,50 @@ def test_values_that_cannot_work_are_refused(values, message):
     assert message in run(*command, stdin=json.dumps(values), succeeds=False)
 
 
-def test_the_rendered_container_serves(everything, tmp_path):
+def test_each_installation_draws_a_key_and_an_upgrade_keeps_it(tmp_path):
+    def secret_beside(secrets):
+        with cluster_with(secrets, tmp_path) as flags:
+            return render(LEAST, *flags, "--namespace=birds", "--is-upgrade")["Secret"][0]
+
+    first, second = secret_beside({}), secret_beside({})
+    assert len(base64.b64decode(first["data"]["api-keys"])) >= 32
+    assert first["data"] != second["data"]
+    assert secret_beside({("birds", first["metadata"]["name"]): first}) == first
+
+
+def test_the_manual_and_the_notes_name_the_secret():
+    name = render(LEAST)["Secret"][0]["metadata"]["name"]
+    install = ("helm", "install", "pipit", CHART, "--dry-run=client", "--values=-")
+    notes = run(*install, stdin=json.dumps(LEAST))
+    for text in (notes, (DEPLOY.parent / "docs/deployment.md").read_text()):
+        assert re.findall(r"kubectl get secret (\S+) .*{\.data\.api-keys}", text) == [name]
+
+
+@pytest.mark.parametrize("spelling", ["no_auth", "no-auth"])
+def test_doing_without_keys_must_be_asked_for(spelling):
+    objects = render(LEAST | {"settings": {spelling: True}, "serviceMonitor": {"enabled": True}})
+    assert "--no-auth" in pod_of(objects)[1]["args"]
+    assert "secret" not in json.dumps(objects).lower().replace("imagepullsecrets", "")
+    assert "authorization" not in objects["ServiceMonitor"][0]["spec"]["endpoints"][0]
+
+
+@pytest.mark.parametrize("secret_name", ["pipit-keys", ""], ids=["given keys", "drawn key"])
+def test_the_rendered_container_serves(secret_name, tmp_path):
+    everything = render(EVERYTHING | {"keysSecret": secret_name})
     pod, container = pod_of(everything)
-    secret = {"api-keys": "first\nsecond\n", "scrape-key": "second"}
+    if secret_name:
+        assert "Secret" not in everything
+        secret = {"api-keys": "first\nsecond\n", "scrape-key": "second"}
+    else:
+        [made] = everything["Secret"]
+        secret_name = made["metadata"]["name"]
+        secret = {name: base64.b64decode(data).decode() for name, data in made["data"].items()}
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
     text = json.dumps([container["args"], {v["name"]: v["value"] for v in container["env"]}])
     for mount in sorted(container["volumeMounts"], key=lambda mount: mount["name"] != "tmp"):
         (folder := tmp_path / mount["name"]).mkdir()
         text = text.replace(f"{mount['mountPath']}/", f"{folder}/")
-        if volumes[mount["name"]].get("secret") == {"secretName": "pipit-keys"}:
+        if volumes[mount["name"]].get("secret") == {"secretName": secret_name}:
             for name, value in secret.items():
                 (folder / name).write_text(value)
     (command, *arguments), environment = json.loads(text)
@@ -136,6 +174,7 @@ def test_the_rendered_container_serves(everything, tmp_path):
         assert server.http.get("/info").status_code == 401
 
         [endpoint] = everything["ServiceMonitor"][0]["spec"]["endpoints"]
+        assert endpoint["authorization"]["credentials"]["name"] == secret_name
         key = secret[endpoint["authorization"]["credentials"]["key"]]
         server.http.headers["authorization"] = f"Bearer {key}"
         metrics = server.http.get(endpoint["path"]).text

@@ -15,6 +15,10 @@ def test_the_shipped_args_are_settings_and_keys_come_from_the_node():
     assert (settings.threads, settings.api_key) == (2, ("key",))
 
 
+def test_a_replica_may_do_without_a_key_if_it_is_told_to():
+    assert replica_settings(*replica_flags({"no_auth": True}), {}).api_key == ()
+
+
 @pytest.mark.parametrize(
     ("device", "cluster_has_gpus", "gpus"),
     [("auto", True, 1), ("auto", False, 0), ("cpu", True, 0), ("cuda", False, 1)],
@@ -32,6 +36,7 @@ def test_a_replica_reserves_its_threads_and_perhaps_a_gpu(device, cluster_has_gp
         ({"port": 1}, {}, "unknown arg `port`"),
         ({"models": "digits"}, {}, "`models` must be a list"),
         ({"max-running": 0}, {}, "max-running must be"),
+        ({}, {}, "a key in PIPIT_API_KEY, or put `no_auth: true`"),
         ({"tls_cert": "cert.pem"}, {}, "`tls_cert` does not work on Ray"),
         ({}, {"PIPIT_ADMIN_KEY": "key"}, "`admin_key` does not work on Ray"),
     ],

@@ -1,4 +1,4 @@
-"""Keys, CORS, and the warning about an open server."""
+"""Keys, CORS, and who may listen beyond loopback."""
 
 import re
 
@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from pipit_server.cli.lifecycle import warn_if_exposed
+from pipit_server.cli.serve import check_exposure
 from pipit_server.config.settings import SettingsError, load_settings
 from pipit_server.rest.app import create_app
 from pipit_server.service.service import Service
@@ -103,16 +103,26 @@ def test_cors_lets_in_only_the_named_origin(stranger):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        ({"host": "0.0.0.0"}, "Anyone who can reach 0.0.0.0"),
-        ({"host": "::", "admin_key": "k"}, "Anyone who can reach ::"),
+        ({"host": "0.0.0.0", "no_auth": True}, None),
+        ({"host": "0.0.0.0", "tls_client_ca": "a", "tls_cert": "c"}, None),
+        ({"host": "::", "admin_key": "k", "no_auth": True}, "in the clear"),
         ({"host": "0.0.0.0", "api_key": ["k"]}, "in the clear"),
         ({"host": "0.0.0.0", "api_key": ["k"], "tls_cert": "c"}, None),
         *(({"host": host}, None) for host in ("127.0.0.1", "::1", "localhost")),
     ],
 )
-def test_the_warning_about_binding_beyond_loopback(caplog, flags, warning):
-    warn_if_exposed(load_settings([], flags, {}))
+def test_what_may_listen(caplog, flags, warning):
+    check_exposure(load_settings([], flags, {}))
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1", "localhost.example"])
+@pytest.mark.parametrize("more", ["", "admin_key = 'k'", "tls_cert = 'c'", "no_auth = false"])
+def test_a_config_without_a_key_opens_but_may_not_listen_beyond_loopback(tmp_path, host, more):
+    (config := tmp_path / "pipit.toml").write_text(f"host = '{host}'\n{more}")
+    settings = load_settings([], {"config": config}, {"PIPIT_API_KEY": ""})
+    with pytest.raises(SettingsError, match=r"PIPIT_API_KEY .* --no-auth"):
+        check_exposure(settings)
 
 
 def test_where_keys_come_from(tmp_path):

@@ -10,8 +10,9 @@ settings:
   log_format: json
 env: []  # more variables, such as HF_TOKEN
 
-# The name of a Secret. Its `api-keys` holds the keys, one a line. Its `scrape-key` holds
+# The name of a Secret of yours. Its `api-keys` holds the keys, one a line. Its `scrape-key` holds
 # one of them for the ServiceMonitor, unless settings.public_metrics is set.
+# Without it the chart makes a Secret with a random key, unless settings.no_auth is set.
 keysSecret: ""
 
 replicas: 2  # without autoscaling

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from pipit_model.extras import missing_extra
-from pipit_server.addresses import is_loopback, join_address
+from pipit_server.addresses import join_address
 from pipit_server.cli.banner import banner
 from pipit_server.cli.errors import CommandError
 from pipit_server.config.settings import Settings, SettingsError
@@ -34,22 +34,9 @@ async def serve(
     signalled: asyncio.Event,
     read_again: Callable[[], Settings],
 ) -> None:
-    warn_if_exposed(settings)
     service = Service(settings)
     with _tracing(service):
         await _run(service, tls, worker, signalled, read_again)
-
-
-def warn_if_exposed(settings: Settings) -> None:
-    if is_loopback(settings.host):
-        return
-    if not (settings.api_key or settings.tls_client_ca):
-        logger.warning(
-            "Anyone who can reach %s can use this server: set --api-key or --tls-client-ca.",
-            settings.host,
-        )
-    if (settings.api_key or settings.admin_key) and not settings.tls_cert:
-        logger.warning("Keys cross the network in the clear: set --tls-cert, or use a TLS proxy.")
 
 
 @contextlib.contextmanager

@@ -3,18 +3,22 @@
 import argparse
 import asyncio
 import contextlib
+import logging
 import os
 import resource
 import signal
 from collections.abc import Callable
 from functools import partial
 
+from pipit_server.addresses import is_loopback
 from pipit_server.cli.options import add_options
 from pipit_server.config.libraries import quieten_libraries
 from pipit_server.config.options import OPTIONS
-from pipit_server.config.settings import DEFAULT_MODELS, Settings, load_settings
+from pipit_server.config.settings import DEFAULT_MODELS, Settings, SettingsError, load_settings
 from pipit_server.config.tls import Tls, load_tls
 from pipit_server.logs import configure_logging
+
+logger = logging.getLogger(__name__)
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -42,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     read = partial(load_settings, args.models, vars(args), os.environ)
     tls = load_tls(settings := read())
     configure_logging(settings.log_format)
+    check_exposure(settings)
     quieten_libraries()
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -50,6 +55,19 @@ def run(args: argparse.Namespace) -> None:
     import uvloop
 
     uvloop.run(_start(settings, tls, read))
+
+
+def check_exposure(settings: Settings) -> None:
+    if is_loopback(settings.host):
+        return
+    if settings.admits_anyone and not settings.no_auth:
+        admin = " (the admin key guards only the changing of models)" if settings.admin_key else ""
+        raise SettingsError(
+            f"anyone who can reach {settings.host} could use this server{admin}: set a key with "
+            "PIPIT_API_KEY or --api-key-file, or pass --no-auth if something else keeps others out"
+        )
+    if (settings.api_key or settings.admin_key) and not settings.tls_cert:
+        logger.warning("Keys cross the network in the clear: set --tls-cert, or use a TLS proxy.")
 
 
 async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], Settings]) -> None:

@@ -17,7 +17,9 @@ class Options(BaseModel):
 
 
 class ServerOptions(Options):
-    host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
+    host: str = Field(
+        "127.0.0.1", min_length=1, description="address to listen on; beyond loopback, set a key"
+    )
     port: int = Field(8000, ge=0, le=65535, description="REST port; 0 picks a free one")
     grpc_port: int = Field(50051, ge=0, le=65535, description="gRPC port; 0 picks a free one")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if any")
@@ -33,7 +35,9 @@ class ServerOptions(Options):
     )
     api_key: Several = Field((), repr=False, description="require this key; may be repeated")
     api_key_file: str | None = Field(None, min_length=1, description="file of keys, one a line")
-    no_auth: bool = Field(False, description="listen beyond loopback without a key")
+    no_auth: bool = Field(
+        False, description="listen beyond loopback without a key; one that is set still applies"
+    )
     admin_key: str | None = Field(
         None, repr=False, description="let this key load and unload models"
     )

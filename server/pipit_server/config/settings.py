@@ -61,6 +61,11 @@ class Settings(ServerOptions):
     def has_several_keys(self) -> bool:
         return len(self.api_key) > 1
 
+    @property
+    def admits_anyone(self) -> bool:
+        """The admin key does not count, since by itself it guards only the changing of models."""
+        return not (self.api_key or self.tls_client_ca)
+
     def for_one_model(self) -> "Settings":
         """Among several models, --dtype is for the transformers. One by itself is clearly meant."""
         [own] = self.models

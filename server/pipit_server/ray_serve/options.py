@@ -43,4 +43,9 @@ def replica_settings(
     for name, reason in _UNSUPPORTED.items():
         if getattr(settings, name) is not None:
             raise SettingsError(f"`{name}` does not work on Ray Serve: {reason}")
+    if settings.admits_anyone and not settings.no_auth:
+        raise SettingsError(
+            "Ray's gRPC proxy listens on every interface, so anyone could use this server: start "
+            "each node with a key in PIPIT_API_KEY, or put `no_auth: true` in `args`"
+        )
     return settings

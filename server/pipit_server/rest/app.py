@@ -7,7 +7,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from pipit_server.addresses import is_loopback
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.browsers import PagePolicy
 from pipit_server.rest.dialects import DIALECTS, error_format_at
@@ -55,8 +54,8 @@ def _behind_guards(app: ASGIApp, service: Service) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["retry-after", "x-request-id", "x-compute-tokens", "x-truncated-texts"],
         )
-    if is_loopback(service.settings.host) and not service.access.needs_key and "*" not in origins:
-        app = browser_guard(app, service, PagePolicy(origins))
+    if not service.access.needs_key and "*" not in origins:
+        app = browser_guard(app, service, PagePolicy(origins, service.settings.host))
     return app
 
 

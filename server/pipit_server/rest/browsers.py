@@ -1,21 +1,22 @@
 """Tells which requests a foreign web page may have had a browser send.
 
-Loopback does not keep pages out. Any page can POST to it, and one whose name is then pointed at
-127.0.0.1 (DNS rebinding) can read the replies too.
+Neither loopback nor a firewall keeps pages out. Any page can POST to an address that its browser
+reaches, and one whose name is then pointed at that address (DNS rebinding) can read replies too.
 """
 
+import ipaddress
 import shlex
 from collections.abc import Iterable, Mapping
 
-from pipit_server.addresses import is_loopback
 from pipit_server.errors import Forbidden
 
 
 class PagePolicy:
-    def __init__(self, origins: Iterable[str]) -> None:
+    def __init__(self, origins: Iterable[str], host: str) -> None:
         self._origins = set(origins)
         # Without their ports, which a proxy may drop from `Host`.
         self._names = {_name(_authority(origin)) for origin in self._origins}
+        self._names |= {"localhost", host.lower()}
 
     def refusal(self, headers: Mapping[str, str], scheme: str) -> Forbidden | None:
         origin, host = headers.get("origin"), headers.get("host", "")
@@ -34,8 +35,12 @@ class PagePolicy:
         )
 
     def _is_ours(self, name: str) -> bool:
-        # Browsers resolve *.localhost themselves, so nobody can rebind it.
-        return is_loopback(name) or name.endswith(".localhost") or name in self._names
+        """Nobody can rebind an IP address, or *.localhost, which browsers resolve themselves."""
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return name in self._names or name.endswith(".localhost")
+        return True
 
 
 def _is_browser(headers: Mapping[str, str]) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pipit_server.addresses import is_loopback
 from pipit_server.errors import ServiceError
 from pipit_server.rest.browsers import PagePolicy
 from pipit_server.rest.dialects import error_format_at
@@ -33,14 +32,12 @@ def key_guard(app: ASGIApp, service: Service) -> ASGIApp:
 
 
 def browser_guard(app: ASGIApp, service: Service, policy: PagePolicy) -> ASGIApp:
-    """For a server that only its loopback address protects."""
+    """For a server without a key, which a page could otherwise use from inside its network."""
 
     def refusal(scope: Scope, headers: Headers) -> ServiceError | None:
-        error = policy.refusal(headers, scope["scheme"])
-        if error is None or (_only_reads(scope) and scope["path"] in _PROBES):
+        if _only_reads(scope) and scope["path"] in _PROBES:
             return None
-        # Ray's proxy listens where it likes, whatever our `host` says.
-        return error if is_loopback(scope["server"][0]) else None
+        return policy.refusal(headers, scope["scheme"])
 
     return _guarded(app, service, refusal)
 

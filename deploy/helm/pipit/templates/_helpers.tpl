@@ -14,6 +14,15 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* The name of the Secret that holds the keys, or nothing if there are none. */}}
+{{- define "pipit.keysSecret" -}}
+{{- if .Values.keysSecret }}
+{{- .Values.keysSecret }}
+{{- else if not (or .Values.settings.no_auth (get .Values.settings "no-auth")) }}
+{{- include "pipit.name" . }}-api-key
+{{- end }}
+{{- end }}
+
 {{/* `settings` as flags. Numbers go through JSON, or a million would be written 1e+06. */}}
 {{- define "pipit.flags" -}}
 {{- range $key, $value := .Values.settings }}

@@ -1,3 +1,4 @@
+{{- $keysSecret := include "pipit.keysSecret" . }}
 {{- $resources := deepCopy .Values.resources }}
 {{- if .Values.gpu.enabled }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
@@ -44,8 +45,8 @@ spec:
             - --grpc-port=50051
             - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
             - --grace-seconds={{ .Values.drain.graceSeconds }}
-            {{- if .Values.keysSecret }}
-            # A file, because an empty one is an error, where an empty variable would mean no keys.
+            {{- if $keysSecret }}
+            # A file, because SIGHUP can read it again.
             - --api-key-file=/keys/api-keys
             {{- end }}
             {{- include "pipit.flags" . | indent 12 }}
@@ -82,7 +83,7 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: tmp, mountPath: /tmp}
-            {{- if .Values.keysSecret }}
+            {{- if $keysSecret }}
             - {name: keys, mountPath: /keys, readOnly: true}
             {{- end }}
       volumes:
@@ -93,7 +94,7 @@ spec:
           emptyDir: {sizeLimit: {{ .Values.modelCache.sizeLimit }}}
           {{- end }}
         - {name: tmp, emptyDir: {}}
-        {{- with .Values.keysSecret }}
+        {{- with $keysSecret }}
         - name: keys
           secret: {secretName: {{ quote . }}}
         {{- end }}

@@ -1,4 +1,5 @@
 {{- if .Values.serviceMonitor.enabled }}
+{{- $keysSecret := include "pipit.keysSecret" . }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
@@ -13,8 +14,8 @@ spec:
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
       honorLabels: true  # or the operator's own `endpoint` label would displace ours
-      {{- if and .Values.keysSecret (not .Values.settings.public_metrics) }}
+      {{- if and $keysSecret (not .Values.settings.public_metrics) }}
       authorization:
-        credentials: {name: {{ quote .Values.keysSecret }}, key: scrape-key}
+        credentials: {name: {{ quote $keysSecret }}, key: scrape-key}
       {{- end }}
 {{- end }}
