@@ -42,6 +42,14 @@ groups:
         annotations:
           summary: "The queue of {{ $labels.model }} never empties. Add replicas."
 
+      # Streams slow each other long before any has to wait. --target-token-seconds sets the bar.
+      - alert: PipitSaturated
+        expr: avg_over_time(pipit_inter_token_load_ratio[5m]) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has too many streams for its target time between tokens. Add replicas."
+
       - alert: PipitSlowFirstToken
         expr: >-
           histogram_quantile(0.95,

@@ -29,6 +29,8 @@ applications:
           min_replicas: 1
           max_replicas: 8
           target_ongoing_requests: 32
+          # Adds replicas also when streams slow each other past `target_token_seconds`.
+          policy: {policy_function: "pipit_server.ray_serve.scaling:policy"}
           upscale_delay_s: 10
           downscale_delay_s: 300
         # Requests with the same session id go to the same replica, and so to its prefix cache.

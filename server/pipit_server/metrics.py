@@ -7,6 +7,9 @@ from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from pipit_server.config.options import TARGET_TOKEN_SECONDS
+from pipit_server.saturation import InterTokenLoad
+
 _SECONDS = (
     *(0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),
     *(0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300),
@@ -25,7 +28,7 @@ class Occupancy(Protocol):
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, target_token_seconds: float = TARGET_TOKEN_SECONDS) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         by_model, by_call = ("model",), ("model", "transport", "endpoint")
@@ -33,8 +36,8 @@ class Metrics:
         def counter(name: str, text: str, labels: tuple[str, ...] = by_model) -> Counter:
             return Counter(name, text, labels, namespace="pipit", registry=registry)
 
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(name, text, by_model, namespace="pipit", registry=registry)
+        def gauge(name: str, text: str, labels: tuple[str, ...] = by_model) -> Gauge:
+            return Gauge(name, text, labels, namespace="pipit", registry=registry)
 
         def histogram(
             name: str,
@@ -54,6 +57,9 @@ class Metrics:
         self.queue = histogram("queue_duration_seconds", "From arrival to the first step.")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.")
         self.inter_token = histogram("inter_token_seconds", "Time between a request's tokens.")
+        self.inter_token_load = InterTokenLoad(self.inter_token, target_token_seconds)
+        load = gauge("inter_token_load_ratio", "Over 1, too many streams slow each other.", ())
+        load.set_function(self.inter_token_load.read)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated for callers.")

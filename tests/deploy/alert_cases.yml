@@ -81,6 +81,21 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'pipit_inter_token_load_ratio{instance="crowded"}', values: 2x20}
+      - {series: 'pipit_requests_waiting{instance="crowded", model="gpt2"}', values: 0x20}
+      - {series: 'pipit_inter_token_load_ratio{instance="busy"}', values: 0.8x20}
+      - {series: 'pipit_inter_token_load_ratio{instance="bursty"}', values: 0 0 0 3 0 0 0 0 0 0 3}
+    alert_rule_test:
+      - {alertname: PipitQueueStanding, eval_time: 10m, exp_alerts: []}
+      - alertname: PipitSaturated
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: crowded}
+            exp_annotations:
+              summary: crowded has too many streams for its target time between tokens. Add replicas.
+
+  - interval: 1m
+    input_series:
       - {series: 'pipit_time_to_first_token_seconds_bucket{model="late", le="2.0"}', values: 0+90x20}
       - {series: 'pipit_time_to_first_token_seconds_bucket{model="late", le="5.0"}', values: 0+100x20}
       - {series: 'pipit_time_to_first_token_seconds_bucket{model="late", le="+Inf"}', values: 0+100x20}

@@ -12,6 +12,7 @@ from tests.deploy.programs import DEPLOY, run
 from tests.support.servers import serving
 
 CHART = DEPLOY / "helm/pipit"
+MANUAL = (DEPLOY.parent / "docs/deployment.md").read_text()
 LEAST = {"image": {"repository": "example/pipit"}}
 EVERYTHING = LEAST | {
     "models": ["numbers=digits"],
@@ -45,6 +46,11 @@ def render(values, *flags, release="pipit"):
 def pod_of(objects):
     pod = objects["Deployment"][0]["spec"]["template"]["spec"]
     return pod, pod["containers"][0]
+
+
+def targets_of(objects):
+    metrics = [one["pods"] for one in objects["HorizontalPodAutoscaler"][0]["spec"]["metrics"]]
+    return {one["metric"]["name"]: one["target"]["averageValue"] for one in metrics}
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +97,23 @@ def test_the_objects_refer_to_each_other(everything):
     assert "replicas" not in deployment["spec"]  # or each upgrade would undo the autoscaler
 
 
+@pytest.mark.parametrize(
+    ("values", "running"),
+    [
+        ({}, "48"),
+        ({"gpu": {"enabled": True}}, "192"),
+        ({"settings": {"max_running": 10}}, "7.5"),
+        ({"autoscaling": {"enabled": True, "runningPerPod": 20}}, "20"),
+    ],
+)
+def test_the_autoscaler_follows_the_queue_the_batch_and_the_time_between_tokens(values, running):
+    assert targets_of(render(LEAST | {"autoscaling": {"enabled": True}} | values)) == {
+        "pipit_requests_waiting": "4",
+        "pipit_requests_running": running,
+        "pipit_inter_token_load_ratio": "0.8",
+    }
+
+
 def test_a_pod_has_time_to_drain(everything):
     pod, container = pod_of(everything)
     assert container["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "3"]
@@ -132,7 +155,7 @@ def test_the_manual_and_the_notes_name_the_secret():
     name = render(LEAST)["Secret"][0]["metadata"]["name"]
     install = ("helm", "install", "pipit", CHART, "--dry-run=client", "--values=-")
     notes = run(*install, stdin=json.dumps(LEAST))
-    for text in (notes, (DEPLOY.parent / "docs/deployment.md").read_text()):
+    for text in (notes, MANUAL):
         assert re.findall(r"kubectl get secret (\S+) .*{\.data\.api-keys}", text) == [name]
 
 
@@ -178,8 +201,10 @@ def test_the_rendered_container_serves(secret_name, tmp_path):
         key = secret[endpoint["authorization"]["credentials"]["key"]]
         server.http.headers["authorization"] = f"Bearer {key}"
         metrics = server.http.get(endpoint["path"]).text
-        for metric in everything["HorizontalPodAutoscaler"][0]["spec"]["metrics"]:
-            assert metric["pods"]["metric"]["name"] + '{model="numbers"}' in metrics
+        [offered] = re.findall(r'seriesQuery: .{__name__=~"(.*?)"', MANUAL)
+        for name in targets_of(everything):  # also without a language model
+            assert re.search(rf"^{name}[{{ ]", metrics, re.MULTILINE)
+            assert re.fullmatch(offered, name)
 
         info = server.http.get("/info", headers={"origin": "https://b.example"})
         assert info.headers["access-control-allow-origin"] == "https://b.example"

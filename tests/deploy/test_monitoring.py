@@ -143,10 +143,24 @@ def test_every_query_of_a_panel_has_data(prometheus, title):
 def test_the_manuals_queries_have_data(prometheus):
     page = (DEPLOY.parent / "docs/operations.md").read_text()
     queries = re.search(r"```promql\n(.*?)```", page, re.DOTALL).group(1).splitlines()
-    [busy], [waiting], first_token = map(prometheus.values, queries)
-    assert 0 < busy <= 1
+    [load], [waiting], [between_tokens], first_token = map(prometheus.values, queries)
+    assert 0 < load < 1  # a batch of two is never a crowd
     assert waiting >= 0
+    assert between_tokens > 0
     assert any(own > 0 for own in first_token)
+
+
+def test_a_crowd_saturates_a_server_although_none_waits(tiny_folder):
+    """No machine meets this target, so only the number of streams decides."""
+    with serving(tiny_folder, "--threads", 1, "--target-token-seconds", 1e-6) as server:
+
+        def load_after(streams):
+            body = {"prompts": [[1]] * streams, "max_tokens": 500, "ignore_eos": True}
+            server.post("/generate", body)
+            return server.metric("inter_token_load_ratio")
+
+        assert 0 < load_after(1) <= 1 / 8
+        wait_until(lambda: load_after(48) > 1)  # the batch has room for 64
 
 
 def test_the_dashboard_offers_every_model(prometheus):

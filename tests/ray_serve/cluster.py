@@ -155,10 +155,10 @@ def _config(home, model_folder):
         "models": [f"tiny={model_folder}", "digits", "sentence-transformers/all-MiniLM-L6-v2"],
         "threads": 1,
         "kv_cache_tokens": CONTEXT,
+        "target_token_seconds": 1e-6,  # so that any crowd is too slow
     }
     application["deployments"][0]["autoscaling_config"] |= {
         "max_replicas": 2,
-        "target_ongoing_requests": 3,  # more than the tests' own polling
         "downscale_delay_s": 3600,
         "upscale_delay_s": 0,
         "metrics_interval_s": 0.5,

@@ -23,7 +23,7 @@ def sessions(cluster):
     """A session id for each of two replicas. The second is there only if Serve scales up."""
     assert replica_count() == 1
     with contextlib.ExitStack() as streams:
-        for _ in range(6):
+        for _ in range(16):  # fewer than `target_ongoing_requests`, so only their slowness counts
             streams.enter_context(cluster.endless_stream())
         wait_until(lambda: replica_count() == 2)
     return cluster.wait_for_sessions(2)

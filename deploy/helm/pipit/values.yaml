@@ -44,12 +44,14 @@ serviceMonitor:
   labels: {}
 
 autoscaling:
-  enabled: false  # needs both gauges in the custom metrics API
+  # Needs three gauges in the custom metrics API. Besides the two targets below, it keeps the time
+  # between tokens under settings.target_token_seconds.
+  enabled: false
   minReplicas: 2
   maxReplicas: 8
   waitingPerPod: 4
-  # Keeps pods that are busy once the queue has emptied. About three quarters of max_running.
-  runningPerPod: 48
+  # Keeps pods that are busy once the queue has emptied. Default: three quarters of max_running.
+  runningPerPod: null
 
 # Gateways that balance each gRPC call, as in [{name: my-gateway}]. Needs the Gateway API.
 grpcRoute:

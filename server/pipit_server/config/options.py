@@ -10,6 +10,7 @@ Several = Annotated[
     BeforeValidator(lambda v: [p.strip() for p in v.split(",")] if isinstance(v, str) else v),
 ]
 Dtype = Literal["auto", "float32", "float16", "bfloat16", "int16", "int8", "int4"]
+TARGET_TOKEN_SECONDS = 0.03
 
 
 class Options(BaseModel):
@@ -33,7 +34,14 @@ class ServerOptions(Options):
     slow_client_seconds: float = Field(
         60, gt=0, description="how long a client may stall in sending or in reading"
     )
-    api_key: Several = Field((), repr=False, description="require this key; may be repeated")
+    target_token_seconds: float = Field(
+        TARGET_TOKEN_SECONDS,
+        gt=0,
+        description="time between tokens past which the metrics call many streams too many",
+    )
+    api_key: Several = Field(
+        (), repr=False, description="require this key; may be repeated; `ps` shows flags"
+    )
     api_key_file: str | None = Field(None, min_length=1, description="file of keys, one a line")
     no_auth: bool = Field(
         False, description="listen beyond loopback without a key; one that is set still applies"

@@ -12,6 +12,7 @@ from pipit_server.logs import configure_logging
 from pipit_server.ray_serve.metrics import mirror_metrics
 from pipit_server.ray_serve.options import replica_settings
 from pipit_server.ray_serve.rpc import REPLICA_HEADER, rpc_methods
+from pipit_server.ray_serve.scaling import LOAD
 from pipit_server.rest.app import create_app
 from pipit_server.service.service import Service
 
@@ -50,6 +51,9 @@ class Replica:
     async def check_health(self) -> None:
         """Serve replaces a replica that fails three in a row, which outlasts a usual restart."""
         self._service.require_ready()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: self._service.metrics.inter_token_load.read()}
 
     async def __del__(self) -> None:
         """Serve awaits this once the replica's requests have ended, or if it failed to start."""
