@@ -19,11 +19,17 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--text", action="append", default=[], help="a text; may be repeated")
     remote.add_model_flag(parser)
     add("--local", metavar="MODEL", help="run this folder or hub id here, without a server")
-    add("--out", type=Path, metavar="OUT.csv", help="write label, score and error to this file")
+    add("--out", type=Path, metavar="OUT.csv", help="write the results to this file")
+    add("--overwrite", action="store_true", help="replace --out, if it is there")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy this column to --out")
     add("--on-error", choices=("fail", "skip"), default="fail", help="skip goes on past a bad item")
     add("--column", metavar="NAME", help="the table's column of texts, for a text classifier")
-    add("--encoding", metavar="NAME", help="of a CSV file (default: found from its bytes)")
+    add("--encoding", metavar="NAME", help="of a CSV file, such as cp1252 (default: UTF-8)")
+    add(
+        "--truncate",
+        action=argparse.BooleanOptionalAction,
+        help="cut a text that is too long (default: as the model is set)",
+    )
     add("--top-k", type=int, default=3, metavar="N", help="labels to show (default: %(default)s)")
     add("--logits", action="store_true", help="with --json, add the raw outputs")
     add("--no-progress", action="store_true", help="show no progress bar")
@@ -36,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
         args.usage_error("give a FILE, or --text")
     if args.keep and not args.out:
         args.usage_error("--keep is for --out")
+    if args.overwrite and not args.out:
+        args.usage_error("--overwrite is for --out")
     if args.json and args.out:
         args.usage_error("--out writes CSV: for JSON, leave it out and redirect the output")
     if args.local and (args.url or args.model):

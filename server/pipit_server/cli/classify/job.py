@@ -21,7 +21,7 @@ from pipit_server.cli import remote
 from pipit_server.cli.classify import chunks
 from pipit_server.cli.classify.chunks import Chunk
 from pipit_server.cli.classify.models import Target, open_targets
-from pipit_server.cli.classify.predictions import predictions_file
+from pipit_server.cli.classify.predictions import predictions_file, warnings_of
 from pipit_server.cli.errors import CommandError
 
 _EXAMPLES = 3  # of errors, and of warnings
@@ -40,7 +40,7 @@ def classify_all(args: argparse.Namespace) -> int:
         write = None
         if args.out:
             header = _header(args, paths)
-            write = stack.enter_context(predictions_file(args.out, header))
+            write = stack.enter_context(predictions_file(args.out, header, args.overwrite))
         job = _Job(args, stack.enter_context(open_targets(args)), write)
         stack.callback(job.bar.close)
         if args.text:
@@ -138,10 +138,8 @@ class _Job:
                     many = len(results) > 1
                     raise _BadItemError(message + " (--on-error skip goes on past it)" * many)
                 self._errors.add(message)
-            elif result.warnings:
-                self._warnings.add(_with_place(chunk, at, result.warnings[0]))
-            elif result.truncated and self._write:
-                self._warnings.add(_with_place(chunk, at, "the text was cut to fit"))
+            elif warnings := warnings_of(result) if self._write else result.warnings:
+                self._warnings.add(_with_place(chunk, at, warnings[0]))
             if self._write:
                 self._write(chunk.kept[at], result)
             else:
@@ -154,7 +152,8 @@ class _Job:
             print(json.dumps(source | asdict(result)))
             return
         scores = " | ".join(f"{own.label} {own.score:.1%}" for own in result.top or [result])
-        outcome = f"error: {result.error}" if result.error else scores
+        warnings = f" ({'; '.join(result.warnings)})" if result.warnings else ""
+        outcome = f"error: {result.error}" if result.error else scores + warnings
         print(remote.one_line(f"{title}{' (cut to fit)' * result.truncated}: {outcome}"))
 
     def summarise(self) -> None:

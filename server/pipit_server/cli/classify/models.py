@@ -23,21 +23,24 @@ class Target(NamedTuple):
 def open_targets(args: argparse.Namespace) -> Iterator[list[Target]]:
     """In the order in which one is chosen."""
     options = {"top_k": 0 if args.out else args.top_k, "logits": args.logits, "on_error": "skip"}
+    text_options = options | {"truncate": args.truncate}
     if args.local:
         with remote.one_line_errors():
-            yield [_local(args.local, options)]
+            yield [_local(args.local, options, text_options)]
         return
     with remote.connected(args) as client:
         named = remote.models_named(client, args.model)
         named.sort(key=lambda own: own.kind == "reranker")
-        methods: list[Any] = [client.classify, client.classify_texts]
+        methods: list[Any] = [
+            partial(client.classify, **options),
+            partial(client.classify_texts, **text_options),
+        ]
         yield [
-            Target(own, partial(methods[bool(own.context_length)], model=own.name, **options))
-            for own in named
+            Target(own, partial(methods[bool(own.context_length)], model=own.name)) for own in named
         ]
 
 
-def _local(source: str, options: dict[str, Any]) -> Target:
+def _local(source: str, options: dict[str, Any], text_options: dict[str, Any]) -> Target:
     from pipit_model.encoders.checkpoint import EncoderCheckpoint
     from pipit_server.kinds import open_checkpoint
     from pipit_server.library import Classifier, Encoder
@@ -45,7 +48,7 @@ def _local(source: str, options: dict[str, Any]) -> Target:
     if isinstance(open_checkpoint(source)[1], EncoderCheckpoint):
         encoder = Encoder(source)
         return Target(
-            encoder.describe(), partial(encoder.classify_texts, progress=False, **options)
+            encoder.describe(), partial(encoder.classify_texts, progress=False, **text_options)
         )
     classifier = Classifier(source)
     return Target(classifier.describe(), partial(classifier.classify, **options))

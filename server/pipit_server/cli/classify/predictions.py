@@ -15,18 +15,19 @@ from pipit_server.cli.errors import CommandError
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[+-]\d[\d.,]*(e[+-]?\d+)?%?", re.IGNORECASE)
-_OWN_COLUMNS = ("label", "score", "error")
+_RESULT_COLUMNS = ("label", "score", "error", "warnings")
 
 
 @contextlib.contextmanager
 def predictions_file(
-    path: Path, kept: list[str]
+    path: Path, kept: list[str], overwrite: bool
 ) -> Iterator[Callable[[list[str], Classification], None]]:
     """Gives a function that writes one row. The file appears if the block ends without an error."""
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
         raise CommandError(f"--out writes CSV, so {path} would be misnamed")
     if path.exists() and not path.is_file():
         raise CommandError(f"--out {path} is not a file")
+    _check_free(path, overwrite)
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -35,21 +36,33 @@ def predictions_file(
             partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-            names = (f"input_{name}" if name.lower() in _OWN_COLUMNS else name for name in kept)
-            writer.writerow([*map(_as_text, names), *_OWN_COLUMNS])
+            names = (f"input_{name}" if name.lower() in _RESULT_COLUMNS else name for name in kept)
+            writer.writerow([*map(_as_text, names), *_RESULT_COLUMNS])
 
             def write(cells: list[str], result: Classification) -> None:
                 score = "" if result.error else f"{result.score:.6f}"
-                writer.writerow(map(_as_text, [*cells, result.label, score, result.error or ""]))
+                remarks = result.error or "", "; ".join(warnings_of(result))
+                writer.writerow(map(_as_text, [*cells, result.label, score, *remarks]))
 
             yield write
             file.flush()
             os.fsync(file.fileno())
+        _check_free(path, overwrite)  # another run may have written it meanwhile
         partial.replace(target)
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def warnings_of(result: Classification) -> list[str]:
+    return [*result.warnings, *["the text was cut to fit"] * result.truncated]
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    """An empty file, such as mktemp makes, holds nothing to lose."""
+    if not overwrite and path.exists() and path.stat().st_size:
+        raise CommandError(f"{path} is there already: --overwrite replaces it")
 
 
 def _as_text(cell: str) -> str:
