@@ -14,7 +14,10 @@ import pytest
 from PIL import Image
 
 from pipit_client import InvalidRequest
+from pipit_model.inputs.tables import NO_VALUE
 from pipit_server.cli.classify import chunks
+from pipit_server.cli.classify.predictions import predictions_file
+from pipit_server.cli.errors import CommandError
 from pipit_server.cli.main import main
 from tests.support.servers import PIPIT, clean_environment, serving, wait_until
 
@@ -80,7 +83,7 @@ def test_a_file_is_scored_in_chunks(command, where, monkeypatch):
     done = command("classify", "in.parquet", "--keep", "ID", "--out", "out.csv", *where)
     assert (done.code, done.err) == (0, "Wrote 120 rows to out.csv\n")
     header, *rows = written()
-    assert header == ["ID", "label", "score", "error"]
+    assert header == ["ID", "label", "score", "error", "warnings"]
     assert [row[0] for row in rows] == list(map(str, TABLE.id))
     assert np.mean([row[1] for row in rows] == TABLE.kind.replace("@dear", "'@dear")) > 0.9
 
@@ -94,12 +97,13 @@ def test_a_bad_row_costs_only_itself_or_else_the_whole_file(command, where):
     assert [path.name for path in Path().iterdir()] == ["in.csv"]
 
     done = command(*arguments, "--on-error", "skip")
-    ids, labels, scores, errors = zip(*written()[1:], strict=True)
+    ids, labels, scores, errors, warnings = zip(*written()[1:], strict=True)
     assert (done.code, ids) == (0, ("'=1+1", "-2", "3", "4", "5"))
     assert labels == ("cheap", "", "", "", "'@dear")
     assert list(map(bool, scores)) == [not error for error in errors] == list(map(bool, labels))
     assert "line 4 has 3 cells" in errors[2]
     assert "line 5 opens a quote" in errors[3]
+    assert "1000 is far outside" in warnings[4]
     assert "3 of 5 items were skipped" in done.err
     assert "row 5 (line 6), column 'price': 1000 is far outside" in done.err
 
@@ -123,6 +127,51 @@ def test_a_mistake_is_named_and_nothing_is_written(
     assert (done.code, [path.name for path in tmp_path.iterdir()]) == (1, ["in.csv"])
     assert cause in done.err
     assert Path("in.csv").read_text() == MESSY
+
+
+def test_a_file_is_replaced_only_on_request(command, shop, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_csv("in.csv")
+    Path("out.csv").write_text("mine")
+    arguments = ("classify", "in.csv", "--out", "out.csv", "--url", shop.url)
+    done = command(*arguments)
+    assert (done.code, written()) == (1, [["mine"]])
+    assert "out.csv is there already: --overwrite replaces it" in done.err
+    assert (command(*arguments, "--overwrite").code, len(written())) == (0, 121)
+
+
+def test_a_file_that_appears_during_the_run_is_kept(tmp_path):
+    with (
+        pytest.raises(CommandError, match="--overwrite"),
+        predictions_file(tmp_path / "out.csv", [], overwrite=False),
+    ):
+        (tmp_path / "out.csv").write_text("mine")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_gaps_are_named_and_a_row_of_nulls_keeps_its_place(command, where):
+    frame = TABLE[:4].copy()
+    frame.loc[1], frame.loc[2, ["price", "seen"]] = None, None
+    frame.to_parquet("in.parquet")
+    gaps = "the row has 2 gaps, which were filled in: 'price', 'seen'"
+    arguments = ("classify", "in.parquet", *where)
+    assert "row 2 (line 3) has no value" in command(*arguments).err
+    assert command(*arguments, "--on-error", "skip").out.splitlines()[2].endswith(f"({gaps})")
+    command(*arguments, "--on-error", "skip", "--out", "out.csv")
+    assert [row[2:] for row in written()[1:]] == [["", ""], [NO_VALUE, ""], ["", gaps], ["", ""]]
+
+
+def test_a_file_that_would_be_misread_is_refused_everywhere(command, where, shop):
+    table = TABLE[:3].assign(town="Tromsø")
+    table.to_csv("old.csv", encoding="cp1252")
+    table.assign(price="=1+1").to_excel("sums.xlsx", index=False, engine="openpyxl")
+    for name, cause in (("old.csv", "--encoding"), ("sums.xlsx", "cell B2 holds a formula")):
+        assert cause in command("classify", name, *where).err
+        reply = shop.http.post("/classify", content=Path(name).read_bytes())
+        assert (reply.status_code, cause in reply.text) == (400, True)
+    assert "'Tromsø'" in command("classify", "old.csv", "--encoding", "cp1252", *where).out
+    reply = shop.http.post("/classify?encoding=cp1252", content=Path("old.csv").read_bytes())
+    assert "'Tromsø'" in reply.json()["results"][0]["warnings"][0]
 
 
 def test_an_interrupted_run_leaves_no_file(shop, tmp_path):

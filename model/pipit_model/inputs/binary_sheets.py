@@ -11,6 +11,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
+from pipit_model.extras import missing_extra
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 from pipit_model.inputs.sheets import Record, Sheet, Source
@@ -35,14 +36,13 @@ def binary_sheets(source: Source) -> list[Sheet]:
         return [Sheet(partial(_parquet_records, source))]
     if not start.startswith(_ZIP):
         return []
-    import openpyxl  # slow to import
+    from pipit_model.inputs.workbooks import Workbook  # slow to import
 
     # Its sheets are read by turns, so it is held whole, though still compressed.
     file = io.BytesIO(source.start(-1))
     with _explaining_failure("an .xlsx workbook"):
         _check_size(source, sum(own.file_size for own in zipfile.ZipFile(file).infolist()))
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    shown = [own for own in book.worksheets if own.sheet_state == "visible"][:_MOST_SHEETS]
+        shown = Workbook(file, source.check).visible_sheets()[:_MOST_SHEETS]
     if not shown:
         raise InputError("the workbook has no visible sheet")
     note = f"of the {len(shown)} sheets, only {{!r}} is read" * (len(shown) > 1)
@@ -53,9 +53,14 @@ def binary_sheets(source: Source) -> list[Sheet]:
 
 def _sheet_records(source: Source, sheet: Any) -> Iterator[Record]:
     with _explaining_failure("an .xlsx workbook"):
-        sheet.reset_dimensions()  # which some programs state wrongly
-        rows = (list(map(_as_text, row)) for row in sheet.iter_rows(values_only=True))
-        yield from _records(source, rows)
+        rows = ((line, list(map(_as_text, row))) for line, row in sheet.rows())
+        last_line = 0
+        for record in _records(source, rows):
+            if any(record.cells):
+                if record.line > last_line + 1:
+                    yield Record(record.line - 1, [])
+                last_line = record.line
+                yield record
 
 
 def _parquet_records(source: Source) -> Iterator[Record]:
@@ -63,7 +68,7 @@ def _parquet_records(source: Source) -> Iterator[Record]:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
-        raise InputError("Parquet needs an extra: pip install 'pipit-serve[parquet]'") from None
+        raise InputError(missing_extra("Parquet", "parquet")) from None
 
     def rows(data: Any) -> Iterator[list[str]]:
         whole = parquet.ParquetFile(data)
@@ -80,7 +85,7 @@ def _parquet_records(source: Source) -> Iterator[Record]:
             yield from map(list, zip(*map(_column_texts, batch.columns), strict=True))
 
     with _explaining_failure("a Parquet file"), source.open() as data:
-        yield from _records(source, rows(data))
+        yield from _records(source, enumerate(rows(data), 1))
 
 
 def _column_texts(column: Any) -> list[str]:
@@ -95,13 +100,12 @@ def _column_texts(column: Any) -> list[str]:
     return [by_index.get(index, "") for index in column.indices.to_pylist()]
 
 
-def _records(source: Source, rows: Iterable[list[str]]) -> Iterator[Record]:
+def _records(source: Source, rows: Iterable[tuple[int, list[str]]]) -> Iterator[Record]:
     size = 0
-    for line, row in enumerate(rows, 1):
+    for line, row in rows:
         source.check()
         _check_size(source, size := size + 16 + 4 * len(row) + sum(map(len, row)))
-        if any(row):
-            yield Record(line, row)
+        yield Record(line, row)
 
 
 def _as_text(value: object) -> str:
@@ -129,7 +133,7 @@ def _check_size(source: Source, size: int) -> None:
 def _explaining_failure(kind: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, CancelledError):
+    except (InputError, CancelledError, MemoryError):
         raise
     except Exception as error:  # a damaged file fails in many ways
         cause = cells.tidy(str(error))[:200]

@@ -5,9 +5,14 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
+from pipit_model.inputs.errors import InputError
+
 MAX_CELL_CHARACTERS = 131_072  # as the csv module has it
 # Normalising takes quadratic time on a run of accents, and no name or category is this long.
 _LONGEST_NORMALISED = 1000
+# With a cell's name after it, this stands for a formula that has no stored value. Neither a
+# workbook nor a CSV file can hold its first character.
+UNCOMPUTED = "\0="
 
 _MISSING = frozenset(
     ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--")
@@ -40,6 +45,17 @@ def value_key(text: str) -> str:
 
 def is_missing(text: str) -> bool:
     return tidy(text).casefold() in _MISSING
+
+
+def computed(texts: list[str]) -> list[str]:
+    """Refuses a formula without a value. Only the cells that are used have to pass."""
+    for text in texts:
+        if text.startswith(UNCOMPUTED):
+            raise InputError(
+                f"cell {text.removeprefix(UNCOMPUTED):.12} holds a formula whose value is not "
+                "stored in the file: open the workbook in a spreadsheet, recalculate it and save it"
+            )
+    return texts
 
 
 def is_ambiguous(text: str) -> bool:

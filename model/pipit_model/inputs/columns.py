@@ -17,6 +17,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_CATEGORY = -1
 
 Reading = tuple[float, str | None]  # a scaled value or a category's position, and a warning
+FILLED = "filled"  # the warning for a gap that a stand-in took the place of
 
 _SIMPLE = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?")
 
@@ -60,11 +61,14 @@ class NumberColumn(_Scaled):
 
     def read(self, cell: Any) -> Reading:
         value = cell if type(cell) in (int, float) and cell == cell else self._value(cell)
+        warning = None
+        if value is FILLED:
+            value, warning = self._gap(cell), FILLED
         if not isinstance(value, int | float) or isinstance(value, bool):
             raise InputError(f"expected a number, got {shown(cell)}")
         scaled, (low, high) = self._scale(value, cell), self.bounds
         if low <= value <= high or not self.seen:
-            return scaled, None
+            return scaled, warning
         warning = f"{value:g} is far outside the {self.seen[0]:g} to {self.seen[1]:g} of training"
         return self._scale(min(max(value, low), high), cell), warning
 
@@ -74,7 +78,7 @@ class NumberColumn(_Scaled):
         if isinstance(cell, np.generic):
             cell = cell.item()
         if is_gap(cell):
-            return self._gap(cell)
+            return FILLED
         if not isinstance(cell, str):
             return cell
         if "," in cell and cells.is_ambiguous(cell):
@@ -100,7 +104,7 @@ class DateColumn(_Scaled):
 
     def read(self, cell: Any) -> Reading:
         if is_gap(cell):
-            return self._scale(self._gap(cell), cell), None
+            return self._scale(self._gap(cell), cell), FILLED
         text = cells.tidy(cell) if isinstance(cell, str) else ""
         if self.day_first is None and dates.is_ambiguous(text):
             raise InputError(
@@ -145,12 +149,18 @@ class CategoryColumn:
                 if spelling in self._positions:
                     return self._positions[spelling], None
         if missing:
-            return self._positions.get(None, NO_CATEGORY), None
+            return (
+                (self._positions[None], None) if None in self._positions else (NO_CATEGORY, FILLED)
+            )
         if (number := cells.parse_number(text)) is not None and number in self._positions:
             return self._positions[number], None
         if self.fill is not None and not is_nested:
             return NO_CATEGORY, f"{shown(cell)} was not seen in training"
         raise InputError(f"expected one of {self._listed}; got {shown(cell)}")
+
+    def names(self, cell: object) -> bool:
+        """Whether the cell spells one of the categories, even one that looks like a gap."""
+        return isinstance(cell, str) and cells.value_key(cells.tidy(cell)) in self._positions
 
     def describe(self) -> dict[str, Any]:
         known = [name for name in self.categories if name is not None]

@@ -9,7 +9,9 @@ from typing import BinaryIO, NamedTuple
 
 class Record(NamedTuple):
     line: int  # on which it ends
-    cells: list[str]  # tidied, and not all empty
+    # Tidied. A spreadsheet's empty row, which may be only spacing, has none; but Parquet's row of
+    # nulls is surely a row, and has an empty cell for each column.
+    cells: list[str]
     fault: str | None = None
 
 

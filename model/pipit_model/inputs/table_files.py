@@ -30,7 +30,7 @@ class TableFile:
         )
         self._sheet, _, top = max(tried, key=lambda found: found[1])
         self._above, self._header_row = len(top), top[-1].cells if top else []
-        self.header = self._header_row.copy()
+        self.header = cells.computed(self._header_row.copy())
         while self.header and not self.header[-1]:
             self.header.pop()
         self._notes = dict.fromkeys(filter(None, [self._sheet.note]))
@@ -48,13 +48,25 @@ class TableFile:
 
     def __iter__(self) -> Iterator[Record]:
         """The rows below the header. If there is one, they are as wide as it."""
-        header, is_empty = self.header, True
+        header, is_empty, has_noted = self.header, True, False
         repeated = None if _is_numbers(header) else self._header_row
-        below = islice(self._sheet.records(), self._above, None)
-        for record in without_footer(below, len(header), self._note):
+        empty_line = 0  # of the first empty row that follows a row of the table
+
+        def filled() -> Iterator[Record]:
+            nonlocal empty_line
+            for record in self._sheet.records():
+                if record.cells:
+                    yield record
+                elif not (is_empty or empty_line):
+                    empty_line = record.line
+
+        for record in without_footer(islice(filled(), self._above, None), len(header), self._note):
             if record.cells == repeated:  # joining two files repeats the header
                 self._note("repeats of the header are left out")
                 continue
+            if 0 < empty_line < record.line and not has_noted:
+                self._note(f"empty rows are left out, such as line {empty_line}")
+                has_noted = True
             is_empty = False
             yield self._fit(record) if header and len(record.cells) != len(header) else record
         if is_empty:
@@ -148,7 +160,8 @@ class TablePart:
         return f"row {self.first + row + 1} (line {self.records[row].line})"
 
     def texts(self, column: int) -> list[str]:
-        return [row[column] if column < len(row) else "" for _, row, _ in self.records]
+        texts = [row[column] if column < len(row) else "" for _, row, _ in self.records]
+        return cells.computed(texts)
 
     def select(self, types: Mapping[str, str]) -> tuple[list[list[str]], dict[int, str]]:
         """The columns of these names and types, and the faults of rows.
@@ -219,7 +232,9 @@ def _try_sheet(sheet: Sheet, keys: set[str]) -> tuple[tuple[int, int], list[Reco
     """How well it fits, and its rows down to the header."""
     top = []
     try:
-        for record in _a_few(sheet.records(), _ROWS_SEARCHED):
+        for record in _a_few(
+            (record for record in sheet.records() if record.cells), _ROWS_SEARCHED
+        ):
             top.append(record)
     except InputTooLargeError:
         raise

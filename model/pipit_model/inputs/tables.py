@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipit_model.inputs import cells
 from pipit_model.inputs.columns import (
+    FILLED,
     FLOAT32_MAX,
     NO_CATEGORY,
     CategoryColumn,
@@ -24,7 +25,9 @@ from pipit_model.inputs.table_files import TablePart, lacks, misfit
 
 Row = Sequence[object] | Mapping[str, object]
 
-_MOST_WARNINGS = 3  # for one row
+NO_VALUE = "the row has no value in any column that the model reads"
+
+_MOST_WARNINGS = 3  # for one row, beside the one that names its gaps
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,10 @@ class TableInput:
     ) -> Encoded:
         values, start = np.zeros((len(by_column[0]), *self.shape), np.float32), 0
         warnings: dict[int, list[str]] = {}
+        filled: list[NDArray[np.bool_]] = []  # [N] for each column
         for column, own in zip(self.columns, by_column, strict=True):
-            readings = _read_column(column, own, errors, warnings)
+            readings, gaps = _read_column(column, own, errors, warnings)
+            filled.append(gaps)
             if isinstance(column, CategoryColumn):
                 positions = np.array(readings, np.intp)
                 known = positions != NO_CATEGORY
@@ -130,11 +135,38 @@ class TableInput:
             else:
                 values[:, start] = readings
             start += column.width
+        is_filled = np.array(filled).T  # [N, columns]
+        fills = np.count_nonzero(is_filled, axis=1).tolist()
+        said: dict[bytes, str] = {}  # many rows have the same gaps
+        for at in (at for at in range(len(values)) if at not in errors):
+            if self._lacks_values(by_column, at, fills[at] > 0):
+                errors[at] = NO_VALUE
+            elif fills[at]:
+                if (key := is_filled[at].tobytes()) not in said:
+                    said[key] = self._name_gaps(is_filled[at])
+                warnings.setdefault(at, []).append(said[key])
         values[list(errors)] = 0
-        for at in range(len(values)):
-            if at not in errors and all(is_gap(own[at]) for own in by_column):
-                warnings[at] = ["every cell that the model reads is a gap"]
         return Encoded(values, errors, warnings, place)
+
+    def _lacks_values(self, by_column: Sequence[Sequence[object]], at: int, has_fill: bool) -> bool:
+        for column, texts in zip(self.columns, by_column, strict=True):
+            if not is_gap(cell := texts[at]):
+                return False
+            # A model may have learnt from a word like "none" as its category of gaps.
+            is_word = isinstance(cell, str) and cell.strip()
+            if (
+                is_word
+                and isinstance(column, CategoryColumn)
+                and (not has_fill or column.names(cell))
+            ):
+                return False
+        return True
+
+    def _name_gaps(self, is_filled: NDArray[np.bool_]) -> str:
+        names = [self.names[at] for at in np.flatnonzero(is_filled)]
+        if len(names) == 1:
+            return f"column {names[0]!r}: the gap was filled in"
+        return f"the row has {len(names)} gaps, which were filled in: {listed(names)}"
 
     def _cells(self, row: object) -> Sequence[object]:
         if type(row) is not list:
@@ -173,7 +205,9 @@ class TableInput:
 
 def _read_column(
     column: Column, own: Sequence[object], errors: dict[int, str], warnings: dict[int, list[str]]
-) -> list[float]:
+) -> tuple[list[float], NDArray[np.bool_]]:
+    """Each cell's reading, and whether it is a gap that was filled."""
+    is_filled = np.zeros(len(own), bool)
     known: dict[str, Reading] = {}
     values, subject = [0.0] * len(own), f"column {column.name!r}"
     for at, cell in enumerate(own):
@@ -188,6 +222,8 @@ def _read_column(
             errors[at] = f"{subject}: {error}"
             continue
         values[at], warning = reading
-        if warning and len(kept := warnings.setdefault(at, [])) < _MOST_WARNINGS:
+        if warning is FILLED:
+            is_filled[at] = True
+        elif warning and len(kept := warnings.setdefault(at, [])) < _MOST_WARNINGS:
             kept.append(f"{subject}: {warning}")
-    return values
+    return values, is_filled

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,9 +15,11 @@ MAX_ROW_CHARACTERS = 2_000_000
 
 # The comma comes last and so loses ties, because it also turns up inside numbers.
 _DELIMITERS = "\t;|,"
+# No Latin code page is here. chardet cannot tell them apart in a table, and it is sure of cp1252
+# for English in UTF-8 that has one stray byte.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949", "big5"),
+    *("cp1251", "gb18030", "cp932", "cp949", "big5"),
 )
 _SAMPLE_BYTES = 32 << 20
 # Python's codecs that are no file's encoding. Some are very slow, or yield lone surrogates.
@@ -24,20 +27,26 @@ _NOT_FOR_FILES = ("idna", "punycode", "undefined", "utf-7", "unicode-escape", "r
 
 
 def text_sheets(source: Source) -> list[Sheet]:
-    import chardet  # here, since the worker reads no table
-
-    encoding = (
-        source.encoding
-        or chardet.detect(
-            source.start(_SAMPLE_BYTES), max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS
-        )["encoding"]
-    )
-    if encoding is None:
-        raise _not_text()
-    name = _codec_name(encoding).replace("ascii", "utf-8")  # past the sample there may be more
+    name = _codec_name(source.encoding or _find_encoding(source))
+    name = name.replace("ascii", "utf-8")  # past the sample there may be more
     is_guess = not (source.encoding or name.startswith("utf"))
     note = f"the file is not in Unicode, and was read as {name}" * is_guess
     return [Sheet(partial(_records, source, name, mark), mark, note) for mark in _DELIMITERS]
+
+
+def _find_encoding(source: Source) -> str:
+    """UTF-8 unless chardet is sure of another. What is not valid in it is refused as it is read."""
+    import chardet  # here, since the worker reads no table
+
+    found = chardet.detect(
+        source.start(_SAMPLE_BYTES),
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=_ENCODINGS,
+        no_match_encoding="utf-8",
+    )
+    if found["encoding"] is None:
+        raise _not_text()
+    return found["encoding"] if found["confidence"] > chardet.MINIMUM_THRESHOLD else "utf-8"
 
 
 def _codec_name(encoding: str) -> str:
@@ -70,11 +79,8 @@ class _Lines:
         self._source.check()
         try:
             line, self.again = self.again or self._text.readline(MAX_ROW_CHARACTERS + 1), ""
-        except UnicodeError:
-            raise InputError(
-                f"the file is not all in {self._text.encoding}, somewhere after line "
-                f"{self.number}: name its encoding, or save it as UTF-8"
-            ) from None
+        except UnicodeError as error:
+            raise self._undecodable(error) from None
         if not (line := line.rstrip("\x1a")):  # DOS ends a file so
             raise StopIteration
         if "\0" in line:
@@ -86,6 +92,20 @@ class _Lines:
             raise InputError(f"line {self.number}: the row has more than {limit}")
         self.of_row.append(line.removeprefix("\ufeff"))
         return self.of_row[-1]
+
+    def _undecodable(self, error: UnicodeError) -> InputError:
+        line, context = self.number + 1, ""
+        if isinstance(error, UnicodeDecodeError):  # it comes from a block of many lines
+            before, after = error.object[: error.start], error.object[error.start :]
+            line += max(before.count(b"\n"), before.count(b"\r"))
+            start = re.split(rb"[\r\n]", before[-12:])[-1]
+            context = f", at {repr(start + after[:1])[1:]}"
+        return InputError(
+            f"line {line} is not in {self._text.encoding}{context}. Remove that byte if it is a "
+            "stray one. Otherwise save the file as CSV in UTF-8, or name its encoding with "
+            "--encoding (`?encoding=` over HTTP, `encoding=` in Python). Excel's plain CSV is "
+            "cp1252 in western Europe and the Americas, and cp1250 in central Europe"
+        )
 
 
 def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
@@ -103,6 +123,8 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
             if row is not None and (len(lines.of_row) == 1 or _is_one_row(lines.of_row, delimiter)):
                 if any(tidied := list(map(cells.tidy, row))):
                     yield Record(lines.number, tidied)
+                elif row:
+                    yield Record(lines.number, [])
                 continue
             # A quote that was left open has swallowed other rows. The last may begin a sound one.
             first, alone = lines.number - len(lines.of_row) + 1, lines.of_row

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 from typing import TypeVar
@@ -32,14 +33,15 @@ def fit_column(
     categorical: bool,
     is_wanted: bool,
     day_first: bool | None,
+    find_gaps: Callable[[str, list[str]], set[str]],
 ) -> Column | str:
-    """The column's encoding, or why it is of no use."""
+    """The column's encoding, or why it is of no use. `find_gaps` is for one of categories."""
     name, texts = table.file.header[at], table.texts(at)
     counts = Counter({text: n for text, n in Counter(texts).items() if not cells.is_missing(text)})
     if not any(texts[row] in counts for row in training):
         return "it is empty in the rows to learn from" if counts else "it is empty"
     if categorical:
-        return _fit_categories(name, texts, training)
+        return _fit_categories(name, texts, training, find_gaps(name, texts))
     words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]|\.(?=\w)", " ", name).lower().split())
     is_id = bool(_NAMES_IDS.fullmatch(words)) and not is_wanted
     amounts = {text: cells.split_unit(text) for text in counts}
@@ -66,7 +68,7 @@ def fit_column(
     is_unique = mostly_unique(list(counts.elements())) or (is_id and len(counts) == len(texts))
     if not is_wanted and (is_unique or len(counts) > _MAX_CATEGORIES):
         return f"it looks like an identifier, with {example}"
-    return _fit_categories(name, texts, training)
+    return _fit_categories(name, texts, training, find_gaps(name, texts))
 
 
 def describe_use(fitted: Column | str) -> str:
@@ -161,9 +163,14 @@ def _fit_scale(table: TablePart, plain: Scaled, training: Indices) -> Scaled:
     return replace(plain, mean=mean, std=std, fill=mean, seen=(low, high))
 
 
-def _fit_categories(name: str, texts: list[str], training: Indices) -> CategoryColumn:
-    merged = merge_spellings(texts)
-    counts = Counter(None if cells.is_missing(merged[row]) else merged[row] for row in training)
+def _fit_categories(
+    name: str, texts: list[str], training: Indices, gaps: set[str]
+) -> CategoryColumn:
+    merged, spellings = merge_spellings(texts), set(texts)
+    # A cell finds its category in any letter case, so the gap NA beside Na needs one to itself.
+    keys = set(map(cells.value_key, spellings - gaps))
+    gaps = {gap for gap in gaps if not gap or cells.value_key(gap) not in keys}
+    counts = Counter(None if texts[row] in gaps else merged[row] for row in training)
     named = natural_order({own for own in counts if own is not None})
     categories = (*named, *[None] * (None in counts))
     return CategoryColumn(

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pipit_model.extras import install_command
 from pipit_model.training.dataset import split
 from pipit_model.training.drawn_digits import Ink, distorted, drawn
 from pipit_model.training.recipe import MLP
@@ -64,4 +65,4 @@ if __name__ == "__main__":
     except OSError as error:
         parser.error(f"{error.filename}: {error.strerror}")
     except ModuleNotFoundError:
-        parser.error("the digits come with scikit-learn: run `pip install scikit-learn`")
+        parser.error(f"the digits come with scikit-learn: {install_command('scikit-learn')}")

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.footers import TOTAL
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TablePart
-from pipit_model.inputs.tables import TableInput
+from pipit_model.inputs.tables import NO_VALUE, TableInput
 from pipit_model.training.column_fitting import (
     describe_use,
     fit_column,
@@ -16,7 +17,11 @@ from pipit_model.training.column_fitting import (
     mostly_unique,
 )
 from pipit_model.training.dataset import Dataset, Examples, label_examples
+from pipit_model.training.gap_words import GapWords
 from pipit_model.training.recipe import Recipe, TrainingError
+
+_UNSETTLED = GapWords()
+_NO_NAME = "it has no name"
 
 
 def read_table(
@@ -28,43 +33,59 @@ def read_table(
     categorical: Sequence[str] = (),
     use: Sequence[str] = (),
     day_first: bool | None = None,
+    gap_words: GapWords = _UNSETTLED,
 ) -> Dataset:
     """`use` names columns to learn from, even if they look like identifiers or free text."""
     table = TablePart.read(source, [label])
     target = _position(table, label)
-    table, examples = _labelled(table, target, recipe, [])
     ignored, forced, used = (
         {_position(table, x) for x in own} for own in (ignore, categorical, use)
     )
-    columns, uses = [], []
-    for at, name in enumerate(table.file.header):
-        if at == target or at in ignored:
-            uses.append((name, "the label" if at == target else "ignored"))
-            continue
-        how = {"categorical": at in forced, "is_wanted": at in used, "day_first": day_first}
-        fitted = fit_column(table, at, examples.training, **how) if name else "it has no name"  # type: ignore[arg-type]
-        if isinstance(fitted, str):
-            examples.notes.append(f"column {repr(name) if name else at + 1} is left out: {fitted}")
-        else:
-            columns.append(fitted)
-        uses.append((name or f"({at + 1})", describe_use(fitted)))
-    if not columns:
-        raise TrainingError("; ".join(["the table has no column to learn from", *examples.notes]))
-    encoder = TableInput(tuple(columns))
-    return Dataset(
-        **vars(examples), input=encoder, items=encoder.read_part(table).whole(), uses=uses
-    )
+    notes = table.file.notes
+    table = _labelled(table, target, gap_words, notes)
+    while True:  # which rows have no value shows only once the columns are chosen
+        examples = _examples(table, target, recipe, notes.copy())
+        fit = partial(
+            fit_column,
+            table,
+            training=examples.training,
+            day_first=day_first,
+            find_gaps=partial(gap_words.find, notes=examples.notes, is_label=False),
+        )
+        columns, uses = [], []
+        for at, name in enumerate(table.file.header):
+            if at == target or at in ignored:
+                uses.append((name, "the label" if at == target else "ignored"))
+                continue
+            fitted = fit(at, categorical=at in forced, is_wanted=at in used) if name else _NO_NAME
+            if isinstance(fitted, str):
+                shown = repr(name) if name else at + 1
+                examples.notes.append(f"column {shown} is left out: {fitted}")
+            else:
+                columns.append(fitted)
+            uses.append((name or f"({at + 1})", describe_use(fitted)))
+        if not columns:
+            causes = ["the table has no column to learn from", *examples.notes]
+            raise TrainingError("; ".join(causes))
+        encoder = TableInput(tuple(columns))
+        encoded = encoder.read_part(table)
+        are_empty = [encoded.errors.get(row) == NO_VALUE for row in range(len(table.records))]
+        if not any(are_empty):
+            return Dataset(**vars(examples), input=encoder, items=encoded.whole(), uses=uses)
+        table = _without(table, are_empty, "a value to learn from", notes)
 
 
-def read_texts(source: Source, text: str, label: str, recipe: Recipe) -> tuple[list[str], Examples]:
+def read_texts(
+    source: Source, text: str, label: str, recipe: Recipe, gap_words: GapWords = _UNSETTLED
+) -> tuple[list[str], Examples]:
     table = TablePart.read(source, [text, label])
     column, target = _position(table, text), _position(table, label)
     if column == target:
         raise TrainingError(f"the texts and the labels are both in the column {label!r}")
-    notes: list[str] = []
+    notes = table.file.notes
     table = _without(table, [not own for own in table.texts(column)], "a text", notes)
-    table, examples = _labelled(table, target, recipe, notes)
-    return table.texts(column), examples
+    table = _labelled(table, target, gap_words, notes)
+    return table.texts(column), _examples(table, target, recipe, notes)
 
 
 def _position(table: TablePart, name: str) -> int:
@@ -75,14 +96,13 @@ def _position(table: TablePart, name: str) -> int:
     return position
 
 
-def _labelled(
-    table: TablePart, target: int, recipe: Recipe, notes: list[str]
-) -> tuple[TablePart, Examples]:
-    texts, notes = table.texts(target), table.file.notes + notes
-    # "None" is a common name for a class, and a rare one for a gap. So is "-", beside "+".
-    classes = {"none", "-"} if "+" in texts else {"none"}
-    gaps = [cells.is_missing(text) and text.casefold() not in classes for text in texts]
-    table = _without(table, gaps, "a label", notes)
+def _labelled(table: TablePart, target: int, gap_words: GapWords, notes: list[str]) -> TablePart:
+    texts = table.texts(target)
+    gaps = gap_words.find(table.file.header[target], texts, notes, is_label=True)
+    return _without(table, [text in gaps for text in texts], "a label", notes)
+
+
+def _examples(table: TablePart, target: int, recipe: Recipe, notes: list[str]) -> Examples:
     names = merge_spellings(table.texts(target))
     if mostly_unique(names):
         raise TrainingError(
@@ -91,7 +111,7 @@ def _labelled(
             "not a class"
         )
     _note_odd_classes(sorted(set(names)), notes)
-    return table, label_examples(names, recipe, notes)
+    return label_examples(names, recipe, notes)
 
 
 def _without(table: TablePart, gaps: list[bool], what: str, notes: list[str]) -> TablePart:

@@ -84,26 +84,61 @@ def test_what_a_csv_writer_quoted_comes_back(rows):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "names"),
+    ("encoding", "said"),
     [
-        ("cp1251", ["Адели", "Папуанский", "Антарктический"]),
-        ("cp1250", ["Łódź", "Kraków", "Gdańsk"]),
-        ("gbk", ["阿德利", "巴布亚", "帽带"]),
-        ("cp1252", ["España", "México", "Perú"]),
+        ("cp1251", "Эта птица живёт на краю моря, и её можно увидеть только летом"),
+        ("gb18030", "这种鸟生活在海边 我们只有在夏天的时候才可以看到它们"),
+        ("cp932", "この鳥は海の近くに住んでいて、夏にだけ見ることができます"),
     ],
 )
-def test_an_older_encoding_is_found_and_named(encoding, names):
-    text = CLEAN.replace("k0", names[0]).replace("k1", names[1]).replace("k2", names[2])
-    records, [note] = read(text.encode(encoding))
-    assert [own.cells[0] for own in records[:3]] == names
-    assert encoding.replace("gbk", "gb18030") in note
+def test_an_older_encoding_that_is_plain_to_see_is_found_and_named(encoding, said):
+    records, [note] = read(CLEAN.replace("ok", f'"{said}"').encode(encoding))
+    assert [record.cells[-1] for record in records] == [said] * len(ROWS)
+    assert encoding in note
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cell"),
+    [
+        *(("cp1252", cell) for cell in ("España", "Tromsø", "£5", "20°C", "Zürich", "5 €")),
+        *[("cp1250", "Łódź"), ("cp1254", "Iğdır"), ("cp1253", "Αθήνα"), ("mac-roman", "Genève")],  # noqa: RUF001
+    ],
+)
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_an_encoding_that_could_be_another_is_asked_for(encoding, cell, ending):
+    data = CLEAN.replace("k2", cell).replace("\n", ending).encode(encoding)
+    with pytest.raises(InputError, match=r"line 4 is not in utf-8.*--encoding .*\?encoding="):
+        read(data)
+    assert rows_of(data, encoding=encoding)[2][0] == cell
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["Zürich", "Эта птица живёт на краю моря", "There was a little bird on the roof of the café"],
+)
+@pytest.mark.parametrize("stray", [b"\xa0", b"\x92", b"\xe9"])
+def test_a_stray_byte_in_utf_8_is_pointed_out(said, stray):
+    row = f"k0,{said}\n".encode()
+    with pytest.raises(InputError, match=rf"line 1002 is not in utf-8, at 'k1,a\\x{stray.hex()}'"):
+        read(b"kind,said\n" + row * 1000 + b"k1,a" + stray + b"\n" + row)
+
+
+def test_a_control_character_does_not_put_the_encoding_in_doubt():
+    assert read(CLEAN + "\x1a") == read(CLEAN)
+
+
+def test_empty_rows_among_the_others_are_noted():
+    assert read(",,,,\n" + CLEAN + ",,,,\n" * 3) == read("\n" + CLEAN)
+    records, notes = read(CLEAN.replace("k2,102", ",,,,\nk2,102"))
+    assert [record.cells for record in records] == ROWS
+    assert notes == ["empty rows are left out, such as line 4"]
 
 
 def test_a_named_encoding_wins():
     data = "kind,a\nЖ,1".encode("koi8-r")
     assert read(data, encoding="koi8-r") == ([(2, ["Ж", "1"], None)], [])
     for name, cause in [
-        ("utf-8", "not all in utf-8"),
+        ("utf-8", "line 2 is not in utf-8"),
         ("hex", "not the name"),
         ("idna", "not the"),
     ]:
@@ -134,7 +169,7 @@ def test_a_typed_file_gives_its_values(frame, form):
 def test_parquet_names_its_extra(frame, monkeypatch):
     data = frame.to_parquet()
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"pipit-serve\[parquet\]"):
+    with pytest.raises(InputError, match=r"Parquet needs an extra: .* install 'pyarrow"):
         read(data)
 
 

@@ -1,9 +1,12 @@
 import numpy as np
+import pandas as pd
 import pytest
 
-from pipit_model.inputs.columns import CategoryColumn, NumberColumn
+from pipit_model.inputs.columns import CategoryColumn, DateColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.tables import TableInput
+from pipit_model.inputs.sheets import Source
+from pipit_model.inputs.table_files import TablePart
+from pipit_model.inputs.tables import NO_VALUE, TableInput
 
 TABLE = TableInput(
     (
@@ -25,7 +28,6 @@ SAVED_AS = {
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "CR": CLEAN.replace("\n", "\r").encode(),
     "UTF-16": CLEAN.encode("utf-16"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "title": ("Town,,\nMeasured in May, 2024\n\n" + CLEAN).encode(),
     "empty rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
     "repeated header": CLEAN.replace("NA,", "length,town,body_mass\nNA,").encode(),
@@ -42,6 +44,42 @@ def test_a_file_gives_the_clean_files_result(form):
     np.testing.assert_array_equal(TABLE.read_csv(SAVED_AS[form]), EXPECTED)
 
 
+def test_a_file_in_a_named_encoding_gives_it_too():
+    part = TablePart.read(Source(CLEAN.encode("cp1252"), "cp1252"), TABLE.names)
+    np.testing.assert_array_equal(TABLE.read_part(part).whole(), EXPECTED)
+
+
+def test_a_result_names_every_gap_that_was_filled():
+    numbers = [NumberColumn(name, fill=1) for name in "abcd"]
+    others = DateColumn("e", fill=1), CategoryColumn("f", ("x",)), CategoryColumn("g", ("x", None))
+    whole = [1, 1, 1, 1, "2024-01-01", "x", "x"]
+    rows = [whole, [*whole[:6], None], ["?", *whole[1:]], [None, "", "NA", np.nan, None, None, "x"]]
+    encoded = TableInput((*numbers, *others)).read_rows(rows)
+    assert not encoded.errors
+    assert encoded.warnings == {
+        2: ["column 'a': the gap was filled in"],
+        3: ["the row has 6 gaps, which were filled in: 'a', 'b', 'c', 'd', 'e', 'f'"],
+    }
+
+
+def test_a_row_without_any_value_is_an_error_in_its_place():
+    table = TableInput((NumberColumn("size", fill=1), CategoryColumn("town", ("Oslo", "Na", None))))
+    rows = [["-", "Oslo"], ["-", None], [2, ""], ["NA", "n/a"], [None, "Na"]]
+    assert table.read_rows(rows).errors == {1: NO_VALUE, 3: NO_VALUE}
+    nulls = pd.DataFrame({"size": [1, None, 2, None], "town": ["Oslo", None, None, None]})
+    encoded = table.read_part(TablePart.read(nulls.to_parquet(), table.names))
+    assert (len(encoded.values), encoded.errors) == (4, {1: NO_VALUE, 3: NO_VALUE})
+
+
+def test_a_word_that_a_stored_model_learnt_as_its_gap_is_still_read():
+    table = TableInput(
+        (CategoryColumn("pain", ("mild", None)), CategoryColumn("salt", ("K", None)))
+    )
+    encoded = table.read_rows([["none", "Na"], [None, ""]])
+    assert encoded.values[0].tolist() == [0, 1, 0, 1]
+    assert (encoded.errors, encoded.warnings) == ({1: NO_VALUE}, {})
+
+
 def test_lists_and_dicts_give_the_same():
     rows = [
         [1.5, "Zürich", "3750"],
@@ -54,13 +92,13 @@ def test_lists_and_dicts_give_the_same():
 
 
 def test_a_numeric_code_finds_its_category():
-    table = TableInput((CategoryColumn("class", ("1", "2")),))
-    assert table.encode([[2.0], [1], [None]]).tolist() == [[0, 1], [1, 0], [0, 0]]
+    table = TableInput((CategoryColumn("class", ("1", "2")), NumberColumn("n")))
+    assert table.encode([[2.0, 0], [1, 0], [None, 0]])[:, :2].tolist() == [[0, 1], [1, 0], [0, 0]]
 
 
 def test_a_category_may_be_spelled_like_a_gap():
-    table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)),))
-    rows = [["none"], ["None"], ["-"], ["NA"], [None], [float("nan")]]
+    table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)), NumberColumn("n")))
+    rows = [[cell, 0] for cell in ("none", "None", "-", "NA", None, float("nan"))]
     assert table.encode(rows).argmax(axis=1).tolist() == [0, 0, 1, 3, 3, 3]
 
 

@@ -4,9 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pipit_model.inputs.columns import CategoryColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.tables import TableInput
 from pipit_model.training.recipe import MLP
 from pipit_model.training.table_data import read_table
 
@@ -76,7 +74,10 @@ def test_new_categories_and_far_values_are_pointed_out_and_do_no_harm():
     assert encoded.values[2].tolist() == encoded.values[3].tolist()
 
 
-def test_a_row_of_nothing_but_gaps_gets_a_warning():
-    table = TableInput((NumberColumn("size", fill=1), CategoryColumn("town", ("Oslo",))))
-    warnings = table.read_rows([["-", "Oslo"], ["-", None], [2, ""]]).warnings
-    assert warnings == {1: ["every cell that the model reads is a gap"]}
+def test_a_row_of_nothing_but_gaps_is_left_out_with_a_note():
+    rows = "".join(f"{n},{n % 2},{'NA' if n == 7 else n % 5}\n" for n in N)
+    data = read_table(f"id,kind,size\n{rows}".encode(), "kind", MLP)
+    assert len(data.items) == len(data.targets) == COUNT - 1
+    assert (
+        data.notes[0] == "rows without a value to learn from are left out: 1, the first on line 9"
+    )

@@ -10,6 +10,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from pipit_model.inputs.columns import CategoryColumn
 from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.sheets import Source
 from pipit_model.training.image_data import read_pictures
 from pipit_model.training.loop import train
 from pipit_model.training.modules import build_module
@@ -18,7 +19,7 @@ from pipit_model.training.table_data import read_table
 
 QUICK = replace(MLP, hidden=(8,), epochs=4)
 CLEAN = "kind,size,colour\n" + "".join(
-    f"{n % 12},{'NA' if n == 5 else n / 4},{('red', 'blå', '')[n % 3]}\n" for n in range(60)
+    f"{n % 12},{'NA' if n == 4 else n / 4},{('red', 'blå', '')[n % 3]}\n" for n in range(60)
 )
 
 
@@ -29,9 +30,9 @@ def read(text, **options):
 def test_columns_are_fitted_to_the_training_rows_alone():
     data = read(CLEAN)
     size, colour = data.input.columns
-    seen = [n / 4 for n in data.training if n != 5]
+    seen = [n / 4 for n in data.training if n != 4]
     assert (size.mean, size.std) == pytest.approx((np.mean(seen), np.std(seen)))
-    assert data.items[5, 0] == 0
+    assert data.items[4, 0] == 0
     shares = [np.mean(data.training % 3 == n) for n in (1, 0, 2)]
     assert colour == CategoryColumn("colour", ("blå", "red", None), tuple(shares))
     assert data.labels == [str(number) for number in range(12)]
@@ -42,7 +43,7 @@ def test_columns_are_fitted_to_the_training_rows_alone():
 @pytest.mark.parametrize(
     "saved",
     [
-        CLEAN.replace(",", ";").replace(".", ",").encode("cp1252"),
+        Source(CLEAN.replace(",", ";").replace(".", ",").encode("cp1252"), "cp1252"),
         CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
         ("Kind\nA survey, 2024\n\n" + CLEAN.replace("\n", "\n,,\n")).encode("utf-8-sig"),
         CLEAN.replace("kind", "KIND").replace("red", "Red ", 2).encode(),

@@ -155,8 +155,8 @@ def test_an_adapter_in_inspect_and_the_library(made):
     assert [list(reply.token_ids) == other["token_ids"] for other in served] == [True, False]
 
 
-def classify(made, name, data):
-    response = made.server.http.post("/classify", params={"model": name}, content=data)
+def classify(made, name, data, **options):
+    response = made.server.http.post("/classify", params={"model": name} | options, content=data)
     assert response.status_code == 200, response.text
     return response.json()["results"]
 
@@ -185,5 +185,6 @@ def test_picture_models_give_their_librarys_probabilities(made, name):
 def test_a_model_trained_on_pandas_table_reads_its_other_styles(made, tmp_path, style):
     table = birds()
     table.drop(columns="kind").to_csv(tmp_path / "table", **style)
-    results = classify(made, "birds", (tmp_path / "table").read_bytes())
+    named = {"encoding": "cp1252"} if style.get("encoding") == "cp1252" else {}
+    results = classify(made, "birds", (tmp_path / "table").read_bytes(), **named)
     assert [result["label"] for result in results] == list(table.kind)

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pipit_model.inputs.cells import computed
 from pipit_model.inputs.errors import InputError, located
 from pipit_model.inputs.pictures import is_picture
 from pipit_model.inputs.sheets import Source
@@ -106,7 +107,7 @@ def table_chunks(
             faults = {
                 at: "the row has no text" for at, text in enumerate(rows) if not text
             } | faults
-        kept = [[own.cells[at] for at in positions] for own in part.records]
+        kept = [computed([record.cells[at] for at in positions]) for record in part.records]
         return Chunk(target, rows, kept, lambda at: f"{name}: {part.place(at)}", title, faults)
 
     yield from map(chunk, file.parts(_TEXTS if target.takes_texts else _ROWS))

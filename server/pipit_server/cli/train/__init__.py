@@ -68,7 +68,10 @@ def widths(text: str) -> tuple[int, ...]:
 def _add_table_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="TABLE")
     parser.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
-    parser.add_argument("--encoding", metavar="NAME", help="of a CSV file (found from its bytes)")
+    parser.add_argument("--encoding", metavar="NAME", help="of a CSV file, such as cp1252 (UTF-8)")
+    for flag, meaning in (("--gap", "a gap"), ("--not-gap", "a class or a category")):
+        purpose = f"in labels and categories, this word, such as NA, is {meaning}"
+        parser.add_argument(flag, action="append", default=[], metavar="WORD", help=purpose)
 
 
 def _add_shared_options(parser: argparse.ArgumentParser, defaults: Recipe) -> None:

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
+from pipit_model.training.gap_words import GapWords
 from pipit_model.training.recipe import CNN, Recipe
 from pipit_server.cli.errors import CommandError
 from pipit_server.cli.remote import harmless, print_notes
@@ -44,7 +45,8 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
     else:
         columns = {name: getattr(args, name) for name in ("ignore", "categorical", "use")}
         day_first = args.dates and args.dates == "day-first"
-        data = read_table(_table(args), args.label, recipe, **columns, day_first=day_first)
+        answers = {"day_first": day_first, "gap_words": GapWords(args.gap, args.not_gap)}
+        data = read_table(_table(args), args.label, recipe, **columns, **answers)
         introduce(data, "rows")
         width = min(max(len(name) for name, _ in data.uses), 30)
         print(*(harmless(f"  {x:<{width}}  {use}") for x, use in data.uses), sep="\n", flush=True)
@@ -81,7 +83,8 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
         paths, examples = list_pictures(args.data, recipe)
         introduce(examples, "pictures")
     else:
-        texts, examples = read_texts(_table(args), args.text, args.label, recipe)
+        gap_words = GapWords(args.gap, args.not_gap)
+        texts, examples = read_texts(_table(args), args.text, args.label, recipe, gap_words)
         provenance["text_column"] = args.text
         introduce(examples, "texts")
 

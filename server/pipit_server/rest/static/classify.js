@@ -88,7 +88,8 @@ function holdFile(chosen) {
 function request() {
   if (takesText()) return ["classify", { model: model.name, texts: [form.elements.text.value] }];
   if (file || !model.columns) {
-    return [`classify?model=${encodeURIComponent(model.name)}`, file ?? new File([], "picture.jpg")];
+    const skipping = model.columns ? "&on_error=skip" : ""; // a bad row shows its error in its place
+    return [`classify?model=${encodeURIComponent(model.name)}${skipping}`, file ?? new File([], "picture.jpg")];
   }
   return ["classify", { model: model.name, features: [inputs().map((input) => input.value.trim() || null)] }];
 }
@@ -100,11 +101,14 @@ async function classifyNow() {
     const { model: name, results, notes = [] } = await (await call(...request(), signal)).json();
     const many = `the first ${MOST_ROWS_SHOWN} of ${results.length} rows are shown; pipit classify --out writes them all`;
     clearResults();
-    summary.textContent = [name, ...(results.length > MOST_ROWS_SHOWN ? [many] : []), ...notes].join(" · ");
+    const failed = results.filter((result) => result.error).length;
+    const counts = [results.length > MOST_ROWS_SHOWN && many, failed && `${failed} without a result`];
+    summary.textContent = [name, ...counts.filter(Boolean), ...notes].join(" · ");
     output.replaceChildren(
-      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top, index, truncated, warnings = [] }, at) => [
+      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top = [], index, truncated, warnings = [], error: fault }, at) => [
         ...(truncated ? [element("p", "hint", "The text was cut to fit the model.")] : []),
         ...(results.length > 1 ? [element("p", "hint", `Row ${at + 1} of ${results.length}`)] : []),
+        ...(fault ? [element("p", "notice", `No result: ${fault.message}`)] : []),
         ...warnings.map((warning) => element("p", "notice", warning)),
         ...top.map((own) => bar(own.label, own.score, own.index === index)),
       ]),
