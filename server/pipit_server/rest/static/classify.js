@@ -1,6 +1,6 @@
 // The Classify tab.
 
-import { call } from "./api.js";
+import { call, withOurAdvice } from "./api.js";
 import { copyAsCurl } from "./curl.js";
 import { alarm, bar, element, find, say } from "./dom.js";
 import { Pad } from "./pad.js";
@@ -31,6 +31,8 @@ function use() {
   const isDigits = model.source === "digits";
   find(".row", form).hidden = !model.columns;
   find(".text", form).hidden = !takesText();
+  find(".truncate", form).hidden = !takesText();
+  form.elements.truncate.checked = Boolean(model.truncate);
   find(".drop", form).hidden = takesText();
   find(".pad", form).hidden = !isDigits;
   find(".drop", form).classList.toggle("tall", !model.columns);
@@ -86,7 +88,10 @@ function holdFile(chosen) {
 
 /** The route and the body. Cells go as typed, since the server reads numbers in text too. */
 function request() {
-  if (takesText()) return ["classify", { model: model.name, texts: [form.elements.text.value] }];
+  if (takesText()) {
+    const { text, truncate } = form.elements;
+    return ["classify", { model: model.name, texts: [text.value], truncate: truncate.checked }];
+  }
   if (file || !model.columns) {
     const skipping = model.columns ? "&on_error=skip" : ""; // a bad row shows its error in its place
     return [`classify?model=${encodeURIComponent(model.name)}${skipping}`, file ?? new File([], "picture.jpg")];
@@ -116,7 +121,7 @@ async function classifyNow() {
   } catch (failure) {
     if (signal.aborted) return;
     clearResults();
-    alarm(error, failure.message);
+    alarm(error, withOurAdvice(failure.message));
   }
 }
 
