@@ -21,7 +21,14 @@ ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 PREPROCESSOR_FILE = "preprocessor_config.json"
 MODULES_FILE = "modules.json"
-_TEXT_SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+CHAT_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+_TEXT_SETTINGS_FILES = (
+    *("generation_config.json", "tokenizer_config.json"),
+    *CHAT_TEMPLATE_FILES.values(),
+)
 
 
 class Checkpoint(Protocol):

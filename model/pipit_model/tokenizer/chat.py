@@ -10,24 +10,25 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.source import CHAT_TEMPLATE_FILES
 from pipit_model.tokenizer.tokenizer import TextError, Tokenizer
-
-_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], origin: Path, tokenizer: Tokenizer) -> None:
         """`sources` has `default`, and perhaps `tool_use`."""
+        environment = _environment()
         try:
-            self._templates = {
-                name: _environment().from_string(own) for name, own in sources.items()
-            }
+            trees = {name: environment.parse(source) for name, source in sources.items()}
+            names = (name for tree in trees.values() for name in tree.find_all(Name))
+            self.variables = frozenset(name.name for name in names if name.ctx == "load")
+            self._templates = {name: environment.from_string(tree) for name, tree in trees.items()}
         except (jinja2.TemplateError, RecursionError) as error:
             raise CheckpointError(f"the chat template in {origin} is not valid: {error}") from None
         self.tokenizer, self.source = tokenizer, "".join(sources.values())
@@ -41,18 +42,18 @@ class ChatTemplate:
     ) -> "ChatTemplate | None":
         """From `file`, or else from `folder` or the tokenizer's, if that has one."""
         folder = folder or tokenizer.folder
-        path = file or folder / "chat_template.jinja"
+        path = file or folder / CHAT_TEMPLATE_FILES["default"]
         sources: Any
         if file or path.exists():
             sources = {"default": _read(path)}
-            if not file and (own := folder / _TOOL_USE_FILE).exists():
-                sources["tool_use"] = _read(own)
         else:
             path = folder / "tokenizer_config.json"
             given = Config.read(path, optional=True).get("chat_template")
             listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
             sources = {str(t.get("name")): t.get("template") for t in listed if isinstance(t, dict)}
-        texts = ((name, sources.get(name)) for name in ("default", "tool_use"))
+        if not file and (for_tools := folder / CHAT_TEMPLATE_FILES["tool_use"]).exists():
+            sources["tool_use"] = _read(for_tools)
+        texts = ((name, sources.get(name)) for name in CHAT_TEMPLATE_FILES)
         usable = {name: text for name, text in texts if isinstance(text, str) and text.strip()}
         return cls(usable, path, tokenizer) if "default" in usable else None
 

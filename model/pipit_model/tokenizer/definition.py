@@ -25,6 +25,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _FROM_STAND_INS = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100))
+_BYTE_LETTERS = frozenset(map(chr, {*_PRINTABLE, *_FROM_STAND_INS}))
 
 
 def read_definition(folder: Path, settings: TokenizerSettings | None = None) -> Definition:
@@ -54,7 +55,13 @@ def spell_tokens(definition: Definition) -> list[bytes]:
     """The bytes of each id. An id that the tokenizer skips has none."""
     spell = _speller(definition)
     spellings = {token: spell(piece) for piece, token in _vocabulary(definition).items()}
-    spellings |= {a["id"]: a["content"].encode() for a in definition.get("added_tokens") or []}
+    normalize = _normalizer(definition)
+    for added in definition.get("added_tokens") or []:
+        text = normalize(added["content"]) if added.get("normalized") else added["content"]
+        spelling = spell(text)
+        # The library takes the é of an added `café` for one byte, and so garbles the word.
+        is_garbled = spell is _spell_byte_level and not _is_text(spelling)
+        spellings[added["id"]] = text.encode() if is_garbled else spelling
     if max(spellings) > 4 * len(spellings) + 65536:
         raise ValueError(f"{len(spellings)} tokens have ids up to {max(spellings)}")
     return [spellings.get(token, b"") for token in range(max(spellings) + 1)]
@@ -74,6 +81,19 @@ def _vocabulary(definition: Definition) -> dict[str, int]:
     if isinstance(vocab, list):  # a unigram model's pairs of piece and score
         return {piece: token for token, (piece, _) in enumerate(vocab)}
     return vocab
+
+
+def _normalizer(definition: Definition) -> Callable[[str], str]:
+    if not definition.get("normalizer"):
+        return str
+    bare = {"normalizer": definition["normalizer"], "model": {"vocab": {}, "merges": []}}
+    normalize: Callable[[str], str]
+    normalize = tokenizers.Tokenizer.from_str(json.dumps(bare)).normalizer.normalize_str
+    return normalize
+
+
+def _is_text(spelling: bytes) -> bool:
+    return spelling.decode(errors="ignore").encode() == spelling
 
 
 def _decoder_steps(definition: Definition) -> list[Definition]:
@@ -96,10 +116,9 @@ def _speller(definition: Definition) -> Callable[[str], bytes]:
 
 
 def _spell_byte_level(piece: str) -> bytes:
-    try:
-        return piece.translate(_FROM_STAND_INS).encode("latin-1")
-    except UnicodeEncodeError:  # an added token, which is plain text
+    if not _BYTE_LETTERS.issuperset(piece):  # an added token, which is plain text
         return piece.encode()
+    return piece.translate(_FROM_STAND_INS).encode("latin-1")
 
 
 def _from_old_files(settings: TokenizerSettings) -> Definition:

@@ -49,8 +49,10 @@ class TiktokenEncoder:
 
     def __init__(self, definition: Definition, spellings: list[bytes]) -> None:
         added = definition.get("added_tokens") or []
-        self._spellings = spellings
         self._added = {token["content"]: token["id"] for token in added}
+        self._matched = spellings.copy()  # the bytes of a text that each id takes up
+        for text, token in self._added.items():
+            self._matched[token] = text.encode()
         self._split_all = any_of(self._added)
         self._split_plain = any_of(token["content"] for token in added if not token["special"])
         vocab = definition["model"]["vocab"]
@@ -90,7 +92,7 @@ class TiktokenEncoder:
     def locate(self, text: str, parse_special: bool, add_special: bool) -> list[Located]:
         """A token that holds part of a character spans all of it."""
         ids = self.encode(text, parse_special, add_special)
-        continues = {t: [byte & 0xC0 == 0x80 for byte in self._spellings[t]] for t in set(ids)}
+        continues = {t: [byte & 0xC0 == 0x80 for byte in self._matched[t]] for t in set(ids)}
         steps = {token: (own[0], own.count(False)) for token, own in continues.items()}
         located, end = [], 0
         for token in ids:

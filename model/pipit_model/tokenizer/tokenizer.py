@@ -49,7 +49,7 @@ class Tokenizer:
             added = definition.get("added_tokens") or []
             self.special = {token["content"]: token["id"] for token in added if token["special"]}
             self.added = tuple(token["content"] for token in added)
-            self._adds_leading_space = files.adds_leading_space(definition)
+            self.adds_leading_space = files.adds_leading_space(definition)
             if TiktokenEncoder.is_exact_for(definition):
                 self.encoder: Encoder = TiktokenEncoder(definition, self.spellings)
             else:
@@ -107,7 +107,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out, and broken UTF-8 becomes U+FFFD."""
         text = b"".join([self.spellings[token] for token in ids]).decode(errors="replace")
-        return text.removeprefix(" ") if self._adds_leading_space else text
+        return text.removeprefix(" ") if self.adds_leading_space else text
 
     def piece(self, token: int) -> str:
         """One token's text, with any leading space."""

@@ -105,6 +105,34 @@ def test_incremental_decoding_of_any_ids(gpt2_pair, ids):
     assert text == ours.decode(ids) == theirs.decode(ids, skip_special_tokens=False)
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "sentencepiece"])
+def test_every_added_token_decodes_as_in_the_library(request, tmp_path, kind, normalized):
+    theirs = library(request.getfixturevalue(f"{kind}_folder"))
+    theirs.no_truncation()
+    words = ["\u2581" * 4, "\u2581\u2581if", "\u0120pipit", "a \u0120b", "\u00e9 x", "\n\n", "zq"]
+    theirs.add_tokens([tokenizers.AddedToken(word, normalized=normalized) for word in words])
+    theirs.add_special_tokens([tokenizers.AddedToken("<end\u2581of>", normalized=normalized)])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours, first = Tokenizer(tmp_path), theirs.token_to_id("a")
+    for token in theirs.get_added_tokens_decoder():
+        expected = theirs.decode([first, token], skip_special_tokens=False)
+        assert ours.decode([first, token]) == expected
+        assert ours.piece(token) == ours.incremental().push(token) == expected[1:]
+    text = "a " + "t ".join(words)
+    assert (ours.encode(text), spans(ours, text)) == (
+        theirs.encode(text).ids,
+        theirs.encode(text).offsets,
+    )
+
+
+def test_an_added_word_that_the_library_garbles_comes_back_whole(gpt2_folder, tmp_path):
+    theirs = library(gpt2_folder)
+    theirs.add_tokens(["caf\u00e9"])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(tmp_path).decode([50257]) == "caf\u00e9"
+
+
 def test_added_tokens_in_the_old_layout(gpt2_folder, tmp_path):
     theirs = library(gpt2_folder)
     theirs.model.save(str(tmp_path))
