@@ -56,6 +56,33 @@ FAMILIES = {
     "built-in": (f"{_ROLE}{_END}", [], []),
 }
 
+_EACH = "{% for m in messages %}"
+_SHOWN = "({{ m.role }}:{{ m.content }})"
+
+# Templates that skip or refuse turns, in the ways that published ones do.
+CARELESS = {
+    "first system only": (
+        f"{_EACH}{{% if loop.first or m.role != 'system' %}}{_SHOWN}{{% endif %}}{{% endfor %}}"
+    ),
+    "system with the last question": (
+        "{% set asked = messages | selectattr('role', 'eq', 'user') | list %}"
+        f"{_EACH}{{% if m.role == 'user' %}}{{% if m == asked[-1] %}}{_TOOLS}{{% endif %}}"
+        "(user:{% if loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content ~ '\\n\\n' }}{% endif %}{{ m.content }})"
+        f"{{% elif m.tool_calls %}}(assistant:{_CALLS}[TOOL_CALLS][{_LISTED}]{{% endfor %}})"
+        f"{{% elif m.role != 'system' %}}{_SHOWN}{{% endif %}}{{% endfor %}}"
+    ),
+    "no system": (
+        f"{_EACH}{{% if m.role != loop.cycle('user', 'assistant') %}}"
+        f"{{{{ raise_exception('take turns') }}}}{{% endif %}}{_SHOWN}{{% endfor %}}"
+    ),
+    "no words beside a call": (
+        f"{_TOOLS}{{# ipython #}}{_EACH}{_CALLS}{_LLAMAS}{{% else %}}"
+        "{{ m.content | trim | tojson }}{% endfor %}{% endfor %}"
+    ),
+    "last turn only": "{{ messages[-1].content }}",
+}
+
 # The scripted model's template ends in a cue, and each of these tokens leads to the next.
 _SCRIPTS = (
     ("<ask>", "<think>", THOUGHT, "</think>", "\n\n", "<tool_call>"),

@@ -11,4 +11,5 @@ LLAMA = Syntax(
     close="}",
     separator=None,
     is_marked=False,
+    hint="<|python_tag|>",
 )

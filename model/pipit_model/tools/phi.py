@@ -13,5 +13,6 @@ PHI = Syntax(
     close="}",
     separator=', {"name": "',
     end="]<|/tool_call|>",
+    hint="functools",
 )
-GRANITE = replace(PHI, name="granite3", signs=("<|tool_call|>",), end="]")
+GRANITE = replace(PHI, name="granite3", signs=("<|tool_call|>",), end="]", hint="<tool_call>")

@@ -1,182 +1,155 @@
-"""Writes a conversation with tools through a template, and supplies what that leaves out."""
+"""Writes a conversation through a template, and supplies whatever that leaves out."""
 
-import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from pipit_model.tokenizer import TextError
 from pipit_model.tokenizer.chat import ChatTemplate, Guard
-from pipit_model.tokenizer.encoders import any_of
 from pipit_model.tools import SYNTAXES
 from pipit_model.tools.hermes import HERMES
+from pipit_model.tools.marks import MarkedChat, new_mark
+from pipit_model.tools.reasoning import SWITCHES, ReasoningSwitch
+from pipit_model.tools.turns import Chat, Fields, PastCall, Repair, Turn, as_json, recast
 
-Fields = dict[str, Any]
+__all__ = ["Chat", "ChatPrompter", "PastCall", "Turn"]
 
-_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-# Small models copy any other tag that they see here, or call a function for a greeting.
-_BUILT_IN = """\
-{system} Answer greetings, general questions and writing tasks yourself, in plain words.
-
-For what you cannot know or do yourself, you have these functions:
-{tools}
-
-Only if a function fits the request, call it like this:
-{example}"""
-_RESULT = "The function {name} returned: {result}"
-_AFTER_RESULTS = "Use this to answer my question."
-
-
-class PastCall(NamedTuple):
-    id: str  # nine letters and digits, as Mistral's templates demand
-    name: str
-    arguments: Fields
-
-
-class Turn(NamedTuple):
-    role: str
-    content: str
-    reasoning: str = ""
-    calls: tuple[PastCall, ...] = ()
-    answers: PastCall | None = None  # the call whose result it is
-
-
-class Chat(NamedTuple):
-    turns: Sequence[Turn]
-    tools: Sequence[Fields] = ()  # in OpenAI's form
-    switches: Mapping[str, bool] = {}
-    begun: str = ""  # the start of the reply, which the model continues
+_NONE = Repair(0)
+# A template that raises does not say why, so any of these may help.
+_FOR_REFUSALS = ~(Repair.TEXT_BEFORE_CALLS | Repair.ONE_TURN)
+_PAST_AS_TEXT = Repair.CALLS_AS_TEXT | Repair.RESULTS_AS_TEXT
 
 
 class ChatPrompter:
-    """It finds out what the template shows by trying it."""
+    """It finds out what the template shows by trying it: on samples, and then on each chat."""
 
     def __init__(self, template: ChatTemplate, syntax: str = "auto") -> None:
         self._template, source = template, template.source.replace('\\"', '"')
         found = (own for own in SYNTAXES.values() if all(sign in source for sign in own.signs))
         known = next(found, None) if syntax == "auto" else SYNTAXES.get(syntax)
         self.syntax = known or HERMES
-        markers = source + "".join(template.tokenizer.added)
-        self.thinking = next((pair for pair in _THINKING if pair[1] in markers), None)
+        self._reasoning = ReasoningSwitch(template)
+        self.thinking = self._reasoning.markers
+        self.switches = template.variables | {*SWITCHES}
 
+        self._tools_go, self._system_goes_last = "tools", False
+        question, answer = Turn("user", "Hi"), Turn("assistant", "probe_b")
+        text = self._try(Chat([Turn("system", "probe_a"), question, answer, question]), _NONE)
+        self._system_goes_last = "probe_a" in text.partition("probe_b")[2]
         # A template's own instructions are of no use if they ask for a syntax that we cannot read.
-        self._tools_go = "built-in"
-        self._shows_calls = self._shows_results = known is not None
-        question, call = Turn("user", "Hi"), PastCall("000000000", "probe_a", {"probe_b": 1})
-        tool = {"name": "probe_a", "description": "", "parameters": {"type": "object"}}
-        offer = Chat([question], [{"type": "function", "function": tool}])
-        for self._tools_go in ("tools", "xml_tools", "system", "built-in")[0 if known else -1 :]:
-            if self._shows(offer, "probe_a"):
-                break
-        turns = [
-            question,
-            Turn("assistant", "", "", (call,)),
-            Turn("tool", "probe_c", answers=call),
-        ]
-        for self._shows_calls, self._shows_results in _WAYS[0 if known else -1 :]:
-            if self._shows(offer._replace(turns=turns), "probe_b", "probe_c"):
-                break
+        self._repairs = self._needed_for_tools() if known else Repair.TOOLS_AS_TEXT | _PAST_AS_TEXT
 
     @property
     def is_built_in(self) -> bool:
-        return self._tools_go == "built-in"
+        return Repair.TOOLS_AS_TEXT in self._repairs
 
     def encode_in_parts(self, chat: Chat) -> Iterator[list[int]]:
         guard = Guard(self._template.tokenizer)
-        return guard.encode_in_parts(self._render_whole(chat, guard) + guard.hide(chat.begun))
+        chat = self._reasoning.apply(_guarded(chat, guard))
+        repairs = self._needed_for(MarkedChat(chat))
+        text = self._render(self._recast(chat, repairs), repairs)
+        return guard.encode_in_parts(text + self._reasoning.ending(chat, text) + chat.begun)
 
-    def _render_whole(self, chat: Chat, guard: Guard) -> str:
-        try:
-            return self._checked(chat, self._render(chat, guard))
-        except TextError:
-            if not any(turn.role == "system" for turn in chat.turns[1:]):
-                raise
-        # Many templates take a system turn only at the start.
-        system = "\n\n".join(turn.content for turn in chat.turns if turn.role == "system")
-        turns = [Turn("system", system), *(turn for turn in chat.turns if turn.role != "system")]
-        return self._checked(chat, self._render(chat._replace(turns=turns), guard))
+    def _needed_for_tools(self) -> Repair:
+        """The repairs that every chat gets. It also settles where the list of tools goes."""
+        question, call = Turn("user", "Hi"), PastCall("000000000", "probe_a", {"probe_b": 1})
+        tool = {"name": "probe_a", "description": "", "parameters": {"type": "object"}}
+        offer, repairs = Chat([question], [{"type": "function", "function": tool}]), _NONE
+        for self._tools_go in ("tools", "xml_tools", "system"):
+            if "probe_a" in self._try(offer, _NONE):
+                break
+        else:
+            repairs = Repair.TOOLS_AS_TEXT
+        past = Turn("assistant", "", calls=(call,)), Turn("tool", "probe_c", answers=call)
+        for more in (_NONE, Repair.CALLS_AS_TEXT):
+            text = self._try(offer._replace(turns=[question, *past]), repairs | more)
+            if "probe_b" in text and "probe_c" in text:
+                return repairs | more
+        return repairs | _PAST_AS_TEXT
 
-    def _checked(self, chat: Chat, text: str) -> str:
-        wanted = Counter(tool["function"]["name"] for tool in chat.tools)
-        wanted.update(call.name for turn in chat.turns for call in turn.calls)
-        if wanted and (missing := wanted - Counter(any_of(wanted).findall(text))):
-            raise TextError(f"the chat template left out the tool {min(missing)}, or a call to it")
-        return text
-
-    def _shows(self, chat: Chat, *words: str) -> bool:
-        try:
-            text = self._render(chat, Guard(self._template.tokenizer))
-        except TextError:
-            return False
-        return all(word in text for word in words)
-
-    def _render(self, chat: Chat, guard: Guard) -> str:
-        turns = chat.turns if self.syntax.separator else list(_one_call_a_turn(chat.turns))
-        messages, variables = list(self._messages(turns, guard)), dict[str, Any](chat.switches)
-        tools = guard.hide_all(list(chat.tools))
-        if tools and self._tools_go in ("tools", "xml_tools"):
-            variables[self._tools_go] = tools
-        elif tools:
-            functions = [tool["function"] for tool in tools]
-            if messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": ""})
-            if self._tools_go == "system":
-                messages[0]["tools"] = _as_json(functions)
+    def _needed_for(self, marked: MarkedChat) -> Repair:
+        """Adds the mildest repair that may help, until the template shows the whole chat."""
+        repairs, first_fault = self._repairs, None
+        chat = self._recast(marked.chat, repairs)
+        while True:
+            try:
+                if not (missing := marked.missing_from(self._render(chat, repairs))):
+                    return repairs
+                fault = TextError(f"the chat template leaves out {missing[0][0]}")
+                helpful = reduce(or_, {cures for _, cures in missing}, Repair.ONE_TURN)
+            except TextError as refusal:
+                fault, helpful = refusal, _FOR_REFUSALS
+            first_fault = first_fault or fault
+            for repair in helpful & ~repairs:
+                changed = self._recast(marked.chat, repairs | repair)
+                if changed != chat or repair is Repair.TEXT_BEFORE_CALLS:
+                    chat, repairs = changed, repairs | repair
+                    break
             else:
-                example = self.syntax.write([("function_name", '{"argument": "value"}')])
-                messages[0]["content"] = _BUILT_IN.format(
-                    system=messages[0]["content"] or "You are a helpful assistant.",
-                    tools="\n".join(map(_as_json, functions)),
-                    example=example,
-                )
+                raise first_fault
+
+    def _try(self, chat: Chat, repairs: Repair) -> str:
+        try:
+            return self._render(self._recast(chat, repairs), repairs)
+        except TextError:
+            return ""
+
+    def _recast(self, chat: Chat, repairs: Repair) -> Chat:
+        return recast(chat, repairs, self.syntax, system_goes_last=self._system_goes_last)
+
+    def _render(self, chat: Chat, repairs: Repair) -> str:
+        messages, variables = list(map(_message, chat.turns)), dict[str, Any](chat.switches)
+        if chat.tools and self._tools_go == "system":
+            if messages[0]["role"] != "system":
+                messages.insert(0, _message(Turn("system", "")))
+            messages[0]["tools"] = as_json([tool["function"] for tool in chat.tools])
+        elif chat.tools:
+            variables[self._tools_go] = list(chat.tools)
+        if Repair.TEXT_BEFORE_CALLS in repairs:
+            return self._render_with_text_before_calls(messages, variables)
         return self._template.render(messages, variables)
 
-    def _messages(self, turns: Sequence[Turn], guard: Guard) -> Iterator[Fields]:
-        for are_results, group in groupby(turns, lambda turn: turn.answers is not None):
-            if are_results and not self._shows_results:
-                results = (
-                    _RESULT.format(
-                        name=turn.answers.name, result=guard.hide(turn.content, tags=True)
-                    )
-                    for turn in group
-                    if turn.answers
-                )
-                yield {"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])}
-            else:
-                yield from (self._message(turn, guard) for turn in group)
-
-    def _message(self, turn: Turn, guard: Guard) -> Fields:
-        message: Fields = {"role": turn.role}
-        message["content"] = guard.hide(turn.content, tags=turn.role == "tool")
-        if turn.reasoning:
-            message |= dict.fromkeys(("reasoning_content", "reasoning"), guard.hide(turn.reasoning))
-        if turn.answers:
-            message |= {"tool_call_id": turn.answers.id, "name": turn.answers.name}
-        calls = [(own.id, own.name, guard.hide_all(own.arguments)) for own in turn.calls]
-        if calls and self._shows_calls:
-            message["tool_calls"] = [
-                {"id": own_id, "type": "function", "function": {"name": name, "arguments": values}}
-                for own_id, name, values in calls
-            ]
-        elif calls:
-            written = self.syntax.write([(name, _as_json(values)) for _, name, values in calls])
-            message["content"] = "\n".join(filter(None, (message["content"], written)))
-        return message
+    def _render_with_text_before_calls(self, messages: list[Fields], variables: Fields) -> str:
+        """The text is put where the model wrote it, since a turn of its own breaks alternation."""
+        mark, texts = new_mark(), {}
+        for at, message in enumerate(messages):
+            if message["content"] and "tool_calls" in message:
+                texts[str(at)], message["content"] = message["content"], ""
+                message["tool_calls"][0]["function"]["name"] += f"{mark}{at}{mark}"
+        parts = self._template.render(messages, variables).split(mark)
+        for at in range(1, len(parts), 2):
+            before, opening, after = parts[at - 1].rpartition(self.syntax.opening)
+            text = texts.get(parts[at], "") if opening else ""
+            parts[at - 1 : at + 1] = f"{before}{text}{opening}{after}", ""
+        return "".join(parts)
 
 
-# Whether past calls, and their results, are left to the template. The first that works is used.
-_WAYS = ((True, True), (False, True), (False, False))
-_as_json: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False).encode
+class _Message(Fields):
+    """Equal only to itself. Mistral's templates repeat the tools at each turn equal to the last."""
+
+    __eq__, __ne__ = object.__eq__, object.__ne__
 
 
-def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Each of several calls is followed by its own result."""
-    split = {call.id for turn in turns if turn.calls[1:] for call in turn.calls}
-    results = {turn.answers.id: turn for turn in turns if turn.answers}
-    for turn in turns:
-        for at, call in enumerate(turn.calls if turn.calls[1:] else ()):
-            yield (Turn(turn.role, "") if at else turn)._replace(calls=(call,))
-            yield from filter(None, [results.get(call.id)])
-        if not turn.calls[1:] and not (turn.answers and turn.answers.id in split):
-            yield turn
+def _message(turn: Turn) -> Fields:
+    message = _Message(role=turn.role, content=turn.content)
+    if turn.reasoning:
+        message.update(reasoning_content=turn.reasoning, reasoning=turn.reasoning)
+    if turn.answers:
+        message.update(tool_call_id=turn.answers.id, name=turn.answers.name)
+    if turn.calls:
+        message["tool_calls"] = [
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for call_id, name, arguments in turn.calls
+        ]
+    return message
+
+
+def _guarded(chat: Chat, guard: Guard) -> Chat:
+    def hidden(turn: Turn) -> Turn:
+        content = guard.hide(turn.content, tags=turn.role == "tool")
+        calls = (call._replace(arguments=guard.hide_all(call.arguments)) for call in turn.calls)
+        return Turn(turn.role, content, guard.hide(turn.reasoning), tuple(calls), turn.answers)
+
+    turns, tools = list(map(hidden, chat.turns)), guard.hide_all(list(chat.tools))
+    return Chat(turns, tools, chat.switches, guard.hide(chat.begun))

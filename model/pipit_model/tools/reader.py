@@ -4,18 +4,22 @@ A reply runs free until a grammar has to take over. The reader says when: its ca
 engine go on from that token, under the grammar.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pipit_model.tools.syntax import Syntax
+from pipit_model.tools.syntax import Syntax, Thinking
+from pipit_model.tools.unmarked import CallSpotter, Nesting
 
 
 class Rules(NamedTuple):
-    thinking: tuple[str, str] | None = None  # the markers, if the reply may reason
+    thinking: Thinking | None = None  # if the reply may reason
     starts_thinking: bool = False  # the prompt has opened the block
     syntax: Syntax | None = None  # if the reply may call
     names: Sequence[str] = ()
     is_constrained: bool = False  # a grammar holds all that follows the reasoning
+    reasoning_budget: int | None = None  # in tokens
+    begins_turn: bool = False  # or else the reply continues a text
 
 
 class Reasoning(NamedTuple):
@@ -38,6 +42,7 @@ Piece = Reasoning | Answer | CallPiece
 class Takeover(NamedTuple):
     dropped: int  # tokens to take back first
     lead: str | None  # what is left before a call's name; None for the grammar of a whole answer
+    is_free: bool = False  # no grammar yet: the engine only has to learn of tokens put in for it
 
 
 class ReplyReader:
@@ -45,11 +50,13 @@ class ReplyReader:
         self._rules, self._syntax = rules, rules.syntax
         self.pieces: list[Piece] = []  # its caller empties this
         self.takeover: Takeover | None = None  # and this
-        self.unsettled = 0  # the last tokens, which may yet be taken back
+        self._before_grammar = 0  # the last tokens, which go if they do not open the reasoning
+        self._spotter: CallSpotter | None = None
+        self._token_starts: list[int] = []  # in the held text, while that may be an unmarked call
+        self._answer_closing = self._answer_tail = ""
         self.reasoning_tokens = self.calls = 0
         self._held, self._has_reasoned, self._has_thoughts = "", False, False
-        self._to_skip = self._depth = 0
-        self._in_string = self._is_escaped = False
+        self._to_skip, self._nesting = 0, Nesting()
         self._read: Callable[[], None] = self._read_start
         if rules.starts_thinking:
             self._read = self._read_reasoning
@@ -57,37 +64,60 @@ class ReplyReader:
             self._read = self._read_first_words
 
     @property
+    def unsettled(self) -> int:
+        """How many of the last tokens may yet be taken back."""
+        return self._before_grammar + len(self._token_starts)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._read == self._read_reasoning
+
+    @property
     def is_calling(self) -> bool:
         return self._read in (self._read_name, self._read_arguments)
 
     def push(self, text: str, *, is_special: bool = False) -> None:
         """One token. A special one is silent, unless it means something where it stands."""
-        if self._read == self._read_reasoning:
+        if self.is_reasoning:
             self.reasoning_tokens += 1
         if self._read == self._read_start and self._rules.is_constrained:
-            self.unsettled += 1
+            self._before_grammar += 1
+        if self._read in (self._read_first_words, self._read_unmarked) and self._may_take_back:
+            self._token_starts.append(len(self._held))
         if not is_special or self.is_calling or self._expects(text):
             self._held += text
             self._read()
+        elif self._read == self._read_plain and self._may_take_back and self._is_hint(text):
+            self._read = self._read_first_words
         if text.isspace() and self._held.isspace():
-            self.unsettled = 0
+            self._before_grammar = 0
 
     def end(self, *, by_token: bool) -> None:
         """The engine has stopped. A constrained reply that has no answer yet goes on."""
-        if self._read == self._read_reasoning:
+        if self.is_reasoning:
             self.pieces.append(Reasoning(self._held.rstrip()))
-            self._held, self.unsettled = "", int(by_token and self._rules.is_constrained)
+            self._held, self._before_grammar = "", int(by_token and self._rules.is_constrained)
             self.reasoning_tokens -= by_token
-        if self.unsettled:
+        self._token_starts = []
+        if self._before_grammar:
             self._hand_over()
         elif not self.is_calling and not (self._read == self._read_start and self._has_reasoned):
-            self.pieces.append(Answer(self._held))
+            self._say(self._held)
+            if self._answer_tail.strip() not in ("", self._answer_closing):
+                self.pieces.append(Answer(self._answer_tail))
+
+    @property
+    def _may_take_back(self) -> bool:
+        return self._syntax is not None and not self._rules.is_constrained
+
+    def _is_hint(self, marker: str) -> bool:
+        return self._syntax is not None and marker == self._syntax.hint
 
     def _expects(self, marker: str) -> bool:
         thinking, syntax = self._rules.thinking, self._syntax
-        if self._read == self._read_reasoning:
-            return thinking is not None and marker == thinking[1]
-        if self._read == self._read_start and thinking and marker == thinking[0]:
+        if self.is_reasoning:
+            return thinking is not None and marker == thinking.closing
+        if self._read == self._read_start and thinking and marker == thinking.opening:
             return not self._has_reasoned
         return syntax is not None and marker == syntax.opening and self._read != self._read_plain
 
@@ -98,25 +128,30 @@ class ReplyReader:
     def _read_start(self) -> None:
         """Before the reasoning or just after it, where whitespace counts for nothing."""
         assert self._rules.thinking
-        opening, text = self._rules.thinking[0], self._held.lstrip()
+        thinking, text = self._rules.thinking, self._held.lstrip()
+        wrapper = "" if self._rules.is_constrained else thinking.answer_opening
+        opening = wrapper if self._has_reasoned else thinking.opening
         if not self._has_reasoned and text.startswith(opening):
-            self.unsettled = 0
+            self._before_grammar = 0
             self._go(self._read_reasoning, text.removeprefix(opening))
-        elif not text or (not self._has_reasoned and opening.startswith(text)):
+        elif opening.startswith(text.rstrip() if self._has_reasoned else text):
             return
         elif self._rules.is_constrained:
             self._hand_over()
+        elif self._has_reasoned:
+            self._answer_closing = thinking.answer_closing
+            self._go(self._read_first_words, text.removeprefix(opening).lstrip())
         else:
-            self._go(self._read_first_words, text if self._has_reasoned else self._held)
+            self._go(self._read_first_words, self._held)
 
     def _hand_over(self) -> None:
-        self.takeover, self.unsettled = Takeover(self.unsettled, None), 0
+        self.takeover, self._before_grammar = Takeover(self._before_grammar, None), 0
         self._read, self._held = self._read_first_words, ""
 
     def _read_reasoning(self) -> None:
         assert self._rules.thinking
         held = self._held if self._has_thoughts else self._held.lstrip()
-        thought, self._held, rest = _split(held, self._rules.thinking[1])
+        thought, self._held, rest = _split(held, self._rules.thinking.closing)
         self._has_thoughts |= bool(thought)
         self.pieces.append(Reasoning(thought))
         if rest is not None:
@@ -127,11 +162,12 @@ class ReplyReader:
         syntax, text = self._syntax, self._held.lstrip()
         if syntax is None:
             return self._go(self._read_plain, self._held)
-        if syntax.is_marked and not self._rules.is_constrained:
-            return self._go(self._read_answer, self._held)
+        if not self._rules.is_constrained:
+            self._spotter = CallSpotter(syntax, self._rules.names)
+            return self._go(self._read_unmarked, self._held)
         # Under a grammar, only a tool's name tells an unmarked call from an answer in JSON.
         starts = [syntax.opening]
-        if self._rules.is_constrained and not syntax.is_marked:
+        if not syntax.is_marked:
             lead = syntax.opening + syntax.lead
             starts = [f"{lead}{name}{syntax.middle}" for name in self._rules.names]
         if text.startswith(tuple(starts)):
@@ -140,14 +176,39 @@ class ReplyReader:
             self._go(self._read_plain, self._held)
         return None
 
+    def _read_unmarked(self) -> None:
+        """An answer is held back for as long as it could be a call that has no marker."""
+        assert self._syntax and self._spotter
+        if (verdict := self._spotter.push(self._held[self._spotter.letters :])) is None:
+            return
+        starts, self._token_starts = [*self._token_starts, len(self._held)], []
+        if verdict.name_at is None:
+            self._go(self._read_answer if self._syntax.is_marked else self._read_plain, self._held)
+            return
+        # The grammar takes over before the name. Any arguments before that stay in the model's
+        # sight, and it writes them again under their schema.
+        kept = max(bisect_right(starts, verdict.name_at) - 1, 0)
+        lead = f'{self._held[: verdict.name_at]} "'[starts[kept] :]
+        self.takeover, self._to_skip = Takeover(len(starts) - 1 - kept, lead), len(lead)
+        self._go(self._read_name, "")
+
+    def _say(self, text: str) -> None:
+        """The marker that closes a wrapped answer is left out, unless more text follows it."""
+        if closing := self._answer_closing:
+            text = self._answer_tail + text
+            before, found, after = text.rpartition(closing)
+            sure = before.rstrip() if found and not after.strip() else _before_part(text, closing)
+            text, self._answer_tail = sure, text[len(sure) :]
+        self.pieces.append(Answer(text))
+
     def _read_plain(self) -> None:
-        self.pieces.append(Answer(self._held))
+        self._say(self._held)
         self._held = ""
 
     def _read_answer(self) -> None:
         assert self._syntax
         answer, self._held, rest = _split(self._held, self._syntax.opening)
-        self.pieces.append(Answer(answer))
+        self._say(answer)
         if rest is not None:
             self._open(rest)
 
@@ -180,13 +241,8 @@ class ReplyReader:
 
     def _closes(self, letter: str) -> bool:
         """Whether this is the last letter of the arguments."""
-        if self._in_string:
-            self._in_string = self._is_escaped or letter != '"'
-            self._is_escaped = letter == "\\" and not self._is_escaped
-            return False
-        self._in_string = letter == '"'
-        self._depth += (letter == "{") - (letter == "}")
-        return letter == "}" and not self._depth
+        self._nesting.push(letter)
+        return letter == "}" and not self._nesting.depth
 
 
 def _split(text: str, marker: str) -> tuple[str, str, str | None]:
@@ -197,6 +253,11 @@ def _split(text: str, marker: str) -> tuple[str, str, str | None]:
     before, found, after = text.partition(marker)
     if found:
         return before.rstrip(), "", after
-    tails = range(max(len(text) - len(marker), 0), len(text) + 1)
-    sure = text[: next(at for at in tails if marker.startswith(text[at:]))].rstrip()
+    sure = _before_part(text, marker)
     return sure, text[len(sure) :], None
+
+
+def _before_part(text: str, marker: str) -> str:
+    """The text without any end that may begin the marker, and without whitespace before that."""
+    tails = range(max(len(text) - len(marker) + 1, 0), len(text) + 1)
+    return text[: next(at for at in tails if marker.startswith(text[at:]))].rstrip()

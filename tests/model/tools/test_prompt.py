@@ -1,6 +1,9 @@
 """What reaches the model, whatever its template knows."""
 
 import json
+import shutil
+from functools import cache
+from itertools import product
 
 import pytest
 import transformers
@@ -8,8 +11,9 @@ import transformers
 from pipit_model.tokenizer import TextError, Tokenizer
 from pipit_model.tokenizer.chat import ChatTemplate
 from pipit_model.tools.prompt import Chat, ChatPrompter, PastCall, Turn
-from tests.support.tool_models import FAMILIES, WEATHER, save_tokenizer
+from tests.support.tool_models import CARELESS, FAMILIES, WEATHER, save_tokenizer
 
+PLAIN = FAMILIES["built-in"][0]
 CALLS = [
     PastCall(f"00000000{n}", "weather", {"city": city}) for n, city in enumerate(["Ås", "<Bø>"])
 ]
@@ -22,11 +26,24 @@ def turns(result="Rain."):
     return [Turn("user", "Weather?"), Turn("assistant", "", "Hm.", tuple(CALLS)), *results]
 
 
+@pytest.fixture(scope="module")
+def tokenizer_with(tmp_path_factory, gpt2_folder):
+    @cache
+    def tokenizer_with(special, added):
+        folder = tmp_path_factory.mktemp("tokenizer")
+        save_tokenizer(folder, gpt2_folder, None, list(special), list(added))
+        return Tokenizer(folder)
+
+    return tokenizer_with
+
+
 @pytest.fixture
-def build(tmp_path, gpt2_folder):
+def build(tmp_path, tokenizer_with):
     def build(template, special=(), added=(), syntax="auto"):
-        save_tokenizer(tmp_path, gpt2_folder, template, list(special), list(added))
-        prompter = ChatPrompter(ChatTemplate.find(tokenizer := Tokenizer(tmp_path)), syntax)
+        tokenizer = tokenizer_with(tuple(special), tuple(added))
+        shutil.copy(tokenizer.folder / "tokenizer.json", tmp_path)
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+        prompter = ChatPrompter(ChatTemplate.find(tokenizer, None, tmp_path), syntax)
         prompter.ids = lambda *chat: [
             t for part in prompter.encode_in_parts(Chat(*chat)) for t in part
         ]
@@ -64,7 +81,7 @@ def test_a_template_that_knows_tools_gives_what_transformers_gives(build, tmp_pa
 
 
 def test_the_choice_of_template_variable_and_syntax(build):
-    hermes, plain = FAMILIES["hermes"][0], FAMILIES["built-in"][0]
+    hermes, plain = FAMILIES["hermes"][0], PLAIN
     named = [{"name": "default", "template": plain}, {"name": "tool_use", "template": hermes}]
     for template in (named, hermes.replace("tools", "xml_tools")):
         assert build(template).text(turns(), [WEATHER]).startswith(json.dumps([WEATHER]))
@@ -74,7 +91,97 @@ def test_the_choice_of_template_variable_and_syntax(build):
     )
 
 
-def test_a_template_that_drops_tools_only_sometimes_is_caught(build):
+def test_a_tool_use_file_serves_beside_either_kind_of_default(build, tmp_path):
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(FAMILIES["hermes"][0])
+    for _ in ("in the config", "in a file"):
+        assert build(PLAIN).text(turns(), [WEATHER]).startswith(json.dumps([WEATHER]))
+        assert '{"city": "Ås"}' in build(PLAIN).text(turns())
+        (tmp_path / "chat_template.jinja").write_text(PLAIN)
+
+
+def conversation(shape):
+    """A letter for each turn. `c` is a call, and `C` two calls beside some words."""
+    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+    made, words, open_calls = [], [], []
+    for at, letter in enumerate(shape):
+        word = "" if letter == "c" else f"Word{at}."
+        if letter in "cC":
+            count = range(1 + letter.isupper())
+            open_calls = [PastCall(f"{at:08}{n}", "weather", {"a": f"Arg{at}{n}."}) for n in count]
+            made.append(Turn("assistant", word, calls=tuple(open_calls)))
+            words += (call.arguments["a"] for call in open_calls)
+        else:
+            answers = open_calls.pop(0) if letter == "t" and open_calls else None
+            made.append(Turn(roles[letter], word, answers=answers))
+        words += filter(None, [word])
+    return made, words
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *CARELESS])
+def test_every_turn_reaches_the_model_once(build, name):
+    own = build(*FAMILIES.get(name) or [CARELESS[name]])
+    shapes = ["s", "ssu", "suasu", "uaus", "suu", "sau", "uaau", "ut", "suct", "suCtt", "suctu"]
+    for shape, tools in product([*shapes, "suCttauCtt", "suctsct", "Ctt", "suc"], ([], [WEATHER])):
+        given, words = conversation(shape)
+        text = own.text(given, tools)
+        assert [text.count(word) for word in words] == [1] * len(words), (shape, text)
+        assert text.count('"Oslo"') == len(tools), (shape, text)
+
+
+def test_a_chat_is_changed_no_more_than_its_template_needs(build):
+    own = build(CARELESS["first system only"])
+    assert own.text(conversation("suasu")[0]) == (
+        "(system:Word0.\n\nWord3.)(user:Word1.)(assistant:Word2.)(user:Word4.)"
+    )
+    own = build(CARELESS["system with the last question"])
+    asked = own.text(conversation("suau")[0], [WEATHER])
+    call = '[TOOL_CALLS][{"name": "weather", "arguments": {"a": "Arg4%d."}}]'
+    assert own.text(conversation("suauCtt")[0], [WEATHER]) == (
+        f"{asked}(assistant:Word4.{call % 0}{call % 1})(tool:Word5.)(tool:Word6.)"
+    )
+    own = build(CARELESS["no system"])
+    assert own.text(conversation("suau")[0]).startswith("(user:Word0.\n\nWord1.)")
+
+
+def test_equal_questions_do_not_repeat_the_tools(build):
+    own = build(CARELESS["system with the last question"])
+    chat = [Turn("user", "Go on."), Turn("assistant", "Yes.")] * 3 + [Turn("user", "Go on.")]
+    assert own.text(chat, [WEATHER]).count('"Oslo"') == 1
+
+
+def test_a_template_that_shows_no_text_is_an_error(build):
+    with pytest.raises(TextError, match="leaves out a user turn"):
+        build("{% for m in messages %}{{ m.role }}{% endfor %}").ids(turns())
+
+
+def test_a_tools_name_in_a_message_does_not_pass_for_the_tool(build):
     own = build(FAMILIES["hermes"][0].replace("if tools", "if tools and messages | length < 4"))
-    with pytest.raises(TextError, match="left out the tool weather"):
-        own.ids(turns(), [WEATHER])
+    chat = [Turn("user", "weather " * 9), *turns()[1:]]
+    assert '"Oslo"' in own.text(chat, [WEATHER])
+
+
+STOCK_PROMPT = (
+    "{% if messages[0].role != 'system' %}(system:Be kind.{% if tools %} Call well."
+    "{% elif thinking %} Use <think></think> and <response></response>.{% endif %}){% endif %}"
+    "{% for m in messages %}({{ m.role }}:{{ m.content }}){% endfor %}"
+    "{{ tools | tojson if tools else '' }}{# <|tool_call|> #}"
+)
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+@pytest.mark.parametrize(
+    ("shape", "tools", "system"),
+    [("u", [], "Be kind."), ("su", [], "Word0."), ("u", [WEATHER], "Be kind. Call well.")],
+)
+def test_reasoning_is_asked_for_whatever_the_system_prompt(build, switch, shape, tools, system):
+    own, request = build(STOCK_PROMPT), " Use <think></think> and <response></response>."
+    on, off = (own.text(conversation(shape)[0], tools, {switch: to}) for to in (True, False))
+    assert f"(system:{system}{request})" in on and f"(system:{system})" in off
+    assert own.thinking == ("<think>", "</think>", "<response>", "</response>")
+
+
+def test_reasoning_that_a_template_always_opens_can_be_turned_off(build):
+    own, chat = build(PLAIN + "<think>", added=["</think>"]), [Turn("user", "Hi")]
+    assert own.text(chat).endswith("<think>")
+    assert own.text(chat, [], {"enable_thinking": False}).endswith("<think>\n</think>\n\n")

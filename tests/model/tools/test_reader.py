@@ -1,15 +1,17 @@
 """A reply reads the same however it is cut into tokens."""
 
 import json
+from itertools import permutations, product
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipit_model.tools import SYNTAXES
-from pipit_model.tools.reader import Answer, CallPiece, Reasoning, ReplyReader, Rules
+from pipit_model.tools.reader import Answer, CallPiece, Reasoning, ReplyReader, Rules, Takeover
+from pipit_model.tools.syntax import Thinking
 
-THINK = ("<think>", "</think>")
+THINK = Thinking("<think>", "</think>")
 TRICKY = st.lists(st.sampled_from([*'{}"\\ \na<', "</tool_call>", "[ARGS]", "\N{BIRD}"])).map(
     "".join
 )
@@ -33,6 +35,7 @@ def read(rules, text, sizes, after_lead=""):
         if takeover := reader.takeover:
             text, reader.takeover = (takeover.lead or "") + after_lead, None
     reader.end(by_token=True)
+    assert not reader.unsettled
     thought, answer = (
         "".join(p.text for p in reader.pieces if type(p) is kind) for kind in (Reasoning, Answer)
     )
@@ -67,6 +70,88 @@ def test_text_that_only_begins_like_a_marker_is_kept_whole(syntax, text):
         assert read(Rules(THINK, False, syntax, ("get",)), text, [size]) == ("", text, [])
 
 
+def layouts(call):
+    for keys in permutations(call):
+        ordered = {key: call[key] for key in keys}
+        yield from (json.dumps(ordered, indent=indent) for indent in (None, 1, "\t"))
+        yield json.dumps(ordered, separators=(",", ":"))
+        yield json.dumps([ordered], separators=(" ,\r\n", " : "))
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=list(SYNTAXES))
+@pytest.mark.parametrize("arguments_key", ["parameters", "arguments"])
+def test_a_call_without_a_marker_in_any_order_and_layout(syntax, arguments_key):
+    arguments = {"name": '}, "name": "x', "more": [{"name": []}]}
+    call = {"name": "get", arguments_key: arguments}
+    wrapped = {"type": "function", "function": call}
+    texts = [*layouts(call | {"type": "function"}), *layouts(wrapped), '{"name": "get"}']
+    rest = f"get{syntax.middle}{json.dumps(arguments)}{syntax.close}{syntax.end}"
+    for text, size in product([*texts, f" {syntax.hint}{texts[0]}"], (1, 2, 3, 7, 1000)):
+        assert read(Rules(None, False, syntax, ("get",)), text, [size], rest) == (
+            ("", "", [("get", json.dumps(arguments))])
+        )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 8, 1000])
+@pytest.mark.parametrize(
+    "start", ['{"type":"function","name":', '{\n "parameters": {"name": 1},\n "name":']
+)
+def test_the_model_goes_on_from_its_own_words_before_the_name(start, size):
+    reader = ReplyReader(Rules(None, False, SYNTAXES["llama3"], ("get",)))
+    text, tokens = f'{start} "unlisted", "parameters": {{}}}}', []
+    while not reader.takeover:
+        tokens.append(text[size * len(tokens) :][:size])
+        reader.push(tokens[-1])
+        assert reader.takeover or reader.unsettled == len(tokens)
+    kept = tokens[: len(tokens) - reader.takeover.dropped]
+    assert "".join(kept) + reader.takeover.lead == f'{start} "'
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=list(SYNTAXES))
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "Ada", "age": 36}',
+        '{"name": "Ada"}',
+        '{"type": "get", "parameters": {"name": "get"}}',
+        '[{"id": 1, "name": "Ada"}, {"name": "get"}]',
+        '{"parameters": {"a": 1',
+        "[1] is the source",
+        "function f() {}",
+        "{}",
+    ],
+)
+def test_other_json_is_an_answer(syntax, text):
+    for size in (1, 4, 1000):
+        assert read(Rules(None, False, syntax, ("get",)), text, [size]) == ("", text, [])
+
+
+def test_an_answer_is_not_held_back_once_it_cannot_be_a_call():
+    reader = ReplyReader(Rules(None, False, SYNTAXES["llama3"], ("get",)))
+    reader.push('{"ci')
+    assert (reader.pieces, reader.unsettled) == ([Answer('{"ci')], 0)
+
+
+def test_llamas_tag_may_announce_a_call_after_some_words():
+    reader = ReplyReader(Rules(None, False, SYNTAXES["llama3"], ("get",)))
+    reader.push("Let me see.")
+    reader.push("<|python_tag|>", is_special=True)
+    for token in ('{"', "name", '":', ' "', "get", '",'):
+        reader.push(token)
+    assert (reader.pieces, reader.takeover) == ([Answer("Let me see.")], Takeover(3, ' "'))
+
+
+@pytest.mark.parametrize("answer", ["Four.", "Close it with </response> there.", "a </resp"])
+@pytest.mark.parametrize(
+    "around", ["<response>{}</response>", "\n<response>\n{}\n</response>\n", "{}"]
+)
+def test_the_markers_around_an_answer_are_no_part_of_it(answer, around):
+    rules = Rules(Thinking("<think>", "</think>", "<response>", "</response>"))
+    for size in range(1, 30):
+        text = f"<think>Hm.</think>{around.format(answer)}"
+        assert read(rules, text, [size]) == ("Hm.", answer, [])
+
+
 def test_an_answer_under_a_schema_may_look_like_a_call():
     for name, answer in (("llama3", '{"name": "get", "age": 3}'), ("hermes", '"<tool_call>"')):
         assert read(Rules(None, False, SYNTAXES[name], ("get",), True), answer, [1]) == (
@@ -81,7 +166,7 @@ def test_a_constrained_reply_that_does_not_think_starts_again():
     for text in ("\n", "<th", "ere"):
         assert not reader.takeover
         reader.push(text)
-    assert reader.takeover == (2, None) and not reader.pieces
+    assert reader.takeover == Takeover(2, None) and not reader.pieces
 
 
 def test_one_that_ends_in_its_reasoning_still_gets_its_answer():
@@ -89,4 +174,4 @@ def test_one_that_ends_in_its_reasoning_still_gets_its_answer():
     reader.push("Hm.")
     reader.push("")
     reader.end(by_token=True)
-    assert (reader.takeover, reader.reasoning_tokens) == ((1, None), 1)
+    assert (reader.takeover, reader.reasoning_tokens) == (Takeover(1, None), 1)

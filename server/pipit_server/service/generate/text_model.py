@@ -125,6 +125,12 @@ class TextModel:
                 "--chat-template FILE",
                 "messages",
             )
+        if unknown := request.chat_template_kwargs.keys() - self.prompter.switches:
+            raise InvalidRequest(
+                f"`chat_template_kwargs` has {reprlib.repr(min(unknown))}, which "
+                f"{self._name}'s chat template does not read",
+                "chat_template_kwargs",
+            )
         yield from self.prompter.encode_in_parts(read_chat(request, check))
 
 

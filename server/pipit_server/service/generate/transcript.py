@@ -25,7 +25,10 @@ class Transcript:
         self.tokens: list[Token] = []
         self.stops, self.reader = StopFilter(stops), ReplyReader(rules)
         self._tokenizer, self._decoder = tokenizer, tokenizer.incremental()
-        self._request, self._taken = request, 0
+        self._request, self._rules, self._taken = request, rules, 0
+        # SentencePiece starts a text with a space that is no part of it. A grammar's space is.
+        is_free = rules.begins_turn and not rules.is_constrained
+        self._skips_space = is_free and tokenizer.adds_leading_space
         self._reasoning: list[str] = []
         self._answer: list[str] = []
         self._calls: list[reader.CallPiece] = []
@@ -42,6 +45,8 @@ class Transcript:
         text = "" if is_stop or is_special else self._decoder.push(token)
         if is_last and not self.reader.is_calling:
             text += self._decoder.flush()
+        if self._skips_space and text:
+            text, self._skips_space = text.removeprefix(" "), False
         self.tokens.append(Token(token, text, logprobs and PackedLogprobs(logprobs)))
         if is_special and not is_stop:
             self.reader.push(self._tokenizer.piece(token), is_special=True)
@@ -54,7 +59,22 @@ class Transcript:
         if takeover:
             del self.tokens[len(self.tokens) - takeover.dropped :]
             self._decoder = self._tokenizer.incremental()
+        elif self.reader.is_reasoning and not is_last:
+            return self._hold_to_budget()
         return takeover
+
+    def _hold_to_budget(self) -> Takeover | None:
+        """Closes the reasoning in the model's place, if the reply then has room for an answer."""
+        thinking, budget = self._rules.thinking, self._rules.reasoning_budget
+        if thinking is None or self.reader.reasoning_tokens != budget:
+            return None
+        closing = self._tokenizer.encode(f"\n{thinking.closing}", add_special_tokens=False)
+        if len(self.tokens) + len(closing) >= self._request.max_tokens:
+            return None
+        self._decoder = self._tokenizer.incremental()  # without the bytes of a broken character
+        for token in closing:
+            self.append(token, None, is_stop=False, is_last=False)
+        return Takeover(0, None, is_free=True)
 
     def take(self) -> list[Event]:
         """What is new since the last call."""
