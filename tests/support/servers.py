@@ -64,8 +64,16 @@ class Server:
 
     @property
     def worker(self):
-        [child] = psutil.Process(self.process.pid).children()
+        [child] = self.children("pipit_server.worker.main")
         return child
+
+    def children(self, word):
+        """Those whose command has this word."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] * (word in " ".join(child.cmdline()))
+        return found
 
     def post(self, path, body):
         """The reply's JSON. Python's own encoder, since httpx refuses NaN and lone surrogates."""

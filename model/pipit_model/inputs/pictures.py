@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from pipit_model.extras import missing_extra
+from pipit_model.inputs import lean_decoders
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 
 MAX_PIXELS = 64_000_000
@@ -26,7 +28,14 @@ SUFFIXES = (
 )
 
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1.{4,40}hei[cx])", re.DOTALL)
+_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|(II|MM)([*+]\0|\0[*+])|....ftyp(avi[fs]|m[is]f1)",
+    re.DOTALL,
+)
+_HEADER_BYTES = 4096
 _STRIP_PIXELS = 1 << 21
+_LEAN_DECODERS = {"WEBP": lean_decoders.decode_webp, "AVIF": lean_decoders.decode_avif}
+_LEAN_PIXELS = 8_000_000  # above this, Pillow's copies count
 _Turn = Image.Transpose
 # By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
 _TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
@@ -44,21 +53,21 @@ class _Upright:
     """A file's picture as a viewer shows it: upright, on white, in 8 bits, of mode L or RGB."""
 
     def __init__(self, data: bytes) -> None:
-        with _opened(data) as stored:
-            stored.load()
-            orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
-            self._turn, self._top_edge = _TURNS.get(orientation, (None, "top"))
-        self._stored = stored
-        is_on_its_side = self._top_edge in ("left", "right")
-        self.width, self.height = stored.size[::-1] if is_on_its_side else stored.size
+        self._stored, orientation = _load(data)
+        self._turn, self._top_edge = _TURNS.get(orientation, (None, "top"))
+        stored = self._stored
+        size = stored.size if isinstance(stored, Image.Image) else stored.shape[1::-1]
+        self.width, self.height = size[::-1] if self._top_edge in ("left", "right") else size
 
     def rows(self, top: int, bottom: int) -> Image.Image:
-        strip = self._stored
-        if bottom - top < self.height:
-            if self._top_edge in ("bottom", "right"):
-                top, bottom = self.height - bottom, self.height - top
+        if self._top_edge in ("bottom", "right"):
+            top, bottom = self.height - bottom, self.height - top
+        strip, is_across = self._stored, self._top_edge in ("top", "bottom")
+        if not isinstance(strip, Image.Image):
+            strip = Image.fromarray(strip[top:bottom] if is_across else strip[:, top:bottom])
+        elif bottom - top < self.height:
             across, down = (0, top, self.width, bottom), (top, 0, bottom, self.width)
-            strip = strip.crop(across if self._top_edge in ("top", "bottom") else down)
+            strip = strip.crop(across if is_across else down)
         with _explaining_failure():
             strip = strip if self._turn is None else strip.transpose(self._turn)
             return _on_white(_in_eight_bits(strip))
@@ -77,7 +86,11 @@ class ImageInput:
     crop_rounding: Literal["down", "even"] = "down"
 
     def decode(self, data: bytes) -> NDArray[np.float32]:
-        """A file's bytes as [C, H, W].
+        """A file's bytes as the network takes them, [C, H, W]."""
+        return self.normalize(self.decode_pixels(data))
+
+    def decode_pixels(self, data: bytes) -> NDArray[np.uint8]:
+        """A file's bytes, resized and cropped to [C, H, W].
 
         Pillow resizes the rows and then the columns. Doing the first in strips gives the same
         pixels, and no step needs a second copy of a large picture.
@@ -91,7 +104,7 @@ class ImageInput:
             if top == 0:
                 narrow = Image.new(strip.mode, (width, picture.height))
             narrow.paste(strip, (0, top))
-        return self.normalize(self._centre(self._resize(narrow, (width, height))))
+        return self._centre(self._resize(narrow, (width, height)))
 
     def pixels(self, picture: Image.Image) -> NDArray[np.uint8]:
         """A picture from `open_picture`, resized and cropped to [C, H, W]."""
@@ -155,17 +168,19 @@ def open_picture(data: bytes) -> Image.Image:
 
 def count_pixels(data: bytes) -> int:
     """From the header alone."""
+    if data.startswith(b"RIFF") and (size := lean_decoders.webp_size(data)):
+        _check_size(*size)
+        return size[0] * size[1]
     with _opened(data) as picture:
         return picture.width * picture.height
 
 
 def is_picture(data: bytes) -> bool:
-    """By its first bytes, so a damaged picture counts too."""
-    if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")) or _HEIC.match(data):
+    """By its first bytes, so a damaged picture counts too, and no file can make this costly."""
+    if _SIGNATURES.match(data) or _HEIC.match(data):
         return True
-    Image.init()
-    try:
-        Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    try:  # these two begin with letters, as a table's header may
+        Image.open(io.BytesIO(data[:_HEADER_BYTES]), formats=["BMP", "PPM"])
     except Image.DecompressionBombError:
         return True
     except Exception:  # each of Pillow's decoders fails in its own way
@@ -188,12 +203,36 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
-def _learn_heic() -> None:
+def learn_heic() -> None:
     try:
         import pillow_heif
     except ImportError:
-        raise InputError("a HEIC picture needs an extra: pip install 'pipit-serve[heic]'") from None
+        raise InputError(missing_extra("a HEIC picture", "heic")) from None
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+def _load(data: bytes) -> tuple[Image.Image | lean_decoders.Pixels, object]:
+    """The pixels as they are stored, and their EXIF orientation."""
+    with _opened(data) as stored:
+        decode = _LEAN_DECODERS.get(stored.format or "")
+        is_large = stored.width * stored.height > _LEAN_PIXELS
+        if not (decode and is_large and stored.mode in ("RGB", "RGBA")):
+            return _loaded(stored)
+        shape, orientation = (stored.height, stored.width, len(stored.mode)), _orientation(stored)
+    del stored  # with the room that its decoder has reserved
+    if (pixels := decode(data, shape)) is not None:
+        return pixels, orientation
+    with _opened(data) as stored:
+        return _loaded(stored)
+
+
+def _loaded(picture: Image.Image) -> tuple[Image.Image, object]:
+    picture.load()  # first, since a PNG may have its EXIF at the end
+    return picture, _orientation(picture)
+
+
+def _orientation(picture: Image.Image) -> object:
+    return picture.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 @contextlib.contextmanager
@@ -203,7 +242,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise InputError("the image is empty (0 bytes)")
     Image.init()
     if _HEIC.match(data) and "HEIF" not in Image.OPEN:
-        _learn_heic()
+        learn_heic()
     formats = [name for name in FORMATS if name in Image.OPEN]
     with _explaining_failure():
         try:
@@ -221,7 +260,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 def _explaining_failure() -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputTooLargeError(

@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import signal
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -17,12 +18,16 @@ MOST_RESUMPTIONS = 2
 _STACK_MIB = 8  # the usual size, so that the verdict on a deep input is the same everywhere
 _PR_SET_PDEATHSIG = 1
 
-_bytes_at_birth = 0
+
+@cache
+def _birth() -> tuple[psutil.Process, int]:
+    """The child, and the bytes that it began with. Only a child may call this."""
+    process = psutil.Process()
+    return process, process.memory_info().vms
 
 
 def confine() -> None:
     """The first thing that a child does."""
-    global _bytes_at_birth
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's last words may quote the input
@@ -31,12 +36,12 @@ def confine() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     _set(resource.RLIMIT_CORE, 0)
     _set(resource.RLIMIT_STACK, _STACK_MIB << 20)
-    _bytes_at_birth = psutil.Process().memory_info().vms
+    _birth()
 
 
 def limit_memory(mib: int) -> None:
     """Counted above what the child was born with. An allocation past it fails."""
-    _set(resource.RLIMIT_AS, _bytes_at_birth + (mib << 20))
+    _set(resource.RLIMIT_AS, _birth()[1] + (mib << 20))
 
 
 def limit_time(cpu_seconds: float) -> None:
@@ -45,7 +50,8 @@ def limit_time(cpu_seconds: float) -> None:
 
 
 def bytes_grown() -> int:
-    return psutil.Process().memory_info().vms - _bytes_at_birth
+    process, at_birth = _birth()
+    return process.memory_info().vms - at_birth
 
 
 def _set(kind: int, limit: int) -> None:

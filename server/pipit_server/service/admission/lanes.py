@@ -1,13 +1,13 @@
-"""Threads for the work whose cost a request can choose, which must stay off the event loop.
+"""Turns for the work whose cost a request can choose, which must stay off the event loop.
 
-Such work must also avoid long calls that hold the GIL, since those stop the loop from any thread.
+Work on a thread must also avoid long calls that hold the GIL, since those stop the loop too.
 """
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -40,13 +40,40 @@ class Lane:
             del job, result  # an error would form a cycle with them, and keep the input alive
 
 
+class Slots:
+    """For work in other processes. Callers take turns, as in a lane."""
+
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(count))
+
+    async def take(self, caller: str) -> None:
+        await self._turns[caller].acquire()
+        try:
+            await self._free.acquire()
+        except asyncio.CancelledError:
+            self._turns[caller].release()
+            raise
+
+    def release(self, caller: str) -> None:
+        self._free.release()
+        self._turns[caller].release()
+
+
+class Tiers(NamedTuple):
+    """Each slot stands for a process with limits, so their number bounds the total memory."""
+
+    brief: Slots
+    long: Slots
+
+
 class Lanes:
     """By size, so that a long prompt never waits for a table of many megabytes."""
 
     def __init__(self, engine_threads: int) -> None:
         self.light = Lane("light", threads=2, per_caller=2)
         self.heavy = Lane("heavy", threads=4, per_caller=2)
+        self.tables = Tiers(brief=Slots(2), long=Slots(3))
         # Few, so that a flood of pictures leaves the engine most of the cores.
         decoders = max(engine_threads // 2, 1)
-        self.pictures = Lane("pictures", decoders, per_caller=8)
-        self.large_pictures = Lane("large pictures", min(decoders, 2), per_caller=2)
+        self.pictures = Tiers(brief=Slots(max(decoders, 2)), long=Slots(min(decoders, 2)))

@@ -39,6 +39,7 @@ DATATYPES = {
     "BYTES": "O",
 }
 _OUTPUTS = {"label": "BYTES", "index": "INT64", "scores": "FP32", "logits": "FP32"}
+_ALL_OUTPUTS = _OUTPUTS | {"warnings": "BYTES"}
 _LENGTH = struct.Struct("<I")  # before each element of a raw BYTES tensor
 _NOT_IMPLEMENTED = ("classification", "shared_memory_region")
 
@@ -121,17 +122,33 @@ async def infer(
     inputs: Inputs,
     wanted: Iterable[str],
 ) -> list[tuple[str, str, Array]]:
-    """The name, datatype and values of each wanted output, or of all if none is named."""
-    names = list(dict.fromkeys(wanted)) or list(_OUTPUTS)
-    if unknown := [name for name in names if name not in _OUTPUTS]:
+    """The name, datatype and values of each wanted output, or of all if none is named.
+
+    Unless it is named, `warnings` is given only where an item has one.
+    """
+    asked = list(dict.fromkeys(wanted))
+    names = asked or list(_OUTPUTS)
+    if unknown := [name for name in names if name not in _ALL_OUTPUTS]:
         raise InvalidRequest(
-            f"no output is named {unknown[0]!r:.60}; there are {', '.join(_OUTPUTS)}"
+            f"no output is named {unknown[0]!r:.60}; there are {', '.join(_ALL_OUTPUTS)}"
         )
-    kept = {"index" if name == "label" else name for name in names}
-    values = (await model.classify(call, inputs, ClassifyOptions.parse({}), kept)).outputs
+    kept = {"index" if name in ("label", "warnings") else name for name in names}
+    result = await model.classify(call, inputs, ClassifyOptions.parse({}), kept)
+    values, warnings = result.outputs, result.warnings
+    if warnings and not asked:
+        names.append("warnings")
     if "label" in names:
         values["label"] = np.array(model.checkpoint.labels, object)[values["index"]]
-    return [(name, _OUTPUTS[name], values[name]) for name in names]
+    if "warnings" in names:
+        values["warnings"] = await call.run(len(warnings), _joined, warnings, len(values["index"]))
+    return [(name, _ALL_OUTPUTS[name], values[name]) for name in names]
+
+
+def _joined(warnings: Mapping[int, list[str]], items: int) -> Array:
+    texts = np.full(items, "", object)
+    for item, found in warnings.items():
+        texts[item] = "; ".join(found)
+    return texts
 
 
 def _read_tensor(

@@ -7,8 +7,7 @@ thousand numbers, and a file of a hundred bytes a full picture.
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,17 +15,13 @@ from numpy.typing import NDArray
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.inputs.binary_sheets import is_binary
 from pipit_model.inputs.errors import InputError, InputTooLargeError
-from pipit_model.inputs.pictures import ImageInput, count_pixels
-from pipit_model.inputs.sheets import Source
-from pipit_model.inputs.table_files import TableFile
+from pipit_model.inputs.pictures import ImageInput
 from pipit_model.inputs.tables import Encoded, TableInput
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
 from pipit_server.piecewise.long_lists import pieces_of
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
-    MAX_LINES,
     MAX_ROWS,
-    MAX_UNPACKED_BYTES,
     ClassifyOptions,
     Images,
     Inputs,
@@ -35,26 +30,28 @@ from pipit_server.service.classify.inputs import (
     Tables,
     check_count,
     image_bytes,
-    too_many_rows,
 )
+from pipit_server.service.classify.readers import Reader, Reading
+from pipit_server.service.classify.table_reader import How, open_files
 
 Floats = NDArray[np.float32]
 
 # Features and scores in a part. Pictures fill whole batches of the engine.
 _TABLE_VALUES = 250_000
 _PICTURE_VALUES = {"cpu": 8 * (3 * 224 * 224 + 1000), "cuda": 64 * (3 * 224 * 224 + 1000)}
-_LARGE_PICTURE_PIXELS = 16_000_000
 
 
 class Parts(NamedTuple):
     items: int  # in all
     read: Callable[[int], Awaitable[Encoded]]  # the next part, given how many items came before
     notes: Sequence[str] = ()
+    close: Callable[[], None] = lambda: None  # for a caller that wants no more of them
 
 
 async def open_parts(
     call: Call,
     checkpoint: ClassifierCheckpoint,
+    reader: Reader,
     device: str,
     inputs: Inputs,
     options: ClassifyOptions,
@@ -73,13 +70,14 @@ async def open_parts(
                 return table.read_rows(next(pieces), first)
 
             return Parts(len(rows), partial(call.run, size, encode))
-        case TableInput() as table, Tables(files):
-            # A small workbook may unpack to a large table, and its library is slow to import.
-            size = sum(MAX_UNPACKED_BYTES if is_binary(data) else len(data) for data in files)
-            count, opened = await call.run(size, _open_tables, call, table, inputs, options, skips)
-            encoded = (table.read_part(part) for file in opened for part in file.parts(most))
-            size, notes = max(size, count * width // 8), [x for file in opened for x in file.notes]
-            return Parts(count, lambda _: call.run(size, next, encoded), notes)
+        case TableInput() as table, Tables(files) as tables:
+            how = How(options.encoding, skips, most)
+            if any(map(is_binary, files)):
+                return await _read_in_sandbox(call, reader, tables, how)
+            size = sum(map(len, files))
+            opened, encoded = await call.run(size, open_files, table, tables, how, call.check)
+            size = max(size, opened.rows * width // 8)
+            return Parts(opened.rows, lambda _: call.run(size, next, encoded), opened.notes)
         case ImageInput() as image, Pixels(values):
             batch = image.as_batch(values)
 
@@ -88,7 +86,8 @@ async def open_parts(
 
             return Parts(len(batch), partial(call.run, batch.size // 100, check))
         case ImageInput() as image, Images(pictures):
-            return Parts(len(pictures), partial(_decode_part, call, image, pictures, most, skips))
+            decode = partial(_decode_part, call, reader, image, pictures, most, skips)
+            return Parts(len(pictures), decode)
     raise TypeError(f"a {checkpoint.kind} does not take {type(inputs).__name__}")
 
 
@@ -97,44 +96,38 @@ def refusal(error: Exception, place: str, param: str) -> ServiceError:
     return kind(f"{place}{error}", param)
 
 
-def _open_tables(
-    call: Call, table: TableInput, tables: Tables, options: ClassifyOptions, skips: bool
-) -> tuple[int, list[TableFile]]:
-    """The rows are counted first, so that too many are refused before any is classified."""
-    files, count, opened = tables.files, 0, []
-    if sum(max(data.count(b"\n"), data.count(b"\r")) for data in files) > MAX_LINES:
-        raise InputTooLargeError(f"the table has more than the limit of {MAX_LINES:,} lines")
-    share = MAX_UNPACKED_BYTES // max(sum(map(is_binary, files)), 1)
-    for data, charset in zip_longest(files, tables.charsets):
-        source = Source(data, options.encoding or charset, call.check, share)
-        opened.append(file := TableFile(source, table.names))
-        for record in file:
-            if record.fault and not skips:
-                raise InputError(record.fault)
-            if (count := count + 1) > MAX_ROWS:
-                raise too_many_rows()
-    return count, opened
+async def _read_in_sandbox(call: Call, reader: Reader, tables: Tables, how: How) -> Parts:
+    reading = Reading(reader, call, call.lanes.tables, tables, how)
+    opened, first_part = await reading.next()
+
+    async def read(first: int) -> Encoded:
+        part: Encoded = (await reading.next())[1] if first else first_part
+        return part
+
+    return Parts(opened.rows, read, opened.notes, reading.close)
 
 
 async def _decode_part(
-    call: Call, image: ImageInput, files: Sequence[bytes | str], most: int, skips: bool, first: int
+    call: Call,
+    reader: Reader,
+    image: ImageInput,
+    files: Sequence[bytes | str],
+    most: int,
+    skips: bool,
+    first: int,
 ) -> Encoded:
-    """One after another, so that requests take turns on the few threads."""
-    decoded: list[Any] = []
-    errors = {}
-    for at, file in enumerate(files[first : first + most]):
+    """One after another, so that requests take turns on the few processes."""
+    files, errors = files[first : first + most], {}
+    pixels = np.zeros((len(files), *image.shape), np.uint8)
+    for at, file in enumerate(files):
         try:
-            own = await call.lanes.pictures.run(call.caller, partial(_decode_if_small, image, file))
-            if isinstance(own, bytes):
-                own = await call.lanes.large_pictures.run(call.caller, partial(image.decode, own))
+            base64_letters = len(file) if isinstance(file, str) else 0
+            data = await call.run(base64_letters // 200, image_bytes, file)
+            pixels[at] = await Reading(reader, call, call.lanes.pictures, data).next()
         except (InputError, InvalidRequest) as error:
             if not skips:
                 raise refusal(error, f"image {first + at + 1}: ", "images") from None
-            own, errors[at] = np.zeros(image.shape, np.float32), str(error)
-        decoded.append(own)
-    return Encoded(np.stack(decoded), errors)
-
-
-def _decode_if_small(image: ImageInput, file: bytes | str) -> Floats | bytes:
-    data = image_bytes(file)
-    return image.decode(data) if count_pixels(data) <= _LARGE_PICTURE_PIXELS else data
+            errors[at] = str(error)
+    values = await call.run(pixels.size // 1000, image.normalize, pixels)
+    values[list(errors)] = 0
+    return Encoded(values, errors)

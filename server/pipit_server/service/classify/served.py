@@ -15,8 +15,10 @@ from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.inputs.tables import TableInput
+from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderRecipe
 from pipit_server.errors import InvalidRequest, TooLarge
+from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
     MAX_IMAGES,
@@ -27,7 +29,9 @@ from pipit_server.service.classify.inputs import (
     check_count,
 )
 from pipit_server.service.classify.parts import Floats, Parts, open_parts, refusal
+from pipit_server.service.classify.readers import Reader
 from pipit_server.service.one_pass import MOST_SCORES, OnePassModel, encoder_recipe
+from pipit_server.supervisor.dispatch import Dispatch
 
 Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
 
@@ -44,6 +48,16 @@ class Classified:
 
 class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
     noun = "a classifier"
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        checkpoint: ClassifierCheckpoint,
+        dispatch: Dispatch,
+        metrics: Metrics,
+    ) -> None:
+        super().__init__(settings, checkpoint, dispatch, metrics)
+        self._reader = Reader(checkpoint.input)
 
     def recipe(self, device: str, threads: int) -> ClassifierRecipe | EncoderRecipe:
         own = self.settings
@@ -71,14 +85,15 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         with _refusing(inputs):
             async with call.within(options.timeout):
                 parts, done = await self._open(call, inputs, options), 0
-                while done < parts.items:
-                    part = await parts.read(done)
-                    if options.on_error == "skip" and len(part.errors) < len(part.values):
-                        return
-                    done += len(part.whole())
+                with contextlib.closing(parts):
+                    while done < parts.items:
+                        part = await parts.read(done)
+                        if options.on_error == "skip" and len(part.errors) < len(part.values):
+                            return
+                        done += len(part.whole())
 
     def _open(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Awaitable[Parts]:
-        return open_parts(call, self.checkpoint, self.facts.device, inputs, options)
+        return open_parts(call, self.checkpoint, self._reader, self.facts.device, inputs, options)
 
     async def classify(
         self, call: Call, inputs: Inputs, options: ClassifyOptions, wanted: Collection[str] = ()
@@ -94,9 +109,10 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         check_count(places, MAX_IMAGES, "images")
         self.queue.reserve(call, places)
         kept: list[Outputs] = []
-        with _refusing(inputs):
+        with _refusing(inputs), contextlib.ExitStack() as opened:
             async with call.within(options.timeout):
                 parts, done = await self._open(call, inputs, options), 0
+                opened.callback(parts.close)
                 self._check_reply(parts.items, options, wanted)
                 wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
                 result, skips = Classified({}, notes=parts.notes), options.on_error == "skip"

@@ -1,0 +1,48 @@
+"""Decodes a picture in a child of the sandbox."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.pictures import ImageInput, count_pixels, learn_heic
+from pipit_server.engine.host import keep_freed_blocks
+from pipit_server.sandbox.job_loop import serve_jobs, unpickled
+from pipit_server.sandbox.limits import limit_memory
+
+# Pillow keeps a pixel in four bytes, and a progressive JPEG's decoder needs up to six more.
+MEMORY_MIB, BYTES_PER_PIXEL = 128, 10
+_LARGE_PIXELS = 16_000_000
+_MOST_AVIF_THREADS = 16
+
+
+class LargePicture(Exception):
+    """It is decoded only among the long jobs, which are fewer."""
+
+
+def prepare() -> Callable[[socket.socket], None]:
+    """Runs in the launcher, so that no library is loaded under a child's limits."""
+    Image.init()
+    if avif := sys.modules.get("PIL.AvifImagePlugin"):  # each thread's stack counts as memory
+        vars(avif)["DEFAULT_MAX_THREADS"] = min(os.cpu_count() or 1, _MOST_AVIF_THREADS)
+    with contextlib.suppress(InputError):
+        learn_heic()
+    keep_freed_blocks()
+    return partial(serve_jobs, refusals=(InputError, LargePicture))
+
+
+def decode(pickled_input: bytes, data: bytes, may_be_large: bool) -> Iterator[NDArray[np.uint8]]:
+    """Gives the pixels [C, H, W], which are a quarter of the network's input in size."""
+    pixels = count_pixels(data)
+    if pixels > _LARGE_PIXELS and not may_be_large:
+        raise LargePicture
+    limit_memory(MEMORY_MIB + (BYTES_PER_PIXEL * pixels >> 20))
+    image: ImageInput = unpickled(pickled_input)
+    yield image.decode_pixels(data)
