@@ -20,7 +20,7 @@ from pipit_server.validation import MAX_TEXTS
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.version = settings, version("pipit-serve")
-        self.metrics = metrics = Metrics()
+        self.metrics = metrics = Metrics(settings.target_token_seconds)
         self.access = Access(settings.api_key, settings.admin_key)
         threads, is_shared = settings.threads or default_threads(), settings.has_several_keys
         self.tracker = CallTracker(metrics, self.access, Lanes(threads), is_shared=is_shared)
