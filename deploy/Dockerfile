@@ -36,7 +36,7 @@ WORKDIR /models
 VOLUME /models
 EXPOSE 8000 50051
 # The first start downloads the models.
-HEALTHCHECK --start-period=10m --interval=10s CMD ["python", "/opt/pipit/healthcheck.py"]
+HEALTHCHECK --start-period=10m CMD ["python", "/opt/pipit/healthcheck.py", "1"]
 ENTRYPOINT ["pipit"]
 CMD ["serve"]
 

@@ -15,6 +15,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def reached_at(host: str) -> str:
+    """Where this machine calls a server of its own that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=2048)

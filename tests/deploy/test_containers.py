@@ -91,26 +91,26 @@ def test_the_services_find_each_other_and_their_files(stack):
     assert list(dashboards) == [outside("grafana", home)]
 
 
-@pytest.mark.parametrize("has_tls", [False, True], ids=["plain", "tls"])
-def test_the_health_check_follows_readiness(tmp_path, has_tls):
+@pytest.mark.parametrize("tls", [[], ["cert", "key"], ["cert", "key", "client_ca"]], ids=len)
+def test_the_health_check_finds_the_server_by_its_flags_config_and_variables(tmp_path, tls):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        variables = {"PIPIT_PORT": str(free.getsockname()[1]), "PIPIT_API_KEY": "key"}
-    if has_tls:
-        pem = tmp_path / "server.pem"
-        trustme.CA().issue_cert("pipit.example").private_key_and_cert_chain_pem.write_to_path(pem)
-        variables |= {"PIPIT_TLS_CERT": str(pem), "PIPIT_TLS_KEY": str(pem)}
+        port = free.getsockname()[1]
+    pem, config = tmp_path / "server.pem", tmp_path / "pipit.toml"
+    trustme.CA().issue_cert("pipit.example").private_key_and_cert_chain_pem.write_to_path(pem)
+    config.write_text("".join(f"tls_{name} = 'server.pem'\n" for name in tls))
+    variables = {"PIPIT_CONFIG": str(config), "PIPIT_API_KEY": "key"}
 
-    def check():
-        command = [sys.executable, DEPLOY / "healthcheck.py"]
-        environment = clean_environment(**variables)
+    def check(pid, **more):
+        command = [sys.executable, DEPLOY / "healthcheck.py", str(pid)]
+        environment = clean_environment(**variables, **more)
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == int(bool(done.stderr))
         return done.stderr
 
-    assert "no answer" in check()
-    port = ("--port", variables["PIPIT_PORT"])
-    with serving("digits", *port, environment=variables, connect=False) as server:
+    assert "no answer" in check(os.getpid(), PIPIT_PORT=str(port))
+    with serving("digits", "--port", port, environment=variables, connect=False) as server:
         wait_until(lambda: "gRPC" in server.log)
-        assert check() == ""
-        server.worker.kill()
-        wait_until(lambda: "restarting" in check())
+        assert check(server.process.pid) == check(os.getpid(), PIPIT_PORT=str(port)) == ""
+        if "client_ca" not in tls:
+            server.worker.kill()
+            wait_until(lambda: "restarting" in check(server.process.pid))

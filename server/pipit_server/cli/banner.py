@@ -1,14 +1,11 @@
 """The message that says the server is ready, and what to try first."""
 
-from pipit_server.addresses import join_address
+from pipit_server.addresses import join_address, reached_at
 from pipit_server.service.service import Service
-
-_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def banner(service: Service, port: int, grpc_port: int) -> str:
-    info, host = service.info(), service.settings.host
-    host = _REACHED_AT.get(host, host)
+    info, host = service.info(), reached_at(service.settings.host)
     url = f"{'https' if service.settings.tls_cert else 'http'}://{join_address(host, port)}"
     rows = [("model", _describe(model)) for model in info["models"]]
     rows.append(("device", f"{info['device']}, {info['threads']} threads"))
