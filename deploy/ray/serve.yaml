@@ -21,8 +21,6 @@ applications:
       threads: 2
     deployments:
       - name: Pipit
-        # Twice `max_running`, so 512 on a GPU. Ray's default of 5 would starve the batch.
-        max_ongoing_requests: 128
         max_queued_requests: 1024
         graceful_shutdown_timeout_s: 25
         autoscaling_config:

@@ -4,7 +4,12 @@ import pytest
 import yaml
 
 from pipit_server.config.settings import SettingsError
-from pipit_server.ray_serve.options import replica_flags, replica_resources, replica_settings
+from pipit_server.ray_serve.options import (
+    ongoing_requests,
+    replica_flags,
+    replica_resources,
+    replica_settings,
+)
 from tests.deploy.programs import DEPLOY
 
 
@@ -27,6 +32,14 @@ def test_a_replica_reserves_its_threads_and_perhaps_a_gpu(device, cluster_has_gp
     _, flags = replica_flags({"device": device, "threads": 3})
     resources = replica_resources(flags, cluster_has_gpus=cluster_has_gpus)
     assert resources == {"num_cpus": 3, "num_gpus": gpus}
+
+
+@pytest.mark.parametrize(
+    ("args", "requests"), [({"device": "cpu"}, 128), ({}, 512), ({"max-running": 100}, 200)]
+)
+def test_ray_sends_a_replica_enough_to_fill_its_batch(args, requests):
+    _, flags = replica_flags(args)
+    assert ongoing_requests(flags, replica_resources(flags, cluster_has_gpus=True)) == requests
 
 
 @pytest.mark.parametrize(

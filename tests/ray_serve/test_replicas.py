@@ -152,6 +152,13 @@ def test_ray_exports_each_replicas_metrics(cluster, sessions):
     wait_until(lambda: exported() == own, 60)
 
 
+def test_a_replica_on_a_gpu_is_sent_two_of_its_batches(cluster):
+    from ray.serve.context import _get_global_client
+
+    [application] = _get_global_client().get_serve_details()["applications"].values()
+    assert application["deployments"]["Pipit"]["deployment_config"]["max_ongoing_requests"] == 512
+
+
 def test_each_replica_gets_a_gpu_of_its_own(sessions):
     devices = [workers()[replica].environ()["CUDA_VISIBLE_DEVICES"] for replica in sessions]
     assert sorted(devices) == ["0", "1"]

@@ -5,6 +5,7 @@ from typing import Any
 
 from pipit_server.config.options import OPTIONS
 from pipit_server.config.settings import Settings, SettingsError, load_settings
+from pipit_server.engine.limits import DEFAULTS
 
 _RAYS_OWN = ("host", "port", "grpc_port", "grace_seconds")  # set elsewhere in the Serve config
 # Ignoring one of these would leave its user believing in something that is not there.
@@ -33,6 +34,12 @@ def replica_resources(flags: Mapping[str, Any], *, cluster_has_gpus: bool) -> di
     device = flags.get("device", "auto")
     takes_gpu = device == "cuda" or (device == "auto" and cluster_has_gpus)
     return {"num_cpus": flags["threads"], "num_gpus": int(takes_gpu)}
+
+
+def ongoing_requests(flags: Mapping[str, Any], resources: Mapping[str, Any]) -> int:
+    """Two batches, so that the next is at hand. Ray's default of 5 would starve the first."""
+    default = DEFAULTS["cuda" if resources["num_gpus"] else "cpu"].max_running
+    return 2 * int(flags.get("max_running") or default)
 
 
 def replica_settings(
