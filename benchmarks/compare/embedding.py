@@ -47,10 +47,11 @@ def workloads(seed: int) -> dict[str, Batches]:
 def ask_pipit(port: int, in_base64: bool, batches: Batches) -> dict[str, Any]:
     """One request at a time, from the text to the parsed reply."""
     path, field = ("/v1/embeddings", "input") if in_base64 else ("/embed", "inputs")
+    options = {"truncate": True, "encoding_format": "base64" if in_base64 else "float"}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         tokens, start = 0, time.perf_counter()
         for texts in batches:
-            body = json.dumps({field: texts, "encoding_format": "base64"}).encode()
+            body = json.dumps({field: texts} | options).encode()
             connection.request("POST", path, body)
             response = connection.getresponse()
             reply = json.loads(response.read())

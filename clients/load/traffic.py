@@ -88,13 +88,15 @@ class PipitUser(User):
         texts = [_prompt() for _ in range(random.choice(_TEXTS))]
         if model.kind == "embedding":
             with self._reported("embed"):
-                self._client.embed(texts, model=model.name)
+                self._client.embed(texts, model=model.name, truncate=True)
         elif model.kind == "reranker":
             with self._reported("rerank"):
-                self._client.rerank(random.choice(_SENTENCES), texts, model=model.name)
+                self._client.rerank(
+                    random.choice(_SENTENCES), texts, model=model.name, truncate=True
+                )
         else:
             with self._reported("classify texts"):
-                self._client.classify_texts(texts, model=model.name)
+                self._client.classify_texts(texts, model=model.name, truncate=True)
 
     def _generate(self, model: Model) -> tuple[Completion, float]:
         # A short context is no failure of the server's, so every request is made to fit.

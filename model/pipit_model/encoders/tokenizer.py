@@ -98,7 +98,7 @@ def _apply_class(built: tokenizers.Tokenizer, settings: TokenizerSettings) -> No
     if name in ("BertTokenizer", "DistilBertTokenizer"):
         built.post_processor = processors.BertProcessing(sep, cls)
     else:
-        trims_spaces = name == "RobertaTokenizer" and config.flag("trim_offsets", True)
+        trims_spaces = name != "XLMRobertaTokenizer" and config.flag("trim_offsets", True)
         built.post_processor = processors.RobertaProcessing(sep, cls, trims_spaces, False)
 
 

@@ -25,7 +25,7 @@ from pipit_server.validation import Text
 at_root = Dialect("TGI", tgi.error_format, MAX_UPLOAD_BYTES)
 at_classify = Dialect("Classifiers")
 
-_ONLY_TO_EMBED = {"normalize", "dimensions"}
+_ONLY_TO_EMBED = {"normalize", "dimensions", "encoding_format", "input_type"}
 _ONLY_FOR_ENCODERS = {"prompt_name", "truncate", "truncation_direction"}
 # Each asks for a task that Pipit does not do, such as zero-shot classification.
 _OF_OTHER_TASKS: dict[str, tuple[Any, ...]] = dict.fromkeys(
@@ -106,27 +106,38 @@ async def _has_texts(service: Service, call: HttpCall) -> bool:
 
 
 async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
-    """The named model decides. Else a body that could be a prompt goes to a language model."""
+    """The named model decides, or else the body. One that fits two tasks is refused."""
     catalogue, body = service.catalogue, await call.json()
     if name := _named_model(call, body):
         return isinstance(catalogue.find(name), ServedEncoder)
-    is_hinted = _hinted_task(body) or body.keys() & _ONLY_FOR_ENCODERS
-    could_generate = isinstance(body.get("inputs"), str) and not is_hinted
-    has_rival = could_generate and catalogue.all_of(ServedDecoder)
-    return bool(catalogue.all_of(ServedEncoder)) and not has_rival
+    encoders, decoders = catalogue.all_of(ServedEncoder), catalogue.all_of(ServedDecoder)
+    if not (encoders and decoders):
+        return bool(encoders)
+    fields = await _flattened(call)
+    is_hinted = _hinted_task(fields) or body.keys() & _ONLY_FOR_ENCODERS or "truncation" in fields
+    if is_hinted or not isinstance(body.get("inputs"), str):
+        return True
+    parameters = body.get("parameters") or {}
+    rivals = [model for model in encoders if model.checkpoint.kind == _likely_kind(body)]
+    if rivals and not body.get("stream") and parameters.keys() <= {"top_k"}:
+        names = " or ".join(f"?model={model.name}" for model in (decoders[0], rivals[0]))
+        raise InvalidRequest(f"two tasks could be meant: end the URL in {names}", "model")
+    return False
 
 
 def _named_model(call: HttpCall, body: dict[str, Any]) -> str | None:
     return name if isinstance(name := body.get("model"), str) else call.query.get("model")
 
 
-def _hinted_task(body: dict[str, Any]) -> tasks.Task | None:
-    if isinstance(body.get("inputs"), dict) or body.keys() & _ONLY_TO_EMBED:
+def _hinted_task(fields: dict[str, Any]) -> tasks.Task | None:
+    if isinstance(fields.get("inputs"), dict) or fields.keys() & _ONLY_TO_EMBED:
         return "embed"
-    parameters = body.get("parameters")
-    return (
-        "classify" if isinstance(parameters, dict) and "function_to_apply" in parameters else None
-    )
+    return "classify" if "function_to_apply" in fields else None
+
+
+def _likely_kind(body: dict[str, Any]) -> str:
+    """The client sends `parameters` to classify or generate, even if empty, but never to embed."""
+    return "text-classifier" if "parameters" in body else "embedding"
 
 
 @at_classify.route("POST /classify", "classify", claim=_has_texts)
@@ -163,10 +174,9 @@ async def encode(service: Service, call: HttpCall) -> Any:
     encoders = service.catalogue.all_of(ServedEncoder)
     if name := _named_model(call, body):
         encoders = [model for model in encoders if model is service.catalogue.find(name)]
-    elif body.keys() & _ONLY_FOR_ENCODERS:  # only `feature_extraction` puts these beside `inputs`
-        encoders.sort(key=lambda model: bool(model.checkpoint.labels))
+    encoders.sort(key=lambda model: model.checkpoint.kind != _likely_kind(body))
     usual = "classify" if encoders[0].checkpoint.labels else "embed"
-    if (_hinted_task(body) or usual) == "classify":
+    if (_hinted_task(fields) or usual) == "classify":
         call.endpoint = "classify"
         return await classify_texts(service, call)
     if not isinstance(body.get("inputs"), dict):

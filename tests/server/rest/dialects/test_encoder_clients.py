@@ -5,9 +5,10 @@ import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from huggingface_hub.errors import HfHubHTTPError
 from langchain_openai import OpenAIEmbeddings
 
-from tests.support.encoder_cases import LONG
+from tests.support.encoder_cases import LONG, REAL_ENCODERS
 from tests.support.servers import serving
 
 QUERY, TEXTS = "What do pipits eat?", ["It rained.", "Pipits eat insects.", "A lovely bird!"]
@@ -96,6 +97,15 @@ def test_inference_client_beside_a_language_model(encoders, vectors):
         assert best.label == "POSITIVE" and best.score > 0.99
 
 
+def test_inference_client_is_asked_for_a_name_where_two_tasks_could_be_meant(encoders):
+    bare = InferenceClient(encoders.url)
+    for ask, rival in ((bare.feature_extraction, "minilm"), (bare.text_classification, "sst")):
+        with pytest.raises(HfHubHTTPError, match=f"end the URL in .model=tiny or .model={rival}"):
+            ask(TEXTS[0])
+
+
 def test_inference_client_needs_no_name_where_no_model_generates(encoders, vectors):
-    with serving("sentence-transformers/all-MiniLM-L6-v2", "digits") as server:
-        assert InferenceClient(server.url).feature_extraction(TEXTS[0]).tolist() == vectors[:1]
+    with serving(REAL_ENCODERS["sst"], REAL_ENCODERS["minilm"], "digits") as server:
+        client = InferenceClient(server.url)
+        assert client.feature_extraction(TEXTS[0]).tolist() == vectors[:1]
+        assert client.text_classification(TEXTS[2])[0].label == "POSITIVE"

@@ -63,7 +63,7 @@ def test_other_names_for_our_options(encoders):
     theirs = {"output_dimension": 8, "normalized": False, "output_dtype": "float", "user": "me"}
     reply = encoders.post("/v1/embeddings", {"input": TEXT} | theirs)
     assert reply["data"][0]["embedding"] == wanted
-    assert encoders.post("/", {"inputs": [TEXT], "parameters": theirs}) == [wanted]
+    assert encoders.post("/", {"model": "minilm", "inputs": TEXT, "parameters": theirs}) == [wanted]
     [best] = encoders.post("/v1/rerank", RANKING | {"top_k": 1, "return_text": True})["results"]
     assert best["document"] == {"text": "Pipits eat insects."}
     [[label]] = encoders.post("/", {"model": "sst", "inputs": TEXT, "top_k": 1})

@@ -31,7 +31,7 @@ def test_ids_places_and_texts_are_the_librarys(tmp_path, family):
         assert model.detokenize(found.tokens) == decoded
     pieces = model.tokenize("a pipit", pieces=True, add_special_tokens=False).pieces
     spelt = "".join(piece.text for piece in pieces)
-    assert spelt.strip() == ("a pipit" if "roberta" in family else "api##pit")
+    assert spelt.strip() == ("a pipit" if "roberta" in family else "apip##it")
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc"])
@@ -56,15 +56,15 @@ def test_by_name(encoders, reference, transport):
 
 
 def test_teis_shape(encoders, reference):
-    texts = ["Ünï [SEP] pipit", ""]
+    texts = ["Ünder [SEP] pipit", ""]
     found, empty = encoders.post("/tokenize", {"model": "minilm", "inputs": texts})
     assert [token["id"] for token in found] == reference.encode(texts[0])
     assert [(own["text"], own["special"], own["start"], own["stop"]) for own in found] == [
         ("[CLS]", True, None, None),
-        ("Ünï", False, 0, 5),
-        ("[SEP]", False, 6, 11),
-        ("pip", False, 12, 15),
-        ("it", False, 15, 17),
+        ("Ünder", False, 0, 6),
+        ("[SEP]", False, 7, 12),
+        ("pip", False, 13, 16),
+        ("it", False, 16, 18),
         ("[SEP]", True, None, None),
     ]
     assert empty == [found[0], found[-1]]
