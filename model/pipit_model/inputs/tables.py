@@ -123,10 +123,9 @@ class TableInput:
     ) -> Encoded:
         values, start = np.zeros((len(by_column[0]), *self.shape), np.float32), 0
         warnings: dict[int, list[str]] = {}
-        filled: list[NDArray[np.bool_]] = []  # [N] for each column
+        filled: dict[int, list[str]] = {}  # the columns of each row's gaps
         for column, own in zip(self.columns, by_column, strict=True):
-            readings, gaps = _read_column(column, own, errors, warnings)
-            filled.append(gaps)
+            readings = _read_column(column, own, errors, warnings, filled)
             if isinstance(column, CategoryColumn):
                 positions = np.array(readings, np.intp)
                 known = positions != NO_CATEGORY
@@ -135,16 +134,16 @@ class TableInput:
             else:
                 values[:, start] = readings
             start += column.width
-        is_filled = np.array(filled).T  # [N, columns]
-        fills = np.count_nonzero(is_filled, axis=1).tolist()
-        said: dict[bytes, str] = {}  # many rows have the same gaps
-        for at in (at for at in range(len(values)) if at not in errors):
-            if self._lacks_values(by_column, at, fills[at] > 0):
+        said: dict[tuple[str, ...], str] = {}  # many rows have the same gaps
+        for at in range(len(values)):
+            if at in errors:
+                continue
+            if self._lacks_values(by_column, at, has_fill=at in filled):
                 errors[at] = NO_VALUE
-            elif fills[at]:
-                if (key := is_filled[at].tobytes()) not in said:
-                    said[key] = self._name_gaps(is_filled[at])
-                warnings.setdefault(at, []).append(said[key])
+            elif at in filled:
+                if (names := tuple(filled[at])) not in said:
+                    said[names] = _name_gaps(names)
+                warnings.setdefault(at, []).append(said[names])
         values[list(errors)] = 0
         return Encoded(values, errors, warnings, place)
 
@@ -161,12 +160,6 @@ class TableInput:
             ):
                 return False
         return True
-
-    def _name_gaps(self, is_filled: NDArray[np.bool_]) -> str:
-        names = [self.names[at] for at in np.flatnonzero(is_filled)]
-        if len(names) == 1:
-            return f"column {names[0]!r}: the gap was filled in"
-        return f"the row has {len(names)} gaps, which were filled in: {listed(names)}"
 
     def _cells(self, row: object) -> Sequence[object]:
         if type(row) is not list:
@@ -203,11 +196,19 @@ class TableInput:
             raise InputError(f"the row {misfit(len(row), self.names)}: {listed(self.names)}")
 
 
+def _name_gaps(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return f"column {names[0]!r}: the gap was filled in"
+    return f"the row has {len(names)} gaps, which were filled in: {listed(names)}"
+
+
 def _read_column(
-    column: Column, own: Sequence[object], errors: dict[int, str], warnings: dict[int, list[str]]
-) -> tuple[list[float], NDArray[np.bool_]]:
-    """Each cell's reading, and whether it is a gap that was filled."""
-    is_filled = np.zeros(len(own), bool)
+    column: Column,
+    own: Sequence[object],
+    errors: dict[int, str],
+    warnings: dict[int, list[str]],
+    filled: dict[int, list[str]],
+) -> list[float]:
     known: dict[str, Reading] = {}
     values, subject = [0.0] * len(own), f"column {column.name!r}"
     for at, cell in enumerate(own):
@@ -223,7 +224,7 @@ def _read_column(
             continue
         values[at], warning = reading
         if warning is FILLED:
-            is_filled[at] = True
+            filled.setdefault(at, []).append(column.name)
         elif warning and len(kept := warnings.setdefault(at, [])) < _MOST_WARNINGS:
             kept.append(f"{subject}: {warning}")
-    return values, is_filled
+    return values

@@ -45,7 +45,7 @@ def _find_encoding(source: Source) -> str:
         no_match_encoding="utf-8",
     )
     if found["encoding"] is None:
-        raise _not_text()
+        raise InputError("the file is not text, nor .xlsx or Parquet: save it as CSV in UTF-8")
     return found["encoding"] if found["confidence"] > chardet.MINIMUM_THRESHOLD else "utf-8"
 
 
@@ -57,10 +57,6 @@ def _codec_name(encoding: str) -> str:
     except (LookupError, ValueError):
         pass
     raise InputError(f"{encoding!r:.60} is not the name of an encoding, as utf-8 and cp1252 are")
-
-
-def _not_text() -> InputError:
-    return InputError("the file is not text, nor .xlsx or Parquet: save it as CSV in UTF-8")
 
 
 class _Lines:
@@ -84,7 +80,10 @@ class _Lines:
         if not (line := line.rstrip("\x1a")):  # DOS ends a file so
             raise StopIteration
         if "\0" in line:
-            raise _not_text()
+            raise InputError(
+                f"line {self.number + 1} holds a NUL character, so the file is not text: remove "
+                "it, or save the file as CSV in UTF-8"
+            )
         self.number += 1
         self._characters = len(line) + self._characters * bool(self.of_row)
         if self._characters > MAX_ROW_CHARACTERS:

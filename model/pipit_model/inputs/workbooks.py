@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
+from xml.etree.ElementTree import Element
 from xml.parsers import expat
 
 from openpyxl.reader.excel import ExcelReader
@@ -28,24 +29,34 @@ class Workbook:
         """`check` is called often, and may raise to end the work."""
         self._reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
         self._reader.read()
-        self._check = check
+        self.check = check
 
     def visible_sheets(self) -> list["Worksheet"]:
-        sheets = [sheet for sheet in self._reader.wb.worksheets if sheet.sheet_state == "visible"]
-        return [Worksheet(sheet, self._awaits_calculation, self._check) for sheet in sheets]
+        sheets = self._reader.wb.worksheets
+        return [Worksheet(self, sheet) for sheet in sheets if sheet.sheet_state == "visible"]
+
+    def is_uncomputed(self, cell: Element) -> bool:
+        """Whether this is a formula that no spreadsheet has computed."""
+        if cell.find(FORMULA_TAG) is None or cell.get("t") == "inlineStr":
+            return False
+        stored = cell.findtext(VALUE_TAG)
+        if cell.get("t") == "str":  # a text, which may well be empty
+            return stored is None
+        # XlsxWriter stores 0 for each formula, and asks for a calculation on opening.
+        return not stored or (stored == "0" and self._awaits_calculation)
 
     @cached_property
     def _awaits_calculation(self) -> bool:
         """From the XML, since openpyxl takes the attribute's absence for true."""
         with self._reader.archive.open(self._reader.parser.workbook_part_name) as xml:
-            settings = _elements(xml, "calcPr", self._check)
+            settings = _elements(xml, "calcPr", self.check)
             return any(found.get("fullCalcOnLoad") in ("1", "true") for found in settings)
 
 
 class Worksheet:
-    def __init__(self, sheet: Any, awaits_calculation: bool, check: Callable[[], None]) -> None:
+    def __init__(self, book: Workbook, sheet: Any) -> None:
         self.title: str = sheet.title
-        self._sheet, self._awaits_calculation, self._check = sheet, awaits_calculation, check
+        self._book, self._sheet = book, sheet
 
     def rows(self) -> Iterator[tuple[int, list[object]]]:
         """The number and the values of each row that holds any. A merged range adds no row."""
@@ -53,8 +64,8 @@ class Worksheet:
         endings: list[tuple[int, int]] = []  # a heap of the open ranges' last rows and columns
         merged: dict[int, object] = {}  # their values, by column
         with self._sheet._get_source() as xml:
-            for number, parsed in _Parser(xml, self._sheet, self._awaits_calculation).parse():
-                self._check()
+            for number, parsed in _Parser(xml, self._book, self._sheet).parse():
+                self._book.check()
                 values = {x["column"]: x["value"] for x in parsed if x["value"] not in (None, "")}
                 if not values:
                     continue
@@ -75,7 +86,7 @@ class Worksheet:
             if not _mentions(xml, _MERGE_TAG):  # far quicker than parsing
                 return merges
             xml.seek(0)
-            for found in _elements(xml, _MERGE_TAG, self._check):
+            for found in _elements(xml, _MERGE_TAG, self._book.check):
                 column, row, _, last_row = range_boundaries(found["ref"])
                 if column and row and last_row and last_row > row:
                     merges.setdefault(row, []).append(_Merge(column, last_row))
@@ -83,27 +94,20 @@ class Worksheet:
 
 
 class _Parser(WorkSheetParser):
-    """Marks each formula that no spreadsheet has computed."""
+    """Marks each formula that has no stored value."""
 
-    def __init__(self, xml: IO[bytes], sheet: Any, awaits_calculation: bool) -> None:
-        book = sheet.parent
-        formats = book._date_formats, book._timedelta_formats
-        super().__init__(xml, sheet._shared_strings, True, book.epoch, *formats)
-        # XlsxWriter stores 0 for each formula, and asks for a calculation on opening.
-        self._placeholders = ("", "0") if awaits_calculation else ("",)
+    def __init__(self, xml: IO[bytes], book: Workbook, sheet: Any) -> None:
+        formats = sheet.parent._date_formats, sheet.parent._timedelta_formats
+        super().__init__(xml, sheet._shared_strings, True, sheet.parent.epoch, *formats)
+        self._book = book
 
-    def parse_cell(self, element: Any) -> dict[str, Any]:
-        cell: dict[str, Any] = super().parse_cell(element)
-        if element.find(FORMULA_TAG) is not None:
-            stored = element.findtext(VALUE_TAG)
-            is_text = element.get("t") == "inlineStr" or (
-                element.get("t") == "str" and stored is not None  # such as the "" of an IF
-            )
-            if not is_text and (stored or "") in self._placeholders:
-                cell["value"] = (
-                    f"{cells.UNCOMPUTED}{get_column_letter(cell['column'])}{cell['row']}"
-                )
-        return cell
+    def parse_row(self, row: Any) -> tuple[int, list[Any]]:
+        number, parsed = super().parse_row(row)
+        if next(row.iter(FORMULA_TAG), None) is not None:
+            for element, cell in zip(row, parsed, strict=True):
+                if self._book.is_uncomputed(element):
+                    cell["value"] = f"{cells.UNCOMPUTED}{get_column_letter(cell['column'])}{number}"
+        return number, parsed
 
 
 def _blocks(xml: IO[bytes]) -> Iterator[bytes]:

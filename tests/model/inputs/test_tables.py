@@ -141,6 +141,7 @@ def test_a_bad_row_is_named(row, cause):
         (b"length,town,body_mass\n1e39,Bern,2", r"row 1 \(line 2\), column 'length'"),
         (b"length;town;body_mass\n1;Bern;3.750", "column 'body_mass': '3.750' may have a decimal"),
         (b"length,town,body_mass,town\n1,Bern,2,Bern", "2 and 4 are both named 'town'"),
+        (b"length,town,body_mass\n1,Bern\0,2\n", "line 2 holds a NUL"),
         (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\xff", "not text"),
     ],
 )
