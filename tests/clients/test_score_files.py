@@ -221,6 +221,17 @@ def test_clients_send_frames_and_files_and_may_skip(connect, shop):
     assert not client.classify({own.name: own.example for own in details})[0].warnings
 
 
+def test_the_open_inference_protocol_names_gaps_too(shop):
+    def infer(*cells):
+        rows = {"name": "x", "datatype": "BYTES", "shape": [len(cells) // 3, 3], "data": cells}
+        return shop.http.post("/v2/models/shop/infer", json={"inputs": [rows]})
+
+    whole = ("$1", "2021-03-02", "Bern")
+    outputs = {x["name"]: x["data"] for x in infer(*whole, "", *whole[1:]).json()["outputs"]}
+    assert outputs["warnings"] == ["", "column 'price': the gap was filled in"]
+    assert "row 2 has no value" in infer(*whole, "", "", "").text
+
+
 def test_a_content_types_charset_is_believed(shop):
     data, kind = TABLE[1:2].to_csv().encode("koi8-u"), "text/csv; charset=KOI8-U"
     for arguments in (

@@ -148,6 +148,8 @@ class TableInput:
         return Encoded(values, errors, warnings, place)
 
     def _lacks_values(self, by_column: Sequence[Sequence[object]], at: int, has_fill: bool) -> bool:
+        if len(self.columns) == 1:  # its category of gaps, if it has one, is a value like another
+            return has_fill
         for column, texts in zip(self.columns, by_column, strict=True):
             if not is_gap(cell := texts[at]):
                 return False

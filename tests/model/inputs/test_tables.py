@@ -97,8 +97,8 @@ def test_a_numeric_code_finds_its_category():
 
 
 def test_a_category_may_be_spelled_like_a_gap():
-    table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)), NumberColumn("n")))
-    rows = [[cell, 0] for cell in ("none", "None", "-", "NA", None, float("nan"))]
+    table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)),))
+    rows = [["none"], ["None"], ["-"], ["NA"], [None], [float("nan")]]
     assert table.encode(rows).argmax(axis=1).tolist() == [0, 0, 1, 3, 3, 3]
 
 
