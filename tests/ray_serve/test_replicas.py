@@ -27,6 +27,7 @@ def workers():
         for pid, name in names.items()
         if name.startswith("SERVE_REPLICA") and pid and psutil.pid_exists(pid)
         for child in psutil.Process(pid).children()
+        if "pipit_server.worker.main" in child.cmdline()
     }
 
 
