@@ -75,6 +75,16 @@ def test_classify_takes_a_text(encoders, run):
     assert done.stdout.startswith("What a dull film.: NEGATIVE ")
 
 
+def test_classify_refuses_a_long_text_or_marks_its_row(encoders, command, tmp_path):
+    (table := tmp_path / "in.csv").write_text(f"said\nLovely!\n{'dull ' * 600}\n")
+    flags = table, "--column", "said", "--url", encoders.url, "--out", (out := tmp_path / "out.csv")
+    refused = command("classify", *flags)
+    assert refused.code == 1 and not out.exists()
+    assert "line 3" in refused.err and "602 tokens, over the limit of 512" in refused.err
+    assert command("classify", *flags, "--truncate").code == 0
+    assert ["cut" in line for line in out.read_text().splitlines()] == [False, False, True]
+
+
 def test_every_kind_of_client(encoders, connect):
     client = connect(encoders)
     assert client.embed(iter(["a"])).vectors == encoders.post("/embed", {"inputs": "a"})

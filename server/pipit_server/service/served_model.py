@@ -9,6 +9,7 @@ from pipit_model.checkpoint.tensors import fingerprint
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.facts import Facts
 from pipit_server.metrics import Metrics
+from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.admission.queue import ModelQueue
 from pipit_server.supervisor.dispatch import Dispatch
 
@@ -49,6 +50,11 @@ class ServedModel(ABC, Generic[OwnCheckpoint, OwnFacts]):
         self._busy = self._metrics.busy.labels(self.name)
         self._dispatch.listeners[self.handle] = self
         self._metrics.watch(self.name, self.queue, has_kv_cache=self.has_kv_cache)
+
+    def admit_unless_small(self, call: Call, size: int) -> None:
+        """What is done on the spot never waits, and so needs no place."""
+        if size > INLINE_SIZE:
+            self.queue.reserve(call)
 
     @abstractmethod
     def on_report(self, report: Any) -> None:

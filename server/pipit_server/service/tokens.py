@@ -22,12 +22,10 @@ _READ_BY_ENCODERS = {"model", "prompt", "add_special_tokens", "pieces"}
 def choose(service: Service, call: Call, name: str | None) -> ModelOfText:
     """Without a name, a prompt is for the model that would continue it, or the only encoder."""
     catalogue = service.catalogue
-    if name is None:
-        likely = catalogue.all_of(ServedDecoder)[:1] or catalogue.all_of(ServedEncoder)
-        require_one_at_most(likely)
-        model = next(iter(likely), None)
-    else:
-        model = catalogue.find(name)
+    decoders, encoders = catalogue.all_of(ServedDecoder), catalogue.all_of(ServedEncoder)
+    if name is None and not decoders:
+        require_one_at_most(encoders)
+    model = next(iter([*decoders, *encoders]), None) if name is None else catalogue.find(name)
     if not isinstance(model, ModelOfText):
         lack = f"{model.name} is not" if model else "none of the models is"
         raise InvalidRequest(f"this needs a language model or an encoder, and {lack} one", "model")
@@ -39,8 +37,8 @@ def require_one_at_most(likely: Sequence[ModelOfText]) -> None:
     """Another model's tokens look just as plausible, so a guess would go unnoticed."""
     if len(likely) > 1:
         names = ", ".join(model.name for model in likely)
-        message = "several models could be meant, each with its tokens: set `model` to one of"
-        raise InvalidRequest(f"{message} {names}", "model")
+        message = f"several models could be meant: set `model` to one of {names}"
+        raise InvalidRequest(message, "model")
 
 
 async def tokenize(service: Service, call: Call, request: TokenizeRequest) -> Fields:

@@ -7,7 +7,7 @@ from functools import cache
 
 from pipit_model.tokenizer import TextError
 from pipit_server.errors import InvalidRequest, TooLarge
-from pipit_server.service.admission.call import INLINE_SIZE, Call
+from pipit_server.service.admission.call import Call
 from pipit_server.service.embed.served import ITEM_OVERHEAD, ServedEncoder
 from pipit_server.service.generate.text_model import MAX_DECODED_BYTES, MAX_PIECES, Tokenized
 from pipit_server.validation import too_long
@@ -40,7 +40,7 @@ async def tokenize(
             results.append(Tokenized(ids, starts, ends))
         return results
 
-    _admit(call, model, size := sum(map(len, texts)) + ITEM_OVERHEAD * len(texts))
+    model.admit_unless_small(call, size := sum(map(len, texts)) + ITEM_OVERHEAD * len(texts))
     try:
         return await call.run(size, work)
     except TextError as error:
@@ -65,10 +65,5 @@ async def detokenize(call: Call, model: ServedEncoder, ids: list[int]) -> str:
         # Only the batched call lets go of the GIL.
         return str(tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
 
-    _admit(call, model, len(ids))
+    model.admit_unless_small(call, len(ids))
     return await call.run(len(ids), work)
-
-
-def _admit(call: Call, model: ServedEncoder, size: int) -> None:
-    if size > INLINE_SIZE:
-        model.queue.reserve(call)
