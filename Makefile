@@ -11,7 +11,7 @@ SLOW := tests/cuda tests/operations tests/deploy tests/model/kernels/test_builds
 	tests/model/kernels/test_sanitized_extension.py tests/model/encoders \
 	tests/model/test_decoder.py tests/server/cli/test_real_producers.py tests/test_readme.py \
 	$(patsubst %,tests/clients/test_%.py,batch_files chat clients_page examples load playground \
-		pretrained_heads score_files)
+		playground_encoders pretrained_heads score_files)
 
 .PHONY: serve test test-slow lint stubs check-stubs check-install test-ray gpu-check load soak
 

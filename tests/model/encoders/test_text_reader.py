@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pipit_model.checkpoint.source import locate
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.text_reader import Reading, TextReader
+from pipit_server import Encoder
 from tests.support.encoder_cases import LONG, TEXTS
 from tests.support.tiny_encoders import TOKENIZERS, save_tiny_encoder
 
@@ -75,3 +76,20 @@ def test_robertas_older_files(tmp_path):
     (tmp_path / "tokenizer_config.json").unlink()
     reader = TextReader(EncoderCheckpoint.open(tmp_path), tmp_path, LIMIT)
     assert_same((reader, reference, False), [TEXTS[0], LONG, TEXTS[3], ("a</s>", "b")], False)
+
+
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "xlm-roberta", "mpnet"])
+def test_ids_places_and_texts_are_the_librarys(tmp_path, family):
+    _, reference = save_tiny_encoder(tmp_path, family)
+    model = Encoder(tmp_path, threads=1)
+    for text in [*TEXTS, LONG * (40_000 // len(LONG) + 1)]:
+        for special in (True, False):
+            wanted = reference(text, add_special_tokens=special, return_offsets_mapping=True)
+            found = model.tokenize(text, pieces=True, add_special_tokens=special)
+            assert found.tokens == wanted["input_ids"]
+            assert [(piece.start, piece.end) for piece in found.pieces] == wanted["offset_mapping"]
+        decoded = reference.backend_tokenizer.decode(found.tokens, skip_special_tokens=False)
+        assert model.detokenize(found.tokens) == decoded
+    pieces = model.tokenize("a pipit", pieces=True, add_special_tokens=False).pieces
+    spelt = "".join(piece.text for piece in pieces)
+    assert spelt.strip() == ("a pipit" if "roberta" in family else "apip##it")

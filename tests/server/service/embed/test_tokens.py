@@ -4,10 +4,8 @@ import pytest
 import transformers
 
 from pipit_client import Client, InvalidRequest
-from pipit_server import Encoder
-from tests.support.encoder_cases import LONG, REAL_ENCODERS, TEXTS
+from tests.support.encoder_cases import LONG, REAL_ENCODERS
 from tests.support.servers import Refused, serving
-from tests.support.tiny_encoders import save_tiny_encoder
 
 HUGE = LONG * (40_000 // len(LONG) + 1)  # is read a window at a time
 
@@ -15,23 +13,6 @@ HUGE = LONG * (40_000 // len(LONG) + 1)  # is read a window at a time
 @pytest.fixture(scope="module")
 def reference():
     return transformers.AutoTokenizer.from_pretrained(REAL_ENCODERS["minilm"])
-
-
-@pytest.mark.parametrize("family", ["distilbert", "roberta", "xlm-roberta", "mpnet"])
-def test_ids_places_and_texts_are_the_librarys(tmp_path, family):
-    _, reference = save_tiny_encoder(tmp_path, family)
-    model = Encoder(tmp_path, threads=1)
-    for text in [*TEXTS, HUGE]:
-        for special in (True, False):
-            wanted = reference(text, add_special_tokens=special, return_offsets_mapping=True)
-            found = model.tokenize(text, pieces=True, add_special_tokens=special)
-            assert found.tokens == wanted["input_ids"]
-            assert [(piece.start, piece.end) for piece in found.pieces] == wanted["offset_mapping"]
-        decoded = reference.backend_tokenizer.decode(found.tokens, skip_special_tokens=False)
-        assert model.detokenize(found.tokens) == decoded
-    pieces = model.tokenize("a pipit", pieces=True, add_special_tokens=False).pieces
-    spelt = "".join(piece.text for piece in pieces)
-    assert spelt.strip() == ("a pipit" if "roberta" in family else "apip##it")
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc"])
