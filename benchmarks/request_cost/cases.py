@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from benchmarks.request_cost import uploads
 from pipit_proto.kserve.open_inference_pb2 import ModelInferRequest
 from pipit_proto.v1 import inference_pb2 as pb
 
 MIB = 1 << 20
-_COLUMNS = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]
 _ONE = {"max_tokens": 1}
 _PROSE = "The pipit is a small, slim bird; 40 kinds of it live on 6 continents.\n"
 _BIRD = "\N{BIRD}"
@@ -200,7 +200,7 @@ case("echo-logprobs", (1, 64, 240), scored)
 case("chat-logprobs", (50, 2000), chat_logprobs)
 case("stream-logprobs", (100, 1000), lambda n: generate(**with_logprobs(n), stream=True))
 case("tgi-details", (50, 500), tgi_details)
-case("tgi-tokenize", (2000, 2_000_000), lambda n: post("/tokenize", inputs=prose(n)))
+case("tgi-tokenize", (2000, 2_000_000), lambda n: post("/tokenize", model="gpt2", inputs=prose(n)))
 
 case(
     "grpc-prompt",
@@ -303,7 +303,7 @@ def rpc_rows(row: pb.Row, count: int) -> Request:
 
 _LINE = b",".join([b"1.5"] * 64)
 _ROW = b"[%b]" % _LINE
-_NAMED = dict.fromkeys(_COLUMNS, 1)
+_NAMED = dict.fromkeys(uploads.COLUMNS, 1)
 _ROWS = (100, 100_000, 100_001)
 case("rows", _ROWS, lambda n: rows(_ROW, n))
 case("rows-named", (100, 30_000), lambda n: rows(json.dumps(_NAMED).encode(), n))
@@ -347,7 +347,7 @@ case("grpc-rows", _ROWS, lambda n: rpc_rows(pb.Row(numbers=[1.5] * 64), n))
 case(
     "grpc-rows-named",
     (100, 20_000),
-    lambda n: rpc_rows(pb.Row(cells={name: {"number": 1} for name in _COLUMNS}), n),
+    lambda n: rpc_rows(pb.Row(cells={name: {"number": 1} for name in uploads.COLUMNS}), n),
 )
 case(
     "grpc-rows-empty",
@@ -355,6 +355,35 @@ case(
     lambda n: rpc_rows(pb.Row(), n),
     within_limit=_REFUSED,
 )
+
+
+# Workbooks and Parquet files
+
+
+def rpc_table(data: bytes) -> Request:
+    return rpc("Classify", pb.ClassifyRequest(model="digits", csv=data))
+
+
+def abandoned(cells: int) -> Request:
+    request = table(uploads.empty_cells(cells), "model=digits&timeout=0.5")
+    return request._replace(linger=2)
+
+
+case("xlsx", (20, 10_000, 70_000), lambda n: table(uploads.workbook(n)))
+case("xlsx-empty-cells", (1000, 10_000, 15_000_000), lambda n: table(uploads.empty_cells(n)))
+case(
+    "xlsx-empty-rows",
+    (1000, 10_000_000),
+    lambda n: table(uploads.empty_rows(n)),
+    within_limit=_EITHER,
+)
+case("xlsx-styles", (1000, 10_000, 6_000_000), lambda n: table(uploads.many_styles(n)))
+case("xlsx-timeout", (15_000_000,) * 2, abandoned, within_limit=("late", "refused"))
+case("parquet", (20, 100_000, 100_001), lambda n: table(uploads.parquet_file(n)))
+case("parquet-wide-values", (10, 10_000, 300_000), lambda n: table(uploads.wide_values(n)))
+case("form-workbooks", (2, 200), lambda n: form(uploads.workbook(1), n))
+case("grpc-xlsx", (1000, 10_000, 1_500_000), lambda n: rpc_table(uploads.empty_cells(n)))
+case("grpc-parquet", (10, 10_000, 300_000), lambda n: rpc_table(uploads.wide_values(n)))
 
 
 # Pictures
@@ -383,6 +412,12 @@ large("tiff", "RGBA", "TIFF", compression="tiff_adobe_deflate")
 large("gif", "P", "GIF")
 large("avif", "RGB", "AVIF", speed=10)
 large("webp", "RGB", "WEBP", method=0)
+case(
+    "jpeg-scans",
+    (10, 100_000),
+    lambda n: Request("/classify?timeout=1", uploads.repeated_scans(n), linger=1),
+    within_limit=("served", "late"),
+)
 case(
     "pictures",
     (2, 256, 257),
@@ -485,6 +520,13 @@ def past_calls(count: int, arguments: str) -> Request:
     return generate("smol", messages=turns, truncate=True)
 
 
+def near_names(size: int) -> Request:
+    """A text that nearly spells a past call's name at every place."""
+    calls = [{"function": {"name": name, "arguments": "{}"}} for name in ("a" * 127 + "b", "f")]
+    turns = [*chat(2, "a" * (size // 2)), {"role": "assistant", "tool_calls": calls}]
+    return generate("smol", messages=turns)
+
+
 case("tools", (8, 512, 50_000), lambda n: tools(n, properties={"a": {"type": "string"}}))
 case(
     "tool-schema",
@@ -493,6 +535,7 @@ case(
     within_limit=_EITHER,
 )
 case("past-calls", (10, 80_000), lambda n: past_calls(n, "{}"))
+case("past-call-near-names", (100, 3_900_000), near_names, within_limit=_EITHER)
 case(
     "past-arguments",
     (10, 600_000),
@@ -517,16 +560,29 @@ case(
 
 _TEXTS, _CHARACTERS = (32, 10_000, 1_000_000), (1000, 2_000_000, 4_000_000)
 case("embed-texts", _TEXTS, lambda n: post("/embed", inputs=["a b"] * n))
-case("embed-passages", (32, 10_000), lambda n: post("/v1/embeddings", input=[prose(3000)] * n))
-case("embed-text", _CHARACTERS, lambda n: post("/embed", inputs=prose(n)))
+case(
+    "embed-passages",
+    (32, 10_000),
+    lambda n: post("/v1/embeddings", input=[prose(3000)] * n, truncate=True),
+)
+case("embed-text", _CHARACTERS, lambda n: post("/embed", inputs=prose(n), truncate=True))
 case(
     "embed-left",
     _CHARACTERS,
-    lambda n: post("/embed", inputs=prose(n), truncation_direction="left"),
+    lambda n: post("/embed", inputs=prose(n), truncate=True, truncation_direction="left"),
 )
-case("embed-word", _CHARACTERS, lambda n: post("/embed", inputs="a" * n), within_limit=_EITHER)
-case("embed-marks", _CHARACTERS, lambda n: post("/embed", inputs="!" * n))
-case("rerank-query", _CHARACTERS, lambda n: post("/rerank", query=prose(n), texts=["a"] * 10_000))
+case(
+    "embed-word",
+    _CHARACTERS,
+    lambda n: post("/embed", inputs="a" * n, truncate=True),
+    within_limit=_EITHER,
+)
+case("embed-marks", _CHARACTERS, lambda n: post("/embed", inputs="!" * n, truncate=True))
+case(
+    "rerank-query",
+    _CHARACTERS,
+    lambda n: post("/rerank", query=prose(n), texts=["a"] * 10_000, truncate=True),
+)
 case(
     "rerank-echo",
     (1, 15),
@@ -535,16 +591,45 @@ case(
     ),
 )
 case("predict-pairs", _TEXTS, lambda n: post("/predict", inputs=[["a", "b"]] * n))
+case(
+    "embed-refused",
+    (2_000_000,) * 2,
+    lambda n: post("/embed", inputs=prose(n)),
+    within_limit=_REFUSED,
+)
+case("tokenize-encoder", (2000, 2_000_000), lambda n: tokenize("!" * n, "embedder"))
+case(
+    "tei-tokenize",
+    (2000, 1_000_000, 2_000_000),
+    lambda n: post("/tokenize", model="embedder", inputs="!" * n),
+    within_limit=_EITHER,
+)
+case(
+    "tei-tokenize-texts", _TEXTS, lambda n: post("/tokenize", model="embedder", inputs=["a b"] * n)
+)
+case(
+    "detokenize-encoder",
+    (100, 1_000_000),
+    lambda n: post("/detokenize", model="embedder", tokens=[300] * n),
+    within_limit=_EITHER,
+)
 case("grpc-embed", _TEXTS, lambda n: rpc("Embed", pb.EmbedRequest(texts=["a b"] * n)))
 
 # What the first request of each kind sets up is not its own cost.
 WARM_UP = [
     generate(prompt=prose(2000), regex="a"),
     generate("smol", messages=chat(1, "Hi"), parse_special=False),
+    generate("smol", prompt="a", regex="a"),
+    post("/classify", images=[base64.b64encode(picture(8)).decode()] * 16),
     tokenize("a", parse_special=False),
     scored(1),
-    post("/embed", inputs=[prose(1000)] * 8),
+    post("/embed", inputs=[prose(1000)] * 8, truncate=True),
     table(_LINE),
-    Request("/classify", picture(8)),
     rpc_rows(pb.Row(numbers=[1] * 64), 1),
+]
+# A request may end an idle reader's process, whose memory would then be credited to later requests.
+WARM_READERS = [
+    Request("/classify", picture(8)),
+    table(uploads.workbook(1)),
+    table(uploads.parquet_file(1)),
 ]

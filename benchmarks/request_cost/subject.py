@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import grpc
 import psutil
 
-from benchmarks.request_cost.cases import WARM_UP, Request
+from benchmarks.request_cost.cases import WARM_READERS, WARM_UP, Request
 from tests.support.servers import serving
 
 # Past either, the server is killed and started again.
@@ -59,13 +59,16 @@ class Subject:
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
         channel = grpc.insecure_channel(self._server.grpc_address, options)
         self._channel = self._stack.enter_context(channel)
-        for request in WARM_UP:
+        for request in WARM_UP + WARM_READERS:
             self._send(request)
         self._warm_mb = self._memory("VmRSS")
 
     def measure(self, request: Request) -> Cost:
+        for small in WARM_READERS:
+            self._send(small)
         for process in self._processes():
-            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets its peak
+            with contextlib.suppress(OSError):  # it has ended
+                Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets its peak
         kept = self._memory("VmRSS") - self._warm_mb
         peak, cap, done = 0.0, "", threading.Event()
         with ThreadPoolExecutor(2) as pool:

@@ -1,18 +1,19 @@
-"""Decodes a large WebP or AVIF picture straight into one array.
+"""Gets a large picture's pixels as one array, where Pillow would make copies of them.
 
-Pillow's own way makes up to four copies of the pixels, which is 1 GB for the largest picture. These
-functions call the libraries that Pillow has loaded, and so give the same pixels. Each returns None
-for a file that it leaves to Pillow, such as an animation or a damaged one.
+A WebP takes Pillow four copies, which is 1 GB for the largest. WebP and AVIF are decoded here by
+the libraries that Pillow has loaded, so the pixels are the same.
 """
 
 import contextlib
 import ctypes
 import importlib
+from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 Pixels = NDArray[np.uint8]  # [H, W, 3], or [H, W, 4] with alpha
 
@@ -37,6 +38,21 @@ class _AvifRgbImage(ctypes.Structure):
     ]
 
 
+def decoder_for(header: Image.Image) -> Callable[[bytes], Pixels | None] | None:
+    """It gives None for a file that it leaves to Pillow, such as an animation or a damaged one."""
+    if header.mode not in ("RGB", "RGBA"):
+        return None
+    shape = header.height, header.width, len(header.mode)
+    match header.format, getattr(header, "tile", None):
+        case "WEBP", _:
+            return partial(_decode_webp, shape)
+        case "AVIF", _:
+            return partial(_decode_avif, shape)
+        case "BMP", [("raw", _, offset, ("BGR", row_bytes, direction))]:
+            return partial(_view_bitmap, shape, offset, row_bytes, direction)
+    return None
+
+
 def webp_size(data: bytes) -> tuple[int, int] | None:
     """From the header. Pillow would reserve eight bytes a pixel before it tells."""
     width, height, library = c_int(), c_int(), _library("_webp", "WebPGetInfo")
@@ -45,7 +61,17 @@ def webp_size(data: bytes) -> tuple[int, int] | None:
     return None
 
 
-def decode_webp(data: bytes, shape: tuple[int, int, int]) -> Pixels | None:
+def _view_bitmap(
+    shape: tuple[int, int, int], offset: int, row_bytes: int, direction: int, data: bytes
+) -> Pixels | None:
+    """The file holds the pixels as they are, so they need no second place."""
+    if offset + shape[0] * row_bytes > len(data):
+        return None
+    stored: Pixels = np.ndarray(shape, np.uint8, data, offset, (row_bytes, 3, 1))
+    return stored[::direction, :, ::-1]
+
+
+def _decode_webp(shape: tuple[int, int, int], data: bytes) -> Pixels | None:
     name = "WebPDecodeRGBInto" if shape[2] == 3 else "WebPDecodeRGBAInto"
     if not (library := _library("_webp", name)):
         return None
@@ -55,7 +81,7 @@ def decode_webp(data: bytes, shape: tuple[int, int, int]) -> Pixels | None:
     return pixels if decode(data, c_size_t(len(data)), *target) else None
 
 
-def decode_avif(data: bytes, shape: tuple[int, int, int]) -> Pixels | None:
+def _decode_avif(shape: tuple[int, int, int], data: bytes) -> Pixels | None:
     if not (library := _library("_avif", "avifVersion")):
         return None
     library.avifVersion.restype = ctypes.c_char_p

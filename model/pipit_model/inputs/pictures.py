@@ -34,7 +34,6 @@ _SIGNATURES = re.compile(
 )
 _HEADER_BYTES = 4096
 _STRIP_PIXELS = 1 << 21
-_LEAN_DECODERS = {"WEBP": lean_decoders.decode_webp, "AVIF": lean_decoders.decode_avif}
 _LEAN_PIXELS = 8_000_000  # above this, Pillow's copies count
 _Turn = Image.Transpose
 # By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
@@ -214,13 +213,12 @@ def learn_heic() -> None:
 def _load(data: bytes) -> tuple[Image.Image | lean_decoders.Pixels, object]:
     """The pixels as they are stored, and their EXIF orientation."""
     with _opened(data) as stored:
-        decode = _LEAN_DECODERS.get(stored.format or "")
         is_large = stored.width * stored.height > _LEAN_PIXELS
-        if not (decode and is_large and stored.mode in ("RGB", "RGBA")):
+        if not (is_large and (decode := lean_decoders.decoder_for(stored))):
             return _loaded(stored)
-        shape, orientation = (stored.height, stored.width, len(stored.mode)), _orientation(stored)
+        orientation = _orientation(stored)
     del stored  # with the room that its decoder has reserved
-    if (pixels := decode(data, shape)) is not None:
+    if (pixels := decode(data)) is not None:
         return pixels, orientation
     with _opened(data) as stored:
         return _loaded(stored)

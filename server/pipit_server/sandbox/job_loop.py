@@ -51,9 +51,14 @@ def serve_jobs(link: socket.socket, refusals: tuple[type[Exception], ...]) -> No
     stream = link.makefile("rb")
     while limits.bytes_grown() < _MOST_KEPT_BYTES:
         limits.limit_memory(_ORDER_MIB)
-        for reply in _replies(pickle.load(stream), refusals):
-            data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
-            link.sendall(NUMBER.pack(len(data)) + data)
+        _send(link, _replies(pickle.load(stream), refusals))
+
+
+def _send(link: socket.socket, replies: Iterator[Reply]) -> None:
+    """A function of its own, so that an error, and the input in its frames, ends with the job."""
+    for reply in replies:
+        data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+        link.sendall(NUMBER.pack(len(data)) + data)
 
 
 def _replies(order: Order, refusals: tuple[type[Exception], ...]) -> Iterator[Reply]:
