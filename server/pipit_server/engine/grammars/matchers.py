@@ -9,11 +9,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from pipit_model.tokenizer import Tokenizer
 from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Spelling
 from pipit_server.engine.grammars.schemas import enforceable
+from pipit_server.engine.grammars.usual_tokens import UsualTokens
 
 # JSON allows endless whitespace, and a small model will happily fill its reply with it.
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _from_schema = partial(LLMatcher.grammar_from_json_schema, defaults=_LAYOUT)
 _LIMITS = LLParserLimits(verbose_errors=False)
+# SentencePiece puts a space before a text, so forced text follows this, which merges with nothing.
+_LEAD = "\x02"
 
 
 class GrammarError(ValueError):
@@ -25,18 +28,25 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, eos
+    def __init__(self, tokenizer: Tokenizer, eos: list[int]) -> None:
+        self._encode = partial(tokenizer.encode, parse_special=False, add_special_tokens=False)
         self.tokens, self.special_token_ids = tokenizer.spellings, sorted(tokenizer.special_ids)
+        self.eos_token_id, self._lead_tokens = eos[0], len(self._encode(_LEAD))
+        self.index: LLTokenizer | None = None
 
     def __call__(self, text: str | bytes) -> list[int]:
         """For text that a grammar forces, which stays text even if it spells a special token."""
         text = text if isinstance(text, str) else text.decode()
-        return self._tokenizer.encode(text, parse_special=False, add_special_tokens=False)
+        ids = self._encode(_LEAD + text)[self._lead_tokens :]
+        if self.index and b"".join([self.tokens[token] for token in ids]) != text.encode():
+            return self.index.greedy_tokenize(text)  # the tokenizer has normalised it
+        return ids
 
 
 def index_vocabulary(tokenizer: Tokenizer, eos: list[int]) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, eos[0])), eos_token=eos)
+    vocabulary = _Vocabulary(tokenizer, eos)
+    vocabulary.index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=eos)
+    return vocabulary.index
 
 
 class Matchers:
@@ -47,6 +57,8 @@ class Matchers:
         self._start.compute_bitmask()  # the first mask builds most of the lexer
         if self._start.is_error():
             raise GrammarError(self._start.get_error())
+        calls = CallGrammar(*json.loads(source)) if kind == "tools" else None
+        self._usual = UsualTokens(index, _special_ids(calls) if calls else [])
         self._tokens: dict[int, list[int]] = {}
         self._copies: dict[int, LLMatcher] = {}
 
@@ -56,7 +68,7 @@ class Matchers:
             self._copies[sequence], tokens = self._start.deep_copy(), self._tokens[sequence]
         matcher = self._copies[sequence]
         matcher.consume_tokens(tokens)
-        mask = matcher.compute_bitmask()
+        mask = self._usual.narrow(matcher, matcher.compute_bitmask())
         return Failure("rejected", matcher.get_error()) if matcher.is_error() else mask
 
     def end(self, sequence: int) -> None:
@@ -91,6 +103,11 @@ def _closed(source: str) -> str:
         return closed
     except (ValueError, RecursionError) as error:  # JSON that is too deep, or has a lone surrogate
         raise GrammarError(str(error)) from None
+
+
+def _special_ids(calls: CallGrammar) -> list[int]:
+    spellings = calls.lead, calls.middle, calls.close, calls.separator or [], calls.end
+    return [part for spelling in spellings for part in spelling if isinstance(part, int)]
 
 
 def _from_calls(calls: CallGrammar) -> str:

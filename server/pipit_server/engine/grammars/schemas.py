@@ -49,7 +49,7 @@ class _Schema:
         """Says `propertyNames` with the keywords for properties, where they can say it."""
         rule = node.get("propertyNames")
         if isinstance(rule, dict) and rule.keys() - _ANNOTATIONS == {"$ref"}:
-            rule = self._target(rule)
+            rule = target(self.root, rule)
         if rule is True:
             rule = {}
         if not isinstance(rule, dict) or rule.get("type", "string") != "string":
@@ -75,7 +75,7 @@ class _Schema:
         wholes = {id(node): _reach([node], self._beside) for node in nodes if _combines(node)}
         stay_open: list[Node] = []
         for whole, *parts in wholes.values():
-            if any("$ref" in part and self._target(part) is None for part in (whole, *parts)):
+            if any("$ref" in part and target(self.root, part) is None for part in (whole, *parts)):
                 return  # it names an anchor, so what it combines is not known
             stay_open += parts + _reach(_contested([whole, *parts]), self._below)
         open_ids = set(map(id, stay_open))
@@ -85,24 +85,26 @@ class _Schema:
 
     def _beside(self, node: Node) -> list[Any]:
         """The schemas that apply to the same value."""
-        members = [part for key in ("allOf", *_ALTERNATIVES) for part in _listed(node, key)]
-        return [self._target(node), *members]
+        members = [part for key in ("allOf", *_ALTERNATIVES) for part in listed(node, key)]
+        return [target(self.root, node), *members]
 
     def _below(self, node: Node) -> list[Any]:
         return self._beside(node) + [inner for _, inner in _inside(node)]
 
-    def _target(self, node: Node) -> Any:
-        reference = node.get("$ref")
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+
+def target(root: Node, node: Node) -> Any:
+    """What the node's `$ref` points to, if that is inside the schema."""
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            found = found[int(key) if isinstance(found, list) else key]
+        except (LookupError, TypeError, ValueError):
             return None
-        found: Any = self.root
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                found = found[int(key) if isinstance(found, list) else key]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return found
+    return found
 
 
 def _settle_format(node: Node) -> None:
@@ -120,7 +122,7 @@ def _uuid_pattern(version: str) -> str:
 
 def _keys_for(rule: Node, value: Any) -> Node | None:
     if rule.keys() in ({"enum"}, {"const"}):
-        names = _listed(rule, "enum") + _listed(rule, "const")
+        names = listed(rule, "enum") + listed(rule, "const")
         return {"properties": {name: value for name in names if isinstance(name, str)}}
     if rule.keys() == {"pattern"} and isinstance(rule["pattern"], str):
         return {"patternProperties": {rule["pattern"]: value}}
@@ -133,7 +135,7 @@ def _keys_for(rule: Node, value: Any) -> Node | None:
 def _combines(node: Node) -> bool:
     """Whether a value must fit several schemas here, rather than one of several."""
     own = not _SHAPING.isdisjoint(node)
-    others = sum(key in node for key in ("$ref", *_ALTERNATIVES)) + len(_listed(node, "allOf"))
+    others = sum(key in node for key in ("$ref", *_ALTERNATIVES)) + len(listed(node, "allOf"))
     return own + others > 1
 
 
@@ -159,16 +161,16 @@ def _close(node: Node, parts: list[Node]) -> None:
         and not any("patternProperties" in part for part in parts[1:])
         and isinstance(named := node.setdefault("properties", {}), dict)
     ):
-        names = [name for part in parts for name in _mapped(part, "properties")]
-        names += [name for part in parts for name in _listed(part, "required")]
+        names = [name for part in parts for name in mapped(part, "properties")]
+        names += [name for part in parts for name in listed(part, "required")]
         named |= {name: True for name in names if isinstance(name, str) and name not in named}
         node["additionalProperties"] = False
 
 
 def _inside(node: Node) -> list[tuple[str | None, Node]]:
     """The schemas of a value's members, each with the member's name if it has one."""
-    unnamed = _values(node, "patternProperties") + [s for key in _INNER for s in _listed(node, key)]
-    members = [*_mapped(node, "properties").items(), *((None, inner) for inner in unnamed)]
+    unnamed = _values(node, "patternProperties") + [s for key in _INNER for s in listed(node, key)]
+    members = [*mapped(node, "properties").items(), *((None, inner) for inner in unnamed)]
     return [(name, inner) for name, inner in members if isinstance(inner, dict)]
 
 
@@ -183,15 +185,15 @@ def _reach(starts: Iterable[Any], neighbours: Callable[[Node], list[Any]]) -> li
     return list(found.values())
 
 
-def _listed(node: Node, keyword: str) -> list[Any]:
+def listed(node: Node, keyword: str) -> list[Any]:
     value = node.get(keyword, [])
     return value if isinstance(value, list) else [value]
 
 
-def _mapped(node: Node, keyword: str) -> Node:
+def mapped(node: Node, keyword: str) -> Node:
     value = node.get(keyword)
     return value if isinstance(value, dict) else {}
 
 
 def _values(node: Node, keyword: str) -> list[Any]:
-    return list(_mapped(node, keyword).values())
+    return list(mapped(node, keyword).values())
