@@ -51,6 +51,7 @@ FAMILIES: dict[str, Family] = {
     "smollm3": smollm3.describe,
 }
 
+_GENERATION_FILE = "generation_config.json"
 _TEXT_ARCHITECTURE = re.compile(r"(LMHead|DoubleHeads|GPT2|Llama|Qwen\d)Model$|ForCausalLM$")
 
 
@@ -64,6 +65,7 @@ class DecoderCheckpoint:
     # An adapter that was not merged into `layout`, and the files without its own.
     pairs: LowRankPairs | None
     base_files: tuple[Path, ...]
+    generation: Config  # its publisher's settings for sampling; empty if there are none
 
     @staticmethod
     def recognises(folder: Path) -> bool:
@@ -99,10 +101,12 @@ class DecoderCheckpoint:
                 config, index, base_files = merged_config, merged, files
         spec, layout = describe(config, index)
         refuse_unused(index, layout.parts(), "lm_head.bias")
-        generation = Config.read(base / "generation_config.json", optional=True)
+        generation = Config.read(base / _GENERATION_FILE, optional=True)
         eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
         tokenizer_folder = folder if has_tokenizer(folder) else base
-        return cls(tokenizer_folder, spec, layout, eos, files, pairs, base_files)
+        if adapter and (folder / _GENERATION_FILE).exists():
+            generation = Config.read(folder / _GENERATION_FILE)
+        return cls(tokenizer_folder, spec, layout, eos, files, pairs, base_files, generation)
 
     @property
     def parameters(self) -> int:

@@ -51,7 +51,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("sampling (the defaults are the server's)")
+    group = parser.add_argument_group("sampling (the defaults are the model's)")
     add = group.add_argument
     add("--max-tokens", type=int, metavar="N", help="the longest reply")
     add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
@@ -78,6 +78,8 @@ def run(args: argparse.Namespace) -> None:
                 print(json.dumps(asdict(stream.result())))
             else:
                 show(stream, [])
+                if stream.result().finish_reason == "length" and args.max_tokens is None:
+                    print("[the reply was cut at its limit: see --max-tokens]", file=sys.stderr)
 
 
 def show(stream: "Stream", texts: list[str]) -> None:

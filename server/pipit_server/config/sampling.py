@@ -1,6 +1,6 @@
-"""The fields of a request for which a model's config table may set other defaults."""
+"""The fields of a request for which each model has its own defaults."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, Tag
 
@@ -17,20 +17,33 @@ _Stops = Annotated[
 ]
 
 
+def _by_model(neutral: float, least: float, most: float | None, meaning: str) -> Any:
+    """OpenAPI is told no default, since a client that is generated from it would send that."""
+    return Field(
+        neutral,
+        ge=least,
+        le=most,
+        description=f"{meaning} Default: the model's, in `/info`.",
+        json_schema_extra=_drop_default,
+    )
+
+
+def _drop_default(schema: dict[str, Any]) -> None:
+    del schema["default"]
+
+
 class SamplingFields(Strict):
     max_tokens: int | None = Field(
         None,
         ge=1,
-        description="Default: 64, or the room left if less; for a chat, the room left. "
-        "`max_new_tokens` is the same field.",
+        description="Default: 64, or the room left if less; for a chat or a structured reply, "
+        "the room left. `max_new_tokens` is the same field.",
     )
-    temperature: float = Field(1.0, ge=0, le=1e6, description="0 is greedy.")
-    top_k: int = Field(0, ge=-1, description="Keep the k likeliest tokens. 0 and -1 are off.")
-    top_p: float = Field(1.0, ge=0, le=1, description="Then keep this share of the probability.")
-    min_p: float = Field(
-        0.0, ge=0, le=1, description="Then drop those below this share of the best."
-    )
-    repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3, description="Counts the prompt too.")
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    temperature: float = _by_model(1.0, 0, 1e6, "0 is greedy.")
+    top_k: int = _by_model(0, -1, None, "Keep the k likeliest tokens. 0 and -1 are off.")
+    top_p: float = _by_model(1.0, 0, 1, "Then keep this share of the probability.")
+    min_p: float = _by_model(0.0, 0, 1, "Then drop those below this share of the best.")
+    repetition_penalty: float = _by_model(1.0, 1e-3, 1e3, "Counts the prompt too.")
+    presence_penalty: float = _by_model(0.0, -2, 2, "For a token that the reply holds.")
+    frequency_penalty: float = _by_model(0.0, -2, 2, "For each time that the reply holds it.")
     stop: _Stops = Field([], description="Ends the reply, and is cut from its text.")

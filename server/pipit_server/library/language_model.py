@@ -74,8 +74,7 @@ class LanguageModel:
         They run in batches, and each gets the reply that it would get alone. All are checked
         before any runs. `progress` shows a bar on standard error.
 
-        `per_prompt` has options for each prompt, which beat the shared ones. A shared `seed` gives
-        every prompt the same noise, so that similar prompts get the same reply: give each its own.
+        `per_prompt` has options for each prompt, which beat the shared ones.
         """
         model, call, requests, generations = self._model, Call("library", "generate", {}), [], []
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -108,9 +107,12 @@ class LanguageModel:
         """As `Client.models` would."""
         return read_model(self._model.describe())
 
-    def tokenize(self, prompt: str | Chat) -> list[int]:
+    def tokenize(
+        self, prompt: str | Chat, *, json_schema: Mapping[str, Any] | None = None
+    ) -> list[int]:
         with client_errors():
-            return self._model.text.tokenize(TokenizeRequest.parse(text_fields(prompt))).ids
+            request = TokenizeRequest.parse(text_fields(prompt, json_schema=json_schema))
+            return self._model.text.tokenize(request).ids
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         with client_errors():

@@ -16,7 +16,7 @@ from pipit_server.rest.routing import Dialect
 from pipit_server.service.generate.events import Began, Delta, Finished, Token
 from pipit_server.service.generate.events import Text as TextEvent
 from pipit_server.service.generate.native import choose_decoder
-from pipit_server.service.generate.schema import GenerateRequest, TokenizeRequest
+from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.service import Service
 from pipit_server.validation import Text
 
@@ -132,20 +132,6 @@ async def generate(service: Service, call: HttpCall, request: Body, at_root: boo
         return (event async for delta in replies.stream() for event in writer.token_events(delta))
     reply = writer.whole(*await replies.wait())
     return [reply] if at_root else reply
-
-
-@dialect.route("POST /tokenize", "tokenize", claim=_has_inputs)
-async def tokenize(service: Service, call: HttpCall, request: Body) -> Any:
-    """A body with `inputs` is answered in TGI's dialect."""
-    model = choose_decoder(service, call, call.query.get("model"))
-    translated = TokenizeRequest.translated({"prompt": request.inputs, "pieces": True}, _NAMES)
-    ids, starts, ends = await model.tokenize(call, translated)
-
-    def piece(at: int) -> dict[str, Any]:
-        start, end = starts[at], ends[at]
-        return {"id": ids[at], "text": request.inputs[start:end], "start": start, "stop": end}
-
-    return mapped(range(len(ids))[-(request.parameters.truncate or 0) :], piece)
 
 
 class _Writer:

@@ -4,7 +4,9 @@ import { find } from "./dom.js";
 
 const form = find("#settings");
 const picker = form.elements.model;
+const sliders = form.querySelectorAll("[type=range]");
 const choices = new Map();
+const moved = new Set(); // the other sliders only show the model's defaults
 let tab = null;
 let offered = [];
 
@@ -26,11 +28,25 @@ export function offerModels(toTab, models) {
 export function generationFields() {
   const fields = { model: chosenModel()?.name };
   for (const input of find("#sampling").elements) {
-    if (input.value === "") continue;
+    if (input.type === "range" ? !moved.has(input) : input.value === "") continue;
     const isText = input.name === "stop";
     fields[input.name] = isText ? input.value.replaceAll("\\n", "\n") : input.valueAsNumber;
   }
-  return fields;
+  // One cut-off in a request can switch off the default of the other, which is still on screen.
+  const { top_k, top_p } = modelDefaults();
+  return "top_k" in fields || "top_p" in fields ? { top_k, top_p, ...fields } : fields;
+}
+
+const modelDefaults = () => chosenModel()?.[tab === "chat" ? "chat_defaults" : "prompt_defaults"] ?? {};
+const label = (slider) => (slider.previousElementSibling.textContent = slider.valueAsNumber.toFixed(2));
+
+function showDefaults() {
+  const defaults = modelDefaults();
+  form.elements.top_k.placeholder = defaults.top_k > 0 ? defaults.top_k : "off";
+  for (const slider of sliders) {
+    if (!moved.has(slider) && slider.name in defaults) slider.value = defaults[slider.name];
+    label(slider);
+  }
 }
 
 function describeModel() {
@@ -39,13 +55,15 @@ function describeModel() {
   const facts = model ? [`${compact.format(model.parameters)} parameters`, model.dtype] : [];
   if (model?.context_length) facts.push(`context\u00a0${model.context_length}`);
   find("#about").textContent = facts.join(" · ");
+  showDefaults();
 }
 
 onModelChange(() => choices.set(tab, picker.value));
 onModelChange(describeModel);
 form.addEventListener("submit", (event) => event.preventDefault());
-for (const slider of form.querySelectorAll("[type=range]")) {
-  const show = () => (slider.previousElementSibling.textContent = slider.valueAsNumber.toFixed(2));
-  slider.addEventListener("input", show);
-  show();
+for (const slider of sliders) {
+  slider.addEventListener("input", () => {
+    moved.add(slider);
+    label(slider);
+  });
 }

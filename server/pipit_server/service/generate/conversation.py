@@ -10,6 +10,7 @@ from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.json_text import read_json
 from pipit_server.service.generate.chat_schema import Function, Message
 from pipit_server.service.generate.schema import MAX_GRAMMAR_CHARACTERS, TextInput
+from pipit_server.service.generate.schema_outline import outline
 from pipit_server.validation import too_long
 
 
@@ -20,7 +21,20 @@ def read_chat(request: TextInput, check: Callable[[], None]) -> Chat:
     if (size := len(_as_text(tools, "`tools`", "tools"))) > MAX_GRAMMAR_CHARACTERS:
         raise too_long("`tools`", size, "characters", MAX_GRAMMAR_CHARACTERS, "tools")
     turns = list(_turns(request.messages or [], request.name_of("messages"), check))
+    if shown_schema := _shown_schema(request):
+        given = [turns.pop(0).content] if turns[0].role == "system" else []
+        turns.insert(0, Turn("system", "\n\n".join([*given, shown_schema])))
     return Chat(turns, tools, request.chat_template_kwargs, request.begun)
+
+
+def _shown_schema(request: TextInput) -> str:
+    """For the system turn, where it helps most and is cached from one message to the next."""
+    if request.json_schema is None or request.must_call:
+        return ""
+    param = request.name_of("json_schema")
+    if (size := len(_as_text(request.json_schema, f"`{param}`", param))) > MAX_GRAMMAR_CHARACTERS:
+        raise too_long(f"`{param}`", size, "characters", MAX_GRAMMAR_CHARACTERS, param)
+    return outline(request.json_schema, beside_tools=bool(request.callable_tools))
 
 
 def schema_of(function: Function) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from pipit_model.tokenizer import Tokenizer
-from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped, piecewise
+from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.generate.events import Delta, Finished, Reasoning, Text, Token, ToolCall
-from pipit_server.service.generate.schema import GenerateRequest, TokenizeRequest
+from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.service import Service
 
@@ -36,20 +36,6 @@ async def generate(
     if request.prompts is None:
         return reply(deltas[0])
     return {"results": mapped(deltas, reply, weight=VALUES_AT_ONCE)}
-
-
-async def tokenize(service: Service, call: Call, request: TokenizeRequest) -> Fields:
-    """Turn text or a chat into token ids."""
-    model = choose_decoder(service, call, request.model, request.messages)
-    ids, starts, ends = await model.tokenize(call, request)
-
-    def piece(at: int) -> Fields:
-        text = model.text.tokenizer.piece(ids[at])
-        return {"id": ids[at], "text": text, "start": starts[at], "end": ends[at]}
-
-    reply = {"tokens": piecewise(ids, list), "count": len(ids)}
-    reply["max_model_len"] = model.context_length
-    return reply | ({"pieces": mapped(range(len(ids)), piece)} if request.pieces else {})
 
 
 def render(call: Call, model: ServedDecoder, request: GenerateRequest, delta: Delta) -> Fields:

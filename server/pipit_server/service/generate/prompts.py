@@ -3,7 +3,9 @@
 import hashlib
 import json
 import secrets
+import struct
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Grammar, Request
@@ -21,6 +23,12 @@ MAX_REPLY_LOGPROBS = 5_000_000
 _JAVASCRIPT_BITS = 53  # so that any client can send a reported seed back
 
 
+class Fitted(NamedTuple):
+    request: Request
+    seed: int  # that gives this reply again
+    truncated_tokens: int
+
+
 def engine_requests(
     call: Call,
     request: GenerateRequest,
@@ -28,8 +36,8 @@ def engine_requests(
     model: int,
     context: int,
     new_id: Callable[[], int],
-) -> Iterator[tuple[Request, int]]:
-    """By prompt and then by copy, each with the number of tokens that its prompt lost."""
+) -> Iterator[Fitted]:
+    """By prompt and then by copy."""
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
     text.check_ids(biases, "logit_bias")
     text.check_ids(request.stop_token_ids, "stop_token_ids")
@@ -43,9 +51,12 @@ def engine_requests(
         scored += request.copies * (len(ids) * request.score_prompt + (request.max_tokens or 0))
         _check_logprobs(scored, request.logprobs)
         seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
+        prompt_digest = hashlib.sha256(struct.pack(f"<{len(ids)}i", *ids)).hexdigest()
         for copy in range(request.copies):
+            reported = derive_seed(seed, copy)
             sampling = SamplingParams(
-                seed=derive_seed(seed, copy),
+                # Or else similar prompts with one seed would get the same noise, and one reply.
+                seed=_mix(reported, prompt_digest),
                 temperature=request.temperature,
                 top_k=min(max(request.top_k, 0), text.vocab_size),
                 top_p=request.top_p,
@@ -58,7 +69,7 @@ def engine_requests(
             )
             fields = new_id(), ids, max(max_tokens, 1), sampling, stop_ids
             own = Request(*fields, [], call.caller, request.score_prompt, grammar, model=model)
-            yield own, len(whole) - len(ids)
+            yield Fitted(own, reported, len(whole) - len(ids))
 
 
 def _check_logprobs(tokens: int, rivals: int | None) -> None:
@@ -100,7 +111,8 @@ def _fit(
         kept = context - (min(DEFAULT_MAX_TOKENS, context // 2) if asked is None else asked)
         ids = ids[-kept:] if kept > 0 else ids
     if asked is None:
-        default = None if request.messages else request.default_max_tokens
+        # A cut would spoil a reply that is to fit a grammar.
+        default = None if request.messages or request.has_grammar else request.default_max_tokens
         asked = max(min(default or context, context - len(ids)), 1)
     if len(ids) + asked > context:
         limit = request.name_of("max_tokens")
@@ -140,7 +152,9 @@ def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
 
 def derive_seed(seed: int, copy: int) -> int:
     """Hashed, so that the copies of one seed are not those of the next."""
-    if copy == 0:
-        return seed
-    digest = hashlib.sha256(f"{seed}/{copy}".encode()).digest()
+    return _mix(seed, copy) if copy else seed
+
+
+def _mix(seed: int, other: int | str) -> int:
+    digest = hashlib.sha256(f"{seed}/{other}".encode()).digest()
     return int.from_bytes(digest, "big") % (1 << _JAVASCRIPT_BITS)

@@ -46,6 +46,9 @@ class TextInput(Strict):
     parallel_tool_calls: bool | None = Field(
         None, description="false allows one call at most. Default: if the template knows tools."
     )
+    json_schema: dict[str, Any] | None = Field(
+        None, description="The reply is JSON that fits this. A chat is shown it too."
+    )
     parse_special: bool = Field(True, description="false reads `<|endoftext|>` as plain text.")
     add_special_tokens: bool = Field(True, description="Add BOS to text, if the tokenizer does.")
 
@@ -113,9 +116,6 @@ class GenerateRequest(SamplingFields, TextInput):
         None, ge=0, le=MAX_LOGPROBS, description="Each token's logprob, and the N likeliest."
     )
     truncate: bool = Field(False, description="Drop the oldest prompt tokens to fit the context.")
-    json_schema: dict[str, Any] | None = Field(
-        None, description="The reply is JSON that fits this."
-    )
     regex: Text | None = Field(None, description="The whole reply matches this.")
     allowed_texts: list[Text] | None = Field(
         None,
@@ -137,6 +137,10 @@ class GenerateRequest(SamplingFields, TextInput):
     keep_last: SkipJsonSchema[int | None] = None  # prompt tokens
     score_prompt: SkipJsonSchema[bool] = False
     only_score: SkipJsonSchema[bool] = False  # generate nothing
+
+    @property
+    def has_grammar(self) -> bool:
+        return any(each is not None for each in (self.json_schema, self.regex, self.allowed_texts))
 
     @model_validator(mode="after")
     def _check_alternatives(self, info: ValidationInfo) -> Self:

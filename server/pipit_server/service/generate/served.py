@@ -15,10 +15,16 @@ from pipit_server.engine.limits import EngineOptions
 from pipit_server.metrics import DecoderMetrics, Metrics
 from pipit_server.service.admission.call import INLINE_SIZE, Call, too_late
 from pipit_server.service.admission.queue import Places
+from pipit_server.service.generate.defaults import SamplingDefaults
 from pipit_server.service.generate.generation import Generation
 from pipit_server.service.generate.prompts import engine_requests
 from pipit_server.service.generate.replies import Replies
-from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from pipit_server.service.generate.schema import (
+    DetokenizeRequest,
+    GenerateRequest,
+    TextInput,
+    TokenizeRequest,
+)
 from pipit_server.service.generate.steering import Steering, UsableGrammars
 from pipit_server.service.generate.text_model import TextModel, Tokenized
 from pipit_server.service.served_model import ServedModel
@@ -37,6 +43,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
         self.text, self._usable = TextModel(checkpoint, settings), UsableGrammars()
+        self._defaults = SamplingDefaults(checkpoint.generation, settings.sampling)
         self._base_version = (
             fingerprint(checkpoint.base_files) if checkpoint.pairs else self.version
         )
@@ -76,6 +83,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             "context_length": self.context_length,
             "kv_cache_tokens": self.facts.limits.pages * PAGE_TOKENS,
             "base_version": self._base_version,
+            "prompt_defaults": self._defaults.describe(is_chat=False),
+            "chat_defaults": self._defaults.describe(is_chat=True),
             **tools,
         }
 
@@ -84,7 +93,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         places = self.queue.reserve(call, len(prompts) * request.copies)
         size = (
             sum(map(len, prompts))
-            + _chat_size(request)
+            + _chat_size(call, request)
             + len(request.begun)
             + call.body_bytes // 16
         )
@@ -99,18 +108,16 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
 
     def prepare(self, call: Call, request: GenerateRequest) -> list[Generation]:
         """Checks and tokenizes. This may run on another thread."""
-        defaults, text = self.settings.sampling, self.text
-        if unset := defaults.model_fields_set - request.model_fields_set:
-            request = request.model_copy(update={name: getattr(defaults, name) for name in unset})
+        request, text = self._defaults.fill(request), self.text
         new_id, steering = self._dispatch.new_id, None
         fitted = list(
             engine_requests(call, request, text, self.handle, self.context_length, new_id)
         )
         if request.messages and not request.only_score:
-            steering = Steering(request, fitted[0][0], text, self._usable, new_id)
+            steering = Steering(request, fitted[0].request, text, self._usable, new_id)
         return [
-            Generation(request, own, lost, call.arrived, text.tokenizer, self._series, steering)
-            for own, lost in fitted
+            Generation(request, each, call.arrived, text.tokenizer, self._series, steering)
+            for each in fitted
         ]
 
     def start(self, call: Call, generations: list[Generation], places: Places) -> Replies:
@@ -133,7 +140,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
                 generation.apply(update, now)
 
     async def tokenize(self, call: Call, request: TokenizeRequest) -> Tokenized:
-        size = len(request.prompt or "") + _chat_size(request) + len(request.begun)
+        size = len(request.prompt or "") + _chat_size(call, request) + len(request.begun)
         self._admit_unless_small(call, size)
         return await call.run(size, self.text.tokenize, request, call.check)
 
@@ -147,8 +154,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             self.queue.reserve(call)
 
 
-def _chat_size(request: GenerateRequest | TokenizeRequest) -> int:
+def _chat_size(call: Call, request: TextInput) -> int:
     """Each message also costs a turn of the template, and a tool is taken to be a long one."""
-    return sum(message.characters + 50 for message in request.messages or []) + 2000 * len(
-        request.tools
-    )
+    turns = sum(message.characters + 50 for message in request.messages or [])
+    schema = call.body_bytes if turns and request.json_schema else 0
+    return turns + schema + 2000 * len(request.tools)

@@ -93,3 +93,9 @@ def test_compiling_ends_with_its_request(server):
     with pytest.raises(Refused, match="deadline_exceeded"):
         server.generate(model="tiny", prompt="a", regex="a?" * 10_000, timeout=0.05)
     wait_until(lambda: not any(launcher.children() for launcher in server.worker.children()))
+
+
+def test_a_reply_that_must_fit_is_not_cut_at_the_default_length(server):
+    reply = server.generate(model="tiny", prompt="a", regex="(a,){50}")
+    assert reply["text"] == "a," * 50
+    assert reply["usage"]["completion_tokens"] > 64
