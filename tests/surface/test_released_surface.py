@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 RAY_PATHS = [
     "pipit_server.ray_serve.application:build",
     "pipit_server.ray_serve.proxy.add_services",
+    "pipit_server.ray_serve.scaling:policy",
 ]
 
 
