@@ -75,6 +75,7 @@ class _Parameters(ForeignBody):
 
 
 class Body(ForeignBody):
+    model: Text | None = None
     inputs: Text
     parameters: _Parameters = _Parameters.parse({"do_sample": True})
     stream: bool = False
@@ -124,7 +125,7 @@ async def generate_stream(service: Service, call: HttpCall, request: Body) -> An
 async def generate(service: Service, call: HttpCall, request: Body, at_root: bool = False) -> Any:
     """A body with `inputs` is answered in TGI's dialect."""
     own, translated = request.parameters, await call.parse(request.translate)
-    model = choose_decoder(service, call, call.query.get("model"))
+    model = choose_decoder(service, call, request.model or call.query.get("model"))
     replies = await model.generate(call, translated)
     with_prompt = at_root if own.return_full_text is None else own.return_full_text
     writer = _Writer(model.text.tokenizer, own, request.inputs if with_prompt else "")

@@ -100,7 +100,7 @@ class Generation:
         if own.stops.has_stopped:
             self._finish("stop_string")
         elif takeover and len(own.tokens) < self._request.max_tokens:
-            self._go_on_constrained(takeover)
+            self._go_on(takeover)
         elif update.finish == "error":
             self.error = Internal(
                 update.reason
@@ -124,10 +124,11 @@ class Generation:
         self._has_begun = True
         return [*events, self.finished] if self.finished else events
 
-    def _go_on_constrained(self, takeover: Takeover) -> None:
+    def _go_on(self, takeover: Takeover) -> None:
         assert self._steering
-        request = _constrained(self._request, self._steering, takeover.lead)
-        self._request = replace(request, free_tokens=len(self._transcript.tokens))
+        if not takeover.is_free:
+            request = _constrained(self._request, self._steering, takeover.lead)
+            self._request = replace(request, free_tokens=len(self._transcript.tokens))
         self.on_next_part(self, self._steering.new_id())
 
     def _observe(self, before: int, now: float) -> None:

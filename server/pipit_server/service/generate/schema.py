@@ -131,12 +131,14 @@ class GenerateRequest(SamplingFields, TextInput):
     internal = (
         *TextInput.internal,
         *("copies", "default_max_tokens", "keep_last", "score_prompt", "only_score"),
+        "reasoning_budget",
     )
     copies: SkipJsonSchema[int] = 1  # replies for each prompt
     default_max_tokens: SkipJsonSchema[int | None] = DEFAULT_MAX_TOKENS  # None: the room left
     keep_last: SkipJsonSchema[int | None] = None  # prompt tokens
     score_prompt: SkipJsonSchema[bool] = False
     only_score: SkipJsonSchema[bool] = False  # generate nothing
+    reasoning_budget: SkipJsonSchema[int | None] = None  # tokens, after which the answer must begin
 
     @property
     def has_grammar(self) -> bool:

@@ -54,13 +54,15 @@ class Steering:
         self._may_call_several = several and isinstance(asked.tool_choice, str)
         tail = text.tokenizer.decode(first.prompt_ids[-_PROMPT_TAIL:]).rstrip()
         thinking = None if asked.begun else text.prompter.thinking
-        thinking = None if thinking and tail.endswith(thinking[1]) else thinking
+        thinking = None if thinking and tail.endswith(thinking.closing) else thinking
         self.rules = Rules(
             thinking,
-            starts_thinking=thinking is not None and tail.endswith(thinking[0]),
+            starts_thinking=thinking is not None and tail.endswith(thinking.opening),
             syntax=text.prompter.syntax if self._schemas else None,
             names=tuple(self._schemas),
             is_constrained=asked.must_call or first.grammar is not None,
+            reasoning_budget=asked.reasoning_budget,
+            begins_turn=not asked.begun,
         )
         self._grammars: dict[str | None, Grammar | None] = {}
         source = json.dumps([first.caller, self.grammar(None)])

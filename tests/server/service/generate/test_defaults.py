@@ -98,7 +98,7 @@ def test_no_dialect_puts_a_value_of_its_own_in_their_place(models):
     assert reply["output"][0]["content"][0]["text"] == chat
     assert post("/v1/completions", max_tokens=24, **PROMPT)["choices"][0]["text"] == prompt
     parameters = {"do_sample": True, "seed": 1, "max_new_tokens": 24}
-    reply = post("/generate?model=published", inputs="Hi", parameters=parameters)
+    reply = post("/generate", inputs="Hi", parameters=parameters)
     assert reply["generated_text"] == prompt
 
 

@@ -153,11 +153,11 @@ def test_smollm_fills_in_the_right_values(server):
     prompt, _ = prompt_of(server, messages=chat)
     assert server.generate(prompt=prompt, json_schema=SCORE, **how)["text"] == '{"score": "87"}'
 
-    chat = said("Extract the data as JSON: Please send 12 pencils to Omar.")
+    chat = said("Extract the data as JSON: Anna ordered 2 lamps and 6 chairs.")
     reply = server.generate(
         messages=chat, json_schema=Order.model_json_schema(), max_tokens=99, **how
     )
-    assert json.loads(reply["text"].lower().replace("pencils", "pencil")) == {
-        "customer": "omar",
-        "items": [{"product": "pencil", "quantity": 12}],
+    assert json.loads(reply["text"].lower()) == {
+        "customer": "anna",
+        "items": [{"product": "lamp", "quantity": 2}, {"product": "chair", "quantity": 6}],
     }
