@@ -23,3 +23,5 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # distinct token ids, each with its bias
     logprobs: int | None = None  # how many of the likeliest tokens to report; None: no logprobs
+    # A hash of the prompt, mixed into the seed, or similar prompts would get the same reply.
+    prompt_hash: int = 0

@@ -63,7 +63,7 @@ class SamplingState:
             params.frequency_penalty,
         )
         wholes = (
-            params.seed,
+            params.seed ^ params.prompt_hash,
             params.top_k if 0 < params.top_k < self.drawable else 0,
             -1 if params.logprobs is None else params.logprobs,
             prompt_length,

@@ -40,7 +40,8 @@ def test_chats_go_through_the_template(tiny_folder, tmp_path):
     model = LanguageModel(tiny_folder, device="cpu", chat_template=str(template))
     chat = [{"role": "user", "content": "Hi"}]
     assert model.detokenize(model.tokenize(chat)) == "user: Hi\n"
-    first, second = model.generate([chat, "user: Hi\n"], seed=1, max_tokens=4, progress=False)
+    options = {"seed": 1, "max_tokens": 4, "temperature": 1, "top_p": 1}
+    first, second = model.generate([chat, "user: Hi\n"], progress=False, **options)
     assert first.token_ids == second.token_ids
 
 

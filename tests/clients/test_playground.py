@@ -97,6 +97,25 @@ def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run):
     assert len(reply) < 1000
 
 
+def test_the_controls_show_the_models_defaults_and_send_only_what_was_set(visit, server):
+    page = visit(server.url)
+
+    def sent(form):
+        page.click(f"#{form} [name=curl]")
+        body = json.loads(page.locator("#curl pre").text_content().split("-d '")[1][:-1])
+        page.keyboard.press("Escape")
+        return {key: body[key] for key in body.keys() - {"model", "prompt", "messages"}}
+
+    expect(page.locator("[name=temperature]")).to_have_value("1")
+    assert sent("generate") == {}
+    page.click("#tab-chat")
+    expect(page.locator(".slider span")).to_have_text(["0.70", "0.80", "1.00"])
+    expect(page.locator("#sampling [name=top_k]")).to_have_attribute("placeholder", "20")
+    assert sent("chat") == {}
+    fill(page, temperature=0.2, top_p=0.5)
+    assert sent("chat") == {"temperature": 0.2, "top_p": 0.5, "top_k": 20}
+
+
 def test_stop_cancels_and_the_gauges_follow(visit, server):
     before = server.metric("requests_total", outcome="cancelled")
     page = visit(server.url)

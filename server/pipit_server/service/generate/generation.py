@@ -17,7 +17,6 @@ from pipit_server.service.generate.events import (
     Finished,
     PackedLogprobs,
 )
-from pipit_server.service.generate.prompts import Fitted
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.transcript import Transcript
@@ -37,13 +36,13 @@ class Generation:
     def __init__(
         self,
         asked: GenerateRequest,
-        fitted: Fitted,
+        request: Request,
+        truncated_tokens: int,
         arrived: float,
         tokenizer: Tokenizer,
         metrics: DecoderMetrics,
         steering: Steering | None = None,
     ) -> None:
-        request, self._seed, self._truncated_tokens = fitted
         self.id = request.id
         self.finished: Finished | None = None
         self.error: ServiceError | None = None
@@ -56,7 +55,7 @@ class Generation:
         )
         self._prompt_logprobs: list[PackedLogprobs] = []
         self._has_begun = False
-        self._cached_tokens = 0
+        self._cached_tokens, self._truncated_tokens = 0, truncated_tokens
         self._started: float | None = None
         self._arrived = self._first_token = self._last_token = arrived
 
@@ -150,7 +149,7 @@ class Generation:
         queued, first, last = (moment - self._arrived for moment in moments)
         usage = Usage(*counts, self._truncated_tokens, queued, first, last)
         self.finished = Finished(
-            cause, self._seed, usage, own.stops.found, own.reader.reasoning_tokens
+            cause, self._request.sampling.seed, usage, own.stops.found, own.reader.reasoning_tokens
         )
 
 

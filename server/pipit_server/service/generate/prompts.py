@@ -5,7 +5,6 @@ import json
 import secrets
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Grammar, Request
@@ -23,12 +22,6 @@ MAX_REPLY_LOGPROBS = 5_000_000
 _JAVASCRIPT_BITS = 53  # so that any client can send a reported seed back
 
 
-class Fitted(NamedTuple):
-    request: Request
-    seed: int  # that gives this reply again
-    truncated_tokens: int
-
-
 def engine_requests(
     call: Call,
     request: GenerateRequest,
@@ -36,8 +29,8 @@ def engine_requests(
     model: int,
     context: int,
     new_id: Callable[[], int],
-) -> Iterator[Fitted]:
-    """By prompt and then by copy."""
+) -> Iterator[tuple[Request, int]]:
+    """By prompt and then by copy, each with the number of tokens that its prompt lost."""
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
     text.check_ids(biases, "logit_bias")
     text.check_ids(request.stop_token_ids, "stop_token_ids")
@@ -51,12 +44,10 @@ def engine_requests(
         scored += request.copies * (len(ids) * request.score_prompt + (request.max_tokens or 0))
         _check_logprobs(scored, request.logprobs)
         seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
-        prompt_digest = hashlib.sha256(struct.pack(f"<{len(ids)}i", *ids)).hexdigest()
+        prompt_hash = _hash(struct.pack(f"<{len(ids)}i", *ids))
         for copy in range(request.copies):
-            reported = derive_seed(seed, copy)
             sampling = SamplingParams(
-                # Or else similar prompts with one seed would get the same noise, and one reply.
-                seed=_mix(reported, prompt_digest),
+                seed=derive_seed(seed, copy),
                 temperature=request.temperature,
                 top_k=min(max(request.top_k, 0), text.vocab_size),
                 top_p=request.top_p,
@@ -66,10 +57,11 @@ def engine_requests(
                 frequency_penalty=request.frequency_penalty,
                 logit_bias=bias_pairs,
                 logprobs=request.logprobs,
+                prompt_hash=prompt_hash,
             )
             fields = new_id(), ids, max(max_tokens, 1), sampling, stop_ids
             own = Request(*fields, [], call.caller, request.score_prompt, grammar, model=model)
-            yield Fitted(own, reported, len(whole) - len(ids))
+            yield own, len(whole) - len(ids)
 
 
 def _check_logprobs(tokens: int, rivals: int | None) -> None:
@@ -152,9 +144,8 @@ def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
 
 def derive_seed(seed: int, copy: int) -> int:
     """Hashed, so that the copies of one seed are not those of the next."""
-    return _mix(seed, copy) if copy else seed
+    return _hash(f"{seed}/{copy}".encode()) if copy else seed
 
 
-def _mix(seed: int, other: int | str) -> int:
-    digest = hashlib.sha256(f"{seed}/{other}".encode()).digest()
-    return int.from_bytes(digest, "big") % (1 << _JAVASCRIPT_BITS)
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest(), "big") % (1 << _JAVASCRIPT_BITS)

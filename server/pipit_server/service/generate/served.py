@@ -114,10 +114,10 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             engine_requests(call, request, text, self.handle, self.context_length, new_id)
         )
         if request.messages and not request.only_score:
-            steering = Steering(request, fitted[0].request, text, self._usable, new_id)
+            steering = Steering(request, fitted[0][0], text, self._usable, new_id)
         return [
-            Generation(request, each, call.arrived, text.tokenizer, self._series, steering)
-            for each in fitted
+            Generation(request, own, lost, call.arrived, text.tokenizer, self._series, steering)
+            for own, lost in fitted
         ]
 
     def start(self, call: Call, generations: list[Generation], places: Places) -> Replies:

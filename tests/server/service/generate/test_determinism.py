@@ -61,6 +61,18 @@ def test_in_a_crowd(server, alone):
     assert in_a_crowd(server) == [alone] * 4
 
 
+def test_with_a_schema_in_a_crowd_and_preempted(server):
+    word = {"type": ["string", "null"], "maxLength": 40}
+    fields = {"name": word, "kind": {"enum": ["meadow pipit", "tree pipit"]}, "song": word}
+    request = REQUEST | {"ignore_eos": False, "model": "gpt2"}
+    request["json_schema"] = {"type": "object", "properties": fields, "required": list(fields)}
+    alone = bits(server.generate(**request))
+    with serving("openai-community/gpt2", "--step-tokens", 7, "--kv-cache-tokens", 128) as small:
+        copies = request | {"prompt": None, "prompts": [REQUEST["prompt"]] * 6}
+        assert [bits(reply) for reply in small.generate(**copies)["results"]] == [alone] * 6
+        assert small.metric("preemptions_total") > 0
+
+
 @pytest.mark.parametrize(("threads", "step_tokens"), [(1, 29), (3, 7)])
 def test_preempted_with_other_chunks_and_threads(alone, threads, step_tokens):
     flags = ["--threads", threads, "--step-tokens", step_tokens, "--kv-cache-tokens", 224]
