@@ -6,6 +6,7 @@ from typing import Any
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped, piecewise
 from pipit_server.service.admission.call import Call
+from pipit_server.service.catalogue import AnyModel
 from pipit_server.service.embed import tokens as encoder_tokens
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.native import choose_decoder
@@ -25,7 +26,8 @@ def choose(service: Service, call: Call, name: str | None) -> ModelOfText:
     decoders, encoders = catalogue.all_of(ServedDecoder), catalogue.all_of(ServedEncoder)
     if name is None and not decoders:
         require_one_at_most(encoders)
-    model = next(iter([*decoders, *encoders]), None) if name is None else catalogue.find(name)
+    of_text: list[AnyModel] = [*decoders, *encoders]
+    model = next(iter(of_text), None) if name is None else catalogue.find(name)
     if not isinstance(model, ModelOfText):
         lack = f"{model.name} is not" if model else "none of the models is"
         raise InvalidRequest(f"this needs a language model or an encoder, and {lack} one", "model")
