@@ -418,6 +418,7 @@ case(
     lambda n: Request("/classify?timeout=1", uploads.repeated_scans(n), linger=1),
     within_limit=("served", "late"),
 )
+case("icon-scans", (10, 500), lambda n: Request("/classify", uploads.repeated_scans(n, side=256)))
 case(
     "pictures",
     (2, 256, 257),
@@ -629,7 +630,7 @@ WARM_UP = [
 ]
 # A request may end an idle reader's process, whose memory would then be credited to later requests.
 WARM_READERS = [
-    Request("/classify", picture(8)),
+    Request("/classify", picture(300)),
     table(uploads.workbook(1)),
     table(uploads.parquet_file(1)),
 ]

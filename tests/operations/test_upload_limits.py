@@ -108,10 +108,16 @@ def test_grpc_and_forms_have_the_same_limit(server):
 
 def test_a_picture_past_the_memory_limit_fails_in_its_own_place(server):
     frames = {"save_all": True, "append_images": [Image.new("RGB", (5200, 5200))], "method": 0}
-    files = [("file", picture(5200, "WEBP", **frames)), ("file", picture(8))]
+    files = [("file", picture(5200, "WEBP", **frames)), ("file", picture(300))]
     first, second = server.http.post("/classify?on_error=skip", files=files).json()["results"]
     assert "the limit of 128 MiB of memory and 10 bytes a pixel" in first["error"]["message"]
-    assert second == send(server, picture(8)).json()["results"][0]
+    assert second == send(server, picture(300)).json()["results"][0]
+
+
+@pytest.mark.parametrize("side", [8, 256, 257])
+def test_an_icon_gets_the_result_that_the_sandbox_gives(server, side):
+    icon, bitmap = (send(server, picture(side, kind)).json() for kind in ("PNG", "BMP"))
+    assert icon["results"] == bitmap["results"]
 
 
 def test_the_time_limit_is_named(server, pool):
@@ -159,7 +165,7 @@ def test_long_jobs_are_few_and_ordinary_pictures_pass_them(server):
     request = pb.ClassifyRequest(images=[large_and_endless()])
     calls = [server.stub.Classify.future(request) for _ in range(5)]
     wait_until(lambda: server.metric("requests_waiting", model="pictures") == 5)
-    assert send(server, picture(8)).status_code == 200
+    assert send(server, picture(300)).status_code == 200
     long_jobs(server, "picture", count=1)
     assert len(readers(server, "picture")) <= 3
     assert all(call.cancel() for call in calls)
@@ -183,10 +189,10 @@ def test_a_table_resumes_after_a_kill_between_its_parts(server, pool, victim):
 
 
 def test_idle_readers_may_be_killed(server):
-    expected = send(server, picture(8)).json()
+    expected = send(server, picture(300)).json()
     for reader in readers(server, "picture"):
         reader.kill()
-    assert send(server, picture(8)).json() == expected
+    assert send(server, picture(300)).json() == expected
 
 
 def test_a_reader_that_is_killed_again_and_again_is_an_error(server, pool):

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,7 +29,7 @@ SUFFIXES = (
 
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1.{4,40}hei[cx])", re.DOTALL)
 _SIGNATURES = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|(II|MM)([*+]\0|\0[*+])|....ftyp(avi[fs]|m[is]f1)",
+    rb"GIF8[79]a|RIFF....WEBP|(II|MM)([*+]\0|\0[*+])|....ftyp(avi[fs]|m[is]f1)",
     re.DOTALL,
 )
 _HEADER_BYTES = 4096
@@ -48,11 +48,15 @@ _TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
 }
 
 
+# Is told a picture's number of pixels before any is decoded, and may raise.
+Admit = Callable[[int], None]
+
+
 class _Upright:
     """A file's picture as a viewer shows it: upright, on white, in 8 bits, of mode L or RGB."""
 
-    def __init__(self, data: bytes) -> None:
-        self._stored, orientation = _load(data)
+    def __init__(self, data: bytes, admit: Admit | None = None) -> None:
+        self._stored, orientation = _load(data, admit or (lambda pixels: None))
         self._turn, self._top_edge = _TURNS.get(orientation, (None, "top"))
         stored = self._stored
         size = stored.size if isinstance(stored, Image.Image) else stored.shape[1::-1]
@@ -88,22 +92,23 @@ class ImageInput:
         """A file's bytes as the network takes them, [C, H, W]."""
         return self.normalize(self.decode_pixels(data))
 
-    def decode_pixels(self, data: bytes) -> NDArray[np.uint8]:
+    def decode_pixels(self, data: bytes, admit: Admit | None = None) -> NDArray[np.uint8]:
         """A file's bytes, resized and cropped to [C, H, W].
 
         Pillow resizes the rows and then the columns. Doing the first in strips gives the same
         pixels, and no step needs a second copy of a large picture.
         """
-        picture = _Upright(data)
+        picture = _Upright(data, admit)
         width, height = self._resized(picture.width, picture.height)
-        step = max(_STRIP_PIXELS // picture.width, 1)
+        step, kept_width = max(_STRIP_PIXELS // picture.width, 1), self.shape[2]
+        left = self._margin(width - kept_width)
         for top in range(0, picture.height, step):
             strip = picture.rows(top, min(top + step, picture.height))
             strip = self._resize(strip, (width, strip.height))
             if top == 0:
-                narrow = Image.new(strip.mode, (width, picture.height))
-            narrow.paste(strip, (0, top))
-        return self._centre(self._resize(narrow, (width, height)))
+                narrow = Image.new(strip.mode, (kept_width, picture.height))
+            narrow.paste(strip, (-left, top))  # without the columns that the crop would drop
+        return self._centre(self._resize(narrow, (kept_width, height)))
 
     def pixels(self, picture: Image.Image) -> NDArray[np.uint8]:
         """A picture from `open_picture`, resized and cropped to [C, H, W]."""
@@ -118,7 +123,9 @@ class ImageInput:
         channels, height, width = self.shape
         mode = "L" if channels == 1 else "RGB"
         left, top = self._margin(picture.width - width), self._margin(picture.height - height)
-        picture = picture.crop((left, top, left + width, top + height)).convert(mode)
+        if picture.size != (width, height):
+            picture = picture.crop((left, top, left + width, top + height))
+        picture = picture if picture.mode == mode else picture.convert(mode)
         return np.asarray(picture).reshape(height, width, channels).transpose(2, 0, 1)
 
     def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -165,18 +172,13 @@ def open_picture(data: bytes) -> Image.Image:
     return picture.rows(0, picture.height)
 
 
-def count_pixels(data: bytes) -> int:
-    """From the header alone."""
-    if data.startswith(b"RIFF") and (size := lean_decoders.webp_size(data)):
-        _check_size(*size)
-        return size[0] * size[1]
-    with _opened(data) as picture:
-        return picture.width * picture.height
+def is_jpeg_or_png(data: bytes) -> bool:
+    return data.startswith((b"\xff\xd8\xff", b"\x89PNG"))
 
 
 def is_picture(data: bytes) -> bool:
     """By its first bytes, so a damaged picture counts too, and no file can make this costly."""
-    if _SIGNATURES.match(data) or _HEIC.match(data):
+    if is_jpeg_or_png(data) or _SIGNATURES.match(data) or _HEIC.match(data):
         return True
     try:  # these two begin with letters, as a table's header may
         Image.open(io.BytesIO(data[:_HEADER_BYTES]), formats=["BMP", "PPM"])
@@ -210,31 +212,34 @@ def learn_heic() -> None:
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def _load(data: bytes) -> tuple[Image.Image | lean_decoders.Pixels, object]:
+def _load(data: bytes, admit: Admit) -> tuple[Image.Image | lean_decoders.Pixels, object]:
     """The pixels as they are stored, and their EXIF orientation."""
-    with _opened(data) as stored:
-        is_large = stored.width * stored.height > _LEAN_PIXELS
-        if not (is_large and (decode := lean_decoders.decoder_for(stored))):
-            return _loaded(stored)
+    if data.startswith(b"RIFF") and (size := lean_decoders.webp_size(data)):
+        _check_size(*size)
+        admit(size[0] * size[1])
+    stored = _open(data)
+    admit(count := stored.width * stored.height)
+    if not (count > _LEAN_PIXELS and (decode := lean_decoders.decoder_for(stored))):
+        return _loaded(stored)
+    with _explaining_failure():
         orientation = _orientation(stored)
     del stored  # with the room that its decoder has reserved
     if (pixels := decode(data)) is not None:
         return pixels, orientation
-    with _opened(data) as stored:
-        return _loaded(stored)
+    return _loaded(_open(data))
 
 
 def _loaded(picture: Image.Image) -> tuple[Image.Image, object]:
-    picture.load()  # first, since a PNG may have its EXIF at the end
-    return picture, _orientation(picture)
+    with _explaining_failure():
+        picture.load()  # first, since a PNG may have its EXIF at the end
+        return picture, _orientation(picture)
 
 
 def _orientation(picture: Image.Image) -> object:
     return picture.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-@contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _open(data: bytes) -> Image.Image:
     """Only its header has been read."""
     if not data:
         raise InputError("the image is empty (0 bytes)")
@@ -250,8 +255,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
                 f"the data is not an image in one of {', '.join(formats)}: "
                 f"it starts with {data[:12]!r}"
             ) from None
-        _check_size(*picture.size)
-        yield picture
+    _check_size(*picture.size)
+    return picture
 
 
 @contextlib.contextmanager

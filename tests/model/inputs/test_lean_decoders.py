@@ -54,12 +54,10 @@ def test_a_file_that_is_cut_short_is_refused(monkeypatch, kind):
         pictures.open_picture(saved(kind, 3)[:-500])
 
 
-def test_a_webp_is_measured_by_its_header(monkeypatch):
-    data = saved("WEBP", 3)
-    assert pictures.count_pixels(data) == 53 * 71
+def test_a_webp_is_refused_by_its_header(monkeypatch):
     monkeypatch.setattr(pictures, "MAX_PIXELS", 1000)
     with pytest.raises(InputTooLargeError, match="71x53"):
-        pictures.count_pixels(data[:40])
+        pictures.open_picture(saved("WEBP", 3)[:40])
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF"])

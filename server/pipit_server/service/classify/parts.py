@@ -31,6 +31,7 @@ from pipit_server.service.classify.inputs import (
     check_count,
     image_bytes,
 )
+from pipit_server.service.classify.picture_reader import decode_icon, may_be_icon
 from pipit_server.service.classify.readers import Reader, Reading
 from pipit_server.service.classify.table_reader import How, open_files
 
@@ -121,13 +122,24 @@ async def _decode_part(
     pixels = np.zeros((len(files), *image.shape), np.uint8)
     for at, file in enumerate(files):
         try:
-            base64_letters = len(file) if isinstance(file, str) else 0
-            data = await call.run(base64_letters // 200, image_bytes, file)
-            pixels[at] = await Reading(reader, call, call.lanes.pictures, data).next()
+            pixels[at] = await _decode(call, reader, image, file)
         except (InputError, InvalidRequest) as error:
             if not skips:
                 raise refusal(error, f"image {first + at + 1}: ", "images") from None
             errors[at] = str(error)
     values = await call.run(pixels.size // 1000, image.normalize, pixels)
-    values[list(errors)] = 0
+    if errors:
+        values[list(errors)] = 0
     return Encoded(values, errors)
+
+
+async def _decode(
+    call: Call, reader: Reader, image: ImageInput, file: bytes | str
+) -> NDArray[np.uint8]:
+    data = file if isinstance(file, bytes) else await call.run(len(file) // 200, image_bytes, file)
+    if may_be_icon(data):
+        icon = await call.lanes.light.run(call.caller, partial(decode_icon, image, data))
+        if icon is not None:
+            return icon
+    pixels: NDArray[np.uint8] = await Reading(reader, call, call.lanes.pictures, data).next()
+    return pixels

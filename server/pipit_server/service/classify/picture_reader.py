@@ -1,4 +1,4 @@
-"""Decodes a picture in a child of the sandbox."""
+"""Decodes a picture: in a child of the sandbox, unless it is too small to do harm."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.pictures import ImageInput, count_pixels, learn_heic
+from pipit_model.inputs.pictures import ImageInput, is_jpeg_or_png, learn_heic
 from pipit_server.engine.host import keep_freed_blocks
 from pipit_server.sandbox.job_loop import serve_jobs, unpickled
 from pipit_server.sandbox.limits import limit_memory
@@ -21,10 +21,13 @@ from pipit_server.sandbox.limits import limit_memory
 MEMORY_MIB, BYTES_PER_PIXEL = 128, 10
 _LARGE_PIXELS = 16_000_000
 _MOST_AVIF_THREADS = 16
+# An icon is decoded in less time than a trip to another process takes. No JPEG or PNG within both
+# of these bounds can cost more than some tens of milliseconds and of megabytes.
+_ICON_BYTES, _ICON_PIXELS = 16 << 10, 256 * 256
 
 
 class LargePicture(Exception):
-    """It is decoded only among the long jobs, which are fewer."""
+    """It has too many pixels for the place where it was tried."""
 
 
 def prepare() -> Callable[[socket.socket], None]:
@@ -40,9 +43,27 @@ def prepare() -> Callable[[socket.socket], None]:
 
 def decode(pickled_input: bytes, data: bytes, may_be_large: bool) -> Iterator[NDArray[np.uint8]]:
     """Gives the pixels [C, H, W], which are a quarter of the network's input in size."""
-    pixels = count_pixels(data)
-    if pixels > _LARGE_PIXELS and not may_be_large:
-        raise LargePicture
-    limit_memory(MEMORY_MIB + (BYTES_PER_PIXEL * pixels >> 20))
+
+    def admit(pixels: int) -> None:
+        if pixels > _LARGE_PIXELS and not may_be_large:
+            raise LargePicture
+        limit_memory(MEMORY_MIB + (BYTES_PER_PIXEL * pixels >> 20))
+
     image: ImageInput = unpickled(pickled_input)
-    yield image.decode_pixels(data)
+    yield image.decode_pixels(data, admit)
+
+
+def may_be_icon(data: bytes) -> bool:
+    return len(data) <= _ICON_BYTES and is_jpeg_or_png(data)
+
+
+def decode_icon(image: ImageInput, data: bytes) -> NDArray[np.uint8] | None:
+    """For a thread of the front end, and a file that `may_be_icon`. None if it is no icon."""
+
+    def admit(pixels: int) -> None:
+        if pixels > _ICON_PIXELS:
+            raise LargePicture
+
+    with contextlib.suppress(LargePicture):
+        return image.decode_pixels(data, admit)
+    return None
