@@ -12,11 +12,14 @@ from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
 from pipit_server.piecewise.json_text import encode_json
 from pipit_server.rest.dialects.blocks import Block, Ending, Fields, answer
 from pipit_server.rest.dialects.foreign import (
+    NATIVE_FIELDS,
+    NOT_IMPLEMENTED_IN_CHATS,
+    ONLY_IN_CHAT_COMPLETIONS,
     ForeignBody,
     function_tool,
     joined_text,
     pick,
-    thinking,
+    switches,
 )
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
@@ -28,7 +31,6 @@ from pipit_server.service.service import Service
 from pipit_server.validation import Text
 
 _NAMES = {"stop": "stop_sequences", "json_schema": "output_config.format"}
-_SAME = ("temperature", "top_p", "top_k", "stream", "seed", "timeout")
 _ERRORS = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -71,6 +73,8 @@ class _ToolChoice(ForeignBody):
 
 class _Thinking(ForeignBody):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=1)
+    display: str | None = None
 
 
 class _Format(ForeignBody):
@@ -79,11 +83,19 @@ class _Format(ForeignBody):
 
 
 class _OutputConfig(ForeignBody):
+    unsupported = {"task_budget": ()}
+
     format: _Format | None = None
 
 
 class _Prompt(ForeignBody):
-    unsupported = {"mcp_servers": ([],), "container": ()}
+    unsupported = {
+        **NOT_IMPLEMENTED_IN_CHATS,
+        **ONLY_IN_CHAT_COMPLETIONS,
+        **dict.fromkeys(("container", "compaction", "thread", "parallel_tool_calls"), ()),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+    }
 
     model: Text | None = None
     system: Any = None
@@ -91,6 +103,10 @@ class _Prompt(ForeignBody):
     tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: _ToolChoice = _ToolChoice.parse({})
     thinking: _Thinking = _Thinking.parse({})
+    output_config: _OutputConfig = _OutputConfig.parse({})
+    output_format: _Format | None = None  # the older place of `output_config.format`
+    json_schema: Any = None
+    chat_template_kwargs: Any = None
 
     def chat_fields(self) -> tuple[Fields, str]:
         """And the text of a last turn of the assistant's, which the reply continues."""
@@ -103,29 +119,44 @@ class _Prompt(ForeignBody):
         last, choice = messages[-1], self.tool_choice
         only_one = choice.disable_parallel_tool_use
         is_begun = last["role"] == "assistant" and not last["tool_calls"]
-        fields = {
-            "model": self.model,
+        form = self.output_config.format or self.output_format
+        fields = pick(dict(self), "model", "chat_template_kwargs") | {
             "messages": messages[:-1] if is_begun else messages,
-            "tools": [function_tool(tool, "input_schema") for tool in self.tools],
+            "tools": list(map(_tool, self.tools)),
             "tool_choice": _CHOICES.get(choice.type) or {"function": {"name": choice.name}},
             "parallel_tool_calls": None if only_one is None else not only_one,
-            "chat_template_kwargs": thinking(self.thinking.type != "disabled"),
+            "json_schema": form.definition if form else self.json_schema,
         }
+        fields |= switches(fields, thinks=self.thinking.type != "disabled")
         return fields, Message.parse(last).content if is_begun else ""
 
 
 class _Body(_Prompt):
+    synonyms = {"stop": "stop_sequences"}
+
     max_tokens: int = Field(ge=0)
     stop_sequences: Any = None
-    output_config: _OutputConfig = _OutputConfig.parse({})
 
     def translate(self, body: Fields) -> GenerateRequest:
-        (fields, begun), form = self.chat_fields(), self.output_config.format
-        fields |= pick(body, *_SAME) | {"max_tokens": self.max_tokens or None}
-        fields |= {"stop": self.stop_sequences, "json_schema": form and form.definition}
+        fields, begun = self.chat_fields()
+        fields = pick(body, *NATIVE_FIELDS) | fields
+        fields |= {"max_tokens": self.max_tokens or None, "stop": self.stop_sequences}
         return GenerateRequest.translated(
-            fields, _NAMES, begun=begun, only_score=not self.max_tokens
+            fields,
+            _NAMES | ({"json_schema": "output_format"} if self.output_format else {}),
+            begun=begun,
+            only_score=not self.max_tokens,
+            reasoning_budget=self.thinking.budget_tokens,
         )
+
+
+def _tool(tool: Fields) -> Fields:
+    """Templates have no place for examples, so they follow the description."""
+    description = tool.get("description") or ""
+    if (examples := tool.get("input_examples")) and isinstance(description, str):
+        shown = f"Examples of its arguments: {json.dumps(examples, ensure_ascii=False)}"
+        tool = tool | {"description": f"{description}\n{shown}".lstrip()}
+    return function_tool(tool, "input_schema")
 
 
 def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
@@ -159,7 +190,8 @@ def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
 
 
 class _Writer:
-    def __init__(self, call_id: str, model: str) -> None:
+    def __init__(self, call_id: str, model: str, *, shows_thinking: bool) -> None:
+        self._shows_thinking = shows_thinking
         self._envelope = {
             "id": f"msg_{call_id}",
             "type": "message",
@@ -176,10 +208,12 @@ class _Writer:
         yield {
             "type": "content_block_start",
             "index": block.index,
-            "content_block": _content(block),
+            "content_block": self._shown(block),
         }
 
     def grow(self, block: Block, text: str) -> Iterator[Fields]:
+        if block.kind == "reasoning" and not self._shows_thinking:
+            return
         kind, key = _DELTAS[block.kind]
         yield {
             "type": "content_block_delta",
@@ -199,7 +233,7 @@ class _Writer:
     def whole(self, ending: Ending) -> Fields:
         used = ending.finished.usage
         return self._envelope | {
-            "content": list(map(_content, ending.blocks)),
+            "content": list(map(self._shown, ending.blocks)),
             "stop_reason": _STOP_REASONS[ending.finished.cause],
             "stop_sequence": ending.finished.stop_string,
             "usage": {
@@ -208,6 +242,10 @@ class _Writer:
                 "output_tokens": used.completion_tokens,
             },
         }
+
+    def _shown(self, block: Block) -> Fields:
+        is_hidden = block.kind == "reasoning" and not self._shows_thinking
+        return _content(block) | ({"thinking": ""} if is_hidden else {})
 
 
 def _content(block: Block) -> Fields:
@@ -247,7 +285,7 @@ async def messages(service: Service, call: HttpCall, request: _Body) -> Any:
     """Anthropic's messages, with tools and thinking."""
     own = await call.parse(request.translate, await call.json())
     model = choose_decoder(service, call, own.model, True)
-    writer = _Writer(call.id, model.name)
+    writer = _Writer(call.id, model.name, shows_thinking=request.thinking.display != "omitted")
     return await answer(call, await model.generate(call, own), writer, stream=own.stream)
 
 

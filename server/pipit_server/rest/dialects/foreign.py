@@ -7,11 +7,50 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
+from pipit_model.tools.reasoning import SWITCHES
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.nesting import check_nesting
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.schema import MAX_GRAMMAR_CHARACTERS
 from pipit_server.validation import Strict
+
+# What every route that generates for OpenAI's or Anthropic's clients takes as /generate does.
+NATIVE_FIELDS = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
+    *("stream", "timeout", "regex", "allowed_texts", "json_schema"),
+)
+# What they all refuse: OpenAI's own, and the extras of vLLM, TGI and llama.cpp.
+NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "repeat_penalty": (1,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "bad_words": ([],),
+    "truncate": (False,),
+    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("structured_outputs", "grammar", "guided_grammar"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), ()),
+    **dict.fromkeys(("moderation", "prompts"), ()),
+}
+NOT_IMPLEMENTED_IN_CHATS = NOT_IMPLEMENTED | {
+    "add_generation_prompt": (True,),
+    **dict.fromkeys(("continue_final_message", "echo"), (False,)),
+    **dict.fromkeys(("add_special_tokens", "parse_special"), (False,)),
+    **dict.fromkeys(("chat_template", "documents", "prompt"), ()),
+}
+# The other chat routes lack these, or have other names for them.
+ONLY_IN_CHAT_COMPLETIONS: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    **dict.fromkeys(("logprobs", "top_logprobs"), (0,)),
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), ()),
+    **dict.fromkeys(("response_format", "reasoning_effort"), ()),
+}
 
 
 class ForeignBody(Strict):
@@ -55,9 +94,12 @@ def function_tool(tool: Mapping[str, Any], schema_key: str) -> dict[str, Any]:
     return {"function": pick(tool, "name", "description") | {"parameters": tool.get(schema_key)}}
 
 
-def thinking(is_wanted: bool) -> dict[str, bool]:
-    """As a template's switch."""
-    return {"enable_thinking": is_wanted}
+def switches(fields: Mapping[str, Any], *, thinks: bool) -> dict[str, Any]:
+    """`chat_template_kwargs` with the switch for reasoning, unless the client has set that."""
+    given = fields.get("chat_template_kwargs") or {}
+    if not isinstance(given, dict) or any(name in given for name in SWITCHES):
+        return {}
+    return {"chat_template_kwargs": given | {"enable_thinking": thinks}}
 
 
 class _Allowed(ForeignBody):

@@ -7,12 +7,15 @@ from pydantic import Field, model_validator
 from pipit_model.sampling import MAX_LOGPROBS
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects.foreign import (
+    NATIVE_FIELDS,
+    NOT_IMPLEMENTED,
+    NOT_IMPLEMENTED_IN_CHATS,
     ForeignBody,
     grammar_fields,
     joined_text,
     only_allowed,
     pick,
-    thinking,
+    switches,
 )
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.schema import (
@@ -20,29 +23,9 @@ from pipit_server.service.generate.schema import (
     GenerateRequest,
 )
 
-_SAME_FIELDS = (
-    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
-    *("stream", "max_tokens", "timeout", "regex", "allowed_texts", "json_schema"),
-)
+_SAME_FIELDS = (*NATIVE_FIELDS, "max_tokens", "max_new_tokens")
 _DESCRIBING = ("description", "parameters")
 _NAMES = {"json_schema": "response_format", "prompts": "prompt"}
-# OpenAI's own, and the extras of vLLM, TGI and llama.cpp.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "min_tokens": (0,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "repeat_penalty": (1,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "bad_words": ([],),
-    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "guided_grammar"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), ()),
-}
 
 
 class _StreamOptions(ForeignBody):
@@ -96,8 +79,13 @@ class _Common(ForeignBody):
 
 
 class CompletionBody(_Common):
-    unsupported = _UNSUPPORTED | {"suffix": ("",)}
-    same_fields = (*_SAME_FIELDS, "logprobs", "add_special_tokens")
+    unsupported = NOT_IMPLEMENTED | {
+        "suffix": ("",),
+        "tools": ([],),
+        "tool_choice": ("auto", "none"),
+        "messages": (),
+    }
+    same_fields = (*_SAME_FIELDS, "logprobs", "add_special_tokens", "parse_special")
 
     prompt: Any
     echo: bool = False
@@ -149,14 +137,12 @@ def _known(wrapper: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 class ChatBody(_Common):
-    unsupported = _UNSUPPORTED | {
+    unsupported = NOT_IMPLEMENTED_IN_CHATS | {
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "echo": (False,),
-        **dict.fromkeys(("audio", "web_search_options", "chat_template", "documents"), ()),
+        "verbosity": ("medium",),
+        **dict.fromkeys(("audio", "web_search_options", "tool_prompt"), ()),
     }
     same_fields = (*_SAME_FIELDS, "chat_template_kwargs", "parallel_tool_calls")
 
@@ -175,10 +161,8 @@ class ChatBody(_Common):
         fields["tool_choice"] = choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))
-        if self.reasoning_effort and isinstance(
-            given := fields.get("chat_template_kwargs") or {}, dict
-        ):
-            fields["chat_template_kwargs"] = thinking(self.reasoning_effort != "none") | given
+        if self.reasoning_effort:
+            fields |= switches(fields, thinks=self.reasoning_effort != "none")
         if self.max_completion_tokens:
             fields["max_tokens"] = self.max_completion_tokens
         if self.logprobs:

@@ -10,12 +10,15 @@ from pydantic import Field
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects.blocks import Block, Ending, Fields, answer
 from pipit_server.rest.dialects.foreign import (
+    NATIVE_FIELDS,
+    NOT_IMPLEMENTED_IN_CHATS,
+    ONLY_IN_CHAT_COMPLETIONS,
     ForeignBody,
     function_tool,
     joined_text,
     only_allowed,
     pick,
-    thinking,
+    switches,
 )
 from pipit_server.rest.dialects.openai.routes import error_format
 from pipit_server.rest.http_call import HttpCall
@@ -30,7 +33,8 @@ from pipit_server.validation import too_long
 dialect = Dialect("OpenAI", error_format)
 
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "json_schema": "text.format"}
-_SAME = ("model", "temperature", "top_p", "parallel_tool_calls", "stream", "seed", "timeout")
+_SAME = (*NATIVE_FIELDS, "chat_template_kwargs", "parallel_tool_calls")
+_LOGPROBS = "message.output_text.logprobs"  # all else that `include` can name is never in a reply
 _ONCE = {"content", "reasoning"}  # in a turn
 _DOCS = documented(
     {"With a chat model": {"input": "Hi!", "max_output_tokens": 16}},
@@ -44,19 +48,26 @@ class _Format(ForeignBody):
 
 
 class _TextSettings(ForeignBody):
+    unsupported = {"verbosity": ("medium",)}
+
     format: _Format = _Format.parse({})
 
 
 class _Reasoning(ForeignBody):
+    unsupported = {"context": ("auto",), "mode": ("standard",), "experimental": ({},)}
+
     effort: str | None = None
 
 
 class _Body(ForeignBody):
     unsupported = {
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
+        **NOT_IMPLEMENTED_IN_CHATS,
+        **ONLY_IN_CHAT_COMPLETIONS,
+        **dict.fromkeys(("previous_response_id", "conversation", "max_tool_calls"), ()),
+        **dict.fromkeys(("messages", "max_tokens"), ()),
+        "context_management": ([],),
         "background": (False,),
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
     }
 
     input: Any
@@ -67,8 +78,12 @@ class _Body(ForeignBody):
     max_output_tokens: Any = None
     text: _TextSettings = _TextSettings.parse({})
     reasoning: _Reasoning = _Reasoning.parse({})
+    include: list[str] = Field([], max_length=64, fail_fast=True)
 
     def translate(self, body: Fields) -> GenerateRequest:
+        if _LOGPROBS in self.include:
+            message = f"Pipit does not implement `include` of {_LOGPROBS}"
+            raise InvalidRequest(f"{message}; /v1/chat/completions gives logprobs", "include")
         if hosted := [tool.get("type") for tool in self.tools if tool.get("type") != "function"]:
             raise InvalidRequest(f"`tools` may hold only functions, not {hosted[0]!r:.60}", "tools")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -85,7 +100,7 @@ class _Body(ForeignBody):
         if self.text.format.type != "text":
             fields["json_schema"] = self.text.format.definition
         if self.reasoning.effort:
-            fields["chat_template_kwargs"] = thinking(self.reasoning.effort != "none")
+            fields |= switches(fields, thinks=self.reasoning.effort != "none")
         return GenerateRequest.translated(fields, _NAMES)
 
 
