@@ -28,7 +28,9 @@ class MockHub(http.server.ThreadingHTTPServer):
 
     def publish(self, repo, folder):
         """Make the folder's files the newest commit, and return them."""
-        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+        files = {
+            str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()
+        }
         self.heads[repo] = hashlib.sha1(f"{repo} {len(self.commits)}".encode()).hexdigest()
         self.commits[self.heads[repo]] = files
         return files

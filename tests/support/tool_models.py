@@ -120,10 +120,16 @@ def save_babbler(folder, gpt2_folder, family):
 
 
 def save_agent(folder, gpt2_folder):
-    """It thinks and opens a call, or answers a result. Otherwise it ends as soon as it may."""
-    template, special, added = FAMILIES["hermes"]
-    words = list(dict.fromkeys(word for script in _SCRIPTS for word in script))
-    tokenizer = save_tokenizer(folder, gpt2_folder, template + _CUE, special, added + words)
+    """It thinks and opens a call, or answers a result."""
+    save_reciter(folder, gpt2_folder, "hermes", _CUE, _SCRIPTS)
+
+
+def save_reciter(folder, gpt2_folder, family, cue, scripts):
+    """Each word of a script leads to the next. Otherwise it ends as soon as it may."""
+    template, special, added = FAMILIES[family]
+    words = list(dict.fromkeys(word for script in scripts for word in script))
+    added = added + [word for word in words if word not in special]
+    tokenizer = save_tokenizer(folder, gpt2_folder, template + cue, special, added)
     sizes = {"n_embd": 32, "n_head": 1, "n_layer": 1, "n_positions": 1024}
     size = tokenizer.get_vocab_size()
     model = tiny_model(vocab_size=size, eos_token_id=EOS, tie_word_embeddings=False, **sizes)
@@ -132,7 +138,7 @@ def save_agent(folder, gpt2_folder):
             parameter.zero_()
         model.transformer.ln_f.weight[:31], model.transformer.ln_f.bias[31] = 1, 1
         model.lm_head.weight[EOS, 31] = 30
-        for script in _SCRIPTS:
+        for script in scripts:
             for word, following in pairwise(script):
                 model.transformer.wte.weight[tokenizer.token_to_id(word), words.index(word)] = 1
                 model.lm_head.weight[tokenizer.token_to_id(following), words.index(word)] = 12

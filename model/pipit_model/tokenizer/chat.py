@@ -71,12 +71,12 @@ class ChatTemplate:
 class Guard:
     """Lets only the template write special tokens. A caller's hide behind a mark until the end."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._mark = tokenizer, f"x{secrets.token_hex(8)}"
+    def __init__(self, tokenizer: Tokenizer, tags: re.Pattern[str]) -> None:
+        self._tokenizer, self._tags, self._mark = tokenizer, tags, f"x{secrets.token_hex(8)}"
 
     def hide(self, text: str, *, tags: bool = False) -> str:
         """With `tags`, the added tokens that look like markup stay text too."""
-        pattern = self._tokenizer.tag_pattern if tags else self._tokenizer.special_pattern
+        pattern = self._tags if tags else self._tokenizer.special_pattern
         return pattern.sub(lambda found: f"{self._mark}{found[0].encode().hex()}x", text)
 
     def hide_all(self, value: Any) -> Any:

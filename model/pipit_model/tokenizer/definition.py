@@ -67,6 +67,12 @@ def spell_tokens(definition: Definition) -> list[bytes]:
     return [spellings.get(token, b"") for token in range(max(spellings) + 1)]
 
 
+def beyond_vocabulary(definition: Definition) -> frozenset[str]:
+    """The added tokens that the model's own vocabulary lacks."""
+    added = {token["content"] for token in definition.get("added_tokens") or []}
+    return frozenset(added - _vocabulary(definition).keys())
+
+
 def adds_leading_space(definition: Definition) -> bool:
     """SentencePiece puts a space before the text, which decoding takes off again."""
     return any(

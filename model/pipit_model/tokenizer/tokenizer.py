@@ -49,6 +49,7 @@ class Tokenizer:
             added = definition.get("added_tokens") or []
             self.special = {token["content"]: token["id"] for token in added if token["special"]}
             self.added = tuple(token["content"] for token in added)
+            self._extra = files.beyond_vocabulary(definition)
             self.adds_leading_space = files.adds_leading_space(definition)
             if TiktokenEncoder.is_exact_for(definition):
                 self.encoder: Encoder = TiktokenEncoder(definition, self.spellings)
@@ -69,11 +70,13 @@ class Tokenizer:
     def special_pattern(self) -> re.Pattern[str]:
         return any_of(self.special)
 
-    @cached_property
-    def tag_pattern(self) -> re.Pattern[str]:
-        """Also the added tokens like `<tool_call>`, which many tokenizers do not call special."""
+    def tag_pattern(self, markup: str) -> re.Pattern[str]:
+        """Also the added tokens like `<tool_call>`, which many tokenizers do not call special.
+
+        Those of the vocabulary proper, like Gemma's `<table>`, count only if `markup` has them.
+        """
         tags = (text for text in self.added if re.fullmatch(r"<.+>|\[.+\]", text))
-        return any_of([*self.special, *tags])
+        return any_of([*self.special, *(t for t in tags if t in self._extra or t in markup)])
 
     def __len__(self) -> int:
         return len(self.spellings)

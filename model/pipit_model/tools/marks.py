@@ -1,15 +1,28 @@
 """Finds what a template leaves out of a conversation, in one pass over the text that it wrote."""
 
 import secrets
+from typing import NamedTuple
 
-from pipit_model.tools.turns import Chat, Fields, Repair, Turn
+from pipit_model.tools.turns import Chat, Fields, PastCall, Repair, Turn
 
-_DIGITS = 7
+_FIRST = 10_000_000  # so that all the numbers have one length
+_DIGITS = len(str(_FIRST))
 
-_FOR_TURNS = {
-    "system": Repair.SYSTEM_FIRST | Repair.SYSTEM_AS_USER,
-    "tool": Repair.RESULTS_AS_TEXT,
+
+class Part(NamedTuple):
+    name: str
+    repairs: Repair  # those that may bring it back
+
+
+_TURNS = {
+    "system": Part("a system turn", Repair.SYSTEM_FIRST | Repair.SYSTEM_AS_USER),
+    "user": Part("a user turn", Repair.ALTERNATE),
+    "assistant": Part("an assistant turn", Repair.ALTERNATE),
+    "tool": Part("a tool's result", Repair.RESULTS_AS_TEXT),
 }
+_BESIDE_CALLS = Part("the text beside a call", Repair.TEXT_BEFORE_CALLS | Repair.CALLS_AS_TEXT)
+_CALL = Part("a call", Repair.CALLS_AS_TEXT)
+_TOOL = Part("a tool", Repair.TOOLS_AS_TEXT)
 
 
 class MarkedChat:
@@ -20,34 +33,27 @@ class MarkedChat:
 
     def __init__(self, chat: Chat) -> None:
         self._mark = new_mark()
-        self._parts: list[tuple[str, Repair]] = []  # each one's name, and what may bring it back
+        self._parts: list[Part] = []
         turns, tools = list(map(self._turn, chat.turns)), list(map(self._tool, chat.tools))
         self.chat = chat._replace(turns=turns, tools=tools)
 
-    def missing_from(self, text: str) -> list[tuple[str, Repair]]:
+    def missing_from(self, text: str) -> set[Part]:
         found = {after[:_DIGITS] for after in text.split(self._mark)[1:]}
-        return [part for at, part in enumerate(self._parts) if f"{at:0{_DIGITS}}" not in found]
+        return {part for at, part in enumerate(self._parts) if str(_FIRST + at) not in found}
 
-    def _marked(self, text: str, name: str, repairs: Repair) -> str:
-        self._parts.append((name, repairs))
-        return f"{text}{self._mark}{len(self._parts) - 1:0{_DIGITS}}"
+    def _marked(self, text: str, part: Part) -> str:
+        self._parts.append(part)
+        return f"{text}{self._mark}{_FIRST + len(self._parts) - 1}"
 
     def _turn(self, turn: Turn) -> Turn:
-        repairs = _FOR_TURNS.get(turn.role, Repair.ALTERNATE)
-        repairs = Repair.TEXT_BEFORE_CALLS | Repair.CALLS_AS_TEXT if turn.calls else repairs
-        content = turn.content and self._marked(turn.content, f"a {turn.role} turn", repairs)
-        calls = (
-            call._replace(
-                name=self._marked(call.name, f"a call to {call.name}", Repair.CALLS_AS_TEXT)
-            )
-            for call in turn.calls
-        )
+        part = _BESIDE_CALLS if turn.calls else _TURNS[turn.role]
+        calls = (PastCall(id_, self._marked(name, _CALL), args) for id_, name, args in turn.calls)
+        content = turn.content and self._marked(turn.content, part)
         return Turn(turn.role, content, turn.reasoning, tuple(calls), turn.answers)
 
     def _tool(self, tool: Fields) -> Fields:
-        name = tool["function"]["name"]
-        marked = self._marked(name, f"the tool {name}", Repair.TOOLS_AS_TEXT)
-        return tool | {"function": tool["function"] | {"name": marked}}
+        function = tool["function"]
+        return tool | {"function": function | {"name": self._marked(function["name"], _TOOL)}}
 
 
 def new_mark() -> str:

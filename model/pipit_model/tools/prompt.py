@@ -32,6 +32,8 @@ class ChatPrompter:
         self._reasoning = ReasoningSwitch(template)
         self.thinking = self._reasoning.markers
         self.switches = template.variables | {*SWITCHES}
+        markup = source, self.syntax.write([("", "")]), *(self.thinking or ())
+        self._tags = template.tokenizer.tag_pattern("".join(markup))
 
         self._tools_go, self._system_goes_last = "tools", False
         question, answer = Turn("user", "Hi"), Turn("assistant", "probe_b")
@@ -45,7 +47,7 @@ class ChatPrompter:
         return Repair.TOOLS_AS_TEXT in self._repairs
 
     def encode_in_parts(self, chat: Chat) -> Iterator[list[int]]:
-        guard = Guard(self._template.tokenizer)
+        guard = Guard(self._template.tokenizer, self._tags)
         chat = self._reasoning.apply(_guarded(chat, guard))
         repairs = self._needed_for(MarkedChat(chat))
         text = self._render(self._recast(chat, repairs), repairs)
@@ -76,8 +78,10 @@ class ChatPrompter:
             try:
                 if not (missing := marked.missing_from(self._render(chat, repairs))):
                     return repairs
-                fault = TextError(f"the chat template leaves out {missing[0][0]}")
-                helpful = reduce(or_, {cures for _, cures in missing}, Repair.ONE_TURN)
+                fault = TextError(
+                    f"the chat template leaves out {min(part.name for part in missing)}"
+                )
+                helpful = reduce(or_, (part.repairs for part in missing), Repair.ONE_TURN)
             except TextError as refusal:
                 fault, helpful = refusal, _FOR_REFUSALS
             first_fault = first_fault or fault
@@ -148,7 +152,7 @@ def _message(turn: Turn) -> Fields:
 def _guarded(chat: Chat, guard: Guard) -> Chat:
     def hidden(turn: Turn) -> Turn:
         content = guard.hide(turn.content, tags=turn.role == "tool")
-        calls = (call._replace(arguments=guard.hide_all(call.arguments)) for call in turn.calls)
+        calls = (PastCall(id_, name, guard.hide_all(args)) for id_, name, args in turn.calls)
         return Turn(turn.role, content, guard.hide(turn.reasoning), tuple(calls), turn.answers)
 
     turns, tools = list(map(hidden, chat.turns)), guard.hide_all(list(chat.tools))

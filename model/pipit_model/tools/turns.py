@@ -59,10 +59,8 @@ class Repair(Flag):
 
 
 def recast(chat: Chat, repairs: Repair, syntax: Syntax, *, system_goes_last: bool) -> Chat:
-    turns, tools = (
-        list(chat.turns if syntax.separator else _one_call_a_turn(chat.turns)),
-        chat.tools,
-    )
+    turns = list(chat.turns if syntax.separator else _one_call_a_turn(chat.turns))
+    tools = chat.tools
     if Repair.SYSTEM_FIRST in repairs:
         turns = _system_first(turns)
     if Repair.TOOLS_AS_TEXT in repairs and tools:

@@ -36,6 +36,14 @@ def test_pull_fetches_the_shards_and_no_pickles(hub, tmp_path):
     assert {path.name for path in snapshot.iterdir()} == wanted
 
 
+def test_the_template_for_tools_is_fetched(hub, tmp_path):
+    tiny_model().save_pretrained(folder := tmp_path / "model")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / (name := "additional_chat_templates/tool_use.jinja")).write_text("{{ tools }}")
+    hub.publish("org/model", folder)
+    assert (locate("org/model", checkpoint_type) / name).read_text() == "{{ tools }}"
+
+
 def test_pull_names_what_is_wrong(hub, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     hub.publish("org/pickled", tmp_path)

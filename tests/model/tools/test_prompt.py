@@ -91,6 +91,18 @@ def test_the_choice_of_template_variable_and_syntax(build):
     )
 
 
+def test_a_tag_that_is_an_ordinary_word_stays_one_token_in_a_result(tmp_path, gpt2_folder):
+    tokenizer = save_tokenizer(tmp_path, gpt2_folder, *FAMILIES["hermes"][:2], [])
+    definition = json.loads(tokenizer.to_str())
+    definition["model"]["vocab"] |= {"<td>": 50257, "<tool_call>": 50258}
+    tokenizer = type(tokenizer).from_str(json.dumps(definition))
+    tokenizer.add_tokens(["<td>", "<tool_call>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    prompter = ChatPrompter(ChatTemplate.find(Tokenizer(tmp_path)))
+    parts = prompter.encode_in_parts(Chat(turns("<td><tool_call>")))
+    assert [t for part in parts for t in part if t > 50256] == [50258, 50258, 50257]
+
+
 def test_a_tool_use_file_serves_beside_either_kind_of_default(build, tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(FAMILIES["hermes"][0])

@@ -1,6 +1,7 @@
 """The clients that agents use, each through a whole loop of call, result and answer."""
 
 import asyncio
+from functools import partial
 from typing import Literal
 
 import agents as openai_agents
@@ -151,6 +152,30 @@ def test_anthropics_messages(claude):
     assert (whole.content[0].text, whole.stop_reason) == (ANSWER, "end_turn")
     stopped = claude.messages.create(messages=later, stop_sequences=[" in "], **request)
     assert (stopped.content[0].text, stopped.stop_sequence) == ("It is raining", " in ")
+
+
+def test_anthropics_budget_ends_the_thinking(claude):
+    request = {"model": "agent", "messages": ASK, "max_tokens": 50, "extra_body": {"seed": 1}}
+    request["thinking"] = {"type": "enabled", "budget_tokens": 1}
+    # It would close its thinking with the next token anyway, so that token is forbidden.
+    closing = claude.post("/tokenize", body={"prompt": "</think>"}, cast_to=object)["tokens"][0]
+    request["extra_body"]["logit_bias"] = {closing: -100}
+    schema = WEATHER["function"]["parameters"]
+    thought, call = claude.messages.create(tools=[ANTHROPICS], **request).content
+    assert (thought.thinking, call.input) == (THOUGHT, {"city": "Oslo"})
+    request["extra_body"]["output_format"] = {"type": "json_schema", "schema": schema}
+    with claude.messages.stream(**request) as stream:
+        thought, answer = stream.get_final_message().content
+    assert (thought.thinking, answer.text) == (THOUGHT, '{"city": "Oslo"}')
+    cut = claude.messages.create(**request | {"max_tokens": 3})
+    assert cut.usage.output_tokens <= 3
+
+
+def test_anthropics_examples_reach_the_model(claude):
+    count = partial(claude.messages.count_tokens, model="agent", messages=ASK)
+    described = ANTHROPICS | {"description": 'Examples of its arguments: [{"city": "Oslo"}]'}
+    with_examples = ANTHROPICS | {"input_examples": [{"city": "Oslo"}]}
+    assert count(tools=[with_examples]) == count(tools=[described]) != count(tools=[ANTHROPICS])
 
 
 def test_anthropics_other_ways(claude, agents):

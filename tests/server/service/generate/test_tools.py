@@ -19,6 +19,7 @@ from tests.support.tool_models import (
     WEATHER,
     function,
     save_babbler,
+    save_reciter,
 )
 
 ASK = [{"role": "user", "content": "Is it raining?"}]
@@ -71,6 +72,28 @@ def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, fami
         [ASK], **options | {"tools": [WEATHER]}, logit_bias=going_on, max_tokens=80
     )
     assert (len(endless.tool_calls) > 1) == (family != "llama3")
+
+
+@pytest.mark.parametrize("family", ["llama3", "hermes"])
+def test_a_call_without_a_marker_in_the_models_own_order(tmp_path, gpt2_folder, family):
+    scripts = [
+        (
+            "<a>",
+            "<|python_tag|>",
+            '{"type": "function", "name":',
+            ' "weather",',
+            ' "parameters": 1',
+        ),
+        ("<b>", '{\n "arguments": {"city": "Bergen"},', '\n "name": "weather"\n}'),
+        ("<c>", '{"name": "Ada",', ' "age": 36}'),
+    ][family != "llama3" :]
+    save_reciter(tmp_path, gpt2_folder, family, "{{ messages[-1].content }}", scripts)
+    chats = [[{"role": "user", "content": script[0]}] for script in scripts]
+    options = {"tools": [WEATHER], "seed": 1, "progress": False}
+    *calls, answer = LanguageModel(tmp_path).generate(chats, **options)
+    for reply in calls:
+        assert (reply.text, called(reply), reply.finish_reason) == ("", [OSLO], "tool_calls")
+    assert (answer.text, answer.tool_calls) == ('{"name": "Ada", "age": 36}', [])
 
 
 def test_a_loop_of_call_result_and_answer(client):
@@ -174,6 +197,7 @@ def call_of(arguments):
         (ASK, {"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "not in `tools`"),
         (ASK, {"tool_choice": "required"}, "not in `tools`"),
         (ASK, {"tools": TOOLS, "regex": "a"}, "cannot go with `regex`"),
+        (ASK, {"chat_template_kwargs": {"enable_thinkng": False}}, "enable_thinkng.*not read"),
         (ASK, {"regex": "("}, "`regex` cannot be used"),
         (
             [*call_of("{}"), {"role": "tool", "tool_call_id": "b", "content": ""}],
