@@ -5,9 +5,8 @@ from contextlib import suppress
 
 from pipit_model.tokenizer import TextError
 from pipit_model.tokenizer.chat import ChatTemplate
-from pipit_model.tools.marks import new_mark
 from pipit_model.tools.syntax import Thinking
-from pipit_model.tools.turns import Chat, Fields, Turn, split_system
+from pipit_model.tools.turns import Chat, Fields, Turn
 
 SWITCHES = ("enable_thinking", "thinking")
 
@@ -36,11 +35,11 @@ class ReasoningSwitch:
         if (is_on := _setting(chat)) is None or self._name is None:
             return chat
         chat = chat._replace(switches={self._name: is_on, **chat.switches})
-        system, others = split_system(chat.turns)
-        if not (is_on and self._request and (chat.tools or len(others) < len(chat.turns))):
-            return chat
-        system = system or self._stock_system(chat)
-        return chat._replace(turns=[Turn("system", system + self._request), *others])
+        first, *others = chat.turns
+        # Asked to reason beside tools, Granite 3 invents their results in place of calling them.
+        if is_on and first.role == "system" and not chat.tools:
+            return chat._replace(turns=[Turn("system", first.content + self._request), *others])
+        return chat
 
     def ending(self, chat: Chat, prompt: str) -> str:
         """What closes the reasoning, if that is not wanted and the template opens it regardless."""
@@ -50,14 +49,6 @@ class ReasoningSwitch:
 
     def _effect(self, messages: list[Fields], switch: str) -> str:
         return _gain(*(self._template.render(messages, {switch: on}) for on in (False, True)))
-
-    def _stock_system(self, chat: Chat) -> str:
-        tools = {"tools": list(chat.tools) or None}
-        mark, stock = new_mark(), self._template.render([_QUESTION], tools)
-        given = self._template.render([_NO_SYSTEM | {"content": mark}, _QUESTION], tools)
-        before, _, after = given.partition(mark)
-        fits = stock.startswith(before) and stock.endswith(after)
-        return stock[len(before) : len(stock) - len(after)] if fits else ""
 
 
 def _setting(chat: Chat) -> bool | None:

@@ -164,7 +164,7 @@ def test_equal_questions_do_not_repeat_the_tools(build):
 
 def test_a_template_that_shows_no_text_is_an_error(build):
     with pytest.raises(TextError, match="leaves out a user turn"):
-        build("{% for m in messages %}{{ m.role }}{% endfor %}").ids(turns())
+        build("{% for m in messages %}{{ m.role }}{% endfor %}").ids(turns()[:1])
 
 
 def test_a_tools_name_in_a_message_does_not_pass_for_the_tool(build):
@@ -182,14 +182,13 @@ STOCK_PROMPT = (
 
 
 @pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
-@pytest.mark.parametrize(
-    ("shape", "tools", "system"),
-    [("u", [], "Be kind."), ("su", [], "Word0."), ("u", [WEATHER], "Be kind. Call well.")],
-)
-def test_reasoning_is_asked_for_whatever_the_system_prompt(build, switch, shape, tools, system):
+@pytest.mark.parametrize(("shape", "system"), [("u", "Be kind."), ("su", "Word0.")])
+def test_reasoning_is_asked_for_whatever_the_system_prompt(build, switch, shape, system):
     own, request = build(STOCK_PROMPT), " Use <think></think> and <response></response>."
-    on, off = (own.text(conversation(shape)[0], tools, {switch: to}) for to in (True, False))
+    chat, _ = conversation(shape)
+    on, off = (own.text(chat, [], {switch: to}) for to in (True, False))
     assert f"(system:{system}{request})" in on and f"(system:{system})" in off
+    assert own.text(chat, [WEATHER], {switch: True}) == own.text(chat, [WEATHER])
     assert own.thinking == ("<think>", "</think>", "<response>", "</response>")
 
 
