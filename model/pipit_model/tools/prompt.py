@@ -13,8 +13,6 @@ from pipit_model.tools.marks import MarkedChat, new_mark
 from pipit_model.tools.reasoning import SWITCHES, ReasoningSwitch
 from pipit_model.tools.turns import Chat, Fields, PastCall, Repair, Turn, as_json, recast
 
-__all__ = ["Chat", "ChatPrompter", "PastCall", "Turn"]
-
 _NONE = Repair(0)
 # A template that raises does not say why, so any of these may help.
 _FOR_REFUSALS = ~(Repair.TEXT_BEFORE_CALLS | Repair.ONE_TURN)

@@ -10,7 +10,8 @@ import transformers
 
 from pipit_model.tokenizer import TextError, Tokenizer
 from pipit_model.tokenizer.chat import ChatTemplate
-from pipit_model.tools.prompt import Chat, ChatPrompter, PastCall, Turn
+from pipit_model.tools.prompt import ChatPrompter
+from pipit_model.tools.turns import Chat, PastCall, Turn
 from tests.support.tool_models import CARELESS, FAMILIES, WEATHER, save_tokenizer
 
 PLAIN = FAMILIES["built-in"][0]

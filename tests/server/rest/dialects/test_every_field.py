@@ -42,6 +42,7 @@ WITHOUT_EFFECT = {
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
     *("prediction", "server_timeout_minutes", "background_options", "image"),
     *("reasoning.summary", "reasoning.generate_summary", "output_config.effort"),
+    "thinking.block_binding",  # it concerns signatures, which Pipit neither writes nor checks
 }
 
 
@@ -50,7 +51,7 @@ class Trial(NamedTuple):
     beside: dict = {}  # the fields under which it shows
 
 
-REPEATING = {"logit_bias": {"300": 11}}
+REPEATING = {"logit_bias": dict.fromkeys(range(300, 306), 100)}
 CALLING = {"model": "agent", "tools": [WEATHER], "max_tokens": 80}
 GENERATING = {
     "model": "agent",
@@ -92,7 +93,9 @@ ENCODING = {
     **dict.fromkeys(("dimensions", "top_n", "max_text_tokens", "max_tokens_per_doc"), 1),
     **dict.fromkeys(("input_type", "prompt_name"), "query"),
     **dict.fromkeys(("raw_scores", "return_text"), True),
-    "normalize": False,
+    "normalize": Trial(False, {"dimensions": 8}),
+    "relevant_spans": True,
+    "timeout": 1e-9,
     "encoding_format": "base64",
 }
 
@@ -225,11 +228,16 @@ ROUTES = {
         },
         ("context_management",),  # Claude Code always sends it, and it only allows a shorter prompt
     ),
-    "/generate?model=babbler": Route(
+    "/generate?dialect=tgi": Route(
         "agents",
-        {"inputs": "It is raining", "parameters.max_new_tokens": 12, "parameters.seed": 1},
+        {
+            "model": "babbler",
+            "inputs": "It is raining",
+            "parameters.max_new_tokens": 12,
+            "parameters.seed": 1,
+        },
         declared(TextGenerationInputGenerateParameters, "parameters.") | declared(tgi.Body),
-        {"inputs": "Other words", "stream": True}
+        {"model": "agent", "inputs": "Other words", "stream": True}
         | {
             f"parameters.{name}": trial
             for name, trial in {
@@ -324,7 +332,8 @@ def unread(server, path, route):
 @pytest.mark.parametrize("path", ROUTES)
 def test_every_field_is_honoured_or_refused_by_name(request, path):
     route = ROUTES[path]
-    assert list(unread(request.getfixturevalue(route.server), path, route)) == []
+    names = list(unread(request.getfixturevalue(route.server), path, route))
+    assert not names
 
 
 def test_a_field_that_is_passed_over_is_found(agents):

@@ -56,7 +56,7 @@ def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, fami
         "parallel_tool_calls": True,
         "progress": False,
     }
-    wild = {"logit_bias": {EOS: 2}, "temperature": 2, "max_tokens": 200}
+    wild = {"logit_bias": {EOS: 2}, "temperature": 2, "top_p": 1, "max_tokens": 200}
     replies = [model.generate([ASK], **options | wild | {"seed": seed})[0] for seed in range(10)]
     finished = [reply for reply in replies if reply.finish_reason != "length"]
     assert len(finished) > 4 and len({name for own in finished for name, _ in called(own)}) > 1
