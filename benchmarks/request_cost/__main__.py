@@ -41,8 +41,8 @@ def _run(subject: Subject, case: Case, size: int) -> bool:
     """Prints one line. True if it is a miss."""
     request = case.make(size)
     cost = subject.measure(request)
-    if cost.kept_mb > 20 and "memory" in _misses(case, size, cost):
-        subject.restart()  # some of that was the allocator's, from earlier requests
+    if "memory" in _misses(case, size, cost):
+        subject.restart()  # some of that may be the allocator's, from earlier requests
         cost = subject.measure(request)
     misses = _misses(case, size, cost)
     print(

@@ -371,12 +371,7 @@ def abandoned(cells: int) -> Request:
 
 case("xlsx", (20, 10_000, 70_000), lambda n: table(uploads.workbook(n)))
 case("xlsx-empty-cells", (1000, 10_000, 15_000_000), lambda n: table(uploads.empty_cells(n)))
-case(
-    "xlsx-empty-rows",
-    (1000, 10_000_000),
-    lambda n: table(uploads.empty_rows(n)),
-    within_limit=_EITHER,
-)
+case("xlsx-empty-rows", (1000, 1_000_000, 5_000_000), lambda n: table(uploads.empty_rows(n)))
 case("xlsx-styles", (1000, 10_000, 6_000_000), lambda n: table(uploads.many_styles(n)))
 case("xlsx-timeout", (15_000_000,) * 2, abandoned, within_limit=("late", "refused"))
 case("parquet", (20, 100_000, 100_001), lambda n: table(uploads.parquet_file(n)))

@@ -50,7 +50,7 @@ def empty_cells(count: int) -> bytes:
 
 
 def empty_rows(count: int) -> bytes:
-    return _with_rows(b"<row/>" * count)
+    return _with_rows(b'<row ht="9"/>' * count)
 
 
 def many_styles(count: int) -> bytes:

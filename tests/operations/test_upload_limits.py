@@ -10,6 +10,7 @@ import time
 
 import grpc
 import psutil
+import pyarrow
 import pytest
 import torch
 from PIL import Image
@@ -106,6 +107,11 @@ def test_grpc_and_forms_have_the_same_limit(server):
     assert "160 MiB" in server.http.post("/classify", files=files).text
 
 
+def test_a_parquet_file_of_long_texts_is_read_up_to_its_limit(server):
+    notes = pyarrow.array(f"{row} {'word ' * 4000}" for row in range(2500))  # 50 MB
+    assert len(send(server, uploads.parquet_file(2500, note=notes)).json()["results"]) == 2500
+
+
 def test_a_picture_past_the_memory_limit_fails_in_its_own_place(server):
     frames = {"save_all": True, "append_images": [Image.new("RGB", (5200, 5200))], "method": 0}
     files = [("file", picture(5200, "WEBP", **frames)), ("file", picture(300))]
@@ -124,7 +130,7 @@ def test_the_time_limit_is_named(server, pool):
     reply = pool.submit(send, server, large_and_endless())
     long_jobs(server, "picture")[0].send_signal(signal.SIGPROF)  # as its timer does
     assert reply.result().status_code == 413
-    assert "the limit of 60 s of CPU time" in reply.result().text
+    assert "the limit of 120 s of CPU time" in reply.result().text
 
 
 def test_the_work_ends_when_the_client_leaves(server):
@@ -149,7 +155,7 @@ def test_the_work_ends_at_the_deadline(server):
 
 
 def test_two_bad_uploads_hold_up_neither_small_nor_large_tables(server):
-    request = pb.ClassifyRequest(csv=uploads.empty_rows(10_000_000))
+    request = pb.ClassifyRequest(csv=uploads.empty_rows(5_000_000))
     calls, jobs = [], []
     for _ in range(2):
         calls.append(server.stub.Classify.future(request))

@@ -18,7 +18,7 @@ from pipit_model.inputs.sheets import Record, Sheet, Source
 
 _ZIP, _PARQUET = b"PK\x03\x04", b"PAR1\x15"
 _MOST_SHEETS = 50
-_CELLS_AT_ONCE = 50_000
+_CELLS_AT_ONCE, _BYTES_AT_ONCE = 50_000, 2 << 20
 
 warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which we do not read
 
@@ -72,20 +72,32 @@ def _parquet_records(source: Source) -> Iterator[Record]:
 
     def rows(data: Any) -> Iterator[list[str]]:
         whole = parquet.ParquetFile(data)
-        groups = map(whole.metadata.row_group, range(whole.num_row_groups))
-        _check_size(source, sum(group.total_byte_size for group in groups))
+        groups = list(map(whole.metadata.row_group, range(whole.num_row_groups)))
+        _check_size(source, unpacked := sum(group.total_byte_size for group in groups))
         names = [own.name for own in whole.schema_arrow if not pyarrow.types.is_nested(own.type)]
         yield list(map(cells.tidy, names))
+        repeating = set(names) - _columns_of_many_values(groups)
         # As dictionaries, or a long text would be copied for each row that has it.
         file = parquet.ParquetFile(
-            data, read_dictionary=names, buffer_size=1 << 20, pre_buffer=False
+            data, read_dictionary=repeating, buffer_size=1 << 20, pre_buffer=False
         )
-        size = _CELLS_AT_ONCE // max(len(names), 1) + 1
+        by_bytes = _BYTES_AT_ONCE * whole.metadata.num_rows // max(unpacked, 1)
+        size = min(_CELLS_AT_ONCE // max(len(names), 1), by_bytes) + 1
         for batch in file.iter_batches(size, columns=names, use_threads=False):
             yield from map(list, zip(*map(_column_texts, batch.columns), strict=True))
 
     with _explaining_failure("a Parquet file"), source.open() as data:
         yield from _records(source, enumerate(rows(data), 1))
+
+
+def _columns_of_many_values(groups: list[Any]) -> set[str]:
+    """As a dictionary, such a column would be held whole, or could not be read at all."""
+    chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+    return {
+        chunk.path_in_schema
+        for chunk in chunks
+        if chunk.total_uncompressed_size > _BYTES_AT_ONCE or not chunk.has_dictionary_page
+    }
 
 
 def _column_texts(column: Any) -> list[str]:

@@ -103,6 +103,7 @@ class _Parser(WorkSheetParser):
 
     def parse_row(self, row: Any) -> tuple[int, list[Any]]:
         number, parsed = super().parse_row(row)
+        self.row_dimensions.clear()  # or it would keep the height and style of a million rows
         if next(row.iter(FORMULA_TAG), None) is not None:
             for element, cell in zip(row, parsed, strict=True):
                 if self._book.is_uncomputed(element):

@@ -197,6 +197,12 @@ def test_a_small_file_may_not_unpack_to_a_huge_table():
             read(data, most_bytes=1e6)
 
 
+def test_parquet_texts_without_a_dictionary_are_read():
+    frame = pd.DataFrame({"kind": ["ab", "abc"]})
+    data = frame.to_parquet(use_dictionary=False, column_encoding={"kind": "DELTA_BYTE_ARRAY"})
+    assert [record.cells for record in TableFile(data, ["kind"])] == [["ab"], ["abc"]]
+
+
 @given(
     st.dates(date(1931, 1, 1), date(2029, 12, 31)),
     st.sampled_from(["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%d.%m.%y", "%d-%b-%y", "%B %d, %Y"]),

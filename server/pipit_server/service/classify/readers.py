@@ -24,7 +24,7 @@ from pipit_server.service.classify import picture_reader, table_reader
 
 logger = logging.getLogger(__name__)
 
-CPU_SECONDS = 60
+CPU_SECONDS = 120  # the largest workbook takes about a third of this
 
 
 class _Kind(NamedTuple):
