@@ -93,9 +93,8 @@ def _normalizer(definition: Definition) -> Callable[[str], str]:
     if not definition.get("normalizer"):
         return str
     bare = {"normalizer": definition["normalizer"], "model": {"vocab": {}, "merges": []}}
-    normalize: Callable[[str], str]
-    normalize = tokenizers.Tokenizer.from_str(json.dumps(bare)).normalizer.normalize_str
-    return normalize
+    normalizer = tokenizers.Tokenizer.from_str(json.dumps(bare)).normalizer
+    return lambda text: str(normalizer.normalize_str(text))
 
 
 def _is_text(spelling: bytes) -> bool:

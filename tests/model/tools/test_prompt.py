@@ -4,6 +4,7 @@ import json
 import shutil
 from functools import cache
 from itertools import product
+from unittest import mock
 
 import pytest
 import transformers
@@ -155,6 +156,16 @@ def test_a_chat_is_changed_no_more_than_its_template_needs(build):
     )
     own = build(CARELESS["no system"])
     assert own.text(conversation("suau")[0]).startswith("(user:Word0.\n\nWord1.)")
+
+
+@pytest.mark.parametrize("name", CARELESS)
+def test_a_long_chat_takes_no_more_renderings_than_a_short_one(build, name):
+    own, counts = build(CARELESS[name]), []
+    for rounds in (2, 100):
+        with mock.patch.object(own._template, "render", wraps=own._template.render) as render:
+            own.encode_in_parts(Chat(conversation("suCtta" * rounds + "uct")[0], [WEATHER]))
+        counts.append(render.call_count)
+    assert counts[0] == counts[1] > 1
 
 
 def test_equal_questions_do_not_repeat_the_tools(build):
