@@ -53,7 +53,8 @@ class UsualTokens:
         """
         usual, spelling = set[int](), self._spell(token)
         chooses = not forced.startswith(spelling)
-        if self._index.is_special_token(token) or (chooses and not spelling[-1:].isalpha()):
+        ends_in_word = spelling[-1:].isalnum() or not spelling[-1:].isascii()
+        if self._index.is_special_token(token) or (chooses and not ends_in_word):
             return usual
         matcher.consume_token(token)
         for rest, is_free in self._continuations(matcher):

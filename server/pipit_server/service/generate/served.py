@@ -13,7 +13,7 @@ from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.metrics import DecoderMetrics, Metrics
-from pipit_server.service.admission.call import INLINE_SIZE, Call, too_late
+from pipit_server.service.admission.call import Call, too_late
 from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate.defaults import SamplingDefaults
 from pipit_server.service.generate.generation import Generation
@@ -141,17 +141,12 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
 
     async def tokenize(self, call: Call, request: TokenizeRequest) -> Tokenized:
         size = len(request.prompt or "") + _chat_size(call, request) + len(request.begun)
-        self._admit_unless_small(call, size)
+        self.admit_unless_small(call, size)
         return await call.run(size, self.text.tokenize, request, call.check)
 
     async def detokenize(self, call: Call, request: DetokenizeRequest) -> str:
-        self._admit_unless_small(call, len(request.tokens))
+        self.admit_unless_small(call, len(request.tokens))
         return await call.run(len(request.tokens), self.text.detokenize, request.tokens)
-
-    def _admit_unless_small(self, call: Call, size: int) -> None:
-        """What is done on the spot never waits, and so needs no place."""
-        if size > INLINE_SIZE:
-            self.queue.reserve(call)
 
 
 def _chat_size(call: Call, request: TextInput) -> int:

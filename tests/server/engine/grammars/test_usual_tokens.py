@@ -100,6 +100,7 @@ def test_what_may_begin_a_value(smol, value, usual, unusual):
     ("kind", "grammar", "texts"),
     [
         ("allowed_texts", ["negative", "neutral", "positive"], ["negative", "neutral", "positive"]),
+        ("allowed_texts", ["très", "für"], ["très", "für"]),
         ("regex", "The answer is (yes|no)", ["The answer is yes", "The answer is no"]),
         ("json_schema", record(ok={"type": "boolean"}), ['{"ok": true}', '{"ok": false}']),
     ],
