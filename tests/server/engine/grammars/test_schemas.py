@@ -34,9 +34,9 @@ class Toy(pydantic.BaseModel):
     format: Colour  # a property that has a keyword's name
 
 
-def sample(server, schema):
+def sample(server, schema, count=12):
     """What random weights make of it. They take any liberty that the grammar leaves them."""
-    body = {"model": "tiny", "prompt": "a", "n": 12, "max_tokens": 400, "seed": 1}
+    body = {"model": "tiny", "prompt": "a", "n": count, "max_tokens": 400, "seed": 1}
     body |= {"json_schema": schema, "logit_bias": END_OF_STRING}
     replies = server.post("/v1/completions", body)["choices"]
     values = [json.loads(reply["text"]) for reply in replies]
@@ -106,7 +106,7 @@ def test_a_record_as_zod_writes_it_has_keys_of_its_own(server):
     ],
 )
 def test_an_object_gets_just_the_keys_that_its_schemas_name(server, schema, keys):
-    assert sorted({"".join(value) for value in sample(server, schema)}) == keys
+    assert sorted({"".join(value) for value in sample(server, schema, count=64)}) == keys
 
 
 def test_a_schema_may_ask_for_more_keys(server):
