@@ -7,6 +7,7 @@ import grpc
 import psutil
 import pytest
 
+from benchmarks.request_cost import uploads
 from pipit_proto.kserve import open_inference_pb2, open_inference_pb2_grpc
 from pipit_proto.v1 import inference_pb2 as pb
 from tests.ray_serve.cluster import ENDLESS, metadata, total
@@ -29,6 +30,14 @@ def workers():
         for child in psutil.Process(pid).children()
         if "pipit_server.worker.main" in child.cmdline()
     }
+
+
+def test_a_replica_reads_uploads_in_its_sandbox(cluster):
+    def send(data):
+        return cluster.http.post("/classify?model=digits", content=data)
+
+    assert "the limit of 160 MiB" in send(uploads.wide_values(300_000)).text
+    assert len(send(uploads.workbook(3)).json()["results"]) == 3
 
 
 def test_both_replicas_take_traffic_that_has_no_session(cluster, sessions):
