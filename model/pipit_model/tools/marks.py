@@ -3,7 +3,7 @@
 import secrets
 from typing import NamedTuple
 
-from pipit_model.tools.turns import Chat, Fields, PastCall, Repair, Turn
+from pipit_model.tools.turns import Chat, Fields, Repair, Turn
 
 _FIRST = 10_000_000  # so that all the numbers have one length
 _DIGITS = len(str(_FIRST))
@@ -26,7 +26,7 @@ _TOOL = Part("a tool", Repair.TOOLS_AS_TEXT)
 
 
 class MarkedChat:
-    """A copy of a chat, in which each text, call and tool ends in a number that nothing else has.
+    """A copy of a chat whose texts, calls and tools each end in a number that nothing else has.
 
     Searching for the texts themselves would be slow, and would miss those that a template escapes.
     """
@@ -47,7 +47,10 @@ class MarkedChat:
 
     def _turn(self, turn: Turn) -> Turn:
         part = _BESIDE_CALLS if turn.calls else _TURNS[turn.role]
-        calls = (PastCall(id_, self._marked(name, _CALL), args) for id_, name, args in turn.calls)
+        calls = list(turn.calls)
+        # A template that shows the first and the last call is trusted with those between.
+        for at in {0, len(calls) - 1} if calls else ():
+            calls[at] = calls[at]._replace(name=self._marked(calls[at].name, _CALL))
         content = turn.content and self._marked(turn.content, part)
         return Turn(turn.role, content, turn.reasoning, tuple(calls), turn.answers)
 

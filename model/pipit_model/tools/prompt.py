@@ -148,9 +148,14 @@ def _message(turn: Turn) -> Fields:
 
 
 def _guarded(chat: Chat, guard: Guard) -> Chat:
+    def hidden_call(call: PastCall) -> PastCall:
+        arguments = guard.hide_all(call.arguments)
+        # Few calls change, and a copy of each would double the memory of a long chat.
+        return call if arguments == call.arguments else call._replace(arguments=arguments)
+
     def hidden(turn: Turn) -> Turn:
         content = guard.hide(turn.content, tags=turn.role == "tool")
-        calls = (PastCall(id_, name, guard.hide_all(args)) for id_, name, args in turn.calls)
+        calls = map(hidden_call, turn.calls)
         return Turn(turn.role, content, guard.hide(turn.reasoning), tuple(calls), turn.answers)
 
     turns, tools = list(map(hidden, chat.turns)), guard.hide_all(list(chat.tools))
