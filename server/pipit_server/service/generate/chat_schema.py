@@ -1,8 +1,9 @@
 """Messages and tools, in OpenAI's form."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, Tag, model_validator
+from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, Tag, model_validator
+from pydantic_core.core_schema import CoreSchema, no_info_after_validator_function
 
 from pipit_server.validation import Strict, Text, by_json_type
 
@@ -50,13 +51,35 @@ class ToolCall(Strict):
     index: int = Field(0, description="Ignored, so that a reply's calls can be sent back.")
 
 
+class CompactFunction(NamedTuple):
+    name: str
+    arguments: str
+
+
+class CompactCall(NamedTuple):
+    """A `ToolCall` in an eighth of the memory, since a chat may hold very many."""
+
+    id: str
+    function: CompactFunction
+
+
+def _validate_as_tool_call(_: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    def compact(call: ToolCall) -> CompactCall:
+        return CompactCall(call.id, CompactFunction(call.function.name, call.function.arguments))
+
+    return no_info_after_validator_function(compact, handler(ToolCall))
+
+
+_PastCall = Annotated[CompactCall, GetPydanticSchema(_validate_as_tool_call)]
+
+
 class Message(Strict):
     synonyms = {"reasoning_content": "reasoning"}
 
     role: Literal["system", "user", "assistant", "tool"]
     content: Text = ""
     reasoning: Text = ""
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[_PastCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: Text | None = Field(None, description="The call whose result this is.")
 
     @model_validator(mode="after")
@@ -71,6 +94,5 @@ class Message(Strict):
 
     @property
     def characters(self) -> int:
-        calls = (own.function for own in self.tool_calls)
-        own = sum(len(call.name) + len(call.arguments) for call in calls)
+        own = sum(len(name) + len(arguments) for _, (name, arguments) in self.tool_calls)
         return len(self.content) + len(self.reasoning) + own
