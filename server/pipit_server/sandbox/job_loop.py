@@ -57,6 +57,8 @@ def serve_jobs(link: socket.socket, refusals: tuple[type[Exception], ...]) -> No
 def _send(link: socket.socket, replies: Iterator[Reply]) -> None:
     """A function of its own, so that an error, and the input in its frames, ends with the job."""
     for reply in replies:
+        if reply.is_last:
+            limits.limit_time(0)  # or what is left of it could end the next job
         data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
         link.sendall(NUMBER.pack(len(data)) + data)
 

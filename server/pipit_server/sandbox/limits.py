@@ -45,7 +45,7 @@ def limit_memory(mib: int) -> None:
 
 
 def limit_time(cpu_seconds: float) -> None:
-    """Counted from this moment. CPU time gives the same verdict under any load."""
+    """Counted from this moment; 0 lifts it. CPU time gives the same verdict under any load."""
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
 
 

@@ -92,7 +92,7 @@ class Reading:
         except BaseException:
             self.close()
             raise
-        self._values_given += 1
+        self._values_given, self._resumptions = self._values_given + 1, 0
         if job.is_done:
             self.close()
         return value
