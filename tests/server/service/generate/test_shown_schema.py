@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
+from benchmarks.answers.extractions import Order
 from pipit_server.service.generate.schema_outline import outline
 from tests.support.servers import Refused
 from tests.support.tool_models import WEATHER
@@ -38,16 +39,6 @@ class Delivery(BaseModel):
     payment: Card | Bill
     size: Literal["small", "large"] = "small"
     weights: dict[str, float]
-
-
-class Item(BaseModel):
-    product: str = Field(description="What was ordered")
-    quantity: int = Field(description="How many were ordered")
-
-
-class Order(BaseModel):
-    customer: str = Field(description="The name of the customer")
-    items: list[Item] = Field(description="One entry for each product")
 
 
 def said(text):
@@ -107,7 +98,7 @@ def test_a_chat_is_shown_the_schema_on_every_route_and_a_prompt_is_not(server):
     schema = Order.model_json_schema()
     chat = [{"role": "system", "content": "Be brief."}, *said("Hi")]
     shown, count = prompt_of(server, messages=chat, json_schema=schema)
-    assert "system\nBe brief.\n\nReply in JSON" in shown
+    assert "system\nBe brief.\n\nAn order in a shop.\nReply in JSON" in shown
     assert "quantity (integer): How many were ordered" in shown
 
     asked = {"model": "smol", "messages": chat, "max_tokens": 1}
