@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -156,6 +157,23 @@ def test_a_gpu_serves_int16_as_floats(monkeypatch, asked, given):
     pytest.importorskip("triton")
     monkeypatch.setattr(selection, "compare_with_reference", lambda kernels: None)
     assert choose_kernels(CUDA, asked, 1, half_dtype="bfloat16").weights.name == given
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "pipit_model.kernels.cuda.backend:CudaKernels",
+        "pipit_model.kernels.plain.backend:TorchKernels",
+    ],
+)
+def test_cudnn_neither_uses_tf32_nor_plans_attention(monkeypatch, backend):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("pipit_model.kernels.plain.backend._gives_float32", lambda *_: False)
+    torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    resolve_name(backend)(CUDA, FLOAT32)
+    assert not torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):

@@ -106,7 +106,7 @@ def _cpu_candidates(weights: WeightFormat, threads: int) -> list[Callable[[], Ke
     except ImportError as error:
         logger.warning(
             "The C kernels are not built. Install a C compiler and Python's headers, then "
-            "reinstall Pipit. (%s)",
+            "install Pipit again from its source, with pip's --no-cache-dir. (%s)",
             error,
         )
         return []

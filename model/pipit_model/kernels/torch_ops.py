@@ -21,6 +21,12 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
+def restrain_cudnn() -> None:
+    """Left alone, cuDNN convolves float32 in TF32, and plans attention anew for every shape."""
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 class LowRanks(dict[int, LowRank]):
     """The changes to one matrix, by adapter."""
 

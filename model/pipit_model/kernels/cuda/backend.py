@@ -38,6 +38,7 @@ class CudaKernels(TorchPictures):
         self.name = "triton-fixed-order" if fixed_order else "triton"
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
         self.product_dtype, self._fixed_order = self.dtype, fixed_order
+        torch_ops.restrain_cudnn()
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return pack(weight, bias, self.weights, self.device)

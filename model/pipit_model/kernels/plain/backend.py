@@ -43,7 +43,7 @@ class TorchKernels(ReferenceKernels):
         self.product_dtype, self._keeps_sums = self.dtype, _gives_float32(device, self.dtype)
         self._planned: tuple[Batch | None, dict[int | None, list[attention.Group]]] = None, {}
         if device.type == "cuda":
-            torch.backends.cudnn.allow_tf32 = False  # float32 is to mean float32
+            torch_ops.restrain_cudnn()
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return _NarrowMatrix(
