@@ -45,12 +45,12 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def keep_freed_blocks() -> None:
+def keep_freed_blocks(size: int = _KEPT_BYTES) -> None:
     """glibc keeps as much freed memory as twice the largest block that it has unmapped.
 
     With less, every layer of a large step would fault its outputs in afresh.
     """
-    bytes(_KEPT_BYTES // 2)
+    bytes(size // 2)
 
 
 def _own_groups(cgroups: Path, membership: Path) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.inputs.tables import TableInput
+from pipit_server.engine.host import keep_freed_blocks
 from pipit_server.errors import Internal
 from pipit_server.sandbox import limits
 from pipit_server.sandbox.job_loop import JobError, Order
@@ -62,6 +63,7 @@ class Reader:
         self.pickled_input = pickle.dumps(model_input)
         if kind is _PICTURES:  # a model of tables may never be sent more than JSON and CSV
             self.pool.start()
+            keep_freed_blocks(8 << 20)  # or each picture's buffers would be faulted in afresh
 
 
 class Reading:
