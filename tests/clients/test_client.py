@@ -70,9 +70,12 @@ def test_rows_in_every_form(client, server):
         assert (result.label, result.logits) == ("3", expected["logits"])
     for two in ([row, row], np.array([row, row]), [np.array(row), named], iter([row, row]), frame):
         assert [(r.label, len(r.top)) for r in client.classify(two, top_k=2)] == [("3", 2)] * 2
-    [gaps] = server.post("/classify", {"features": [None] * 64, "logits": True})["results"]
-    for empty in (pd.DataFrame([[pd.NA] * 64]), np.full(64, np.nan), dict.fromkeys(names)):
-        assert client.classify(empty, logits=True)[0].logits == gaps["logits"]
+    [gaps] = server.post("/classify", {"features": [1] + [None] * 63, "logits": True})["results"]
+    by_name = dict.fromkeys(names) | {names[0]: 1}
+    for sparse in (pd.DataFrame([[1] + [pd.NA] * 63]), np.array([1] + [np.nan] * 63), by_name):
+        assert client.classify(sparse, logits=True)[0].logits == gaps["logits"]
+    with pytest.raises(pipit_client.InvalidRequest, match="no value"):
+        client.classify(np.full(64, np.nan))
 
 
 @pytest.mark.parametrize("flavour", ["http", "grpc-async"])
