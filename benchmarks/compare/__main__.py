@@ -17,9 +17,15 @@ from benchmarks.compare.standings import rank
 from pipit_server.bench.errors import BenchError
 from pipit_server.bench.workloads import WORKLOADS
 
+_WORKLOADS = ["solo", "crowd", "long", "prefix", "deep"]
+
+
+def _installation(args: argparse.Namespace) -> Installation:
+    return Installation(args.models, args.peer_python, args.llama_server, args.ik_llama_server)
+
 
 def _prepare(args: argparse.Namespace) -> None:
-    installation = Installation(args.models, args.peer_python, args.llama_server)
+    installation = _installation(args)
     for contender in select_contenders(args.contenders):
         installation.prepare(contender)
 
@@ -27,7 +33,7 @@ def _prepare(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> None:
     if args.requests is not None and args.requests < 1:
         raise BenchError(f"--requests must be at least 1, got {args.requests}")
-    installation = Installation(args.models, args.peer_python, args.llama_server)
+    installation = _installation(args)
     contenders = select_contenders(args.contenders)
     turns = plan_turns(contenders, args.workloads, args.repeats, args.repeats_of)
     for turn in turns:  # what is missing is named now, not after minutes of measuring
@@ -64,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--models", type=Path, default=Path("build/peer-models"), help="the peers' files")
         add("--peer-python", help="the Python that has requirements-peers.txt installed")
         add("--llama-server", help="llama.cpp's server, compiled for this processor")
+        add("--ik-llama-server", help="ik_llama.cpp's server, likewise")
         add(
             "--contenders",
             nargs="+",
@@ -76,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         step.add_argument("results", type=Path, help="a file of JSON lines")
 
     add = run.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=["solo", "crowd", "long", "prefix"])
+    add("--workloads", nargs="+", choices=WORKLOADS, default=_WORKLOADS)
     add("--repeats", type=int, default=3)
     add(
         "--repeats-of",

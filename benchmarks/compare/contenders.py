@@ -1,5 +1,6 @@
 """Who is compared, and with which settings."""
 
+import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -12,7 +13,7 @@ MODELS = {
     "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 
-Engine = Literal["pipit", "llama.cpp", "openvino", "ctranslate2", "transformers"]
+Engine = Literal["pipit", "llama.cpp", "ik_llama.cpp", "openvino", "ctranslate2", "transformers"]
 Precision = Literal["16-bit", "int8", "4-bit"]  # peers with fp32 weights compete in the first class
 
 
@@ -30,7 +31,7 @@ class Contender:
 
     @property
     def is_server(self) -> bool:
-        return self.engine in ("pipit", "llama.cpp")
+        return self.engine in ("pipit", "llama.cpp", "ik_llama.cpp")
 
     def flags_for(self, workload: str) -> str:
         parts = (self.flags, self.flags_by_workload.get(workload), self.trial_flags)
@@ -60,10 +61,29 @@ _LLAMA_CPP = Contender(
     flags_by_workload={
         **dict.fromkeys(("solo", "natural", "prose", "copy"), "-np 1 -c 1024"),
         "crowd": "-np 16 -c 16384 --kv-unified",
+        "deep": "-np 1 -c 8192",
         # Slots do not share a prefix, so each further one computes it again.
         **dict.fromkeys(("long", "prefix"), "-np 4 -c 4096 --no-kv-unified"),
         "stall": "-np 8 -c 8192 --no-kv-unified -b 128",  # a short step makes a short stall
     },
+)
+_IK_LLAMA_CPP = Contender(
+    "ik_llama.cpp-f16",
+    "ik_llama.cpp",
+    "16-bit",
+    "gguf-f16",
+    flags="--run-time-repack --flash-attn on",
+    flags_by_workload={
+        workload: re.sub(r" --(no-)?kv-unified", "", flags)  # which it lacks
+        for workload, flags in _LLAMA_CPP.flags_by_workload.items()
+    },
+)
+_IK_LLAMA_CPP_Q8 = replace(
+    _IK_LLAMA_CPP,
+    name="ik_llama.cpp-q8",
+    precision="int8",
+    file_format="gguf-q8_0",
+    flags=f"{_IK_LLAMA_CPP.flags} -ctk q8_0",
 )
 _ROOMY = "--batch-tokens 1024 --cache-gb 1"
 _BF16_KEYS, _U8_KEYS = (f"--property KV_CACHE_PRECISION {own}" for own in ("bf16", "u8"))
@@ -93,6 +113,9 @@ _CTRANSLATE2 = Contender(
 )
 _PIPIT = Contender("pipit", "pipit", "16-bit")
 _PIPIT_NOSPEC = replace(_PIPIT, name="pipit-nospec", flags="--speculation off")
+_PIPIT_INT8_NOSPEC = Contender(
+    "pipit-int8-nospec", "pipit", "int8", flags="--dtype int8 --speculation off"
+)
 
 # Pipit and its peers take turns, so that a slow spell of the machine falls on both.
 CONTENDERS = (
@@ -100,18 +123,24 @@ CONTENDERS = (
     _LLAMA_CPP,
     _OPENVINO,
     _PIPIT_NOSPEC,
+    _IK_LLAMA_CPP,
     _CTRANSLATE2,
     Contender("transformers-fp32", "transformers", "16-bit", "transformers"),
     Contender("pipit-int8", "pipit", "int8", flags="--dtype int8"),
     replace(_LLAMA_CPP, name="llama.cpp-q8", precision="int8", file_format="gguf-q8_0"),
     _OPENVINO_INT8,
-    Contender("pipit-int8-nospec", "pipit", "int8", flags="--dtype int8 --speculation off"),
+    _PIPIT_INT8_NOSPEC,
+    _IK_LLAMA_CPP_Q8,
     replace(
         _CTRANSLATE2, name="ctranslate2-int8", precision="int8", file_format="ctranslate2-int8"
     ),
     _smollm2(_LLAMA_CPP),
     _smollm2(_PIPIT_NOSPEC),
     _smollm2(replace(_OPENVINO, flags=f"{_ROOMY} {_BF16_KEYS}", flags_by_workload={})),
+    _smollm2(_IK_LLAMA_CPP),
+    _smollm2(_PIPIT_INT8_NOSPEC),
+    _smollm2(_IK_LLAMA_CPP_Q8),
+    _smollm2(_OPENVINO_INT8),
     _in_four_bits(_LLAMA_CPP, "llama.cpp-q4_0", file_format="gguf-q4_0"),
     _in_four_bits(_PIPIT, "pipit-int4-nospec", flags="--dtype int4 --speculation off"),
     _in_four_bits(_LLAMA_CPP, "llama.cpp-q4_k_m", file_format="gguf-q4_k_m"),

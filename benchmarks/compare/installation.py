@@ -30,6 +30,7 @@ class Installation:
     models: Path
     peer_python: str | None
     llama_server: str | None = None
+    ik_llama_server: str | None = None
 
     def model_files(self, contender: Contender) -> Path:
         return self.models / f"{contender.model}.{contender.file_format}"
@@ -76,6 +77,9 @@ class Installation:
         if contender.engine == "llama.cpp":
             server = _program(self.llama_server, "--llama-server", contender)
             return [server, "--model", str(files), "--host", "127.0.0.1", "--offline", *threads]
+        if contender.engine == "ik_llama.cpp":
+            server = _program(self.ik_llama_server, "--ik-llama-server", contender)
+            return [server, "--model", str(files), "--host", "127.0.0.1", *threads]
         python = _program(self.peer_python, "--peer-python", contender)
         worker = "benchmarks.compare.peers.worker"
         return [python, "-m", worker, contender.engine, str(files), *threads]

@@ -45,6 +45,8 @@ def plan_turns(
 
 
 def _can_run(contender: Contender, workload: str) -> bool:
+    if workload == "deep" and contender.model == "gpt2":  # its context is 1,024 tokens
+        return False
     # An interruption is about streams, and the libraries are not made to stream here.
     return contender.is_server or not WORKLOADS[workload].interrupted_by
 

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +81,10 @@ class Running(ABC):
 
 
 class Server(Running):
-    def __init__(self, command: list[str], is_pipit: bool) -> None:
+    def __init__(self, command: list[str], engine: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             self.port = placeholder.getsockname()[1]
-        self._is_pipit = is_pipit
+        self._engine, self._is_pipit = engine, engine == "pipit"
         super().__init__([*command, "--port", str(self.port)], answers_on_pipe=False)
 
     def wait_until_ready(self) -> None:
@@ -98,7 +98,7 @@ class Server(Running):
     def version(self) -> str:
         if self._is_pipit:
             return f"Pipit {json.loads(self._get('/info') or '{}').get('version', '')}"
-        return f"llama.cpp {json.loads(self._get('/props') or '{}').get('build_info', '')}"
+        return f"{self._engine} {json.loads(self._get('/props') or '{}').get('build_info', '')}"
 
     def measure(self, name: str, workload: Workload, seed: int) -> dict[str, Any]:
         return asdict(measure(Client(f"http://127.0.0.1:{self.port}"), name, workload, seed))
@@ -128,6 +128,8 @@ class Library(Running):
 
     def measure(self, name: str, workload: Workload, seed: int) -> dict[str, Any]:
         self._run([WARM_UP], clients=1)
+        if name == "deep":  # it is judged by its first token, which a library does not report
+            workload = replace(workload, output=(1, 1))
         return self._run(workload.draw(rng_for(name, seed)), workload.clients)
 
     def _run(self, requests: list[Request], clients: int) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from pipit_server.bench.errors import BenchError
 Record = dict[str, Any]
 Kind = Literal["machine", "workload", "process", "failure"]
 
+_BY_PROMPT = ("long", "deep")
+
 
 def append_record(path: Path, kind: Kind, record: Record) -> None:
     with path.open("a") as file:
@@ -29,12 +31,16 @@ def score(record: Record) -> float:
     """The one figure by which a workload is judged. `unit_of` names it."""
     if record["workload"] == "stall":
         return float(record["between_tokens_ms"]["p99"])
-    tokens = record["prompt_tokens" if record["workload"] == "long" else "output_tokens"]
+    if record["workload"] == "deep" and "first_token_ms" in record:
+        return float(1000 * record["prompt_tokens"] / record["first_token_ms"]["max"])
+    tokens = record["prompt_tokens" if record["workload"] in _BY_PROMPT else "output_tokens"]
     return float(tokens / record["seconds"])
 
 
 def unit_of(workload: str) -> str:
-    return {"long": "prompt tok/s", "stall": "p99 ms between tokens"}.get(workload, "output tok/s")
+    if workload in _BY_PROMPT:
+        return "prompt tok/s"
+    return "p99 ms between tokens" if workload == "stall" else "output tok/s"
 
 
 def lower_is_better(workload: str) -> bool:

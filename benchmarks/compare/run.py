@@ -67,5 +67,5 @@ class Comparison:
     def _start(self, turn: Turn) -> Running:
         command = self.installation.command(turn.contender, turn.flags)
         if turn.contender.is_server:
-            return Server(command, is_pipit=turn.contender.engine == "pipit")
+            return Server(command, turn.contender.engine)
         return Library(command)

@@ -83,6 +83,7 @@ WORKLOADS = {
     "prefix": Workload(
         "many prompts that share 512 tokens", 16, 32, RandomIds((8, 24), 512), (32, 32)
     ),
+    "deep": Workload("one prompt of 6,000 tokens", 1, 1, RandomIds((6000, 6000)), (128, 128)),
     "natural": Workload(
         "one stream of natural text, half of which invites repeating the prompt",
         clients=1,

@@ -25,6 +25,7 @@ def bench(*arguments):
         ("crowd", 32, (16, 128), (32, 128)),
         ("long", 8, (768, 768), (8, 8)),
         ("prefix", 32, (520, 536), (32, 32)),
+        ("deep", 1, (6000, 6000), (128, 128)),
     ],
 )
 def test_workload_sends_its_sizes_and_counts_them(server, capsys, name, requests, prompt, output):

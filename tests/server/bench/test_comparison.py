@@ -5,7 +5,7 @@ import pytest
 from benchmarks.compare.contenders import select_contenders
 from benchmarks.compare.plan import plan_turns
 from benchmarks.compare.report import markdown
-from benchmarks.compare.results import append_record
+from benchmarks.compare.results import append_record, score
 from pipit_server.bench.errors import BenchError
 
 
@@ -47,3 +47,10 @@ def test_ratios_are_of_medians_to_the_best_peer_of_the_class(tmp_path):
     lines = markdown(results).splitlines()
     assert "| pipit | 60.0 (30.0-90.0, n=3) | 600 (300-900, n=3) | 100 (n=1) |" in lines
     assert "| pipit to the best peer | 1.50 | 1.50 | 4.00 |" in lines
+
+
+def test_deep_is_judged_by_its_prompt_and_left_out_where_it_does_not_fit():
+    record = {"workload": "deep", "prompt_tokens": 6000, "seconds": 12}
+    assert (score(record), score(record | {"first_token_ms": {"max": 10_000}})) == (500, 600)
+    turns = plan_turns(select_contenders(["*ik_llama.cpp-q8"]), ["deep"], 1, [])
+    assert [turn.contender.name for turn in turns] == ["smollm2-ik_llama.cpp-q8"]
