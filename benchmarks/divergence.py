@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from benchmarks.compare.contenders import MODELS
 from pipit_model.batch import Batch
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.checkpoint.roles import has_large_keys
 from pipit_model.checkpoint.source import locate
 from pipit_model.decoder import Decoder
 from pipit_model.formats import FORMATS
@@ -52,11 +52,20 @@ def divergences(folder: Path, texts: list[str], dtypes: list[str]) -> dict[str, 
 
 
 def _pipit(checkpoint: DecoderCheckpoint, dtype: str) -> Predict:
+    decoder = load_decoder(checkpoint, dtype)
+    return lambda ids: decoder.logits(read_whole(decoder, ids))
+
+
+def load_decoder(checkpoint: DecoderCheckpoint, dtype: str) -> Decoder[Any]:
     spec, cpu = checkpoint.spec, torch.device("cpu")
     kernels = choose_kernels(
-        cpu, dtype, default_threads(), overflows_float16=spec.overflows_float16
+        cpu,
+        dtype,
+        default_threads(),
+        overflows_float16=spec.overflows_float16,
+        has_large_keys=has_large_keys(spec, checkpoint.layout),
     )
-    return partial(_logits, Decoder(spec, checkpoint.layout, kernels))
+    return Decoder(spec, checkpoint.layout, kernels)
 
 
 def _llama_cpp(path: str, context: int) -> Predict:
@@ -73,14 +82,16 @@ def _llama_cpp(path: str, context: int) -> Predict:
     return predict
 
 
-def _logits(decoder: Decoder[Any], ids: list[int]) -> Tensor:
+def read_whole(decoder: Decoder[Any], ids: list[int]) -> Tensor:
+    """The states [T, width] of one text."""
+
     def ints(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32)
 
     count, pages = len(ids), pages_for(len(ids))
     every = ints(range(count))
     batch = Batch(every, every, ints([0, count]), ints([count]), ints([range(pages)]), every, count)
-    return decoder.logits(decoder.forward(ints(ids), batch, decoder.new_cache(pages)))
+    return decoder.forward(ints(ids), batch, decoder.new_cache(pages))
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from benchmarks.gpu_check.models import load_in_transformers, new_engine, new_ke
 from benchmarks.gpu_check.subjects import Subject, Workload
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.decoder import Decoder
+from pipit_model.formats import FORMATS
 from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.selection import DTYPES
 from pipit_model.sampling import SamplingParams
@@ -52,7 +53,7 @@ def bytes_per_token(subject: Subject) -> dict[Workload, float]:
     checkpoint, size = DecoderCheckpoint.open(subject.folder), DTYPES[subject.dtype].itemsize
     positions = checkpoint.layout.positions
     weights = (checkpoint.parameters - (positions.parameters if positions else 0)) * size
-    cached = checkpoint.spec.kv_bytes_per_token(size)
+    cached = checkpoint.spec.kv_bytes_per_token(FORMATS[subject.dtype].kv_bytes)
     return {
         load: weights / load.streams + cached * (load.prompt_tokens + load.new_tokens / 2)
         for load in (*subject.workloads, subject.long_workload)

@@ -12,6 +12,7 @@ from pipit_model.checkpoint.low_ranks import LowRankPairs
 from pipit_model.checkpoint.roles import find_roles
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kv_cache import KVCache
+from pipit_model.sampling_state import Draws, Samples, SamplingState
 from pipit_model.spec import DecoderSpec, LayerSpec
 from pipit_model.weights import load_norm, rotary_tables, with_progress
 
@@ -32,11 +33,20 @@ class Block(Generic[Packed]):
 
 
 class Decoder(Generic[Packed]):
-    def __init__(self, spec: DecoderSpec, layout: DecoderLayout, kernels: Kernels[Packed]) -> None:
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        layout: DecoderLayout,
+        kernels: Kernels[Packed],
+        *,
+        generates: bool = True,
+    ) -> None:
         self.spec, self.kernels = spec, kernels
         self.adapters: set[int] = set()
         self._matrices: list[tuple[Part, Packed]] = []
         self._roles = find_roles(spec, layout)
+        head = layout.head or layout.tokens
+        self._roles[head] = replace(self._roles[head], is_drawn_from=generates)
         self._tokens = self._matrix(layout.tokens)
         self._positions = self._matrix(layout.positions) if layout.positions else None
         tables = {
@@ -101,9 +111,15 @@ class Decoder(Generic[Packed]):
         return x
 
     def logits(self, states: Tensor) -> Tensor:
-        """[S, width] -> [S, vocab]. Apart from `forward`, so that a caller can bound S."""
-        normed = self._scaled(self.normed(states), self.spec.logit_scale)
-        return self.kernels.linear(normed, self._head)
+        """[S, width] -> [S, vocab]"""
+        return self.kernels.linear(self._head_inputs(states), self._head)
+
+    def draw(self, states: Tensor, state: SamplingState, draws: Draws) -> Samples:
+        """A token for each of states [S, width]. Apart from `forward`, so a caller can bound S."""
+        return self.kernels.draw(self._head_inputs(states), self._head, state, draws)
+
+    def _head_inputs(self, states: Tensor) -> Tensor:
+        return self._scaled(self.normed(states), self.spec.logit_scale)
 
     def normed(self, states: Tensor) -> Tensor:
         return self.kernels.norm(states, self._final_norm)

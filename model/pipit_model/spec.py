@@ -1,5 +1,6 @@
 """What a decoder computes, as plain values. Model families differ only in these."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,8 +51,9 @@ class DecoderSpec:
     short_length: int | None = None
     overflows_float16: bool = False
 
-    def kv_bytes_per_token(self, item_bytes: int) -> int:
-        return 2 * len(self.layers) * self.kv_heads * self.head_dim * item_bytes
+    def kv_bytes_per_token(self, head_bytes: Callable[[int], int]) -> int:
+        """`head_bytes` is a weight format's `kv_bytes`."""
+        return len(self.layers) * self.kv_heads * head_bytes(self.head_dim)
 
 
 def pages_for(tokens: int) -> int:

@@ -12,6 +12,7 @@ from pipit_model.formats import FORMATS
 from pipit_model.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from tests.cuda.simulated_queue import SimulatedRunner
@@ -68,8 +69,18 @@ def attend(kernels, spans, heads, kv_heads, head_dim, window=None):
         values = torch.cat([cases.noise(end, kv_heads, head_dim, seed=seed) for _, end in spans])
         stored[slots // 16, :, slots % 16] = values.to(kernels.dtype) * 2
     queries = torch.cat([cases.noise(end, heads * head_dim)[start:] for start, end in spans])
-    cases.poison_before_window(pages, spans, window)
+    poison_before_window(pages, spans, window)
     return kernels.attention(queries, pages, batch, head_dim**-0.5, window)
+
+
+def poison_before_window(pages, spans, window):
+    slots = cases.ragged_batch([(0, end) for _, end in spans])[0].slots.split(
+        [end for _, end in spans]
+    )
+    for own, (start, _) in zip(slots, spans, strict=True):
+        gone = own[: max(start + 1 - window, 0) if window else 0]
+        for stored in (pages.keys, pages.values):
+            stored[gone // PAGE_TOKENS, :, gone % PAGE_TOKENS] = torch.nan
 
 
 def attention(kernels, tolerance, spans, *heads):

@@ -12,6 +12,8 @@ from pipit_model.low_rank import LowRank
 from pipit_model.spec import PAGE_TOKENS, pages_for
 
 CPU = torch.device("cpu")
+TEXT_LENGTHS = [1, 17, 330, 0, 6, 64]
+SELF_ATTENTION_SETTINGS = [(32, 400, False), (10, 400, True), (80, 20, True), (7, 0, False)]
 
 
 def noise(*shape, seed=0):
@@ -57,10 +59,15 @@ def ragged_batch(spans, device=CPU, spare_pages=2):
     return batch, sum(counts) + spare_pages
 
 
+def poison(pages):
+    """Bytes of all ones make every scale of an integer cache NaN."""
+    for stored in (pages.keys, pages.values):
+        stored.fill_(torch.nan if stored.is_floating_point() else 255)
+
+
 def poisoned_pages(kernels, count, kv_heads, head_dim):
     _, pages = kernels.new_cache(2, count, kv_heads, head_dim)
-    pages.keys.fill_(torch.nan)
-    pages.values.fill_(torch.nan)
+    poison(pages)
     return pages
 
 
@@ -128,19 +135,13 @@ def attend(backend, spans, heads, kv_heads, head_dim, window=None):
     width = (heads + 2 * kv_heads) * head_dim
     # A token's values depend on its sequence's length and its position alone.
     qkv = torch.cat([noise(end, width) for _, end in spans]).to(backend.device)
+    if window:
+        first_seen = torch.cat([torch.full((end,), start + 1 - window) for start, end in spans])
+        qkv[whole.positions < first_seen.to(backend.device), heads * head_dim :] = torch.nan
     queries = backend.rotate_and_store(qkv, pages, whole, None).split([end for _, end in spans])
     fed = torch.cat([own[start:] for own, (start, _) in zip(queries, spans, strict=True)])
     batch, _ = ragged_batch(spans, backend.device)
-    poison_before_window(pages, spans, window)
     return backend.attention(fed, pages, batch, head_dim**-0.5, window)
-
-
-def poison_before_window(pages, spans, window):
-    slots = ragged_batch([(0, end) for _, end in spans])[0].slots.split([end for _, end in spans])
-    for own, (start, _) in zip(slots, spans, strict=True):
-        gone = own[: max(start + 1 - window, 0) if window else 0]
-        for stored in (pages.keys, pages.values):
-            stored[gone // PAGE_TOKENS, :, gone % PAGE_TOKENS] = torch.nan
 
 
 def check_attention(kernels, tolerance, spans, *settings):
@@ -176,8 +177,7 @@ def attend_both_ways(backend, lengths, head_dim, reach, extras, rows=None):
 
 
 def check_self_attention(kernels, tolerance):
-    lengths = [1, 17, 330, 0, 6, 64]
-    for settings in [(32, 400, False), (10, 400, True), (80, 20, True), (7, 0, False)]:
+    for settings in SELF_ATTENTION_SETTINGS:
         assert_agrees(
-            kernels, lambda b, own=settings: attend_both_ways(b, lengths, *own), tolerance
+            kernels, lambda b, own=settings: attend_both_ways(b, TEXT_LENGTHS, *own), tolerance
         )

@@ -20,7 +20,7 @@ from pipit_model.checkpoint.families import (
 from pipit_model.checkpoint.layout import DecoderLayout, refuse_unused
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.low_ranks import LowRankPairs
-from pipit_model.checkpoint.roles import count_sensitive
+from pipit_model.checkpoint.roles import count_sensitive, has_large_keys
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
     fetch_text_files,
@@ -30,7 +30,7 @@ from pipit_model.checkpoint.source import (
 )
 from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
-from pipit_model.formats import FORMATS
+from pipit_model.formats import suited_formats
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.spec import DecoderSpec
 
@@ -116,8 +116,13 @@ class DecoderCheckpoint:
     def half_dtype(self) -> str:
         return self.layout.half_dtype
 
+    @property
+    def formats(self) -> dict[str, WeightFormat]:
+        return suited_formats(self.spec.overflows_float16, has_large_keys(self.spec, self.layout))
+
     def weight_bytes(self, weights: WeightFormat) -> int:
-        return weights.bytes_for(self.parameters, count_sensitive(self.spec, self.layout))
+        sensitive, head = count_sensitive(self.spec, self.layout), self.layout.tokens.shape
+        return weights.bytes_for(self.parameters, sensitive) + weights.extra_head_bytes(*head)
 
     def summary(self) -> list[str]:
         spec = self.spec
@@ -125,9 +130,9 @@ class DecoderCheckpoint:
             [
                 dtype,
                 format_bytes(self.weight_bytes(each)),
-                f"{spec.kv_bytes_per_token(each.cache.item_bytes):,}",
+                f"{spec.kv_bytes_per_token(each.kv_bytes):,}",
             ]
-            for dtype, each in FORMATS.items()
+            for dtype, each in self.formats.items()
         ]
         return [
             f"decoder of {len(spec.layers)} layers, width {spec.width}, {spec.heads} heads "

@@ -6,6 +6,7 @@ all but cancel them, and the last blocks take them out again.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -31,8 +32,21 @@ def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
         norm_sizes = partial(_norm_sizes, block.attention_norm, spec.norm_offset)
         roles[block.qkv] = Role(spec.kv_heads * spec.head_dim, norm_sizes)
         roles[block.ffn_down] = Role(0, partial(_product_sizes, block.ffn_up, block.ffn_gate))
-    roles.update((part, Role(part.shape[0])) for part in whole if part)
+    final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
+    roles[layout.head or layout.tokens] = Role(0, final_sizes)
+    for part in filter(None, whole):
+        roles[part] = replace(roles[part], sensitive_outputs=part.shape[0])
     return roles
+
+
+def has_large_keys(spec: DecoderSpec, layout: DecoderLayout) -> bool:
+    """Whether its keys may be too uneven for bytes.
+
+    Rotary positions hide a bias in their slowest dimensions, where training lets it grow to
+    hundreds. The scales of a norm over keys can grow in the same way.
+    """
+    blocks = zip(spec.layers, layout.blocks, strict=True)
+    return any(block.key_norm or (layer.rotation and block.qkv.biases) for layer, block in blocks)
 
 
 def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> int:

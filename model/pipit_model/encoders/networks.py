@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipit_model.batch import Batch, Sequences
+from pipit_model.checkpoint.roles import has_large_keys
 from pipit_model.decoder import Decoder
 from pipit_model.encoders.checkpoint import DecoderBody, EncoderCheckpoint
 from pipit_model.encoders.encoder import Encoder
@@ -67,7 +68,8 @@ class TextDecoder:
     def __init__(
         self, body: DecoderBody, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
-        self._decoder, self._head = Decoder(body.spec, body.layout, kernels), Head(head, kernels)
+        self._decoder = Decoder(body.spec, body.layout, kernels, generates=False)
+        self._head = Head(head, kernels)
         self._stage_tokens, self._device = stage_tokens, kernels.device
 
     def weigh(self, texts: Texts) -> list[int]:
@@ -134,7 +136,10 @@ def kernels_for(
     dtype = half_dtype if dtype == "auto" and needs_floats else dtype
     dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
     overflows = isinstance(own.body, DecoderBody) and own.body.spec.overflows_float16
-    return choose_kernels(device, dtype, threads, deterministic, half_dtype, overflows)
+    large_keys = isinstance(own.body, DecoderBody) and has_large_keys(
+        own.body.spec, own.body.layout
+    )
+    return choose_kernels(device, dtype, threads, deterministic, half_dtype, overflows, large_keys)
 
 
 def text_network(

@@ -11,3 +11,13 @@ from pipit_model.formats.nibbles import INT4
 FORMATS: dict[str, WeightFormat] = {
     each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4)
 }
+
+
+def suited_formats(overflows_float16: bool, has_large_keys: bool) -> dict[str, WeightFormat]:
+    """FORMATS, with KV caches that can hold such a model's keys and values."""
+    formats = FORMATS
+    if overflows_float16:
+        formats = {name: each.with_cache(BFLOAT16) for name, each in formats.items()}
+    if has_large_keys:
+        formats = {name: each.with_attention_bits(16) for name, each in formats.items()}
+    return formats

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class FloatFormat:
     name: str  # torch's
     item_bytes: int
+    attention_bits: int = 0
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -30,8 +31,17 @@ class FloatFormat:
     def with_cache(self, cache: "FloatFormat") -> "FloatFormat":
         return self
 
+    def with_attention_bits(self, bits: int) -> "FloatFormat":
+        return self
+
+    def kv_bytes(self, head_dim: int) -> int:
+        return 2 * head_dim * self.item_bytes
+
     def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
         return parameters * self.item_bytes
+
+    def extra_head_bytes(self, outputs: int, inputs: int) -> int:
+        return 0
 
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         return weight.to(self.dtype)

@@ -24,9 +24,22 @@ class NibbleFormat:
     def with_cache(self, cache: FloatFormat) -> "NibbleFormat":
         return replace(self, finer=self.finer.with_cache(cache))
 
+    @property
+    def attention_bits(self) -> int:
+        return self.finer.attention_bits
+
+    def with_attention_bits(self, bits: int) -> "NibbleFormat":
+        return replace(self, finer=self.finer.with_attention_bits(bits))
+
+    def kv_bytes(self, head_dim: int) -> int:
+        return self.finer.kv_bytes(head_dim)
+
     def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
         others = parameters - sensitive
         return others // 2 + others // BLOCK * 4 + self.finer.bytes_for(sensitive)
+
+    def extra_head_bytes(self, outputs: int, inputs: int) -> int:
+        return self.finer.extra_head_bytes(outputs, inputs)
 
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         import torch
@@ -34,12 +47,12 @@ class NibbleFormat:
         from pipit_model.formats.quantise_rotated import round_rotated
 
         coarse, fine = _split(weight, role)
-        parts = [round_rotated(coarse, role.input_sizes())] if len(coarse) else []
-        return torch.cat([*parts, self.finer.rounded(fine)] if len(fine) else parts)
+        parts = [round_rotated(coarse, 4, role.input_sizes())] if len(coarse) else []
+        return torch.cat([*parts, self.finer.rounded(fine, role)] if len(fine) else parts)
 
     def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
         coarse, fine = _split(weight, role)
-        below = self.finer.pack(fine, packer) if len(fine) else None
+        below = self.finer.pack(fine, packer, role) if len(fine) else None
         if below is not None and not len(coarse):
             return below
         return packer.nibbles(coarse, role.input_sizes(), below)
@@ -51,4 +64,4 @@ def _split(weight: "Tensor", role: Role) -> "tuple[Tensor, Tensor]":
     return weight[:cut], weight[cut:]
 
 
-INT4 = NibbleFormat("int4", INT8)
+INT4 = NibbleFormat("int4", replace(INT8, head=None))

@@ -8,7 +8,9 @@ if TYPE_CHECKING:
 # csrc/kernels.h has the same numbers.
 BLOCK = 256  # inputs whose integers share a float32 scale
 GROUP = 64  # outputs that lie together
-SPAN = 32  # the inputs of a matrix in four bits are padded to a multiple of this
+SPAN = 32  # the inputs of a rotated matrix are padded to a multiple of this
+
+SHORT_HEAD_FROM = 4096  # tokens; a smaller head costs less than choosing among them
 
 Weights = TypeVar("Weights")
 
@@ -16,7 +18,10 @@ Weights = TypeVar("Weights")
 class Packer(Protocol[Weights]):
     def floats(self, weight: "torch.Tensor", dtype: "torch.dtype") -> Weights: ...
 
-    def integers(self, weight: "torch.Tensor", bits: int) -> Weights: ...
+    def integers(
+        self, weight: "torch.Tensor", bits: int, input_sizes: "torch.Tensor | None" = None
+    ) -> Weights:
+        """Those of 8 bits are rotated."""
 
     def nibbles(
         self, weight: "torch.Tensor", input_sizes: "torch.Tensor | None", below: Weights | None

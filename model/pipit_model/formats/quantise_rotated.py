@@ -1,10 +1,10 @@
-"""Rounds weights to four bits. This is the definition, which csrc/quantise.h follows.
+"""Rounds weights to four or eight bits. This is the definition, which csrc/quantise.h follows.
 
     weight[o] = centre + spread * rotate(scales[o, k // BLOCK] * levels[o, k])
 
 Rotating a block mixes its inputs, so any block looks like normal noise. Then one scale serves 256
-weights, and one table of levels serves every matrix. The activations are rotated to match, which
-also spreads their outliers, so that they fit in a byte.
+weights, and in four bits one table of levels serves every matrix. The activations are rotated to
+match, which also spreads their outliers, so that they fit in a byte.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ _DEVIATION = np.float32(7.4)  # of the noise that they suit
 _FITS = 2
 
 
-def round_rotated(weight: Tensor, input_sizes: Tensor | None) -> Tensor:
+def round_rotated(weight: Tensor, bits: int, input_sizes: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     measured = centre_and_spread(weight, torch.empty(min(outputs, 64), inputs))
     centre, deviation = (own.numpy()[:, None] for own in measured)
@@ -38,7 +38,7 @@ def round_rotated(weight: Tensor, input_sizes: Tensor | None) -> Tensor:
             block = (weight[:, own].T.float().numpy() - centre[own]) / spread[own]
             padded = np.zeros((-(-len(block) // SPAN) * SPAN, max(outputs, 2)), np.float32)
             padded[: len(block), :outputs] = block  # numpy would sum a lone column in another order
-            rounded = _round_block(padded)[: len(block), :outputs]
+            rounded = _round_block(padded, bits)[: len(block), :outputs]
             restored[own] = centre[own] + spread[own] * rounded
     return torch.from_numpy(restored).T
 
@@ -49,18 +49,27 @@ def _signs(count: int) -> Floats:
     return np.where(hashes >> 31, -1, 1).astype(np.float32)
 
 
-def _round_block(block: Floats) -> Floats:
+def _round_block(block: Floats, bits: int) -> Floats:
     """[inputs, outputs]"""
-    turned = _rotate(block)
+    levels, scale = (_fit_levels if bits == 4 else _fit_bytes)(_rotate(block))
+    scale /= np.float32(len(block) & -len(block))  # rotating twice multiplies by that
+    return _rotate(levels) * scale
+
+
+def _fit_levels(turned: Floats) -> tuple[Floats, Floats]:
     size, energy = np.abs(turned), np.square(turned).sum(0)
-    scale = np.sqrt(energy / np.float32(len(block))) / _DEVIATION
+    scale = np.sqrt(energy / np.float32(len(turned))) / _DEVIATION
     for _ in range(_FITS):
         levels = _LEVELS[(size > _MIDPOINTS[:, None, None] * scale).sum(0)]
         # Least squares would shrink every product by 1%. This leaves them unbiased.
         scale = np.where(energy == 0, 0, energy / (levels * size).sum(0))
-    scale /= np.float32(len(block) & -len(block))  # rotating twice multiplies by that
-    restored: Floats = _rotate(np.where(turned > 0, levels, -levels)) * scale
-    return restored
+    return np.where(turned > 0, levels, -levels), scale
+
+
+def _fit_bytes(turned: Floats) -> tuple[Floats, Floats]:
+    largest = np.abs(turned).max(0)
+    scale = np.where(np.isfinite(largest), largest / np.float32(127), np.float32("nan"))
+    return np.nan_to_num(turned / scale, posinf=0, neginf=0).clip(-127, 127).round(), scale
 
 
 def _rotate(block: Floats) -> Floats:

@@ -14,6 +14,7 @@ class Role:
     sensitive_outputs: int = 0
     # Estimates how large each input is beside the others, as positive float32 [inputs].
     input_sizes: "Callable[[], Tensor | None]" = lambda: None
+    is_drawn_from: bool = False  # whether its outputs are the logits of `Kernels.draw`
 
 
 ORDINARY = Role()

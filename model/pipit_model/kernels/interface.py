@@ -145,3 +145,6 @@ class Kernels(Protocol[Packed]):
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         """Choose a token for each row of logits [S, vocab], and record it in `state.tokens`."""
+
+    def draw(self, x: Tensor, head: Packed, state: SamplingState, draws: Draws) -> Samples:
+        """sample(linear(x, head)). A backend may skip the tokens that are all but sure to lose."""

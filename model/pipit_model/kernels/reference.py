@@ -50,7 +50,8 @@ class ReferenceKernels(TorchPictures):
     product_dtype = torch.float32
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
-        self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
+        self.device, self.dtype = device, weights.cache.dtype
+        self.weights = weights.with_attention_bits(0)
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return Matrix(
@@ -152,3 +153,6 @@ class ReferenceKernels(TorchPictures):
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         return reference_sampling.sample(logits, state, draws)
+
+    def draw(self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws) -> Samples:
+        return self.sample(self.linear(x, head), state, draws)

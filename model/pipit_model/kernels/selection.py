@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pipit_model.formats import FORMATS
+from pipit_model.formats import FORMATS, suited_formats
 from pipit_model.formats.floats import BFLOAT16, FLOAT32, FloatFormat
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.devices import DeviceError
@@ -31,15 +31,15 @@ def choose_kernels(
     deterministic: bool = False,
     half_dtype: str = "float16",
     overflows_float16: bool = False,
+    has_large_keys: bool = False,
 ) -> Kernels[Any]:
     """`dtype` is a format's name or `auto`. Where int16 would gain nothing, `half_dtype` is used.
 
     `deterministic` asks for a fixed order of summation where that is not the default.
     """
-    formats = FORMATS
+    formats = suited_formats(overflows_float16, has_large_keys)
     if overflows_float16:
         half_dtype = BFLOAT16.name
-        formats = {name: own.with_cache(BFLOAT16) for name, own in FORMATS.items()}
     if device.type == "cuda":
         if dtype == "int4":
             raise DeviceError("--dtype int4 runs only on the CPU: use int8, or add --device cpu")

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.formats.nibbles import NibbleFormat
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.low_rank import LowRank
@@ -42,7 +41,7 @@ def compare_with_reference(kernels: Kernels[Any], sizes: Sizes | None = None) ->
     """With a model's own `sizes`, the reference runs on the same device, which is quicker."""
     device = kernels.device if sizes else torch.device("cpu")
     expected = _exercise(ReferenceKernels(device, kernels.weights), sizes or Sizes())
-    in_bytes = isinstance(kernels.weights, NibbleFormat)
+    in_bytes = kernels.weights.name in ("int8", "int4")
     tolerance = _BYTE_TOLERANCE if in_bytes else _TOLERANCE[kernels.dtype]
     for name, result in _exercise(kernels, sizes or Sizes()).items():
         error = float((result.to(device).float() - expected[name]).abs().max())

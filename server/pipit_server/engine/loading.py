@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.checkpoint.roles import has_large_keys
 from pipit_model.decoder import Decoder
 from pipit_model.encoders.checkpoint import DecoderBody
 from pipit_model.formats.integers import IntegerFormat
@@ -51,6 +52,7 @@ def load_engine(
         options.deterministic,
         checkpoint.half_dtype,
         spec.overflows_float16,
+        has_large_keys(spec, checkpoint.layout),
     )
     build = partial(_load_on, replace(checkpoint, spec=spec), options, drawable or spec.vocab_size)
     return build_or_fall_back(kernels, sizes_of(DecoderBody(spec, checkpoint.layout)), build)
@@ -61,7 +63,7 @@ def _load_on(
 ) -> tuple[Engine, DecoderFacts]:
     spec, device = checkpoint.spec, kernels.device
     free_at_first, limits = _free_bytes(device), None
-    dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.dtype.itemsize)
+    dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.weights.kv_bytes)
     try:
         decoder = Decoder(spec, checkpoint.layout, kernels)
         host.return_freed_memory()

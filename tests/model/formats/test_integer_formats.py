@@ -109,10 +109,20 @@ def test_c_treats_odd_weights_as_the_definition_does(kernels, odd):
         )
 
 
-@pytest.mark.parametrize("weights", [INT16, INT8])
+@pytest.mark.parametrize("weights", [INT8, INT4], ids=lambda each: each.name)
 @pytest.mark.parametrize("variant", variants())
-def test_the_largest_sums_do_not_overflow(weights, variant):
-    kernels = CpuKernels(weights, 3, variant)
+def test_the_largest_rotated_sums_do_not_overflow(weights, variant):
+    """A lone input turns into a block that is all at the limit, and it meets every weight."""
+    kernels, weight = CpuKernels(weights, 3, variant), noise(256, 256)
+    weight[:, 0] += torch.eye(256)[0] * 1e3
+    for x in (torch.eye(256), -torch.eye(256)[:6], torch.eye(256)[:1]):
+        product = kernels.linear(x, kernels.pack(weight, None))
+        torch.testing.assert_close(product, x @ weights.rounded(weight).T, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", variants())
+def test_the_largest_sums_do_not_overflow(variant):
+    kernels = CpuKernels(INT16, 3, variant)
     weight = torch.tensor([[1.0], [-1.0]]).expand(2, 1024)
     x = torch.tensor([[3.0], [-3.0]]).expand(2, 1024).repeat(20, 1)
     for rows in (x[:1], x[:6], x):

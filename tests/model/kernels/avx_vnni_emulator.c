@@ -10,7 +10,7 @@
 #include "driver.c"
 
 extern const variant avx2_variant;
-bool avx_vnni_linear(const linear_job *, int threads);
+extern const integer_kernels avx_vnni_kernels;
 
 // Places in the XSAVE area, and the bits there that say which halves are not all zeros.
 enum { LOW_HALVES = 160, IN_USE = 512, HIGH_HALVES = 576, LOW_BIT = 2, HIGH_BIT = 4 };
@@ -45,6 +45,6 @@ const variant *emulated_variant(int index) {
     sigaction(SIGILL, &(struct sigaction){.sa_sigaction = emulate, .sa_flags = SA_SIGINFO}, NULL);
     emulated = avx2_variant;
     emulated.name = "avx-vnni";
-    emulated.integer_linear = avx_vnni_linear;
+    emulated.integers = avx_vnni_kernels;
     return index ? NULL : &emulated;
 }

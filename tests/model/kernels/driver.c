@@ -62,7 +62,6 @@ static char *random_items(item_type type, int64_t count) {
 static int integer(const matrix *m, int64_t output, int64_t k) {
     const char *bundle = bundle_at(m, output / GROUP, k);
     const int64_t pair = k % BUNDLE / 2, at = output % GROUP * 2 + k % 2;
-    if (m->bits == 8) return ((const int8_t *)bundle)[pair * 2 * GROUP + at];
     const int16_t *words = (const int16_t *)bundle + at;
     if (pair < 3) return words[pair * 2 * GROUP] >> 4;
     const int value = (words[0] & 15) << 8 | (words[2 * GROUP] & 15) << 4 | (words[4 * GROUP] & 15);
@@ -75,8 +74,10 @@ static int rotated_level(const matrix *m, int64_t output, int64_t k) {
     const int64_t count = stored_inputs(m, k - k % BLOCK), size = count & -count;
     int sum = 0;
     for (int64_t j = k - k % size; j < k - k % size + size; j++) {
-        const int code = bundle_at(m, output / GROUP, j)[output % GROUP * 4 + j % 4] >> (j & 4);
-        sum += ((code >> 3 ^ __builtin_parityll(j & k & (size - 1))) & 1 ? -1 : 1) * sizes[code & 7];
+        const char *byte = bundle_at(m, output / GROUP, j) + output % GROUP * 4 + j % 4;
+        const int code = *byte >> (j & 4), sign = __builtin_parityll(j & k & (size - 1)) ? -1 : 1;
+        sum += sign * (m->bits == 8 ? (int8_t)(byte[(j & 4) * GROUP] - BYTE_OFFSET)
+                                    : (code & 8 ? -1 : 1) * sizes[code & 7]);
     }
     return sum;
 }
@@ -84,8 +85,18 @@ static int rotated_level(const matrix *m, int64_t output, int64_t k) {
 static double weight(const matrix *m, int64_t output, int64_t k) {
     const int64_t group = output / GROUP, column = output % GROUP;
     if (!m->bits) return item(m->type, m->weights, (group * m->inputs + k) * GROUP + column);
-    const int value = m->bits == 4 ? rotated_level(m, output, k) : integer(m, output, k);
+    const int value = m->bits <= 8 ? rotated_level(m, output, k) : integer(m, output, k);
     return m->centre[k] + (double)m->spread[k] * scales_at(m, group, k)[column] * value;
+}
+
+static void quantise_into(matrix *m, quantise_job job, int threads) {
+    const int64_t groups = pieces(m->outputs, GROUP);
+    m->weights = room(groups * group_bundles(m) * bundle_bytes(m->bits));
+    m->scales = room(groups * pieces(m->inputs, BLOCK) * GROUP * 4);
+    m->centre = room(m->inputs * 4);
+    m->spread = room(m->inputs * 4);
+    job.out = *m;
+    kernels->quantise(&job, threads);
 }
 
 // Floats of `type`, or integers of `bits` that are rounded from such floats.
@@ -93,18 +104,14 @@ static matrix random_matrix(item_type type, int bits, int64_t inputs, int64_t ou
     matrix m = {type, bits, inputs, outputs, .unit = 1, .bias = noise(outputs)};
     const int64_t groups = pieces(outputs, GROUP);
     if (!bits) return m.weights = random_items(type, groups * inputs * GROUP), m;
-    m.weights = room(groups * group_bundles(&m) * bundle_bytes(bits));
-    m.scales = room(groups * pieces(inputs, BLOCK) * GROUP * 4);
-    m.centre = room(inputs * 4);
-    m.spread = room(inputs * 4);
     const bool transposed = random_bits() & 1;
-    const quantise_job job = {type, random_items(type, outputs * inputs), transposed, m};
-    kernels->quantise(&job, threads);
+    const quantise_job job = {type, random_items(type, outputs * inputs), transposed};
+    quantise_into(&m, job, threads);
     for (int64_t o = 0; o < outputs; o++)
         for (int64_t k = 0; k < inputs; k++)
             expect("quantise", (float)weight(&m, o, k),
                    item(type, job.source, transposed ? k * outputs + o : o * inputs + k),
-                   bits == 4 ? 0.25 : 1.0 / largest_weight(bits));
+                   bits == 4 ? 0.25 : bits == 8 ? 0.015 : 1.0 / largest_weight(bits));
     return m;
 }
 
@@ -127,13 +134,13 @@ static void check_linear(item_type type, int bits, int64_t rows, int threads) {
     job.factor = noise(rows * outputs);
     job.residual = noise(rows * outputs);
     job.out = noise(rows * outputs);
-    (bits ? kernels->integer_linear : kernels->float_linear)(&job, threads);
+    (bits ? kernels->integers.linear : kernels->float_linear)(&job, threads);
     for (int64_t at = 0; at < rows * outputs; at++) {
         double sum = job.layer.bias[at % outputs];
         for (int64_t k = 0; k < inputs; k++)
             sum += job.x[at / outputs * inputs + k] * weight(&job.layer, at % outputs, k);
         expect("linear", job.out[at], activated(job.activation, sum) * job.factor[at] + job.residual[at],
-               bits == 8 ? 1e-3 : bits ? 4e-3 : 2e-5);
+               bits == 8 ? 0.12 : bits ? 4e-3 : 2e-5);
     }
     embed_job lookup = {2, (int32_t[]){66, 1}, job.layer, noise(2 * inputs), room(8 * inputs)};
     kernels->embed(&lookup, threads);
@@ -143,9 +150,9 @@ static void check_linear(item_type type, int bits, int64_t rows, int threads) {
 }
 
 // A row's product is exact where its inputs are 0 but one, so that rounding them loses nothing.
-static void check_nibbles(int64_t rows, int threads) {
+static void check_rotated(int bits, int64_t rows, int threads) {
     enum { INPUTS = 271, OUTPUTS = 67, RANK = 3 };
-    linear_job job = {.rows = rows, .layer = random_matrix(FLOAT16, 4, INPUTS, OUTPUTS, threads)};
+    linear_job job = {.rows = rows, .layer = random_matrix(FLOAT16, bits, INPUTS, OUTPUTS, threads)};
     float *x = memset(room(rows * INPUTS * 4), 0, rows * INPUTS * 4);
     for (int64_t row = 0; row < rows; row++) x[row * INPUTS + (row * 89 + 260) % INPUTS] = 1;
     const low_rank change = {FLOAT16, 1, RANK, random_items(FLOAT16, INPUTS * PANEL),
@@ -154,14 +161,14 @@ static void check_nibbles(int64_t rows, int threads) {
     adapted[0] = (adapted_row){&change, room(PANEL * 4)};
     job.x = x, job.out = room(rows * OUTPUTS * 4);
     job.adapted = adapted, job.by_adapter = (int32_t[]){0}, job.changed_rows = 1;
-    kernels->integer_linear(&job, threads);
+    kernels->integers.linear(&job, threads);
     for (int64_t at = 0; at < rows * OUTPUTS; at++) {
         const int64_t row = at / OUTPUTS, o = at % OUTPUTS, k = (row * 89 + 260) % INPUTS;
         double sum = job.layer.bias[o] + weight(&job.layer, o, k);
         for (int64_t rank = 0; rank < RANK && !row; rank++)
             sum += item(FLOAT16, change.down, k * PANEL + rank) *
                    item(FLOAT16, change.up, (o / GROUP * RANK + rank) * GROUP + o % GROUP);
-        expect("linear in 4 bits", job.out[at], sum, 1e-5);
+        expect("rotated linear", job.out[at], sum, 1e-5);
     }
 }
 
@@ -190,7 +197,7 @@ static void check_pictures(int side, int bits, int threads) {
         mixed[p] = (matrix){FLOAT32, 0, CHANNELS, OUTPUTS, (char *)weights, 1};
     }
     convolution_job job = {from, 0, CHANNELS, {SIZE * SIZE, NULL, direct, .out = room(VALUES * 4)}, side, mixed};
-    job.multiply = bits ? kernels->integer_linear : kernels->float_linear;
+    job.multiply = bits ? kernels->integers.linear : kernels->float_linear;
     kernels->convolve(&job, threads);
     channelwise_job depthwise = {from, WEIGHTED_SUM, noise(9 * CHANNELS), direct.bias, room(VALUES * 4)};
     kernels->channelwise(&depthwise, threads);
@@ -224,6 +231,8 @@ static void check_norm(int64_t width, bool centred, int threads) {
                (job.x[i] - mean) / sqrt(variance + 1e-5) * job.norm.weight[i] + job.norm.bias[i], 1e-5);
 }
 
+static double attention_tolerance(int bits) { return bits == 8 ? 2e-2 : bits ? 5e-4 : 1e-5; }
+
 static double rotated(const store_job *job, int64_t token, int64_t head, int64_t d) {
     const int64_t dim = job->cache.head_dim, half = dim / 2, turn = token * half + d % half;
     const float *x = job->qkv + (token * (job->heads + 2) + head) * dim;
@@ -231,11 +240,12 @@ static double rotated(const store_job *job, int64_t token, int64_t head, int64_t
 }
 
 // Two query heads share one KV head. The last `fed` tokens attend, over shuffled pages.
-static void check_attention(item_type type, int64_t dim, int32_t fed, int64_t window, int threads) {
-    enum { TOKENS = 70, HEADS = 2 };
-    const int32_t table[] = {3, 0, 5, 1, 4};
-    const int64_t padded = round_up(dim, PANEL), bytes = 6 * PANEL * item_bytes(type);
-    const kv_pages cache = {type, 6, 1, dim, 0, 1, room(bytes * dim), room(bytes * padded)};
+static void check_attention(item_type type, int bits, int64_t dim, int32_t fed, int64_t window, int threads) {
+    enum { TOKENS = 150, HEADS = 2, PAGES = 11 };
+    const int32_t table[] = {3, 0, 5, 1, 4, 10, 7, 2, 9, 6};
+    const int64_t padded = round_up(dim, PANEL), bytes = PAGES * PANEL * item_bytes(type);
+    const kv_pages cache = {type, PAGES, 1, dim, 0, 1, room(bytes * dim), room(bytes * padded),
+                            bits, room(PAGES * integer_page_bytes(bits, dim))};
     int32_t positions[TOKENS], slots[TOKENS];
     for (int32_t t = 0; t < TOKENS; t++) positions[t] = t, slots[t] = table[t / PANEL] * PANEL + t % PANEL;
     store_job store = {TOKENS, HEADS, noise(TOKENS * (HEADS + 2) * dim), positions, slots};
@@ -245,20 +255,23 @@ static void check_attention(item_type type, int64_t dim, int32_t fed, int64_t wi
     store.pairs = dim / 2;
     store.queries = room(TOKENS * HEADS * dim * 4);
     kernels->store(&store, threads);
-#define KEY(t, d) item(type, cache.keys, (slots[t] / PANEL * dim + d) * PANEL + t % PANEL)
-#define VALUE(t, d) item(type, cache.values, slots[t] * padded + d)
+    // Attention in integers is held against the keys and values as they were before rounding.
+#define KEY(t, d) \
+    (bits ? rotated(&store, t, HEADS, d) : item(type, cache.keys, (slots[t] / PANEL * dim + d) * PANEL + t % PANEL))
+#define VALUE(t, d) (bits ? store.qkv[(t * 4 + 3) * dim + d] : item(type, cache.values, slots[t] * padded + d))
     const double rounding = type == FLOAT32 ? 1e-6 : type == FLOAT16 ? 0x1p-11 : 0x1p-8;
     for (int64_t t = 0; t < TOKENS; t++) {
         for (int64_t d = 0; d < dim; d++) {
             expect("query", store.queries[(t * HEADS + 1) * dim + d], rotated(&store, t, 1, d), 1e-6);
+            if (bits) continue;
             expect("key", (float)KEY(t, d), rotated(&store, t, HEADS, d), rounding);
             expect("value", (float)VALUE(t, d), store.qkv[(t * 4 + 3) * dim + d], rounding);
         }
     }
 
-    attention_job job = {1, HEADS, 5, store.queries + (TOKENS - fed) * HEADS * dim, (int32_t[]){0, fed},
+    attention_job job = {1, HEADS, 10, store.queries + (TOKENS - fed) * HEADS * dim, (int32_t[]){0, fed},
                          (int32_t[]){TOKENS}, table, 0.5f, cache, room(fed * HEADS * dim * 4), window};
-    kernels->attention(&job, threads);
+    (bits ? kernels->integers.attention : kernels->attention)(&job, threads);
     for (int64_t query = 0; query < fed * HEADS; query++) {
         double total = 0, mixed[MAX_HEAD_DIM] = {0};
         const int64_t end = TOKENS - fed + query / HEADS + 1;
@@ -269,13 +282,13 @@ static void check_attention(item_type type, int64_t dim, int32_t fed, int64_t wi
             for (int64_t d = 0; d < dim; d++) mixed[d] += score * VALUE(t, d);
         }
         for (int64_t d = 0; d < dim; d++)
-            expect("attention", job.out[query * dim + d], mixed[d] / total, 1e-5);
+            expect("attention", job.out[query * dim + d], mixed[d] / total, attention_tolerance(bits));
     }
 }
 
 // Two sequences of one head, from the middle of the first. With a reach, also rotated and biased.
-static void check_self_attention(int64_t dim, int64_t reach, int threads) {
-    enum { SPLIT = 3, TOKENS = 42, FIRST = 2 };
+static void check_self_attention(int bits, int64_t dim, int64_t reach, int threads) {
+    enum { SPLIT = 3, TOKENS = 135, FIRST = 2 };
     self_attention_job job = {2, 1, dim, FIRST, TOKENS, noise(TOKENS * 3 * dim),
                               (int32_t[]){0, SPLIT, TOKENS}, 0.5f, reach ? reach : TOKENS};
     job.out = room((TOKENS - FIRST) * dim * 4);
@@ -285,7 +298,8 @@ static void check_self_attention(int64_t dim, int64_t reach, int threads) {
         job.bias_reach = TOKENS - SPLIT - 1;
         job.bias = noise(2 * job.bias_reach + 1);
     }
-    kernels->self_attention(&job, threads);
+    job.bits = bits;
+    (bits ? kernels->integers.self_attention : kernels->self_attention)(&job, threads);
     for (int64_t q = FIRST, half = dim / 2; q < TOKENS; q++) {
         const int64_t start = q < SPLIT ? 0 : SPLIT;
         double total = 0, mixed[MAX_HEAD_DIM] = {0};
@@ -306,7 +320,7 @@ static void check_self_attention(int64_t dim, int64_t reach, int threads) {
             for (int64_t d = 0; d < dim; d++) mixed[d] += score * job.qkv[(t * 3 + 2) * dim + d];
         }
         for (int64_t d = 0; d < dim; d++)
-            expect("self-attention", job.out[(q - FIRST) * dim + d], mixed[d] / total, 1e-5);
+            expect("self-attention", job.out[(q - FIRST) * dim + d], mixed[d] / total, attention_tolerance(bits));
     }
 }
 
@@ -339,6 +353,43 @@ static void check_sample(int64_t vocab, int threads) {
     }
 }
 
+// The draws and logprobs must be those of the whole head, which has the usual layout.
+static void check_short_head(int bits, int threads) {
+    enum { DRAWS = 6, INPUTS = 76, VOCAB = 300 };
+    const quantise_job source = {FLOAT32, (char *)noise(VOCAB * INPUTS)};
+    matrix whole = {FLOAT32, bits, INPUTS, VOCAB, .unit = 1, .bias = noise(VOCAB)}, rough = whole;
+    rough.bits = 4;
+    quantise_into(&whole, source, threads), quantise_into(&rough, source, threads);
+    matrix by_row = whole;
+    by_row.is_row_major = true, by_row.weights = room(round_up(VOCAB, GROUP) * output_words(&whole) * 4);
+    for (int64_t o = 0; o < round_up(VOCAB, GROUP); o++)
+        for (int64_t word = 0; word < output_words(&whole); word++)
+            memcpy(word_at(&by_row, o, word), word_at(&whole, o, word), 4);
+
+    int32_t rows[DRAWS], positions[DRAWS], history[DRAWS][2] = {{0}}, tokens[2][DRAWS];
+    float logprobs[2][DRAWS];
+    sampling_reals reals[DRAWS];
+    sampling_wholes wholes[DRAWS];
+    for (int32_t i = 0; i < DRAWS; i++) {
+        rows[i] = i, positions[i] = 1;
+        reals[i] = (sampling_reals){i * 0.3f, i > 3 ? 0.8f : 1, 0, 1.2f};
+        wholes[i] = (sampling_wholes){i, i % 2 * 7, i % 3 ? -1 : 0, 1};
+    }
+    const linear_job product = {DRAWS, noise(DRAWS * INPUTS), whole, .out = room(DRAWS * VOCAB * 4)};
+    kernels->integers.linear(&product, threads);
+    sample_job job = {DRAWS, VOCAB, VOCAB, 2, 0, 0, product.out, rows, positions, NULL, history[0], reals,
+                      wholes, .tokens = tokens[0], .logprobs = logprobs[0]};
+    kernels->sample(&job, threads);
+    job.tokens = tokens[1], job.logprobs = logprobs[1];
+    kernels->draw(&(head_job){job, product.x, by_row, rough, room(DRAWS * VOCAB * 4), room(DRAWS * VOCAB * 4),
+                              kernels->integers.linear},
+                  threads);
+    for (int i = 0; i < DRAWS; i++) {
+        expect("a token of the short head", (float)tokens[1][i], tokens[0][i], 0);
+        if (wholes[i].logprobs == 0) expect("its logprob", logprobs[1][i], logprobs[0][i], 0);
+    }
+}
+
 int main(int count, char **arguments) {
     const int threads = count > 1 ? atoi(arguments[1]) : 1;
     for (int index = 0; (kernels = runnable_variant(index)); index++) {
@@ -349,20 +400,24 @@ int main(int count, char **arguments) {
             check_linear(turn % 3, 8, rows, threads);
             check_linear(turn % 3, 12, rows, threads);
         }
-        for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all()) check_nibbles(rows, threads);
+        for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all())
+            for (int bits = 4; bits <= 8; bits += 4) check_rotated(bits, rows, threads);
         for (int side = 0; side <= 4; side += 2, free_all()) check_pictures(side, 0, threads);
         check_pictures(0, 12, threads);
         for (int64_t width = 1; width < 50; width += 3, free_all())
             check_norm(width, width % 2, threads);
-        for (int type = FLOAT32; type <= BFLOAT16; type++, free_all()) {
-            check_attention(type, 10, 70, 0, threads);
-            check_attention(type, 80, 2, 0, threads);
-            check_attention(type, 64, 1, 0, threads);
-            check_attention(type, 16, 40, 21, threads);
+        for (int turn = 0; turn < 5; turn++, free_all()) {
+            const int type = turn % 3, bits = turn < 3 ? 0 : 8 * (turn - 2);
+            check_attention(type, bits, 10, 35, 0, threads);
+            check_attention(type, bits, 80, 2, 0, threads);
+            check_attention(type, bits, 64, 1, 0, threads);
+            check_attention(type, bits, 16, 40, 21, threads);
         }
-        check_self_attention(7, 0, threads);
-        check_self_attention(34, 9, threads);
-        free_all();
+        for (int bits = 0; bits <= 16; bits += 8, free_all()) {
+            check_self_attention(bits, 7, 0, threads);
+            check_self_attention(bits, 34, 9, threads);
+        }
+        for (int bits = 8; bits <= 12; bits += 4, free_all()) check_short_head(bits, threads);
         for (int64_t vocab = 17; vocab < 3000; vocab *= 5, free_all()) check_sample(vocab, threads);
         printf("%s %016llx\n", kernels->name, (unsigned long long)checksum);
     }

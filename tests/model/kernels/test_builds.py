@@ -70,7 +70,7 @@ def test_neon_gives_the_same_bits(native, tmp_path):
     emulated = run_driver(
         tmp_path, "aarch64-linux-gnu-gcc", ["-O3", "-static"], 1, ["qemu-aarch64"]
     )
-    assert emulated == {"neon": native["avx2"]}
+    assert emulated == dict.fromkeys(["neon-dot", "neon"], native["avx2"])
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler and AVX2")

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import BFLOAT16, FLOAT32
+from pipit_model.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.formats.integers import INT8, INT16
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.interface import Norm
@@ -20,14 +21,22 @@ TOLERANCE = 2e-5
 
 
 def product_tolerance(kernels):
-    """Activations are rounded to 16 bits beside int8 weights, 13 beside int16, and under 7."""
-    return {"int8": 1e-3, "int16": 3e-3, "int4": 0.2}.get(kernels.weights.name, TOLERANCE)
+    """Activations are rounded to 13 bits beside int16 weights, 8 beside int8, and under 7."""
+    return {"int8": 0.1, "int16": 3e-3, "int4": 0.2}.get(kernels.weights.name, TOLERANCE)
 
 
 @pytest.fixture(params=itertools.product(variants(), FORMATS), ids="-".join)
 def kernels(request):
     variant, dtype = request.param
     return CpuKernels(FORMATS[dtype], 2, variant)
+
+
+def check_attention(kernels, compute):
+    """A cache of integers is held against floats that were never rounded."""
+    bits = kernels.weights.attention_bits
+    expected = compute(ReferenceKernels(cases.CPU, FLOAT32 if bits else kernels.weights))
+    tolerance = {0: TOLERANCE, 16: 1e-3, 8: 5e-2}[bits]
+    torch.testing.assert_close(compute(kernels), expected, rtol=tolerance, atol=tolerance)
 
 
 @pytest.fixture(params=variants())
@@ -83,7 +92,10 @@ def test_norm(kernels, kind):
 
 
 @pytest.mark.parametrize(("rotate", "head_norms"), [(False, False), (True, False), (True, True)])
-def test_rotate_and_store(kernels, rotate, head_norms):
+@pytest.mark.parametrize("weights", [FLOAT32, FLOAT16, BFLOAT16], ids=lambda each: each.name)
+@pytest.mark.parametrize("variant", variants())
+def test_rotate_and_store(weights, variant, rotate, head_norms):
+    kernels = CpuKernels(weights, 2, variant)
     for heads in [(2, 2, 64), (6, 2, 10), (4, 1, 80)]:
         cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms)
         cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms, pairs=3)
@@ -91,14 +103,14 @@ def test_rotate_and_store(kernels, rotate, head_norms):
 
 @pytest.mark.parametrize("heads", [(2, 2, 64), (9, 3, 64), (8, 1, 7), (2, 1, 80), (1, 1, 128)])
 def test_attention(kernels, heads):
-    decodes = [(end - 1, end) for end in (1, 15, 16, 17, 63, 64, 65, 300)]
-    cases.check_attention(kernels, TOLERANCE, [(0, 33), *decodes, (14, 70)], *heads)
+    decodes = [(end - 1, end) for end in (1, 15, 16, 17, 63, 64, 65, 128, 129, 300)]
+    check_attention(kernels, lambda b: cases.attend(b, [(0, 33), *decodes, (14, 270)], *heads))
 
 
 @pytest.mark.parametrize("window", [1, 3, 16, 17, 70])
 def test_a_window_reads_nothing_older_and_has_the_same_bits_however_it_is_cut(kernels, window):
     spans = [(0, 33), (15, 16), (299, 300), (100, 150)]
-    cases.check_attention(kernels, TOLERANCE, spans, 4, 2, 80, window)
+    check_attention(kernels, lambda backend: cases.attend(backend, spans, 4, 2, 80, window))
     whole = cases.attend(kernels, [(0, 150)], 4, 2, 80, window)
     for start in (1, 85, 149):
         assert torch.equal(cases.attend(kernels, [(start, 150)], 4, 2, 80, window), whole[start:])
@@ -149,10 +161,10 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_variant(kernels):
 
 
 def test_attention_has_the_same_bits_in_prefill_and_decode(kernels):
-    prefill = cases.attend(kernels, [(0, 90)], 4, 2, 24)
-    for start in (1, 17, 85, 89):
-        in_company = cases.attend(kernels, [(start, 90), (3, 40)], 4, 2, 24)
-        assert torch.equal(in_company[: 90 - start], prefill[start:])
+    prefill = cases.attend(kernels, [(0, 290)], 4, 2, 24)
+    for start in (1, 17, 127, 256, 289):
+        in_company = cases.attend(kernels, [(start, 290), (3, 40)], 4, 2, 24)
+        assert torch.equal(in_company[: 290 - start], prefill[start:])
 
 
 def test_a_nan_token_does_not_reach_back_to_earlier_ones(kernels):
@@ -165,38 +177,64 @@ def test_a_nan_token_does_not_reach_back_to_earlier_ones(kernels):
 
 @pytest.mark.parametrize(("heads", "window"), [(2, None), (6, None), (2, 20), (2, 60)])
 def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(kernels, heads, window):
-    [pages] = kernels.new_cache(1, 40, 2, 24)
-    pages.keys.copy_(noise(40, 2, 16, 24))
-    pages.values.copy_(noise(40, 2, 16, 24, seed=1))
     # Pages in common with the others, the length, and the tokens fed.
-    sequences = [(6, 100, 1), (6, 97, 1), (5, 120, 3), (6, 96, 1), (1, 110, 1), (6, 128, 9)] * 2
+    sequences = [(9, 148, 1), (9, 145, 1), (8, 168, 3), (9, 144, 1), (4, 158, 1), (9, 176, 9)] * 2
     tables = [
-        [*range(common), *range(8 + 2 * b, 16 + 2 * b)][:8]
+        [*range(common), *range(11 + 2 * b, 22 + 2 * b)][:11]
         for b, (common, _, _) in enumerate(sequences)
     ]
 
-    def attend(backend, chosen):
+    def attend(backend, chosen=range(12)):
+        [pages], slots = backend.new_cache(1, 44, 2, 24), cases.ints(range(44 * 16))
         batch, _ = cases.ragged_batch(
             [(sequences[b][1] - sequences[b][2], sequences[b][1]) for b in chosen]
         )
+        backend.rotate_and_store(noise(44 * 16, 6 * 24), pages, replace(batch, slots=slots), None)
         batch = replace(batch, block_table=cases.ints([tables[b] for b in chosen]))
         queries = torch.cat([noise(sequences[b][2], heads * 24, seed=b) for b in chosen])
         return backend.attention(queries, pages, batch, 0.2, window)
 
-    together = attend(kernels, range(12))
-    assert torch.equal(together, torch.cat([attend(kernels, [b]) for b in range(12)]))
-    expected = attend(ReferenceKernels(cases.CPU, kernels.weights), range(12))
-    torch.testing.assert_close(together, expected, rtol=TOLERANCE, atol=TOLERANCE)
+    assert torch.equal(attend(kernels), torch.cat([attend(kernels, [b]) for b in range(12)]))
+    check_attention(kernels, attend)
 
 
-def test_self_attention(sampler):
-    cases.check_self_attention(sampler, TOLERANCE)
+@pytest.mark.parametrize("weights", [INT16, INT8], ids=lambda each: each.name)
+@pytest.mark.parametrize("size", [1e-12, 1e-3, 1e5, 1e15])
+def test_a_cache_of_integers_holds_keys_and_values_of_any_size(weights, size):
+    def compute(backend):
+        batch, pool = cases.ragged_batch([(0, 140)])
+        pages, qkv = cases.poisoned_pages(backend, pool, 1, 32), noise(140, 96)
+        qkv *= torch.tensor([1 / size, size, size]).repeat_interleave(32)
+        qkv[7, 32:] = 0
+        queries = backend.rotate_and_store(qkv, pages, batch, None)
+        return backend.attention(queries, pages, batch, 0.2) / size
+
+    check_attention(CpuKernels(weights, 2, variants()[0]), compute)
+
+
+def test_sixteen_bits_keep_keys_with_a_large_bias_better_than_float16():
+    def attend(backend):
+        batch, pool = cases.ragged_batch([(0, 200)])
+        pages, qkv = cases.poisoned_pages(backend, pool, 1, 128), noise(200, 384)
+        qkv[:, [5, 70]] += 30
+        qkv[:, [128 + 5, 128 + 70]] += 300
+        queries = backend.rotate_and_store(qkv, pages, batch, None)
+        return backend.attention(queries, pages, batch, 128**-0.5)
+
+    exact = attend(ReferenceKernels(cases.CPU, FLOAT32))
+    in_integers, in_floats = (attend(CpuKernels(f, 2, variants()[0])) for f in (INT16, FLOAT16))
+    assert (in_integers - exact).norm() < (in_floats - exact).norm() / 4
+
+
+@pytest.mark.parametrize("settings", cases.SELF_ATTENTION_SETTINGS)
+def test_self_attention(kernels, settings):
+    check_attention(kernels, lambda b: cases.attend_both_ways(b, cases.TEXT_LENGTHS, *settings))
 
 
 @pytest.mark.parametrize("reach", [5, 400])
-def test_self_attention_has_the_same_bits_however_its_rows_are_cut(sampler, reach):
-    whole = cases.attend_both_ways(sampler, [9, 330, 40], 32, reach, True)
-    other = CpuKernels(FLOAT32, 1, variants()[-1])
+def test_self_attention_has_the_same_bits_however_its_rows_are_cut(kernels, reach):
+    whole = cases.attend_both_ways(kernels, [9, 330, 40], 32, reach, True)
+    other = CpuKernels(kernels.weights, 1, variants()[-1])
     spans = [range(*ends) for ends in itertools.pairwise([0, 4, 50, 51, 345, 379])]
     pieces = [cases.attend_both_ways(other, [9, 330, 40], 32, reach, True, rows) for rows in spans]
     assert torch.equal(torch.cat(pieces), whole)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,24 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.batch import Adapters, Batch, Sequences
 from pipit_model.formats.interface import WeightFormat
+from pipit_model.formats.packer import SHORT_HEAD_FROM
 from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels.cpu import _native, filters
-from pipit_model.kernels.cpu.memory import Slabs, new_output
-from pipit_model.kernels.cpu.packing import Capsule, PackedMatrix, Packer, pack_change
+from pipit_model.kernels.cpu.memory import new_output
+from pipit_model.kernels.cpu.packing import (
+    Capsule,
+    PackedMatrix,
+    Packer,
+    make_row_major,
+    pack_change,
+)
+from pipit_model.kernels.cpu.pages import new_cache, stored_form
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.interface import Convolution, Norm, Rotary, SelfAttention
 from pipit_model.kv_cache import KVCache, KVPages
 from pipit_model.low_rank import LowRank
 from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
+from pipit_model.spec import Activation
 from pipit_model.windows import Function, Reduction, Window
 
 # In the order of csrc/kernels.h.
@@ -31,11 +38,6 @@ _FUNCTIONS = (
 )
 _ACTIVATIONS = {name: number for number, name in enumerate(_FUNCTIONS)}
 _WEIGHTED_SUM, _LARGEST, _MEAN, _MEAN_WITH_PADDING = range(4)
-
-
-@dataclass(frozen=True)
-class _Pages(KVPages):
-    stored: tuple[Capsule, Capsule, int, int]  # all keys, all values, its first head, its heads
 
 
 def variants() -> list[str]:
@@ -65,7 +67,13 @@ class CpuKernels:
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> PackedMatrix:
         own_bias = None if bias is None else bias.to(torch.float32, copy=True)
         packed = self.weights.pack(weight, self._packer, role)
-        return PackedMatrix(packed, len(weight), _optional(own_bias))
+        rough = None
+        if role.is_drawn_from and packed.bits >= 8 and len(weight) >= SHORT_HEAD_FROM:
+            packed, rough = (
+                make_row_major(packed),
+                self._packer.integers(weight, 4, role.input_sizes()),
+            )
+        return PackedMatrix(packed, len(weight), _optional(own_bias), rough=rough)
 
     def adapt(self, layer: PackedMatrix, adapter: int, change: LowRank | None) -> None:
         if change is None:
@@ -75,19 +83,7 @@ class CpuKernels:
             layer.changes[adapter] = pack_change(change, torch.float32 if exact else torch.float16)
 
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        # A page holds every layer, so that the pages in use fill whole huge pages. An odd number
-        # of heads spreads a head's pages over all the sets of the processor's caches.
-        heads, padded = layers * kv_heads | 1, pages_for(head_dim) * PAGE_TOKENS
-        keys = Slabs().empty(pages, heads, head_dim, PAGE_TOKENS, dtype=self.dtype)
-        values = Slabs().empty(pages, heads, PAGE_TOKENS, padded, dtype=self.dtype)
-        return [
-            _Pages(
-                keys.narrow(1, first, kv_heads).mT,
-                values.narrow(1, first, kv_heads)[..., :head_dim],
-                (to_dlpack(keys), to_dlpack(values), first, kv_heads),
-            )
-            for first in range(0, layers * kv_heads, kv_heads)
-        ]
+        return new_cache(self.weights, layers, pages, kv_heads, head_dim)
 
     def embed(self, table: PackedMatrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         shape = ids.shape[0], table.weights.inputs
@@ -122,18 +118,18 @@ class CpuKernels:
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
     ) -> Tensor:
-        _, kv_heads, _, head_dim = pages.keys.shape
+        stored = stored_form(pages)
         tables = (rotary.cos, rotary.sin) if rotary else (None, None)
         norms = (_norm(rotary.query_norm), _norm(rotary.key_norm)) if rotary else (None, None)
-        arguments = (qkv, _stored(pages), batch.positions, batch.slots, *tables, *norms)
-        width = qkv.shape[-1] - 2 * kv_heads * head_dim
+        arguments = (qkv, stored, batch.positions, batch.slots, *tables, *norms)
+        width = qkv.shape[-1] - 2 * stored.kv_heads * stored.head_dim
         return self._into_new(qkv.shape[0], width, _native.store, *arguments)
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
         layout = (batch.query_start, batch.kv_len, batch.block_table)
-        arguments = (queries, _stored(pages), *layout, scale, window or 0)
+        arguments = (queries, stored_form(pages), *layout, scale, window or 0)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
 
     def self_attention(
@@ -141,7 +137,7 @@ class CpuKernels:
     ) -> Tensor:
         tables = (how.rotary.cos, how.rotary.sin) if how.rotary else (None, None)
         settings = (how.heads, how.scale, how.reach, *tables, how.bias)
-        arguments = (qkv, sequences.starts, rows.start, *settings)
+        arguments = (qkv, sequences.starts, rows.start, self.weights.attention_bits, *settings)
         return self._into_new(len(rows), qkv.shape[-1] // 3, _native.self_attention, *arguments)
 
     def convolution(
@@ -214,19 +210,25 @@ class CpuKernels:
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out = Samples.empty(logits.shape[0], self.device)
-        self._run(
-            _native.sample,
-            *(state.drawable, logits, draws.rows, draws.positions, draws.masks),
-            *(state.tokens, state.reals, state.wholes, state.bias_ids, state.bias_values),
-            *(out.tokens, out.logprobs, out.top_ids, out.top_logprobs),
-        )
+        self._run(_native.sample, logits, _sampling(state, draws, out))
         return out
 
+    def draw(self, x: Tensor, head: PackedMatrix, state: SamplingState, draws: Draws) -> Samples:
+        if head.rough is None:
+            return self.sample(self.linear(x, head), state, draws)
+        out = Samples.empty(x.shape[0], self.device)
+        # Of different widths, or a recording would give both the same memory.
+        whole, rough = self._output(len(x), head.outputs), self._output(len(x), head.outputs + 1)
+        matrices = head.weights, head.rough, head.bias
+        self._run(_native.draw, x, *matrices, whole, rough, _sampling(state, draws, out))
+        return out
+
+    def _output(self, rows: int, width: int) -> Tensor:
+        recording = self._recording
+        return new_output(rows, width) if recording is None else recording.output(rows, width)
+
     def _into_new(self, rows: int, width: int, kernel: Callable[..., None], *inputs: Any) -> Tensor:
-        if self._recording is None:
-            out = new_output(rows, width)
-        else:
-            out = self._recording.output(rows, width)
+        out = self._output(rows, width)
         self._run(kernel, *inputs, out)
         return out
 
@@ -243,13 +245,16 @@ def _optional(tensor: Tensor | None) -> Capsule | None:
     return None if tensor is None else to_dlpack(tensor)
 
 
+def _sampling(state: SamplingState, draws: Draws, out: Samples) -> tuple[Any, ...]:
+    tensors = (
+        *(draws.rows, draws.positions, draws.masks),
+        *(state.tokens, state.reals, state.wholes, state.bias_ids, state.bias_values),
+        *(out.tokens, out.logprobs, out.top_ids, out.top_logprobs),
+    )
+    return state.drawable, *map(_optional, tensors)
+
+
 def _norm(norm: Norm | None) -> tuple[bool, Capsule, Capsule | None, float] | None:
     if norm is None:
         return None
     return norm.kind == "layer", to_dlpack(norm.weight), _optional(norm.bias), norm.epsilon
-
-
-def _stored(pages: KVPages) -> tuple[Capsule, Capsule, int, int]:
-    if not isinstance(pages, _Pages):
-        raise TypeError("these pages belong to another backend")
-    return pages.stored

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.formats.packer import BLOCK, GROUP, SPAN
 from pipit_model.kernels.cpu.memory import Slabs
@@ -30,6 +30,7 @@ class Weights(NamedTuple):
     centre: Capsule = None
     spread: Capsule = None
     below: "Weights | None" = None  # further outputs, in other bits
+    is_row_major: bool = False
 
 
 class Change(NamedTuple):
@@ -45,6 +46,7 @@ class PackedMatrix:
     outputs: int
     bias: Capsule | None
     changes: dict[int, Change] = field(default_factory=dict)  # by adapter; recordings see it live
+    rough: Weights | None = None  # a head's copy in four bits, which csrc/short_head.h explains
 
 
 class Packer:
@@ -70,7 +72,7 @@ class Packer:
 
     def integers(self, weight: Tensor, bits: int, input_sizes: Tensor | None = None) -> Weights:
         outputs, inputs = weight.shape
-        stored = inputs + -inputs % (SPAN if bits == 4 else _BUNDLE)
+        stored = inputs + -inputs % (SPAN if bits <= 8 else _BUNDLE)
         groups, bundles, blocks = -(-outputs // GROUP), stored // _BUNDLE, -(-inputs // BLOCK)
         items = self._memory.empty(groups, bundles, bits * GROUP, dtype=torch.uint8)
         shapes = (groups, blocks, GROUP), (inputs,), (inputs,)
@@ -82,6 +84,14 @@ class Packer:
         sizes = None if input_sizes is None else to_dlpack(input_sizes)
         self._quantise(to_dlpack(source), transposed, sizes, packed)
         return packed
+
+
+def make_row_major(packed: Weights) -> Weights:
+    """Transposes each group's words in place. That uses up the capsule, so `packed` is spent."""
+    items = from_dlpack(packed.items)
+    for words in items.flatten(1).view(torch.int32).numpy():
+        words[:] = words.reshape(-1, GROUP).T.ravel()
+    return packed._replace(items=to_dlpack(items), is_row_major=True)
 
 
 def pack_change(change: LowRank, dtype: torch.dtype) -> Change:

@@ -1,9 +1,12 @@
 """The kernel interface on top of the Triton kernels."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.formats.integers import IntegerFormat
 from pipit_model.formats.interface import WeightFormat
 from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels import torch_ops
@@ -36,6 +39,8 @@ class CudaKernels(TorchPictures):
         self, device: torch.device, weights: WeightFormat, fixed_order: bool = False
     ) -> None:
         self.name = "triton-fixed-order" if fixed_order else "triton"
+        if isinstance(weights, IntegerFormat):  # they are widened, so rotating would gain nothing
+            weights = replace(weights, is_rotated=False, head=None, attention_bits=0)
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
         self.product_dtype, self._fixed_order = self.dtype, fixed_order
         torch_ops.restrain_cudnn()
@@ -92,6 +97,9 @@ class CudaKernels(TorchPictures):
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
     ) -> Tensor:
         return fused_self_attention(qkv.to(self.dtype), sequences, how)[rows.start : rows.stop]
+
+    def draw(self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws) -> Samples:
+        return self.sample(self.linear(x, head), state, draws)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         samples = Samples.empty(logits.shape[0], self.device)

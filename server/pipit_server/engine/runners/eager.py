@@ -74,7 +74,7 @@ class Runner:
         return parts
 
     def _draw(self, states: Tensor, draws: Draws) -> Samples:
-        return self.decoder.kernels.sample(self.decoder.logits(states), self.state, draws)
+        return self.decoder.draw(states, self.state, draws)
 
     def _to_device(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.device)

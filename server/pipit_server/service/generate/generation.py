@@ -103,8 +103,8 @@ class Generation:
         elif update.finish == "error":
             self.error = Internal(
                 update.reason
-                or "the model gave logits that are not finite; if its weights are sound, "
-                "serve it with --dtype bfloat16 or float32"
+                or "the model gave logits that are not finite: either its weights are damaged, "
+                "or it runs in float16 and needs --dtype bfloat16"
             )
         elif update.finish == "rejected" and (grammar := self._request.grammar):
             param = self._asked.name_of(grammar.kind)

@@ -19,6 +19,14 @@ INLINE vec add_quad_products(vec x, vec w, vec sum) {
     return sum;
 }
 
+// The ones come from memory, because a tile has no register to spare.
+INLINE vec add_byte_products(vec x, vec w, vec sum) {
+    static const __m256i ones = {0x0001000100010001, 0x0001000100010001, 0x0001000100010001, 0x0001000100010001};
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+    __asm__("vpmaddwd %2, %1, %1\n vpaddd %1, %0, %0" : "+x"(sum), "+x"(pairs) : "m"(ones));
+    return sum;
+}
+
 #include "variant.h"
 
 END_TARGET

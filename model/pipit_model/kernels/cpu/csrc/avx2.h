@@ -15,7 +15,6 @@ INLINE vec load_float16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(
 INLINE vec load_bfloat16(const void *p) {
     return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
 }
-INLINE vec load_pairs(const void *p) { return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 INLINE vec look_up_bytes(const void *table, vec indices) {
     return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)indices);
 }

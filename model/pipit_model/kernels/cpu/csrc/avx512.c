@@ -19,6 +19,10 @@ INLINE vec add_quad_products(vec x, vec w, vec sum) {
     return sum;
 }
 
+INLINE vec add_byte_products(vec x, vec w, vec sum) {
+    return add_pair_products((vec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x), (vec)_mm512_set1_epi16(1), sum);
+}
+
 #include "variant.h"
 
 END_TARGET

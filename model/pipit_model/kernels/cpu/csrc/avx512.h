@@ -13,7 +13,6 @@ INLINE vec load_float16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si2
 INLINE vec load_bfloat16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
 }
-INLINE vec load_pairs(const void *p) { return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
 INLINE vec look_up_bytes(const void *table, vec indices) {
     return (vec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)indices);
 }

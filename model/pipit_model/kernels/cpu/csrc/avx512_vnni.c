@@ -14,17 +14,18 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return sum;
 }
 
-INLINE vec add_quad_products(vec x, vec w, vec sum) {
+INLINE vec add_byte_products(vec x, vec w, vec sum) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
 }
 
 #define BYTES_SUM_TO_32_BITS true
+#define add_quad_products add_byte_products
 #define SHIFTS_ARE_FREE __builtin_cpu_is("amd")
 
-#include "integer_linear.h"
+#include "integer_kernels.h"
 
 END_TARGET
 
-bool avx512_vnni_linear(const linear_job *job, int threads) { return integer_linear(job, threads); }
+const integer_kernels avx512_vnni_kernels = INTEGER_KERNELS;
 #endif

@@ -14,16 +14,17 @@ INLINE vec add_pair_products(vec a, vec b, vec sum) {
     return sum;
 }
 
-INLINE vec add_quad_products(vec x, vec w, vec sum) {
+INLINE vec add_byte_products(vec x, vec w, vec sum) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
     return sum;
 }
 
 #define BYTES_SUM_TO_32_BITS true
+#define add_quad_products add_byte_products
 
-#include "integer_linear.h"
+#include "integer_kernels.h"
 
 END_TARGET
 
-bool avx_vnni_linear(const linear_job *job, int threads) { return integer_linear(job, threads); }
+const integer_kernels avx_vnni_kernels = INTEGER_KERNELS;
 #endif

@@ -1,23 +1,18 @@
-// How integer weights are packed. A bundle holds BUNDLE inputs for GROUP columns.
+// How weights of 12 bits are packed. A bundle holds BUNDLE inputs for GROUP columns.
 //
 // Weights go in and come out as pairs: a lane is one column, and holds the weights of two
 // neighbouring inputs as int16. `pair` counts those within the bundle.
 #pragma once
 
-#include "vec.h"
+#include "integer_inputs.h"
 
 enum { PAIRS = BUNDLE / 2, UNPACKED = 16 };
 
-typedef int16_t halves __attribute__((vector_size(sizeof(vec))));
-typedef uint16_t unsigned_halves __attribute__((vector_size(sizeof(vec))));
-typedef int8_t narrow_halves __attribute__((vector_size(sizeof(vec) / 2)));
-
-// 8 bits are [PAIRS, GROUP] pairs of bytes, and UNPACKED ones [PAIRS, GROUP] pairs of int16.
+// UNPACKED weights are [PAIRS, GROUP] pairs of int16.
 //
 // 12 bits are [3, GROUP] pairs of int16. The first three weights are their high 12 bits, and the
 // fourth is spread over their low 4. So a stream reads a quarter less than it would in 16 bits.
 INLINE vec read_pairs(const int bits, const char *bundle, int column, const int pair) {
-    if (bits == 8) return load_pairs(bundle + (pair * GROUP + column) * 2);
 #define WORD(i) ((unsigned_halves)load(bundle + ((i) * GROUP + column) * 4))
     if (bits == UNPACKED) return (vec)WORD(pair);
     if (pair < 3) return (vec)((halves)WORD(pair) >> 4);
@@ -30,10 +25,7 @@ INLINE void write_pairs(const int bits, char *bundle, int column, const vec pair
     const unsigned_halves last = (unsigned_halves)pairs[3];
     UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
         const int at = pair * GROUP + column;
-        if (bits == 8) {
-            const narrow_halves bytes = __builtin_convertvector((halves)pairs[pair], narrow_halves);
-            memcpy(bundle + at * 2, &bytes, sizeof bytes);
-        } else if (bits == UNPACKED) {
+        if (bits == UNPACKED) {
             put(bundle + at * 4, pairs[pair]);
         } else if (pair < 3) {
             const unsigned_halves share = last >> (8 - 4 * pair) & 15;

@@ -3,17 +3,17 @@
 
 #include "bundles.h"
 #include "nibbles.h"
+#include "rotation.h"
 
 static void restore_row(const matrix *table, int64_t id, float *out) {
-    const int64_t group = id / GROUP, column = id % GROUP, lane = id % LANES;
+    _Alignas(vec) char bundle[3 * GROUP * QUAD] = {0};  // with this row as its first column
     for (int64_t k = 0; k < table->inputs; k += BUNDLE) {
-        const float scale = scales_at(table, group, k)[column];
-        const char *bundle = bundle_at(table, group, k);
-        int16_t values[PAIRS][LANES][2];
-        UNROLLED for (int pair = 0; pair < PAIRS; pair++)
-            put(values[pair], read_pairs(table->bits, bundle, column - lane, pair));
+        const float scale = scales_at(table, id / GROUP, k)[id % GROUP];
+        for (int i = 0; i < 3; i++) memcpy(bundle + i * GROUP * QUAD, word_at(table, id, k / BUNDLE * 3 + i), QUAD);
+        int16_t values[PAIRS][2 * LANES];
+        UNROLLED for (int pair = 0; pair < PAIRS; pair++) put(values[pair], read_pairs(12, bundle, 0, pair));
         for (int64_t i = 0; i < smaller(BUNDLE, table->inputs - k); i++) {
-            const float value = scale * values[i / 2][lane][i % 2];
+            const float value = scale * values[i / 2][i % 2];
             out[k + i] = table->centre[k + i] + table->spread[k + i] * value;
         }
     }
@@ -22,13 +22,15 @@ static void restore_row(const matrix *table, int64_t id, float *out) {
 static void restore_rotated_row(const matrix *table, int64_t id, float *out) {
     const int64_t group = id / GROUP, column = id % GROUP;
     for (int64_t first = 0; first < table->inputs; first += BLOCK) {
-        float levels[BLOCK];
+        vec rotated[BLOCK / LANES];
+        float *levels = (float *)rotated;
         for (int64_t k = 0; k < stored_inputs(table, first); k++) {
             uint32_t word;
-            memcpy(&word, bundle_at(table, group, first + k) + column * QUAD, sizeof word);
-            levels[k] = level(word >> shift_of(k) & 15);
+            memcpy(&word, word_at(table, id, (first + k) * table->bits / 32), sizeof word);
+            levels[k] = table->bits == 8 ? (int8_t)((word >> k % QUAD * 8) - BYTE_OFFSET)
+                                         : level(word >> shift_of(k) & 15);
         }
-        rotate_row(levels, stored_inputs(table, first));
+        rotate_row(rotated, stored_inputs(table, first));
         const float scale = scales_at(table, group, first)[column];
         for (int64_t k = first; k < smaller(first + BLOCK, table->inputs); k++)
             out[k] = table->centre[k] + table->spread[k] * (levels[k - first] * scale);
@@ -53,7 +55,7 @@ static bool embed_task(const void *context, int64_t row) {
     const int64_t width = job->table.inputs;
     float *out = job->out + row * width;
     const int bits = job->table.bits;
-    (bits == 4 ? restore_rotated_row : bits ? restore_row : widen_row)(&job->table, job->ids[row], out);
+    (!bits ? widen_row : bits == 12 ? restore_row : restore_rotated_row)(&job->table, job->ids[row], out);
     for (int64_t k = 0; job->residual && k < width; k++) out[k] += job->residual[row * width + k];
     return true;
 }

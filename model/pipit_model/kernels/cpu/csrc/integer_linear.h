@@ -1,14 +1,14 @@
 // Products with a matrix of integers, for which the activations are rounded to integers too.
 //
-// They get as many bits as a block's int32 sum has room for: 13 beside weights of 12, and all 16
-// beside weights of 8. That keeps a language model's outliers. Beside weights of 4 they are rotated,
-// which leaves no outliers, and become bytes. Each row has scales of its own, so its neighbours
-// cannot change it.
+// Beside weights of 12 bits they get 13, which is what a block's int32 sum has room for, and keeps
+// a language model's outliers. Beside narrower weights they are rotated, which leaves no outliers,
+// and become bytes. Each row has scales of its own, so its neighbours cannot change it.
 #pragma once
 
-#include "integer_tile.h"
+#include "byte_tile.h"
 #include "linear.h"
-#include "nibble_tile.h"
+#include "rotation.h"
+#include "row_major.h"
 
 #ifndef SHIFTS_ARE_FREE
 #define SHIFTS_ARE_FREE false  // whether they run beside the multiplications, or take their place
@@ -20,8 +20,6 @@ enum {
     UNPACK_NIBBLES_FROM_ROWS = 7,
 };
 
-typedef uint16_t short_vec __attribute__((vector_size(sizeof(vec) / 2)));
-
 typedef struct {
     const linear_job *job;
     int64_t row_blocks;
@@ -31,44 +29,28 @@ typedef struct {
     float *centred;  // [rows], each row's product with the centre
 } integer_rows;
 
-INLINE void write_integers(const float *x, const int64_t count, float factor, integer_block *out) {
-    FOR_EACH_VEC(at, v, count) {
-        const uvec rounded = (uvec)fused(load(x + at), splat(factor), splat(ROUNDER));
-        const short_vec low_bits = __builtin_convertvector(rounded, short_vec);
-        memcpy(out->values + at, &low_bits, sizeof low_bits);
-    }
-}
-
-INLINE void write_bytes(float *x, const int64_t count, float factor, byte_block *out) {
-    int32_t bits[BLOCK], total = 0;
-    FOR_EACH_VEC(at, v, count) put(bits + at, fused(load(x + at), splat(factor), splat(ROUNDER)));
-    for (int64_t k = 0; k < count; k++) total += out->values[k] = (int8_t)bits[k];
-    out->excess = OFFSET * total;
-}
-
-// Rounds one block of a row, and returns its scale.
+// Rounds one block of a row, and returns its scale. `stored` is `count` with its padding.
 INLINE float round_inputs(const matrix *layer, const float *row, int64_t first, const int64_t count,
-                          lane_sums *centred, void *out) {
-    const bool to_bytes = layer->bits == 4;
-    const int64_t stored = to_bytes ? round_up(count, SPAN) : count;
-    const float most =
-        to_bytes ? LARGEST_BYTE_INPUT : (float)smaller(INT16_MAX, (INT32_MAX / BLOCK) >> (layer->bits - 1));
-    float spread[BLOCK], size[PANEL] = {0};
+                          const int64_t stored, lane_sums *centred, void *out) {
+    const int bits = layer->bits;
+    const float most = bits == 4 ? LARGEST_BYTE_INPUT : bits == 8 ? BYTE_RANGE : (INT32_MAX / BLOCK) >> 11;
+    vec spread[BLOCK / LANES];
     FOR_EACH_VEC(at, v, stored) {
         const int64_t k = first + smaller(at, count), left = count - at;
         const vec value = load_upto(row + k, left, 0);
         centred->part[v] = fused(value, load_upto(layer->centre + k, left, 0), centred->part[v]);
-        put(spread + at, value * load_upto(layer->spread + k, left, 0));
+        spread[at / LANES] = value * load_upto(layer->spread + k, left, 0);
     }
-    if (to_bytes) rotate_row(spread, stored);
-    FOR_EACH_VEC(at, v, stored) {
-        const vec value = load(spread + at);
-        put(size + v * LANES, larger(larger(value, -value), load(size + v * LANES)));
+    if (is_rotated(layer)) rotate_row(spread, stored);
+    const float largest = bits == 8 ? byte_range(spread, stored) : largest_size(spread, stored);
+    const float factor = largest > 0x1p-112f ? most / largest : 0;  // any less counts as zero
+    if (is_rotated(layer)) {
+        byte_block *block = out;
+        write_inputs(8, spread, stored, factor, block->values);
+        block->excess = (bits == 4 ? OFFSET : BYTE_OFFSET) * sum_bytes(block->values, stored);
+    } else {
+        write_inputs(16, spread, stored, factor, out);
     }
-    // Values too small for a finite factor count as zeros.
-    const float largest = row_max(size, PANEL), factor = largest > 0x1p-112f ? most / largest : 0;
-    if (to_bytes) write_bytes(spread, stored, factor, out);
-    else write_integers(spread, stored, factor, out);
     return largest / most;
 }
 
@@ -80,10 +62,10 @@ static bool round_rows(const void *context, int64_t task) {
         const float *inputs = x->job->x + row * layer->inputs;
         lane_sums centred = {0};  // NaN if any input is not finite, which then reaches every output
         for (int64_t k = 0, at = row; k < layer->inputs; k += BLOCK, at += rows) {
-            const int64_t left = layer->inputs - k;
+            const int64_t left = layer->inputs - k, stored = round_up(stored_inputs(layer, k), PANEL);
             void *block = x->blocks + at * x->block_bytes;
-            x->scales[at] = left >= BLOCK ? round_inputs(layer, inputs, k, BLOCK, &centred, block)
-                                          : round_inputs(layer, inputs, k, left, &centred, block);
+            x->scales[at] = left >= BLOCK ? round_inputs(layer, inputs, k, BLOCK, BLOCK, &centred, block)
+                                          : round_inputs(layer, inputs, k, left, stored, &centred, block);
         }
         x->centred[row] = fold(centred);
     }
@@ -108,8 +90,12 @@ static bool integer_patch(const void *context, int64_t task) {
     const bool unpacks = layer->bits == 4
                              ? p.rows >= UNPACK_NIBBLES_FROM_ROWS
                              : layer->bits == 12 && p.tiles >= UNPACK_FROM_TILES && !SHIFTS_ARE_FREE;
+    const byte_weights kind = layer->bits == 8 ? BYTES_OF_8_BITS : unpacks ? BYTES_OF_4_BITS : NIBBLES;
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * GROUP];
     _Alignas(CACHE_LINE) int16_t unpacked[BLOCK * GROUP];
+    _Alignas(CACHE_LINE) char gathered[BLOCK * GROUP * 12 / 8];
+    _Alignas(CACHE_LINE) float gathered_scales[GROUP];
+    if (x->job->picks) expect_picks(x->job, p.group);
     for (int64_t r = 0; r < p.rows; r++)
         for (int c = 0; c < GROUP; c += LANES)
             put(sums + r * GROUP + c, splat(x->centred[p.first_row + r]));
@@ -122,6 +108,11 @@ static bool integer_patch(const void *context, int64_t task) {
         t.scales = scales_at(layer, p.group, k);
         t.ahead = (uintptr_t)t.weights + (p.rows == 1 ? STREAM_AHEAD : BLOCK / BUNDLE * bytes);
         fetch(t.scales + GROUP, GROUP * sizeof(float), false);
+        if (layer->is_row_major) {
+            gather_block(x->job, p.group, k, gathered, gathered_scales);
+            t.weights = gathered, t.scales = gathered_scales;
+            t.ahead = (uintptr_t)(x->job->picks ? gathered : bundle_at(layer, p.group + 1, k));
+        }
         if (unpacks) {
             if (layer->bits == 4) unpack_nibbles(t.weights, t.bundles, (char *)unpacked);
             else unpack(12, t.weights, t.bundles, (char *)unpacked);
@@ -133,7 +124,7 @@ static bool integer_patch(const void *context, int64_t task) {
             t.x_scales = x->scales + at + row;
             t.sums = sums + row * GROUP;
             if (is_last) expect_rows(x->job, p.group, p.first_row + row, end - row);
-            if (layer->bits == 4) multiply_nibbles(&t, unpacks, (int)(end - row));
+            if (is_rotated(layer)) multiply_bytes(&t, kind, (int)(end - row));
             else multiply_integers(&t, unpacks ? UNPACKED : layer->bits, (int)(end - row));
             if (is_last) finish_rows(x->job, p.group, p.first_row + row, end - row, t.sums);
             t.ahead += t.ahead_bytes * t.bundles;
@@ -146,7 +137,7 @@ static bool integer_linear(const linear_job *job, int threads) {
     if (!job->rows) return true;
     const int64_t blocks = pieces(job->layer.inputs, BLOCK) * job->rows;
     integer_rows x = {job, count_row_blocks(job->rows, threads)};
-    x.block_bytes = job->layer.bits == 4 ? sizeof(byte_block) : sizeof(integer_block);
+    x.block_bytes = is_rotated(&job->layer) ? sizeof(byte_block) : sizeof(integer_block);
     x.blocks = thread_scratch(blocks * x.block_bytes + (blocks + job->rows) * sizeof(float));
     if (!x.blocks) return false;
     x.scales = (float *)(x.blocks + blocks * x.block_bytes);

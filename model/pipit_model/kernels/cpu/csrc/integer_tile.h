@@ -1,4 +1,4 @@
-// The inner loop for integers: a few rows times one block of GROUP columns.
+// The inner loop for weights of 12 bits: a few rows times one block of GROUP columns.
 //
 // A block's sums are exact, so their order is free. Blocks are then added in order, as floats.
 #pragma once
@@ -21,12 +21,6 @@ typedef struct {
     uintptr_t ahead;         // memory to ask for meanwhile
     int64_t ahead_bytes;     // how much of it, for each bundle
 } integer_tile;
-
-INLINE vec splat_word(const void *values) {
-    float word;
-    memcpy(&word, values, sizeof word);
-    return splat(word);
-}
 
 // Adds a block's exact sums for LANES columns of a row.
 INLINE void add_scaled(const integer_tile tile, int row, int column, ivec exact) {
@@ -61,7 +55,6 @@ INLINE void multiply_integers_fixed(const integer_tile *t, const int bits, const
 }
 
 static __attribute__((noinline)) void multiply_integers(const integer_tile *t, int bits, int rows) {
-    if (bits == 8) WITH_FIXED_ROWS(multiply_integers_fixed, t, 8);
-    else if (bits == 12) WITH_FIXED_ROWS(multiply_integers_fixed, t, 12);
+    if (bits == 12) WITH_FIXED_ROWS(multiply_integers_fixed, t, 12);
     else WITH_FIXED_ROWS(multiply_integers_fixed, t, UNPACKED);
 }

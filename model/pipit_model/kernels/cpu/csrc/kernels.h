@@ -15,6 +15,12 @@ enum {
     BLOCK = 256,  // inputs of an integer matrix that share a scale
     BUNDLE = 8,   // inputs of an integer matrix whose bits are packed together
     SPAN = 32,     // inputs of a matrix in 4 bits whose products fit in 16 bits
+    QUAD = 4,      // bytes in a word
+#if defined(__x86_64__)
+    BYTE_OFFSET = 128,  // added to stored bytes, because x86 multiplies unsigned by signed ones
+#else
+    BYTE_OFFSET = 0,
+#endif
     MAX_HEAD_DIM = 512,
     NO_TOKEN = -1,
     MOST_PRODUCTS = 36,  // in one of Winograd's convolutions
@@ -43,22 +49,32 @@ typedef struct {
     // For integers, as quantise.py and quantise_rotated.py explain them.
     float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]
     float *centre, *spread;  // [inputs]
+    bool is_row_major;       // whether the words of each group are transposed, to [GROUP, words]
 } matrix;
 
 static inline int64_t bundle_bytes(int bits) { return bits * GROUP; }
 static inline int largest_weight(int bits) { return (1 << (bits - 1)) - 1; }
 
+static inline bool is_rotated(const matrix *m) { return m->bits <= 8; }
+
 // How many of a block's inputs are stored, with the padding after the matrix's last.
 static inline int64_t stored_inputs(const matrix *m, int64_t first) {
-    return round_up(smaller(BLOCK, m->inputs - first), m->bits == 4 ? SPAN : BUNDLE);
+    return round_up(smaller(BLOCK, m->inputs - first), is_rotated(m) ? SPAN : BUNDLE);
 }
 
 static inline int64_t group_bundles(const matrix *m) {
-    return round_up(m->inputs, m->bits == 4 ? SPAN : BUNDLE) / BUNDLE;
+    return round_up(m->inputs, is_rotated(m) ? SPAN : BUNDLE) / BUNDLE;
 }
 
 static inline char *bundle_at(const matrix *m, int64_t group, int64_t input) {
     return m->weights + (group * group_bundles(m) + input / BUNDLE) * bundle_bytes(m->bits);
+}
+
+static inline int64_t output_words(const matrix *m) { return group_bundles(m) * m->bits / QUAD; }
+
+static inline char *word_at(const matrix *m, int64_t output, int64_t word) {
+    const int64_t column = output % GROUP, words = output_words(m);
+    return m->weights + (m->is_row_major ? output * words + word : (output - column) * words + word * GROUP + column) * QUAD;
 }
 
 static inline float *scales_at(const matrix *m, int64_t group, int64_t input) {
@@ -103,6 +119,7 @@ typedef struct {
     // A matrix in two formats takes two jobs. The bias and each row then hold the other's outputs.
     int64_t outputs_before, outputs_after;  // the first is whole groups
     bool rectifies;                         // a last ReLU, after the residual
+    const int32_t *picks;  // [layer.outputs], the only outputs wanted of a row-major matrix; or NULL
 } linear_job;
 
 // How a window moves along one axis of a picture. `outputs` is how many places it takes.
@@ -180,14 +197,36 @@ typedef struct {
     float factor, *out;
 } scale_job;
 
-// Keys lie with the tokens innermost, so that a page is a panel for the query-key product.
+// Floats of `type`, or else integers of `bits`. Keys of floats lie with the tokens innermost, so
+// that a page is a panel for the query-key product. integer_pages.h describes the integers.
 typedef struct {
     item_type type;
     int64_t pages, page_heads, head_dim;  // a page holds the heads of every layer
     int64_t first_head, kv_heads;         // those of this layer
     char *keys;    // [pages, page_heads, head_dim, PANEL]
     char *values;  // [pages, page_heads, PANEL, round_up(head_dim, PANEL)]
+    int bits;
+    char *integers;  // [pages, page_heads, integer_page_bytes]
 } kv_pages;
+
+typedef struct {
+    float keys[PANEL];
+    // A value's scale multiplies its weight, so it is added to the exponent of that. The softmax's
+    // total has to leave it out again.
+    float value_exponents[PANEL], value_inverses[PANEL];
+} token_scales;
+
+static inline int64_t head_place(const kv_pages *cache, int64_t page, int64_t head) {
+    return page * cache->page_heads + cache->first_head + head;
+}
+
+static inline int64_t integer_page_bytes(int bits, int64_t head_dim) {
+    return 2 * PANEL * round_up(head_dim, PANEL) * bits / 8 + sizeof(token_scales);
+}
+
+static inline char *integer_page(const kv_pages *cache, int64_t page, int64_t head) {
+    return cache->integers + head_place(cache, page, head) * integer_page_bytes(cache->bits, cache->head_dim);
+}
 
 typedef struct {
     int64_t tokens, heads;
@@ -223,6 +262,7 @@ typedef struct {
     const float *bias;       // [heads, 2 * bias_reach + 1], by the key's distance; or NULL
     int64_t bias_reach;
     float *out;  // [end - first, heads, head_dim]
+    int bits;    // of the integers that it multiplies, or 0 for floats
 } self_attention_job;
 
 // One row each of the tables in sampling_state.py.
@@ -249,12 +289,27 @@ typedef struct {
     float *top_logprobs;              // [draws, top_width]
 } sample_job;
 
+// The same, from the inputs of the model's head in place of its logits.
+typedef struct {
+    sample_job sampling;
+    const float *x;                      // [draws, inputs]
+    matrix exact, rough;                 // the first is row-major
+    float *whole_logits, *rough_logits;  // room for [draws, vocab] each
+    bool (*multiply)(const linear_job *, int threads);
+} head_job;
+
+typedef struct {
+    bool (*linear)(const linear_job *, int threads);
+    bool (*attention)(const attention_job *, int threads);
+    bool (*self_attention)(const self_attention_job *, int threads);
+} integer_kernels;
+
 // The kernels compiled for one instruction set. Each returns false if it ran out of memory.
 typedef struct {
     const char *name;
     bool (*quantise)(const quantise_job *, int threads);
     bool (*float_linear)(const linear_job *, int threads);
-    bool (*integer_linear)(const linear_job *, int threads);
+    integer_kernels integers;
     bool (*embed)(const embed_job *, int threads);
     bool (*norm)(const norm_job *, int threads);
     bool (*scale)(const scale_job *, int threads);
@@ -262,6 +317,7 @@ typedef struct {
     bool (*attention)(const attention_job *, int threads);
     bool (*self_attention)(const self_attention_job *, int threads);
     bool (*sample)(const sample_job *, int threads);
+    bool (*draw)(const head_job *, int threads);
     bool (*convolve)(const convolution_job *, int threads);
     bool (*channelwise)(const channelwise_job *, int threads);
     bool (*combine)(const combine_job *, int threads);

@@ -29,11 +29,11 @@ static const variant *take_variant(int index, int threads) {
 // `parts` is packing.py's `Weights`.
 static matrix take_upper_matrix(PyObject *parts, PyObject **below) {
     PyObject *weights, *scales, *centre, *spread;
-    int inputs, outputs, bits;
+    int inputs, outputs, bits, is_row_major;
     float unit;
     REQUIRE(PyTuple_Check(parts), "a matrix must be a tuple");
-    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfiOOOO", &inputs, &outputs, &weights, &unit,
-                                              &bits, &scales, &centre, &spread, below))
+    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "iiOfiOOOOp", &inputs, &outputs, &weights, &unit,
+                                              &bits, &scales, &centre, &spread, below, &is_row_major))
         return (matrix){0};
     REQUIRE(inputs > 0 && outputs > 0, "a matrix needs an input and an output");
     matrix m = {.bits = bits, .inputs = inputs, .outputs = outputs, .unit = unit};
@@ -46,6 +46,7 @@ static matrix take_upper_matrix(PyObject *parts, PyObject **below) {
     REQUIRE(bits == 4 || bits == 8 || bits == 12, "no integers of %d bits", bits);
     m.weights = TAKE(weights, BYTES, &groups, EXACTLY(group_bundles(&m)), EXACTLY(bundle_bytes(bits)));
     m.scales = TAKE(scales, FLOAT32, &groups, EXACTLY(pieces(inputs, BLOCK)), EXACTLY(GROUP));
+    m.is_row_major = is_row_major;
     m.centre = TAKE(centre, FLOAT32, &m.inputs);
     m.spread = TAKE(spread, FLOAT32, &m.inputs);
     return m;
@@ -73,17 +74,28 @@ static norm_params take_norm(PyObject *params, int64_t width) {
     return norm;
 }
 
-// `parts` is (keys, values, first_head, kv_heads).
+static int take_cache_bits(int bits) {
+    REQUIRE(bits == 0 || bits == 8 || bits == 16, "no attention in %d bits", bits);
+    return bits;
+}
+
+// `parts` is pages.py's `Stored`.
 static kv_pages take_pages(PyObject *parts) {
-    PyObject *keys, *values;
-    int first, heads;
+    PyObject *keys, *values, *integers;
+    int first, heads, head_dim, bits;
     REQUIRE(PyTuple_Check(parts), "pages must be a tuple");
-    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "OOii", &keys, &values, &first, &heads))
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(parts, "iiiiOOO", &first, &heads, &head_dim, &bits, &integers, &keys, &values))
         return (kv_pages){0};
-    kv_pages c = {float_type_of(keys, "keys"), UNBOUND, UNBOUND, UNBOUND, first, heads};
-    c.keys = TAKE(keys, c.type, &c.pages, &c.page_heads, &c.head_dim, EXACTLY(PANEL));
-    c.values = TAKE(values, c.type, &c.pages, &c.page_heads, EXACTLY(PANEL),
-                    EXACTLY(round_up(c.head_dim, PANEL)));
+    kv_pages c = {FLOAT32, UNBOUND, UNBOUND, head_dim, first, heads, .bits = take_cache_bits(bits)};
+    if (bits) {
+        c.integers = TAKE(integers, BYTES, &c.pages, &c.page_heads, EXACTLY(integer_page_bytes(bits, head_dim)));
+    } else {
+        c.type = float_type_of(keys, "keys");
+        c.keys = TAKE(keys, c.type, &c.pages, &c.page_heads, EXACTLY(head_dim), EXACTLY(PANEL));
+        c.values = TAKE(values, c.type, &c.pages, &c.page_heads, EXACTLY(PANEL),
+                        EXACTLY(round_up(head_dim, PANEL)));
+    }
     REQUIRE(c.kv_heads > 0 && c.head_dim > 0 && c.head_dim <= MAX_HEAD_DIM,
             "the cache needs a head, of 1 to %d dimensions", MAX_HEAD_DIM);
     REQUIRE(first >= 0 && first + c.kv_heads <= c.page_heads, "the layer's heads are not in a page");
@@ -102,7 +114,7 @@ static PyObject *py_quantise(PyObject *self, PyObject *args) {
     PARSE("OpOO", &source, &transposed, &input_sizes, &out);
     quantise_job job = {.transposed = transposed, .out = take_matrix(out)};
     int64_t *sizes[] = {&job.out.outputs, &job.out.inputs};
-    REQUIRE(job.out.bits, "only integers are quantised");
+    REQUIRE(job.out.bits && !job.out.is_row_major, "only integers in groups are quantised");
     job.type = float_type_of(source, "source");
     job.source = TAKE(source, job.type, sizes[transposed], sizes[!transposed]);
     job.input_sizes = TAKE_OPTIONAL(input_sizes, FLOAT32, &job.out.inputs);
@@ -110,7 +122,7 @@ static PyObject *py_quantise(PyObject *self, PyObject *args) {
 }
 
 static PyObject *run_linear(int variant_index, int threads, linear_job job) {
-    if (job.layer.bits) RUN(integer_linear, job);
+    if (job.layer.bits) RUN(integers.linear, job);
     RUN(float_linear, job);
 }
 
@@ -192,7 +204,7 @@ static PyObject *py_convolve(PyObject *self, PyObject *args) {
     REQUIRE(first_output >= 0 && first_output % GROUP == 0 && product->outputs_after >= 0,
             "out lacks these outputs, or they start within a group");
     const variant *own = take_variant(variant_index, threads);
-    if (own) job.multiply = matrices->bits ? own->integer_linear : own->float_linear;
+    if (own) job.multiply = matrices->bits ? own->integers.linear : own->float_linear;
     RUN(convolve, job);
 }
 
@@ -309,14 +321,15 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
         require_indices("block_table", job.block_table, b * job.table_width,
                         pieces(job.kv_len[b], PANEL), job.cache.pages);
     }
+    if (job.cache.bits) RUN(integers.attention, job);
     RUN(attention, job);
 }
 
 static PyObject *py_self_attention(PyObject *self, PyObject *args) {
     PyObject *qkv, *starts, *cos, *sin, *bias, *out;
-    int first, heads, reach;
+    int first, bits, heads, reach;
     float scale;
-    PARSE("OOiifiOOOO", &qkv, &starts, &first, &heads, &scale, &reach, &cos, &sin, &bias, &out);
+    PARSE("OOiiifiOOOO", &qkv, &starts, &first, &bits, &heads, &scale, &reach, &cos, &sin, &bias, &out);
     self_attention_job job = {.heads = heads, .first = first, .scale = scale, .reach = reach};
     int64_t rows = UNBOUND, width = UNBOUND, tokens = UNBOUND, bounds = UNBOUND, longest = 0;
     job.out = TAKE(out, FLOAT32, &rows, &width);
@@ -348,6 +361,7 @@ static PyObject *py_self_attention(PyObject *self, PyObject *args) {
         job.bias_reach = distances / 2;
         REQUIRE(distances % 2 && longest <= job.bias_reach + 1, "bias lacks some distances");
     }
+    if ((job.bits = take_cache_bits(bits))) RUN(integers.self_attention, job);
     RUN(self_attention, job);
 }
 
@@ -367,16 +381,17 @@ static void check_draw(const sample_job *job, int64_t draw) {
                     position + (position < wholes->prompt_length), job->drawable);
 }
 
-static PyObject *py_sample(PyObject *self, PyObject *args) {
-    PyObject *logits, *rows, *positions, *masks, *history, *reals, *wholes, *bias_ids, *bias_values;
+// `parts` is what backend.py's `_sampling` gives.
+static sample_job take_sampling(PyObject *parts, int64_t draws, int64_t vocab) {
+    PyObject *rows, *positions, *masks, *history, *reals, *wholes, *bias_ids, *bias_values;
     PyObject *tokens, *logprobs, *top_ids, *top_logprobs;
     int drawable;
-    PARSE("iOOOOOOOOOOOOO", &drawable, &logits, &rows, &positions, &masks, &history, &reals,
-          &wholes, &bias_ids, &bias_values, &tokens, &logprobs, &top_ids, &top_logprobs);
-    sample_job job = {.draws = UNBOUND, .vocab = UNBOUND, .drawable = drawable,
-                      .history_width = UNBOUND, .bias_width = UNBOUND, .top_width = UNBOUND};
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(parts, "iOOOOOOOOOOOO", &drawable, &rows, &positions, &masks, &history, &reals,
+                          &wholes, &bias_ids, &bias_values, &tokens, &logprobs, &top_ids, &top_logprobs))
+        return (sample_job){0};
+    sample_job job = {draws, vocab, drawable, UNBOUND, UNBOUND, UNBOUND};
     int64_t state_rows = UNBOUND;
-    job.logits = TAKE(logits, FLOAT32, &job.draws, &job.vocab);
     REQUIRE(drawable > 0 && drawable <= job.vocab, "drawable must be 1 to the number of logits");
     job.rows = TAKE(rows, INT32, &job.draws);
     job.positions = TAKE(positions, INT32, &job.draws);
@@ -393,7 +408,35 @@ static PyObject *py_sample(PyObject *self, PyObject *args) {
     require_indices("rows", job.rows, 0, job.draws, state_rows);
     require_indices("positions", job.positions, 0, job.draws, job.history_width);
     for (int64_t draw = 0; draw < job.draws && !PyErr_Occurred(); draw++) check_draw(&job, draw);
+    return job;
+}
+
+static PyObject *py_sample(PyObject *self, PyObject *args) {
+    PyObject *logits, *parts;
+    PARSE("OO!", &logits, &PyTuple_Type, &parts);
+    int64_t draws = UNBOUND, vocab = UNBOUND;
+    const float *values = TAKE(logits, FLOAT32, &draws, &vocab);
+    sample_job job = take_sampling(parts, draws, vocab);
+    job.logits = values;
     RUN(sample, job);
+}
+
+static PyObject *py_draw(PyObject *self, PyObject *args) {
+    PyObject *x, *exact, *rough, *bias, *whole_logits, *rough_logits, *parts;
+    PARSE("OOOOOOO!", &x, &exact, &rough, &bias, &whole_logits, &rough_logits, &PyTuple_Type, &parts);
+    head_job job = {.exact = take_matrix(exact), .rough = take_matrix(rough)};
+    int64_t draws = UNBOUND, vocab = job.exact.outputs;
+    REQUIRE(job.exact.is_row_major && job.rough.bits && job.rough.inputs == job.exact.inputs &&
+                job.rough.outputs == vocab,
+            "a short head is a row-major matrix and a rough copy of it");
+    job.x = TAKE(x, FLOAT32, &draws, &job.exact.inputs);
+    job.exact.bias = job.rough.bias = TAKE_OPTIONAL(bias, FLOAT32, &vocab);
+    job.whole_logits = TAKE(whole_logits, FLOAT32, &draws, &vocab);
+    job.rough_logits = TAKE(rough_logits, FLOAT32, &draws, EXACTLY(vocab + 1));
+    job.sampling = take_sampling(parts, draws, vocab);
+    const variant *running = take_variant(variant_index, threads);
+    if (running) job.multiply = running->integers.linear;
+    RUN(draw, job);
 }
 
 static PyObject *py_variants(PyObject *self, PyObject *unused) {
@@ -420,6 +463,7 @@ static PyMethodDef methods[] = {
     {"attention", py_attention, METH_VARARGS, NULL},
     {"self_attention", py_self_attention, METH_VARARGS, NULL},
     {"sample", py_sample, METH_VARARGS, NULL},
+    {"draw", py_draw, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

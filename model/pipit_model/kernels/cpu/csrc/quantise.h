@@ -4,6 +4,7 @@
 
 #include "bundles.h"
 #include "nibbles.h"
+#include "rotation.h"
 
 enum { SQUARE = GROUP, FITS = 2 };
 
@@ -90,7 +91,13 @@ INLINE vec round_evenly(int bits, const vec *x, int64_t count, char *bundles, in
         zero = fused(x[k], splat(0), zero);
     }
     const vec scale = largest / most + zero;
-    for (int64_t k = 0; k < count; k += BUNDLE) {
+    for (int64_t k = 0; bits == 8 && k < count; k += QUAD) {
+        uvec words = {0};
+        UNROLLED for (int i = 0; i < QUAD; i++)
+            words |= ((round_to_grid(x[k + i], scale, most) + BYTE_OFFSET) & 0xff) << 8 * i;
+        put(bundles + k * GROUP + column * QUAD, (vec)words);
+    }
+    for (int64_t k = 0; bits == 12 && k < count; k += BUNDLE) {
         vec pairs[PAIRS];
         for (int pair = 0; pair < PAIRS; pair++) {
             const uvec low = round_to_grid(x[k + 2 * pair], scale, most);
@@ -103,7 +110,6 @@ INLINE vec round_evenly(int bits, const vec *x, int64_t count, char *bundles, in
 }
 
 INLINE vec round_to_levels(vec *x, int64_t count, char *bundles, int column) {
-    rotate_columns(x, count);
     vec energy = splat(0), scale = splat(0);
     for (int64_t k = 0; k < count; k++) energy += x[k] * x[k];
     for (int i = 0; i < LANES; i++) scale[i] = sqrtf(energy[i] / (float)count) / 7.4f;
@@ -124,7 +130,7 @@ INLINE vec round_to_levels(vec *x, int64_t count, char *bundles, int column) {
         }
         scale = choose((uvec)(energy == splat(0)), splat(0), energy / overlap);
     }
-    return scale / (float)rotation_size(count);
+    return scale;
 }
 
 // One task is one block of one group.
@@ -145,9 +151,11 @@ static bool round_block(const void *context, int64_t task) {
             x[k] = (load(block[k] + column) - m->centre[first + k]) / m->spread[first + k];
         for (int64_t k = count; k < stored; k++) x[k] = splat(0);
         char *bundles = bundle_at(m, group, first);
+        if (is_rotated(m)) rotate_columns(x, stored);
+        const vec scale = m->bits == 4 ? round_to_levels(x, stored, bundles, column)
+                                       : round_evenly(m->bits, x, stored, bundles, column);
         put(scales_at(m, group, first) + column,
-            m->bits == 4 ? round_to_levels(x, stored, bundles, column)
-                         : round_evenly(m->bits, x, stored, bundles, column));
+            scale / (float)(is_rotated(m) ? rotation_size(stored) : 1));
     }
     return true;
 }
@@ -156,6 +164,6 @@ static bool quantise(const quantise_job *job, int threads) {
     const matrix *m = &job->out;
     run_tasks(measure_inputs, job, pieces(m->inputs, SQUARE), threads);
     raise_small_spreads(m);
-    if (m->bits == 4) balance_spreads(m, job->input_sizes);
+    if (is_rotated(m)) balance_spreads(m, job->input_sizes);
     return run_tasks(round_block, job, pieces(m->outputs, GROUP) * pieces(m->inputs, BLOCK), threads);
 }

@@ -7,6 +7,7 @@ typedef struct {
     float *scores;   // [padded vocab]
     float *weights;  // one for each token of the shortlist
     shortlist list;
+    double normaliser;  // what turns a logit into a logprob
 } sample_scratch;
 
 // Output number `index` of the SplitMix64 generator that starts at `state`.
@@ -15,6 +16,10 @@ INLINE uint64_t split_mix(uint64_t state, uint64_t index) {
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
     z = (z ^ z >> 27) * 0x94D049BB133111EBu;
     return z ^ z >> 31;
+}
+
+INLINE uint64_t noise_key(const sample_job *job, int64_t draw) {
+    return split_mix(split_mix(job->wholes[job->rows[draw]].seed, 0), job->positions[draw]);
 }
 
 // Copies the logits into a padded row, and tells whether they are all finite.
@@ -111,7 +116,7 @@ static int32_t draw_token(const sample_job *job, int64_t draw, sample_scratch *s
         floor = cut_off(list, s->weights, wanted ? wanted : 1);
     }
 
-    const uint64_t key = split_mix(split_mix(wholes->seed, 0), job->positions[draw]);
+    const uint64_t key = noise_key(job, draw);
     int32_t winner = NO_TOKEN;
     double lead = 0;
     for (int64_t i = 0; i < list->count; i++) {
@@ -125,53 +130,72 @@ static int32_t draw_token(const sample_job *job, int64_t draw, sample_scratch *s
     return winner;
 }
 
-static bool sample_task(const void *context, int64_t draw) {
-    const sample_job *job = context;
+static bool begin_draw(const sample_job *job, int64_t draw, sample_scratch *s) {
     const int64_t room = round_up(job->vocab, PANEL) + PANEL;
-    float *memory = thread_scratch(4 * room * sizeof(float));
+    float *memory = outer_scratch(4 * room * sizeof(float));
     if (!memory) return false;
-    sample_scratch s = {memory, memory + room, {0, (int32_t *)memory + 2 * room, memory + 3 * room}};
-    const int64_t row = job->rows[draw], position = job->positions[draw];
-    const sampling_wholes *wholes = &job->wholes[row];
-    const float *logits = job->logits + draw * job->vocab;
-
+    *s = (sample_scratch){memory, memory + room, {0, (int32_t *)memory + 2 * room, memory + 3 * room}};
     job->tokens[draw] = NO_TOKEN;
-    if (!copy_finite(logits, job->vocab, s.scores)) return true;
-    double normaliser = 0;
-    if (wholes->logprobs >= 0) {
-        const float best = row_max(s.scores, job->vocab);
-        normaliser = best + log_total(s.scores, job->vocab, best);
+    return true;
+}
+
+// Makes them the scores, and reports the likeliest. False if any is not finite.
+static bool read_logits(const sample_job *job, int64_t draw, const float *logits, sample_scratch *s) {
+    const int64_t wanted = job->wholes[job->rows[draw]].logprobs, top = smaller(wanted, job->drawable);
+    if (!copy_finite(logits, job->vocab, s->scores)) return false;
+    if (wanted >= 0) {
+        const float best = row_max(s->scores, job->vocab);
+        s->normaliser = best + log_total(s->scores, job->vocab, best);
     }
-    pad_row(s.scores, job->drawable);
-    const int64_t top = smaller(wholes->logprobs, job->drawable);
+    pad_row(s->scores, job->drawable);
     if (top > 0) {
         int32_t *ids = job->top_ids + draw * job->top_width;
-        keep_best(&s.list, s.scores, job->drawable, top);
-        rank(&s.list, top, ids);
+        keep_best(&s->list, s->scores, job->drawable, top);
+        rank(&s->list, top, ids);
         for (int64_t i = 0; i < top; i++)
-            job->top_logprobs[draw * job->top_width + i] = (float)(logits[ids[i]] - normaliser);
+            job->top_logprobs[draw * job->top_width + i] = (float)(logits[ids[i]] - s->normaliser);
     }
+    return true;
+}
 
+static void constrain(const sample_job *job, int64_t draw, sample_scratch *s) {
+    penalise(job, draw, s->scores, s->list.ids);
+    if (job->masks) apply_mask(job->masks + draw * pieces(job->drawable, 32), s->scores, job->drawable);
+}
+
+// `logits` may be NULL if no logprobs are wanted.
+static void end_draw(const sample_job *job, int64_t draw, const float *logits, sample_scratch *s) {
+    const int64_t row = job->rows[draw], position = job->positions[draw];
     int32_t token;
-    if (position < wholes->prompt_length) {
+    if (position < job->wholes[row].prompt_length) {
         token = job->history[row * job->history_width + position];
     } else {
-        penalise(job, draw, s.scores, s.list.ids);
-        if (job->masks)
-            apply_mask(job->masks + draw * pieces(job->drawable, 32), s.scores, job->drawable);
-        token = draw_token(job, draw, &s);
+        constrain(job, draw, s);
+        token = draw_token(job, draw, s);
     }
-    if (token != NO_TOKEN) job->logprobs[draw] = (float)(logits[token] - normaliser);
+    if (token != NO_TOKEN && logits) job->logprobs[draw] = (float)(logits[token] - s->normaliser);
     job->tokens[draw] = token;
+}
+
+// After all the draws, because later ones of a sequence read the places of its earlier ones.
+static void record_tokens(const sample_job *job) {
+    for (int64_t draw = 0; draw < job->draws; draw++)
+        if (job->tokens[draw] != NO_TOKEN)
+            job->history[job->rows[draw] * job->history_width + job->positions[draw]] =
+                job->tokens[draw];
+}
+
+static bool sample_task(const void *context, int64_t draw) {
+    const sample_job *job = context;
+    const float *logits = job->logits + draw * job->vocab;
+    sample_scratch s;
+    if (!begin_draw(job, draw, &s)) return false;
+    if (read_logits(job, draw, logits, &s)) end_draw(job, draw, logits, &s);
     return true;
 }
 
 static bool sample(const sample_job *job, int threads) {
     if (!run_tasks(sample_task, job, job->draws, threads)) return false;
-    // Only now, because later draws of one sequence read the places of its earlier ones.
-    for (int64_t draw = 0; draw < job->draws; draw++)
-        if (job->tokens[draw] != NO_TOKEN)
-            job->history[job->rows[draw] * job->history_width + job->positions[draw]] =
-                job->tokens[draw];
+    record_tokens(job);
     return true;
 }

@@ -1,23 +1,10 @@
-// An encoder's attention. It needs no cache: each task lays out the keys and values of one head.
+// An encoder's attention in floats. It needs no cache: each task lays out the keys and values of one head.
 //
 // A key keeps its lane, and one out of reach adds an exact zero, so a query's sums do not depend on
 // the queries that share its tile.
 #pragma once
 
-#include "store.h"
-#include "tile.h"
-
-enum { SPAN_QUERIES = 48 * TILE_ROWS };  // enough to pay for laying out the keys
-
-// Queries of one sequence, by their places in it.
-typedef struct {
-    int64_t start, length, first, end;
-} query_span;
-
-typedef struct {
-    const self_attention_job *job;
-    query_span *spans;
-} span_plan;
+#include "query_spans.h"
 
 // out [TILE_ROWS, columns] = x [TILE_ROWS, depth] times w [depth, columns]
 typedef struct {
@@ -46,23 +33,6 @@ static void multiply_plainly(plain_product p, int64_t columns) {
     for (; at < columns; at += PANEL) multiply_panels(&p, at, 1);
 }
 
-INLINE int64_t first_seen(const self_attention_job *job, int64_t query) {
-    return query - smaller(query, job->reach);
-}
-
-INLINE int64_t end_seen(const self_attention_job *job, const query_span *span, int64_t query) {
-    return smaller(query + job->reach + 1, span->length);
-}
-
-// Copies a query (part 0), key or value, and pads it with zeros to whole panels.
-INLINE void read_head(const self_attention_job *job, const query_span *span, int64_t place,
-                      const int part, int64_t head, float *out) {
-    const int64_t dim = job->head_dim;
-    const float *x = job->qkv + (((span->start + place) * 3 + part) * job->heads + head) * dim;
-    FOR_EACH_VEC(d, v, dim) put(out + d, load_upto(x + smaller(d, dim), dim - d, 0));
-    if (job->cos && part < 2) turn(out, dim, job->cos + place * (dim / 2), job->sin + place * (dim / 2));
-}
-
 // Leaves the weights of a softmax over scores `from` to `to`, and returns their total.
 INLINE float weigh_scores(float *scores, int64_t from, int64_t to, int64_t width, float scale,
                           const float *bias) {
@@ -73,8 +43,7 @@ INLINE float weigh_scores(float *scores, int64_t from, int64_t to, int64_t width
         scale = 1;
     }
     for (int64_t k = 0; k < from; k++) scores[k] = -INFINITY;
-    ivec lane;
-    UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
+    const ivec lane = lane_numbers();
     for (int64_t k = to / LANES * LANES; k < width; k += LANES)
         put(scores + k, choose((uvec)(lane < (int32_t)(to - k)), load(scores + k), splat(-INFINITY)));
     const float best = row_max(scores, width);
@@ -125,7 +94,7 @@ static bool self_attention_task(const void *context, int64_t task) {
         multiply_plainly(
             (plain_product){scores, values + skipped * padded, rows, stride, padded, padded, seen}, padded);
         for (int64_t r = 0; query + r <= last; r++) {
-            float *out = job->out + ((span->start + query + r - job->first) * job->heads + head) * dim;
+            float *out = result_at(job, span, query + r, head);
             for (int64_t d = 0; d < dim; d += LANES)
                 put_upto(out + d, dim - d, load(rows + r * padded + d) / totals[r]);
         }
@@ -133,17 +102,6 @@ static bool self_attention_task(const void *context, int64_t task) {
     return true;
 }
 
-static bool self_attention(const self_attention_job *job, int threads) {
-    query_span *spans = malloc(((job->end - job->first) / SPAN_QUERIES + job->sequences + 1) * sizeof *spans);
-    if (!spans) return false;
-    int64_t count = 0;
-    for (int64_t b = 0; b < job->sequences; b++) {
-        const int64_t start = job->starts[b], length = job->starts[b + 1] - start;
-        const int64_t end = smaller(length, job->end - start);
-        for (int64_t at = job->first > start ? job->first - start : 0; at < end; at += SPAN_QUERIES)
-            spans[count++] = (query_span){start, length, at, smaller(at + SPAN_QUERIES, end)};
-    }
-    const bool done = run_tasks(self_attention_task, &(span_plan){job, spans}, count * job->heads, threads);
-    free(spans);
-    return done;
+INLINE bool self_attention(const self_attention_job *job, int threads) {
+    return run_spans(self_attention_task, job, threads);
 }

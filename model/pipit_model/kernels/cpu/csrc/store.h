@@ -1,16 +1,14 @@
 // Rotates queries and keys, and stores keys and values in their pages.
 #pragma once
 
+#include "integer_pages.h"
 #include "norm.h"
+#include "turn.h"
 
 enum {
-    STORE_TOKENS = 3 * PANEL,  // so that two threads seldom write to one page
+    STORE_TOKENS = 3 * PANEL,
     TOKENS_AHEAD = 3,
 };
-
-INLINE int64_t head_place(const kv_pages *cache, int64_t page, int64_t head) {
-    return page * cache->page_heads + cache->first_head + head;
-}
 
 INLINE char *key_page(const kv_pages *cache, int64_t page, int64_t head) {
     const int64_t items = cache->head_dim * PANEL;
@@ -23,15 +21,6 @@ INLINE int64_t value_stride(const kv_pages *cache) {
 
 INLINE char *value_page(const kv_pages *cache, int64_t page, int64_t head) {
     return cache->values + head_place(cache, page, head) * PANEL * value_stride(cache);
-}
-
-// `cos` and `sin` are one position's.
-static void turn(float *x, int64_t dim, const float *cos, const float *sin) {
-    for (int64_t d = 0, half = dim / 2; d < half; d++) {
-        const float low = x[d], high = x[half + d];
-        x[d] = low * cos[d] - high * sin[d];
-        x[half + d] = high * cos[d] + low * sin[d];
-    }
 }
 
 static void rotate(const store_job *job, int64_t token, const norm_params *norm, const float *x,
@@ -61,9 +50,19 @@ INLINE void expect_token(const store_job *job, int64_t token, int64_t head, bool
     fetch(qkv + (job->heads + cache->kv_heads + head) * dim, dim * sizeof(float), false);
     fetch(job->queries + (token * job->heads + head * sharing) * dim,
           sharing * dim * sizeof(float), true);
+    const bool begins_page = is_first || page != job->slots[token - 1] / PANEL;
+    if (cache->bits) {
+        if (begins_page) fetch(integer_page(cache, page, head), integer_page_bytes(cache->bits, dim), true);
+        return;
+    }
     fetch(value_page(cache, page, head) + offset * value_stride(cache), value_stride(cache), true);
-    if (is_first || page != job->slots[token - 1] / PANEL)
-        fetch(key_page(cache, page, head), dim * PANEL * item_bytes(cache->type), true);
+    if (begins_page) fetch(key_page(cache, page, head), dim * PANEL * item_bytes(cache->type), true);
+}
+
+// The first token from `token` on that begins a page. Tasks are cut there, so they share no page.
+INLINE int64_t page_boundary(const store_job *job, int64_t token) {
+    while (token && token < job->tokens && job->slots[token] / PANEL == job->slots[token - 1] / PANEL) token++;
+    return smaller(token, job->tokens);
 }
 
 // One task is one KV head, and the query heads that share it, for a run of tokens.
@@ -71,8 +70,8 @@ static bool store_task(const void *context, int64_t task) {
     const store_job *job = context;
     const kv_pages *cache = &job->cache;
     const int64_t dim = cache->head_dim, sharing = job->heads / cache->kv_heads;
-    const int64_t head = task % cache->kv_heads, first = task / cache->kv_heads * STORE_TOKENS;
-    const int64_t end = smaller(first + STORE_TOKENS, job->tokens);
+    const int64_t head = task % cache->kv_heads, nominal = task / cache->kv_heads * STORE_TOKENS;
+    const int64_t first = page_boundary(job, nominal), end = page_boundary(job, nominal + STORE_TOKENS);
 
     for (int64_t token = first; token < smaller(first + TOKENS_AHEAD, end); token++)
         expect_token(job, token, head, token == first);
@@ -87,14 +86,18 @@ static bool store_task(const void *context, int64_t task) {
         float key[MAX_HEAD_DIM];
         _Alignas(vec) char narrowed[sizeof key];
         rotate(job, token, &job->key_norm, qkv + (job->heads + head) * dim, key);
+        const float *value = qkv + (job->heads + cache->kv_heads + head) * dim;
+        if (cache->bits) {
+            store_token(cache->bits, key, value, dim, integer_page(cache, page, head), offset);
+            continue;
+        }
         narrow_head(cache->type, key, dim, narrowed);
         char *keys = key_page(cache, page, head);
         for (int64_t d = 0; d < dim; d++) {
             if (cache->type == FLOAT32) memcpy(keys + (d * PANEL + offset) * 4, narrowed + d * 4, 4);
             else memcpy(keys + (d * PANEL + offset) * 2, narrowed + d * 2, 2);
         }
-        narrow_head(cache->type, qkv + (job->heads + cache->kv_heads + head) * dim, dim,
-                    value_page(cache, page, head) + offset * value_stride(cache));
+        narrow_head(cache->type, value, dim, value_page(cache, page, head) + offset * value_stride(cache));
     }
     return true;
 }

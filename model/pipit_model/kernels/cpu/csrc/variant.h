@@ -1,7 +1,8 @@
 // The one source of every variant. The including file has defined the vector type for its
 // instruction set: LANES, REGISTERS, vec, and the few operations that C cannot spell.
-// In load_pairs and add_pair_products, a lane holds two int16 values or one int32 sum.
-// In add_quad_products it holds four bytes, or two int16 sums; with VNNI, one int32 sum.
+// In add_pair_products, a lane holds two int16 values or one int32 sum.
+// In add_byte_products it holds four bytes or one int32 sum. On x86 the second operand is unsigned.
+// add_quad_products is the same with two int16 sums, where that is quicker.
 #pragma once
 
 #include "attention.h"
@@ -10,13 +11,13 @@
 #include "convolution.h"
 #include "embed.h"
 #include "float_linear.h"
-#include "integer_linear.h"
+#include "integer_kernels.h"
 #include "norm.h"
 #include "quantise.h"
-#include "sample.h"
 #include "self_attention.h"
+#include "short_head.h"
 #include "store.h"
 
-#define VARIANT(name)                                                               \
-    {name, quantise, float_linear, integer_linear, embed, norm, scale_rows, store, \
-     attention, self_attention, sample, convolve, channelwise, combine}
+#define VARIANT(name)                                                                \
+    {name, quantise, float_linear, INTEGER_KERNELS, embed, norm, scale_rows, store, \
+     attention, self_attention, sample, draw_from_head, convolve, channelwise, combine}

@@ -10,6 +10,24 @@ enum { PANEL_VECS = PANEL / LANES, CACHE_LINE = 64 };
 INLINE vec load(const void *p) { return *(const unaligned_vec *)p; }
 INLINE void put(void *p, vec x) { *(unaligned_vec *)p = x; }
 
+INLINE ivec lane_numbers(void) {
+    ivec lane;
+    UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
+    return lane;
+}
+
+// The lanes of `a` and then of `b`, by their numbers, which the compiler must be able to work out.
+INLINE vec pick_lanes(vec a, vec b, const ivec numbers) {
+#if defined(__clang__)
+    vec picked;
+    UNROLLED for (int i = 0; i < LANES; i++)
+        picked[i] = numbers[i] < LANES ? a[numbers[i] % LANES] : b[numbers[i] % LANES];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, numbers);
+#endif
+}
+
 // Asks for memory that is about to be read or written.
 INLINE void fetch(const void *start, int64_t bytes, const bool to_write) {
     for (int64_t at = 0; at < bytes; at += CACHE_LINE) {
@@ -39,6 +57,8 @@ INLINE vec widen(item_type type, const void *p) {
 INLINE vec choose(uvec where, vec yes, vec no) {
     return (vec)((where & (uvec)yes) | (~where & (uvec)no));
 }
+
+INLINE vec absolute(vec x) { return (vec)((uvec)x & INT32_MAX); }
 
 // Rounds to the nearest, ties to even.
 INLINE void narrow(item_type type, void *p, vec x) {
@@ -71,12 +91,9 @@ INLINE float fold(lane_sums sums) {
 
 // Of lanes that are not NaN.
 INLINE float largest_lane(vec x) {
-    float lanes[LANES];
-    put(lanes, x);
     UNROLLED for (int half = LANES / 2; half; half /= 2)
-        for (int i = 0; i < half; i++)
-            lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
-    return lanes[0];
+        x = larger(pick_lanes(x, x, lane_numbers() ^ half), x);
+    return x[0];
 }
 
 // Of a row that is padded to a multiple of PANEL.
@@ -84,6 +101,14 @@ INLINE float row_max(const float *x, int64_t count) {
     vec best[PANEL_VECS];
     for (int v = 0; v < PANEL_VECS; v++) best[v] = splat(-INFINITY);
     FOR_EACH_VEC(at, v, count) best[v] = larger(load(x + at), best[v]);
+    for (int v = 1; v < PANEL_VECS; v++) best[0] = larger(best[v], best[0]);
+    return largest_lane(best[0]);
+}
+
+// The largest absolute value of `count` floats, a multiple of PANEL, leaving aside NaN.
+INLINE float largest_size(const vec *x, const int64_t count) {
+    vec best[PANEL_VECS] = {0};
+    FOR_EACH_VEC(at, v, count) best[v] = larger(absolute(x[at / LANES]), best[v]);
     for (int v = 1; v < PANEL_VECS; v++) best[0] = larger(best[v], best[0]);
     return largest_lane(best[0]);
 }

@@ -1,23 +1,23 @@
-// The inner loop for weights of 4 bits: a few rows of bytes times one block of GROUP columns.
+// The inner loop for bytes: a few rows of them times one block of GROUP columns, whose weights
+// are bytes or 4 bits.
 //
-// As in integer_tile.h, a block's sums are exact. An instruction set that multiplies bytes into
-// 16 bits adds up a span in those, and only then widens.
+// As in integer_tile.h, a block's sums are exact. Without VNNI, the small products of 4-bit
+// weights are added up in 16 bits for a whole span, and only then widened.
 #pragma once
 
 #include "integer_tile.h"
 #include "nibbles.h"
 
-#ifndef BYTES_SUM_TO_32_BITS
-#define BYTES_SUM_TO_32_BITS false
-#endif
-
 // One block of one row of activations.
 typedef struct {
     int8_t values[BLOCK];
-    int32_t excess;  // what OFFSET adds to its products
+    int32_t excess;  // what the weights' offset adds to its products
 } byte_block;
 
-// To bytes [bundles, 2, GROUP, QUAD], so that several tiles can share the look-ups.
+// Bytes lie as [bundles, 2, GROUP, QUAD].
+typedef enum { BYTES_OF_8_BITS, BYTES_OF_4_BITS, NIBBLES } byte_weights;
+
+// To bytes, so that several tiles can share the look-ups.
 INLINE void unpack_nibbles(const char *from, int64_t bundles, char *to) {
     for (int64_t b = 0; b < bundles; b++)
         UNROLLED for (int column = 0; column < GROUP; column += LANES)
@@ -26,7 +26,8 @@ INLINE void unpack_nibbles(const char *from, int64_t bundles, char *to) {
                     read_quads(from + b * bundle_bytes(4), column, quad));
 }
 
-INLINE void multiply_nibbles_fixed(const integer_tile *t, const bool unpacked, const int rows) {
+INLINE void multiply_bytes_fixed(const integer_tile *t, const byte_weights kind, const int rows) {
+    const bool are_bytes = kind != NIBBLES, sums_in_32_bits = BYTES_SUM_TO_32_BITS || kind == BYTES_OF_8_BITS;
     const int panels = panels_per_pass(rows), vecs = panels * PANEL_VECS;
     const int64_t ahead_bytes = pieces(t->ahead_bytes * panels, TILE_PANELS) * (SPAN / BUNDLE);
     const byte_block *const x = t->x;
@@ -37,18 +38,19 @@ INLINE void multiply_nibbles_fixed(const integer_tile *t, const bool unpacked, c
         FOR_EACH_SUM(r, v) acc[r][v] = splat(0), totals[r][v] = (ivec){0} - x[r].excess;
         for (int64_t k = 0; k < t->bundles * BUNDLE; k += SPAN) {
             prefetch_more(&ahead, ahead_bytes);
-            const char *span = t->weights + k * GROUP / (unpacked ? 1 : 2);
+            const char *span = t->weights + k * GROUP / (are_bytes ? 1 : 2);
 #define INPUT(r) splat_word(x[r].values + k + quad * QUAD)
 #define WEIGHTS(v)                                                         \
-    (unpacked ? load(span + (quad * GROUP + first + (v) * LANES) * QUAD) \
+    (are_bytes ? load(span + (quad * GROUP + first + (v) * LANES) * QUAD) \
               : read_quads(span + quad / 2 * bundle_bytes(4), first + (v) * LANES, quad % 2))
             UNROLLED for (int quad = 0; quad < SPAN / QUAD; quad++) {
                 __asm__("" : "+r"(span));  // read it again: no register is free to keep it
-                ADD_OUTER_PRODUCT(add_quad_products, INPUT, WEIGHTS);
+                if (sums_in_32_bits) ADD_OUTER_PRODUCT(add_byte_products, INPUT, WEIGHTS);
+                else ADD_OUTER_PRODUCT(add_quad_products, INPUT, WEIGHTS);
             }
 #undef INPUT
 #undef WEIGHTS
-            if (BYTES_SUM_TO_32_BITS) continue;
+            if (sums_in_32_bits) continue;
             FOR_EACH_SUM(r, v) {
                 totals[r][v] = (ivec)add_pair_products(acc[r][v], (vec)((halves){0} + 1), (vec)totals[r][v]);
                 acc[r][v] = splat(0);
@@ -59,7 +61,8 @@ INLINE void multiply_nibbles_fixed(const integer_tile *t, const bool unpacked, c
     }
 }
 
-static __attribute__((noinline)) void multiply_nibbles(const integer_tile *t, bool unpacked, int rows) {
-    if (unpacked) WITH_FIXED_ROWS(multiply_nibbles_fixed, t, true);
-    else WITH_FIXED_ROWS(multiply_nibbles_fixed, t, false);
+static __attribute__((noinline)) void multiply_bytes(const integer_tile *t, byte_weights kind, int rows) {
+    if (kind == NIBBLES) WITH_FIXED_ROWS(multiply_bytes_fixed, t, NIBBLES);
+    else if (kind == BYTES_OF_8_BITS || BYTES_SUM_TO_32_BITS) WITH_FIXED_ROWS(multiply_bytes_fixed, t, BYTES_OF_8_BITS);
+    else WITH_FIXED_ROWS(multiply_bytes_fixed, t, BYTES_OF_4_BITS);
 }

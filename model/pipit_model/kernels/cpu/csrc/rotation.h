@@ -1,0 +1,40 @@
+// Hadamard's transform, which spreads outliers so that bytes can hold them. It is not normalised.
+//
+// It mixes runs of the largest power of two that divides the count. quantise_rotated.py defines it.
+#pragma once
+
+#include "vec.h"
+
+INLINE int64_t rotation_size(int64_t count) { return count & -count; }
+
+// For LANES columns at once.
+INLINE void rotate_columns(vec *x, const int64_t count) {
+    const int64_t size = rotation_size(count);
+    int64_t half = 1;
+    for (; 4 * half <= size; half *= 4)  // two passes for each trip to memory
+        for (vec *run = x; run < x + count; run += 4 * half)
+            for (vec *p = run; p < run + half; p++) {
+                const vec a = p[0] + p[half], b = p[0] - p[half];
+                const vec c = p[2 * half] + p[3 * half], d = p[2 * half] - p[3 * half];
+                p[0] = a + c, p[half] = b + d, p[2 * half] = a - c, p[3 * half] = b - d;
+            }
+    for (vec *run = x; half < size && run < x + count; run += size)
+        for (vec *p = run; p < run + half; p++) {
+            const vec low = p[0], high = p[half];
+            p[0] = low + high, p[half] = low - high;
+        }
+}
+
+// For one row of `count` floats, a multiple of PANEL. The first passes stay within each vector.
+INLINE void rotate_row(vec *x, const int64_t count) {
+    const ivec lane = lane_numbers();
+    for (int64_t at = 0; at < count / LANES; at++) {
+        vec mixed = x[at];
+        UNROLLED for (int half = 1; half < LANES; half *= 2) {
+            const vec signs = choose((uvec)((lane & half) != 0), splat(-1), splat(1));
+            mixed = fused(mixed, signs, pick_lanes(mixed, mixed, lane ^ half));
+        }
+        x[at] = mixed;
+    }
+    rotate_columns(x, count / LANES);
+}
