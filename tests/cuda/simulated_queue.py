@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from pipit_server.engine.runners.graphs import GraphRunner
 
-_KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "sample")
+_KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "draw")
 _GARBAGE = 0x7F7F7F7F
 
 

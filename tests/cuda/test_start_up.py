@@ -215,7 +215,7 @@ def test_the_pool_follows_the_limits_and_the_free_memory():
     ("failing", "message"),
     [
         ("_matrix", "it had 900 MiB free, but the weights take 0 MiB in int16$"),
-        ("new_cache", "it had 900 MiB free, .* the KV cache takes 24 MiB, .* --kv-cache-tokens"),
+        ("new_cache", "it had 900 MiB free, .* the KV cache takes 28 MiB, .* --kv-cache-tokens"),
     ],
 )
 def test_running_out_of_memory_gives_the_numbers(models, monkeypatch, failing, message):
