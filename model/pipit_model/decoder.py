@@ -10,6 +10,7 @@ from pipit_model.batch import Adapters, Batch
 from pipit_model.checkpoint.layout import BlockLayout, DecoderLayout, Part
 from pipit_model.checkpoint.low_ranks import LowRankPairs
 from pipit_model.checkpoint.roles import find_roles
+from pipit_model.formats.role import Role
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kv_cache import KVCache
 from pipit_model.sampling_state import Draws, Samples, SamplingState
@@ -45,8 +46,10 @@ class Decoder(Generic[Packed]):
         self.adapters: set[int] = set()
         self._matrices: list[tuple[Part, Packed]] = []
         self._roles = find_roles(spec, layout)
-        head = layout.head or layout.tokens
-        self._roles[head] = replace(self._roles[head], is_drawn_from=generates)
+        role = self._roles[head := layout.head or layout.tokens]
+        self._roles[head] = (
+            replace(role, is_drawn_from=True) if generates else Role(role.sensitive_outputs)
+        )
         self._tokens = self._matrix(layout.tokens)
         self._positions = self._matrix(layout.positions) if layout.positions else None
         tables = {

@@ -19,7 +19,7 @@ class IntegerFormat:
     bits: int
     attention_bits: int
     is_rotated: bool = False  # which lets the activations be bytes too
-    # For a head that is drawn from. Few of its rows are read, so finer ones cost no time.
+    # For a head that is drawn from. Most draws read few of its rows, so they can be finer.
     head: "IntegerFormat | None" = None
     cache: FloatFormat = FLOAT16
 

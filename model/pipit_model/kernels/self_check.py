@@ -18,6 +18,7 @@ from pipit_model.windows import Axis, Window
 # operands of its products.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _BYTE_TOLERANCE = 1e-1  # each product is off by 2%, and up to four follow each other here
+_INTEGER_TOKENS = 135  # attention in integers takes 128 keys at a time
 _MOST_EMBEDDINGS = 16384  # enough for the widest tile
 
 
@@ -40,10 +41,11 @@ class KernelMismatchError(Exception):
 def compare_with_reference(kernels: Kernels[Any], sizes: Sizes | None = None) -> None:
     """With a model's own `sizes`, the reference runs on the same device, which is quicker."""
     device = kernels.device if sizes else torch.device("cpu")
-    expected = _exercise(ReferenceKernels(device, kernels.weights), sizes or Sizes())
-    in_bytes = kernels.weights.name in ("int8", "int4")
+    sizes = sizes or (Sizes(tokens=_INTEGER_TOKENS) if kernels.weights.attention_bits else Sizes())
+    expected = _exercise(ReferenceKernels(device, kernels.weights), sizes)
+    in_bytes = kernels.weights.attention_bits and kernels.weights.name != "int16"
     tolerance = _BYTE_TOLERANCE if in_bytes else _TOLERANCE[kernels.dtype]
-    for name, result in _exercise(kernels, sizes or Sizes()).items():
+    for name, result in _exercise(kernels, sizes).items():
         error = float((result.to(device).float() - expected[name]).abs().max())
         scale = float(expected[name].abs().max()) if result.is_floating_point() else 0
         if not error <= tolerance * scale:

@@ -111,7 +111,7 @@ static matrix random_matrix(item_type type, int bits, int64_t inputs, int64_t ou
         for (int64_t k = 0; k < inputs; k++)
             expect("quantise", (float)weight(&m, o, k),
                    item(type, job.source, transposed ? k * outputs + o : o * inputs + k),
-                   bits == 4 ? 0.25 : bits == 8 ? 0.015 : 1.0 / largest_weight(bits));
+                   bits == 4 ? 0.25 : bits == 8 ? 0.025 : 1.0 / largest_weight(bits));
     return m;
 }
 

@@ -248,3 +248,11 @@ def test_a_recording_refuses_to_read_an_output_that_was_overwritten(sampler):
         sampler.norm(sampler.norm(first, norm), norm)
         with pytest.raises(RuntimeError, match="memory was reused"):
             sampler.norm(first, norm)
+
+
+def test_many_small_weights_beside_a_large_one_still_count(kernels):
+    batch, pool = cases.ragged_batch([(0, 128)])
+    pages, qkv = cases.poisoned_pages(kernels, pool, 1, 16), torch.zeros(128, 48)
+    qkv[:, 0], qkv[0, 16], qkv[:, 32:] = 1, 5.6, 1  # each of the others weighs 1/270 of the first
+    out = kernels.attention(kernels.rotate_and_store(qkv, pages, batch, None), pages, batch, 1)
+    torch.testing.assert_close(out, torch.ones(128, 16), rtol=0, atol=0.02)

@@ -129,7 +129,7 @@ static bool attention_task(const void *context, int64_t task) {
         fetch(job->out + offsets[r], dim * sizeof(float), true);
         together = smaller(together, group->visible[r]);
         earliest = smaller(earliest, window_start(job, group, r));
-        latest = -smaller(-latest, -window_start(job, group, r));
+        latest = greater(latest, window_start(job, group, r));
     }
     const bool have_common = latest < together;
     if (latest) memset(sums, 0, round_up(dim, GROUP) / PANEL * sizeof *sums);

@@ -27,6 +27,7 @@ static void push_work(work_queue *queue) {
     const run_work *next = &queue->works[queue->turn], *due = &queue->works[queue->turn ^= 1];
     const int64_t scales_at = scales_offset(cache->bits, cache->head_dim);
     page_cursor cursor = {next->pages + next->first_page, next->pages + next->end_page, 0, scales_at};
+    // Pages that the due work reads itself need no prefetching.
     if (due->rows && next->start == due->start && due->end_page >= next->end_page &&
         due->first_page <= next->first_page && due->pages[next->first_page] == *cursor.pages)
         cursor.pages = cursor.end;
@@ -59,7 +60,7 @@ static bool integer_attention_task(const void *context, int64_t task) {
             begin_query(cache->bits, job->queries + offset, dim, job->scale, inputs + at, queries + at);
             queries[at].first = window_start(job, group, r), queries[at].end = group->visible[r];
             queries[at].bias = NULL;
-            earliest = smaller(earliest, queries[at].first), longest = -smaller(-longest, -group->longest);
+            earliest = smaller(earliest, queries[at].first), longest = greater(longest, group->longest);
             fetch(job->out + offset, dim * sizeof(float), true);
         }
 
@@ -91,7 +92,7 @@ static bool integer_attention(const attention_job *job, int threads) {
     query_group *groups = group_queries(job, &count);
     if (!groups) return false;
     const int64_t wanted = pieces(threads * TASKS_FOR_EACH_THREAD, job->cache.kv_heads);
-    const int64_t tasks = -smaller(-pieces(count, MOST_TASK_GROUPS), -smaller(wanted, count));
+    const int64_t tasks = greater(pieces(count, MOST_TASK_GROUPS), smaller(wanted, count));
     const integer_plan plan = {job, groups, count, tasks};
     const bool done = run_tasks(integer_attention_task, &plan, tasks * job->cache.kv_heads, threads);
     free(groups);

@@ -17,7 +17,8 @@ INLINE vec splat_word(const void *values) {
     return splat(word);
 }
 
-enum { BYTE_RANGE = 126 };  // even, so that equal neighbours are exact: a lone outlier gives those
+// Rotation turns a lone outlier into values of equal size. An even range keeps those exact.
+enum { BYTE_RANGE = 126 };
 
 // What must be scaled to BYTE_RANGE, for `count` floats to become bytes: the largest of them, or of
 // the sums of two neighbours. Without VNNI, x86 adds the products of neighbours in 16 bits. This

@@ -16,6 +16,7 @@
 
 enum {
     ROWS_AT_ONCE = 4,
+    LARGEST_SHORT_INPUT = INT32_MAX / BLOCK / 2048,  // beside weights of 12 bits
     UNPACK_FROM_TILES = 8,  // from so many, unpacking a block once beats unpacking it in each
     UNPACK_NIBBLES_FROM_ROWS = 7,
 };
@@ -33,7 +34,7 @@ typedef struct {
 INLINE float round_inputs(const matrix *layer, const float *row, int64_t first, const int64_t count,
                           const int64_t stored, lane_sums *centred, void *out) {
     const int bits = layer->bits;
-    const float most = bits == 4 ? LARGEST_BYTE_INPUT : bits == 8 ? BYTE_RANGE : (INT32_MAX / BLOCK) >> 11;
+    const float most = bits == 4 ? LARGEST_BYTE_INPUT : bits == 8 ? BYTE_RANGE : LARGEST_SHORT_INPUT;
     vec spread[BLOCK / LANES];
     FOR_EACH_VEC(at, v, stored) {
         const int64_t k = first + smaller(at, count), left = count - at;

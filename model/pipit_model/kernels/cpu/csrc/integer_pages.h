@@ -37,13 +37,14 @@ INLINE float prepare_head(const int bits, const float *x, int64_t dim, vec *out)
     return fold(squares);
 }
 
-// For a query or a key: prepares it, and gives the scale of its integers, or NaN.
+// For a query or a key: prepares it, and gives the scale of its integers. That has a floor, below
+// which squares underflow. Adding squares * 0 makes it NaN if any item is not finite.
 INLINE float scale_head(const int bits, const float *x, int64_t dim, const bool is_query, vec *out) {
     const float squares = prepare_head(bits, x, dim, out);
     const int64_t padded = round_up(dim, PANEL);
     const float scale = bits == 16 ? sqrtf(squares) * (1.f / SHORT_LENGTH)
                                    : (is_query ? byte_range(out, padded) : largest_size(out, padded)) * (1.f / BYTE_RANGE);
-    return (scale > 0x1p-70f ? scale : 0x1p-70f) + squares * 0;  // any less, and squares underflow
+    return (scale > 0x1p-70f ? scale : 0x1p-70f) + squares * 0;
 }
 
 INLINE void store_key(const int bits, const float *x, int64_t dim, char *page, int64_t offset) {
@@ -65,7 +66,8 @@ INLINE void store_value(const int bits, const float *x, int64_t dim, char *page,
     vec head[MAX_HEAD_DIM / LANES];
     const int64_t padded = round_up(dim, PANEL), in_word = 32 / bits;
     const float squares = prepare_head(bits, x, dim, head), largest = largest_size(head, padded);
-    // A float's bits are a line that stays within 0.0861 below its logarithm.
+    // An upper bound on log2(largest). A float's bits, less the exponent's bias of 127, are a line
+    // that stays within 0.087 below its logarithm.
     const ivec size = (ivec)larger(splat(largest), splat(0x1p-40f));
     const float exponent = (float)size[0] * 0x1p-23f - 126.913f;
     const float inverse = exponential(splat(exponent * -0.693147181f))[0] + squares * 0;

@@ -14,7 +14,7 @@ enum {
     GROUP = 64,  // columns of a packed matrix that lie together
     BLOCK = 256,  // inputs of an integer matrix that share a scale
     BUNDLE = 8,   // inputs of an integer matrix whose bits are packed together
-    SPAN = 32,     // inputs of a matrix in 4 bits whose products fit in 16 bits
+    SPAN = 32,     // inputs whose 4-bit products fit in 16 bits; rotated matrices are padded to it
     QUAD = 4,      // bytes in a word
 #if defined(__x86_64__)
     BYTE_OFFSET = 128,  // added to stored bytes, because x86 multiplies unsigned by signed ones
@@ -35,6 +35,7 @@ typedef enum {
 
 static inline size_t item_bytes(item_type type) { return type == FLOAT32 ? 4 : 2; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 static inline int64_t round_up(int64_t count, int64_t size) { return pieces(count, size) * size; }
 

@@ -432,6 +432,7 @@ static PyObject *py_draw(PyObject *self, PyObject *args) {
     job.x = TAKE(x, FLOAT32, &draws, &job.exact.inputs);
     job.exact.bias = job.rough.bias = TAKE_OPTIONAL(bias, FLOAT32, &vocab);
     job.whole_logits = TAKE(whole_logits, FLOAT32, &draws, &vocab);
+    // Only its size matters. The spare column lets a recording tell it from the other.
     job.rough_logits = TAKE(rough_logits, FLOAT32, &draws, EXACTLY(vocab + 1));
     job.sampling = take_sampling(parts, draws, vocab);
     const variant *running = take_variant(variant_index, threads);

@@ -31,7 +31,7 @@ typedef struct {
 INLINE bool find_pages(run_work *w) {
     int64_t first = INT64_MAX, end = 0;
     for (int r = 0; r < w->rows; r++)
-        first = smaller(first, w->queries[r].first), end = -smaller(-end, -w->queries[r].end);
+        first = smaller(first, w->queries[r].first), end = greater(end, w->queries[r].end);
     w->first_page = first > w->start ? (first - w->start) / PANEL : 0;
     w->end_page = smaller(pieces(end, PANEL) - w->start / PANEL, RUN_PAGES);
     return w->first_page < w->end_page;
@@ -60,8 +60,22 @@ INLINE vec power_of_two(vec x) {
 
 INLINE float largest_share(const int bits) { return bits == 8 ? INT8_MAX : LARGEST_SHORT_WEIGHT; }
 
+// Rounding to bytes would drop every small weight beside a large one, however many they are. This
+// adds between minus and plus half a step by the key's place in its run, so their sum is kept.
+INLINE vec dither(int64_t place) {
+#define STEP(place) (((place) * 79 % RUN_TOKENS - (RUN_TOKENS - 1) / 2.f) / RUN_TOKENS / INT8_MAX)
+#define FOUR(place) STEP(place), STEP(place + 1), STEP(place + 2), STEP(place + 3)
+#define PAGE(page) FOUR((16 * page)), FOUR((16 * page + 4)), FOUR((16 * page + 8)), FOUR((16 * page + 12))
+    static const float steps[RUN_TOKENS] = {PAGE(0), PAGE(1), PAGE(2), PAGE(3), PAGE(4), PAGE(5), PAGE(6), PAGE(7)};
+#undef STEP
+#undef FOUR
+#undef PAGE
+    return load(steps + place);
+}
+
 // Rounds one query's weights for a run, and adds them to its total. `factors` gets what its mixed
-// values so far, and the run's own, are to be multiplied by.
+// values so far, and the run's own, are to be multiplied by. `is_plain` says that the query sees
+// the whole run and has no bias.
 INLINE void weigh_run(const int bits, const bool is_plain, const run_work *w, int64_t scales_at,
                       query_state *query, const sum_row *scores, input_row *weights, float factors[2]) {
     const int64_t pages = is_plain ? RUN_PAGES : w->end_page - w->first_page;
@@ -86,7 +100,9 @@ INLINE void weigh_run(const int bits, const bool is_plain, const run_work *w, in
     FOR_EACH_VEC(at, v, pages * PANEL) {
         vec share = power_of_two(shares[at / LANES] - best), inverse = SCALES(value_inverses);
         if (!is_plain) share = choose(IS_SEEN, share, splat(0)), inverse = choose(IS_SEEN, inverse, splat(0));
-        total.part[v] = fused(shares[at / LANES] = share, inverse, total.part[v]);
+        total.part[v] = fused(share, inverse, total.part[v]);
+        if (bits == 8) share += dither(skipped * PANEL + at);
+        shares[at / LANES] = share;
     }
 #undef SCALES
 #undef IS_SEEN

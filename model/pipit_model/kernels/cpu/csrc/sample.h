@@ -139,7 +139,7 @@ static bool begin_draw(const sample_job *job, int64_t draw, sample_scratch *s) {
     return true;
 }
 
-// Makes them the scores, and reports the likeliest. False if any is not finite.
+// Copies the logits to the scores, and reports the likeliest tokens. False if any is not finite.
 static bool read_logits(const sample_job *job, int64_t draw, const float *logits, sample_scratch *s) {
     const int64_t wanted = job->wholes[job->rows[draw]].logprobs, top = smaller(wanted, job->drawable);
     if (!copy_finite(logits, job->vocab, s->scores)) return false;

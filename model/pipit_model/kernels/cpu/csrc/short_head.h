@@ -27,7 +27,7 @@ static bool is_short(const sample_job *job, int64_t draw) {
     return wholes->top_k ? wholes->top_k <= MOST_SHORT_TOP_K : reals->top_p >= 1 && reals->min_p == 0;
 }
 
-// Gives each score about the lead that its noise will give it in the race.
+// Adds to each score about what its seeded noise is worth in `draw_token`: -temperature * ln(uniform).
 static void add_noise(const sample_job *job, int64_t draw, float *scores) {
     const uint64_t key = noise_key(job, draw);
     const float factor = job->reals[job->rows[draw]].temperature * (0.693147181f * 0x1p-23f);
@@ -35,8 +35,8 @@ static void add_noise(const sample_job *job, int64_t draw, float *scores) {
         int32_t uniform[PANEL];
         for (int i = 0; i < PANEL; i++) uniform[i] = (int32_t)(split_mix(key, first + i) >> 33) | 1;
         UNROLLED for (int i = 0; i < PANEL; i += LANES) {
-            // A float's bits are nearly a line through its logarithm.
-            const ivec logarithm = (ivec)__builtin_convertvector((ivec)load(uniform + i), vec) - (158 << 23);
+            // A float's bits are nearly a line through its logarithm. They hold a bias of 127, and 2^31.
+            const ivec logarithm = (ivec)__builtin_convertvector((ivec)load(uniform + i), vec) - ((127 + 31) << 23);
             put(scores + first + i, load(scores + first + i) - __builtin_convertvector(logarithm, vec) * factor);
         }
     }
@@ -73,8 +73,8 @@ static bool head_task(const void *context, int64_t draw) {
     if (!begin_draw(sampling, draw, &s)) return false;
     if (logits && !read_logits(sampling, draw, logits, &s)) return true;
     if (plan->rough_rows[draw] >= 0) {
-        if (!copy_finite(job->rough_logits + plan->rough_rows[draw] * vocab, sampling->drawable, s.scores))
-            return true;
+        if (!copy_finite(job->rough_logits + plan->rough_rows[draw] * vocab, vocab, s.scores)) return true;
+        pad_row(s.scores, sampling->drawable);
         if (!score_candidates(job, draw, &s)) return false;
     }
     end_draw(sampling, draw, logits, &s);

@@ -1,7 +1,8 @@
 // What the inner loops share. A tile is a few rows times GROUP columns, accumulated in registers.
 //
-// There is one for each way in which the columns are stored: float_tile.h, integer_tile.h and
-// page_tile.h. In none of them does an output depend on how many rows share the tile.
+// There is one for each way in which the columns are stored: float_tile.h, integer_tile.h,
+// byte_tile.h, page_tile.h and square_tile.h. In none of them does
+// an output depend on how many rows share the tile.
 #pragma once
 
 #include "vec.h"
