@@ -10,6 +10,7 @@ from datetime import datetime, time
 from decimal import Decimal
 from functools import partial
 from typing import Any
+from xml.parsers.expat import errors as expat_errors
 
 from pipit_model.extras import missing_extra
 from pipit_model.inputs import cells
@@ -148,5 +149,15 @@ def _explaining_failure(kind: str) -> Iterator[None]:
     except (InputError, CancelledError, MemoryError):
         raise
     except Exception as error:  # a damaged file fails in many ways
+        if _hides_lack_of_memory(error):
+            raise MemoryError from None
         cause = cells.tidy(str(error))[:200]
         raise InputError(f"the file is not text, and cannot be read as {kind}: {cause}") from None
+
+
+def _hides_lack_of_memory(error: BaseException) -> bool:
+    """The XML parser reports that as a syntax error, and openpyxl may wrap it in another."""
+    no_memory = expat_errors.codes[expat_errors.XML_ERROR_NO_MEMORY]
+    if isinstance(error, MemoryError) or getattr(error, "code", None) == no_memory:
+        return True
+    return error.__context__ is not None and _hides_lack_of_memory(error.__context__)

@@ -5,6 +5,7 @@ import zipfile
 
 import openpyxl
 import pytest
+from openpyxl.descriptors import base
 
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.sheets import Source
@@ -96,3 +97,17 @@ def test_a_merged_text_counts_towards_the_limit_in_each_row():
     rows = [HEADER, ["k0", "a" * 10_000, 1], *[["k1", None, 2]] * 20]
     with pytest.raises(InputError, match="unpacks to more than the limit"):
         read(saved(rows, ["B2:B22"]))
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_file(monkeypatch):
+    class TooLarge:
+        def __init__(self, value):
+            raise MemoryError
+
+    data = saved([HEADER])
+    # openpyxl turns whatever is raised while it converts an attribute into a TypeError.
+    monkeypatch.setattr(
+        base, "_convert", lambda _, value, real=base._convert: real(TooLarge, value)
+    )
+    with pytest.raises(MemoryError):
+        read(data)
