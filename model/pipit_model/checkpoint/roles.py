@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.layout import DecoderLayout, Part
-from pipit_model.formats.role import Role
+from pipit_model.formats.role import Role, Sensitive
 from pipit_model.spec import DecoderSpec
 
 if TYPE_CHECKING:
@@ -49,9 +49,12 @@ def has_large_keys(spec: DecoderSpec, layout: DecoderLayout) -> bool:
     return any(block.key_norm or (layer.rotation and block.qkv.biases) for layer, block in blocks)
 
 
-def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> int:
-    roles = find_roles(spec, layout).items()
-    return sum(role.sensitive_outputs * part.shape[1] for part, role in roles)
+def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> Sensitive:
+    counts = [(r.sensitive_outputs, *part.shape) for part, r in find_roles(spec, layout).items()]
+    return Sensitive(
+        sum(sensitive * inputs for sensitive, _, inputs in counts),
+        sum(outputs * inputs for sensitive, outputs, inputs in counts if sensitive == outputs),
+    )
 
 
 def _norm_sizes(norm: Part, offset: float) -> "Tensor":

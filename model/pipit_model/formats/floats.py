@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipit_model.formats.packer import Packer, Weights
-from pipit_model.formats.role import ORDINARY, Role
+from pipit_model.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
     import torch
@@ -37,7 +37,7 @@ class FloatFormat:
     def kv_bytes(self, head_dim: int) -> int:
         return 2 * head_dim * self.item_bytes
 
-    def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
+    def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
         return parameters * self.item_bytes
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 from pipit_model.formats.packer import Packer, Weights
-from pipit_model.formats.role import ORDINARY, Role
+from pipit_model.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,8 +34,8 @@ class WeightFormat(Protocol):
     def with_cache(self, cache: "FloatFormat") -> "WeightFormat":
         """Itself, if its name already says what the cache is."""
 
-    def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
-        """`sensitive` is how many of the parameters belong to sensitive outputs."""
+    def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
+        """The size of so many weights."""
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:
         """What a head that is drawn from takes, beyond an ordinary matrix of its shape."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pipit_model.formats.floats import FloatFormat
 from pipit_model.formats.integers import INT8, IntegerFormat
 from pipit_model.formats.packer import BLOCK, GROUP, Packer, Weights
-from pipit_model.formats.role import ORDINARY, Role
+from pipit_model.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,9 +34,9 @@ class NibbleFormat:
     def kv_bytes(self, head_dim: int) -> int:
         return self.finer.kv_bytes(head_dim)
 
-    def bytes_for(self, parameters: int, sensitive: int = 0) -> int:
-        others = parameters - sensitive
-        return others // 2 + others // BLOCK * 4 + self.finer.bytes_for(sensitive)
+    def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
+        others = parameters - sensitive.in_all
+        return others // 2 + others // BLOCK * 4 + self.finer.bytes_for(sensitive.in_all)
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:
         return self.finer.extra_head_bytes(outputs, inputs)
@@ -64,4 +64,4 @@ def _split(weight: "Tensor", role: Role) -> "tuple[Tensor, Tensor]":
     return weight[:cut], weight[cut:]
 
 
-INT4 = NibbleFormat("int4", replace(INT8, head=None))
+INT4 = NibbleFormat("int4", replace(INT8, finer=None))

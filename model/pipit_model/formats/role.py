@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,4 +17,11 @@ class Role:
     is_drawn_from: bool = False  # whether its outputs are the logits of `Kernels.draw`
 
 
-ORDINARY = Role()
+class Sensitive(NamedTuple):
+    """How many of a model's weights belong to sensitive outputs."""
+
+    in_all: int = 0
+    in_whole_matrices: int = 0  # in those matrices that have no other outputs
+
+
+ORDINARY, NONE_SENSITIVE = Role(), Sensitive()

@@ -127,7 +127,8 @@ static double activated(activation_kind kind, double x) {
 }
 
 static void check_linear(item_type type, int bits, int64_t rows, int threads) {
-    const int64_t inputs = rows > 20 ? 5 : 271, outputs = 67;
+    // The plain loops undo a rotation for each weight, which an emulator takes minutes over.
+    const int64_t inputs = rows > 20 ? 5 : bits == 8 && rows > 1 ? 71 : 271, outputs = 67;
     linear_job job = {.rows = rows, .layer = random_matrix(type, bits, inputs, outputs, threads)};
     job.activation = rows % 6;
     job.x = noise(rows * inputs);
@@ -400,8 +401,8 @@ int main(int count, char **arguments) {
             check_linear(turn % 3, 8, rows, threads);
             check_linear(turn % 3, 12, rows, threads);
         }
-        for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all())
-            for (int bits = 4; bits <= 8; bits += 4) check_rotated(bits, rows, threads);
+        for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all()) check_rotated(4, rows, threads);
+        check_rotated(8, 7, threads);
         for (int side = 0; side <= 4; side += 2, free_all()) check_pictures(side, 0, threads);
         check_pictures(0, 12, threads);
         for (int64_t width = 1; width < 50; width += 3, free_all())

@@ -34,7 +34,8 @@ def test_gpt2(inspected):
     assert lines["blocks.0.ffn_up"] == "3072 x 768 3072 2,362,368"
     assert lines["total"] == "124,439,808"
     assert lines["float16"] == f"237.4 MiB {2 * 12 * 768 * 2:,}"
-    assert lines["int16"] == f"179.9 MiB {2 * 12 * 768 * 2:,}"  # 12 bits, and the scales
+    # 12 bits and a head in 4, with their scales; each of the 144 heads has 3 scales a token.
+    assert lines["int16"] == f"198.8 MiB {2 * 12 * 768 * 2 + 144 * 3 * 4:,}"
 
 
 def test_resnet_50(inspected):

@@ -40,7 +40,7 @@ class CudaKernels(TorchPictures):
     ) -> None:
         self.name = "triton-fixed-order" if fixed_order else "triton"
         if isinstance(weights, IntegerFormat):  # they are widened, so rotating would gain nothing
-            weights = replace(weights, is_rotated=False, head=None, attention_bits=0)
+            weights = replace(weights, is_rotated=False, finer=None, attention_bits=0)
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
         self.product_dtype, self._fixed_order = self.dtype, fixed_order
         torch_ops.restrain_cudnn()

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
+from tests.support.kernel_cases import poison
 from tests.support.tiny_models import TINY_VOCAB, save_tiny_model
 
 SAMPLING = SamplingParams(
@@ -81,8 +81,7 @@ def test_a_shared_second_page_is_not_a_shared_prefix(folder):
 def test_free_pages_full_of_nan(folder, alone):
     engine = open_engine(folder)
     for pages in engine.runner.cache:
-        pages.keys.fill_(torch.nan)
-        pages.values.fill_(torch.nan)
+        poison(pages)
     assert run(engine, *CROWD, REQUEST)[0] == alone
 
 
