@@ -67,6 +67,7 @@ _LLAMA_CPP = Contender(
         "stall": "-np 8 -c 8192 --no-kv-unified -b 128",  # a short step makes a short stall
     },
 )
+# It does not run GPT-2.
 _IK_LLAMA_CPP = Contender(
     "ik_llama.cpp-f16",
     "ik_llama.cpp",
@@ -123,14 +124,12 @@ CONTENDERS = (
     _LLAMA_CPP,
     _OPENVINO,
     _PIPIT_NOSPEC,
-    _IK_LLAMA_CPP,
     _CTRANSLATE2,
     Contender("transformers-fp32", "transformers", "16-bit", "transformers"),
     Contender("pipit-int8", "pipit", "int8", flags="--dtype int8"),
     replace(_LLAMA_CPP, name="llama.cpp-q8", precision="int8", file_format="gguf-q8_0"),
     _OPENVINO_INT8,
     _PIPIT_INT8_NOSPEC,
-    _IK_LLAMA_CPP_Q8,
     replace(
         _CTRANSLATE2, name="ctranslate2-int8", precision="int8", file_format="ctranslate2-int8"
     ),
