@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from pipit_server.errors import InvalidRequest, TooLarge
-from pipit_server.piecewise.long_lists import LongList
+from pipit_server.piecewise.long_lists import LongList, LongText
 from pipit_server.piecewise.nesting import COLON, OPENING, check_nesting, outline
 
 # Of what is built, which leaves out long lists.
@@ -172,7 +172,8 @@ class HoldsLongList(TypeError):
 
 
 def _refuse(value: object) -> None:
-    raise (HoldsLongList if isinstance(value, LongList) else TypeError)(type(value).__name__)
+    is_long = isinstance(value, LongList | LongText)
+    raise (HoldsLongList if is_long else TypeError)(type(value).__name__)
 
 
 def encode_json(value: Any) -> str:
@@ -185,12 +186,17 @@ def encode_json(value: Any) -> str:
 
 
 def write_json(value: Any) -> Iterator[str]:
-    """Joined, these are the JSON of a value that may hold LongLists."""
+    """Joined, these are the JSON of a value that may hold a LongList or a LongText."""
     try:
         yield encode_json(value)
         return
     except HoldsLongList:
         pass
+    if isinstance(value, LongText):
+        yield '"'
+        yield from (encode_json(piece)[1:-1] for piece in value.pieces())
+        yield '"'
+        return
     if isinstance(value, dict):
         for at, (key, member) in enumerate(value.items()):
             yield f"{',' if at else '{'}{encode_json(key)}:"

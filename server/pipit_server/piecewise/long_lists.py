@@ -5,10 +5,12 @@ collecting millions of them at once would also hold the GIL for seconds.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 VALUES_AT_ONCE = 2000
+_CHARACTERS_AT_ONCE = 1 << 16
 
 
 class LongList(Sequence[Any]):
@@ -27,6 +29,17 @@ class LongList(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"[{self._length:,} values]"
+
+
+class LongText:
+    """A string whose escapes would take too long to write at once."""
+
+    def __init__(self, text: str) -> None:
+        self.pieces = partial(pieces_of, text, _CHARACTERS_AT_ONCE)
+
+
+def piecewise_text(text: str) -> str | LongText:
+    return text if len(text) <= _CHARACTERS_AT_ONCE else LongText(text)
 
 
 def pieces_of(items: Any, most: int) -> Iterator[Any]:

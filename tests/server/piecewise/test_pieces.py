@@ -12,7 +12,7 @@ from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise import json_text, nesting
 from pipit_server.piecewise.json_text import encode_json, read_json, write_json
-from pipit_server.piecewise.long_lists import LongList
+from pipit_server.piecewise.long_lists import LongList, piecewise_text
 from pipit_server.rpc import wire
 from tests.operations.fuzzing import damaged
 
@@ -103,3 +103,10 @@ def test_a_message_is_decoded_as_protobuf_does(data):
             decoded()
     else:
         assert decoded() == expected
+
+
+def test_a_long_text_is_written_in_pieces_that_join_to_its_json():
+    text = 'a"\\\n\u00c3\U0001f426' * 40_000
+    pieces = list(write_json({"text": piecewise_text(text)}))
+    assert json.loads("".join(pieces)) == {"text": text}
+    assert max(map(len, pieces)) < len(json.dumps(text)) / 3

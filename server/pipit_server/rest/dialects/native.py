@@ -1,10 +1,10 @@
 """Pipit's own text routes."""
 
-from fastapi import Response
+from typing import Any
 
+from pipit_server.piecewise.long_lists import piecewise_text
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
-from pipit_server.rest.responses import json_response
 from pipit_server.rest.routing import Dialect
 from pipit_server.service import tokens
 from pipit_server.service.generate import native
@@ -56,8 +56,9 @@ dialect.route("POST /tokenize", "tokenize", _TOKENIZE)(tokens.tokenize)
 
 
 @dialect.route("POST /detokenize", "detokenize", _DETOKENIZE)
-async def detokenize(service: Service, call: HttpCall, request: DetokenizeRequest) -> Response:
+async def detokenize(
+    service: Service, call: HttpCall, request: DetokenizeRequest
+) -> dict[str, Any]:
     """Turn token ids into text."""
-    text = await tokens.detokenize(service, call, request)
-    reply = {"text": text, "prompt": text}  # vLLM's clients read `prompt`
-    return await call.run(len(text) // 64, json_response, reply)
+    text = piecewise_text(await tokens.detokenize(service, call, request))
+    return {"text": text, "prompt": text}  # vLLM's clients read `prompt`
