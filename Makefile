@@ -9,7 +9,7 @@ STUBS_TO ?= proto
 # would take `make test` past ten minutes.
 SLOW := tests/cuda tests/operations tests/deploy tests/model/kernels/test_builds.py \
 	tests/model/kernels/test_sanitized_extension.py tests/model/encoders \
-	tests/model/test_decoder.py tests/server/cli/test_real_producers.py tests/test_readme.py \
+	tests/model/decoders/test_decoder.py tests/server/cli/test_real_producers.py tests/test_readme.py \
 	$(patsubst %,tests/clients/test_%.py,batch_files chat clients_page examples load playground \
 		playground_encoders pretrained_heads score_files)
 

@@ -12,14 +12,14 @@ import transformers
 from torch import Tensor
 
 from benchmarks.compare.contenders import MODELS
-from pipit_model.batch import Batch
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.checkpoint.roles import has_large_keys
 from pipit_model.checkpoint.source import locate
-from pipit_model.decoder import Decoder
-from pipit_model.formats import FORMATS
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.decoders.roles import has_large_keys
+from pipit_model.kernels.batch import Batch
+from pipit_model.kernels.definitions import pages_for
+from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.spec import pages_for
 from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.host import default_threads
 from pipit_server.kinds import checkpoint_type

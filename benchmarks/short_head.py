@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.compare.contenders import MODELS
 from benchmarks.divergence import load_decoder, read_whole
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.source import locate
-from pipit_model.decoder import Decoder
-from pipit_model.sampling import SamplingParams
-from pipit_model.sampling_state import Draws, SamplingState
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.sampling import SamplingParams
+from pipit_model.kernels.sampling_state import Draws, SamplingState
 from pipit_server.bench.passages import PASSAGES
 from pipit_server.kinds import checkpoint_type
 

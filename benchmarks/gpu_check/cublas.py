@@ -6,11 +6,11 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Adapters
-from pipit_model.formats.role import ORDINARY, Role
+from pipit_model.kernels.batch import Adapters
 from pipit_model.kernels.cuda.backend import CudaKernels
 from pipit_model.kernels.cuda.matrix import Matrix
-from pipit_model.spec import Activation
+from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.formats.role import ORDINARY, Role
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),

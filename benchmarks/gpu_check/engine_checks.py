@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.gpu_check.models import load_decoder, load_in_transformers, new_engine
 from benchmarks.gpu_check.subjects import Subject
-from pipit_model.spec import pages_for
+from pipit_model.kernels.definitions import pages_for
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits

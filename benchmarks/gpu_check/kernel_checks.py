@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.gpu_check.cublas import CublasKernels
-from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.cuda.backend import CudaKernels
 from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.selection import torch_kernels
 from pipit_model.kernels.self_check import compare_with_reference
 from tests.support import kernel_cases as cases

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.gpu_check.engine_checks import require_own_kernels
 from benchmarks.gpu_check.models import import_transformers
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.inputs.texts import Texts
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.sampling import SamplingParams
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.batch.messages import BatchRequest, ClassifierRecipe, EncoderRecipe
 from pipit_server.engine.decoder.messages import DecoderRecipe, Request
 from pipit_server.engine.limits import EngineOptions

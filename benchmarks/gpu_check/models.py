@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_check.subjects import Subject
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.decoder import Decoder
-from pipit_model.formats import FORMATS
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import DTYPES, choose_kernels, torch_kernels

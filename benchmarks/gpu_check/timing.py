@@ -11,13 +11,13 @@ import torch
 
 from benchmarks.gpu_check.models import load_in_transformers, new_engine, new_kernels
 from benchmarks.gpu_check.subjects import Subject, Workload
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.decoder import Decoder
-from pipit_model.formats import FORMATS
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.definitions import pages_for
 from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import DTYPES
-from pipit_model.sampling import SamplingParams
-from pipit_model.spec import pages_for
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import DEFAULTS, EngineLimits

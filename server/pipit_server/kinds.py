@@ -33,7 +33,7 @@ KINDS = (
         "pipit_server.engine.batch.loading:load_encoder_engine",
     ),
     Kind(
-        "pipit_model.checkpoint.decoders:DecoderCheckpoint",
+        "pipit_model.decoders.checkpoint:DecoderCheckpoint",
         "pipit_server.service.generate.served:ServedDecoder",
         "pipit_server.engine.loading:load",
     ),

@@ -5,11 +5,11 @@ import random
 
 import torch
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.decoder import Decoder
-from pipit_model.formats.floats import FLOAT16
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.formats.floats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.sampling import SamplingParams
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits

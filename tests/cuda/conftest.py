@@ -3,7 +3,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from pipit_model.formats import FORMATS
+from pipit_model.kernels.formats import FORMATS
 from tests.cuda import compiling, interpreter
 from tests.support.tiny_models import save_tiny_model
 

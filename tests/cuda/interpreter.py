@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.decoder import Decoder
-from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import FLOAT16, FLOAT32
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from tests.cuda.simulated_queue import SimulatedRunner

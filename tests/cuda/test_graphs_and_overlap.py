@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.decoder import Decoder
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits

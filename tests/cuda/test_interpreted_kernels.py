@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import BFLOAT16, FLOAT16, FLOAT32
-from pipit_model.formats.integers import INT8
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.kernels.formats.integers import INT8
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.self_check import compare_with_reference
-from pipit_model.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.cuda import interpreter
 from tests.support import encoder_networks, sampling_cases

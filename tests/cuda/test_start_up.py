@@ -11,11 +11,11 @@ import torch
 
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.decoder import Decoder
+from pipit_model.decoders.decoder import Decoder
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.formats.floats import FLOAT32
 from pipit_model.kernels import devices, selection
 from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.formats.floats import FLOAT32
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels

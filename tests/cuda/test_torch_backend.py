@@ -4,7 +4,7 @@ import pytest
 from torch.nn import functional
 
 from benchmarks.gpu_check import kind_checks
-from pipit_model.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.plain import attention
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.self_check import Sizes, compare_with_reference

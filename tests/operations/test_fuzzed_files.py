@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.inputs.errors import InputError
 from pipit_server.kinds import checkpoint_type
 from tests.operations.fuzzing import damaged, examples, mutated

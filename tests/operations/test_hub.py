@@ -8,10 +8,10 @@ import subprocess
 import huggingface_hub
 import pytest
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.checkpoint.tensors import fingerprint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_server.cli.main import main
 from pipit_server.kinds import checkpoint_type
 from tests.model.classifiers.test_resnets import tiny_resnet

@@ -5,7 +5,7 @@ import torch
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import text_network
 from pipit_model.encoders.text_reader import Reading, TextReader
-from pipit_model.stages import finished
+from pipit_model.kernels.stages import finished
 from tests.support.kernel_cases import assert_agrees
 
 

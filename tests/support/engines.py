@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.engine.loading import load_engine
 

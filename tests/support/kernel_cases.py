@@ -5,11 +5,11 @@ import random
 
 import torch
 
-from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.low_rank import LowRank
-from pipit_model.spec import PAGE_TOKENS, pages_for
 
 CPU = torch.device("cpu")
 TEXT_LENGTHS = [1, 17, 330, 0, 6, 64]

@@ -2,9 +2,9 @@
 
 import torch
 
-from pipit_model.sampling import SamplingParams
-from pipit_model.tools.prompt import ChatPrompter
-from pipit_model.tools.turns import Chat, Turn
+from pipit_model.kernels.sampling import SamplingParams
+from pipit_model.text.tools.prompt import ChatPrompter
+from pipit_model.text.tools.turns import Chat, Turn
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
 from tests.support.tiny_models import reference_logprobs

@@ -5,8 +5,8 @@ import random
 import torch
 
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.sampling import MAX_LOGPROBS, NO_TOKEN, SamplingParams
-from pipit_model.sampling_state import Draws, SamplingState
+from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN, SamplingParams
+from pipit_model.kernels.sampling_state import Draws, SamplingState
 from tests.support.kernel_cases import CPU, ints, noise
 
 

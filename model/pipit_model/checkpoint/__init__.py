@@ -1,1 +1,1 @@
-"""From a folder or a hub id to a frozen spec and its tensors. Only reading tensors needs torch."""
+"""Finds and reads the files of any kind of model. Only reading tensors needs torch."""

@@ -1,6 +1,6 @@
 """Lays out the summaries of checkpoints."""
 
-from pipit_model.checkpoint.layout import Parts
+from pipit_model.checkpoint.parts import Parts
 
 
 def format_table(rows: list[list[str]]) -> list[str]:

@@ -14,11 +14,11 @@ from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_ada
 from pipit_model.checkpoint.summaries import format_bytes, format_shape, format_table
 from pipit_model.checkpoint.tensors import TensorIndex, weight_files
 from pipit_model.classifiers.description import Description
-from pipit_model.classifiers.formats import folder_format, resnet
+from pipit_model.classifiers.folders import folder_format, resnet
 from pipit_model.classifiers.layers import Activation, GlobalPool, Pool, find_shapes
 from pipit_model.classifiers.scores import Scores, sigmoid_scores, softmax_scores
-from pipit_model.formats import FORMATS
 from pipit_model.inputs.tables import TableInput
+from pipit_model.kernels.formats import FORMATS
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot

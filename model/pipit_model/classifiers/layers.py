@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipit_model.checkpoint.tensors import StoredTensor
-from pipit_model.windows import Function, Reduction, Window
+from pipit_model.kernels.picture_windows import Function, Reduction, Window
 
 Shape = tuple[int, ...]  # of one item: [features] or [channels, height, width]
 

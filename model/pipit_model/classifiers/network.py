@@ -11,19 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipit_model import spec
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import StoredTensor
+from pipit_model.checkpoint.weights import copy_to
 from pipit_model.classifiers import layers as kinds
 from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.layers import INPUT, Layer, Shape, find_shapes
+from pipit_model.kernels import definitions
 from pipit_model.kernels.interface import Kernels, Norm
+from pipit_model.kernels.picture_windows import Axis, Window
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.stages import Stages, finished
-from pipit_model.weights import copy_to
-from pipit_model.windows import Axis, Window
+from pipit_model.kernels.stages import Stages, finished
 
-_FUSED = get_args(spec.Activation)
+_FUSED = get_args(definitions.Activation)
 # On the CPU, pictures go one at a time while a result has so many values, and so stay in the cache.
 _LARGE = 1 << 18
 
@@ -116,9 +116,9 @@ class _Builder:
         self._at = following
         return layer
 
-    def _take_activation(self, *among: str) -> spec.Activation | None:
+    def _take_activation(self, *among: str) -> definitions.Activation | None:
         layer = self._take_next(lambda x: isinstance(x, kinds.Activation) and x.function in among)
-        return cast(spec.Activation, layer.function) if layer else None
+        return cast(definitions.Activation, layer.function) if layer else None
 
     def _is_plain_sum(self, layer: Layer) -> bool:
         return isinstance(layer, kinds.Add) and len({self._shapes[x] for x in layer.inputs}) == 1

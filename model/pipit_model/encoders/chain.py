@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.layout import PartFinder
+from pipit_model.checkpoint.parts import PartFinder
 from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE
 from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex
 from pipit_model.encoders.layout import (
@@ -19,7 +19,7 @@ from pipit_model.encoders.layout import (
     PoolingMode,
     Step,
 )
-from pipit_model.spec import Activation
+from pipit_model.kernels.definitions import Activation
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot

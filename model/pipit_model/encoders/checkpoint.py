@@ -6,16 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from pipit_model.checkpoint import decoders
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.layout import (
-    DecoderLayout,
-    PartFinder,
-    Parts,
-    named_parts,
-    refuse_unused,
-)
+from pipit_model.checkpoint.parts import PartFinder, Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
     MODULES_FILE,
@@ -26,12 +19,14 @@ from pipit_model.checkpoint.source import (
 from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.classifiers.export.destination import PROVENANCE_KEY
-from pipit_model.classifiers.formats.resnet_inputs import named_labels
+from pipit_model.classifiers.folders.resnet_inputs import named_labels
+from pipit_model.decoders import checkpoint as decoders
+from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.encoders.chain import Chain, fetch_chain
 from pipit_model.encoders.families import bert, modernbert
 from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout
-from pipit_model.formats import FORMATS
-from pipit_model.spec import DecoderSpec
+from pipit_model.kernels.formats import FORMATS
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot

@@ -7,12 +7,12 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Sequences
-from pipit_model.checkpoint.layout import Part
+from pipit_model.checkpoint.parts import Part
+from pipit_model.checkpoint.weights import copy_to, load_norm, rotary_tables
 from pipit_model.encoders.layout import EncoderBlock, EncoderLayout
+from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary, SelfAttention
-from pipit_model.stages import Stages
-from pipit_model.weights import copy_to, load_norm, rotary_tables
+from pipit_model.kernels.stages import Stages
 
 
 @dataclass(frozen=True)

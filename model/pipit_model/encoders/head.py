@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipit_model.checkpoint.weights import load_norm
 from pipit_model.encoders.layout import Dense, HeadLayout, LayerNorm, PoolingMode, Step
 from pipit_model.inputs.texts import Ints
 from pipit_model.kernels.interface import Kernels
-from pipit_model.weights import load_norm
 
 
 class Head:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.layout import Part
-from pipit_model.spec import Activation, Rotation
+from pipit_model.checkpoint.parts import Part
+from pipit_model.kernels.definitions import Activation, Rotation
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 

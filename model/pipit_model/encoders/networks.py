@@ -9,20 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipit_model.batch import Batch, Sequences
-from pipit_model.checkpoint.roles import has_large_keys
-from pipit_model.decoder import Decoder
+from pipit_model.checkpoint.weights import copy_to
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.decoders.roles import has_large_keys
 from pipit_model.encoders.checkpoint import DecoderBody, EncoderCheckpoint
 from pipit_model.encoders.encoder import Encoder
 from pipit_model.encoders.head import Head
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Ints, Texts
+from pipit_model.kernels.batch import Batch, Sequences
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.spec import PAGE_TOKENS
-from pipit_model.stages import Stages
-from pipit_model.weights import copy_to
+from pipit_model.kernels.stages import Stages
 
 
 class TextEncoder:

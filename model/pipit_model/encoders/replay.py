@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Sequences
 from pipit_model.encoders.encoder import Encoder
 from pipit_model.encoders.layout import EncoderLayout
+from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.cpu.packing import PackedMatrix
 from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
-from pipit_model.stages import Stages, finished
+from pipit_model.kernels.stages import Stages, finished
 
 _MOST_TOKENS = 32
 

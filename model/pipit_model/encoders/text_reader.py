@@ -12,9 +12,9 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.tokenizer import build_tokenizer, read_settings
 from pipit_model.inputs.texts import Texts
-from pipit_model.tokenizer.encoders import Located
-from pipit_model.tokenizer.tokenizer import TextError, explaining_failure
-from pipit_model.tokenizer.windows import WINDOW_CHARACTERS, in_windows
+from pipit_model.text.tokenizer.backends import Located
+from pipit_model.text.tokenizer.long_texts import WINDOW_CHARACTERS, in_windows
+from pipit_model.text.tokenizer.tokenizer import TextError, explaining_failure
 
 Item = str | Sequence[str]  # a text, or a pair
 Check = Callable[[], None]  # is called now and then, and may raise to end the work

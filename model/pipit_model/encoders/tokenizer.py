@@ -10,9 +10,9 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import CONFIG_FILE, has_tokenizer
-from pipit_model.tokenizer.definition import Definition, add_tokens, read_definition
-from pipit_model.tokenizer.encoders import LibraryEncoder
-from pipit_model.tokenizer.settings import TokenizerSettings
+from pipit_model.text.tokenizer.backends import LibraryEncoder
+from pipit_model.text.tokenizer.definition import Definition, add_tokens, read_definition
+from pipit_model.text.tokenizer.settings import TokenizerSettings
 
 _CLASSES = {
     "bert": "BertTokenizer",

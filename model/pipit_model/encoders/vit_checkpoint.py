@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.layout import Parts, named_parts, refuse_unused
+from pipit_model.checkpoint.parts import Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
 from pipit_model.checkpoint.summaries import format_parts, format_shape
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.formats import resnet_inputs
+from pipit_model.classifiers.folders import resnet_inputs
 from pipit_model.encoders.checkpoint import read_labels
 from pipit_model.encoders.families import vit
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Sequences
+from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.interface import SelfAttention
 from pipit_model.kernels.reference import score_offsets, turned
 

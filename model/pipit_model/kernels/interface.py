@@ -6,14 +6,14 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.formats.interface import WeightFormat
-from pipit_model.formats.role import ORDINARY, Role
-from pipit_model.kv_cache import KVCache, KVPages
-from pipit_model.low_rank import LowRank
-from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_model.spec import Activation, NormKind
-from pipit_model.windows import Function, Reduction, Window
+from pipit_model.kernels.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.definitions import Activation, NormKind
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.role import ORDINARY, Role
+from pipit_model.kernels.kv_cache import KVCache, KVPages
+from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.picture_windows import Function, Reduction, Window
+from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
 Packed = TypeVar("Packed")  # a matrix and its bias, laid out as the backend likes
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.formats.interface import WeightFormat
-from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels import reference_sampling, torch_ops
+from pipit_model.kernels.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, pages_for
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
+from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_pictures import TorchPictures
-from pipit_model.kv_cache import KVCache, KVPages, empty_cache
-from pipit_model.low_rank import LowRank
-from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_model.spec import PAGE_TOKENS, Activation, pages_for
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ waiting times depend only on (seed, position, token id), so no other request can
 import torch
 from torch import Tensor
 
-from pipit_model.sampling import NO_TOKEN
-from pipit_model.sampling_state import Draws, Real, Samples, SamplingState, Whole
+from pipit_model.kernels.sampling import NO_TOKEN
+from pipit_model.kernels.sampling_state import Draws, Real, Samples, SamplingState, Whole
 
 # SplitMix64's constants, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64

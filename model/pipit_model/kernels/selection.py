@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pipit_model.formats import FORMATS, suited_formats
-from pipit_model.formats.floats import BFLOAT16, FLOAT32, FloatFormat
-from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.formats import FORMATS, suited_formats
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT32, FloatFormat
+from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
+from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.picture_windows import Axis, Window
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.low_rank import LowRank
-from pipit_model.sampling import SamplingParams
-from pipit_model.sampling_state import Draws, SamplingState
-from pipit_model.spec import PAGE_TOKENS, pages_for
-from pipit_model.windows import Axis, Window
+from pipit_model.kernels.sampling import SamplingParams
+from pipit_model.kernels.sampling_state import Draws, SamplingState
 
 # Of the largest value. A 16-bit cache can round a key the other way, and a GPU also rounds the
 # operands of its products.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Adapters
-from pipit_model.low_rank import LowRank
-from pipit_model.spec import Activation
+from pipit_model.kernels.batch import Adapters
+from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.low_rank import LowRank
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,

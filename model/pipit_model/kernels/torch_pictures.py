@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels import torch_ops
+from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.interface import Convolution
-from pipit_model.spec import Activation
-from pipit_model.windows import Function, Reduction, Window
+from pipit_model.kernels.picture_windows import Function, Reduction, Window
 
 _FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,

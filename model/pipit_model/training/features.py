@@ -16,7 +16,7 @@ from pipit_model.encoders.text_reader import ItemError, Reading, TextReader
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.stages import finished
+from pipit_model.kernels.stages import finished
 from pipit_model.training.image_data import read_file
 from pipit_model.training.recipe import TrainingError
 

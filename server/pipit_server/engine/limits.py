@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from pipit_model.spec import PAGE_TOKENS, pages_for
+from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
 

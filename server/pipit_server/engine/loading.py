@@ -7,18 +7,18 @@ from typing import Any, cast
 
 import torch
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.checkpoint.roles import has_large_keys
-from pipit_model.decoder import Decoder
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.decoders.roles import has_large_keys
 from pipit_model.encoders.checkpoint import DecoderBody
-from pipit_model.formats.integers import IntegerFormat
-from pipit_model.formats.nibbles import NibbleFormat
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.devices import DeviceError, choose_device
+from pipit_model.kernels.formats.integers import IntegerFormat
+from pipit_model.kernels.formats.nibbles import NibbleFormat
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.spec import PAGE_TOKENS
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request

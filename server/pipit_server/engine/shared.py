@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pipit_model.decoder import Decoder
+from pipit_model.decoders.decoder import Decoder
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderRecipe, Request, StepReport

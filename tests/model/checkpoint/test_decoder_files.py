@@ -8,9 +8,9 @@ import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from tests.support.references import assert_matches_transformers
 from tests.support.servers import serving
 from tests.support.tiny_models import reference_logprobs, save_tiny_model, tiny_model

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from tests.support.producers import save_adapter
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import save_tiny_model

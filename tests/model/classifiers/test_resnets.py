@@ -16,7 +16,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
-from pipit_model.formats import FORMATS
+from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.kinds import checkpoint_type

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipit_model.formats.floats import FLOAT16
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.formats.floats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.sampling import SamplingParams
-from pipit_model.sampling_state import Draws, SamplingState
+from pipit_model.kernels.sampling import SamplingParams
+from pipit_model.kernels.sampling_state import Draws, SamplingState
 from tests.support.kernel_cases import CPU, ints, noise, poisoned_pages, ragged_batch
 
 KERNELS = CpuKernels(FLOAT16, 2, variants()[0])

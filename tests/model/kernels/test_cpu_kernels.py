@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipit_model.formats import FORMATS
-from pipit_model.formats.floats import BFLOAT16, FLOAT16, FLOAT32
-from pipit_model.formats.integers import INT8, INT16
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.cpu.recording import Recording
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.kernels.formats.integers import INT8, INT16
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
 from tests.support import kernel_cases as cases

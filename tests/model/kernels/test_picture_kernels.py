@@ -6,10 +6,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from pipit_model.formats import FORMATS
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.picture_windows import Axis, Function, Window
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.windows import Axis, Function, Window
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), FORMATS["float32"])
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int16": 1e-2, "int8": 1e-1}

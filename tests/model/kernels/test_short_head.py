@@ -11,14 +11,14 @@ import torch
 
 from benchmarks.divergence import load_decoder
 from benchmarks.short_head import count_differences
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
-from pipit_model.formats import FORMATS
-from pipit_model.formats.integers import INT16
-from pipit_model.formats.role import Role
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.cpu import backend
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
-from pipit_model.sampling import NO_TOKEN, SamplingParams
-from pipit_model.sampling_state import Draws, SamplingState
+from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.formats.integers import INT16
+from pipit_model.kernels.formats.role import Role
+from pipit_model.kernels.sampling import NO_TOKEN, SamplingParams
+from pipit_model.kernels.sampling_state import Draws, SamplingState
 from pipit_server.bench.passages import PASSAGES
 from tests.support.kernel_cases import CPU, ints, noise
 from tests.support.sampling_cases import random_params

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from pipit_proto.v1 import inference_pb2 as pb
-from tests.model.tokenizer.test_tokenizer import library
+from tests.model.text.tokenizer.test_tokenizer import library
 from tests.server.service.classify.test_classify import COLUMNS, THREE, over_grpc
 from tests.support.servers import TRANSPORTS, Refused, as_dict, as_refusal
 

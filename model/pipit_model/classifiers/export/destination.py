@@ -13,7 +13,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import CONFIG_FILE
 from pipit_model.checkpoint.tensors import WEIGHTS_FILE
 from pipit_model.classifiers.errors import ExportError
-from pipit_model.classifiers.formats.folder_format import FORMAT
+from pipit_model.classifiers.folders.folder_format import FORMAT
 
 PROVENANCE_KEY = "pipit_training"  # in the config of a pretrained model with a head of ours
 

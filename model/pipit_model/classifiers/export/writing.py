@@ -21,7 +21,7 @@ from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.classifiers.export.tracing import Traced, trace
-from pipit_model.classifiers.formats import folder_format
+from pipit_model.classifiers.folders import folder_format
 from pipit_model.classifiers.network import load_classifier
 from pipit_model.inputs.columns import Column, NumberColumn
 from pipit_model.inputs.pictures import ImageInput

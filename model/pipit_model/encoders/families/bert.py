@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.layout import ACTIVATIONS, PartFinder
+from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.encoders.layout import (
     Dense,

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.families.rope import read_rope
-from pipit_model.checkpoint.families.windows import FULL, SLIDING, read_layer_types
-from pipit_model.checkpoint.layout import ACTIVATIONS, PartFinder
+from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.rope import read_rope
+from pipit_model.decoders.families.sliding_window import FULL, SLIDING, read_layer_types
 from pipit_model.encoders.layout import (
     Dense,
     EncoderBlock,
@@ -16,7 +16,7 @@ from pipit_model.encoders.layout import (
     PoolingMode,
     count_heads,
 )
-from pipit_model.spec import Rotation
+from pipit_model.kernels.definitions import Rotation
 
 _THETAS = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 10_000)}
 

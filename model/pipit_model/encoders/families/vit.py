@@ -1,7 +1,7 @@
 """ViT's config keys and tensor names."""
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.layout import ACTIVATIONS, Part, PartFinder
+from pipit_model.checkpoint.parts import ACTIVATIONS, Part, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.encoders.layout import (
     Dense,

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.formats.interface import WeightFormat
-from pipit_model.formats.packer import SHORT_HEAD_FROM
-from pipit_model.formats.role import ORDINARY, Role
+from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.cpu import _native, filters
 from pipit_model.kernels.cpu.memory import new_output
 from pipit_model.kernels.cpu.packing import (
@@ -24,12 +21,15 @@ from pipit_model.kernels.cpu.packing import (
 )
 from pipit_model.kernels.cpu.pages import new_cache, stored_form
 from pipit_model.kernels.cpu.recording import Recording
+from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.packer import SHORT_HEAD_FROM
+from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Convolution, Norm, Rotary, SelfAttention
-from pipit_model.kv_cache import KVCache, KVPages
-from pipit_model.low_rank import LowRank
-from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_model.spec import Activation
-from pipit_model.windows import Function, Reduction, Window
+from pipit_model.kernels.kv_cache import KVCache, KVPages
+from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.picture_windows import Function, Reduction, Window
+from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
 # In the order of csrc/kernels.h.
 _FUNCTIONS = (

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pipit_model.formats.packer import GROUP
-from pipit_model.windows import Window
+from pipit_model.kernels.formats.packer import GROUP
+from pipit_model.kernels.picture_windows import Window
 
 _PANEL = 16
 # By the side of Winograd's squares: how three taps are mixed; the formats fine enough for the

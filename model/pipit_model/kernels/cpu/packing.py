@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.formats.packer import BLOCK, GROUP, SPAN
 from pipit_model.kernels.cpu.memory import Slabs
-from pipit_model.low_rank import LowRank
+from pipit_model.kernels.formats.packer import BLOCK, GROUP, SPAN
+from pipit_model.kernels.low_rank import LowRank
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.formats.interface import WeightFormat
 from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.kernels.cpu.packing import Capsule
-from pipit_model.kv_cache import KVCache, KVPages
-from pipit_model.spec import PAGE_TOKENS, pages_for
+from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.kv_cache import KVCache, KVPages
 
 
 class Stored(NamedTuple):

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.batch import Batch
+from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.cuda.rowwise import block_for
-from pipit_model.kv_cache import KVPages
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_model.kernels.kv_cache import KVPages
 
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 _SEARCH_BLOCK = tl.constexpr(256)

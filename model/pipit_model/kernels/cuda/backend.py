@@ -5,11 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Adapters, Batch, Sequences
-from pipit_model.formats.integers import IntegerFormat
-from pipit_model.formats.interface import WeightFormat
-from pipit_model.formats.role import ORDINARY, Role
 from pipit_model.kernels import torch_ops
+from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.cuda import rowwise
 from pipit_model.kernels.cuda.attention import attention
 from pipit_model.kernels.cuda.draw import draw_tokens
@@ -17,13 +14,16 @@ from pipit_model.kernels.cuda.linear import linear
 from pipit_model.kernels.cuda.logprobs import report_logprobs
 from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
+from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.formats.integers import IntegerFormat
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.fused_attention import fused_self_attention
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
+from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_pictures import TorchPictures
-from pipit_model.kv_cache import KVCache, KVPages, empty_cache
-from pipit_model.low_rank import LowRank
-from pipit_model.sampling_state import Draws, Samples, SamplingState
-from pipit_model.spec import Activation
 
 
 class CudaKernels(TorchPictures):

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pipit_model.kernels.cuda.rowwise import block_for
 from pipit_model.kernels.cuda.scores import Scores
-from pipit_model.sampling import NO_TOKEN
-from pipit_model.sampling_state import Draws, Real, SamplingState, Whole
+from pipit_model.kernels.sampling import NO_TOKEN
+from pipit_model.kernels.sampling_state import Draws, Real, SamplingState, Whole
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))

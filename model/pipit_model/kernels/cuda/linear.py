@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pipit_model.kernels.cuda.matrix import Matrix, restore
-from pipit_model.spec import Activation
+from pipit_model.kernels.definitions import Activation
 
 
 class Tile(NamedTuple):

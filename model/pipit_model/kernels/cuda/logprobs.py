@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.sampling import MAX_LOGPROBS, NO_TOKEN
-from pipit_model.sampling_state import Draws, Samples, SamplingState, Whole
+from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN
+from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState, Whole
 
 _BLOCK = tl.constexpr(4096)
 _NO_TOKEN, _MAX_LOGPROBS = tl.constexpr(NO_TOKEN), tl.constexpr(MAX_LOGPROBS)

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.formats.integers import IntegerFormat
-from pipit_model.formats.interface import WeightFormat
-from pipit_model.formats.packer import BLOCK
-from pipit_model.formats.quantise import quantise
+from pipit_model.kernels.formats.integers import IntegerFormat
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.packer import BLOCK
+from pipit_model.kernels.formats.quantise import quantise
 from pipit_model.kernels.torch_ops import LowRanks
 
 _BLOCK = tl.constexpr(BLOCK)

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.batch import Batch
+from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.cuda.matrix import Matrix, restore
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.kv_cache import KVPages
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.kernels.kv_cache import KVPages
 
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.sampling import MAX_LOGIT_BIASES
-from pipit_model.sampling_state import Draws, Real, SamplingState, Whole
+from pipit_model.kernels.sampling import MAX_LOGIT_BIASES
+from pipit_model.kernels.sampling_state import Draws, Real, SamplingState, Whole
 
 _CHUNK = 4096
 _LIST_BLOCK = tl.constexpr(256)

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.batch import Batch
-from pipit_model.kv_cache import KVPages
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.kernels.batch import Batch
+from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_model.kernels.kv_cache import KVPages
 
 MOST_SCORES = 1 << 26  # at once, in case torch falls back to a kernel that builds them all
 MOST_GATHERED = 1 << 25  # values of keys, unless one sequence has more

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from pipit_model.kernels.reference_sampling import penalise, uniform_noise
-from pipit_model.sampling import MAX_LOGPROBS, NO_TOKEN
-from pipit_model.sampling_state import Draws, Real, Samples, SamplingState, Whole
+from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN
+from pipit_model.kernels.sampling_state import Draws, Real, Samples, SamplingState, Whole
 
 _VALUES_AT_ONCE = 1 << 22
 

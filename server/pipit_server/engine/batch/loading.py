@@ -11,12 +11,12 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.classifiers.network import load_classifier
 from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
-from pipit_model.formats import FORMATS
 from pipit_model.inputs.texts import Texts
 from pipit_model.kernels.devices import choose_device
+from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels, torch_kernels
-from pipit_model.stages import finished
+from pipit_model.kernels.stages import finished
 from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
 from pipit_server.engine.batch.messages import BatchFacts, ClassifierRecipe, EncoderRecipe, Items

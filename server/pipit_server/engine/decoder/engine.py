@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.sampling import NO_TOKEN
+from pipit_model.kernels.sampling import NO_TOKEN
 from pipit_server.engine.decoder.messages import (
     Finish,
     Logprobs,

@@ -4,12 +4,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pipit_model.sampling import SamplingParams
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.facts import Facts
 from pipit_server.engine.limits import EngineLimits, EngineOptions
 
 if TYPE_CHECKING:
-    from pipit_model.checkpoint.decoders import DecoderCheckpoint
+    from pipit_model.decoders.checkpoint import DecoderCheckpoint
 
 # "error": the logits were not finite, unless a reason is given.
 # "rejected": the request's grammar is at fault.

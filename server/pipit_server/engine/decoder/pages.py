@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-from pipit_model.spec import PAGE_TOKENS, pages_for
+from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_server.engine.decoder.sequence import Sequence
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.sequence import NO_ROW, Sequence
 from pipit_server.engine.decoder.waiting import WaitingLine

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from pipit_model.tokenizer import Tokenizer
+from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Spelling
 from pipit_server.engine.grammars.schemas import enforceable
 from pipit_server.engine.grammars.usual_tokens import UsualTokens

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Adapters, Batch
-from pipit_model.decoder import Decoder
-from pipit_model.sampling_state import Draws, Samples, SamplingState
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.batch import Adapters, Batch
+from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
 from pipit_server.engine.limits import EngineLimits

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.scheduler import Chunk
 
 Ints = NDArray[np.int32]

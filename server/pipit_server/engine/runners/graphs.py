@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipit_model.batch import Batch
-from pipit_model.decoder import Decoder
-from pipit_model.sampling import MAX_LOGPROBS, SamplingParams
-from pipit_model.sampling_state import Draws, Samples
-from pipit_model.spec import PAGE_TOKENS, pages_for
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.batch import Batch
+from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
+from pipit_model.kernels.sampling import MAX_LOGPROBS, SamplingParams
+from pipit_model.kernels.sampling_state import Draws, Samples
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Chunk, Plan
 from pipit_server.engine.limits import EngineLimits

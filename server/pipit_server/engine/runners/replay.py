@@ -10,13 +10,13 @@ from typing import cast
 import numpy as np
 import torch
 
-from pipit_model.batch import Adapters, Batch
-from pipit_model.decoder import Decoder
+from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.batch import Adapters, Batch
 from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.cpu.packing import PackedMatrix
 from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
-from pipit_model.sampling_state import Draws
-from pipit_model.spec import pages_for
+from pipit_model.kernels.definitions import pages_for
+from pipit_model.kernels.sampling_state import Draws
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan

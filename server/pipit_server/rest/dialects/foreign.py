@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
-from pipit_model.tools.reasoning import SWITCHES
+from pipit_model.text.tools.reasoning import SWITCHES
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.nesting import check_nesting
 from pipit_server.service.generate.chat_schema import MAX_TOOLS

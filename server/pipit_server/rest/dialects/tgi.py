@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pipit_model.sampling import MAX_LOGPROBS, MAX_SEED
-from pipit_model.tokenizer import Tokenizer
+from pipit_model.kernels.sampling import MAX_LOGPROBS, MAX_SEED
+from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.errors import ServiceError
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, pick

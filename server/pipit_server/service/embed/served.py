@@ -13,7 +13,7 @@ from pipit_model.checkpoint.source import locate
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.text_reader import Item, ItemError, Known, Reading, TextReader
 from pipit_model.inputs.texts import Texts
-from pipit_model.tokenizer import TextError
+from pipit_model.text.tokenizer import TextError
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import EncoderRecipe, Floats
 from pipit_server.errors import ContextOverflow, InvalidRequest

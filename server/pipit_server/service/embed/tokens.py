@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 
-from pipit_model.tokenizer import TextError
+from pipit_model.text.tokenizer import TextError
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call
 from pipit_server.service.embed.served import ITEM_OVERHEAD, ServedEncoder

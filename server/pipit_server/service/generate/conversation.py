@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipit_model.tools.turns import Chat, PastCall, Turn
+from pipit_model.text.tools.turns import Chat, PastCall, Turn
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.json_text import read_json
 from pipit_server.service.generate.chat_schema import Function, Message

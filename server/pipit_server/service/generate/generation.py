@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from pipit_model.tokenizer import Tokenizer
-from pipit_model.tools.reader import Rules, Takeover
+from pipit_model.text.tokenizer import Tokenizer
+from pipit_model.text.tools.reader import Rules, Takeover
 from pipit_server.engine.decoder.messages import Request, Started, Update
 from pipit_server.errors import Internal, InvalidRequest, ServiceError
 from pipit_server.metrics import DecoderMetrics

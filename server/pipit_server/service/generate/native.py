@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from pipit_model.tokenizer import Tokenizer
+from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.generate.events import Delta, Finished, Reasoning, Text, Token, ToolCall

@@ -6,7 +6,7 @@ import secrets
 import struct
 from collections.abc import Callable, Iterable, Iterator
 
-from pipit_model.sampling import SamplingParams
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, Tag, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from pipit_model.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
+from pipit_model.kernels.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
 from pipit_server.config.sampling import SamplingFields
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message, Tool, ToolChoice
 from pipit_server.validation import Strict, Text, by_json_type, too_long

@@ -6,9 +6,9 @@ import time
 from dataclasses import fields
 from typing import Any
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.tensors import fingerprint
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
 from pipit_server.engine.limits import EngineOptions

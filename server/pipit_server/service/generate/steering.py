@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 
-from pipit_model.tools.reader import Rules
+from pipit_model.text.tools.reader import Rules
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.engine.grammars.protocol import CallGrammar, Spelling
 from pipit_server.errors import InvalidRequest

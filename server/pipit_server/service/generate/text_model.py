@@ -7,11 +7,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pipit_model.checkpoint.decoders import DecoderCheckpoint
 from pipit_model.checkpoint.source import locate
-from pipit_model.tokenizer import TextError, Tokenizer
-from pipit_model.tokenizer.chat import ChatTemplate
-from pipit_model.tools.prompt import ChatPrompter
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.text.chat import ChatTemplate
+from pipit_model.text.tokenizer import TextError, Tokenizer
+from pipit_model.text.tools.prompt import ChatPrompter
 from pipit_server.config.settings import ModelSettings
 from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
 from pipit_server.service.generate.chat_schema import Message

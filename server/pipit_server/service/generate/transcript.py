@@ -3,9 +3,9 @@
 import hashlib
 from itertools import groupby
 
-from pipit_model.tokenizer import Tokenizer
-from pipit_model.tools import reader
-from pipit_model.tools.reader import ReplyReader, Rules, Takeover
+from pipit_model.text.tokenizer import Tokenizer
+from pipit_model.text.tools import reader
+from pipit_model.text.tools.reader import ReplyReader, Rules, Takeover
 from pipit_server.engine.decoder.messages import Logprobs, Request
 from pipit_server.service.generate.events import (
     Event,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pipit_model.sampling import SamplingParams
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipit_model.spec import PAGE_TOKENS
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.engine import Drawn, Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits

@@ -3,7 +3,7 @@
 import pytest
 import tokenizers
 
-from pipit_model.sampling import SamplingParams
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.decoder.sequence import Sequence
 from pipit_server.engine.decoder.speculation import LookupDrafter

@@ -9,8 +9,8 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from pipit_model.sampling import SamplingParams
-from pipit_model.tokenizer import Tokenizer
+from pipit_model.kernels.sampling import SamplingParams
+from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.engine.grammars.constrained import ConstrainedEngine
 from pipit_server.engine.grammars.processes import Launcher

@@ -10,7 +10,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipit_model.tokenizer import Tokenizer
+from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.engine.grammars.matchers import Matchers, index_vocabulary
 from pipit_server.engine.grammars.protocol import CallGrammar
 

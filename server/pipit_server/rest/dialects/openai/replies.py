@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from pipit_model.sampling import MAX_LOGPROBS
+from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Usage
 from pipit_server.service.generate.events import (

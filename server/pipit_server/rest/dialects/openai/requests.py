@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from pipit_model.sampling import MAX_LOGPROBS
+from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects.foreign import (
     NATIVE_FIELDS,

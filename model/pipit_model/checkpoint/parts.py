@@ -1,0 +1,119 @@
+"""Matrices and norms as they are stored in a checkpoint, and how to find them by name."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
+from pipit_model.kernels.definitions import Activation
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The names that transformers' configs use.
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+IN_A_BLOCK = re.compile(r"(^|\.)(h|layers?)\.\d+\.")
+_BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A matrix or a norm's scale, and its bias. Several tensors are stacked by output."""
+
+    weights: tuple[StoredTensor, ...]
+    biases: tuple[StoredTensor, ...] = ()
+    transposed: bool = False  # stored as [in, out]
+    rows: range | None = None  # its own outputs, if it shares a tensor with other parts
+    interleaved_heads: int = 0  # if each head's query, key and value are stored together
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        return self.weights + self.biases
+
+    @property
+    def parameters(self) -> int:
+        sizes = (tensor.shape for tensor in self.tensors)
+        return sum(math.prod((len(self.rows), *s[1:]) if self.rows else s) for s in sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's, with the outputs first."""
+        shapes = [w.shape[::-1] if self.transposed else w.shape for w in self.weights]
+        return len(self.rows or range(sum(shape[0] for shape in shapes))), *shapes[0][1:]
+
+    def read(self) -> "tuple[Tensor, Tensor | None]":
+        """The weight, as [out, in] if it is a matrix, and the bias [out]."""
+        import torch
+
+        weights = [w.read().T if self.transposed else w.read() for w in self.weights]
+        bias = torch.cat([bias.read() for bias in self.biases]) if self.biases else None
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        return self.arrange(weight), None if bias is None else self.arrange(bias)
+
+    def arrange(self, stored: "Tensor") -> "Tensor":
+        """From the stored outputs, on the first axis, to its own."""
+        if self.interleaved_heads:
+            by_head = stored.unflatten(0, (self.interleaved_heads, 3, -1))
+            stored = by_head.transpose(0, 1).flatten(0, 2)
+        return stored[self.rows.start : self.rows.stop] if self.rows else stored
+
+
+@dataclass(frozen=True)
+class PartFinder:
+    index: TensorIndex
+    prefix: str = ""
+
+    @classmethod
+    def of_body(cls, index: TensorIndex, prefix: str) -> "PartFinder":
+        """A model with a head keeps its body under `prefix`, and one without does not."""
+        return cls(index, prefix if any(name.startswith(prefix) for name in index.tensors) else "")
+
+    def matrix(self, names: str | list[str], *shape: int, bias: bool = True) -> Part:
+        """Several names are stacked by output, and each has this shape."""
+        full = [self.prefix + name for name in ([names] if isinstance(names, str) else names)]
+        weights = tuple(self.index.require(f"{name}.weight", *shape) for name in full)
+        biases = (self.index.require(f"{name}.bias", shape[0]) for name in full)
+        return Part(weights, tuple(biases) if bias else ())
+
+    def norm(self, name: str, width: int, *, bias: bool = True) -> Part:
+        if (old := f"{self.prefix}{name}.gamma") not in self.index:
+            return self.matrix(name, width, bias=bias)
+        shift = self.index.require(f"{self.prefix}{name}.beta", width)
+        return Part((self.index.require(old, width),), (shift,))
+
+
+Parts = Iterator[tuple[str, Part]]
+
+
+def named_parts(layout: object, scope: str = "") -> Parts:
+    """Every part in a layout's fields, however deep."""
+    if isinstance(layout, Part):
+        yield scope.rstrip("."), layout
+    elif isinstance(layout, tuple):
+        for number, member in enumerate(layout):
+            yield from named_parts(member, f"{scope}{number}.")
+    elif is_dataclass(layout):
+        for field in fields(layout):
+            yield from named_parts(getattr(layout, field.name), f"{scope}{field.name}.")
+
+
+def refuse_unused(index: TensorIndex, parts: Parts, *others: str) -> None:
+    """A block weight that we would skip means that we would compute some other model."""
+    used = {tensor for _, part in parts for tensor in part.tensors}
+    for name, tensor in index.tensors.items():
+        matters = name in others or (IN_A_BLOCK.search(name) and not _BUFFER.search(name))
+        if matters and tensor not in used:
+            raise CheckpointError(
+                f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
+            )

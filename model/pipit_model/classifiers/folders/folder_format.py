@@ -1,0 +1,146 @@
+"""Pipit's own classifier folder, which docs/classifiers.md specifies.
+
+Every later release must open what this one writes. So the meaning of a key never changes, and
+whatever is unknown is refused rather than skipped.
+"""
+
+from dataclasses import asdict
+from typing import Any, Literal
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.classifiers.description import Description
+from pipit_model.classifiers.folders import fields, layer_entries
+from pipit_model.classifiers.layers import Conv
+from pipit_model.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from pipit_model.inputs.pictures import FILTERS, ImageInput
+from pipit_model.inputs.tables import TableInput
+
+FORMAT = "pipit-classifier"
+VERSION = 2
+
+_VERSION_1_KEYS = {
+    "number": {"type", "name", "mean", "std", "fill"},
+    "category": {"type", "name", "categories"},
+}
+_ROUNDINGS: dict[str, Literal["down", "even"]] = {"down": "down", "even": "even"}
+
+
+def compose(
+    source: TableInput | ImageInput,
+    layers: list[dict[str, Any]],
+    labels: list[str],
+    threshold: float | None,
+    metadata: dict[str, Any],
+) -> dict[str, Any]:
+    """The contents of config.json, in the oldest version that can say it all."""
+    is_newer = any(map(layer_entries.needs_version_2, layers))
+    if isinstance(source, ImageInput):
+        described = {"type": "image", **asdict(source)}
+    else:
+        columns = [
+            {"type": column.type} | {key: x for key, x in asdict(column).items() if x is not None}
+            for column in source.columns
+        ]
+        is_newer |= not all(
+            own.keys() <= _VERSION_1_KEYS.get(own["type"], set()) for own in columns
+        )
+        described = {"type": "table", "columns": columns}
+    sigmoid = {"type": "sigmoid", "threshold": threshold}
+    return {
+        "format": FORMAT,
+        "format_version": 2 if is_newer else 1,
+        "metadata": metadata,
+        "labels": labels,
+        "output": {"type": "softmax"} if threshold is None else sigmoid,
+        "layers": layers,
+        "input": described,
+    }
+
+
+def describe(config: Config, index: TensorIndex) -> Description:
+    if config.size("format_version") > VERSION:
+        raise config.error("format_version", f"at most {VERSION}: upgrade Pipit to open this model")
+    fields.allow_only(
+        config, "format", "format_version", "metadata", "labels", "output", "layers", "input"
+    )
+    section = config.section("input")
+    is_table = section.choice("type", {"table": True, "image": False})
+    source = _table(section) if is_table else _image(section)
+    layers, shape = layer_entries.read_layers(config, index, source.shape)
+    labels, threshold = fields.texts(config, "labels"), _threshold(config.section("output"))
+    if len(labels) < 2 or (threshold is not None and len(labels) != 2):
+        raise config.error("labels", "two labels for a sigmoid, and two or more for a softmax")
+    if shape != (outputs := (len(labels) if threshold is None else 1,)):
+        raise CheckpointError(
+            f"{config.path}: the last layer gives {list(shape)}, but {len(labels)} labels and this "
+            f"`output` need {list(outputs)}"
+        )
+    kind: Literal["mlp", "cnn"] = "cnn" if any(isinstance(x, Conv) for x in layers) else "mlp"
+    return Description(kind, source, tuple(layers), labels, threshold)
+
+
+def _threshold(output: Config) -> float | None:
+    if not output.choice("type", {"sigmoid": True, "softmax": False}):
+        fields.allow_only(output, "type")
+        return None
+    fields.allow_only(output, "type", "threshold")
+    if not 0 < (threshold := fields.real(output, "threshold", 0.5)) < 1:
+        raise output.error("threshold", "between 0 and 1")
+    return threshold
+
+
+def _table(section: Config) -> TableInput:
+    fields.allow_only(section, "type", "columns")
+    table = TableInput(tuple(map(_column, fields.sections(section, "columns"))))
+    if len(set(table.names)) < len(table.names):
+        raise section.error("columns", "columns with different names")
+    return table
+
+
+def _column(entry: Config) -> Column:
+    name = entry.get("name")
+    if not isinstance(name, str) or not name:
+        raise entry.error("name", "the column's name")
+    own_key = entry.choice("type", {"number": "unit", "date": "day_first", "category": None})
+    if own_key is None:
+        return _category(entry, name)
+    fields.allow_only(entry, "type", "name", "mean", "std", "fill", "seen", own_key)
+    if (seen := fields.reals(entry, "seen", 2)) and seen[0] > seen[1]:
+        raise entry.error("seen", "the least value, and then the most")
+    fill = None if entry.get("fill") is None else fields.real(entry, "fill")
+    mean, std = fields.real(entry, "mean", 0), entry.positive("std", 1)
+    scaled, own = (name, mean, std, fill, (seen[0], seen[1]) if seen else None), entry.get(own_key)
+    if own_key == "day_first":
+        return DateColumn(*scaled, None if own is None else entry.flag(own_key, False))
+    if not isinstance(own, str | None):
+        raise entry.error(own_key, "a string")
+    return NumberColumn(*scaled, own)
+
+
+def _category(entry: Config, name: str) -> CategoryColumn:
+    fields.allow_only(entry, "type", "name", "categories", "fill")
+    categories = entry.get("categories")
+    if (
+        not isinstance(categories, list)
+        or not all(isinstance(category, str | None) for category in categories)
+        or not 0 < len(categories) == len(set(categories))
+    ):
+        raise entry.error("categories", "a list of different strings, and perhaps null")
+    return CategoryColumn(name, tuple(categories), fields.reals(entry, "fill", len(categories)))
+
+
+def _image(section: Config) -> ImageInput:
+    fields.allow_only(section, "type", "shape", "resize", "filter", "mean", "std", "crop_rounding")
+    channels, height, width = fields.integers(section, "shape", 3)
+    exact = isinstance(section.get("resize"), list)
+    image = ImageInput(
+        (channels, height, width),
+        fields.pair(section, "resize") if exact else section.size("resize"),
+        section.choice("filter", {name: name for name in FILTERS}),
+        fields.per_channel(section, "mean", channels, 0),
+        fields.per_channel(section, "std", channels, 1),
+        section.choice("crop_rounding", _ROUNDINGS, "down"),
+    )
+    return fields.checked_image(section, image)

@@ -1,0 +1,131 @@
+"""The preprocessing and the labels of a model of pictures, in each library's convention."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import resources
+from typing import Literal
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.source import PREPROCESSOR_FILE
+from pipit_model.classifiers.folders import fields
+from pipit_model.inputs.pictures import FILTERS, ImageInput
+
+# What torchvision's IMAGENET1K_V1 weights use, and most fine-tuned ResNets after them.
+_IMAGENET = ImageInput(
+    (3, 224, 224), 256, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "even"
+)
+_WARP_FROM = 384  # from this size on, transformers' ConvNext processor does not crop
+
+
+def preprocessing(config: Config, channels: int) -> ImageInput:
+    path = config.path.with_name(PREPROCESSOR_FILE)
+    if "pretrained_cfg" in config.values:
+        return _timm(config.section("pretrained_cfg"), channels)
+    if "architecture" in config.values:  # timm's older files keep the same keys at the top
+        return _timm(config, channels)
+    if path.exists() or config.get("model_type") == "resnet" or channels != 3:
+        return processor(Config.read(path), channels)
+    return _IMAGENET
+
+
+def labels(config: Config, outputs: int) -> tuple[str, ...]:
+    key = next((k for k in ("id2label", "label_names", "labels") if config.get(k)), None)
+    names = _unnamed(outputs) if key is None else named_labels(config, key)
+    if len(names) == outputs == 1:
+        return f"not {names[0]}", names[0]
+    if len(names) != max(outputs, 2):
+        raise config.error(key or "id2label", f"{outputs} labels, one for each of the outputs")
+    return names
+
+
+def named_labels(config: Config, key: str) -> tuple[str, ...]:
+    value = config.get(key)
+    if isinstance(value, dict):
+        value = [value.get(str(number)) for number in range(len(value))]
+    if not isinstance(value, list) or not all(isinstance(name, str | int) for name in value):
+        raise config.error(key, 'a list of labels, or labels keyed "0", "1" and so on')
+    readable = config.section("label_descriptions")
+    return tuple(str(readable.get(str(name), name)) for name in value)
+
+
+def _unnamed(outputs: int) -> tuple[str, ...]:
+    file = resources.files("pipit_model.classifiers.folders") / "imagenet_labels.json"
+    imagenet = json.loads(file.read_bytes())["labels"]
+    return tuple(imagenet if outputs == len(imagenet) else map(str, range(max(outputs, 2))))
+
+
+def _timm(settings: Config, channels: int) -> ImageInput:
+    _, height, width = fields.integers(settings, "input_size", 3)
+    kept = settings.positive("crop_pct", 0.875)
+    scaled = int(height / kept), int(width / kept)
+    if not settings.choice("crop_mode", {"center": False, "squash": True}, "center"):
+        if height != width:
+            raise settings.error("input_size", "square, when `crop_mode` is center")
+        resize: int | tuple[int, int] = scaled[0]
+    else:
+        resize = scaled
+    image = ImageInput(
+        (channels, height, width),
+        resize,
+        settings.choice("interpolation", {name: name for name in FILTERS}, "bicubic"),
+        fields.per_channel(settings, "mean", channels, _IMAGENET.mean),
+        fields.per_channel(settings, "std", channels, _IMAGENET.std),
+        "even",
+    )
+    return fields.checked_image(settings, image)
+
+
+def processor(settings: Config, channels: int, usual: str = "ConvNext") -> ImageInput:
+    """From transformers' preprocessor_config.json."""
+    key = "feature_extractor_type"
+    if "image_processor_type" in settings.values:
+        key = "image_processor_type"
+    geometry = settings.choice(key, _PROCESSORS, f"{usual}ImageProcessor")
+    if not settings.flag("do_resize", True):
+        raise settings.error("do_resize", "true, since pictures are batched at one size")
+    (height, width), resize, default_filter = geometry(settings)
+    filters = {int(choice): name for name, choice in FILTERS.items()}
+    resample = settings.get("resample", int(FILTERS[default_filter]))
+    if type(resample) is not int or resample not in filters:
+        raise settings.error("resample", "one of Pillow's filters, 0 to 5")
+    image = ImageInput(
+        (channels, height, width), resize, filters[resample], (0.0,) * channels, (1.0,) * channels
+    )
+    mean, std = image.mean, image.std
+    if settings.flag("do_normalize", True):
+        mean = fields.per_channel(settings, "image_mean", channels, 0.5)
+        std = fields.per_channel(settings, "image_std", channels, 0.5)
+    rescales = settings.flag("do_rescale", True)
+    scale = 255 * (settings.positive("rescale_factor", 1 / 255) if rescales else 1)
+    image = replace(image, mean=tuple(m / scale for m in mean), std=tuple(s / scale for s in std))
+    return fields.checked_image(settings, image)
+
+
+# The size that the network takes, the resizing before the crop, and the default filter.
+_Geometry = tuple[tuple[int, int], int | tuple[int, int], Literal["bicubic", "bilinear"]]
+
+
+def _convnext(settings: Config) -> _Geometry:
+    if isinstance(settings.get("size"), dict):
+        size = settings.section("size").size("shortest_edge")
+    else:
+        size = settings.size("size", _WARP_FROM)
+    cropped = int(size / settings.positive("crop_pct", 0.875))
+    return (size, size), cropped if size < _WARP_FROM else (size, size), "bicubic"
+
+
+def _vit(settings: Config) -> _Geometry:
+    settings.refuse("do_center_crop")
+    if isinstance(settings.get("size"), dict):
+        size = settings.section("size").size("height"), settings.section("size").size("width")
+    else:
+        size = settings.size("size", 224), settings.size("size", 224)
+    return size, size, "bilinear"
+
+
+_PROCESSORS: dict[str, Callable[[Config], _Geometry]] = {
+    family + suffix: geometry
+    for family, geometry in (("ConvNext", _convnext), ("ViT", _vit))
+    for suffix in ("ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor")
+}

@@ -1,0 +1,1 @@
+"""Models that generate text: what each computes, where its weights are, and the forward pass."""

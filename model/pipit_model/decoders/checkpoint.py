@@ -1,0 +1,153 @@
+"""Opens a decoder's folder, and checks all of it before any weight is loaded."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.lora import Adapter
+from pipit_model.checkpoint.lora_pairs import LowRankPairs
+from pipit_model.checkpoint.parts import refuse_unused
+from pipit_model.checkpoint.source import (
+    CONFIG_FILE,
+    fetch_text_files,
+    fetch_tokenizer,
+    has_tokenizer,
+    is_adapter,
+)
+from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
+from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
+from pipit_model.decoders.families import (
+    gemma3,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    smollm3,
+)
+from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.roles import count_sensitive, has_large_keys
+from pipit_model.decoders.spec import DecoderSpec
+from pipit_model.kernels.formats import suited_formats
+from pipit_model.kernels.formats.interface import WeightFormat
+
+if TYPE_CHECKING:
+    from pipit_model.checkpoint.hub import Snapshot
+
+Family = Callable[[Config, TensorIndex], tuple[DecoderSpec, DecoderLayout]]
+FAMILIES: dict[str, Family] = {
+    "gemma3_text": gemma3.describe,
+    "gpt2": gpt2.describe,
+    "gpt_neox": gpt_neox.describe,
+    "granite": granite.describe,
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "phi3": phi3.describe,
+    "qwen2": llama.describe,
+    "qwen3": llama.describe,
+    "smollm3": smollm3.describe,
+}
+
+_GENERATION_FILE = "generation_config.json"
+_TEXT_ARCHITECTURE = re.compile(r"(LMHead|DoubleHeads|GPT2|Llama|Qwen\d)Model$|ForCausalLM$")
+
+
+@dataclass(frozen=True)
+class DecoderCheckpoint:
+    tokenizer_folder: Path
+    spec: DecoderSpec
+    layout: DecoderLayout
+    eos_token_ids: frozenset[int]
+    files: tuple[Path, ...]  # all that decides the logits
+    # An adapter that was not merged into `layout`, and the files without its own.
+    pairs: LowRankPairs | None
+    base_files: tuple[Path, ...]
+    generation: Config  # its publisher's settings for sampling; empty if there are none
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        """Whatever no other kind does, so that the refusal lists the families."""
+        return True
+
+    @staticmethod
+    def screen(folder: Path) -> None:
+        if not Adapter.find(folder):
+            config = Config.read(folder / CONFIG_FILE)
+            _choose_family(config)(config, AnyTensors(config))
+
+    @staticmethod
+    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+        if not essential:
+            fetch_text_files(snapshot)
+        elif is_adapter(snapshot.folder):  # or the base's tokenizer would be used
+            fetch_tokenizer(snapshot)
+
+    @classmethod
+    def open(cls, folder: Path) -> "DecoderCheckpoint":
+        """`folder` holds a model, or a LoRA adapter that names its base."""
+        adapter = Adapter.find(folder)
+        base = adapter.locate_base(lambda _: cls) if adapter else folder
+        config = Config.read(base / CONFIG_FILE)
+        describe = _choose_family(config)
+        index, files = TensorIndex.read(base), (config.path, *weight_files(base))
+        base_files, pairs = files, None
+        if adapter:
+            files = (*files, adapter.config.path, adapter.weights)
+            merged_config, merged = adapter.apply(config, index)
+            if (pairs := LowRankPairs.between(index, merged)) is None:
+                config, index, base_files = merged_config, merged, files
+        spec, layout = describe(config, index)
+        refuse_unused(index, layout.parts(), "lm_head.bias")
+        generation = Config.read(base / _GENERATION_FILE, optional=True)
+        eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
+        tokenizer_folder = folder if has_tokenizer(folder) else base
+        if adapter and (folder / _GENERATION_FILE).exists():
+            generation = Config.read(folder / _GENERATION_FILE)
+        return cls(tokenizer_folder, spec, layout, eos, files, pairs, base_files, generation)
+
+    @property
+    def parameters(self) -> int:
+        return sum(part.parameters for _, part in self.layout.parts())
+
+    @property
+    def half_dtype(self) -> str:
+        return self.layout.half_dtype
+
+    @property
+    def formats(self) -> dict[str, WeightFormat]:
+        return suited_formats(self.spec.overflows_float16, has_large_keys(self.spec, self.layout))
+
+    def weight_bytes(self, weights: WeightFormat) -> int:
+        sensitive, head = count_sensitive(self.spec, self.layout), self.layout.tokens.shape
+        return weights.bytes_for(self.parameters, sensitive) + weights.extra_head_bytes(*head)
+
+    def summary(self) -> list[str]:
+        spec = self.spec
+        memory = [["dtype", "weights", "KV bytes per token"]] + [
+            [
+                dtype,
+                format_bytes(self.weight_bytes(each)),
+                f"{spec.kv_bytes_per_token(each.kv_bytes):,}",
+            ]
+            for dtype, each in self.formats.items()
+        ]
+        return [
+            f"decoder of {len(spec.layers)} layers, width {spec.width}, {spec.heads} heads "
+            f"({spec.kv_heads} for KV), context {spec.context_length:,}"
+            + ("" if self.layout.head else "; the token table is also the head"),
+            *([self.pairs.summary()] if self.pairs else []),
+            *format_parts(self.layout.parts()),
+            *format_table(memory),
+        ]
+
+
+def _choose_family(config: Config) -> Family:
+    describe = config.choice("model_type", FAMILIES)
+    if not _TEXT_ARCHITECTURE.search(config.architecture or "ForCausalLM"):
+        raise config.error("architectures", "a model that generates text")
+    config.refuse("quantization_config")
+    return describe

@@ -1,0 +1,69 @@
+"""Gemma 3 for text: norms around each branch, and windowed layers with a rotation of their own."""
+
+from dataclasses import replace
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.parts import ACTIVATIONS
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.llama_like import LlamaLike
+from pipit_model.decoders.families.rope import read_rope
+from pipit_model.decoders.families.sliding_window import (
+    FULL,
+    SLIDING,
+    read_layer_types,
+    read_window,
+)
+from pipit_model.decoders.layout import BlockLayout, DecoderLayout
+from pipit_model.decoders.spec import DecoderSpec, LayerSpec
+
+_ROPES = {name: name for name in ("default", "linear", "llama3", "yarn")}
+
+
+def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    for key in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
+        config.refuse(key)
+    config = config.with_defaults(
+        head_dim=256,
+        num_key_value_heads=4,
+        max_position_embeddings=2**17,
+        sliding_window=4096,
+        tie_word_embeddings=True,
+    )
+    model = LlamaLike(config, index)
+
+    def block(at: str) -> BlockLayout:
+        return replace(
+            model.block_with_head_norms(at),
+            attention_out_norm=model.norm(f"{at}post_attention_layernorm"),
+            ffn_norm=model.norm(f"{at}pre_feedforward_layernorm"),
+            ffn_out_norm=model.norm(f"{at}post_feedforward_layernorm"),
+        )
+
+    layout = model.layout(block)
+    count, every = len(layout.blocks), config.size("sliding_window_pattern", 6)
+    kinds = read_layer_types(config, count) or [
+        SLIDING if (n + 1) % every else FULL for n in range(count)
+    ]
+    ropes = {
+        kind: read_rope(_rope_settings(config, kind), model.head_dim, model.context, names=_ROPES)
+        for kind in (FULL, SLIDING)
+    }
+    activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
+    windows = {FULL: None, SLIDING: read_window(config)}
+    return replace(
+        model.spec(layout, rope=ropes[FULL]),
+        layers=tuple(LayerSpec(activation, scale, ropes[k].rotation, windows[k]) for k in kinds),
+        norm_offset=1,
+        embedding_scale=model.width**0.5,
+        overflows_float16=True,
+    ), layout
+
+
+def _rope_settings(config: Config, kind: str) -> Config:
+    """Older files keep them in three keys, and scale only the full layers."""
+    own = dict(config.section("rope_parameters").section(kind).values)
+    if kind == FULL:
+        own |= config.section("rope_scaling").values
+    theta = ("rope_theta", 1e6) if kind == FULL else ("rope_local_base_freq", 1e4)
+    return Config(config.path, {"rope_parameters": own, "rope_theta": config.positive(*theta)})

@@ -1,0 +1,64 @@
+"""GPT-NeoX, as in Pythia: attention beside the feed-forward, and partial rotation."""
+
+from dataclasses import replace
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.rope import read_rope
+from pipit_model.decoders.layout import BlockLayout, DecoderLayout, find_tokens_and_head
+from pipit_model.decoders.spec import DecoderSpec, LayerSpec
+
+
+def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    if width % heads:
+        raise config.error("num_attention_heads", f"a divisor of hidden_size, {width}")
+    wide, vocab_size = config.size("intermediate_size"), config.size("vocab_size")
+    context, has_bias = (
+        config.size("max_position_embeddings", 2048),
+        config.flag("attention_bias", True),
+    )
+    find = PartFinder(index, "" if "embed_in.weight" in index else "gpt_neox.")
+
+    def block(at: str) -> BlockLayout:
+        qkv = find.matrix(f"{at}attention.query_key_value", 3 * width, width, bias=has_bias)
+        return BlockLayout(
+            attention_norm=find.norm(f"{at}input_layernorm", width),
+            qkv=replace(qkv, interleaved_heads=heads),
+            attention_out=find.matrix(f"{at}attention.dense", width, width, bias=has_bias),
+            ffn_norm=find.norm(f"{at}post_attention_layernorm", width),
+            ffn_up=find.matrix(f"{at}mlp.dense_h_to_4h", wide, width),
+            ffn_down=find.matrix(f"{at}mlp.dense_4h_to_h", width, wide),
+        )
+
+    blocks = tuple(block(f"layers.{n}.") for n in range(config.size("num_hidden_layers")))
+    tied = config.flag("tie_word_embeddings", False)
+    tokens, head = find_tokens_and_head(
+        index, f"{find.prefix}embed_in.weight", (vocab_size, width), tied=tied
+    )
+    # Older files have keys of their own for these two.
+    theta, share = config.positive("rotary_emb_base", 10_000), config.positive("rotary_pct", 0.25)
+    usual = replace(
+        config, values={**config.values, "rope_theta": theta, "partial_rotary_factor": share}
+    )
+    rope = read_rope(usual, width // heads, context, may_be_partial=True)
+    layer = LayerSpec(
+        config.choice("hidden_act", ACTIVATIONS, "gelu"),
+        (width // heads) ** -0.5,
+        rope.rotation,
+        is_parallel=config.flag("use_parallel_residual", True),
+    )
+    spec = DecoderSpec(
+        vocab_size=vocab_size,
+        context_length=context,
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=width // heads,
+        norm="layer",
+        norm_epsilon=config.positive("layer_norm_eps", 1e-5),
+        layers=(layer,) * len(blocks),
+        short_length=rope.short_length,
+    )
+    return spec, DecoderLayout(tokens, None, blocks, find.norm("final_layer_norm", width), head)

@@ -1,0 +1,53 @@
+"""Where each weight of a decoder is stored. A model family's job is to fill this in."""
+
+from dataclasses import dataclass
+
+from pipit_model.checkpoint.parts import Part, Parts, named_parts
+from pipit_model.checkpoint.tensors import TensorIndex
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    attention_norm: Part
+    qkv: Part
+    attention_out: Part
+    ffn_norm: Part
+    ffn_up: Part
+    ffn_down: Part
+    ffn_gate: Part | None = None
+    query_norm: Part | None = None
+    key_norm: Part | None = None
+    attention_out_norm: Part | None = None
+    ffn_out_norm: Part | None = None
+
+
+@dataclass(frozen=True)
+class DecoderLayout:
+    tokens: Part
+    positions: Part | None
+    blocks: tuple[BlockLayout, ...]
+    final_norm: Part
+    head: Part | None  # None: the token table is the head
+
+    def parts(self) -> Parts:
+        return named_parts(self)
+
+    @property
+    def half_dtype(self) -> str:
+        """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
+        return "bfloat16" if self.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
+
+
+def find_tokens_and_head(
+    index: TensorIndex, tokens_name: str, shape: tuple[int, int], *, tied: bool
+) -> tuple[Part, Part | None]:
+    """A tied matrix may be stored under either of its names, or under both."""
+    head_name = "lm_head.weight"
+    if tied and head_name not in index:
+        return Part((index.require(tokens_name, *shape),)), None
+    head = index.require(head_name, *shape)
+    if tied and tokens_name not in index:
+        return Part((head,)), None
+    tokens = index.require(tokens_name, *shape)
+    # Like transformers, believe two different matrices over a config that calls them tied.
+    return Part((tokens,)), None if tied and tokens.holds_same_values(head) else Part((head,))

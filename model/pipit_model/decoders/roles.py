@@ -1,0 +1,79 @@
+"""What a decoder's weights alone tell about which rounding errors matter.
+
+A trained decoder makes a few values thousands of times larger than the rest, mostly at the first
+token, which all later ones attend to. A few feed-forward rows make them, the attention's values
+all but cancel them, and the last blocks take them out again.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pipit_model.checkpoint.parts import Part
+from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.spec import DecoderSpec
+from pipit_model.kernels.formats.role import Role, Sensitive
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_BLOCKS_FOR_EACH_SENSITIVE = 12
+_ROWS_AT_ONCE = 64  # so that their copy in float64 stays in the cache
+
+
+def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
+    """Any other part is ordinary."""
+    roles: dict[Part, Role] = defaultdict(Role)
+    whole = [layout.tokens, layout.positions, layout.head]
+    last = min(2, len(layout.blocks) // _BLOCKS_FOR_EACH_SENSITIVE)
+    for block in layout.blocks[len(layout.blocks) - last :]:
+        whole += block.qkv, block.attention_out, block.ffn_gate, block.ffn_up, block.ffn_down
+    for block in layout.blocks:
+        norm_sizes = partial(_norm_sizes, block.attention_norm, spec.norm_offset)
+        roles[block.qkv] = Role(spec.kv_heads * spec.head_dim, norm_sizes)
+        roles[block.ffn_down] = Role(0, partial(_product_sizes, block.ffn_up, block.ffn_gate))
+    final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
+    roles[layout.head or layout.tokens] = Role(0, final_sizes)
+    for part in filter(None, whole):
+        roles[part] = replace(roles[part], sensitive_outputs=part.shape[0])
+    return roles
+
+
+def has_large_keys(spec: DecoderSpec, layout: DecoderLayout) -> bool:
+    """Whether its keys may be too uneven for bytes.
+
+    Rotary positions hide a bias in their slowest dimensions, where training lets it grow to
+    hundreds. The scales of a norm over keys can grow in the same way.
+    """
+    blocks = zip(spec.layers, layout.blocks, strict=True)
+    return any(block.key_norm or (layer.rotation and block.qkv.biases) for layer, block in blocks)
+
+
+def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> Sensitive:
+    counts = [(r.sensitive_outputs, *part.shape) for part, r in find_roles(spec, layout).items()]
+    return Sensitive(
+        sum(sensitive * inputs for sensitive, _, inputs in counts),
+        sum(outputs * inputs for sensitive, outputs, inputs in counts if sensitive == outputs),
+    )
+
+
+def _norm_sizes(norm: Part, offset: float) -> "Tensor":
+    return _beside_median((norm.read()[0].double() + offset).abs())
+
+
+def _product_sizes(up: Part, gate: Part | None) -> "Tensor":
+    # Squared, because the large values are far larger still than their rows.
+    return _beside_median((_row_lengths(up) * (_row_lengths(gate) if gate else 1)).square())
+
+
+def _row_lengths(part: Part) -> "Tensor":
+    import torch
+
+    pieces = part.read()[0].split(_ROWS_AT_ONCE)
+    return torch.cat([torch.linalg.vector_norm(own.double(), dim=1) for own in pieces])
+
+
+def _beside_median(sizes: "Tensor") -> "Tensor":
+    """Coarsely, so that the order in which a processor adds does not show."""
+    return (sizes / sizes.nanmedian()).nan_to_num(1).clamp(0.05, 1e4).bfloat16().float()

@@ -1,0 +1,23 @@
+"""The formats that a transformer's matrices can be held in, by the names that `--dtype` takes.
+
+A format's name and sizes are known without importing torch.
+"""
+
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.kernels.formats.integers import INT8, INT16
+from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.nibbles import INT4
+
+FORMATS: dict[str, WeightFormat] = {
+    each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4)
+}
+
+
+def suited_formats(overflows_float16: bool, has_large_keys: bool) -> dict[str, WeightFormat]:
+    """FORMATS, with KV caches that can hold such a model's keys and values."""
+    formats = FORMATS
+    if overflows_float16:
+        formats = {name: each.with_cache(BFLOAT16) for name, each in formats.items()}
+    if has_large_keys:
+        formats = {name: each.with_attention_bits(16) for name, each in formats.items()}
+    return formats

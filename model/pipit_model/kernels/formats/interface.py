@@ -1,0 +1,47 @@
+"""What every weight format knows."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from pipit_model.kernels.formats.packer import Packer, Weights
+from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipit_model.kernels.formats.floats import FloatFormat
+
+
+class WeightFormat(Protocol):
+    """A weight [outputs, inputs] may come in any float type and strides."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def cache(self) -> "FloatFormat":
+        """The type of the keys and values beside such weights, wherever those are floats."""
+
+    @property
+    def attention_bits(self) -> int:
+        """The width of the integers in the C kernels' attention and KV cache, or 0 for floats."""
+
+    def kv_bytes(self, head_dim: int) -> int:
+        """The size of one head's key and value in the cache."""
+
+    def with_attention_bits(self, bits: int) -> "WeightFormat":
+        """Itself, if it is made of floats."""
+
+    def with_cache(self, cache: "FloatFormat") -> "WeightFormat":
+        """Itself, if its name already says what the cache is."""
+
+    def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
+        """The size of so many weights."""
+
+    def extra_head_bytes(self, outputs: int, inputs: int) -> int:
+        """What a head that is drawn from takes, beyond an ordinary matrix of its shape."""
+
+    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
+        """The values that the format holds for a weight. Every backend must agree with them."""
+
+    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
+        """Lay a weight out for the C kernels."""

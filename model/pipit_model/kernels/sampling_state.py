@@ -1,0 +1,120 @@
+"""What the sampler reads and writes on the device. Each running sequence has one row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from pipit_model.kernels.sampling import (
+    GREEDY_BELOW,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    SamplingParams,
+)
+
+
+class Real(IntEnum):
+    """The columns of `SamplingState.reals`. kernels.h mirrors them."""
+
+    TEMPERATURE = 0  # 0 is greedy
+    TOP_P = 1
+    MIN_P = 2
+    REPETITION_PENALTY = 3
+    PRESENCE_PENALTY = 4
+    FREQUENCY_PENALTY = 5
+
+
+class Whole(IntEnum):
+    """The columns of `SamplingState.wholes`. kernels.h mirrors them."""
+
+    SEED = 0
+    TOP_K = 1  # 0 is off
+    LOGPROBS = 2  # -1 is off
+    PROMPT_LENGTH = 3
+    BIAS_COUNT = 4
+
+
+class SamplingState:
+    """A row holds the sequence's settings and all its tokens.
+
+    Penalties at a position are computed from the tokens before it. So a sequence can sample at
+    several positions in one step, and rolling back needs no undoing. The sampler records what
+    it draws, so the next step finds its input here without a trip to the host.
+    """
+
+    def __init__(self, rows: int, context_length: int, drawable: int, device: torch.device) -> None:
+        def table(columns: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(rows, columns, dtype=dtype, device=device)
+
+        self.drawable = drawable  # ids from here up only pad the vocabulary
+        self.tokens = table(context_length + 1, torch.int32)
+        self.reals = table(len(Real), torch.float32)
+        self.wholes = table(len(Whole), torch.int64)
+        self.bias_ids = table(MAX_LOGIT_BIASES, torch.int32)
+        self.bias_values = table(MAX_LOGIT_BIASES, torch.float32)
+
+    def assign(
+        self, row: int, params: SamplingParams, tokens: Sequence[int], prompt_length: int
+    ) -> None:
+        """Give `row` to a sequence that has these tokens so far, its prompt first."""
+        reals = (
+            params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
+            params.top_p,
+            params.min_p,
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+        wholes = (
+            params.seed ^ params.prompt_hash,
+            params.top_k if 0 < params.top_k < self.drawable else 0,
+            -1 if params.logprobs is None else params.logprobs,
+            prompt_length,
+            len(params.logit_bias),
+        )
+        _write(self.reals, row, 0, reals)
+        _write(self.wholes, row, 0, wholes)
+        self.write_tokens(row, 0, tokens)
+        if params.logit_bias:
+            ids, values = zip(*params.logit_bias, strict=True)
+            _write(self.bias_ids, row, 0, ids)
+            _write(self.bias_values, row, 0, values)
+
+    def write_tokens(self, row: int, position: int, tokens: Sequence[int]) -> None:
+        _write(self.tokens, row, position, tokens)
+
+
+def _write(table: Tensor, row: int, start: int, values: Sequence[float]) -> None:
+    source = torch.tensor(values, dtype=table.dtype, pin_memory=table.is_cuda)
+    table[row, start : start + len(values)].copy_(source, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The S tokens that a step asks for. One inside the prompt is scored instead of drawn."""
+
+    rows: Tensor  # [S] int32, the state row
+    positions: Tensor  # [S] int32, the place of the wanted token in its sequence
+    # [S, ceil(drawable / 32)] int32. Token t is allowed if bit t % 32 of word t // 32 is set.
+    masks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Logprobs come from the model's own distribution, and only as far as a row asked for them."""
+
+    tokens: Tensor  # [S] int32, or NO_TOKEN
+    logprobs: Tensor  # [S] float32
+    top_ids: Tensor  # [S, MAX_LOGPROBS] int32, likeliest first, ties by id
+    top_logprobs: Tensor  # [S, MAX_LOGPROBS] float32
+
+    @classmethod
+    def empty(cls, count: int, device: torch.device) -> "Samples":
+        return cls(
+            torch.empty(count, dtype=torch.int32, device=device),
+            torch.empty(count, dtype=torch.float32, device=device),
+            torch.empty(count, MAX_LOGPROBS, dtype=torch.int32, device=device),
+            torch.empty(count, MAX_LOGPROBS, dtype=torch.float32, device=device),
+        )

@@ -1,0 +1,153 @@
+"""One model's tokenizer."""
+
+import codecs
+import contextlib
+import pickle
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+from weakref import WeakValueDictionary
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.tensors import fingerprint
+from pipit_model.text.tokenizer import definition as files
+from pipit_model.text.tokenizer.backends import (
+    Encoder,
+    LibraryEncoder,
+    Located,
+    TiktokenEncoder,
+    any_of,
+)
+from pipit_model.text.tokenizer.long_texts import WINDOW_CHARACTERS, in_windows
+from pipit_model.text.tokenizer.settings import TokenizerSettings
+
+
+class TextError(ValueError):
+    """This text cannot be turned into tokens."""
+
+
+_FILES = (
+    *("tokenizer.json", "vocab.json", "merges.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+
+
+class Tokenizer:
+    _in_use: ClassVar = WeakValueDictionary[Hashable, "Tokenizer"]()
+
+    @classmethod
+    def shared(cls, folder: Path) -> "Tokenizer":
+        """One for all folders with the same files, since it can be larger than an adapter."""
+        paths = [path for name in _FILES if (path := folder / name).is_file()]
+        names = tuple(path.name for path in paths)
+        key = names, fingerprint(paths), TokenizerSettings.read(folder).class_name
+        return cls._in_use.get(key) or cls._in_use.setdefault(key, cls(folder))
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder  # the first of them
+        self.default_tokens = TokenizerSettings.read(folder).default_tokens()
+        self.named_tokens = files.read_named_tokens(folder)
+        definition = files.read_definition(folder)
+        try:
+            self.spellings = files.spell_tokens(definition)  # the bytes of each id
+            added = definition.get("added_tokens") or []
+            self.special = {token["content"]: token["id"] for token in added if token["special"]}
+            self.added = tuple(token["content"] for token in added)
+            self._extra = files.beyond_vocabulary(definition)
+            self.adds_leading_space = files.adds_leading_space(definition)
+            if TiktokenEncoder.is_exact_for(definition):
+                self.encoder: Encoder = TiktokenEncoder(definition, self.spellings)
+            else:
+                source = LibraryEncoder.source_of(definition)
+                del definition  # or the vocabulary is in memory twice
+                self.encoder = LibraryEncoder(source)
+        except Exception as error:  # the library raises nothing narrower
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"{folder / 'tokenizer.json'} is not usable: {cause}") from None
+        self.special_ids = frozenset(self.special.values())
+
+    @cached_property
+    def pickled(self) -> bytes:
+        return pickle.dumps(self)
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return any_of(self.special)
+
+    def tag_pattern(self, markup: str) -> re.Pattern[str]:
+        """Also the added tokens like `<tool_call>`, which many tokenizers do not call special.
+
+        Those of the vocabulary proper, like Gemma's `<table>`, count only if `markup` has them.
+        """
+        tags = (text for text in self.added if re.fullmatch(r"<.+>|\[.+\]", text))
+        return any_of([*self.special, *(t for t in tags if t in self._extra or t in markup)])
+
+    def __len__(self) -> int:
+        return len(self.spellings)
+
+    def encode(
+        self, text: str, *, parse_special: bool = True, add_special_tokens: bool = True
+    ) -> list[int]:
+        parts = self.encode_in_parts(text, parse_special, add_special_tokens)
+        return [token for part in parts for token in part]
+
+    def encode_in_parts(
+        self, text: str, parse_special: bool, add_special: bool
+    ) -> Iterator[list[int]]:
+        """The ids of `encode`, for a caller that may want to stop early."""
+        if len(text) > WINDOW_CHARACTERS:
+            for part in self.locate_in_parts(text, parse_special, add_special):
+                yield [token for token, _, _ in part]
+            return
+        with explaining_failure():
+            ids = self.encoder.encode(text, parse_special, add_special)
+        yield ids
+
+    def locate_in_parts(
+        self, text: str, parse_special: bool, add_special: bool
+    ) -> Iterator[list[Located]]:
+        with explaining_failure():
+            yield from in_windows(
+                text, lambda window: self.encoder.locate(window, parse_special, add_special)
+            )
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out, and broken UTF-8 becomes U+FFFD."""
+        text = b"".join([self.spellings[token] for token in ids]).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_leading_space else text
+
+    def piece(self, token: int) -> str:
+        """One token's text, with any leading space."""
+        return self.spellings[token].decode(errors="replace")
+
+    def incremental(self) -> "IncrementalDecoder":
+        return IncrementalDecoder(self)
+
+
+class IncrementalDecoder:
+    """Decodes a continuation token by token, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._spellings = tokenizer.spellings
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        return self._utf8.decode(self._spellings[token])
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+@contextlib.contextmanager
+def explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A panic in Rust arrives as a BaseException of a class that cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise TextError(
+            f"the tokenizer gave up, as it does on a very long run of whitespace ({error})"
+        ) from None

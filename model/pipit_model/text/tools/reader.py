@@ -1,0 +1,263 @@
+"""Splits a reply, token by token, into reasoning, an answer and calls.
+
+A reply runs free until a grammar has to take over. The reader says when: its caller then has the
+engine go on from that token, under the grammar.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pipit_model.text.tools.syntax import Syntax, Thinking
+from pipit_model.text.tools.unmarked import CallSpotter, Nesting
+
+
+class Rules(NamedTuple):
+    thinking: Thinking | None = None  # if the reply may reason
+    starts_thinking: bool = False  # the prompt has opened the block
+    syntax: Syntax | None = None  # if the reply may call
+    names: Sequence[str] = ()
+    is_constrained: bool = False  # a grammar holds all that follows the reasoning
+    reasoning_budget: int | None = None  # in tokens
+    begins_turn: bool = False  # or else the reply continues a text
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class Answer(NamedTuple):
+    text: str
+
+
+class CallPiece(NamedTuple):
+    number: int
+    name: str | None  # only in a call's first piece
+    arguments: str
+
+
+Piece = Reasoning | Answer | CallPiece
+
+
+class Takeover(NamedTuple):
+    dropped: int  # tokens to take back first
+    lead: str | None  # what is left before a call's name; None for the grammar of a whole answer
+    is_free: bool = False  # no grammar yet: the engine only has to learn of tokens put in for it
+
+
+class ReplyReader:
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._syntax = rules, rules.syntax
+        self.pieces: list[Piece] = []  # its caller empties this
+        self.takeover: Takeover | None = None  # and this
+        self._before_grammar = 0  # the last tokens, which go if they do not open the reasoning
+        self._spotter: CallSpotter | None = None
+        self._token_starts: list[int] = []  # in the held text, while that may be an unmarked call
+        self._answer_closing = self._answer_tail = ""
+        self.reasoning_tokens = self.calls = 0
+        self._held, self._has_reasoned, self._has_thoughts = "", False, False
+        self._to_skip, self._nesting = 0, Nesting()
+        self._read: Callable[[], None] = self._read_start
+        if rules.starts_thinking:
+            self._read = self._read_reasoning
+        elif not rules.thinking:
+            self._read = self._read_first_words
+
+    @property
+    def unsettled(self) -> int:
+        """How many of the last tokens may yet be taken back."""
+        return self._before_grammar + len(self._token_starts)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._read == self._read_reasoning
+
+    @property
+    def is_calling(self) -> bool:
+        return self._read in (self._read_name, self._read_arguments)
+
+    def push(self, text: str, *, is_special: bool = False) -> None:
+        """One token. A special one is silent, unless it means something where it stands."""
+        if self.is_reasoning:
+            self.reasoning_tokens += 1
+        if self._read == self._read_start and self._rules.is_constrained:
+            self._before_grammar += 1
+        if self._read in (self._read_first_words, self._read_unmarked) and self._may_take_back:
+            self._token_starts.append(len(self._held))
+        if not is_special or self.is_calling or self._expects(text):
+            self._held += text
+            self._read()
+        elif self._read == self._read_plain and self._may_take_back and self._is_hint(text):
+            self._read = self._read_first_words
+        if text.isspace() and self._held.isspace():
+            self._before_grammar = 0
+
+    def end(self, *, by_token: bool) -> None:
+        """The engine has stopped. A constrained reply that has no answer yet goes on."""
+        if self.is_reasoning:
+            self.pieces.append(Reasoning(self._held.rstrip()))
+            self._held, self._before_grammar = "", int(by_token and self._rules.is_constrained)
+            self.reasoning_tokens -= by_token
+        self._token_starts = []
+        if self._before_grammar:
+            self._hand_over()
+        elif not self.is_calling and not (self._read == self._read_start and self._has_reasoned):
+            self._say(self._held)
+            if self._answer_tail.strip() not in ("", self._answer_closing):
+                self.pieces.append(Answer(self._answer_tail))
+
+    @property
+    def _may_take_back(self) -> bool:
+        return self._syntax is not None and not self._rules.is_constrained
+
+    def _is_hint(self, marker: str) -> bool:
+        return self._syntax is not None and marker == self._syntax.hint
+
+    def _expects(self, marker: str) -> bool:
+        thinking, syntax = self._rules.thinking, self._syntax
+        if self.is_reasoning:
+            return thinking is not None and marker == thinking.closing
+        if self._read == self._read_start and thinking and marker == thinking.opening:
+            return not self._has_reasoned
+        return syntax is not None and marker == syntax.opening and self._read != self._read_plain
+
+    def _go(self, state: Callable[[], None], held: str) -> None:
+        self._read, self._held = state, held
+        state()
+
+    def _read_start(self) -> None:
+        """Before the reasoning or just after it, where whitespace counts for nothing."""
+        assert self._rules.thinking
+        thinking, text = self._rules.thinking, self._held.lstrip()
+        wrapper = "" if self._rules.is_constrained else thinking.answer_opening
+        opening = wrapper if self._has_reasoned else thinking.opening
+        if not self._has_reasoned and text.startswith(opening):
+            self._before_grammar = 0
+            self._go(self._read_reasoning, text.removeprefix(opening))
+        elif opening.startswith(text.rstrip() if self._has_reasoned else text):
+            return
+        elif self._rules.is_constrained:
+            self._hand_over()
+        elif self._has_reasoned:
+            self._answer_closing = thinking.answer_closing
+            self._go(self._read_first_words, text.removeprefix(opening).lstrip())
+        else:
+            self._go(self._read_first_words, self._held)
+
+    def _hand_over(self) -> None:
+        self.takeover, self._before_grammar = Takeover(self._before_grammar, None), 0
+        self._read, self._held = self._read_first_words, ""
+
+    def _read_reasoning(self) -> None:
+        assert self._rules.thinking
+        held = self._held if self._has_thoughts else self._held.lstrip()
+        thought, self._held, rest = _split(held, self._rules.thinking.closing)
+        self._has_thoughts |= bool(thought)
+        self.pieces.append(Reasoning(thought))
+        if rest is not None:
+            self._has_reasoned = True
+            self._go(self._read_start, rest)
+
+    def _read_first_words(self) -> None:
+        syntax, text = self._syntax, self._held.lstrip()
+        if syntax is None:
+            return self._go(self._read_plain, self._held)
+        if not self._rules.is_constrained:
+            self._spotter = CallSpotter(syntax, self._rules.names)
+            return self._go(self._read_unmarked, self._held)
+        # Under a grammar, only a tool's name tells an unmarked call from an answer in JSON.
+        starts = [syntax.opening]
+        if not syntax.is_marked:
+            lead = syntax.opening + syntax.lead
+            starts = [f"{lead}{name}{syntax.middle}" for name in self._rules.names]
+        if text.startswith(tuple(starts)):
+            self._open(text.removeprefix(syntax.opening))
+        elif not any(start.startswith(text) for start in starts):
+            self._go(self._read_plain, self._held)
+        return None
+
+    def _read_unmarked(self) -> None:
+        """An answer is held back for as long as it could be a call that has no marker."""
+        assert self._syntax and self._spotter
+        if (verdict := self._spotter.push(self._held[self._spotter.letters :])) is None:
+            return
+        starts, self._token_starts = [*self._token_starts, len(self._held)], []
+        if verdict.name_at is None:
+            self._go(self._read_answer if self._syntax.is_marked else self._read_plain, self._held)
+            return
+        # The grammar takes over before the name. Any arguments before that stay in the model's
+        # sight, and it writes them again under their schema.
+        kept = max(bisect_right(starts, verdict.name_at) - 1, 0)
+        lead = f'{self._held[: verdict.name_at]} "'[starts[kept] :]
+        self.takeover, self._to_skip = Takeover(len(starts) - 1 - kept, lead), len(lead)
+        self._go(self._read_name, "")
+
+    def _say(self, text: str) -> None:
+        """The marker that closes a wrapped answer is left out, unless more text follows it."""
+        if closing := self._answer_closing:
+            text = self._answer_tail + text
+            before, found, after = text.rpartition(closing)
+            sure = before.rstrip() if found and not after.strip() else _before_part(text, closing)
+            text, self._answer_tail = sure, text[len(sure) :]
+        self.pieces.append(Answer(text))
+
+    def _read_plain(self) -> None:
+        self._say(self._held)
+        self._held = ""
+
+    def _read_answer(self) -> None:
+        assert self._syntax
+        answer, self._held, rest = _split(self._held, self._syntax.opening)
+        self._say(answer)
+        if rest is not None:
+            self._open(rest)
+
+    def _open(self, rest: str) -> None:
+        """`rest` came in the opening's last token. If it does not fit, it is passed over."""
+        assert self._syntax
+        lead = self._syntax.lead
+        if not self._rules.is_constrained:
+            lead, rest = lead.removeprefix(rest), ""
+            self.takeover = Takeover(0, lead)
+        self._to_skip = len(lead)
+        self._go(self._read_name, rest)
+
+    def _read_name(self) -> None:
+        assert self._syntax
+        name, found, rest = self._held[self._to_skip :].partition(self._syntax.middle)
+        if found:
+            self.pieces.append(CallPiece(self.calls, name, ""))
+            self.calls += 1
+            self._go(self._read_arguments, rest)
+
+    def _read_arguments(self) -> None:
+        assert self._syntax
+        text, self._held = self._held, ""
+        end = next((at for at, letter in enumerate(text, 1) if self._closes(letter)), None)
+        self.pieces.append(CallPiece(self.calls - 1, None, text[:end]))
+        if end is not None:
+            self._to_skip = len(self._syntax.close + (self._syntax.separator or ""))
+            self._go(self._read_name, text[end:])
+
+    def _closes(self, letter: str) -> bool:
+        """Whether this is the last letter of the arguments."""
+        self._nesting.push(letter)
+        return letter == "}" and not self._nesting.depth
+
+
+def _split(text: str, marker: str) -> tuple[str, str, str | None]:
+    """What is surely before the marker; what may begin it; and what follows it, if it is there.
+
+    Whitespace before a marker belongs to it.
+    """
+    before, found, after = text.partition(marker)
+    if found:
+        return before.rstrip(), "", after
+    sure = _before_part(text, marker)
+    return sure, text[len(sure) :], None
+
+
+def _before_part(text: str, marker: str) -> str:
+    """The text without any end that may begin the marker, and without whitespace before that."""
+    tails = range(max(len(text) - len(marker) + 1, 0), len(text) + 1)
+    return text[: next(at for at in tails if marker.startswith(text[at:]))].rstrip()

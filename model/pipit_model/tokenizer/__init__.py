@@ -1,5 +1,0 @@
-"""Text to token ids and back, from a model's own files and without torch."""
-
-from pipit_model.tokenizer.tokenizer import TextError, Tokenizer
-
-__all__ = ["TextError", "Tokenizer"]

@@ -1,0 +1,114 @@
+"""Windows, partial rotation, further norms, multipliers and parallel blocks, by family."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.kernels.sampling import SamplingParams
+from pipit_server.engine.decoder.messages import Request
+from tests.support.engines import open_engine, run
+from tests.support.families import CASES, LONG, save_family
+from tests.support.references import assert_matches_transformers
+from tests.support.tiny_models import reference_logprobs
+
+
+def rewrite(folder, without=(), **settings):
+    values = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in values.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept | settings))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_matches_transformers(tmp_path, case):
+    assert_matches_transformers(tmp_path, save_family(tmp_path, case))
+
+
+@pytest.mark.parametrize("case", ["mistral", "gemma", "phi-4-mini", "pythia"])
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, case, dtype):
+    save_family(tmp_path, case)
+    shared = [(11 * n) % 7 for n in range(70)]  # which repeats, so that guesses are made
+    requests = [
+        Request(n, [*shared[:length], n], 45, SamplingParams(seed=n, temperature=n % 2, logprobs=1))
+        for n, length in enumerate([70, 69, 35, 3, 33, 50, 38, 39])
+    ]
+    plain = {"dtype": dtype, "speculation": False}
+    alone = {own.id: run(open_engine(tmp_path, **plain), own)[own.id] for own in requests}
+    engine = open_engine(tmp_path, dtype=dtype, kv_cache_tokens=240, step_tokens=23)
+    crowd = run(engine, *requests)
+    assert crowd == alone
+    assert crowd.preemptions
+    assert any(output.cached_tokens for output in crowd.values())
+    for request in requests:
+        assert run(engine, request)[request.id] == alone[request.id]
+
+
+def test_longrope_computes_a_sequence_anew_when_it_outgrows_the_short_context(tmp_path):
+    model, prompt = save_family(tmp_path, "phi-4-mini"), list(range(10, 44))
+    engine = open_engine(tmp_path, dtype="float32")
+    request = Request(0, prompt, 14, SamplingParams(seed=1, logprobs=0))
+    output = run(engine, request)[0]
+    for count, (token, entry) in enumerate(zip(output.token_ids, output.logprobs, strict=True)):
+        expected = reference_logprobs(model, prompt + output.token_ids[:count])[-1, token]
+        assert entry.chosen == pytest.approx(float(expected), abs=1e-4)
+    for done in (5, 6, 7, 8):  # as after a crash
+        resumed = run(engine, replace(request, output_ids=output.token_ids[:done]))[0]
+        assert resumed.logprobs == output.logprobs[done:]
+
+
+@pytest.mark.parametrize(
+    ("case", "without", "older"),
+    [
+        (
+            "gemma",
+            ["layer_types", "_sliding_window_pattern", "tie_word_embeddings"],
+            {"rope_theta": 900, "rope_local_base_freq": 70, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+        ("phi-4-mini", [], {"rope_scaling": LONG | {"type": "su"}, "partial_rotary_factor": 0.75}),
+        ("pythia", [], {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+        ("smollm3", ["no_rope_layers", "layer_types"], {}),
+    ],
+)
+def test_configs_of_older_releases(tmp_path, case, without, older):
+    save_family(tmp_path, case)
+    rewrite(tmp_path, ["rope_parameters", *without], **older)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_matches_transformers(tmp_path, model)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
+def test_gemma_s_values_may_pass_float16(tmp_path, dtype):
+    model = save_family(tmp_path, "gemma")
+    for layer in model.model.layers:
+        layer.input_layernorm.weight.data *= 1e6
+    model.save_pretrained(tmp_path)
+    engine = open_engine(tmp_path, dtype=dtype)
+    weights = engine.runner.decoder.kernels.weights
+    assert (weights.attention_bits, weights.cache.name) == (16, "bfloat16")
+    output = run(engine, Request(0, [5, 6, 7], 1, SamplingParams(temperature=0, logprobs=0)))[0]
+    expected = float(reference_logprobs(model, [5, 6, 7])[-1].max())
+    assert output.logprobs[0].chosen == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("case", "setting", "key"),
+    [
+        ("gemma", {"final_logit_softcapping": 30}, None),
+        ("gemma", {"use_bidirectional_attention": True}, None),
+        ("gemma", {"layer_types": ["chunked_attention"] * 3}, None),
+        ("gemma", {"model_type": "gemma2"}, None),
+        ("mistral", {"sliding_window": 0}, None),
+        ("phi-4-mini", {"rope_scaling": LONG | {"type": "longrope"}}, "short_factor"),
+        ("smollm3", {"no_rope_layers": [1]}, None),
+    ],
+)
+def test_the_rest_is_refused_by_name(tmp_path, case, setting, key):
+    save_family(tmp_path, case)
+    rewrite(tmp_path, **setting)
+    with pytest.raises(CheckpointError, match=f"`{key or next(iter(setting))}`"):
+        DecoderCheckpoint.open(tmp_path)
