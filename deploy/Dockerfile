@@ -30,6 +30,7 @@ COPY deploy/healthcheck.py /opt/pipit/
 ENV PATH=/opt/pipit/bin:$PATH \
     PIPIT_HOST=0.0.0.0 \
     HF_HOME=/models/huggingface \
+    PIPIT_CACHE_DIR=/models/packed \
     HF_HUB_DISABLE_TELEMETRY=1
 USER 10001
 WORKDIR /models

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,8 @@ from tests.support.servers import serving
 from tests.support.tiny_decoder import save_tiny_decoder
 from tests.support.tool_models import save_agent, save_babbler
 
+_WEIGHT_CACHE = tempfile.TemporaryDirectory(prefix="pipit-tests-")  # and never the user's own
+os.environ["PIPIT_CACHE_DIR"] = _WEIGHT_CACHE.name
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the tests' children only ever exec

@@ -35,7 +35,11 @@ def wait_until(condition, seconds=120):
 
 
 def clean_environment(**extra):
-    return {k: v for k, v in os.environ.items() if not k.startswith("PIPIT_")} | extra
+    """Without the user's settings, and with the tests' weight cache."""
+    kept = {
+        k: v for k, v in os.environ.items() if not k.startswith("PIPIT_") or k == "PIPIT_CACHE_DIR"
+    }
+    return kept | extra
 
 
 class Refused(Exception):

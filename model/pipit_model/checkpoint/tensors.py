@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.weight_cache import folder as cache_folder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +23,9 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _READ_BYTES = 1 << 20
-_SLOW_TO_HASH_BYTES = 64 << 20
+SLOW_TO_HASH_BYTES = 64 << 20
+
+_known_hashes: dict[cache_folder.Stamp, str] = {}
 
 
 @dataclass(frozen=True)
@@ -122,25 +125,32 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         raise CheckpointError(f"{path} is damaged or cut short: {error}") from None
 
 
-def fingerprint(paths: Iterable[Path]) -> str:
-    """A short name for the contents of these files, wherever they lie."""
-    return hashlib.sha256("".join(map(_sha256, paths)).encode()).hexdigest()[:16]
+def fingerprint(paths: Iterable[Path], *, remembers: bool = False) -> str:
+    """A short name for the contents of these files, wherever they lie.
+
+    If it `remembers`, the hashes of large files are kept beside the packed weights.
+    """
+    hashes = (_sha256(path, remembers) for path in paths)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]
 
 
-def _sha256(path: Path) -> str:
+def _sha256(path: Path, remembers: bool) -> str:
     # One link only: the blob may itself lead to a store that all models share.
     target = path.readlink() if path.is_symlink() else path
     if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
         return target.name  # the hub's cache names a large file by this very hash
-    status = path.stat()
-    if status.st_size < _SLOW_TO_HASH_BYTES:
-        return _hash_file.__wrapped__(path)
-    return _hash_file(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    if path.stat().st_size < SLOW_TO_HASH_BYTES:
+        return _hash_file(path)
+    stamp = cache_folder.stamp(path)
+    if stamp not in _known_hashes:  # so that each adapter need not read its base again
+        hash_file = partial(_hash_file, path)
+        _known_hashes[stamp] = (
+            cache_folder.remembered(stamp, hash_file) if remembers else hash_file()
+        )
+    return _known_hashes[stamp]
 
 
-@lru_cache(maxsize=256)
-def _hash_file(path: Path, *stamps: int) -> str:
-    """Remembered while the stamps stay the same, so that each adapter need not read its base."""
+def _hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -17,6 +17,7 @@ from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary
 from pipit_model.kernels.kv_cache import KVCache
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
+from pipit_model.weight_cache.matrices import Packing, pack_now
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class Decoder(Generic[Packed]):
         kernels: Kernels[Packed],
         *,
         generates: bool = True,
+        packing: Packing = pack_now,
     ) -> None:
-        self.spec, self.kernels = spec, kernels
+        self.spec, self.kernels, self._packing = spec, kernels, packing
         self.adapters: set[int] = set()
         self._matrices: list[tuple[Part, Packed]] = []
         self._roles = find_roles(spec, layout)
@@ -168,7 +170,7 @@ class Decoder(Generic[Packed]):
         )
 
     def _matrix(self, part: Part) -> Packed:
-        packed = self.kernels.pack(*part.read(), self._roles[part])
+        packed: Packed = self._packing(lambda: self.kernels.pack(*part.read(), self._roles[part]))
         self._matrices.append((part, packed))
         return packed
 

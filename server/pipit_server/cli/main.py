@@ -11,6 +11,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_server.cli import (
     batch,
     bench,
+    cache,
     chat,
     classify,
     embed,
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("pipit-serve"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     remote = generate, tokenize, classify, embed, models
-    for command in (serve, chat, batch, *remote, pull, inspect, train, bench):
+    for command in (serve, chat, batch, *remote, pull, cache, inspect, train, bench):
         command.register(commands)
     args = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -97,6 +97,9 @@ class ModelOptions(Options):
     deterministic: bool = Field(
         False, description="on a GPU, sum in an order that does not depend on the batch"
     )
+    no_weight_cache: bool = Field(
+        False, description="pack the weights at every start, and keep no copy of them on disk"
+    )
     tokenizer: str | None = Field(None, description="hub id or folder to take the tokenizer from")
     chat_template: str | None = Field(None, description="Jinja file to use as the chat template")
     tool_syntax: Literal[

@@ -22,6 +22,7 @@ class EngineOptions:
     # On CUDA, sum in an order that does not depend on the batch. The C kernels always do.
     deterministic: bool = False
     speculation: bool = True  # only the CPU has arithmetic to spare for it
+    no_weight_cache: bool = False
 
 
 @dataclass(frozen=True)

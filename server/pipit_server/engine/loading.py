@@ -19,6 +19,7 @@ from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
+from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request
@@ -65,7 +66,7 @@ def _load_on(
     free_at_first, limits = _free_bytes(device), None
     dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.weights.kv_bytes)
     try:
-        decoder = Decoder(spec, checkpoint.layout, kernels)
+        decoder = load_decoder(checkpoint, kernels, options)
         host.return_freed_memory()
         free = _free_bytes(device)
         has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
@@ -88,6 +89,18 @@ def _load_on(
         ) from error
     facts = device.type, dtype, limits.max_running, kernels.name, kernels.deterministic, limits
     return engine, DecoderFacts(*facts)
+
+
+def load_decoder(
+    checkpoint: DecoderCheckpoint, kernels: Kernels[Any], options: EngineOptions
+) -> Decoder[Any]:
+    """Through the weight cache, where one entry serves for any context length."""
+    spec, layout, files = checkpoint.spec, checkpoint.layout, checkpoint.base_files
+    model, threads = (replace(spec, context_length=0), layout), options.threads or 1
+    with cached_packing(
+        kernels, files, model, threads, is_on=not options.no_weight_cache
+    ) as packing:
+        return Decoder(spec, layout, kernels, packing=packing)
 
 
 def _build_engine(

@@ -45,6 +45,7 @@ class LanguageModel:
         tokenizer: str | None = None,
         chat_template: str | None = None,
         tool_syntax: str = "auto",
+        no_weight_cache: bool = False,
     ) -> None:
         flags = {
             "device": device,
@@ -57,6 +58,7 @@ class LanguageModel:
             "tokenizer": tokenizer,
             "chat_template": chat_template,
             "tool_syntax": tool_syntax,
+            "no_weight_cache": no_weight_cache,
         }
         self._host = Host(source, flags, ServedDecoder)
         self._model = self._host.model

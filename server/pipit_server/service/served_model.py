@@ -35,7 +35,8 @@ class ServedModel(ABC, Generic[OwnCheckpoint, OwnFacts]):
         metrics: Metrics,
     ) -> None:
         self.settings, self.name, self.checkpoint = settings, settings.name, checkpoint
-        self.version, self.handle = fingerprint(checkpoint.files), dispatch.new_id()
+        self.version = fingerprint(checkpoint.files, remembers=not settings.no_weight_cache)
+        self.handle = dispatch.new_id()
         self._dispatch, self._metrics = dispatch, metrics
 
     @abstractmethod

@@ -52,6 +52,8 @@ spec:
             {{- include "pipit.flags" . | indent 12 }}
           env:
             - {name: HF_HOME, value: /models/huggingface}
+            # Not in /models, where passing the size limit would evict the pod.
+            - {name: PIPIT_CACHE_DIR, value: /tmp/packed}
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}

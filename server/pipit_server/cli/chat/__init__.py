@@ -6,7 +6,7 @@ from pipit_server.cli import remote
 from pipit_server.cli.generate import add_sampling_flags
 from pipit_server.cli.options import add_options
 
-LOCAL_OPTIONS = ("device", "dtype", "threads", "context_length", "chat_template")
+LOCAL_OPTIONS = ("device", "dtype", "threads", "context_length", "chat_template", "no_weight_cache")
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -1,0 +1,52 @@
+"""`pipit cache`: lists or removes the packed weights that are kept on disk."""
+
+import argparse
+import json
+import time
+
+from pipit_model.checkpoint.summaries import format_bytes, format_table
+from pipit_model.weight_cache import folder
+from pipit_server.cli.errors import CommandError
+from pipit_server.cli.remote import harmless
+
+_TITLE_BYTES = 1 << 16
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "cache",
+        help="list or clear the packed weights that make a second start quick",
+        description="List or clear the packed weights that make a second start quick.",
+        epilog="PIPIT_CACHE_DIR moves the cache, and PIPIT_CACHE_GIB sets its size.",
+    )
+    parser.add_argument("action", nargs="?", default="list", choices=("list", "clear"))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    where = folder.location()
+    try:
+        entries = folder.entries()
+        total = format_bytes(sum(entry.size for entry in entries))
+        if args.action == "clear":
+            for entry in entries:
+                entry.path.unlink(missing_ok=True)
+            print(f"Removed {total} from {where}")
+            return
+        print(f"{where} holds {total} of at most {format_bytes(folder.capacity())}")
+    except OSError as error:
+        raise CommandError(f"cannot {args.action} {where}: {error.strerror}") from None
+    if rows := [_row(entry) for entry in entries if entry.path.suffix != folder.HASH_SUFFIX]:
+        print("\n".join(format_table([["MODEL", "DTYPE", "LAST USED", "SIZE"], *rows[::-1]])))
+
+
+def _row(entry: folder.Entry) -> list[str]:
+    try:
+        with folder.open_entry(entry.path.name) as file:
+            source, dtype = json.loads(file.readline(_TITLE_BYTES))
+    except (OSError, ValueError, TypeError):
+        source, dtype = f"{entry.path.name} (unreadable)", ""
+    if entry.path.suffix != folder.WEIGHTS_SUFFIX:
+        source = f"{source} (unfinished)"
+    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+    return [harmless(str(source)), harmless(str(dtype)), used, format_bytes(entry.size)]
