@@ -126,7 +126,7 @@ class DecoderCheckpoint:
         return weights.bytes_for(self.parameters, sensitive) + weights.extra_head_bytes(*head)
 
     def summary(self) -> list[str]:
-        spec = self.spec
+        spec, attention = self.spec, self.spec.attentions[0]
         memory = [["dtype", "weights", "KV bytes per token"]] + [
             [
                 dtype,
@@ -136,8 +136,8 @@ class DecoderCheckpoint:
             for dtype, each in self.formats.items()
         ]
         return [
-            f"decoder of {len(spec.layers)} layers, width {spec.width}, {spec.heads} heads "
-            f"({spec.kv_heads} for KV), context {spec.context_length:,}"
+            f"decoder of {len(spec.layers)} layers, width {spec.width}, {attention.heads} heads "
+            f"({attention.kv_heads} for KV), context {spec.context_length:,}"
             + ("" if self.layout.head else "; the token table is also the head"),
             *([self.pairs.summary()] if self.pairs else []),
             *format_parts(self.layout.parts()),

@@ -7,17 +7,28 @@ from pipit_model.checkpoint.tensors import TensorIndex
 
 
 @dataclass(frozen=True)
-class BlockLayout:
-    attention_norm: Part
+class AttentionLayout:
     qkv: Part
-    attention_out: Part
-    ffn_norm: Part
-    ffn_up: Part
-    ffn_down: Part
-    ffn_gate: Part | None = None
+    out: Part
     query_norm: Part | None = None
     key_norm: Part | None = None
-    attention_out_norm: Part | None = None
+
+
+@dataclass(frozen=True)
+class FeedForwardLayout:
+    up: Part
+    down: Part
+    gate: Part | None = None
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    mixer_norm: Part
+    mixer: AttentionLayout
+    ffn_norm: Part
+    feed_forward: FeedForwardLayout
+    # Some families also normalise each branch's result, before it joins the residual stream.
+    mixer_out_norm: Part | None = None
     ffn_out_norm: Part | None = None
 
 
@@ -34,8 +45,8 @@ class DecoderLayout:
 
     @property
     def half_dtype(self) -> str:
-        """The 16-bit floats that suit it: its own if those are bfloat16, else float16."""
-        return "bfloat16" if self.blocks[0].qkv.weights[0].dtype == "BF16" else "float16"
+        """The 16-bit type to serve it in: bfloat16 if it was saved so, else float16."""
+        return "bfloat16" if self.blocks[0].mixer.out.weights[0].dtype == "BF16" else "float16"
 
 
 def find_tokens_and_head(

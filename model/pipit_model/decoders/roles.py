@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pipit_model.checkpoint.parts import Part
+from pipit_model.checkpoint.parts import Part, named_parts
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.formats.role import Role, Sensitive
@@ -23,16 +23,17 @@ _ROWS_AT_ONCE = 64  # so that their copy in float64 stays in the cache
 
 
 def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
-    """Any other part is ordinary."""
+    """What quantisation should know of each matrix. A part that is not listed is ordinary."""
     roles: dict[Part, Role] = defaultdict(Role)
     whole = [layout.tokens, layout.positions, layout.head]
     last = min(2, len(layout.blocks) // _BLOCKS_FOR_EACH_SENSITIVE)
     for block in layout.blocks[len(layout.blocks) - last :]:
-        whole += block.qkv, block.attention_out, block.ffn_gate, block.ffn_up, block.ffn_down
-    for block in layout.blocks:
-        norm_sizes = partial(_norm_sizes, block.attention_norm, spec.norm_offset)
-        roles[block.qkv] = Role(spec.kv_heads * spec.head_dim, norm_sizes)
-        roles[block.ffn_down] = Role(0, partial(_product_sizes, block.ffn_up, block.ffn_gate))
+        whole += (part for _, part in named_parts(block) if len(part.shape) > 1)
+    for layer, block in zip(spec.layers, layout.blocks, strict=True):
+        norm_sizes = partial(_norm_sizes, block.mixer_norm, spec.norm_offset)
+        roles[block.mixer.qkv] = Role(layer.mixer.kv_heads * layer.mixer.head_dim, norm_sizes)
+        ffn = block.feed_forward
+        roles[ffn.down] = Role(0, partial(_product_sizes, ffn.up, ffn.gate))
     final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
     roles[layout.head or layout.tokens] = Role(0, final_sizes)
     for part in filter(None, whole):
@@ -41,13 +42,15 @@ def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
 
 
 def has_large_keys(spec: DecoderSpec, layout: DecoderLayout) -> bool:
-    """Whether its keys may be too uneven for bytes.
+    """Whether its keys may vary too much in size for an 8-bit KV cache.
 
     Rotary positions hide a bias in their slowest dimensions, where training lets it grow to
     hundreds. The scales of a norm over keys can grow in the same way.
     """
-    blocks = zip(spec.layers, layout.blocks, strict=True)
-    return any(block.key_norm or (layer.rotation and block.qkv.biases) for layer, block in blocks)
+    return any(
+        block.mixer.key_norm or (layer.mixer.rotation and block.mixer.qkv.biases)
+        for layer, block in zip(spec.layers, layout.blocks, strict=True)
+    )
 
 
 def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> Sensitive:
@@ -59,21 +62,21 @@ def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> Sensitive:
 
 
 def _norm_sizes(norm: Part, offset: float) -> "Tensor":
-    return _beside_median((norm.read()[0].double() + offset).abs())
+    return _relative_to_median((norm.read()[0].double() + offset).abs())
 
 
 def _product_sizes(up: Part, gate: Part | None) -> "Tensor":
-    # Squared, because the large values are far larger still than their rows.
-    return _beside_median((_row_lengths(up) * (_row_lengths(gate) if gate else 1)).square())
+    # Squared, because an outlying activation stands out far more than the rows that make it.
+    return _relative_to_median((_row_lengths(up) * (_row_lengths(gate) if gate else 1)).square())
 
 
 def _row_lengths(part: Part) -> "Tensor":
     import torch
 
     pieces = part.read()[0].split(_ROWS_AT_ONCE)
-    return torch.cat([torch.linalg.vector_norm(own.double(), dim=1) for own in pieces])
+    return torch.cat([torch.linalg.vector_norm(rows.double(), dim=1) for rows in pieces])
 
 
-def _beside_median(sizes: "Tensor") -> "Tensor":
-    """Coarsely, so that the order in which a processor adds does not show."""
+def _relative_to_median(sizes: "Tensor") -> "Tensor":
+    """Rounded coarsely, so that every processor gets the same whatever its order of summation."""
     return (sizes / sizes.nanmedian()).nan_to_num(1).clamp(0.05, 1e4).bfloat16().float()

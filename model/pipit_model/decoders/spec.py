@@ -1,34 +1,47 @@
-"""What a decoder computes, as plain values. Model families differ only in these."""
+"""What a decoder computes, as plain values. Model families differ only in these.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A block is a mixer, which lets a token see those before it, and then a feed-forward.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from pipit_model.kernels.definitions import Activation, NormKind, Rotation
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    activation: Activation
-    attention_scale: float  # what its scores are multiplied by
+class Attention:
+    """A mixer whose state is the KV cache: a key and a value for each token, in pages."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies the scores
     rotation: Rotation | None = None
-    window: int | None = None  # how many tokens a query sees, counting its own
-    is_parallel: bool = False  # the feed-forward reads the layer's input, as attention does
-    branch_scale: float = 1  # of what each of the two adds to the residual stream
+    window: int | None = None  # how many tokens a query sees, counting itself
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    mixer: Attention
+    feed_forward: FeedForward
+    is_parallel: bool = False  # the feed-forward reads the block's input, as the mixer does
+    branch_scale: float = 1  # multiplies what each of the two adds to the residual stream
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """The heads are alike in all layers, because a page of the cache holds every layer."""
-
     vocab_size: int
     context_length: int
     width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     norm: NormKind
     norm_epsilon: float
-    layers: tuple[LayerSpec, ...]
+    layers: tuple[BlockSpec, ...]
     norm_offset: float = 0  # added to every norm's stored scale
     embedding_scale: float = 1
     logit_scale: float = 1
@@ -37,6 +50,16 @@ class DecoderSpec:
     short_length: int | None = None
     overflows_float16: bool = False
 
+    @property
+    def attentions(self) -> list[Attention]:
+        """The mixers that keep pages in the KV cache."""
+        return [layer.mixer for layer in self.layers]
+
     def kv_bytes_per_token(self, head_bytes: Callable[[int], int]) -> int:
         """`head_bytes` is a weight format's `kv_bytes`."""
-        return len(self.layers) * self.kv_heads * head_bytes(self.head_dim)
+        return sum(mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in self.attentions)
+
+    def with_mixers(self, mixers: Iterable[Attention]) -> "DecoderSpec":
+        """For a family whose layers are not all alike."""
+        pairs = zip(self.layers, mixers, strict=True)
+        return replace(self, layers=tuple(replace(layer, mixer=mixer) for layer, mixer in pairs))

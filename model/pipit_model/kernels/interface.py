@@ -1,7 +1,7 @@
 """What every backend implements. `reference.py` defines the results."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from pipit_model.kernels.picture_windows import Function, Reduction, Window
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
 Packed = TypeVar("Packed")  # a matrix and its bias, laid out as the backend likes
+Replay = Literal["graphs", "recordings"] | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,13 @@ class Kernels(Protocol[Packed]):
     dtype: torch.dtype
     # Whether a row's bits are the same whatever else is in the batch.
     deterministic: bool
+    # Whether a kernel is compiled when it first meets a shape, so it can fail after the self-check.
+    compiles_on_demand: bool
+    # Whether a first pass is slow or may fail, so that it is better made before any request.
+    needs_warm_up: bool
+    # How a decoding step can be repeated without the Python between its kernels, if at all.
+    replay: Replay
+    pace: int  # about how many times as fast as float32 arithmetic its products are
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Packed:
         """Take weight [out, in] and bias [out] from the host, in any float type and strides."""

@@ -12,7 +12,7 @@ from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, pages_for
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
@@ -47,6 +47,9 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
 class ReferenceKernels(TorchPictures):
     name = "reference"
     deterministic = False  # torch picks its order of summation by the batch's shape
+    compiles_on_demand = needs_warm_up = False
+    replay: Replay = None  # torch's operations wait for the device, so they cannot be captured
+    pace = 1
     product_dtype = torch.float32
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:

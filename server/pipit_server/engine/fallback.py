@@ -43,5 +43,8 @@ def sizes_of(body: EncoderLayout | DecoderBody) -> Sizes:
     if isinstance(body, EncoderLayout):
         heads, ffn_width = body.heads, body.blocks[0].ffn_up.shape[0]
         return Sizes(body.width, heads, heads, body.width // heads, ffn_width)
-    spec, ffn_width = body.spec, body.layout.blocks[0].ffn_up.shape[0]
-    return Sizes(spec.width, spec.heads, spec.kv_heads, spec.head_dim, ffn_width, spec.vocab_size)
+    spec, ffn_width = body.spec, body.layout.blocks[0].feed_forward.up.shape[0]
+    mixer = spec.attentions[0]
+    return Sizes(
+        spec.width, mixer.heads, mixer.kv_heads, mixer.head_dim, ffn_width, spec.vocab_size
+    )

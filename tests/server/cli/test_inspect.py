@@ -31,7 +31,7 @@ def test_a_3_4_2_mlp(inspected, tmp_path):
 
 def test_gpt2(inspected):
     lines = inspected("openai-community/gpt2")
-    assert lines["blocks.0.ffn_up"] == "3072 x 768 3072 2,362,368"
+    assert lines["blocks.0.feed_forward.up"] == "3072 x 768 3072 2,362,368"
     assert lines["total"] == "124,439,808"
     assert lines["float16"] == f"237.4 MiB {2 * 12 * 768 * 2:,}"
     # 12 bits and a head in 4, with their scales; each of the 144 heads has 3 scales a token.

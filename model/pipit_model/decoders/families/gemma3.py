@@ -1,4 +1,4 @@
-"""Gemma 3 for text: norms around each branch, and windowed layers with a rotation of their own."""
+"""Gemma 3 for text: norms around each branch, and windowed layers with a different rotation."""
 
 from dataclasses import replace
 
@@ -13,8 +13,11 @@ from pipit_model.decoders.families.sliding_window import (
     read_layer_types,
     read_window,
 )
-from pipit_model.decoders.layout import BlockLayout, DecoderLayout
-from pipit_model.decoders.spec import DecoderSpec, LayerSpec
+from pipit_model.decoders.layout import (
+    BlockLayout,
+    DecoderLayout,
+)
+from pipit_model.decoders.spec import BlockSpec, DecoderSpec, FeedForward
 
 _ROPES = {name: name for name in ("default", "linear", "llama3", "yarn")}
 
@@ -33,8 +36,8 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
 
     def block(at: str) -> BlockLayout:
         return replace(
-            model.block_with_head_norms(at),
-            attention_out_norm=model.norm(f"{at}post_attention_layernorm"),
+            model.qwen3_block(at),
+            mixer_out_norm=model.norm(f"{at}post_attention_layernorm"),
             ffn_norm=model.norm(f"{at}pre_feedforward_layernorm"),
             ffn_out_norm=model.norm(f"{at}post_feedforward_layernorm"),
         )
@@ -48,12 +51,14 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         kind: read_rope(_rope_settings(config, kind), model.head_dim, model.context, names=_ROPES)
         for kind in (FULL, SLIDING)
     }
-    activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    ffn = FeedForward(config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"))
     scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
-    windows = {FULL: None, SLIDING: read_window(config)}
+    spec = model.spec(rope=ropes[FULL], scale=scale)
+    full = spec.attentions[0]
+    sliding = replace(full, rotation=ropes[SLIDING].rotation, window=read_window(config))
     return replace(
-        model.spec(layout, rope=ropes[FULL]),
-        layers=tuple(LayerSpec(activation, scale, ropes[k].rotation, windows[k]) for k in kinds),
+        spec,
+        layers=tuple(BlockSpec(full if kind == FULL else sliding, ffn) for kind in kinds),
         norm_offset=1,
         embedding_scale=model.width**0.5,
         overflows_float16=True,
@@ -61,9 +66,9 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
 
 
 def _rope_settings(config: Config, kind: str) -> Config:
-    """Older files keep them in three keys, and scale only the full layers."""
-    own = dict(config.section("rope_parameters").section(kind).values)
+    """Older files keep RoPE's settings in three keys, and scale only the full layers."""
+    rope = dict(config.section("rope_parameters").section(kind).values)
     if kind == FULL:
-        own |= config.section("rope_scaling").values
+        rope |= config.section("rope_scaling").values
     theta = ("rope_theta", 1e6) if kind == FULL else ("rope_local_base_freq", 1e4)
-    return Config(config.path, {"rope_parameters": own, "rope_theta": config.positive(*theta)})
+    return Config(config.path, {"rope_parameters": rope, "rope_theta": config.positive(*theta)})

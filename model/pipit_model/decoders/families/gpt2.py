@@ -3,8 +3,14 @@
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, Part
 from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.decoders.layout import BlockLayout, DecoderLayout, find_tokens_and_head
-from pipit_model.decoders.spec import DecoderSpec, LayerSpec
+from pipit_model.decoders.layout import (
+    AttentionLayout,
+    BlockLayout,
+    DecoderLayout,
+    FeedForwardLayout,
+    find_tokens_and_head,
+)
+from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
@@ -14,7 +20,7 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     if width % heads:
         raise config.error("n_head", f"a divisor of n_embd, {width}")
     vocab_size, context = config.size("vocab_size", 50257), config.size("n_positions", 1024)
-    ffn_width = config.size("n_inner", 4 * width)
+    wide = config.size("n_inner", 4 * width)
     prefix = "transformer." if "transformer.ln_f.weight" in index else ""
 
     def part(name: str, *shape: int) -> Part:
@@ -22,17 +28,16 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         bias = index.require(f"{prefix}{name}.bias", shape[-1])
         return Part((weight,), (bias,), transposed=len(shape) == 2)
 
-    blocks = tuple(
-        BlockLayout(
-            attention_norm=part(f"h.{layer}.ln_1", width),
-            qkv=part(f"h.{layer}.attn.c_attn", width, 3 * width),
-            attention_out=part(f"h.{layer}.attn.c_proj", width, width),
-            ffn_norm=part(f"h.{layer}.ln_2", width),
-            ffn_up=part(f"h.{layer}.mlp.c_fc", width, ffn_width),
-            ffn_down=part(f"h.{layer}.mlp.c_proj", ffn_width, width),
+    def block(at: str) -> BlockLayout:
+        qkv, out = (
+            part(f"{at}attn.c_attn", width, 3 * width),
+            part(f"{at}attn.c_proj", width, width),
         )
-        for layer in range(config.size("n_layer", 12))
-    )
+        up, down = part(f"{at}mlp.c_fc", width, wide), part(f"{at}mlp.c_proj", wide, width)
+        before, between = part(f"{at}ln_1", width), part(f"{at}ln_2", width)
+        return BlockLayout(before, AttentionLayout(qkv, out), between, FeedForwardLayout(up, down))
+
+    blocks = tuple(block(f"h.{n}.") for n in range(config.size("n_layer", 12)))
     tied = config.flag("tie_word_embeddings", True)
     tokens, head = find_tokens_and_head(
         index, f"{prefix}wte.weight", (vocab_size, width), tied=tied
@@ -40,17 +45,14 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     positions = Part((index.require(f"{prefix}wpe.weight", context, width),))
     scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
+    ffn = FeedForward(config.choice("activation_function", ACTIVATIONS, "gelu_new"))
     scales = (scale / (n + 1 if by_depth else 1) for n in range(len(blocks)))
     spec = DecoderSpec(
         vocab_size=vocab_size,
         context_length=context,
         width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=width // heads,
         norm="layer",
         norm_epsilon=config.positive("layer_norm_epsilon", 1e-5),
-        layers=tuple(LayerSpec(activation, own) for own in scales),
+        layers=tuple(BlockSpec(Attention(heads, heads, width // heads, s), ffn) for s in scales),
     )
     return spec, DecoderLayout(tokens, positions, blocks, part("ln_f", width), head)

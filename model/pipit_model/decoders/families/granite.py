@@ -5,19 +5,17 @@ from dataclasses import replace
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
-from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.layout import (
+    DecoderLayout,
+)
 from pipit_model.decoders.spec import DecoderSpec
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
     model = LlamaLike(config, index)
-    layout = model.layout(model.block_with_biases)
-    spec = model.spec(layout)
-    layer = replace(
-        spec.layers[0],
-        attention_scale=config.positive("attention_multiplier", 1),
-        branch_scale=config.positive("residual_multiplier", 1),
-    )
+    layout = model.layout(model.llama_block)
+    spec = model.spec(scale=config.positive("attention_multiplier", 1))
+    layer = replace(spec.layers[0], branch_scale=config.positive("residual_multiplier", 1))
     return replace(
         spec,
         layers=(layer,) * len(spec.layers),

@@ -1,12 +1,10 @@
 """Llama, and Qwen2 and Qwen3, which differ from it in details."""
 
-from functools import partial
-
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.sliding_window import FULL
-from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.layout import BlockLayout, DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 
 
@@ -17,6 +15,10 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     if not isinstance(kinds, list) or any(kind != FULL for kind in kinds):
         raise config.error("layer_types", f"{FULL} throughout")
     model = LlamaLike(config.with_defaults(head_dim=128) if family == "qwen3" else config, index)
-    blocks = {"qwen2": partial(model.block, qkv_bias=True), "qwen3": model.block_with_head_norms}
-    layout = model.layout(blocks.get(family, model.block_with_biases))  # type: ignore[arg-type]
-    return model.spec(layout), layout
+
+    def qwen2_block(at: str) -> BlockLayout:
+        return model.block(at, model.attention(at, qkv_bias=True), model.feed_forward(at))
+
+    blocks = {"qwen2": qwen2_block, "qwen3": model.qwen3_block}
+    layout = model.layout(blocks.get(family, model.llama_block))
+    return model.spec(), layout

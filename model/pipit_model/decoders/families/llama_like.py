@@ -7,12 +7,18 @@ from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, Part, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.rope import Rope, read_rope
-from pipit_model.decoders.layout import BlockLayout, DecoderLayout, find_tokens_and_head
-from pipit_model.decoders.spec import DecoderSpec, LayerSpec
+from pipit_model.decoders.layout import (
+    AttentionLayout,
+    BlockLayout,
+    DecoderLayout,
+    FeedForwardLayout,
+    find_tokens_and_head,
+)
+from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
 
 
 class LlamaLike:
-    """A family changes what these methods return."""
+    """Reads a config as Llama's. A family replaces whatever differs in the results."""
 
     def __init__(self, config: Config, index: TensorIndex) -> None:
         self.config = config
@@ -23,15 +29,13 @@ class LlamaLike:
             wanted = f"a divisor of num_attention_heads, {self.heads}"
             raise config.error("num_key_value_heads", wanted)
         self.head_dim = config.size("head_dim", self.width // self.heads)
-        self.ffn_width, self.vocab_size = (
-            config.size("intermediate_size"),
-            config.size("vocab_size"),
-        )
+        self.vocab_size, self.layers = config.size("vocab_size"), config.size("num_hidden_layers")
+        self.ffn_width = config.size("intermediate_size")
         self.context = config.size("max_position_embeddings", 2048)
 
     def layout(self, block: Callable[[str], BlockLayout]) -> DecoderLayout:
-        """`block` is given the start of a layer's names."""
-        blocks = tuple(block(f"layers.{n}.") for n in range(self.config.size("num_hidden_layers")))
+        """`block` is called with the prefix of each layer's names, such as `layers.0.`."""
+        blocks = tuple(block(f"layers.{n}.") for n in range(self.layers))
         tokens, head = find_tokens_and_head(
             self.find.index,
             f"{self.find.prefix}embed_tokens.weight",
@@ -41,50 +45,56 @@ class LlamaLike:
         return DecoderLayout(tokens, None, blocks, self.norm("norm"), head)
 
     def block(
-        self, at: str, qkv_bias: bool = False, out_bias: bool = False, ffn_bias: bool = False
+        self, at: str, mixer: AttentionLayout, feed_forward: FeedForwardLayout
     ) -> BlockLayout:
-        matrix, width, wide = self.find.matrix, self.width, self.ffn_width
+        before, between = f"{at}input_layernorm", f"{at}post_attention_layernorm"
+        return BlockLayout(self.norm(before), mixer, self.norm(between), feed_forward)
+
+    def llama_block(self, at: str) -> BlockLayout:
+        """With the biases that the config asks for."""
+        bias, ffn_bias = (self.config.flag(key, False) for key in ("attention_bias", "mlp_bias"))
+        return self.block(at, self.attention(at, bias, bias), self.feed_forward(at, ffn_bias))
+
+    def qwen3_block(self, at: str) -> BlockLayout:
+        """With a norm over each head's query and key."""
+        bias = self.config.flag("attention_bias", False)
+        query, key = (self.norm(f"{at}self_attn.{name}_norm", self.head_dim) for name in "qk")
+        mixer = replace(self.attention(at, bias, bias), query_norm=query, key_norm=key)
+        return self.block(at, mixer, self.feed_forward(at))
+
+    def attention(self, at: str, qkv_bias: bool = False, out_bias: bool = False) -> AttentionLayout:
+        matrix, width = self.find.matrix, self.width
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         q = matrix(f"{at}self_attn.q_proj", queries, width, bias=qkv_bias)
         kv = matrix([f"{at}self_attn.{name}_proj" for name in "kv"], keys, width, bias=qkv_bias)
-        return BlockLayout(
-            attention_norm=self.norm(f"{at}input_layernorm"),
-            qkv=Part(q.weights + kv.weights, q.biases + kv.biases),
-            attention_out=matrix(f"{at}self_attn.o_proj", width, queries, bias=out_bias),
-            ffn_norm=self.norm(f"{at}post_attention_layernorm"),
-            ffn_gate=matrix(f"{at}mlp.gate_proj", wide, width, bias=ffn_bias),
-            ffn_up=matrix(f"{at}mlp.up_proj", wide, width, bias=ffn_bias),
-            ffn_down=matrix(f"{at}mlp.down_proj", width, wide, bias=ffn_bias),
+        out = matrix(f"{at}self_attn.o_proj", width, queries, bias=out_bias)
+        return AttentionLayout(Part(q.weights + kv.weights, q.biases + kv.biases), out)
+
+    def feed_forward(self, at: str, bias: bool = False) -> FeedForwardLayout:
+        matrix, width, wide = self.find.matrix, self.width, self.ffn_width
+        return FeedForwardLayout(
+            gate=matrix(f"{at}mlp.gate_proj", wide, width, bias=bias),
+            up=matrix(f"{at}mlp.up_proj", wide, width, bias=bias),
+            down=matrix(f"{at}mlp.down_proj", width, wide, bias=bias),
         )
-
-    def block_with_biases(self, at: str) -> BlockLayout:
-        in_attention = self.config.flag("attention_bias", False)
-        return self.block(at, in_attention, in_attention, self.config.flag("mlp_bias", False))
-
-    def block_with_head_norms(self, at: str) -> BlockLayout:
-        has_bias = self.config.flag("attention_bias", False)
-        query, key = (self.norm(f"{at}self_attn.{name}_norm", self.head_dim) for name in "qk")
-        return replace(self.block(at, has_bias, has_bias), query_norm=query, key_norm=key)
 
     def norm(self, name: str, width: int | None = None) -> Part:
         return self.find.matrix(name, width or self.width, bias=False)
 
     def spec(
-        self, layout: DecoderLayout, window: int | None = None, rope: Rope | None = None
+        self, window: int | None = None, rope: Rope | None = None, scale: float | None = None
     ) -> DecoderSpec:
         """With all layers alike."""
         rope = rope or read_rope(self.config, self.head_dim, self.context)
-        activation = self.config.choice("hidden_act", ACTIVATIONS, "silu")
-        layer = LayerSpec(activation, self.head_dim**-0.5, rope.rotation, window)
+        scale = scale or self.head_dim**-0.5
+        mixer = Attention(self.heads, self.kv_heads, self.head_dim, scale, rope.rotation, window)
+        feed_forward = FeedForward(self.config.choice("hidden_act", ACTIVATIONS, "silu"))
         return DecoderSpec(
             vocab_size=self.vocab_size,
             context_length=self.context,
             width=self.width,
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
             norm="rms",
             norm_epsilon=self.config.positive("rms_norm_eps", 1e-6),
-            layers=(layer,) * len(layout.blocks),
+            layers=(BlockSpec(mixer, feed_forward),) * self.layers,
             short_length=rope.short_length,
         )

@@ -8,7 +8,12 @@ from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import read_rope
 from pipit_model.decoders.families.sliding_window import read_window
-from pipit_model.decoders.layout import BlockLayout, DecoderLayout
+from pipit_model.decoders.layout import (
+    AttentionLayout,
+    BlockLayout,
+    DecoderLayout,
+    FeedForwardLayout,
+)
 from pipit_model.decoders.spec import DecoderSpec
 
 
@@ -22,18 +27,14 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
 
     def block(at: str) -> BlockLayout:
         both = matrix(f"{at}mlp.gate_up_proj", 2 * wide, width)
-        return BlockLayout(
-            attention_norm=model.norm(f"{at}input_layernorm"),
-            qkv=matrix(f"{at}self_attn.qkv_proj", queries + 2 * keys, width),
-            attention_out=matrix(f"{at}self_attn.o_proj", width, queries),
-            ffn_norm=model.norm(f"{at}post_attention_layernorm"),
-            ffn_gate=replace(both, rows=range(wide)),
-            ffn_up=replace(both, rows=range(wide, 2 * wide)),
-            ffn_down=matrix(f"{at}mlp.down_proj", width, wide),
-        )
+        qkv = matrix(f"{at}self_attn.qkv_proj", queries + 2 * keys, width)
+        mixer = AttentionLayout(qkv, matrix(f"{at}self_attn.o_proj", width, queries))
+        gate, up = replace(both, rows=range(wide)), replace(both, rows=range(wide, 2 * wide))
+        down = matrix(f"{at}mlp.down_proj", width, wide)
+        return model.block(at, mixer, FeedForwardLayout(up, down, gate))
 
     layout = model.layout(block)
     # The first checkpoints call LongRoPE by other names.
     names = {"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"}
     rope = read_rope(config, model.head_dim, model.context, may_be_partial=True, names=names)
-    return model.spec(layout, read_window(config), rope), layout
+    return model.spec(read_window(config), rope), layout

@@ -11,7 +11,9 @@ from pipit_model.decoders.families.sliding_window import (
     read_layer_types,
     read_window,
 )
-from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.layout import (
+    DecoderLayout,
+)
 from pipit_model.decoders.spec import DecoderSpec
 
 
@@ -23,8 +25,8 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         tie_word_embeddings=True,
     )
     model = LlamaLike(config, index)
-    layout = model.layout(model.block_with_biases)
-    spec, count = model.spec(layout), len(layout.blocks)
+    layout = model.layout(model.llama_block)
+    spec, count = model.spec(), model.layers
     every = config.size("no_rope_layer_interval", 4)
     # In spite of its name, this lists the layers that do rotate.
     rotates = config.get("no_rope_layers", [(n + 1) % every > 0 for n in range(count)])
@@ -32,14 +34,13 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         raise config.error("no_rope_layers", "1 or 0 for each layer")
     slides = config.flag("use_sliding_window", False) and read_window(config)
     kinds = read_layer_types(config, count) or [
-        SLIDING if slides and not own else FULL for own in rotates
+        SLIDING if slides and not turns else FULL for turns in rotates
     ]
-    layers = tuple(
+    return spec.with_mixers(
         replace(
-            layer,
-            rotation=layer.rotation if rotates[n] else None,
+            mixer,
+            rotation=mixer.rotation if rotates[n] else None,
             window=config.size("sliding_window") if kinds[n] == SLIDING else None,
         )
-        for n, layer in enumerate(spec.layers)
-    )
-    return replace(spec, layers=layers), layout
+        for n, mixer in enumerate(spec.attentions)
+    ), layout

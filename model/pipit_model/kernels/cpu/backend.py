@@ -22,10 +22,12 @@ from pipit_model.kernels.cpu.packing import (
 from pipit_model.kernels.cpu.pages import new_cache, stored_form
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.nibbles import NibbleFormat
 from pipit_model.kernels.formats.packer import SHORT_HEAD_FROM
 from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.interface import Convolution, Norm, Rotary, SelfAttention
+from pipit_model.kernels.interface import Convolution, Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
@@ -48,9 +50,13 @@ def variants() -> list[str]:
 class CpuKernels:
     device = torch.device("cpu")
     deterministic = True
+    compiles_on_demand = needs_warm_up = False
+    replay: Replay = "recordings"
 
     def __init__(self, weights: WeightFormat, threads: int, variant: str) -> None:
         self.name, self.weights, self.dtype = f"c-{variant}", weights, weights.cache.dtype
+        has_vnni = variant.endswith("vnni") and isinstance(weights, IntegerFormat)
+        self.pace = 2 if has_vnni or isinstance(weights, NibbleFormat) else 1
         self._on = (variants().index(variant), threads)
         self._packer = Packer(partial(_native.quantise, *self._on))
         self._recording: Recording | None = None

@@ -19,7 +19,7 @@ from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.fused_attention import fused_self_attention
-from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
+from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
@@ -34,6 +34,9 @@ class CudaKernels(TorchPictures):
 
     # `fixed_order` is built to be invariant, but that has not been seen on a GPU.
     deterministic = False
+    compiles_on_demand = needs_warm_up = True
+    replay: Replay = "graphs"
+    pace = 1
 
     def __init__(
         self, device: torch.device, weights: WeightFormat, fixed_order: bool = False

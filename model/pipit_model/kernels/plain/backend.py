@@ -37,6 +37,7 @@ class TorchKernels(ReferenceKernels):
     """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`."""
 
     name = "torch"
+    needs_warm_up = True
 
     def __init__(self, device: torch.device, weights: FloatFormat) -> None:
         super().__init__(device, weights)

@@ -1,0 +1,117 @@
+"""The mixers and feed-forwards of spec.py, with their weights on a device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from pipit_model.checkpoint.parts import Part
+from pipit_model.checkpoint.weights import load_norm, rotary_tables
+from pipit_model.decoders.layout import AttentionLayout, BlockLayout, FeedForwardLayout
+from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
+from pipit_model.kernels.batch import Adapters, Batch
+from pipit_model.kernels.formats.role import Role
+from pipit_model.kernels.interface import Kernels, Norm, Rotary
+from pipit_model.kernels.kv_cache import KVPages
+from pipit_model.weight_cache.matrices import Packing
+
+Branch = Callable[[Tensor, Adapters | None, Tensor | None], Tensor]  # as a feed-forward is called
+
+
+class Loader:
+    """Puts a decoder's parts on the device, and remembers the matrices for adapters to change."""
+
+    def __init__(
+        self, spec: DecoderSpec, roles: dict[Part, Role], kernels: Kernels[Any], packing: Packing
+    ) -> None:
+        self.kernels, self._spec, self._roles, self._packing = kernels, spec, roles, packing
+        self.matrices: list[tuple[Part, Any]] = []
+        self.rotary_tables = {
+            rotation: rotary_tables(kernels, rotation, spec.context_length, spec.short_length)
+            for rotation in {mixer.rotation for mixer in spec.attentions}
+            if rotation
+        }
+
+    def matrix(self, part: Part) -> Any:
+        packed = self._packing(lambda: self.kernels.pack(*part.read(), self._roles[part]))
+        self.matrices.append((part, packed))
+        return packed
+
+    def norm(self, part: Part) -> Norm:
+        spec = self._spec
+        return load_norm(self.kernels, part, spec.norm, spec.norm_epsilon, spec.norm_offset)
+
+    def optional_norm(self, part: Part | None) -> Norm | None:
+        return self.norm(part) if part else None
+
+
+class LoadedAttention:
+    def __init__(self, spec: Attention, layout: AttentionLayout, load: Loader) -> None:
+        self._spec, self._kernels = spec, load.kernels
+        self._qkv, self._rotary = load.matrix(layout.qkv), None
+        if spec.rotation:
+            norms = map(load.optional_norm, (layout.query_norm, layout.key_norm))
+            self._rotary = Rotary(*load.rotary_tables[spec.rotation], *norms)
+
+    def __call__(self, x: Tensor, batch: Batch, pages: KVPages) -> Tensor:
+        """[T, width] -> [T, heads * head_dim]. The block applies the output matrix."""
+        kernels = self._kernels
+        qkv = kernels.linear(x, self._qkv, adapters=batch.adapters)
+        queries = kernels.rotate_and_store(qkv, pages, batch, self._rotary)
+        return kernels.attention(queries, pages, batch, self._spec.scale, self._spec.window)
+
+
+class LoadedFeedForward:
+    def __init__(self, spec: FeedForward, layout: FeedForwardLayout, load: Loader) -> None:
+        self._activation, self._kernels = spec.activation, load.kernels
+        self._gate = load.matrix(layout.gate) if layout.gate else None
+        self._up, self._down = load.matrix(layout.up), load.matrix(layout.down)
+
+    def __call__(self, x: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:
+        """[T, width] -> [T, width], added to the residual if there is one."""
+        linear = self._kernels.linear
+        wide = linear(x, self._up, activation=self._activation, gate=self._gate, adapters=adapters)
+        return linear(wide, self._down, residual=residual, adapters=adapters)
+
+
+class Block:
+    def __init__(self, spec: BlockSpec, layout: BlockLayout, load: Loader) -> None:
+        self._spec, self._kernels = spec, load.kernels
+        self._mixer = LoadedAttention(spec.mixer, layout.mixer, load)
+        self._mixer_out = load.matrix(layout.mixer.out)
+        self._feed_forward = LoadedFeedForward(spec.feed_forward, layout.feed_forward, load)
+        self._mixer_norm, self._ffn_norm = load.norm(layout.mixer_norm), load.norm(layout.ffn_norm)
+        self._mixer_out_norm = load.optional_norm(layout.mixer_out_norm)
+        self._ffn_out_norm = load.optional_norm(layout.ffn_out_norm)
+
+    def __call__(self, x: Tensor, batch: Batch, state: KVPages, is_last: bool) -> Tensor:
+        """[T, width] -> [T, width], or from the last block only the rows at `batch.sample_at`."""
+        kernels, adapters = self._kernels, batch.adapters
+        mixed = self._mixer(kernels.norm(x, self._mixer_norm), batch, state)
+        if is_last and len(batch.sample_at) != len(x):
+            # Every layer has stored its state, so nothing reads the other tokens from here on.
+            x, mixed = x[batch.sample_at], mixed[batch.sample_at]
+            adapters = adapters and replace(adapters, by_row=adapters.by_row[batch.sample_at])
+
+        def project(inputs: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:
+            return kernels.linear(inputs, self._mixer_out, residual=residual, adapters=adapters)
+
+        stream = self._add(x, project, mixed, adapters, self._mixer_out_norm)
+        normed = kernels.norm(x if self._spec.is_parallel else stream, self._ffn_norm)
+        return self._add(stream, self._feed_forward, normed, adapters, self._ffn_out_norm)
+
+    def _add(
+        self,
+        stream: Tensor,
+        branch: Branch,
+        x: Tensor,
+        adapters: Adapters | None,
+        norm: Norm | None,
+    ) -> Tensor:
+        """stream + branch_scale * norm(branch(x)), in the branch's last product where it can be."""
+        kernels, scale = self._kernels, self._spec.branch_scale
+        if norm is None and scale == 1:
+            return branch(x, adapters, stream)
+        y = branch(x, adapters, None)
+        return kernels.scale(kernels.norm(y, norm) if norm else y, scale, stream)
