@@ -23,18 +23,24 @@ _CHANGES = {
 }
 
 
-def tiny_model(family="gpt2", seed=0, **settings):
-    """Every parameter is random, biases and norms too, so that a skipped one shows."""
+def tiny_settings(family):
     tokens = {"vocab_size": TINY_VOCAB, "bos_token_id": 0, "eos_token_id": 0}
     sizes = _GPT2 if family == "gpt2" else _LLAMA | _CHANGES.get(family, {})
-    sizes = {key: value for key, value in sizes.items() if value is not ...}
-    config = transformers.AutoConfig.for_model(family, **(tokens | sizes | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return tokens | {key: value for key, value in sizes.items() if value is not ...}
+
+
+def tiny_model(family="gpt2", seed=0, **settings):
+    config = transformers.AutoConfig.for_model(family, **(tiny_settings(family) | settings))
+    return randomised(transformers.AutoModelForCausalLM.from_config(config), seed)
+
+
+def randomised(model, seed=0):
+    """Every parameter is random, biases and norms too, so that a skipped one shows."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale
-    return model
+    return model.eval()
 
 
 def save_tiny_model(folder, family="gpt2", **settings):

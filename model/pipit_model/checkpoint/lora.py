@@ -14,7 +14,13 @@ from pipit_model.checkpoint.source import (
     is_adapter,
     locate,
 )
-from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex, read_header, usual_name
+from pipit_model.checkpoint.tensors import (
+    NOT_FOR_TEXT,
+    StoredTensor,
+    TensorIndex,
+    read_header,
+    usual_name,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +36,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _IN_A_TABLE = re.compile(r"\b(lm_head|wte|embed_tokens|embed_in)\.")
 # Beside a resized table that it trained whole, PEFT saves these two as well.
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
+_WRAPPER = "base_model.model."
 _HEAD = "lm_head.weight"
 _BODIES = ("transformer.", "model.", "gpt_neox.")
 
@@ -82,9 +89,9 @@ class Adapter:
         """The base model's config and tensors, as the adapter changes them."""
         tensors = dict(index.tensors)
         own = {
-            usual_name(name.removeprefix("base_model.model.")): tensor
+            usual_name(name.removeprefix(_WRAPPER)): tensor
             for name, tensor in read_header(self.weights).items()
-            if not _SPARE_COPY.search(name)
+            if not _SPARE_COPY.search(name) and not NOT_FOR_TEXT.match(name.removeprefix(_WRAPPER))
         }
         tables = {name: tensor for name, tensor in own.items() if _IN_A_TABLE.search(name)}
         tokens = _untie(tensors, tables) if tables else None
@@ -134,7 +141,8 @@ class Adapter:
                 f"{self.weights}: the factors of `{module}`, {list(up.shape)} and "
                 f"{list(down.shape)}, do not fit the base model's {list(shape)}"
             )
-        scale = self._alpha(module) / rank ** (0.5 if self.config.flag("use_rslora", False) else 1)
+        alpha = self._alpha(down.name.removeprefix(_WRAPPER).rpartition(".lora_")[0])
+        scale = alpha / rank ** (0.5 if self.config.flag("use_rslora", False) else 1)
         stored = (base.name, base.path, base.dtype, base.shape)
         return MergedTensor(*stored, down, up, scale, transposed, base)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
+from pipit_model.checkpoint.tensors import NOT_FOR_TEXT, StoredTensor, TensorIndex
 from pipit_model.kernels.definitions import Activation
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def refuse_unused(index: TensorIndex, parts: Parts, *others: str) -> None:
     used = {tensor for _, part in parts for tensor in part.tensors}
     for name, tensor in index.tensors.items():
         matters = name in others or (IN_A_BLOCK.search(name) and not _BUFFER.search(name))
-        if matters and tensor not in used:
+        if matters and tensor not in used and not NOT_FOR_TEXT.match(name):
             raise CheckpointError(
                 f"{tensor.path} holds `{name}`, which the model in config.json has no place for"
             )

@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_OTHER_NAMES = {
+    r"^(embed_out|language_model\.lm_head)\.": "lm_head.",
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+}
+# What a language model may be saved with, and text never passes through: encoders for pictures
+# and sound, and layers that guess further tokens.
+NOT_FOR_TEXT = re.compile(
+    r"^(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
+)
 _READ_BYTES = 1 << 20
 SLOW_TO_HASH_BYTES = 64 << 20
 
@@ -89,8 +98,10 @@ class TensorIndex:
 
 
 def usual_name(name: str) -> str:
-    """GPT-NeoX's head has two names, by the version of transformers that saved it."""
-    return re.sub(r"^embed_out\.", "lm_head.", name)
+    """A tensor's name without GPT-NeoX's word for the head, or a multimodal model's nesting."""
+    for pattern, usual in _OTHER_NAMES.items():
+        name = re.sub(pattern, usual, name)
+    return name
 
 
 def weight_files(folder: Path) -> list[Path]:

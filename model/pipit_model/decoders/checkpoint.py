@@ -30,6 +30,7 @@ from pipit_model.decoders.families import (
     smollm3,
 )
 from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.nested import NESTED, text_config
 from pipit_model.decoders.roles import count_sensitive, has_large_keys
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.formats import suited_formats
@@ -49,6 +50,7 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.describe,
     "qwen2": llama.describe,
     "qwen3": llama.describe,
+    "qwen3_vl_text": llama.describe_qwen3_vl,
     "smollm3": smollm3.describe,
 }
 
@@ -76,7 +78,7 @@ class DecoderCheckpoint:
     @staticmethod
     def screen(folder: Path) -> None:
         if not Adapter.find(folder):
-            config = Config.read(folder / CONFIG_FILE)
+            config = text_config(Config.read(folder / CONFIG_FILE))
             _choose_family(config)(config, AnyTensors(config))
 
     @staticmethod
@@ -91,7 +93,7 @@ class DecoderCheckpoint:
         """`folder` holds a model, or a LoRA adapter that names its base."""
         adapter = Adapter.find(folder)
         base = adapter.locate_base(lambda _: cls) if adapter else folder
-        config = Config.read(base / CONFIG_FILE)
+        config = text_config(Config.read(base / CONFIG_FILE))
         describe = _choose_family(config)
         index, files = TensorIndex.read(base), (config.path, *weight_files(base))
         base_files, pairs = files, None
@@ -146,7 +148,8 @@ class DecoderCheckpoint:
 
 
 def _choose_family(config: Config) -> Family:
-    describe = config.choice("model_type", FAMILIES)
+    nested = {outer: FAMILIES[inner] for outer, inner in NESTED.items()}  # for the refusal to list
+    describe = config.choice("model_type", FAMILIES | nested)
     if not _TEXT_ARCHITECTURE.search(config.architecture or "ForCausalLM"):
         raise config.error("architectures", "a model that generates text")
     config.refuse("quantization_config")

@@ -26,7 +26,9 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     for key in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
         config.refuse(key)
     config = config.with_defaults(
+        vocab_size=262_208,
         head_dim=256,
+        num_attention_heads=8,
         num_key_value_heads=4,
         max_position_embeddings=2**17,
         sliding_window=4096,

@@ -22,3 +22,9 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     blocks = {"qwen2": qwen2_block, "qwen3": model.qwen3_block}
     layout = model.layout(blocks.get(family, model.llama_block))
     return model.spec(), layout
+
+
+def describe_qwen3_vl(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    """Its RoPE has axes for time, height and width, but in text all three count alike."""
+    config = config.with_defaults(rope_theta=500_000, max_position_embeddings=128_000)
+    return describe(Config(config.path, {**config.values, "model_type": "qwen3"}), index)
