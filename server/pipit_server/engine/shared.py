@@ -11,14 +11,14 @@ from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderRecipe, Request, StepReport
 from pipit_server.engine.grammars.constrained import ConstrainedEngine
-from pipit_server.engine.grammars.processes import Launcher
+from pipit_server.engine.grammars.processes import GrammarLauncher
 
 
 class SharedEngine:
     def __init__(self, engine: Engine, decoder: Decoder[Any], wake: Callable[[], None]) -> None:
         self._plain, self._decoder = engine, decoder
-        self._launchers: dict[int, Launcher] = {}  # by model
-        self._by_vocabulary = WeakValueDictionary[tuple[bytes, frozenset[int]], Launcher]()
+        self._launchers: dict[int, GrammarLauncher] = {}  # by model
+        self._by_vocabulary = WeakValueDictionary[tuple[bytes, frozenset[int]], GrammarLauncher]()
         self._engine = ConstrainedEngine(engine, self._launchers, wake)
         self._models: dict[int, int] = {}  # by request
         self._were_running: set[int] = set()
@@ -28,7 +28,7 @@ class SharedEngine:
             self._decoder.add_adapter(model, pairs)
             host.return_freed_memory()
         key = hashlib.sha256(recipe.pickled_tokenizer).digest(), recipe.eos_token_ids
-        fresh = Launcher(recipe.pickled_tokenizer, recipe.eos_token_ids)
+        fresh = GrammarLauncher(recipe.pickled_tokenizer, recipe.eos_token_ids)
         self._launchers[model] = self._by_vocabulary.setdefault(key, fresh)
 
     def leave(self, model: int) -> None:

@@ -12,7 +12,7 @@ from pipit_server.logs import trace_without_message
 from pipit_server.sandbox import limits
 from pipit_server.sandbox.launcher import NUMBER
 
-_MOST_KEPT_BYTES = 64 << 20  # by an idle child
+_MOST_KEPT_BYTES = 64 << 20  # a child that has grown by more ends after its job
 _ORDER_MIB = 256  # enough to read the largest order, whatever limit the last job left
 _NICENESS = 5
 
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     arguments: tuple[Any, ...]
     memory_mib: int
     cpu_seconds: float
-    is_long: bool  # it then yields the cores to other work, and its child is not used again
+    is_long: bool  # a long job runs at low priority, and its child is not used again
     skip: int  # values that the caller has had from an earlier child
 
 
@@ -42,7 +42,7 @@ class JobError(Exception):
 
 @lru_cache(maxsize=8)
 def unpickled(data: bytes) -> Any:
-    """For an argument that many jobs share. It keeps what it has cached from job to job."""
+    """Unpickles an argument that many jobs share only once, so that it keeps its caches."""
     return pickle.loads(data)
 
 
@@ -55,10 +55,10 @@ def serve_jobs(link: socket.socket, refusals: tuple[type[Exception], ...]) -> No
 
 
 def _send(link: socket.socket, replies: Iterator[Reply]) -> None:
-    """A function of its own, so that an error, and the input in its frames, ends with the job."""
+    """Apart from the loop, so that an error and the input in its frames are freed with the job."""
     for reply in replies:
         if reply.is_last:
-            limits.limit_time(0)  # or what is left of it could end the next job
+            limits.limit_time(0)  # or the rest of this job's timer could end the next job
         data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
         link.sendall(NUMBER.pack(len(data)) + data)
 

@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-# To the launcher: FORK with a socket, which it answers with a process id or minus an errno; or
-# such an id, whose process it kills, answering with the exit status.
+# The launcher takes two commands. FORK comes with a socket, and the answer is a process id or minus
+# an errno. A process id tells it to kill that child, and the answer is the child's exit status.
 NUMBER = struct.Struct("<q")
 FORK = 0
 
@@ -36,7 +36,7 @@ class Child(NamedTuple):
         """Kills it, closes the link, and gives its exit status. Call it once."""
         with self.link, contextlib.suppress(OSError):
             return self.launcher.ask(self.pid)
-        return -signal.SIGKILL  # as it was when its launcher ended
+        return -signal.SIGKILL  # its launcher has ended, which killed it
 
 
 class Launcher:

@@ -54,13 +54,13 @@ def _fork(control: socket.socket, descriptor: int, serve: Serve) -> int:
             gc.enable()
             serve(link)
         except MemoryError:
-            os.abort()  # as Rust and C++ do
+            os.abort()  # as Rust and C++ do, so one exit status means a lack of memory
         finally:
             os._exit(0)
 
 
 def _reap(child: int) -> int:
-    """One that has ended already keeps its own status."""
+    """Kills a child and gives its exit status, which is unchanged if it had ended already."""
     os.kill(child, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 

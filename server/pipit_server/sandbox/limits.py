@@ -12,7 +12,7 @@ import psutil
 
 # Exit statuses. Any other signal came from outside, and is no fault of the child's input.
 OUT_OF_TIME, OUT_OF_MEMORY, CRASHED = -signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV
-# Work is taken up again after so many deaths from outside. The next is an error.
+# Work whose child is killed from outside is resumed this many times, and then fails.
 MOST_RESUMPTIONS = 2
 
 _STACK_MIB = 8  # the usual size, so that the verdict on a deep input is the same everywhere
@@ -30,7 +30,7 @@ def confine() -> None:
     """The first thing that a child does."""
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's last words may quote the input
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's crash message may quote the input
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     with contextlib.suppress(OSError):  # if the machine runs out of memory, this goes first
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -19,14 +19,14 @@ Finish = Literal["stop", "length", "error", "rejected"]
 class DecoderRecipe(NamedTuple):
     checkpoint: "DecoderCheckpoint"
     options: EngineOptions
-    base_version: str  # of the weights without an adapter that is kept apart
+    base_version: str  # of the weights, leaving out an adapter that is not merged into them
     drawable: int  # the size of the tokenizer, beyond which a model's vocabulary may be padded
     pickled_tokenizer: bytes  # only for grammars
     eos_token_ids: frozenset[int]
 
     @property
     def shared_as(self) -> Hashable:
-        """Models that are alike in this get one engine."""
+        """Models for which this is equal share one engine."""
         return self.base_version, self.options, self.drawable
 
 
@@ -56,12 +56,12 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_token_ids: frozenset[int] = frozenset()
     output_ids: list[int] = field(default_factory=list)
-    caller: str = ""  # each has its own cached prefixes, and its own turns
+    caller: str = ""  # callers share no cached prefixes, and take turns in the queue
     score_prompt: bool = False  # also report the logprobs of the prompt, from its second token
     grammar: Grammar | None = None
-    free_tokens: int = 0  # of output_ids, which came before the grammar took over
+    free_tokens: int = 0  # how many of output_ids came before the grammar took over
     only_checks: bool = False  # it ends as soon as its grammar is found to be usable
-    model: int = 0  # among those that share the engine; each has its own prefixes and turns too
+    model: int = 0  # a base and its adapters share an engine, and are kept apart like callers
 
 
 class Logprobs(NamedTuple):
@@ -81,7 +81,7 @@ class Update(NamedTuple):
     request_id: int
     token_ids: list[int]
     logprobs: list[Logprobs]  # one for each token, if they were asked for
-    prompt_logprobs: list[Logprobs]  # all of them, with the first token
+    prompt_logprobs: list[Logprobs]  # of the whole prompt, in the update that has the first token
     finish: Finish | None
     reason: str = ""  # for an error or a rejection
 
@@ -95,7 +95,7 @@ class StepReport(NamedTuple):
     kv_usage: float  # the share of pages that running sequences hold
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By column, since pickle calls Python for each named tuple."""
+        """Pickles the updates as columns, because pickle calls Python for each named tuple."""
         return _from_columns, (self.started, tuple(zip(*self.updates, strict=True)), *self[2:])
 
 

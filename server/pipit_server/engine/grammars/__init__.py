@@ -1,9 +1,6 @@
 """Structured output. No user's grammar is compiled or run in the process that holds the models.
 
-    constrained, processes ══ a sandbox's launcher    one for each model; it indexes the vocabulary
-                  ║              │ forks
-                  ╚═════════ answering, matchers      one for each grammar in use, under limits
-
-A small pattern can make llguidance take gigabytes or overflow its stack, and no thread can be
-stopped in the middle of that.
+constrained, processes ══ a sandbox's launcher    one for each model; it indexes the vocabulary
+              ║              │ forks
+              ╚═════════ answering, matchers      one for each grammar in use, under limits
 """

@@ -18,7 +18,8 @@ from pipit_server.logs import trace_without_message
 from pipit_server.sandbox.limits import limit_memory, limit_time
 
 _CACHE_BYTES = 32 << 20
-# Ordinary masks take well under a millisecond. Past this, the process yields to the models' steps.
+# An ordinary mask takes well under a millisecond. A process that takes more than this allowance
+# lowers its priority, so that it cannot slow the models' steps.
 _SECONDS_FOR_FREE, _SECONDS_PER_MASK = 0.25, 0.003
 
 
@@ -35,7 +36,7 @@ def _serve_grammar(link: socket.socket, index: LLTokenizer) -> None:
         limit_memory(MEMORY_MIB)
         _answer_questions(link, index)
     except (EOFError, ConnectionError, MemoryError):
-        raise
+        raise  # the engine has gone, or the exit status will report the limit
     except GrammarError as error:
         link.sendall(pickle.dumps(Failure("rejected", str(error))))
     except BaseException as error:  # a panic in Rust is no Exception

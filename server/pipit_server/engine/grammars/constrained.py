@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Grammar, Request, StepReport, Update
-from pipit_server.engine.grammars.processes import GrammarProcess, Launcher
+from pipit_server.engine.grammars.processes import GrammarLauncher, GrammarProcess
 from pipit_server.engine.grammars.protocol import Answer, Failure, Question
 from pipit_server.logs import trace_without_message
 
 logger = logging.getLogger(__name__)
 
-# For each caller. Its next grammar waits, and other callers' do not.
+# Limits for each caller. Past them its next grammar waits, and other callers' grammars do not.
 _COMPILING_AT_ONCE = 4
 _COMPILED_BYTES = 256 << 20
-# A step waits for masks this share of the last step's time. Then it goes on without the late ones.
+# A step waits for masks for this share of the last step's time, then goes on without the late ones.
 _WAITING_SHARE, _LEAST_WAIT_SECONDS = 0.25, 0.002
 
 
@@ -30,7 +30,7 @@ class _Masks:
     def __init__(self, request: Request) -> None:
         self.request, self.is_in_engine = request, False
         self.mask: bytes | None = None
-        # None if no mask is wanted.
+        # The tokens that the grammar's process has yet to see, or None if no mask is wanted.
         self.unsent: list[int] | None = request.output_ids[request.free_tokens :]
 
     @property
@@ -48,7 +48,7 @@ class _Masks:
 class _Group:
     """The sequences of one caller that have the same grammar, and so share a process."""
 
-    def __init__(self, grammar: Grammar, launcher: Launcher) -> None:
+    def __init__(self, grammar: Grammar, launcher: GrammarLauncher) -> None:
         self.grammar, self.launcher = grammar, launcher
         self.members: dict[int, _Masks] = {}  # oldest first
         self.ended: list[int] = []
@@ -58,7 +58,7 @@ class _Group:
 
 class ConstrainedEngine:
     def __init__(
-        self, engine: Engine, launchers: Mapping[int, Launcher], wake: Callable[[], None]
+        self, engine: Engine, launchers: Mapping[int, GrammarLauncher], wake: Callable[[], None]
     ) -> None:
         """`launchers` is by model. Another thread calls `wake` when there is a reason to step."""
         self._engine, self._launchers, self._wake = engine, launchers, wake
@@ -82,9 +82,8 @@ class ConstrainedEngine:
         # While a group waits for a process, new members must not keep the others alive for ever.
         joinable = [group for group in groups if not group.process] or groups
         wanted = grammar, self._launchers[request.model]
-        if (
-            group := next((g for g in joinable if (g.grammar, g.launcher) == wanted), None)
-        ) is None:
+        group = next((each for each in joinable if (each.grammar, each.launcher) == wanted), None)
+        if group is None:
             groups.append(group := _Group(*wanted))
         self._groups[request.id] = group
         group.members[request.id] = _Masks(request)
@@ -124,7 +123,7 @@ class ConstrainedEngine:
         return [group for groups in self._callers.values() for group in groups]
 
     def _ask(self) -> list[Future[Answer]]:
-        """For each mask that is wanted. Returns the answers that need no compiling first."""
+        """Asks for the masks that are wanted. Returns the answers that need no compiling first."""
         most, soon = self._engine.limits.max_running, []
         for groups in self._callers.values():
             for group in self._with_processes(groups, share=-(-most // len(self._callers))):
@@ -142,7 +141,7 @@ class ConstrainedEngine:
         return soon
 
     def _with_processes(self, groups: list[_Group], share: int) -> list[_Group]:
-        """Those of a caller's groups that have one, after starting as many as it may."""
+        """Starts as many processes as one caller may have, and returns the groups that have one."""
         started = [group for group in groups if group.process]
         sizes = [group.process.compiled_bytes for group in started if group.process]
         if sum(filter(None, sizes)) < _COMPILED_BYTES:
@@ -164,7 +163,7 @@ class ConstrainedEngine:
         ended = []
         for request_id, mask in answer.items():
             if (masks := group.members.get(request_id)) is None:
-                continue
+                continue  # it was aborted meanwhile
             if isinstance(mask, Failure):
                 ended += self._fail([request_id], mask)
                 continue

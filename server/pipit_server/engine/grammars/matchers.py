@@ -1,6 +1,7 @@
 """llguidance: a grammar, and where each of its sequences stands in it."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from pipit_server.engine.grammars.usual_tokens import UsualTokens
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _from_schema = partial(LLMatcher.grammar_from_json_schema, defaults=_LAYOUT)
 _LIMITS = LLParserLimits(verbose_errors=False)
-# SentencePiece puts a space before a text, so forced text follows this, which merges with nothing.
+# SentencePiece adds a space at the start of a text. To avoid that, forced text is tokenized after
+# this character, which merges with nothing.
 _LEAD = "\x02"
 
 
@@ -35,7 +37,7 @@ class _Vocabulary:
         self.index: LLTokenizer | None = None
 
     def __call__(self, text: str | bytes) -> list[int]:
-        """For text that a grammar forces, which stays text even if it spells a special token."""
+        """Tokenizes text that a grammar forces. It stays text even if it spells a special token."""
         text = text if isinstance(text, str) else text.decode()
         ids = self._encode(_LEAD + text)[self._lead_tokens :]
         if self.index and b"".join([self.tokens[token] for token in ids]) != text.encode():
@@ -52,14 +54,17 @@ def index_vocabulary(tokenizer: Tokenizer, eos: list[int]) -> LLTokenizer:
 class Matchers:
     """Compiles the grammar once. Each sequence advances a copy."""
 
-    def __init__(self, index: LLTokenizer, kind: str, source: str) -> None:
+    def __init__(
+        self, index: LLTokenizer, kind: str, source: str, replies: Mapping[int, list[int]] = {}
+    ) -> None:
+        """`replies` has the tokens so far of sequences that an earlier process served."""
         self._start = LLMatcher(index, _translate(kind, source), log_level=0, limits=_LIMITS)
         self._start.compute_bitmask()  # the first mask builds most of the lexer
         if self._start.is_error():
             raise GrammarError(self._start.get_error())
         calls = CallGrammar(*json.loads(source)) if kind == "tools" else None
         self._usual = UsualTokens(index, _special_ids(calls) if calls else [])
-        self._tokens: dict[int, list[int]] = {}
+        self._tokens = dict(replies)
         self._copies: dict[int, LLMatcher] = {}
 
     def mask_after(self, sequence: int, tokens: list[int]) -> bytes | Failure:
@@ -76,7 +81,7 @@ class Matchers:
         self._copies.pop(sequence, None)
 
     def drop_caches(self) -> None:
-        """A copy keeps each lexer state that a mask tried, and needs only those on its path."""
+        """Frees the lexer states that masks have tried. Each copy is rebuilt from its tokens."""
         self._copies.clear()
 
 

@@ -9,7 +9,8 @@ import psutil
 
 from pipit_server.engine.decoder.messages import Grammar
 from pipit_server.engine.grammars.protocol import CPU_SECONDS, MEMORY_MIB, Answer, Failure, Question
-from pipit_server.sandbox import launcher, limits
+from pipit_server.sandbox import limits
+from pipit_server.sandbox.launcher import Child, Launcher
 
 _LIMITS_BY_STATUS: dict[int, str] = {
     limits.OUT_OF_TIME: f"it is too complex: it takes more than the limit of {CPU_SECONDS} s",
@@ -18,8 +19,8 @@ _LIMITS_BY_STATUS: dict[int, str] = {
 }
 
 
-class Launcher(launcher.Launcher):
-    """Its children share its index of one vocabulary."""
+class GrammarLauncher(Launcher):
+    """Indexes one vocabulary for llguidance, and forks the processes that share that index."""
 
     def __init__(self, pickled_tokenizer: bytes, eos: frozenset[int]) -> None:
         setup = pickled_tokenizer + pickle.dumps(sorted(eos))
@@ -27,18 +28,18 @@ class Launcher(launcher.Launcher):
 
 
 class GrammarProcess:
-    """The first question starts it. If it is killed from outside, another takes its place."""
+    """Starts at the first question. If it is killed from outside, another takes its place."""
 
     def __init__(self, launcher: Launcher, grammar: Grammar) -> None:
         self._launcher, self._grammar = launcher, grammar
         self._thread = ThreadPoolExecutor(1, "grammar")
-        self._child: _Child | None = None
-        self._tokens: dict[int, list[int]] = {}  # all of each sequence's so far
+        self._child: Child | None = None
+        self._tokens: dict[int, list[int]] = {}  # each sequence's reply so far, for a new process
         self._is_closed = False
-        self.compiled_bytes: int | None = None  # its own memory, once it has compiled
+        self.compiled_bytes: int | None = None  # the memory that its grammar takes
 
     def ask(self, question: Question) -> Future[Answer]:
-        """One at a time, and none after a failure of the whole."""
+        """Ask again only once this has been answered, and not with a `Failure`."""
         return self._thread.submit(self._answer, question)
 
     def close(self) -> None:
@@ -46,15 +47,13 @@ class GrammarProcess:
         self._is_closed = True
         if child := self._child:
             with contextlib.suppress(OSError):  # it has ended already
-                child.process.link.shutdown(socket.SHUT_RDWR)
+                child.link.shutdown(socket.SHUT_RDWR)
         self._thread.submit(self._end)
         self._thread.shutdown(wait=False)
 
     def _answer(self, question: Question) -> Answer:
         for sequence in question.ended:
             self._tokens.pop(sequence, None)
-        for sequence, new in question.tokens.items():
-            self._tokens.setdefault(sequence, []).extend(new)
         for _ in range(limits.MOST_RESUMPTIONS + 1):
             try:
                 return self._exchange(question)
@@ -69,35 +68,23 @@ class GrammarProcess:
     def _exchange(self, question: Question) -> Answer:
         introduction = b""
         if (child := self._child) is None:
-            child = self._child = _Child(self._launcher)
-            introduction = pickle.dumps(tuple(self._grammar))
-        if self._is_closed:  # during the fork, when there was no link to shut down
+            child = self._child = self._launcher.fork()
+            introduction = pickle.dumps((*self._grammar, self._tokens))
+        if self._is_closed:  # it was closed during the fork, when there was no link to shut down
             raise EOFError
-        child.sequences.difference_update(question.ended)
-        unknown = question.tokens.keys() - child.sequences
-        child.sequences |= unknown
-        tokens = question.tokens | {sequence: self._tokens[sequence] for sequence in unknown}
-        message = introduction + pickle.dumps(question._replace(tokens=tokens))
-        with contextlib.suppress(ConnectionError):  # it may have left its last word
-            child.process.link.sendall(message)
-        answer: Answer = pickle.load(child.stream)
+        with contextlib.suppress(ConnectionError):  # it may have sent a failure before it ended
+            child.link.sendall(introduction + pickle.dumps(question))
+        with child.link.makefile("rb") as stream:
+            answer: Answer = pickle.load(stream)
+        for sequence, new in question.tokens.items():
+            self._tokens.setdefault(sequence, []).extend(new)
         if introduction:
-            self.compiled_bytes = _bytes_beyond_parent(child.process.pid)
+            self.compiled_bytes = _bytes_beyond_parent(child.pid)
         return answer
 
     def _end(self) -> int:
-        if (child := self._child) is None:
-            return 0
-        self._child = None
-        with child.stream:
-            return child.process.end()
-
-
-class _Child:
-    def __init__(self, launcher: Launcher) -> None:
-        self.process = launcher.fork()
-        self.stream = self.process.link.makefile("rb")
-        self.sequences: set[int] = set()  # whose earlier tokens it has been sent
+        child, self._child = self._child, None
+        return child.end() if child else 0
 
 
 def _bytes_beyond_parent(child: int) -> int:

@@ -1,6 +1,6 @@
 """What the engine's process and the grammars' processes agree on.
 
-A grammar's process is sent the grammar's kind and source, and then one `Question` at a time.
+A grammar's process is sent the arguments of its `Matchers`, and then one `Question` at a time.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -24,7 +24,7 @@ class CallGrammar(NamedTuple):
 
 
 class Question(NamedTuple):
-    tokens: dict[int, list[int]]  # for each sequence that needs a mask, those not yet sent
+    tokens: dict[int, list[int]]  # the new tokens of each sequence that needs a mask
     ended: list[int]
 
 
@@ -33,5 +33,5 @@ class Failure(NamedTuple):
     reason: str  # a rejection's is for the caller, and an error's for the log
 
 
-# A mask for each sequence in the question. A failure in their place is the process's last word.
+# A mask for each sequence in the question. After a failure of the whole answer, the process ends.
 Answer = dict[int, bytes | Failure] | Failure

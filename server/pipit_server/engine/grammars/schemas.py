@@ -134,9 +134,9 @@ def _keys_for(rule: Node, value: Any) -> Node | None:
 
 def _combines(node: Node) -> bool:
     """Whether a value must fit several schemas here, rather than one of several."""
-    own = not _SHAPING.isdisjoint(node)
+    has_shape = not _SHAPING.isdisjoint(node)
     others = sum(key in node for key in ("$ref", *_ALTERNATIVES)) + len(listed(node, "allOf"))
-    return own + others > 1
+    return has_shape + others > 1
 
 
 def _contested(parts: list[Node]) -> list[Node]:
@@ -148,7 +148,7 @@ def _contested(parts: list[Node]) -> list[Node]:
     unnamed = {number for number, _ in by_name.get(None, [])}
     contested = []
     for name, claims in by_name.items():
-        rivals = claims if name is not None else [c for own in by_name.values() for c in own]
+        rivals = claims if name is not None else [c for each in by_name.values() for c in each]
         if len(unnamed | {number for number, _ in rivals}) > 1:
             contested += [inner for _, inner in claims]
     return contested

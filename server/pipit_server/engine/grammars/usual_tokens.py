@@ -11,7 +11,7 @@ from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
 
-_MOST_WEIGHED = 512  # a mask with more tokens is free text, and only its forced start is narrowed
+_MOST_WEIGHED = 512  # a mask that allows more is free text, so only its forced start is narrowed
 _AHEAD_BYTES = 64  # text beyond this does not change the first token
 _SPECIAL_MARK = b"\xff"  # in llguidance's forced bytes, where a special token stands
 
@@ -46,9 +46,9 @@ class UsualTokens:
         return [ids[0] for ids in starts if len(ids) == 1]
 
     def _instead_of(self, matcher: LLMatcher, token: int, forced: bytes) -> set[int]:
-        """The first tokens of the texts that `token` leads to; none if it is to stay.
+        """The usual first tokens of the texts that `token` leads to, or none if it must stay.
 
-        Only one that chooses nothing, or that stops inside a word, may go. A model that does not
+        A token may go only if it chooses nothing, or stops inside a word. A model that does not
         know that `],` is due ends its list with `]`, and without that would go on with the list.
         """
         usual, spelling = set[int](), self._spell(token)

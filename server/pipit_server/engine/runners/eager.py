@@ -20,7 +20,7 @@ _DRAWS_AT_ONCE = 96
 
 
 class Runner:
-    """Calls the kernels one by one."""
+    """Calls the kernels one by one, from Python."""
 
     def __init__(self, decoder: Decoder[Any], limits: EngineLimits, drawable: int) -> None:
         self.decoder, self.drawable = decoder, drawable
@@ -57,14 +57,9 @@ class Runner:
         self, step: list[Tensor], masks: Tensor | None, longest: int, present: tuple[int, ...]
     ) -> list[Samples]:
         """`step` is a `FlatStep` on the device, and `longest` its `max_query_len`."""
-        token_rows, places, models, *layout, draw_rows, draw_positions = step
-        positions, slots, query_start, kv_len, block_table, sample_at = layout
-        adapters = Adapters(models, present) if present else None
-        batch = Batch(
-            positions, slots, query_start, kv_len, block_table, sample_at, longest, adapters
-        )
+        token_rows, places, *_, draw_rows, draw_positions = step
+        batch = batch_of(step, longest, present or None)
         states = self.decoder.forward(self.state.tokens[token_rows, places], batch, self.cache)
-
         parts = []
         for first in range(0, max(len(states), 1), _DRAWS_AT_ONCE):
             part = slice(first, first + _DRAWS_AT_ONCE)
@@ -78,6 +73,13 @@ class Runner:
 
     def _to_device(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def batch_of(step: list[Tensor], max_query_len: int, present: tuple[int, ...] | None) -> Batch:
+    """`step` is a `FlatStep` as tensors. `present` names its adapters, or is None to apply none."""
+    models, positions, slots, starts, kv_len, block_table, sample_at = step[2:-2]
+    adapters = None if present is None else Adapters(models, present)
+    return Batch(positions, slots, starts, kv_len, block_table, sample_at, max_query_len, adapters)
 
 
 def _to_host(parts: list[Samples]) -> Drawn:

@@ -33,8 +33,8 @@ class FlatStep(NamedTuple):
 
 def flatten(chunks: list[Chunk]) -> FlatStep:
     spans = [
-        (own.row, own.request.model, own.position_shift, start, end, len(draws))
-        for own, start, end, draws, _ in chunks
+        (sequence.row, sequence.request.model, sequence.position_shift, start, end, len(draws))
+        for sequence, start, end, draws, _ in chunks
     ]
     rows, models, shifts, starts, ends, draw_counts = np.array(spans, np.int32).T.copy()  # each [B]
     block_table = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)

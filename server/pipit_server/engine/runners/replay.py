@@ -1,7 +1,7 @@
 """Replays small decode steps on the CPU, as graphs do on a GPU.
 
-Each matrix pushes the interpreter out of the cache, so the Python between two kernels runs
-several times slower than it would alone. For one stream that is a seventh of the step.
+Each weight matrix pushes the interpreter out of the processor's cache, so the Python between two
+kernels runs several times slower than it would alone. For one stream that is a seventh of the step.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.kernels.batch import Adapters, Batch
 from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.cpu.packing import PackedMatrix
 from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
@@ -21,8 +20,8 @@ from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.runners.eager import Runner
-from pipit_server.engine.runners.flat_step import flatten
+from pipit_server.engine.runners.eager import Runner, batch_of
+from pipit_server.engine.runners.flat_step import FlatStep, flatten
 
 _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
 
@@ -35,60 +34,41 @@ class ReplayRunner(Runner):
         host.keep_freed_blocks()
         self._kernels = cast(CpuKernels, decoder.kernels)
         self._history = self.state.tokens.numpy()
-        # Every recording reads these, and writes the same outputs.
-        self._by_token = np.zeros((6, _MOST_TOKENS), np.int32)
-        self._query_start = np.zeros(_MOST_TOKENS + 1, np.int32)
-        self._kv_len = np.zeros(_MOST_TOKENS, np.int32)
-        self._block_table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
+        # Every recording reads its step from these arrays, and writes the same outputs.
+        table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
+        columns = np.zeros((len(FlatStep._fields), _MOST_TOKENS + 1), np.int32)
+        self._inputs = FlatStep(*columns)._replace(block_table=table)
+        self._token_ids = np.zeros(_MOST_TOKENS, np.int32)
         self._outputs = SharedOutputs(_MOST_TOKENS)
         self._recordings: dict[tuple[int, int], tuple[Recording, Drawn]] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
-        shape = sum(chunk.end - chunk.start for chunk in plan.chunks), len(plan.chunks)
-        tokens, sequences = shape
+        tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
         if tokens > _MOST_TOKENS or any(
             len(draws) != end - start or sequence.constraint
             for sequence, start, end, draws, _ in plan.chunks
         ):
             return super().launch(plan)
         self._write_state(plan)
-        step = flatten(plan.chunks)
-        ids = self._history[step.token_rows, step.places]
-        by_token = (
-            ids,
-            step.models,
-            step.positions,
-            step.slots,
-            step.draw_rows,
-            step.draw_positions,
-        )
-        self._by_token[:, :tokens] = by_token
-        self._query_start[: sequences + 1] = step.query_start
-        self._kv_len[:sequences] = step.kv_len
-        self._block_table[:sequences, : step.block_table.shape[1]] = step.block_table
+        step, shape = flatten(plan.chunks), (tokens, len(plan.chunks))
+        self._token_ids[:tokens] = self._history[step.token_rows, step.places]
+        for buffer, array in zip(self._inputs, step, strict=True):
+            buffer[tuple(map(slice, array.shape))] = array
         if shape not in self._recordings:
-            self._recordings[shape] = self._record(tokens, sequences)
+            self._recordings[shape] = self._record(step)
         recording, drawn = self._recordings[shape]
         recording.play()
         return lambda: drawn
 
-    def _record(self, tokens: int, sequences: int) -> tuple[Recording, Drawn]:
-        ids, models, positions, slots, rows, draw_positions = torch.from_numpy(
-            self._by_token[:, :tokens]
+    def _record(self, step: FlatStep) -> tuple[Recording, Drawn]:
+        inputs = [torch.from_numpy(a[: len(b)]) for a, b in zip(self._inputs, step, strict=True)]
+        ids, recording = (
+            torch.from_numpy(self._token_ids[: len(step.places)]),
+            Recording(self._outputs),
         )
-        batch = Batch(
-            positions,
-            slots,
-            torch.from_numpy(self._query_start[: sequences + 1]),
-            torch.from_numpy(self._kv_len[:sequences]),
-            torch.from_numpy(self._block_table[:sequences]),
-            sample_at=torch.arange(tokens, dtype=torch.int32),
-            max_query_len=tokens,
-            adapters=Adapters(models, ()),  # the C kernels look for themselves
-        )
-        recording = Recording(self._outputs)
         with self._kernels.recording(recording):
-            states = self.decoder.forward(ids, batch, self.cache)
-            out = self._draw(states, Draws(rows, draw_positions))
+            # The C kernels find out for themselves which adapters are present.
+            states = self.decoder.forward(ids, batch_of(inputs, len(ids), ()), self.cache)
+            out = self._draw(states, Draws(*inputs[-2:]))
         columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
         return recording, Drawn(*(column.numpy() for column in columns))

@@ -13,7 +13,7 @@ from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.engine.grammars.constrained import ConstrainedEngine
-from pipit_server.engine.grammars.processes import Launcher
+from pipit_server.engine.grammars.processes import GrammarLauncher
 from tests.operations.support import has_ended
 from tests.support.engines import Outputs, open_engine
 from tests.support.servers import wait_until
@@ -22,7 +22,7 @@ EOS = frozenset({50256})
 LETTERS = "[a-z ]{2000}"
 
 
-class WatchedLauncher(Launcher):
+class WatchedLauncher(GrammarLauncher):
     def __init__(self, tokenizer):
         super().__init__(pickle.dumps(tokenizer), EOS)
         self.children, self.suspends = [], False

@@ -163,7 +163,7 @@ SCHEMAS = st.recursive(
 def test_rewriting_keeps_the_meaning_and_closing_only_narrows_it(schema, values):
     versions = [schema, *map(json.loads, enforceable(json.dumps(schema)))]
     for value in values:
-        fits = [jsonschema.Draft202012Validator(own).is_valid(value) for own in versions]
+        fits = [jsonschema.Draft202012Validator(each).is_valid(value) for each in versions]
         assert fits[0] == fits[1] >= fits[2]
 
 
