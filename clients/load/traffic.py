@@ -50,7 +50,7 @@ class PipitUser(User):
         models = self._client.models()
         self._decoders = [model for model in models if model.kind == "decoder"]
         self._classifiers = [model for model in models if model.columns or model.image_shape]
-        self._encoders = [own for own in models if own.context_length and own.kind != "decoder"]
+        self._encoders = [m for m in models if m.context_length and m.kind != "decoder"]
 
     def on_stop(self) -> None:
         self._client.close()

@@ -1,7 +1,6 @@
 """Python clients of a Pipit server, over REST or gRPC. The names in `__all__` are the API."""
 
-from pipit_client.async_client import AsyncClient
-from pipit_client.client import Client
+from pipit_client.client import AsyncClient, Client
 from pipit_client.errors import (
     ConnectionFailed,
     DeadlineExceeded,

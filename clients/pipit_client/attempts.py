@@ -11,7 +11,7 @@ _LONGEST_PAUSE = 8.0
 
 
 class Attempts:
-    """One call's budget. Its timeout covers every attempt and the pauses between them."""
+    """One call's time and retries. Its timeout covers every attempt and the pauses between them."""
 
     def __init__(self, timeout: float, retries: int) -> None:
         if retries < 0:
@@ -24,7 +24,8 @@ class Attempts:
         self._deadline = time.monotonic() + self._timeout
         self._retries, self._pause = retries, _FIRST_PAUSE
 
-    def afresh(self, timeout: float | None) -> "Attempts":
+    def for_call(self, timeout: float | None) -> "Attempts":
+        """A new budget that starts now, with the call's timeout or else the client's."""
         return Attempts(self._timeout if timeout is None else timeout, self._retries)
 
     def seconds_left(self) -> float:

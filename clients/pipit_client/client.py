@@ -1,46 +1,104 @@
-"""The blocking client. async_client.py mirrors it."""
+"""The two clients. They differ only in how they wait: calls.py says what they send."""
 
+import asyncio
+import inspect
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from contextlib import aclosing, closing
+from pkgutil import resolve_name
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, get_args
 
-from pipit_client import results
-from pipit_client.base import BaseClient
+from pipit_client import calls
+from pipit_client.attempts import Attempts
+from pipit_client.endpoint import DEFAULT_URL, Endpoint, File
 from pipit_client.errors import PipitError
-from pipit_client.items import classify_fields
-from pipit_client.options import (
-    Chat,
-    ClassifyTextOptions,
-    EmbedOptions,
-    GenerateOptions,
-    OnError,
-    Operation,
-    Prompt,
-    RerankOptions,
-    encoder_fields,
-    generate_fields,
-    plain,
-    require_chat,
-    text_fields,
-)
-from pipit_client.results import (
-    Classification,
-    Completion,
-    Embeddings,
-    Fields,
-    Model,
-    RankedText,
-    Tokenized,
-)
-from pipit_client.streams import Stream
+from pipit_client.options import Chat, GenerateOptions, Prompt, generate_fields
+from pipit_client.results import Fields
+from pipit_client.streams import AsyncStream, Stream
 
-if TYPE_CHECKING:
-    from pipit_client.rest import RestTransport  # noqa: F401
-    from pipit_client.rpc import RpcTransport  # noqa: F401
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S", Stream, AsyncStream)
 
 
-class Client(BaseClient["RestTransport | RpcTransport"]):
+class _BaseClient(Generic[S]):
+    # For REST and for gRPC. They are named and not imported, so that only the one in use is loaded.
+    _transports: tuple[str, str]
+    _stream_type: type[S]
+    _events: Callable[..., Any]
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float = 600,
+        retries: int = 2,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+    ) -> None:
+        self._attempts = Attempts(timeout, retries)
+        endpoint = Endpoint(url, api_key, tls_ca, tls_cert, tls_key)
+        self._transport = resolve_name(self._transports[endpoint.uses_grpc])(endpoint)
+
+    def stream(
+        self,
+        prompt: Prompt | Chat,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> S:
+        """As `generate` or `chat`, but gives the reply as it grows."""
+        fields = generate_fields(prompt, model, options)
+        return self._stream_type(self._events(fields, timeout))
+
+
+def _blocking(prepare: Callable[P, calls.Prepared[T]]) -> Callable[Concatenate["Client", P], T]:
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        call = prepare(*args, **kwargs)
+        attempts = self._attempts.for_call(call.timeout)
+        while True:
+            try:
+                return call.read(self._transport.call(call.operation, call.fields, attempts))
+            except PipitError as error:
+                time.sleep(attempts.pause_after(error))
+
+    return _documented(method, prepare)
+
+
+def _awaitable(
+    prepare: Callable[P, calls.Prepared[T]], *, reads_files: bool = False
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if reads_files:
+            call = await asyncio.to_thread(prepare, *args, **kwargs)
+        else:
+            call = prepare(*args, **kwargs)
+        attempts = self._attempts.for_call(call.timeout)
+        while True:
+            try:
+                return call.read(await self._transport.call(call.operation, call.fields, attempts))
+            except PipitError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+    return _documented(method, prepare)
+
+
+def _documented(method: T, prepare: Callable[..., Any]) -> T:
+    """Gives `help` and `inspect` the name, text, arguments and result of the call in calls.py."""
+    given = inspect.signature(prepare)
+    self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    [result] = get_args(given.return_annotation)
+    signature = inspect.Signature([self, *given.parameters.values()], return_annotation=result)
+    vars(method)["__signature__"] = signature
+    for attribute in ("__name__", "__qualname__", "__doc__"):
+        setattr(method, attribute, getattr(prepare, attribute))
+    return method
+
+
+class Client(_BaseClient[Stream]):
     """Calls a Pipit server. Threads may share one.
 
     The URL's scheme picks the transport: http, https, grpc or grpcs. `timeout` is the seconds that
@@ -50,138 +108,19 @@ class Client(BaseClient["RestTransport | RpcTransport"]):
     """
 
     _transports = "pipit_client.rest:RestTransport", "pipit_client.rpc:RpcTransport"
+    _stream_type = Stream
 
-    def generate(
-        self,
-        prompt: Prompt,
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        **options: Unpack[GenerateOptions],
-    ) -> Completion:
-        """Continues a text, or a list of token ids."""
-        fields = generate_fields(prompt, model, options)
-        return results.read_completion(self._call("generate", fields, timeout))
-
-    def chat(
-        self,
-        messages: Chat,
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        **options: Unpack[GenerateOptions],
-    ) -> Completion:
-        """Answers a chat, through the model's template."""
-        fields = generate_fields(require_chat(messages), model, options)
-        return results.read_completion(self._call("generate", fields, timeout))
-
-    def stream(
-        self,
-        prompt: Prompt | Chat,
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        **options: Unpack[GenerateOptions],
-    ) -> Stream:
-        """As `generate` or `chat`, but gives the reply as it grows."""
-        return Stream(self._events(generate_fields(prompt, model, options), timeout))
-
-    def tokenize(
-        self,
-        prompt: str | Chat,
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        pieces: bool = False,
-        parse_special: bool = True,
-        add_special_tokens: bool = True,
-        json_schema: Mapping[str, Any] | None = None,
-    ) -> Tokenized:
-        """The ids of a text or a chat. `pieces` adds each token's text and place.
-
-        Without `model`, they are the ids that `generate` would read. Name an encoder for its ids.
-        """
-        special = {"parse_special": parse_special, "add_special_tokens": add_special_tokens}
-        fields = text_fields(prompt, model=model, pieces=pieces, json_schema=json_schema, **special)
-        return results.read_tokenized(self._call("tokenize", fields, timeout))
-
-    def detokenize(
-        self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None
-    ) -> str:
-        fields = {"tokens": plain(tokens), "model": model}
-        return str(self._call("detokenize", fields, timeout)["text"])
-
-    def classify(
-        self,
-        items: object,
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        top_k: int = 5,
-        logits: bool = False,
-        on_error: OnError | None = None,
-        encoding: str | None = None,
-    ) -> list[Classification]:
-        """One result for each picture or row, in order. `items` is one of them, or several.
-
-        A picture is a path, a file's bytes, a Pillow image or a uint8 array (height, width,
-        channels). A row is a list of cells or a dict keyed by column. A 2-D array, a DataFrame
-        and a CSV, .xlsx or Parquet file hold rows. With `on_error="skip"`, a bad item's result has
-        an `error`, and the call goes on.
-        """
-        fields = classify_fields(
-            items, model=model, top_k=top_k, logits=logits, on_error=on_error, encoding=encoding
-        )
-        return results.read_classifications(self._call("classify", fields, timeout))
-
-    def classify_texts(
-        self,
-        texts: str | Iterable[str | Sequence[str]],
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        **options: Unpack[ClassifyTextOptions],
-    ) -> list[Classification]:
-        """One result for each text or pair of texts, in order."""
-        fields = encoder_fields(texts, options, ClassifyTextOptions, model=model)
-        return results.read_classifications(self._call("classify", fields, timeout))
-
-    def embed(
-        self,
-        texts: str | Iterable[str],
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        **options: Unpack[EmbedOptions],
-    ) -> Embeddings[list[list[float]]]:
-        """One vector for each text, in order."""
-        fields = encoder_fields(texts, options, EmbedOptions, model=model)
-        return results.read_embeddings(self._call("embed", fields, timeout))
-
-    def rerank(
-        self,
-        query: str,
-        texts: Iterable[str],
-        *,
-        model: str | None = None,
-        timeout: float | None = None,
-        **options: Unpack[RerankOptions],
-    ) -> list[RankedText]:
-        """The texts, from the best answer to the query to the worst."""
-        fields = encoder_fields(texts, options, RerankOptions, query=query, model=model)
-        return results.read_ranking(self._call("rerank", fields, timeout))
-
-    def models(self, *, timeout: float | None = None) -> list[Model]:
-        reply = self._call("models", {}, timeout)
-        return [results.read_model(model) for model in reply["models"]]
-
-    def load_model(self, name: str, source: str, *, timeout: float | None = None) -> Model:
-        """Serves a hub id or a folder of the server's as `name`. Needs the admin key."""
-        return results.read_model(self._call("load", {"name": name, "source": source}, timeout))
-
-    def unload_model(self, name: str, *, timeout: float | None = None) -> None:
-        """Needs the admin key."""
-        self._call("unload", {"name": name}, timeout)
+    generate = _blocking(calls.generate)
+    chat = _blocking(calls.chat)
+    tokenize = _blocking(calls.tokenize)
+    detokenize = _blocking(calls.detokenize)
+    classify = _blocking(calls.classify)
+    classify_texts = _blocking(calls.classify_texts)
+    embed = _blocking(calls.embed)
+    rerank = _blocking(calls.rerank)
+    models = _blocking(calls.models)
+    load_model = _blocking(calls.load_model)
+    unload_model = _blocking(calls.unload_model)
 
     def close(self) -> None:
         self._transport.close()
@@ -192,16 +131,8 @@ class Client(BaseClient["RestTransport | RpcTransport"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, operation: Operation, fields: Fields, timeout: float | None) -> Fields:
-        attempts = self._attempts.afresh(timeout)
-        while True:
-            try:
-                return self._transport.call(operation, fields, attempts)
-            except PipitError as error:
-                time.sleep(attempts.pause_after(error))
-
-    def _events(self, fields: Fields, timeout: float | None) -> Generator[Fields, None, None]:
-        attempts = self._attempts.afresh(timeout)
+    def _events(self, fields: Fields, limit: float | None) -> Generator[Fields, None, None]:
+        attempts = self._attempts.for_call(limit)
         while True:
             try:
                 with closing(self._transport.stream(fields, attempts)) as events:
@@ -211,3 +142,43 @@ class Client(BaseClient["RestTransport | RpcTransport"]):
                 return
             except PipitError as error:
                 time.sleep(attempts.pause_after(error))
+
+
+class AsyncClient(_BaseClient[AsyncStream]):
+    """`Client` for asyncio. Cancelling a task cancels its request on the server."""
+
+    _transports = "pipit_client.rest:AsyncRestTransport", "pipit_client.rpc:AsyncRpcTransport"
+    _stream_type = AsyncStream
+
+    generate = _awaitable(calls.generate)
+    chat = _awaitable(calls.chat)
+    tokenize = _awaitable(calls.tokenize)
+    detokenize = _awaitable(calls.detokenize)
+    classify = _awaitable(calls.classify, reads_files=True)
+    classify_texts = _awaitable(calls.classify_texts)
+    embed = _awaitable(calls.embed)
+    rerank = _awaitable(calls.rerank)
+    models = _awaitable(calls.models)
+    load_model = _awaitable(calls.load_model)
+    unload_model = _awaitable(calls.unload_model)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _events(self, fields: Fields, limit: float | None) -> AsyncGenerator[Fields, None]:
+        attempts = self._attempts.for_call(limit)
+        while True:
+            try:
+                async with aclosing(self._transport.stream(fields, attempts)) as events:
+                    async for event in events:
+                        attempts.forbid_retries()
+                        yield event
+                return
+            except PipitError as error:
+                await asyncio.sleep(attempts.pause_after(error))

@@ -1,4 +1,4 @@
-"""Where a server is, and what proves who we are and who it is."""
+"""A server's URL, with the API key and the TLS files to reach it."""
 
 import ipaddress
 import os
@@ -53,7 +53,7 @@ class Endpoint:
 
     @property
     def is_local(self) -> bool:
-        """A proxy would reach its own loopback and not ours, so none is used for it."""
+        """Whether it is on loopback, which a proxy from the environment could not reach."""
         host = urlsplit(self.url).hostname or ""
         try:
             return ipaddress.ip_address(host).is_loopback

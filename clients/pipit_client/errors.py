@@ -56,9 +56,9 @@ class DeadlineExceeded(PipitError, TimeoutError):
 
 
 _BY_TYPE = {kind.type: kind for kind in PipitError.__subclasses__()}
-_BY_TYPE["too_slow"] = DeadlineExceeded  # the server tired of waiting for us
+_BY_TYPE["too_slow"] = DeadlineExceeded  # the request took too long to upload
 
 
 def error_class(type_name: str) -> type[PipitError]:
-    """A newer server may know more types."""
+    """A type that only a newer server knows gives the base class."""
     return _BY_TYPE.get(type_name, PipitError)

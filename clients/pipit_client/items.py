@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipit_client.errors import InvalidRequest
-from pipit_client.options import plain
+from pipit_client.options import given, plain
 
 # JPEG, PNG, GIF, WebP, BMP, TIFF, AVIF or HEIC, and Netpbm. A CSV file may well begin with "BM".
 _PICTURE = re.compile(
@@ -20,7 +20,7 @@ _PICTURE = re.compile(
 
 def classify_fields(items: object, **options: Any) -> dict[str, Any]:
     """The result has one of `features`, `images` and `csv`."""
-    return _sort(_split(items)) | {name: own for name, own in options.items() if own is not None}
+    return _sort(_split(items)) | given(options)
 
 
 def _split(items: Any) -> list[Any]:

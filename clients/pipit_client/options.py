@@ -17,9 +17,6 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]  # in a tool's turn
 
 
-Operation = Literal[
-    "generate", "tokenize", "detokenize", "classify", "embed", "rerank", "models", "load", "unload"
-]
 OnError = Literal["fail", "skip"]
 Prompt = str | Sequence[int]
 Chat = Sequence[Message | Mapping[str, Any]]
@@ -84,13 +81,13 @@ class ClassifyTextOptions(TypedDict, total=False):
 
 
 def text_fields(prompt: Prompt | Chat, **others: Any) -> dict[str, Any]:
-    """A list that holds mappings is a chat."""
+    """Sends `prompt` as `messages` if it is a list of mappings, and else as it is."""
     value = plain(prompt)
     is_list = isinstance(value, list)
     if is_list and any(isinstance(item, str) for item in value):
         raise InvalidRequest("a prompt is one text, token ids or a chat, not a list of texts")
     name = "messages" if is_list and any(isinstance(item, dict) for item in value) else "prompt"
-    return {name: value} | {key: plain(own) for key, own in others.items() if own is not None}
+    return {name: value} | given(others)
 
 
 def generate_fields(
@@ -103,12 +100,11 @@ def generate_fields(
 def encoder_fields(
     texts: str | Iterable[Any], options: Mapping[str, Any], kind: type, **others: Any
 ) -> dict[str, Any]:
-    """`kind` lists the options that there are."""
+    """`kind` is the TypedDict of the options that the call accepts."""
     _check_names(options, kind)
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
         raise InvalidRequest(f"`texts` must be a text or several, not {type(texts).__name__}")
-    given = {"texts": [texts] if isinstance(texts, str) else list(texts), **options, **others}
-    return {name: plain(own) for name, own in given.items() if own is not None}
+    return given({"texts": [texts] if isinstance(texts, str) else list(texts), **options, **others})
 
 
 def _check_names(options: Mapping[str, Any], kind: type) -> None:
@@ -120,11 +116,9 @@ def _check_names(options: Mapping[str, Any], kind: type) -> None:
         raise InvalidRequest(f"unknown option `{name}`; {hint}", name)
 
 
-def require_chat(messages: Chat) -> Chat:
-    if not messages or not all(isinstance(message, Mapping) for message in messages):
-        example = '[{"role": "user", "content": "Hello"}]'
-        raise InvalidRequest(f"`messages` must be a list such as {example}", "messages")
-    return messages
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not None, as JSON values."""
+    return {name: plain(value) for name, value in options.items() if value is not None}
 
 
 def plain(value: Any) -> Any:
@@ -132,7 +126,7 @@ def plain(value: Any) -> Any:
     if type(value) in (str, int, float):
         return value
     if isinstance(value, date):
-        # pandas' missing time is one too, and is unequal to itself.
+        # pandas' NaT, a missing time, is a date that does not equal itself.
         return value.isoformat().removesuffix("T00:00:00") if value == value else None
     if isinstance(value, Decimal):
         return float(value)
@@ -141,7 +135,7 @@ def plain(value: Any) -> Any:
         listed = (value.astype("datetime64[us]") if kind == "M" else value).tolist()
         return plain(listed) if kind in ("M", "O") else listed
     if isinstance(value, Mapping):
-        return {str(plain(key)): plain(own) for key, own in value.items()}
+        return {str(plain(key)): plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [plain(own) for own in value]
+        return list(map(plain, value))
     return value

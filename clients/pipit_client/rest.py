@@ -16,11 +16,10 @@ import httpx2
 from pipit_client import errors
 from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
-from pipit_client.options import Operation
 from pipit_client.results import Fields
 
 _CONNECT_SECONDS = 10
-# For replies that are not Pipit's own, such as a proxy's.
+# For error replies that do not come from Pipit, such as a proxy's.
 _BY_STATUS: dict[int, type[errors.PipitError]] = {
     401: errors.Unauthenticated,
     403: errors.Forbidden,
@@ -36,7 +35,7 @@ class RestTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._http = endpoint.url, httpx2.Client(**_settings(endpoint))
 
-    def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
+    def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
         with _typed_errors(self._url, attempts):
             return _reply(operation, self._http.request(**_request(operation, fields, attempts)))
 
@@ -58,7 +57,7 @@ class AsyncRestTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._http = endpoint.url, httpx2.AsyncClient(**_settings(endpoint))
 
-    async def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
+    async def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
         with _typed_errors(self._url, attempts):
             response = await self._http.request(**_request(operation, fields, attempts))
             return _reply(operation, response)
@@ -89,24 +88,24 @@ def _settings(endpoint: Endpoint) -> dict[str, Any]:
         "headers": endpoint.headers,
         "verify": verify,
         "trust_env": not endpoint.is_local,
-        "limits": httpx2.Limits(max_connections=None),  # the server has the queue
+        "limits": httpx2.Limits(max_connections=None),  # requests queue at the server, not here
     }
 
 
-def _request(operation: Operation, fields: Fields, attempts: Attempts) -> dict[str, Any]:
+def _request(operation: str, fields: Fields, attempts: Attempts) -> dict[str, Any]:
     left, rest = attempts.seconds_left(), dict(fields)
     timeout = httpx2.Timeout(left, connect=min(left, _CONNECT_SECONDS))
-    request: dict[str, Any] = {"method": "POST", "url": operation, "timeout": timeout}
-    if operation == "models":
+    request: dict[str, Any] = {"method": "POST", "url": operation.lower(), "timeout": timeout}
+    if operation == "ListModels":
         return request | {"method": "GET", "url": "info"}
-    if operation in ("load", "unload"):
-        request["method"] = "PUT" if operation == "load" else "DELETE"
+    if operation in ("LoadModel", "UnloadModel"):
+        request["method"] = "PUT" if operation == "LoadModel" else "DELETE"
         request["url"] = f"admin/models/{quote(rest.pop('name'), safe='')}"
     # These two routes, unlike /embed and /rerank, give typed errors and say which texts were cut.
-    if operation == "embed":
+    if operation == "Embed":
         request["url"] = "v1/embeddings"
         rest |= {"input": rest.pop("texts"), "encoding_format": "base64"}
-    if operation == "rerank":
+    if operation == "Rerank":
         request["url"], rest["documents"] = "v1/rerank", rest.pop("texts")
         rest.setdefault("truncate", None)  # the model's setting, and not Cohere's, which is to cut
     if files := [rest.pop("csv")] if "csv" in rest else rest.pop("images", None):
@@ -121,8 +120,8 @@ def _request(operation: Operation, fields: Fields, attempts: Attempts) -> dict[s
 
 def _stream_request(fields: Fields, attempts: Attempts) -> dict[str, Any]:
     """httpx's timeout starts anew with each read, so the server must end a stream that stalls."""
-    own = {"stream": True, "timeout": attempts.seconds_left()}
-    return _request("generate", {**fields, **own}, attempts)
+    streamed = {**fields, "stream": True, "timeout": attempts.seconds_left()}
+    return _request("Generate", streamed, attempts)
 
 
 @contextlib.contextmanager
@@ -136,7 +135,7 @@ def _typed_errors(url: str, attempts: Attempts) -> Iterator[None]:
         raise errors.ConnectionFailed(f"no answer from {url}: {cause}") from error
 
 
-def _reply(operation: Operation, response: httpx2.Response) -> Fields:
+def _reply(operation: str, response: httpx2.Response) -> Fields:
     if not response.is_success:
         raise _in_our_terms(operation, _refusal(response))
     with contextlib.suppress(ValueError, LookupError):
@@ -145,24 +144,21 @@ def _reply(operation: Operation, response: httpx2.Response) -> Fields:
     raise errors.PipitError(f"{response.url} did not answer as a Pipit server does")
 
 
-def _in_our_terms(operation: Operation, error: errors.PipitError) -> errors.PipitError:
+def _in_our_terms(operation: str, error: errors.PipitError) -> errors.PipitError:
     """Two of the routes have other names for what the caller knows as `texts`."""
-    if (operation, error.param) not in (("embed", "input"), ("rerank", "documents")):
+    if (operation, error.param) not in (("Embed", "input"), ("Rerank", "documents")):
         return error
     return type(error)(error.message.replace(f"`{error.param}", "`texts", 1), "texts")
 
 
-def _as_grpc_has_it(operation: Operation, fields: dict[str, Any]) -> Fields:
-    if operation == "embed":
-        fields["embeddings"], fields["prompt_tokens"] = (
-            fields["data"],
-            fields["usage"]["total_tokens"],
-        )
-        for own in fields["embeddings"]:
-            data = base64.b64decode(own.pop("embedding"))
-            own["values"] = list(struct.unpack(f"<{len(data) // 4}f", data))
-    for own in fields["results"] if operation == "rerank" else ():
-        own["score"] = own["relevance_score"]
+def _as_grpc_has_it(operation: str, fields: dict[str, Any]) -> Fields:
+    if operation == "Embed":
+        fields |= {"embeddings": fields["data"], "prompt_tokens": fields["usage"]["total_tokens"]}
+        for embedding in fields["embeddings"]:
+            data = base64.b64decode(embedding.pop("embedding"))
+            embedding["values"] = list(struct.unpack(f"<{len(data) // 4}f", data))
+    for result in fields["results"] if operation == "Rerank" else ():
+        result["score"] = result["relevance_score"]
     return fields
 
 
@@ -190,7 +186,7 @@ def _refusal(response: httpx2.Response) -> errors.PipitError:
 
 
 def _retry_after(header: str) -> float | None:
-    """It holds seconds or a date."""
+    """The seconds that a Retry-After header asks for, which holds either seconds or a date."""
     if header.isdecimal():
         return float(header)
     try:

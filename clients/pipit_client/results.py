@@ -1,6 +1,6 @@
 """What calls return. Each reader ignores the fields that a newer server may add."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -80,8 +80,8 @@ class Completion:
     def message(self) -> Message:
         """The reply as the next turn of its chat."""
         calls = [
-            {"id": own.id, "function": {"name": own.name, "arguments": own.arguments}}
-            for own in self.tool_calls
+            {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
         ]
         return Message(
             role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=calls
@@ -173,14 +173,14 @@ class Model:
 
 def read_delta(fields: Fields) -> Delta:
     logprobs = [
-        _read(TokenLogprobs, own, top=[_read(ScoredToken, rival) for rival in own["top"]])
-        for own in fields.get("logprobs", ())
+        _read(TokenLogprobs, token, top=_read_all(ScoredToken, token["top"]))
+        for token in fields.get("logprobs", ())
     ]
     calls = [
-        _read(ToolCall, {"id": "", "name": "", **own, **own["function"]})
-        for own in fields.get("tool_calls", ())
+        _read(ToolCall, {"id": "", "name": "", **call, **call["function"]})
+        for call in fields.get("tool_calls", ())
     ]
-    return _read(Delta, {"reasoning": "", **fields}, logprobs=logprobs, tool_calls=calls)
+    return _read(Delta, fields, logprobs=logprobs, tool_calls=calls)
 
 
 def read_completion(fields: Fields, whole: Delta | None = None) -> Completion:
@@ -192,43 +192,51 @@ def read_completion(fields: Fields, whole: Delta | None = None) -> Completion:
 
 
 def read_tokenized(fields: Fields) -> Tokenized:
-    return _read(Tokenized, fields, pieces=[_read(Piece, own) for own in fields.get("pieces", ())])
+    return _read(Tokenized, fields, pieces=_read_all(Piece, fields.get("pieces", ())))
 
 
 def read_classifications(fields: Fields) -> list[Classification]:
-    shared = fields["model"], fields["model_version"]
-    notes = list(fields.get("notes", ()))
+    shared = {name: fields[name] for name in ("model", "model_version")}
+    shared["notes"] = list(fields.get("notes", ()))
 
-    def read(own: Fields) -> Classification:
-        if error := own.get("error"):
-            return Classification("", -1, 0, [], [], *shared, False, [], notes, error["message"])
-        best = own["label"], own["index"], own["score"]
-        top = [ScoredLabel(x["label"], x["index"], x["score"]) for x in own["top"]]
-        rest = own.get("truncated", False), own.get("warnings", []), notes
-        return Classification(*best, top, own.get("logits", []), *shared, *rest)  # type: ignore[arg-type]
+    def read(result: Fields) -> Classification:
+        if error := result.get("error"):
+            return Classification("", -1, 0, [], [], **shared, error=error["message"])
+        top = [ScoredLabel(x["label"], x["index"], x["score"]) for x in result["top"]]
+        return _read(Classification, {"logits": [], **result, **shared}, top=top)
 
     return list(map(read, fields["results"]))
 
 
 def read_embeddings(fields: Fields) -> Embeddings[list[list[float]]]:
-    vectors = [own["values"] for own in fields["embeddings"]]
-    cut = [at for at, own in enumerate(fields["embeddings"]) if own["truncated"]]
+    vectors = [embedding["values"] for embedding in fields["embeddings"]]
+    cut = [at for at, embedding in enumerate(fields["embeddings"]) if embedding["truncated"]]
     return _read(Embeddings, fields, vectors=vectors, truncated=cut)
 
 
 def read_ranking(fields: Fields) -> list[RankedText]:
-    return [_read(RankedText, {**fields, **own}) for own in fields["results"]]
+    return [_read(RankedText, {**fields, **result}) for result in fields["results"]]
+
+
+def read_models(fields: Fields) -> list[Model]:
+    return list(map(read_model, fields["models"]))
 
 
 def read_model(fields: Fields) -> Model:
-    own = {"chat": False, "truncate": False, "columns": [], "image_shape": [], **fields}
-    own |= {name: dict(fields.get(name, {})) for name in ("prompt_defaults", "chat_defaults")}
+    """REST leaves out what does not apply to a model's kind, and gRPC sends it as 0 or empty."""
+    known = {"chat": False, "columns": [], "image_shape": [], **fields}
+    known |= {name: dict(fields.get(name, {})) for name in ("prompt_defaults", "chat_defaults")}
     unset = {x: fields.get(x) or None for x in ("context_length", "dimensions", "text_column")}
     plain: Fields = {"categories": [], "least": None, "most": None}
     details = [_read(Column, {**plain, **column}) for column in fields.get("column_details", ())]
-    return _read(Model, own, parameters=int(fields["parameters"]), column_details=details, **unset)
+    return _read(Model, known | unset, parameters=int(fields["parameters"]), column_details=details)
 
 
 def _read(kind: type[T], fields: Fields, /, **given: Any) -> T:
+    """Builds a dataclass. `given` beats `fields`, and the class's defaults fill any gaps."""
     names = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    return kind(*(given[name] if name in given else fields[name] for name in names))
+    return kind(**{name: fields[name] for name in names if name in fields} | given)
+
+
+def _read_all(kind: type[T], items: Iterable[Fields]) -> list[T]:
+    return [_read(kind, item) for item in items]

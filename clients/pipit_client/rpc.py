@@ -18,7 +18,6 @@ from google.rpc import error_details_pb2, status_pb2
 from pipit_client import errors
 from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
-from pipit_client.options import Operation
 from pipit_client.results import Fields
 from pipit_proto.v1 import admin_pb2
 from pipit_proto.v1 import inference_pb2 as pb
@@ -27,17 +26,6 @@ from pipit_proto.v1.inference_pb2_grpc import InferenceStub
 
 _Stubs = tuple[object, object]  # of Inference and Admin
 
-_METHODS = {
-    "generate": "Generate",
-    "tokenize": "Tokenize",
-    "detokenize": "Detokenize",
-    "classify": "Classify",
-    "embed": "Embed",
-    "rerank": "Rerank",
-    "models": "ListModels",
-    "load": "LoadModel",
-    "unload": "UnloadModel",
-}
 # For a status without Pipit's details: gRPC's own, a proxy's, or one whose details a proxy dropped.
 _BY_CODE: dict[grpc.StatusCode, type[errors.PipitError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequest,
@@ -57,11 +45,9 @@ class RpcTransport:
         self._channel = _open_channel(grpc, endpoint)
         self._stubs = InferenceStub(self._channel), AdminStub(self._channel)
 
-    def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
+    def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
         with _typed_errors(self._url, attempts):
-            return _reply(
-                _start(self._stubs, _METHODS[operation], fields, self._metadata, attempts)
-            )
+            return _reply(_start(self._stubs, operation, fields, self._metadata, attempts))
 
     def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
         call = _start(self._stubs, "GenerateStream", fields, self._metadata, attempts)
@@ -86,8 +72,8 @@ class AsyncRpcTransport:
         self._channel = _open_channel(grpc.aio, self._endpoint)
         return InferenceStub(self._channel), AdminStub(self._channel)
 
-    async def call(self, operation: Operation, fields: Fields, attempts: Attempts) -> Fields:
-        call = _start(self._stubs, _METHODS[operation], fields, self._metadata, attempts)
+    async def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
+        call = _start(self._stubs, operation, fields, self._metadata, attempts)
         with _typed_errors(self._endpoint.url, attempts):
             return _reply(await call)
 
@@ -192,8 +178,8 @@ def _reply(message: Message) -> Fields:
     if isinstance(message, admin_pb2.LoadModelResponse):
         message = message.model  # as REST answers
     if isinstance(message, pb.EmbedResponse):  # MessageToDict would round each value, and slowly
-        own = [{"values": list(e.values), "truncated": e.truncated} for e in message.embeddings]
-        return {field.name: value for field, value in message.ListFields()} | {"embeddings": own}
+        rows = [{"values": list(e.values), "truncated": e.truncated} for e in message.embeddings]
+        return {field.name: value for field, value in message.ListFields()} | {"embeddings": rows}
     return MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
@@ -212,8 +198,8 @@ def _refusal(error: Any, url: str, attempts: Attempts) -> errors.PipitError:
     status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
     info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     for detail in status.details:
-        for own in (info, retry):
-            detail.Unpack(own)  # does nothing unless the type is the same
+        for target in (info, retry):
+            detail.Unpack(target)  # does nothing unless the type is the same
     if info.domain == "pipit":
         wait = retry.retry_delay.ToMilliseconds() / 1000 or None
         return errors.error_class(info.reason)(status.message, info.metadata.get("param"), wait)

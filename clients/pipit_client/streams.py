@@ -16,7 +16,7 @@ class _Collector:
         self._is_closed = False
 
     def _note(self, event: Fields | None) -> Delta | None:
-        """None is the end of the events."""
+        """Records an event and gives its delta. None stands for the end of the stream."""
         if event is None:
             if self._last is None and not self._is_closed:
                 raise ConnectionFailed("the stream ended before the reply was finished")
@@ -41,8 +41,8 @@ class _Collector:
     def _joined_calls(self) -> Iterator[ToolCall]:
         pieces = (piece for delta in self._deltas for piece in delta.tool_calls)
         for _, group in groupby(pieces, lambda piece: piece.index):
-            own = list(group)
-            yield replace(own[0], arguments="".join(piece.arguments for piece in own))
+            parts = list(group)
+            yield replace(parts[0], arguments="".join(part.arguments for part in parts))
 
 
 class Stream(_Collector):

@@ -109,7 +109,7 @@ def guarded(tmp_path_factory, tiny_folder):
         def address(title):
             assert server.process.poll() is None, server.log
             lines = (line.split() for line in server.log.partition("Try:")[0].splitlines())
-            return "Try:" in server.log and next(own[1] for own in lines if own[:1] == [title])
+            return "Try:" in server.log and next(line[1] for line in lines if line[:1] == [title])
 
         url = wait_until(lambda: address("REST"))
         tls = ssl.create_default_context(cafile=folder / "ca.pem")

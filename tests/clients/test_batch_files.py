@@ -13,7 +13,7 @@ from tests.support.servers import PIPIT, clean_environment, wait_until
 
 
 def write(path, bodies):
-    lines = (own if isinstance(own, bytes) else json.dumps(own).encode() for own in bodies)
+    lines = (body if isinstance(body, bytes) else json.dumps(body).encode() for body in bodies)
     path.write_bytes(b"\n".join(lines))
     return path
 

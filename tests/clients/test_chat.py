@@ -32,7 +32,7 @@ def test_a_full_context_drops_the_oldest_turns(command, tiny_folder, tmp_path, m
     chats, stream = [], LanguageModel.stream
 
     def watched(model, chat, **options):
-        chats.append([own["content"] for own in chat if own["role"] != "assistant"])
+        chats.append([turn["content"] for turn in chat if turn["role"] != "assistant"])
         return stream(model, chat, **options)
 
     monkeypatch.setattr(LanguageModel, "stream", watched)
@@ -43,7 +43,7 @@ def test_a_full_context_drops_the_oldest_turns(command, tiny_folder, tmp_path, m
     ran = command("chat", tiny_folder, *flags, stdin="\n".join(lines).encode())
 
     said = [[one], [one, two], [one, two, three], [two, three, four], [one]]
-    assert chats == [["rules", *own] for own in said]
+    assert chats == [["rules", *texts] for texts in said]
     assert "the oldest turn is dropped" in ran.err
     assert "do not fit the context of 64" in ran.err
     assert ran.code == 1

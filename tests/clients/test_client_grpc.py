@@ -49,7 +49,7 @@ def test_calls_take_turns_among_the_addresses_of_a_name(connect, monkeypatch):
         both = f"ipv4:{first.grpc_address},{second.grpc_address}"
         for api in (grpc, grpc.aio):
             real = api.insecure_channel
-            monkeypatch.setattr(api, "insecure_channel", lambda _, own, real=real: real(both, own))
+            monkeypatch.setattr(api, "insecure_channel", lambda _, how, real=real: real(both, how))
         client = connect(first)
 
         def answers(count):

@@ -46,7 +46,7 @@ def test_a_full_queue_is_retried_after_the_wait_that_it_asks_for(connect, guarde
         pause(seconds)
 
     monkeypatch.setattr("pipit_client.client.time", SimpleNamespace(sleep=pause))
-    monkeypatch.setattr("pipit_client.async_client.asyncio", SimpleNamespace(sleep=pause_async))
+    monkeypatch.setattr("pipit_client.client.asyncio", SimpleNamespace(sleep=pause_async))
     with Client(guarded.url, retries=0, **settings) as other:
         holder = threading.Thread(target=lambda: other.generate("Hello", max_tokens=1))
         guarded.worker.suspend()

@@ -75,7 +75,7 @@ def test_models(pipit, guarded):
     assert models().out.splitlines()[-1].split()[:3] == ["extra", "mlp", "17,226"]
     os.environ["PIPIT_ADMIN_KEY"] = "admin"
     assert models("unload", "extra").out == "extra is unloaded\n"
-    assert [own["name"] for own in json.loads(models("list", "--json").out)] == ["tiny", "markup"]
+    assert [m["name"] for m in json.loads(models("list", "--json").out)] == ["tiny", "markup"]
     with pytest.raises(SystemExit, match="2"):
         models("load")
 

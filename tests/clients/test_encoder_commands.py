@@ -65,7 +65,7 @@ def test_a_trained_model_cuts_as_its_training_did(command, tmp_path):
     flags = "--text", "said", "--label", "kind", "--from", base, "--out", tmp_path / "out"
     assert "cut to the model's 8 tokens: 20" in command("train", "text", table, *flags).err
     results = Encoder(tmp_path / "out").classify_texts(texts.values())
-    assert [(own.label, own.truncated) for own in results] == [("owl", True), ("rice", True)]
+    assert [(r.label, r.truncated) for r in results] == [("owl", True), ("rice", True)]
     with pytest.raises(InvalidRequest, match="23 tokens, over the limit of 8"):
         Encoder(tmp_path / "out", truncate=False).classify_texts(texts["owl"])
 

@@ -29,9 +29,9 @@ def model(tiny_folder):
 def test_a_batch_gets_exactly_the_servers_replies(model, server, options):
     replies = model.generate(PROMPTS, seed=5, progress=False, **options)
     with Client(server.url) as client:
-        expected = [client.generate(own, model="tiny", seed=5, **options) for own in PROMPTS]
+        expected = [client.generate(text, model="tiny", seed=5, **options) for text in PROMPTS]
     for name in ("text", "token_ids", "logprobs", "finish_reason", "seed", "model_version"):
-        assert [getattr(own, name) for own in replies] == [getattr(own, name) for own in expected]
+        assert [getattr(r, name) for r in replies] == [getattr(r, name) for r in expected]
 
 
 def test_chats_go_through_the_template(tiny_folder, tmp_path):
@@ -119,8 +119,10 @@ def test_the_packages_import_without_torch(run):
 def test_options_for_each_prompt_beat_the_shared_ones(model):
     each = [{"seed": 1}, {"seed": 2, "max_tokens": 2}]
     replies = model.generate(["a", "a"], per_prompt=each, seed=9, max_tokens=5, progress=False)
-    for reply, own in zip(replies, each, strict=True):
-        assert reply.token_ids == model.stream("a", **{"max_tokens": 5} | own).result().token_ids
-    assert [(own.seed, len(own.token_ids)) for own in replies] == [(1, 5), (2, 2)]
+    for reply, options in zip(replies, each, strict=True):
+        assert (
+            reply.token_ids == model.stream("a", **{"max_tokens": 5} | options).result().token_ids
+        )
+    assert [(reply.seed, len(reply.token_ids)) for reply in replies] == [(1, 5), (2, 2)]
     with pytest.raises(InvalidRequest, match="for each of the 3 prompts"):
         model.generate(["a"] * 3, per_prompt=each)

@@ -63,8 +63,10 @@ def test_its_counts_are_the_servers_and_errors_in_streams_fail_it(run, target, t
     rows = json.loads(done.stdout)
 
     def counted(column, transports, name):
-        own = (row for row in rows if row["method"] in transports and row["name"].startswith(name))
-        return sum(row[column] for row in own)
+        found = (
+            row for row in rows if row["method"] in transports and row["name"].startswith(name)
+        )
+        return sum(row[column] for row in found)
 
     for transport, ours in (("rest", ("REST", "SSE")), ("grpc", ("gRPC",))):
         for endpoint in ("generate", "tokenize", "classify"):
@@ -93,4 +95,4 @@ def test_the_runner_writes_a_report_and_leaves_no_server(run, tiny_folder, tmp_p
     done = run(sys.executable, "clients/load/run.py", *flags, *lenient, **settings)
     assert done.returncode == 0, done.stderr
     assert "first token" in report.read_text()
-    assert not any(name in (own.info["cmdline"] or ()) for own in psutil.process_iter(["cmdline"]))
+    assert not any(name in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))

@@ -77,13 +77,15 @@ def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run):
     shades = page.locator(".token").evaluate_all(
         "spans => spans.map(span => parseFloat(span.style.getPropertyValue('--shade')))"
     )
-    by_logprob = sorted(zip((own["logprob"] for own in expected["logprobs"]), shades, strict=True))
+    by_logprob = sorted(
+        zip((token["logprob"] for token in expected["logprobs"]), shades, strict=True)
+    )
     assert [shade for _, shade in by_logprob] == sorted(shades, reverse=True)
     assert max(shades) > min(shades)
 
     for key in ("Tab", "Tab", "Tab", "ArrowRight"):
         page.keyboard.press(key)
-    rivals = [own["text"].replace(" ", "·") for own in expected["logprobs"][0]["top"]]
+    rivals = [rival["text"].replace(" ", "·") for rival in expected["logprobs"][0]["top"]]
     expect(page.locator("#rivals .label")).to_have_text(rivals)
     page.locator(".token", has_text="writer").hover()
     expect(page.locator("#rivals .winner")).to_contain_text("writer")

@@ -59,13 +59,13 @@ def test_a_head_on_a_model_of_pictures(command, save, processor):
     assert "12/12" in done.err
     shutil.rmtree("base")
     results = Classifier("./out", dtype="float32").classify(pictures(), logits=True)
-    assert [own.label for own in results] == [path.stem for path in pictures()]
+    assert [result.label for result in results] == [path.stem for path in pictures()]
     model = transformers.AutoModelForImageClassification.from_pretrained("out")
     pixels = processor.from_pretrained("out")(
         list(map(Image.open, pictures())), return_tensors="pt"
     )
     expected = model(**pixels).logits.detach()
-    np.testing.assert_allclose([own.logits for own in results], expected, atol=0.01)
+    np.testing.assert_allclose([result.logits for result in results], expected, atol=0.01)
 
 
 def test_a_head_on_timms_resnet_is_replaced_only_while_the_folder_is_ours(command):

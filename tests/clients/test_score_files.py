@@ -216,9 +216,9 @@ def test_clients_send_frames_and_files_and_may_skip(connect, shop):
     assert new.warnings == ["column 'town': 'Rome' was not seen in training"]
 
     details = client.models()[1].column_details
-    assert [own.type for own in details] == ["number", "date", "category"]
+    assert [column.type for column in details] == ["number", "date", "category"]
     assert (details[0].least, details[2].categories) == (0.5, ["Bern", "Oslo", "Київ"])
-    assert not client.classify({own.name: own.example for own in details})[0].warnings
+    assert not client.classify({column.name: column.example for column in details})[0].warnings
 
 
 def test_the_open_inference_protocol_names_gaps_too(shop):
