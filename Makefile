@@ -5,13 +5,6 @@ C_SOURCES := $(wildcard model/pipit_model/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 STUBS_TO ?= proto
-# These need emulators, sanitizers, a browser, many processes or real models in several dtypes, and
-# would take `make test` past ten minutes.
-SLOW := tests/cuda tests/operations tests/deploy tests/model/kernels/test_builds.py \
-	tests/model/kernels/test_sanitized_extension.py tests/model/encoders \
-	tests/model/decoders/test_decoder.py tests/server/cli/test_real_producers.py tests/test_readme.py \
-	$(patsubst %,tests/clients/test_%.py,batch_files chat clients_page examples load playground \
-		playground_encoders pretrained_heads score_files)
 
 .PHONY: serve test test-slow lint stubs check-stubs check-install test-ray gpu-check load soak
 
@@ -20,10 +13,10 @@ serve: $(VENV)/.installed
 	$(BIN)/pipit serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(addprefix --ignore=,$(SLOW)) $(ARGS)
+	$(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest $(SLOW) $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev check-stubs
 	$(BIN)/ruff check

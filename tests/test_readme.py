@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.servers import clean_environment, serving
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +30,7 @@ def test_the_make_targets_start_the_server_and_the_tests():
     assert re.search(r"bin/pytest\b", test)
 
 
+@pytest.mark.slow
 def test_the_curl_lines_against_the_default_models():
     with serving() as server:
         lines = CURL.replace("http://127.0.0.1:8000", server.url).splitlines()
@@ -37,6 +40,7 @@ def test_the_curl_lines_against_the_default_models():
     assert tokens["tokens"] == [15496, 995]
 
 
+@pytest.mark.slow
 def test_the_other_jobs_and_the_client(tmp_path):
     rows = [f"{size},{'pipit' if size < 50 else 'raven'}" for size in range(0, 100, 5)] * 5
     (tmp_path / "table.csv").write_text("\n".join(["size,species", *rows]))

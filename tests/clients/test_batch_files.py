@@ -63,6 +63,7 @@ def test_each_line_gets_the_servers_reply_or_its_own_error(batch, tiny_folder, s
     assert "Errors in this run: 4" in log
 
 
+@pytest.mark.slow
 def test_other_kinds_of_model(batch, encoders):
     [embedded, refused], _ = batch(REAL_ENCODERS["minilm"], [{"id": 1, "inputs": "A bird"}, {}])
     expected = encoders.post("/embed", {"model": "minilm", "inputs": "A bird"})
@@ -76,6 +77,7 @@ def test_other_kinds_of_model(batch, encoders):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_to_the_same_file(command, tiny_folder, tmp_path):
     bodies = [{"prompt": f"Line {n}", "max_tokens": 1 + n % 40} for n in range(200)]
     requests = write(tmp_path / "in.jsonl", bodies)
@@ -101,6 +103,7 @@ def test_a_killed_run_goes_on_to_the_same_file(command, tiny_folder, tmp_path):
     assert "--overwrite replaces it" in command(*start, out).err
 
 
+@pytest.mark.slow
 def test_another_run_never_adds_to_an_unfinished_file(tmp_path):
     requests, out = write(tmp_path / "in.jsonl", [{}]), tmp_path / "out.jsonl"
 

@@ -49,6 +49,7 @@ def test_a_full_context_drops_the_oldest_turns(command, tiny_folder, tmp_path, m
     assert ran.code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_local", [False, True], ids=["server", "local"])
 def test_at_a_terminal_ctrl_c_stops_only_the_reply(is_local, server, smollm_folder, tmp_path):
     environment = clean_environment(

@@ -89,6 +89,7 @@ def test_pictures_in_every_form(client):
     assert [result.score for result in results] == pytest.approx([results[0].score] * 3, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flavour", ["http-async", "grpc"])
 def test_a_photo_of_six_megabytes(client):
     photo = io.BytesIO()

@@ -33,6 +33,7 @@ def test_loading_a_model_needs_the_admin_key(connect, guarded):
     assert [model.name for model in admin.models()] == ["tiny", "markup"]
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_retried_after_the_wait_that_it_asks_for(connect, guarded, monkeypatch):
     """The one place in the queue is held by a request that a frozen engine cannot finish."""
     settings, pauses = {"api_key": "user", **guarded.tls}, []

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs/clients.md").read_text()
 SNIPPETS = [
     snippet

@@ -34,6 +34,7 @@ def test_tokenize_asks_which_model_is_meant(encoders, run):
     assert done.stdout == "101 1037 102\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "body", "place"),
     [
@@ -54,6 +55,7 @@ def test_a_batch_refuses_a_long_text_or_marks_its_cut(command, tmp_path, model, 
                 assert reply["truncated"] == [1]
 
 
+@pytest.mark.slow
 def test_a_trained_model_cuts_as_its_training_did(command, tmp_path):
     """From the left, which is where this tokenizer cuts: only the last word tells the classes."""
     save_tiny_encoder(base := tmp_path / "base")

@@ -7,6 +7,8 @@ import pytest
 from tests.clients.conftest import ROOT
 from tests.support.programs import require
 
+pytestmark = pytest.mark.slow
+
 ANSWER = " John. I'm a writer, and"
 
 

@@ -45,6 +45,7 @@ def classified(server):
     return server.metric("requests_total", endpoint="classify")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["http://foreign.example", "http://localhost:3000"])
 def test_a_foreign_page_cannot_post(page, keyless, origin):
     before = classified(keyless), keyless.metric("requests_total", outcome="forbidden")
@@ -57,6 +58,7 @@ def test_a_foreign_page_cannot_post(page, keyless, origin):
     assert keyless.metric("requests_total", outcome="forbidden") > before[1]
 
 
+@pytest.mark.slow
 def test_a_page_under_a_foreign_name_is_told_the_flag(page):
     advice = "--cors-origin http://foreign.example:8000"
     assert page.goto("http://foreign.example:8000/").status == 403
@@ -71,6 +73,7 @@ def test_a_page_under_a_foreign_name_is_told_the_flag(page):
         assert advice in json.loads(text)["error"]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "host", ["localhost:81", "[::1]:8000", "192.0.2.1", "pipit.localhost", "ours.example"]
 )
@@ -80,6 +83,7 @@ def test_the_playground_works_under_local_and_named_hosts(page, host):
     expect(page.locator(".scores .winner")).to_contain_text(re.compile(r"\d"), timeout=60_000)
 
 
+@pytest.mark.slow
 def test_a_named_origin_calls_through_any_host(page):
     page.goto("http://ours.example/health")
     options = {"method": "POST", "body": ROW, "headers": {"content-type": "application/json"}}
@@ -116,6 +120,7 @@ def test_the_verdict_without_the_flag(server, headers, refused):
     assert server.http.get("/ready", headers=headers).status_code == 200
 
 
+@pytest.mark.slow
 def test_what_node_and_curl_send_passes_under_a_proxys_name(run, keyless):
     # Node's fetch will not set `Host`, so a proxy of a few lines does.
     script = """

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 FILES = ",".join(f"clients/load/locust_{name}.py" for name in ("rest", "sse", "grpc"))
 # Ends the run once each transport has had each kind of outcome, however slow the machine is.
 UNTIL_ALL_SEEN = """

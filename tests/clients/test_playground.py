@@ -11,6 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.programs import require
 from tests.support.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parents[2] / "docs/samples"
 
 expect.set_options(timeout=60_000)

@@ -1,8 +1,11 @@
 """The playground's tabs for encoders, in headless Chromium."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.clients import test_playground
+
+pytestmark = pytest.mark.slow
 
 browser, visit = test_playground.browser, test_playground.visit
 

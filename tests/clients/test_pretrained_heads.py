@@ -17,6 +17,8 @@ from tests.model.classifiers.record_references import TIMM_MODEL, pictures
 from tests.model.classifiers.test_resnets import tiny_resnet
 from tests.support.tiny_encoders import save_tiny_encoder
 
+pytestmark = pytest.mark.slow
+
 FOODS = "bread cheese soup apples rice pasta butter carrots honey beans".split()  # noqa: SIM905
 BIRDS = "owls ravens gulls sparrows herons larks finches swans hawks wrens".split()  # noqa: SIM905
 

@@ -77,6 +77,7 @@ def written(path="out.csv"):
         return list(csv.reader(file))
 
 
+@pytest.mark.slow
 def test_a_file_is_scored_in_chunks(command, where, monkeypatch):
     monkeypatch.setattr(chunks, "_ROWS", 50)
     TABLE.to_parquet("in.parquet")
@@ -140,6 +141,7 @@ def test_a_file_is_replaced_only_on_request(command, shop, tmp_path, monkeypatch
     assert (command(*arguments, "--overwrite").code, len(written())) == (0, 121)
 
 
+@pytest.mark.slow
 def test_a_file_that_appears_during_the_run_is_kept(tmp_path):
     with (
         pytest.raises(CommandError, match="--overwrite"),
@@ -149,6 +151,7 @@ def test_a_file_that_appears_during_the_run_is_kept(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_gaps_are_named_and_a_row_of_nulls_keeps_its_place(command, where):
     frame = TABLE[:4].copy()
     frame.loc[1], frame.loc[2, ["price", "seen"]] = None, None
@@ -161,6 +164,7 @@ def test_gaps_are_named_and_a_row_of_nulls_keeps_its_place(command, where):
     assert [row[2:] for row in written()[1:]] == [["", ""], [NO_VALUE, ""], ["", gaps], ["", ""]]
 
 
+@pytest.mark.slow
 def test_a_file_that_would_be_misread_is_refused_everywhere(command, where, shop):
     table = TABLE[:3].assign(town="Tromsø")
     table.to_csv("old.csv", encoding="cp1252")
@@ -174,6 +178,7 @@ def test_a_file_that_would_be_misread_is_refused_everywhere(command, where, shop
     assert "'Tromsø'" in reply.json()["results"][0]["warnings"][0]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_file(shop, tmp_path):
     header, row, *_ = MESSY.splitlines(keepends=True)
     (tmp_path / "in.csv").write_text(header + row * 1_000_000)
@@ -186,6 +191,7 @@ def test_an_interrupted_run_leaves_no_file(shop, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
 
+@pytest.mark.slow
 def test_a_folder_of_pictures(pipit, tmp_path):
     (tmp_path / "in/deeper").mkdir(parents=True)
     shutil.copy(CAT, tmp_path / "in/a.JPG")
@@ -200,6 +206,7 @@ def test_a_folder_of_pictures(pipit, tmp_path):
     assert "notes.txt" in done.err
 
 
+@pytest.mark.slow
 def test_clients_send_frames_and_files_and_may_skip(connect, shop):
     client, frame = connect(shop), TABLE[:3].copy()
     expected = client.classify(frame.to_csv().encode())
@@ -221,6 +228,7 @@ def test_clients_send_frames_and_files_and_may_skip(connect, shop):
     assert not client.classify({column.name: column.example for column in details})[0].warnings
 
 
+@pytest.mark.slow
 def test_the_open_inference_protocol_names_gaps_too(shop):
     def infer(*cells):
         rows = {"name": "x", "datatype": "BYTES", "shape": [len(cells) // 3, 3], "data": cells}
@@ -232,6 +240,7 @@ def test_the_open_inference_protocol_names_gaps_too(shop):
     assert "row 2 has no value" in infer(*whole, "", "", "").text
 
 
+@pytest.mark.slow
 def test_a_content_types_charset_is_believed(shop):
     data, kind = TABLE[1:2].to_csv().encode("koi8-u"), "text/csv; charset=KOI8-U"
     for arguments in (
@@ -243,6 +252,7 @@ def test_a_content_types_charset_is_believed(shop):
         assert "notes" not in reply
 
 
+@pytest.mark.slow
 def test_a_text_can_be_skipped(encoders):
     body = {"texts": ["Lovely!", "bird " * 600], "truncate": False, "on_error": "skip"}
     sound, bad = encoders.post("/classify", body)["results"]

@@ -33,6 +33,7 @@ def offer(is_chunked, connection="Upgrade", version="1.1"):
     return f"{head}Content-Length: {len(BODY)}\r\n\r\n{BODY}"
 
 
+@pytest.mark.slow
 def test_javas_default_client(run, server):
     require("javac")
     done = run("java", "tests/clients/Post.java", f"{server.url}/tokenize", stdin=LONG_BODY)

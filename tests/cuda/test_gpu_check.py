@@ -19,6 +19,7 @@ def gpu_check(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_the_cpu_mode_passes():
     pytest.importorskip("triton")
     result = gpu_check("--cpu")
@@ -35,6 +36,7 @@ def test_the_cpu_mode_passes():
         assert expected in result.stdout
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_in_the_time_is_not_run_and_no_pass():
     result = gpu_check("--cpu", "--seconds", "0")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (
@@ -43,6 +45,7 @@ def test_what_does_not_fit_in_the_time_is_not_run_and_no_pass():
     )
 
 
+@pytest.mark.slow
 def test_a_bare_checkout_installs_nothing():
     command = ["make", "-n", "gpu-check", "VENV=absent", "PYTHON=python3", "ARGS="]
     lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
@@ -51,6 +54,7 @@ def test_a_bare_checkout_installs_nothing():
     ]
 
 
+@pytest.mark.slow
 def test_a_lane_outlives_an_error_a_crash_and_a_hang():
     lane, later = Lane(), time.monotonic() + 200
     healthy = Job("", "os.getpid", ())

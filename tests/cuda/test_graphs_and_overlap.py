@@ -164,6 +164,7 @@ def test_a_constraint_sees_each_token_before_it_gives_a_mask(new_decoder, plain)
     assert outputs == {0: plain(free), 1: plain(bound, Rising())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_traffic(new_decoder, plain, seed):
     rng = random.Random(seed)

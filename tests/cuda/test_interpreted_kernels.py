@@ -17,6 +17,8 @@ from tests.support.families import save_family
 from tests.support.tiny_encoders import save_tiny_encoder
 from tests.support.tiny_models import reference_logprobs
 
+pytestmark = pytest.mark.slow
+
 # The 16-bit kernels round the operands of their products, and the reference does not.
 TOLERANCE = {FLOAT32: 2e-5, FLOAT16: 1e-2, BFLOAT16: 8e-2}
 TOLERANCE[INT8] = TOLERANCE[FLOAT16]  # which it is widened to

@@ -102,6 +102,7 @@ class FailsToCompile(TorchKernels):
         return super().norm(x, norm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "cause"), [(WrongOnLongSequences, "attention is off by"), (FailsToCompile, "ptxas")]
 )
@@ -114,6 +115,7 @@ def test_a_fault_at_the_models_own_sizes_lands_on_torch(
     assert re.search(f"FALLING BACK TO TORCH'S .* at this model's sizes: .*{cause}", caplog.text)
 
 
+@pytest.mark.slow
 def test_an_encoder_is_warmed_up_and_falls_back_too(tmp_path, monkeypatch, caplog):
     save_tiny_encoder(tmp_path)
     monkeypatch.setattr(batch_loading, "kernels_for", lambda *_: FailsToCompile(CPU, FLOAT32))

@@ -49,6 +49,7 @@ def test_decoding_sequences_share_a_call():
     assert len(attention.plan(batch, None, 8 * 16 * 64)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocab", "rows", "masked", "ties"),
     [
@@ -67,12 +68,14 @@ def test_bad_rows_and_several_draws():
     sampling_cases.check_several_draws_of_one_sequence(EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES | PLAIN)
 def test_every_family(tmp_path, monkeypatch, case):
     monkeypatch.setattr(loading, "choose_kernels", lambda *_: EXACT)
     assert_matches_transformers(tmp_path, save_family(tmp_path, case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["mlp", "cnn", "resnet", "vit", "bert embedding", "modernbert classifier", "llama reranker"],

@@ -8,7 +8,10 @@ from tests.cuda import compiling
 from tests.cuda.interpreter import DTYPES
 from tests.support.tiny_models import save_tiny_model
 
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed"),
+]
 
 # What one program may have: on an H100, and on the smallest GPUs of compute capability 8.
 SHARED_BYTES = {90: 227 << 10, 80: 99 << 10}

@@ -11,6 +11,8 @@ from tests.deploy.kubernetes import cluster_with
 from tests.deploy.programs import DEPLOY, run
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 CHART = DEPLOY / "helm/pipit"
 MANUAL = (DEPLOY.parent / "docs/deployment.md").read_text()
 LEAST = {"image": {"repository": "example/pipit"}}

@@ -17,6 +17,8 @@ from pipit_server.config.settings import load_settings
 from tests.deploy.programs import DEPLOY, run
 from tests.support.servers import clean_environment, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 
 

@@ -15,6 +15,8 @@ from tests.deploy.programs import DEPLOY, run
 from tests.support.programs import require
 from tests.support.servers import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 IMAGE = dict(re.findall(r"(PIPIT_HOST)=(\S+)", (DEPLOY / "Dockerfile").read_text()))
 MANUAL = (DEPLOY.parent / "docs/deployment.md").read_text()
 ADDRESS = "192.0.2.1"  # given to the namespace's `lo`, so that a call need not come by loopback

@@ -17,6 +17,8 @@ from tests.deploy.programs import DEPLOY, run
 from tests.support.programs import require
 from tests.support.servers import Refused, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 CONFIG = DEPLOY / "prometheus/prometheus.yml"
 CASES = Path(__file__).with_name("alert_cases.yml")
 [GROUP] = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]

@@ -23,6 +23,7 @@ def names(server):
     return [model["name"] for model in server.http.get("/info").json()["models"]]
 
 
+@pytest.mark.slow
 def test_replacing_and_unloading_drop_no_request(keyed, tiny_folder, tmp_path, brake, pool):
     save_tiny_model(tmp_path, seed=1, vocab_size=50257, n_positions=1024, eos_token_id=50256)
     shutil.copy(tiny_folder / "tokenizer.json", tmp_path)
@@ -49,6 +50,7 @@ def test_replacing_and_unloading_drop_no_request(keyed, tiny_folder, tmp_path, b
     wait_until(lambda: gauge not in [(s.name, s.labels) for s in keyed.samples()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -67,6 +69,7 @@ def test_a_failed_load_leaves_the_old_model_serving(keyed, body, cause):
     assert keyed.generate(prompt="a", max_tokens=1)["model"] == "tiny"
 
 
+@pytest.mark.slow
 def test_over_grpc(keyed):
     stub, metadata = admin_pb2_grpc.AdminStub(keyed.channel), list(bearer(ADMIN).items())
     request = admin_pb2.LoadModelRequest(name="more", source="digits", options='{"max_waiting": 7}')

@@ -74,6 +74,7 @@ def test_replies_go_on_unbroken_after_a_kill(fragile, restarts, brake, pool):
     assert (restarts(), fragile.metric("generated_tokens_total")) == (1, tokens + 5 * 150)
 
 
+@pytest.mark.slow
 def test_only_a_request_that_crashes_it_alone_fails(fragile, restarts, brake, pool):
     long = LONG | {"max_tokens": 100}
     alone = [fragile.generate(**long, seed=seed)["token_ids"] for seed in (1, 2)]
@@ -97,12 +98,14 @@ def test_a_request_that_the_engine_refuses_costs_no_restart(fragile, restarts):
     assert "31337, 31338" not in fragile.log
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_not_a_hang(fragile, restarts, switches):
     (switches / "slow-seconds").write_text(str(1.5 * HANG_SECONDS))
     assert len(fragile.generate(**SHORT, seed=IS_SLOW)["token_ids"]) == 12
     assert (restarts(), readiness(fragile)) == (0, (200, "SERVING"))
 
 
+@pytest.mark.slow
 def test_a_step_that_computes_for_ever(fragile, restarts):
     resumed = fragile.generate("sse", **SHORT, seed=SPINS)
     assert "one step took more than 4 s" in fragile.log
@@ -110,6 +113,7 @@ def test_a_step_that_computes_for_ever(fragile, restarts):
     assert restarts() == 1
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_and_a_model_whose_files_have_gone(fragile, restarts, spare_folder):
     alone, stopped = fragile.generate(**SHORT, seed=1), fragile.worker
     moved = spare_folder.rename(spare_folder.with_name("moved"))
@@ -126,6 +130,7 @@ def test_a_stopped_worker_and_a_model_whose_files_have_gone(fragile, restarts, s
     assert restarts() == 1
 
 
+@pytest.mark.slow
 def test_nobody_waits_for_an_engine_that_cannot_start(with_faults, tmp_path):
     with serving("digits", environment=with_faults | {"FAULT_SWITCHES": str(tmp_path)}) as server:
         (tmp_path / "cannot-start").touch()

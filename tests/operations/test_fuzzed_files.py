@@ -18,6 +18,8 @@ from pipit_server.kinds import checkpoint_type
 from tests.operations.fuzzing import damaged, examples, mutated
 from tests.support.tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 _CLASSIFIERS = Path(__file__).parents[1] / "model/classifiers/data/version-1"
 _ROPES = {
     "llama": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},

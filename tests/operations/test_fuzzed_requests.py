@@ -18,6 +18,8 @@ from pipit_server.service.classify.open_inference import DATATYPES
 from tests.operations.fuzzing import JSON, WORDS, damaged, examples, mutated
 from tests.operations.support import ALICE, bearer
 
+pytestmark = pytest.mark.slow
+
 # Fuzzed requests are not about time, and a `timeout` of a nanosecond rightly gets a 504.
 _ALLOWED_CODES = {"INVALID_ARGUMENT", "NOT_FOUND", "PERMISSION_DENIED", "DEADLINE_EXCEEDED"}
 _METHODS = [rpc for api in (inference, kserve, admin) for rpc in api.DESCRIPTOR.methods]

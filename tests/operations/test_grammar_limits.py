@@ -5,6 +5,8 @@ import pytest
 from tests.operations.support import BOB, as_caller, has_ended
 from tests.support.servers import Refused, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Each link combines with all those after it, which takes time and little memory.
 _LINKS = {str(n): {"$ref": f"#/$defs/{n + 1}", "enum": []} for n in range(5500)}
 SLOW = {"prompt": "a", "json_schema": {"$ref": "#/$defs/0", "$defs": _LINKS | {"5500": {}}}}

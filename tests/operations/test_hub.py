@@ -69,6 +69,7 @@ def go_offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [429, 503, "cut", "hang up"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_passing_fault_at_any_file_fails_the_load_and_leaves_no_trace(hub, kind, fault):
@@ -85,6 +86,7 @@ def test_a_passing_fault_at_any_file_fails_the_load_and_leaves_no_trace(hub, kin
         assert contents(locate(f"org/{kind}", checkpoint_type)) == hub.files[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pull_that_fails_at_any_file_says_so_and_changes_nothing(hub, kind, tmp_path, capsys):
     repo = f"org/{kind}"
@@ -105,6 +107,7 @@ def test_a_pull_that_fails_at_any_file_says_so_and_changes_nothing(hub, kind, tm
     assert found == str(locate(repo, checkpoint_type) / "config.json")
 
 
+@pytest.mark.slow
 def test_an_adapter_is_not_updated_without_its_new_base(hub, tmp_path):
     assert main(["pull", "org/adapter"]) == 0
     version = fingerprint(DecoderCheckpoint.open(locate("org/adapter", checkpoint_type)).files)
@@ -119,6 +122,7 @@ def test_an_adapter_is_not_updated_without_its_new_base(hub, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_by", ["pipit", "another"])
 def test_another_program_that_updates_the_cache_changes_nothing(hub, tmp_path, first_by):
     if first_by == "another":
@@ -133,6 +137,7 @@ def test_another_program_that_updates_the_cache_changes_nothing(hub, tmp_path, f
     assert contents(locate("org/sharded", checkpoint_type, refresh=True)) == newer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_file_that_another_program_left_out_is_fetched(hub, kind):
     needed = set(hub.files[kind]) - ({"config.json"} if kind == "adapter" else set())
@@ -146,6 +151,7 @@ def test_any_file_that_another_program_left_out_is_fetched(hub, kind):
         assert contents(locate(f"org/{kind}", checkpoint_type)).keys() >= needed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"), [("adapter", "tokenizer.json"), ("resnet", "preprocessor_config.json")]
 )
@@ -172,6 +178,7 @@ def test_a_whole_cache_asks_nothing(hub, caplog, filled_by, is_mirror):
     assert "pipit pull" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["offline", 503, "hang up"])
 def test_a_cache_with_no_notes_of_missing_files_starts_without_the_hub(
     hub, monkeypatch, caplog, outage
@@ -186,6 +193,7 @@ def test_a_cache_with_no_notes_of_missing_files_starts_without_the_hub(
     assert "`pipit pull org/old-layout` settles it" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_serves_without_the_hub_and_a_pull_fails(hub, tmp_path):
     fill("old-layout", hub.files["old-layout"])
     update(hub, tmp_path / "newer", "old-layout")
@@ -228,18 +236,21 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, kind, file, cha
     assert {name for method, name in hub.requests if method == "GET"} <= {"config.json", file}
 
 
+@pytest.mark.slow
 def test_timms_config_as_transformers_saves_it_is_no_language_model(hub):
     config = {"model_type": "timm_wrapper", "architecture": "resnet18", "pretrained_cfg": {}}
     hub.files["resnet"]["config.json"] = json.dumps(config).encode()
     assert "model.safetensors" in contents(locate("org/resnet", checkpoint_type))
 
 
+@pytest.mark.slow
 def test_a_config_cannot_make_the_check_endless(hub):
     hub.files["sharded"]["config.json"] = b'{"model_type": "gpt2", "n_layer": 2000000000}'
     with pytest.raises(CheckpointError, match="too large"):
         locate("org/sharded", checkpoint_type)
 
 
+@pytest.mark.slow
 def test_any_model_lends_its_tokenizer_without_its_weights(hub):
     hub.files["sharded"]["config.json"] = b'{"model_type": "mamba"}'
     folder = locate("org/sharded", None)
@@ -248,6 +259,7 @@ def test_any_model_lends_its_tokenizer_without_its_weights(hub):
     assert (locate("org/sharded", None), hub.requests) == (folder, [])
 
 
+@pytest.mark.slow
 def test_merged_weights_beside_an_adapter_need_no_base(hub):
     hub.files["old-layout"]["adapter_config.json"] = b'{"base_model_name_or_path": "/gone"}'
     assert len(DecoderCheckpoint.open(locate("org/old-layout", checkpoint_type)).spec.layers) == 2

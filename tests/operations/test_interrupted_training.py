@@ -8,6 +8,8 @@ import pytest
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 
+pytestmark = pytest.mark.slow
+
 # The real command, which is sent the signal as it writes in, or removes, its scratch folder.
 SIGNALLED = """
 import os, sys

@@ -17,6 +17,7 @@ from tests.operations.support import ALICE, BOB, as_caller, bearer, connect, pos
 from tests.support.servers import Refused, as_refusal, wait_until
 
 
+@pytest.mark.slow
 def test_slow_clients_are_told_the_limit_and_an_idle_one_is_kept(keyed):
     never, health = threading.Event(), b"GET /health HTTP/1.1\r\n\r\n"
     with contextlib.ExitStack() as stack:
@@ -59,6 +60,7 @@ def test_what_is_not_http(keyed):
         assert read_refusal(link)[0] == 400
 
 
+@pytest.mark.slow
 def test_open_bodies_are_bounded_together(keyed):
     nearly_all = b" " * (MAX_UPLOAD_BYTES - 1)
     row, before = {"features": [0] * 64}, keyed.metric("requests_total", outcome="overloaded")

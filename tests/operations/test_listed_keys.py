@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.operations.support import ALICE, BOB
 from tests.support.programs import require
 from tests.support.servers import clean_environment, wait_until
@@ -24,6 +26,7 @@ def test_the_command_in_the_start_up_message(keyed):
     assert '"finish_reason"' in output_of(command)
 
 
+@pytest.mark.slow
 def test_the_examples(keyed):
     """Each gets as far as tokenizing. Their picture needs a model that this server lacks."""
     for program in ("curl", "grpcurl", "node", ROOT / "clients/examples/node/node_modules"):

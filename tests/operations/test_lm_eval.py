@@ -11,6 +11,8 @@ from tests.support.programs import require
 from tests.support.servers import clean_environment, serving
 from tests.support.tiny_models import reference_logprobs, save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"start": "the pipit", "end": " sings"}, {"start": "meadow birds", "end": " hover quickly"}]
 TASK = {
     "dataset_path": "json",

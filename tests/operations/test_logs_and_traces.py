@@ -17,6 +17,8 @@ from pipit_server.service.tracing import Tracing
 from tests.operations.support import ALICE, bearer
 from tests.support.servers import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 TRACES = {"rest": "1" * 32, "grpc": "2" * 32, "unsampled": "3" * 32}
 PARENT = "00f067aa0ba902b7"
 REQUEST = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True}

@@ -48,6 +48,7 @@ def test_a_flood_leaves_another_key_a_place_and_a_turn(keyed, brake, pool):
     assert ['caller="key-2"' in line for line in ended].index(True) in (2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["Generate", "GenerateStream"])
 def test_a_grpc_deadline_ends_the_work_and_is_counted_as_one(keyed, brake, method):
     before = keyed.metric("requests_total", outcome="deadline_exceeded")
@@ -85,6 +86,7 @@ def cramped(shared_keyed_server, tiny_folder):
     shared_keyed_server.http.delete(path, headers=headers).raise_for_status()
 
 
+@pytest.mark.slow
 def test_requests_that_do_not_fit_the_pool(keyed, cramped):
     request = LONG | {"model": cramped, "prompt": None, "max_tokens": 100, "seed": 1}
     with pytest.raises(Refused, match=r"400.*context of 128"):
@@ -94,6 +96,7 @@ def test_requests_that_do_not_fit_the_pool(keyed, cramped):
     assert keyed.metric("preemptions_total", model=cramped) > 0
 
 
+@pytest.mark.slow
 def test_a_caller_that_leaves_in_prefill_is_gone_within_two_steps(keyed, cramped, brake):
     def steps():
         return keyed.metric("batch_size_count", model=cramped)
@@ -112,6 +115,7 @@ def test_a_caller_that_leaves_in_prefill_is_gone_within_two_steps(keyed, cramped
     assert (keyed.metric("requests_total", **cancelled), keyed.metric(tokens)) == (1, generated)
 
 
+@pytest.mark.slow
 def test_a_client_that_reads_late_misses_no_token(keyed):
     stream = keyed.events("/generate", LONG | {"seed": 1, "stream": True})
     first = next(stream)
@@ -120,6 +124,7 @@ def test_a_client_that_reads_late_misses_no_token(keyed):
     assert ids == keyed.generate(**LONG, seed=1)["token_ids"]
 
 
+@pytest.mark.slow
 def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
     def dropped():
         return (
@@ -146,6 +151,7 @@ def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
             list(stream)
 
 
+@pytest.mark.slow
 def test_callers_take_turns_in_a_classifiers_batches():
     recipe = ClassifierRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2, 1)
     engine, _ = load_classifier_engine(recipe)

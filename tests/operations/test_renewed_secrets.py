@@ -9,6 +9,8 @@ import trustme
 from pipit_client import Client, PipitError, Unauthenticated
 from tests.support.servers import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def issue(served, kept):
     """A new authority. Its server's files replace those in `served`; its client's are `kept`."""

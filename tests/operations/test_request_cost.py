@@ -24,6 +24,7 @@ def subject(tmp_path_factory):
         yield subject
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(
     ("name", "size", "verdict", "most_mb"),
@@ -54,6 +55,7 @@ def test_memory(subject, name, size, verdict, most_mb):
     assert cost.peak_mb - cost.kept_mb < most_mb
 
 
+@pytest.mark.slow
 def test_work_ends_with_its_request(keyed, pool):
     front_end, table = psutil.Process(keyed.process.pid), measurements(15_000)
 
@@ -77,12 +79,14 @@ def test_work_ends_with_its_request(keyed, pool):
     assert cpu_seconds() - start < one_table / 2
 
 
+@pytest.mark.slow
 def test_a_timeout_covers_tokenizing(keyed):
     """If it were tokenized first, this prompt would be refused for its `max_tokens`."""
     with pytest.raises(Refused, match="deadline_exceeded"):
         keyed.generate(prompt="a b " * 500_000, truncate=True, max_tokens=2000, timeout=0.01)
 
 
+@pytest.mark.slow
 def test_a_long_text_needs_a_place_to_be_tokenized(keyed, pool, brake):
     long = {"prompt": "a " * 5000}
     with brake():
@@ -95,6 +99,7 @@ def test_a_long_text_needs_a_place_to_be_tokenized(keyed, pool, brake):
     assert len(flood.result()["results"]) == 16
 
 
+@pytest.mark.slow
 def test_rows_without_a_model_wait_only_in_the_queue_of_the_one_that_answers(tmp_path, pool):
     for name, width in (("pair", 2), ("triple", 3)):
         export_classifier(torch.nn.Linear(width, 2), tmp_path / name, labels="ab")

@@ -40,6 +40,7 @@ def test_what_outlasts_the_grace_time_gets_an_error(tiny_folder, with_faults, br
         assert has_ended(worker)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_during_loading(number):
     with serving("digits", connect=False) as server:

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.operations.soak.run import soak
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak(tiny_folder):

@@ -54,6 +54,7 @@ def grpc_answers(channel):
         return False
 
 
+@pytest.mark.slow
 def test_tls(files):
     with serving("digits", "--tls-cert", files["cert"], "--tls-key", files["key"]) as server:
         assert answers(server) == (True, True)
@@ -61,6 +62,7 @@ def test_tls(files):
         assert not grpc_answers(server.channel)
 
 
+@pytest.mark.slow
 def test_mutual_tls(files):
     flags = ("--tls-cert", files["cert"], "--tls-key", files["key"], "--tls-client-ca", files["ca"])
     with serving("digits", *flags) as server:

@@ -21,6 +21,8 @@ from pipit_proto.v1 import inference_pb2 as pb
 from tests.operations.support import has_ended
 from tests.support.servers import Refused, as_refusal, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 SMALL_WORKBOOK = uploads.workbook(3)
 
 

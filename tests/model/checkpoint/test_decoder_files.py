@@ -166,6 +166,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, setting)
         DecoderCheckpoint.open(tmp_path)
 
 
+@pytest.mark.slow
 def test_served_fine_tunes(tmp_path, gpt2_folder):
     """Added tokens with an untied head; a padded vocabulary; and EOS ids from two files."""
     tokenizer = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))

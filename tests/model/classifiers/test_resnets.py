@@ -70,6 +70,7 @@ def test_resnet_50_matches_transformers_from_files():
     np.testing.assert_allclose(logits.softmax(1), expected, atol=0.01)
 
 
+@pytest.mark.slow
 def test_resnet_18_matches_timm_from_files():
     checkpoint = ClassifierCheckpoint.open(locate(TIMM_MODEL, checkpoint_type))
     x = decode(checkpoint)
@@ -82,6 +83,7 @@ def test_resnet_18_matches_timm_from_files():
     assert checkpoint.labels[281] == "tabby, tabby cat"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "prefix"), [("basic", ""), ("grouped", "module.")])
 def test_a_bare_state_dict_matches_torchvision(tmp_path, name, prefix):
     recorded = RECORDED["torchvision"]["models"][name]

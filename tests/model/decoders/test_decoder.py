@@ -19,6 +19,7 @@ PROSE = (
 )
 
 
+@pytest.mark.slow
 def test_real_gpt2_to_the_end_of_its_context(gpt2_folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
     text = "".join(f"Day {day * 37 % 100}. {PROSE[day * 11 :]}\n" for day in range(24))
@@ -62,6 +63,7 @@ def test_the_llama_family(tmp_path, family, settings):
     assert_matches_transformers(tmp_path, save_tiny_model(tmp_path, family, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bits_are_closer_to_32_than_transformers_own(gpt2_folder, dtype):
     ids = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json")).encode(PROSE).ids

@@ -63,6 +63,7 @@ def test_the_whole_chain(saved, prompt_name):
     assert_as_the_library(saved, prompt_name=prompt_name)
 
 
+@pytest.mark.slow
 def test_the_older_form_of_each_file(folder):
     flags = dict.fromkeys(("pooling_mode_max_tokens", "pooling_mode_cls_token"), True)
     flags |= {"word_embedding_dimension": 24, "pooling_mode_mean_tokens": False}
@@ -81,6 +82,7 @@ def test_the_older_form_of_each_file(folder):
     assert_as_the_library(folder)
 
 
+@pytest.mark.slow
 def test_a_decoder_as_the_body(tmp_path):
     save_tiny_encoder(tmp_path / "body", "llama")
     chain = [
@@ -93,6 +95,7 @@ def test_a_decoder_as_the_body(tmp_path):
         Encoder(tmp_path / "model").embed(TEXTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_a_chain", [False, True])
 def test_cross_encoders(tmp_path, body, is_a_chain):
     if is_a_chain:
@@ -109,6 +112,7 @@ def test_cross_encoders(tmp_path, body, is_a_chain):
     assert [scores[at] for at in range(len(TEXTS))] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
@@ -127,6 +131,7 @@ def test_a_chain_is_run_whole_or_refused(folder, file, old, new, cause):
         Encoder(folder)
 
 
+@pytest.mark.slow
 def test_a_vector_that_is_not_finite_is_named_and_harms_no_other(folder):
     clean, weights = Encoder(folder).embed(["a", "b"]), load_file(folder / "model.safetensors")
     weights = {name: value.clone() for name, value in weights.items()}
@@ -138,6 +143,7 @@ def test_a_vector_that_is_not_finite_is_named_and_harms_no_other(folder):
     assert np.array_equal(model.embed(["a", "b"]).vectors, clean.vectors)
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_chain(saved, capsys):
     assert main(["inspect", str(saved)]) == 0
     assert "cls pooling, Dense, Normalize, LayerNorm, Dense" in capsys.readouterr().out

@@ -64,6 +64,7 @@ def test_an_old_checkpoint_without_a_chain_gives_the_mean(tmp_path):
     assert found.truncated == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_real_models(dtype):
     expected = SentenceTransformer(REAL_ENCODERS["minilm"]).encode(TEXTS)

@@ -45,6 +45,7 @@ def test_texts_and_pairs(both, items, from_left):
     assert_same(both, items, from_left)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_left", [False, True])
 def test_texts_of_many_windows(both, from_left):
     huge = LONG * (40_000 // len(LONG) + 1)
@@ -69,6 +70,7 @@ def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
     assert found.tokens.tolist() == clean.tokens.tolist()
 
 
+@pytest.mark.slow
 def test_robertas_older_files(tmp_path):
     _, reference = save_tiny_encoder(tmp_path, "roberta")
     reference.backend_tokenizer.model.save(str(tmp_path))
@@ -78,6 +80,7 @@ def test_robertas_older_files(tmp_path):
     assert_same((reader, reference, False), [TEXTS[0], LONG, TEXTS[3], ("a</s>", "b")], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["distilbert", "roberta", "xlm-roberta", "mpnet"])
 def test_ids_places_and_texts_are_the_librarys(tmp_path, family):
     _, reference = save_tiny_encoder(tmp_path, family)

@@ -12,6 +12,8 @@ from pipit_model.kernels.cpu.backend import variants
 from tests.support.c_builds import build
 from tests.support.programs import require
 
+pytestmark = pytest.mark.slow
+
 DRIVER = Path(__file__).with_name("driver.c")
 BARE_METAL = Path(__file__).with_name("bare_metal")
 

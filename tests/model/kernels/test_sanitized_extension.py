@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.c_builds import SOURCES, build
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 FLAGS = [
     "-O1",

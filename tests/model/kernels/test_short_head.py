@@ -100,6 +100,7 @@ def test_floats_keep_the_whole_head():
     assert CpuKernels(FORMATS["float32"], 1, variants()[0]).pack(WEIGHT, None, HEAD).rough is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "smollm"])
 def test_real_models_draw_the_same(request, model):
     folder = request.getfixturevalue(f"{model}_folder")

@@ -160,6 +160,7 @@ def test_the_initialisation_suits_the_activation(activation, variance):
     assert module[0].weight.var().item() == pytest.approx(variance, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_small_table_is_learned_as_well_as_a_linear_model_learns_it():
     frame = load_iris(as_frame=True).frame
     data = read_table(frame[::2].to_csv(index=False).encode(), "target", MLP)
@@ -169,6 +170,7 @@ def test_a_small_table_is_learned_as_well_as_a_linear_model_learns_it():
     assert (winners == frame.target[1::2]).mean() >= peer.score(x, frame.target[1::2]) - 0.02
 
 
+@pytest.mark.slow
 def test_what_no_line_divides_is_learned_too():
     points = np.random.default_rng(0).uniform(-1, 1, (400, 2))
     data = read("kind,x,y\n" + "".join(f"{x * y > 0},{x:.4f},{y:.4f}\n" for x, y in points))

@@ -27,6 +27,8 @@ from tests.support.producers import TEMPLATE, save_adapter, tiny_tokenizer, trai
 from tests.support.servers import PIPIT, clean_environment, serving
 from tests.support.tiny_models import reference_logprobs, save_tiny_model, tiny_model
 
+pytestmark = pytest.mark.slow
+
 TEXT = "the pipit's song, at 12345 <pad>"
 CHAT = [{"role": "system", "content": "sing"}, {"role": "user", "content": "the pipit"}]
 CAT = pictures()[0]

@@ -34,6 +34,7 @@ def test_cuda_without_a_gpu(tiny_folder):
     assert "device cuda was asked for" in failure(tiny_folder, "--device", "cuda")
 
 
+@pytest.mark.slow
 def test_offline_with_a_borrowed_tokenizer_and_a_config_file(tiny_folder, tmp_path):
     weights = tmp_path / "checkpoint-500"
     weights.mkdir()

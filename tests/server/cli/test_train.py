@@ -61,6 +61,7 @@ def test_the_digits_as_a_table(digits, tmp_path, capsys):
     assert "training" in progress
 
 
+@pytest.mark.slow
 def test_the_digits_as_pictures(digits, tmp_path, capsys):
     pipit_train("cnn", digits[1], "--out", tmp_path, "--epochs", 5, "--threads", 1)
     checkpoint = ClassifierCheckpoint.open(tmp_path)

@@ -22,6 +22,7 @@ SENDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SENDERS)
 def test_a_table_of_many_parts(server, form):
     blank, three = SENDERS[form](server, ROWS[:2])["results"]
@@ -34,6 +35,7 @@ def test_a_table_of_many_parts(server, form):
         SENDERS[form](server, [*ROWS, [1e39] * 64])
 
 
+@pytest.mark.slow
 def test_a_tensor_of_many_pieces(server):
     tensor = {"name": "x", "datatype": "FP32", "shape": [len(ROWS), 64], "data": [ROWS]}
     reply = server.post("/v2/models/digits/infer", {"inputs": [tensor]})
@@ -42,6 +44,7 @@ def test_a_tensor_of_many_pieces(server):
     assert scores[-10:] == pytest.approx(scores[10:20], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_pieces_of_a_long_text(server, gpt2_folder):
     text = "Pipits \N{BIRD} walk, and do not hop.\n" * 1500
     expected = library(gpt2_folder).encode(text)
@@ -54,6 +57,7 @@ def test_the_pieces_of_a_long_text(server, gpt2_folder):
     assert [(piece["start"], piece["stop"]) for piece in tgi] == expected.offsets[-5000:]
 
 
+@pytest.mark.slow
 def test_many_logprobs_on_every_transport(server):
     fields = {"model": "tiny", "prompt": "a", "max_tokens": 120, "logprobs": 20, "seed": 1}
     whole, *others = (server.generate(own, **fields)["logprobs"] for own in TRANSPORTS)
@@ -70,6 +74,7 @@ def test_a_long_echo_is_one_event(server):
     assert len(whole["logprobs"]["top_logprobs"]) == 600
 
 
+@pytest.mark.slow
 def test_more_prompts_than_the_worker_is_given_at_once(server):
     fields = {"model": "tiny", "max_tokens": 2, "seed": 1}
     results = server.post("/generate", fields | {"prompts": [[n] for n in range(200)]})["results"]

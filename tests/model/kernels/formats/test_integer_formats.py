@@ -38,6 +38,7 @@ def test_a_nan_stays_in_its_own_output():
     assert quantise(weight, 8).restored().isnan().any(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "smollm"])
 def test_perplexity_stays_within_two_percent(request, model):
     folder = request.getfixturevalue(f"{model}_folder")
@@ -69,6 +70,7 @@ def test_every_row_counts_toward_the_grid_whatever_the_threads_and_strides():
     torch.testing.assert_close(alone.spread, weight.std(0, correction=0), rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "int8_limit"), [("gpt2", 0.002), ("smollm", 0.0045)])
 def test_divergence_from_transformers_in_float32(request, model, int8_limit):
     folder = request.getfixturevalue(f"{model}_folder")

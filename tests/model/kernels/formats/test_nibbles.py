@@ -70,6 +70,7 @@ def test_sensitive_outputs_have_eight_bits_and_every_epilogue(kernels, sensitive
     assert relative_error(product[:, cut:], expected[:, cut:]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "limit"), [("gpt2", 0.084), ("smollm", 0.18)])
 def test_it_diverges_less_than_blocks_of_32_with_offsets(request, model, limit):
     folder = request.getfixturevalue(f"{model}_folder")

@@ -83,6 +83,7 @@ def test_ids_offsets_and_text(pair, text):
     assert bare == plain.encode(text, add_special_tokens=False).ids
 
 
+@pytest.mark.slow
 def test_every_character_is_classed_as_the_library_classes_it(gpt2_folder):
     """The two have Unicode tables of their own, which could disagree on what a letter is."""
     points = [*range(0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x34000, 7)]

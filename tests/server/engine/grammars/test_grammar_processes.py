@@ -89,6 +89,7 @@ def test_many_prompts_share_one_compilation(rig, launcher):
     assert (len(launcher.children), others) == (1, [first] * 39)
 
 
+@pytest.mark.slow
 def test_one_callers_slow_grammars_hold_up_no_other_caller(rig, launcher):
     launcher.suspends = True
     for number in range(10):
@@ -128,6 +129,7 @@ def test_preempted_sequences_go_on_as_they_would_alone(tiny_folder, launcher):
     assert outputs == rig.finish(4) * 4
 
 
+@pytest.mark.slow
 def test_sequences_whose_caches_outgrow_the_limit_together_are_served(rig):
     for number in range(16):
         rig.add(number, r"(\w{1,20} ){150,200}", tokens=100)
@@ -136,6 +138,7 @@ def test_sequences_whose_caches_outgrow_the_limit_together_are_served(rig):
     assert len({tuple(output.token_ids) for output in outputs}) == 1
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
     rig.add(0, "[a-z ]*[a-m][a-z ]{200}x", tokens=200)
     rig.add(1, LETTERS)
@@ -143,6 +146,7 @@ def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
     assert "lexer error" in rig.reasons[0]
 
 
+@pytest.mark.slow
 def test_a_limit_is_blamed_on_the_grammar(rig, launcher):
     rig.add(0, LETTERS)
     rig.run_until(lambda: rig.outputs[0].token_ids)
@@ -165,6 +169,7 @@ def test_sequences_resume_after_a_kill_from_outside(rig, launcher, victim):
     assert outputs == rig.finish(2) * 2
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_again_and_again_is_an_error(rig, launcher):
     launcher.suspends = True
     rig.add(0, LETTERS)

@@ -34,6 +34,7 @@ def test_openai(encoders, vectors):
             client.embeddings.create(model="minilm", input=ids)
 
 
+@pytest.mark.slow
 def test_langchain_sends_a_thousand_texts_at_once(encoders, vectors):
     settings = {"base_url": f"{encoders.url}/v1", "api_key": "unused", "model": "minilm"}
     client = OpenAIEmbeddings(**settings, check_embedding_ctx_length=False)
@@ -104,6 +105,7 @@ def test_inference_client_is_asked_for_a_name_where_two_tasks_could_be_meant(enc
             ask(TEXTS[0])
 
 
+@pytest.mark.slow
 def test_inference_client_needs_no_name_where_no_model_generates(encoders, vectors):
     with serving(REAL_ENCODERS["sst"], REAL_ENCODERS["minilm"], "digits") as server:
         client = InferenceClient(server.url)

@@ -66,6 +66,7 @@ def test_echo_scores_the_prompt_as_lm_eval_needs(client, server, max_tokens):
     assert all(map(choice.text.startswith, scores.tokens, scores.text_offset))
 
 
+@pytest.mark.slow
 def test_a_whole_context_can_be_scored(client):
     how = {"model": "tiny", "prompt": list(range(1024)), "echo": True, "logprobs": 20}
     [choice] = client.completions.create(**how, max_tokens=0).choices

@@ -103,6 +103,7 @@ def test_hugging_faces_client(server):
         ]
 
 
+@pytest.mark.slow
 def test_a_6_mb_photo_over_grpc(server):
     noise = np.random.default_rng(0).integers(0, 256, (1800, 2400, 3), np.uint8)
     photo = encoded(Image.fromarray(noise), "JPEG", quality=98)
@@ -169,6 +170,7 @@ def test_requests_that_wait_together_share_a_batch(server):
     assert server.metric("batch_size_count", model="digits") - batches < 12
 
 
+@pytest.mark.slow
 def test_floods_of_pictures_and_tokens_do_not_starve_each_other(server):
     done = threading.Event()
 

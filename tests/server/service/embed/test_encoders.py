@@ -73,6 +73,7 @@ def test_bad_requests_name_their_cause(client):
         client.embed(["a"] * 10_001)
 
 
+@pytest.mark.slow
 def test_a_thousand_passages_hold_up_nobody_and_stop_with_their_request(encoders, client):
     with ThreadPoolExecutor(1) as thread:
         body = json.dumps({"inputs": [LONG] * 3000, "timeout": 2, "truncate": True})

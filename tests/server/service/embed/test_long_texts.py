@@ -143,6 +143,7 @@ def test_a_refusal_does_not_wait_for_the_texts_before_it(encoders, refusal):
     assert encoders.metric("batch_size_sum", model="minilm") - before < 300
 
 
+@pytest.mark.slow
 def test_a_model_may_be_served_to_cut(tmp_path):
     (config := tmp_path / "pipit.toml").write_text(
         f'truncate = true\n[models.cuts]\nsource = "{REAL_ENCODERS["marco"]}"\n'

@@ -136,6 +136,7 @@ def test_a_description_stays_text(server):
         server.post("/tokenize", asked | {"json_schema": {"description": "\ud800"}})
 
 
+@pytest.mark.slow
 def test_smollm_fills_in_the_right_values(server):
     how = {"model": "smol", "temperature": 0}
     chat = said("Extract the data as JSON: The score was 87.")

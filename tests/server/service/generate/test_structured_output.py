@@ -40,6 +40,7 @@ SCHEMAS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(SCHEMAS)))
 def test_200_sampled_replies_from_gpt2_stop_and_validate(server, number):
     prompts = [f"Record {n} as JSON:" for n in range(20)]
@@ -82,6 +83,7 @@ def test_a_bad_grammar_gets_a_400_that_says_why(server, transport, field, value,
     assert raised.value.status != 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [10_000, 100_000])
 def test_a_pattern_that_swells_is_refused_at_the_limit(server, count):
     with pytest.raises(Refused, match=r"400.*`regex` cannot be used.*limit of (128 MiB|5 s)"):
