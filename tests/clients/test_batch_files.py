@@ -6,8 +6,8 @@ import subprocess
 import psutil
 import pytest
 
+from pipit_server.cli import CommandError
 from pipit_server.cli.batch import files
-from pipit_server.cli.errors import CommandError
 from tests.support.encoder_cases import REAL_ENCODERS
 from tests.support.servers import PIPIT, clean_environment, wait_until
 

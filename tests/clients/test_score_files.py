@@ -15,9 +15,9 @@ from PIL import Image
 
 from pipit_client import InvalidRequest
 from pipit_model.inputs.tables import NO_VALUE
+from pipit_server.cli import CommandError
 from pipit_server.cli.classify import chunks
 from pipit_server.cli.classify.predictions import predictions_file
-from pipit_server.cli.errors import CommandError
 from pipit_server.cli.main import main
 from tests.support.servers import PIPIT, clean_environment, serving, wait_until
 

@@ -10,7 +10,7 @@ from pipit_server.bench.driver import measure
 from pipit_server.bench.errors import BenchError
 from pipit_server.bench.figures import Figures, Percentiles
 from pipit_server.bench.workloads import WORKLOADS
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError
 from pipit_server.cli.remote import key_from_environment
 
 _DEFAULT_WORKLOADS = ("solo", "crowd", "long", "prefix", "natural")

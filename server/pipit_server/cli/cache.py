@@ -6,7 +6,7 @@ import time
 
 from pipit_model.checkpoint.summaries import format_bytes, format_table
 from pipit_model.weight_cache import folder
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError
 from pipit_server.cli.remote import harmless
 
 _TITLE_BYTES = 1 << 16

@@ -5,8 +5,7 @@ import json
 import re
 import sys
 
-from pipit_server.cli import remote
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError, remote
 
 _TEXTS_A_CALL = 256
 

@@ -7,8 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipit_server.cli import remote
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError, remote
 
 if TYPE_CHECKING:
     from pipit_client import Stream

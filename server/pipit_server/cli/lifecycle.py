@@ -10,8 +10,8 @@ from functools import partial
 
 from pipit_model.extras import missing_extra
 from pipit_server.addresses import join_address
+from pipit_server.cli import CommandError
 from pipit_server.cli.banner import banner
-from pipit_server.cli.errors import CommandError
 from pipit_server.config.settings import Settings, SettingsError
 from pipit_server.config.tls import Tls, load_tls
 from pipit_server.engine.host import collect_seldom

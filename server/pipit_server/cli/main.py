@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_server.cli import (
+    CommandError,
     batch,
     bench,
     cache,
@@ -23,7 +24,6 @@ from pipit_server.cli import (
     tokenize,
     train,
 )
-from pipit_server.cli.errors import CommandError
 from pipit_server.config.settings import SettingsError
 
 

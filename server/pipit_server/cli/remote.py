@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError
 
 if TYPE_CHECKING:
     from pipit_client import Client, Model

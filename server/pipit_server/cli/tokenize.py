@@ -4,8 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from pipit_server.cli import remote
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError, remote
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
+from pipit_server.cli import CommandError
 from pipit_server.cli.bench import register
-from pipit_server.cli.errors import CommandError
 
 
 def bench(*arguments):

@@ -13,8 +13,7 @@ from pipit_model.classifiers.network import load_classifier
 from pipit_model.training.dataset import split
 from pipit_model.training.digits import write_digits
 from pipit_model.training.recipe import MLP
-from pipit_server.cli import train
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError, train
 
 DIGITS = load_digits()
 _, HELD_OUT = split(list("0123456789"), DIGITS.target, MLP, [])

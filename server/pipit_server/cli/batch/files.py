@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES
 
 

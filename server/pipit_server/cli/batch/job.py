@@ -11,10 +11,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipit_server.cli import remote
+from pipit_server.cli import CommandError, remote
 from pipit_server.cli.batch import files
 from pipit_server.cli.batch.lines import Answerer
-from pipit_server.cli.errors import CommandError
 from pipit_server.config.settings import Settings
 from pipit_server.piecewise.json_text import encode_json
 from pipit_server.service.service import Service

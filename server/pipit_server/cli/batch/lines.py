@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.types import Message
 
+from pipit_server.cli import CommandError
 from pipit_server.cli.batch.files import Line
-from pipit_server.cli.errors import CommandError
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge, Unavailable
 from pipit_server.piecewise.json_text import read_json
 from pipit_server.rest.app import create_app

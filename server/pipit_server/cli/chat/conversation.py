@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pipit_client import Message, Model, PipitError, Stream, Unauthenticated
-from pipit_server.cli import remote
+from pipit_server.cli import CommandError, remote
 from pipit_server.cli.chat.messages import read_messages
-from pipit_server.cli.errors import CommandError
 from pipit_server.cli.generate import SAMPLING, show
 
 _HELP = "Ctrl-C stops a reply, Alt-Enter starts a new line, /clear forgets the chat, Ctrl-D leaves."

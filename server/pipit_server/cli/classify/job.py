@@ -17,12 +17,11 @@ from pipit_model.inputs.binary_sheets import is_binary
 from pipit_model.inputs.errors import InputError, located
 from pipit_model.inputs.pictures import SUFFIXES, find_pictures, is_picture
 from pipit_model.inputs.sheets import Source
-from pipit_server.cli import remote
+from pipit_server.cli import CommandError, remote
 from pipit_server.cli.classify import chunks
 from pipit_server.cli.classify.chunks import Chunk
 from pipit_server.cli.classify.models import Target, open_targets
 from pipit_server.cli.classify.predictions import predictions_file, warnings_of
-from pipit_server.cli.errors import CommandError
 
 _EXAMPLES = 3  # of errors, and of warnings
 _SNIFFED_BYTES = 1 << 20

@@ -7,7 +7,7 @@ from pathlib import Path
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.inputs.errors import InputError
 from pipit_model.training.recipe import ACTIVATIONS, CNN, MLP, Recipe, TrainingError
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError
 from pipit_server.cli.train.job import train_and_write
 
 _TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

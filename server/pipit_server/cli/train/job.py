@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipit_model.training.gap_words import GapWords
 from pipit_model.training.recipe import CNN, Recipe
-from pipit_server.cli.errors import CommandError
+from pipit_server.cli import CommandError
 from pipit_server.cli.remote import harmless, print_notes
 from pipit_server.cli.train.report import introduce, report
 
