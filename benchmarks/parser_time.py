@@ -20,10 +20,10 @@ from pathlib import Path
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 from pipit_model.inputs import cells
-from pipit_model.inputs.columns import CategoryColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.tables import TableInput
 from pipit_proto.v1.inference_pb2 import ClassifyRequest
 from pipit_server.config.settings import SettingsError, load_settings
 from pipit_server.errors import ServiceError

@@ -15,7 +15,7 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.inputs.texts import Texts
 from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.sampling import SamplingParams
-from pipit_server.engine.batch.messages import BatchRequest, ClassifierRecipe, EncoderRecipe
+from pipit_server.engine.batch.messages import BatchRecipe, BatchRequest
 from pipit_server.engine.decoder.messages import DecoderRecipe, Request
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.kinds import kind_of, open_checkpoint
@@ -76,7 +76,7 @@ def _within(error: Any, dtype: str) -> str:
 def check_one_pass(name: str, dtype: str, device: str, root: Path) -> str:
     recipe, items, expected = _one_pass_case(name, dtype, device, root / f"{name}, {dtype}")
     engine, facts = resolve_name(kind_of(root / f"{name}, {dtype}").engine)(recipe)
-    if isinstance(recipe, EncoderRecipe):
+    if recipe.step_tokens:
         require_own_kernels(facts.kernels, device)
     engine.add(BatchRequest(0, items))
     while not ((report := engine.step()) and report.results):
@@ -97,8 +97,8 @@ def _one_pass_case(name: str, dtype: str, device: str, folder: Path) -> tuple[An
         expected, inputs = _save_text_model(*name.split(), folder)
     _, own = open_checkpoint(str(folder))
     if name in ("mlp", "cnn", "resnet"):
-        return ClassifierRecipe(own, device, dtype, None, 1), inputs, expected.numpy()
-    recipe = EncoderRecipe(own, device, dtype, None, 1, False, 256, own.body.context_length)
+        return BatchRecipe(own, device, dtype, None, 1), inputs, expected.numpy()
+    recipe = BatchRecipe(own, device, dtype, None, 1, False, 256)
     return recipe, inputs, expected.numpy()
 
 

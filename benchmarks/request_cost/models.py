@@ -7,7 +7,7 @@ import torch
 
 from pipit_model import export_classifier
 from pipit_model.checkpoint.source import locate
-from pipit_model.inputs.columns import CategoryColumn
+from pipit_model.classifiers.tables import CategoryColumn
 from tests.support.tiny_decoder import save_tiny_decoder
 from tests.support.tiny_encoders import save_tiny_encoder
 from tests.support.tiny_models import save_tiny_model

@@ -13,6 +13,7 @@ class Kind(NamedTuple):
     checkpoint: str  # a Checkpoint, which recognises and reads its files
     served: str  # a ServedModel, whose methods are the tasks that it answers
     engine: str  # a function for the worker, from the served model's recipe to its engine
+    classifier: str = ""  # the library's class for `pipit classify --local`, if it can classify
 
 
 # The first that recognises a folder gets it.
@@ -21,16 +22,19 @@ KINDS = (
         "pipit_model.encoders.checkpoint:EncoderCheckpoint",
         "pipit_server.service.embed.served:ServedEncoder",
         "pipit_server.engine.batch.loading:load_encoder_engine",
+        "pipit_server.library:Encoder",
     ),
     Kind(
         "pipit_model.classifiers.checkpoint:ClassifierCheckpoint",
         "pipit_server.service.classify.served:ServedClassifier",
         "pipit_server.engine.batch.loading:load_classifier_engine",
+        "pipit_server.library:Classifier",
     ),
     Kind(
         "pipit_model.encoders.vit_checkpoint:VitCheckpoint",
-        "pipit_server.service.classify.served:ServedVit",
+        "pipit_server.service.classify.served:ServedClassifier",
         "pipit_server.engine.batch.loading:load_encoder_engine",
+        "pipit_server.library:Classifier",
     ),
     Kind(
         "pipit_model.decoders.checkpoint:DecoderCheckpoint",

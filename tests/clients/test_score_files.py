@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from pipit_client import InvalidRequest
-from pipit_model.inputs.tables import NO_VALUE
+from pipit_model.classifiers.table_input import NO_VALUE
 from pipit_server.cli import CommandError
 from pipit_server.cli.classify import chunks
 from pipit_server.cli.classify.predictions import predictions_file
@@ -94,7 +94,7 @@ def test_a_bad_row_costs_only_itself_or_else_the_whole_file(command, where):
     arguments = ("classify", "in.csv", "--keep", "id", "--out", "out.csv", *where)
     done = command(*arguments)
     assert done.code == 1
-    assert "in.csv: row 2 (line 3), column 'price': expected a number, got 'oops'" in done.err
+    assert "in.csv: row 2 (line 3): column 'price': expected a number, got 'oops'" in done.err
     assert [path.name for path in Path().iterdir()] == ["in.csv"]
 
     done = command(*arguments, "--on-error", "skip")
@@ -106,7 +106,7 @@ def test_a_bad_row_costs_only_itself_or_else_the_whole_file(command, where):
     assert "line 5 opens a quote" in errors[3]
     assert "1000 is far outside" in warnings[4]
     assert "3 of 5 items were skipped" in done.err
-    assert "row 5 (line 6), column 'price': 1000 is far outside" in done.err
+    assert "row 5 (line 6): column 'price': 1000 is far outside" in done.err
 
 
 @pytest.mark.parametrize(
@@ -158,10 +158,15 @@ def test_gaps_are_named_and_a_row_of_nulls_keeps_its_place(command, where):
     frame.to_parquet("in.parquet")
     gaps = "the row has 2 gaps, which were filled in: 'price', 'seen'"
     arguments = ("classify", "in.parquet", *where)
-    assert "row 2 (line 3) has no value" in command(*arguments).err
+    assert "row 2 (line 3): the row has no value" in command(*arguments).err
     assert command(*arguments, "--on-error", "skip").out.splitlines()[2].endswith(f"({gaps})")
     command(*arguments, "--on-error", "skip", "--out", "out.csv")
-    assert [row[2:] for row in written()[1:]] == [["", ""], [NO_VALUE, ""], ["", gaps], ["", ""]]
+    assert [row[2:] for row in written()[1:]] == [
+        ["", ""],
+        [str(NO_VALUE), ""],
+        ["", gaps],
+        ["", ""],
+    ]
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.self_check import compare_with_reference
 from pipit_server.engine import loading
 from pipit_server.engine.batch import loading as batch_loading
-from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderRecipe
+from pipit_server.engine.batch.messages import BatchRecipe
 from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, resolve_limits
 from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
@@ -119,7 +119,7 @@ def test_a_fault_at_the_models_own_sizes_lands_on_torch(
 def test_an_encoder_is_warmed_up_and_falls_back_too(tmp_path, monkeypatch, caplog):
     save_tiny_encoder(tmp_path)
     monkeypatch.setattr(batch_loading, "kernels_for", lambda *_: FailsToCompile(CPU, FLOAT32))
-    recipe = EncoderRecipe(EncoderCheckpoint.open(tmp_path), "cpu", "auto", None, 1, False, 64, 160)
+    recipe = BatchRecipe(EncoderCheckpoint.open(tmp_path), "cpu", "auto", None, 1, False, 64, 160)
     assert batch_loading.load_encoder_engine(recipe)[1].kernels == "torch"
     assert "ptxas failed" in caplog.text
 
@@ -130,9 +130,7 @@ def test_a_classifiers_error_shows_when_it_loads(monkeypatch):
 
     monkeypatch.setattr(batch_loading, "choose_device", lambda _: CUDA)
     monkeypatch.setattr(TorchKernels, "linear", fail)
-    recipe = ClassifierRecipe(
-        ClassifierCheckpoint.open(digits_folder()), "cuda", "float32", None, 1
-    )
+    recipe = BatchRecipe(ClassifierCheckpoint.open(digits_folder()), "cuda", "float32", None, 1)
     with pytest.raises(RuntimeError, match="cuBLAS error"):
         batch_loading.load_classifier_engine(recipe)
 

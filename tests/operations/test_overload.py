@@ -11,7 +11,7 @@ from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.engine.batch.loading import load_classifier_engine
-from pipit_server.engine.batch.messages import BatchRequest, ClassifierRecipe
+from pipit_server.engine.batch.messages import BatchRecipe, BatchRequest
 from tests.operations.support import (
     ADMIN,
     ALICE,
@@ -153,7 +153,7 @@ def test_clients_that_never_read_hold_up_nothing_and_are_dropped(keyed):
 
 @pytest.mark.slow
 def test_callers_take_turns_in_a_classifiers_batches():
-    recipe = ClassifierRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2, 1)
+    recipe = BatchRecipe(ClassifierCheckpoint.open(digits_folder()), "cpu", "float32", 2, 1)
     engine, _ = load_classifier_engine(recipe)
     for number, caller in enumerate("aaaaab"):
         engine.add(BatchRequest(number, np.zeros((1, 64), np.float32), caller))

@@ -4,7 +4,7 @@ import torch
 
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import text_network
-from pipit_model.encoders.text_reader import Reading, TextReader
+from pipit_model.encoders.text_reader import ReadOptions, TextReader
 from pipit_model.kernels.stages import finished
 from tests.support.kernel_cases import assert_agrees
 
@@ -13,7 +13,8 @@ def outputs(folder, items, kernels, stage_tokens, apart=False):
     own = EncoderCheckpoint.open(folder)
     reader = TextReader(own, folder, None)
     network = text_network(own.body, own.head, kernels, reader.limit, stage_tokens)
-    texts, _ = reader.read(items, Reading(), {}, lambda: None)
+    texts, _, errors = reader.read(items, ReadOptions(), {})
+    assert not errors
     parts = [texts[at : at + 1] for at in range(len(texts))] if apart else [texts]
     return torch.cat([finished(network.run([part])) for part in parts])
 

@@ -1,6 +1,7 @@
 """Lays out the summaries of checkpoints."""
 
 from pipit_model.checkpoint.parts import Parts
+from pipit_model.kernels.formats import FORMATS
 
 
 def format_table(rows: list[list[str]]) -> list[str]:
@@ -27,3 +28,9 @@ def format_parts(parts: Parts) -> list[str]:
         rows.append([name, format_shape(part.shape), bias, f"{part.parameters:,}"])
         total += part.parameters
     return format_table([*rows, ["total", "", "", f"{total:,}"]])
+
+
+def format_memory(parameters: int) -> list[str]:
+    """What a model that answers in one pass takes in each dtype. None of them runs in int4."""
+    sizes = [[name, format_bytes(each.bytes_for(parameters))] for name, each in FORMATS.items()]
+    return format_table([["dtype", "weights"], *(row for row in sizes if row[0] != "int4")])

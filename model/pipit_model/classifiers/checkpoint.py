@@ -11,14 +11,18 @@ from numpy.typing import NDArray
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
-from pipit_model.checkpoint.summaries import format_bytes, format_shape, format_table
+from pipit_model.checkpoint.summaries import format_memory, format_shape, format_table
 from pipit_model.checkpoint.tensors import TensorIndex, weight_files
-from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.folders import folder_format, resnet
-from pipit_model.classifiers.layers import Activation, GlobalPool, Pool, find_shapes
-from pipit_model.classifiers.scores import Scores, sigmoid_scores, softmax_scores
-from pipit_model.inputs.tables import TableInput
-from pipit_model.kernels.formats import FORMATS
+from pipit_model.classifiers.layers import (
+    Activation,
+    Description,
+    GlobalPool,
+    WindowPool,
+    find_shapes,
+)
+from pipit_model.classifiers.scores import LabelScores, sigmoid_scores, softmax_scores
+from pipit_model.classifiers.table_input import TableInput
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot
@@ -85,7 +89,7 @@ class ClassifierCheckpoint(Description):
         """How many logits an item gets."""
         return len(self.labels) if self.threshold is None else 1
 
-    def score(self, logits: NDArray[np.float32]) -> Scores:
+    def score(self, logits: NDArray[np.float32]) -> LabelScores:
         """Logits [N, outputs] as a score for each label, and each item's winner."""
         if self.threshold is None:
             return softmax_scores(logits)
@@ -98,22 +102,17 @@ class ClassifierCheckpoint(Description):
             kind = re.sub("(?<=.)(?=[A-Z])", " ", type(layer).__name__).lower()
             if isinstance(layer, Activation):
                 kind = layer.function
-            elif isinstance(layer, Pool | GlobalPool):
-                kind = kind.replace("pool", f"{layer.reduce} pool")
+            elif isinstance(layer, WindowPool | GlobalPool):
+                kind = kind.removeprefix("window ").replace("pool", f"{layer.reduce} pool")
             if layer.inputs:
                 kind += f" of {', '.join(map(str, layer.inputs))}"
             name, shape = f"layers.{number}", shapes[number]
             weight = format_shape(layer.tensors[0].shape) if layer.tensors else ""
             rows.append([name, kind, weight, format_shape(shape), f"{layer.parameters:,}"])
-        memory = [
-            [dtype, format_bytes(each.bytes_for(self.parameters))]
-            for dtype, each in FORMATS.items()
-            if dtype != "int4"
-        ]
         return [
             *self.interface_lines(),
             *format_table([*rows, ["total", "", "", "", f"{self.parameters:,}"]]),
-            *format_table([["dtype", "weights"], *memory]),
+            *format_memory(self.parameters),
         ]
 
     def interface_lines(self) -> list[str]:

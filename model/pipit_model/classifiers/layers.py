@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pipit_model.checkpoint.tensors import StoredTensor
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.inputs.pictures import ImageInput
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
 
 Shape = tuple[int, ...]  # of one item: [features] or [channels, height, width]
@@ -87,7 +90,7 @@ class Activation(Layer):
 
 
 @dataclass(frozen=True)
-class Pool(Layer):
+class WindowPool(Layer):
     reduce: Reduction
     window: Window
     count_padding: bool = True  # whether padding counts in a mean's divisor
@@ -130,6 +133,17 @@ class Multiply(Layer):
 class Concatenate(Layer):
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
         return (shape[0] + sum(other[0] for other in others), *shape[1:])
+
+
+@dataclass(frozen=True)
+class Description:
+    """A whole classifier, as each reader of a folder describes it."""
+
+    kind: Literal["mlp", "cnn", "resnet", "vit"]
+    input: TableInput | ImageInput
+    layers: tuple[Layer, ...]
+    labels: tuple[str, ...]
+    threshold: float | None  # of a single sigmoid output; None means softmax
 
 
 def find_shapes(layers: Sequence[Layer], shape: Shape) -> dict[int, Shape]:

@@ -15,8 +15,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import StoredTensor
 from pipit_model.checkpoint.weights import copy_to
 from pipit_model.classifiers import layers as kinds
-from pipit_model.classifiers.description import Description
-from pipit_model.classifiers.layers import INPUT, Layer, Shape, find_shapes
+from pipit_model.classifiers.layers import INPUT, Description, Layer, Shape, find_shapes
 from pipit_model.kernels import definitions
 from pipit_model.kernels.interface import Kernels, Norm
 from pipit_model.kernels.picture_windows import Axis, Window
@@ -33,7 +32,7 @@ class _Step(NamedTuple):
     sources: tuple[int, ...]
 
 
-class Classifier:
+class ClassifierNetwork:
     """Between its steps, pictures are [N, height, width, channels]."""
 
     def __init__(self, layers: Sequence[Layer], shape: Shape, kernels: Kernels[Any]) -> None:
@@ -79,10 +78,12 @@ class Classifier:
         return finished(self.run([x.numpy()]))
 
 
-def load_classifier(description: Description, kernels: Kernels[Any] | None = None) -> Classifier:
+def load_classifier(
+    description: Description, kernels: Kernels[Any] | None = None
+) -> ClassifierNetwork:
     """By default on the CPU, in float32."""
     kernels = kernels or choose_kernels(torch.device("cpu"), "float32", torch.get_num_threads())
-    return Classifier(description.layers, description.input.shape, kernels)
+    return ClassifierNetwork(description.layers, description.input.shape, kernels)
 
 
 class _Builder:
@@ -154,7 +155,7 @@ class _Builder:
                 return self._group_norm(layer, shape)
             case kinds.Activation():
                 return partial(self._combine, function=layer.function, slope=layer.slope)
-            case kinds.Pool():
+            case kinds.WindowPool():
                 return lambda x: kernels.pool(x, layer.window, layer.reduce, layer.count_padding)
             case kinds.GlobalPool():
                 whole = Window(Axis(shape[1]), Axis(shape[2]))

@@ -1,5 +1,194 @@
-"""The public names of the column types."""
+"""The types of a table's columns. Each turns one cell into the features that a network takes."""
 
-from pipit_model.inputs.columns import CategoryColumn, DateColumn, NumberColumn
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
 
-__all__ = ["CategoryColumn", "DateColumn", "NumberColumn"]
+import numpy as np
+
+from pipit_model.inputs import cells, dates
+from pipit_model.inputs.errors import InputError, shown
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+NO_CATEGORY = -1
+
+CellValue = tuple[float, str | None]  # a scaled value or a category's position, and a warning
+FILLED = "filled"  # the warning for a gap that a stand-in took the place of
+
+_SIMPLE = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?")
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """One feature: (value - mean) / std."""
+
+    name: str
+    mean: float = 0.0
+    std: float = 1.0
+    fill: float | None = None  # stands in for a missing value; None refuses one
+    seen: tuple[float, float] | None = None  # the least and the most in training
+
+    type: ClassVar[str]
+    width: ClassVar[int] = 1
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        """Beyond these, a value is far outside what was seen."""
+        low, high = self.seen or (-math.inf, math.inf)
+        return low - (high - low), high + (high - low)
+
+    def _gap(self, cell: object) -> float:
+        if self.fill is None:
+            raise InputError(f"expected a {self.type}, got {cell!r}: this model takes no gaps")
+        return self.fill
+
+    def _scale(self, value: float, cell: object) -> float:
+        if abs(value) > FLOAT32_MAX or abs(scaled := (value - self.mean) / self.std) > FLOAT32_MAX:
+            raise InputError(f"expected a number that fits float32 when scaled, got {cell!r:.60}")
+        return scaled
+
+
+@dataclass(frozen=True)
+class NumberColumn(_Scaled):
+    # "%" or a currency that cells may carry. Empty allows any, and None allows none.
+    unit: str | None = None
+
+    type: ClassVar[str] = "number"
+
+    def read(self, cell: Any) -> CellValue:
+        value = cell if type(cell) in (int, float) and cell == cell else self._value(cell)
+        warning = None
+        if value is FILLED:
+            value, warning = self._gap(cell), FILLED
+        if not isinstance(value, int | float) or isinstance(value, bool):
+            raise InputError(f"expected a number, got {shown(cell)}")
+        scaled, (low, high) = self._scale(value, cell), self.bounds
+        if low <= value <= high or not self.seen:
+            return scaled, warning
+        warning = f"{value:g} is far outside the {self.seen[0]:g} to {self.seen[1]:g} of training"
+        return self._scale(min(max(value, low), high), cell), warning
+
+    def _value(self, cell: object) -> object:
+        if type(cell) is str and _SIMPLE.fullmatch(cell):
+            return float(cell)
+        if isinstance(cell, np.generic):
+            cell = cell.item()
+        if is_gap(cell):
+            return FILLED
+        if not isinstance(cell, str):
+            return cell
+        if "," in cell and cells.is_ambiguous(cell):
+            raise InputError(f"the comma in {cell!r} is ambiguous; expected a plain number")
+        numeral, unit = (cell, "") if self.unit is None else cells.split_unit(cell)
+        if unit and self.unit and unit != self.unit:
+            raise InputError(f"expected an amount in {self.unit}, got {shown(cell)}")
+        number = cells.parse_number(numeral)
+        return number / 100 if number and unit == "%" else number
+
+    def describe(self) -> dict[str, Any]:
+        ends = dict(zip(("least", "most"), self.seen or (), strict=False))
+        return {"name": self.name, "type": self.type, "example": f"{self.mean:.6g}", **ends}
+
+
+@dataclass(frozen=True)
+class DateColumn(_Scaled):
+    """Its values are days since 1970."""
+
+    day_first: bool | None = None  # in a date like 01/02/2024; None refuses such a one
+
+    type: ClassVar[str] = "date"
+
+    def read(self, cell: Any) -> CellValue:
+        if is_gap(cell):
+            return self._scale(self._gap(cell), cell), FILLED
+        text = cells.tidy(cell) if isinstance(cell, str) else ""
+        if self.day_first is None and dates.is_ambiguous(text):
+            raise InputError(
+                f"{text!r} may begin with the day or the month: write it as YYYY-MM-DD"
+            )
+        if (days := dates.parse_date(text, bool(self.day_first))) is None:
+            raise InputError(f"expected a date, such as 2024-12-31; got {shown(cell)}")
+        (low, high), warning = self.bounds, None
+        if self.seen:
+            if not low <= days <= high:
+                seen = " to ".join(map(dates.spell, self.seen))
+                warning = f"{text} is far outside the {seen} of training"
+            # New data is always later, and a network's trend soon runs wild.
+            days = min(max(days, self.seen[0]), self.seen[1])
+        return self._scale(days, cell), warning
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "type": self.type, "example": dates.spell(self.mean)}
+
+
+@dataclass(frozen=True)
+class CategoryColumn:
+    """One feature for each category, of which one is 1. None is the category of missing values."""
+
+    name: str
+    categories: tuple[str | None, ...]
+    fill: tuple[float, ...] | None = None  # the features of any other; None refuses another
+
+    type: ClassVar[str] = "category"
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def read(self, cell: Any) -> CellValue:
+        missing = is_gap(cell)
+        is_nested = isinstance(cell, Sequence | dict) and not isinstance(cell, str)
+        text = cells.tidy(shown(cell) if is_nested else str(cell))
+        # An exported model may have a category that is spelled like a gap, such as "none".
+        if isinstance(cell, str) or not missing:
+            for spelling in (text, cells.value_key(text)):
+                if spelling in self._positions:
+                    return self._positions[spelling], None
+        if missing:
+            return (
+                (self._positions[None], None) if None in self._positions else (NO_CATEGORY, FILLED)
+            )
+        if (number := cells.parse_number(text)) is not None and number in self._positions:
+            return self._positions[number], None
+        if self.fill is not None and not is_nested:
+            return NO_CATEGORY, f"{shown(cell)} was not seen in training"
+        raise InputError(f"expected one of {self._listed}; got {shown(cell)}")
+
+    def names(self, cell: object) -> bool:
+        """Whether the cell spells one of the categories, even one that looks like a gap."""
+        return isinstance(cell, str) and cells.value_key(cells.tidy(cell)) in self._positions
+
+    def describe(self) -> dict[str, Any]:
+        known = [name for name in self.categories if name is not None]
+        example = known[0] if known else ""
+        return {"name": self.name, "type": self.type, "example": example, "categories": known}
+
+    @cached_property
+    def _listed(self) -> str:
+        known = [repr(name) for name in self.categories if name is not None]
+        return ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
+
+    @cached_property
+    def _positions(self) -> dict[str | float | None, int]:
+        positions: dict[str | float | None, int] = {}
+        for at, name in enumerate(self.categories):
+            if name is not None:
+                positions.setdefault(cells.value_key(name), at)
+                if (number := cells.parse_number(name)) is not None:
+                    positions.setdefault(number, at)  # JSON sends the code "3" as 3.0
+        return positions | {name: at for at, name in enumerate(self.categories)}
+
+
+Column = NumberColumn | DateColumn | CategoryColumn
+
+
+def is_gap(cell: object) -> bool:
+    if isinstance(cell, str):
+        if len(cell) > cells.MAX_CELL_CHARACTERS:
+            limit = f"the limit is {cells.MAX_CELL_CHARACTERS:,}"
+            raise InputError(f"the cell has {len(cell):,} characters; {limit}")
+        return cells.is_missing(cell)
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.labels import PROVENANCE_KEY, peek_config, read_labels
 from pipit_model.checkpoint.parts import PartFinder, Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
@@ -16,17 +17,14 @@ from pipit_model.checkpoint.source import (
     fetch_tokenizer,
     is_adapter,
 )
-from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_table
+from pipit_model.checkpoint.summaries import format_memory, format_parts
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
-from pipit_model.classifiers.export.destination import PROVENANCE_KEY
-from pipit_model.classifiers.folders.resnet_inputs import named_labels
 from pipit_model.decoders import checkpoint as decoders
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.encoders.chain import Chain, fetch_chain
 from pipit_model.encoders.families import bert, modernbert
 from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout
-from pipit_model.kernels.formats import FORMATS
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot
@@ -74,10 +72,7 @@ class EncoderCheckpoint:
 
     @staticmethod
     def recognises(folder: Path) -> bool:
-        try:
-            config = Config.read(folder / CONFIG_FILE, optional=True)
-        except CheckpointError:
-            return False
+        config = peek_config(folder)
         return not is_adapter(folder) and (
             (folder / MODULES_FILE).exists()
             or str(config.get("model_type")) in FAMILIES
@@ -107,17 +102,13 @@ class EncoderCheckpoint:
         _check_architecture(config, is_chained=bool(chain.modules))
         index = TensorIndex.read(chain.body_folder)
         body = _describe_body(config, index)
-        if chain.modules:
-            found = cls(chain, body, chain.head(body.width))
-            if chain.gives_scores:
-                found = _with_chained_labels(found, config)
-        elif config.architecture.endswith(_CLASSIFIES):
-            found = _with_labels(cls(chain, body, HeadLayout(())), config)
-            found = _with_own_head(found, config, index)
-        elif chain.files:
+        if chain.files and not (chain.modules or config.architecture.endswith(_CLASSIFIES)):
             raise CheckpointError(f"{folder / MODULES_FILE} has no Pooling, so it gives no vector")
-        else:
-            found = cls(chain, body, HeadLayout(("mean",)))
+        found = cls(chain, body, chain.head(body.width) if chain.modules else HeadLayout(("mean",)))
+        if chain.gives_scores:
+            found = _with_chained_labels(found, config)
+        elif config.architecture.endswith(_CLASSIFIES) and not chain.modules:
+            found = _with_stored_head(_with_labels(found, config), config, index)
         refuse_unused(index, found.parts())
         return replace(found, files=(config.path, *chain.files, *weight_files(chain.body_folder)))
 
@@ -160,11 +151,6 @@ class EncoderCheckpoint:
         if self.labels:
             output = f"{self.score_function} of {', '.join(self.labels[:12])}"
             output += ", ..." * (len(self.labels) > 12)
-        memory = [
-            [name, format_bytes(f.bytes_for(self.parameters))]
-            for name, f in FORMATS.items()
-            if name != "int4"
-        ]
         return [
             f"{self.kind} model of width {self.body.width}, "
             f"context {self.chain.max_tokens or self.body.context_length:,}",
@@ -172,16 +158,8 @@ class EncoderCheckpoint:
             f"output: {output}",
             *([f"prompts: {', '.join(self.chain.prompts)}"] if self.chain.prompts else []),
             *format_parts(self.parts()),
-            *format_table([["dtype", "weights"], *memory]),
+            *format_memory(self.parameters),
         ]
-
-
-def read_labels(config: Config) -> tuple[str, ...]:
-    if config.get("id2label"):
-        return named_labels(config, "id2label")
-    if (count := config.size("num_labels", 2)) > 1_000_000:
-        raise config.error("num_labels", "at most a million")
-    return tuple(f"LABEL_{number}" for number in range(count))
 
 
 def _check_architecture(config: Config, *, is_chained: bool) -> None:
@@ -222,7 +200,7 @@ def _with_chained_labels(found: EncoderCheckpoint, config: Config) -> EncoderChe
     return replace(named, text_column=str(column))
 
 
-def _with_own_head(
+def _with_stored_head(
     found: EncoderCheckpoint, config: Config, index: TensorIndex
 ) -> EncoderCheckpoint:
     width, labels = found.body.width, len(found.labels)

@@ -27,7 +27,7 @@ class _Block(Generic[Packed]):
     ffn_norm: Norm | None
 
 
-class Encoder(Generic[Packed]):
+class EncoderBlocks(Generic[Packed]):
     """It pauses after at most `stage_tokens` rows of half a block, however long a sequence is."""
 
     def __init__(self, layout: EncoderLayout, kernels: Kernels[Packed], stage_tokens: int) -> None:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.checkpoint.weights import load_norm
-from pipit_model.encoders.layout import Dense, HeadLayout, LayerNorm, PoolingMode, Step
+from pipit_model.encoders.layout import Dense, HeadLayout, NormStep, PoolingMode, Step
 from pipit_model.inputs.texts import Ints
 from pipit_model.kernels.interface import Kernels
 
 
-class Head:
+class OutputHead:
     def __init__(self, layout: HeadLayout, kernels: Kernels[Any]) -> None:
         self._modes = layout.pooling
         self._steps = [_load(step, kernels) for step in layout.steps]
@@ -50,7 +50,7 @@ def _pool(mode: PoolingMode, states: Tensor, firsts: Ints, ends: Ints, starts: I
 
 
 def _load(step: Step, kernels: Kernels[Any]) -> Callable[[Tensor], Tensor]:
-    if isinstance(step, LayerNorm):
+    if isinstance(step, NormStep):
         norm = load_norm(kernels, step.scale, "layer", step.epsilon)
         return lambda x: kernels.norm(x, norm)
     if not isinstance(step, Dense):

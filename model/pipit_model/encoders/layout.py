@@ -53,7 +53,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class LayerNorm:
+class NormStep:
     scale: Part
     epsilon: float
 
@@ -63,7 +63,7 @@ class Normalize:
     """To a length of one."""
 
 
-Step = Dense | LayerNorm | Normalize
+Step = Dense | NormStep | Normalize
 
 
 @dataclass(frozen=True)

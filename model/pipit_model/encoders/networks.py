@@ -13,8 +13,8 @@ from pipit_model.checkpoint.weights import copy_to
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.decoders.roles import has_large_keys
 from pipit_model.encoders.checkpoint import DecoderBody, EncoderCheckpoint
-from pipit_model.encoders.encoder import Encoder
-from pipit_model.encoders.head import Head
+from pipit_model.encoders.encoder import EncoderBlocks
+from pipit_model.encoders.head import OutputHead
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Ints, Texts
@@ -29,7 +29,7 @@ class TextEncoder:
     def __init__(
         self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
-        self._encoder, self._head = _fastest(body, kernels, stage_tokens), Head(head, kernels)
+        self._encoder, self._head = _fastest(body, kernels, stage_tokens), OutputHead(head, kernels)
         self._padding_id, self._device = body.padding_id, kernels.device
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
         self._tokens = body.tokens.read()[0].to(kernels.device, kernels.dtype, copy=True)
@@ -69,7 +69,7 @@ class TextDecoder:
         self, body: DecoderBody, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
         self._decoder = Decoder(body.spec, body.layout, kernels, generates=False)
-        self._head = Head(head, kernels)
+        self._head = OutputHead(head, kernels)
         self._stage_tokens, self._device = stage_tokens, kernels.device
 
     def weigh(self, texts: Texts) -> list[int]:
@@ -103,7 +103,10 @@ class PictureEncoder:
         self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
         assert body.positions and body.class_token
-        self._encoder, self._head = Encoder(body, kernels, stage_tokens), Head(head, kernels)
+        self._encoder, self._head = (
+            EncoderBlocks(body, kernels, stage_tokens),
+            OutputHead(head, kernels),
+        )
         self._kernels, (weight, bias) = kernels, body.tokens.read()
         self._patch, self._projection = weight.shape[2:], kernels.pack(weight.flatten(1), bias)
         self._class_token = copy_to(kernels, body.class_token.read()[0])  # [1, 1, width]
@@ -156,9 +159,9 @@ def text_network(
     return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1))
 
 
-def _fastest(body: EncoderLayout, kernels: Any, stage_tokens: int) -> Encoder[Any]:
+def _fastest(body: EncoderLayout, kernels: Any, stage_tokens: int) -> EncoderBlocks[Any]:
     if not hasattr(kernels, "recording"):
-        return Encoder(body, kernels, stage_tokens)
+        return EncoderBlocks(body, kernels, stage_tokens)
     from pipit_model.encoders.replay import ReplayedEncoder  # it needs the C extension
 
     return ReplayedEncoder(body, kernels, stage_tokens)

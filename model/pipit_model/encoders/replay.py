@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipit_model.encoders.encoder import Encoder
+from pipit_model.encoders.encoder import EncoderBlocks
 from pipit_model.encoders.layout import EncoderLayout
 from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.cpu.backend import CpuKernels
@@ -14,7 +14,7 @@ from pipit_model.kernels.stages import Stages, finished
 _MOST_TOKENS = 32
 
 
-class ReplayedEncoder(Encoder[PackedMatrix]):
+class ReplayedEncoder(EncoderBlocks[PackedMatrix]):
     """The states of a few tokens are valid until the next pass."""
 
     _kernels: CpuKernels

@@ -22,7 +22,7 @@ Check = Callable[[], None]  # is called now and then, and may raise to end the w
 _SPACE_MARK = "\u2581"  # SentencePiece's
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """How a request's texts are read."""
 
     prompt: str = ""  # goes before each
@@ -34,12 +34,6 @@ class Reading(NamedTuple):
 
 class TooLongError(TextError):
     """A text does not fit, and may not be cut."""
-
-
-class ItemError(TextError):
-    def __init__(self, item: int, cause: TextError) -> None:
-        super().__init__(str(cause))
-        self.item, self.is_too_long = item, isinstance(cause, TooLongError)
 
 
 class _Plain(NamedTuple):
@@ -82,16 +76,11 @@ class TextReader:
             raise CheckpointError(f"a context of {self.limit} tokens leaves no room for a text")
 
     def read(
-        self,
-        items: Sequence[Item],
-        how: Reading,
-        known: Known,
-        check: Check,
-        skipped: dict[int, str] | None = None,
-    ) -> tuple[Texts, list[int]]:
-        """The tokens, and which items were cut. `known` carries a query on to the next call.
+        self, items: Sequence[Item], how: ReadOptions, known: Known, check: Check = lambda: None
+    ) -> tuple[Texts, list[int], dict[int, TextError]]:
+        """The tokens, the items that were cut, and the errors of those that cannot be read.
 
-        Given `skipped`, a bad item is noted there, and one token stands in for it.
+        One token stands in for such an item. `known` keeps a reranker's query between calls.
         """
         if how.from_left is None:
             how = how._replace(from_left=self._cuts_from_left)
@@ -105,7 +94,7 @@ class TextReader:
             texts = list(map("".join, short))
             found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         known |= {key: _Plain(own.ids, len(own)) for key, own in zip(short, found, strict=True)}
-        rows, cut = [], []
+        rows, cut, errors = [], [], {}
         for at, group in enumerate(groups):
             try:
                 for key in group:
@@ -113,9 +102,7 @@ class TextReader:
                         known[key] = self._read_long("".join(key), how, len(group) > 1, check)
                 ids, types, was_cut = self._assemble([known[key] for key in group], how)
             except TextError as error:
-                if skipped is None:
-                    raise ItemError(at, error) from None
-                skipped[at], ids, types, was_cut = str(error), [0], [0], False
+                errors[at], ids, types, was_cut = error.with_traceback(None), [0], [0], False
             rows.append((ids, types))
             cut += [at] * was_cut
         for key in known.keys() - groups[-1][:-1]:
@@ -123,7 +110,7 @@ class TextReader:
         columns = [list(chain.from_iterable(column)) for column in zip(*rows, strict=True)]
         lengths = np.array([len(ids) for ids, _ in rows], np.int32)
         unpooled = np.minimum(lengths - 1, self._count_unpooled(how.prompt))
-        return Texts(np.array(columns, np.int32), lengths, unpooled), cut
+        return Texts(np.array(columns, np.int32), lengths, unpooled), cut, errors
 
     def locate_in_parts(self, text: str, add_special: bool) -> Iterator[list[Located]]:
         """All of a text's tokens, for a caller that may want to stop early."""
@@ -140,7 +127,7 @@ class TextReader:
             return stored.replace(_SPACE_MARK, " ")
         return str(self.tokenizer.decode([token], skip_special_tokens=False))
 
-    def _read_long(self, text: str, how: Reading, is_paired: bool, check: Check) -> _Plain:
+    def _read_long(self, text: str, how: ReadOptions, is_paired: bool, check: Check) -> _Plain:
         """A window at a time. A refusal and a pair's cut both need the whole length."""
         kept, count = deque[int](maxlen=self.limit if how.from_left else None), 0
         parts = in_windows(text, self._locate)
@@ -158,7 +145,7 @@ class TextReader:
         [found] = self.tokenizer.encode_batch([text], add_special_tokens=False)
         return [(token, *span) for token, span in zip(found.ids, found.offsets, strict=True)]
 
-    def _assemble(self, texts: list[_Plain], how: Reading) -> tuple[list[int], list[int], bool]:
+    def _assemble(self, texts: list[_Plain], how: ReadOptions) -> tuple[list[int], list[int], bool]:
         template, counts = self._templates[len(texts)], [own.length for own in texts]
         room = self.limit - sum(map(len, template.specials))
         if len(texts) == 1:

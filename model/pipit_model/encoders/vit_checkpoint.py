@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.labels import peek_config, read_labels
 from pipit_model.checkpoint.parts import Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
 from pipit_model.checkpoint.summaries import format_parts, format_shape
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.folders import resnet_inputs
-from pipit_model.encoders.checkpoint import read_labels
 from pipit_model.encoders.families import vit
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout
 
@@ -31,10 +30,7 @@ class VitCheckpoint(ClassifierCheckpoint):
 
     @staticmethod
     def recognises(folder: Path) -> bool:
-        try:
-            config = Config.read(folder / CONFIG_FILE, optional=True)
-        except CheckpointError:
-            return False
+        config = peek_config(folder)
         is_for_pictures = config.architecture.endswith("ForImageClassification")
         return not is_adapter(folder) and (config.get("model_type") == "vit" or is_for_pictures)
 

@@ -110,10 +110,6 @@ class ImageInput:
             narrow.paste(strip, (-left, top))  # without the columns that the crop would drop
         return self._centre(self._resize(narrow, (kept_width, height)))
 
-    def pixels(self, picture: Image.Image) -> NDArray[np.uint8]:
-        """A picture from `open_picture`, resized and cropped to [C, H, W]."""
-        return self._centre(self._resize(picture, self._resized(*picture.size)))
-
     def _resize(self, picture: Image.Image, size: tuple[int, int]) -> Image.Image:
         if picture.mode == "RGB" and self.shape[0] == 1:
             picture = picture.convert("L")
@@ -198,6 +194,11 @@ def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
     ]
     pictures = [path for path in found if path.suffix.lower() in SUFFIXES]
     return pictures, [path for path in found if path.suffix.lower() not in SUFFIXES]
+
+
+def left_out_note(others: list[Path]) -> list[str]:
+    note = f"files that are not pictures are left out: {len(others)}"
+    return [f"{note}, such as {example}" for example in others[:1]]
 
 
 def is_hidden(name: str) -> bool:

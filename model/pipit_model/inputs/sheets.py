@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from pipit_model.inputs.errors import Fault
+
 
 class Record(NamedTuple):
     line: int  # on which it ends
     # Tidied. A spreadsheet's empty row, which may be only spacing, has none; but Parquet's row of
     # nulls is surely a row, and has an empty cell for each column.
     cells: list[str]
-    fault: str | None = None
+    fault: Fault | None = None
 
 
 class Sheet(NamedTuple):

@@ -8,8 +8,7 @@ from itertools import islice
 
 from pipit_model.inputs import cells, dates
 from pipit_model.inputs.binary_sheets import binary_sheets
-from pipit_model.inputs.columns import listed
-from pipit_model.inputs.errors import InputError, InputTooLargeError
+from pipit_model.inputs.errors import Fault, InputError, InputTooLargeError, listed
 from pipit_model.inputs.footers import without_footer
 from pipit_model.inputs.sheets import Record, Sheet, Source
 from pipit_model.inputs.text_sheets import text_sheets
@@ -78,7 +77,7 @@ class TableFile:
         (line, row, fault), width = record, len(self.header)
         is_short = len(row) < width and self._sheet.delimiter  # a workbook omits empty cells
         if not fault and (is_short or any(row[width:])):
-            fault = f"the row on line {line} {misfit(len(row), self.header)}, as in the header"
+            fault = Fault(f"{misfit(len(row), self.header)}, as in the header", line=line)
         return Record(line, row[:width] + [""] * (width - len(row)), fault)
 
     def parts(self, most_rows: int) -> Iterator["TablePart"]:
@@ -163,7 +162,7 @@ class TablePart:
         texts = [row[column] if column < len(row) else "" for _, row, _ in self.records]
         return cells.computed(texts)
 
-    def select(self, types: Mapping[str, str]) -> tuple[list[list[str]], dict[int, str]]:
+    def select(self, types: Mapping[str, str]) -> tuple[list[list[str]], dict[int, Fault]]:
         """The columns of these names and types, and the faults of rows.
 
         Cells whose meaning depends on the rest of the file are rewritten so that it does not.
@@ -174,7 +173,7 @@ class TablePart:
         for at, own in enumerate(() if self.file.header else self.records):
             if len(own.cells) != len(names):
                 cause = f"{misfit(len(own.cells), names)}: {listed(names)}"
-                faults.setdefault(at, f"the row {cause}; and no header names the model's columns")
+                faults.setdefault(at, Fault(f"{cause}; and no header names the model's columns"))
         by_column = list(map(self.texts, positions))
         for name, column, texts in zip(names, positions, by_column, strict=True):
             if types[name] == "number":
@@ -184,7 +183,7 @@ class TablePart:
         return by_column, faults
 
     def _settle_numbers(
-        self, name: str, column: int, texts: list[str], faults: dict[int, str]
+        self, name: str, column: int, texts: list[str], faults: dict[int, Fault]
     ) -> None:
         if not (doubtful := set(filter(cells.is_ambiguous, set(texts)))):
             return
@@ -193,11 +192,12 @@ class TablePart:
             texts[:] = map(settled.get, texts, texts)
             return
         for at in (at for at, text in enumerate(texts) if text in doubtful and at not in faults):
-            faults[at] = (
-                f"column {name!r}: {texts[at]!r} may have a decimal mark or a thousands separator, "
-                "and the other numbers do not settle which. Write it without a separator, or with "
-                "a fourth decimal"
+            cause = (
+                f"{texts[at]!r} may have a decimal mark or a thousands separator, and the other "
+                "numbers do not settle which. Write it without a separator, or with a fourth "
+                "decimal"
             )
+            faults[at] = Fault(cause, name)
 
     def _settle_dates(self, column: int, texts: list[str]) -> None:
         doubtful = set(filter(dates.is_ambiguous, set(texts)))
@@ -222,9 +222,8 @@ def _a_few(records: Iterable[Record], most: int) -> Iterator[Record]:
     count = 0
     for record in islice(records, most):
         yield record
-        if (
-            count := count + len(record.cells) + sum(map(len, record.cells)) // 50
-        ) > _CELLS_AT_ONCE:
+        count += len(record.cells) + sum(map(len, record.cells)) // 50
+        if count > _CELLS_AT_ONCE:
             return
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from pipit_model.inputs import cells
-from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.sheets import Record, Sheet, Source
 
 MAX_ROW_CHARACTERS = 2_000_000
@@ -149,13 +149,12 @@ def _is_one_row(lines: list[str], delimiter: str) -> bool:
 
 
 def _alone(line: str, number: int, delimiter: str) -> Record:
-    subject = f"the row on line {number}"
     try:
         row, *rest = csv.reader([line, ""], delimiter=delimiter, skipinitialspace=True)
     except csv.Error:
         limit = f"the limit of {cells.MAX_CELL_CHARACTERS:,} characters"
-        return Record(number, ["..."], f"{subject} has a cell of more than {limit}")
-    fault = None if rest else f'{subject} opens a quote (") and does not close it'
-    return Record(
-        number, [cells.tidy(cell) or '"' * (not rest and len(row) == 1) for cell in row], fault
-    )
+        return Record(number, ["..."], Fault(f"has a cell of more than {limit}", line=number))
+    if rest:
+        return Record(number, list(map(cells.tidy, row)))
+    tidied = [cells.tidy(cell) or '"' * (len(row) == 1) for cell in row]
+    return Record(number, tidied, Fault('opens a quote (") and does not close it', line=number))

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from pipit_model.classifiers.tables import CategoryColumn, Column, DateColumn, NumberColumn
 from pipit_model.inputs import cells, dates
-from pipit_model.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
-from pipit_model.inputs.errors import InputError, located
+from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.table_files import TablePart
 from pipit_model.training.dataset import Indices, natural_order
 
@@ -146,15 +146,14 @@ def _fit_scale(table: TablePart, plain: Scaled, training: Indices) -> Scaled:
     values: dict[str, float] = {}
     for row, text in enumerate(texts):
         if row in faults:
-            raise InputError(located(table.place(row), faults[row]))
+            raise faults[row].error(table.place(row))
         if text not in values:
             try:
                 values[text] = np.nan if cells.is_missing(text) else plain.read(text)[0]
             except InputError as error:
-                raise InputError(
-                    f"{table.place(row)}, column {plain.name!r}: {error}, unlike the rest of the "
-                    "column. Correct it, or mark the column as categorical or ignored"
-                ) from None
+                advice = "Correct it, or mark the column as categorical or ignored"
+                fault = Fault(f"{error}, unlike the rest of the column. {advice}", plain.name)
+                raise fault.error(table.place(row)) from None
     known = np.array([values[texts[row]] for row in training])
     known = known[~np.isnan(known)]
     low, high, mean = float(known.min()), float(known.max()), float(known.mean())

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from pipit_model.classifiers.table_input import TableInput
 from pipit_model.inputs.pictures import ImageInput
-from pipit_model.inputs.tables import TableInput
 from pipit_model.training.recipe import Recipe, TrainingError
 
 Indices = NDArray[np.intp]
+Confusion = NDArray[np.int64]  # counts of the validation part, [true class, predicted class]
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,7 @@ class Examples:
     validation: Indices
     notes: list[str]  # what was left out or assumed, for the user to read
 
-    def confusion(self, predicted: Indices) -> NDArray[np.int64]:
-        """[true class, predicted class], of the validation part."""
+    def confusion(self, predicted: Indices) -> Confusion:
         counts = np.zeros((len(self.labels),) * 2, np.int64)
         np.add.at(counts, (self.targets[self.validation], predicted), 1)
         return counts

@@ -12,7 +12,7 @@ from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
-from pipit_model.encoders.text_reader import ItemError, Reading, TextReader
+from pipit_model.encoders.text_reader import ReadOptions, TextReader
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.kernels.selection import choose_kernels
@@ -50,15 +50,17 @@ def text_features(
     base: EncoderCheckpoint, texts: Sequence[str], threads: int, progress: bool, notes: list[str]
 ) -> Tensor:
     """[N, width]"""
-    reader, how = TextReader(base, base.chain.body_folder, None), Reading(base.chain.default_prompt)
+    reader, how = (
+        TextReader(base, base.chain.body_folder, None),
+        ReadOptions(base.chain.default_prompt),
+    )
     kernels = kernels_for(base, _CPU, "auto", threads)
     network = text_network(base.body, base.head, kernels, reader.limit, _STAGE_TOKENS)
     features, cut = [], 0
     for part in _parts(len(texts), _TEXTS_AT_ONCE, "text", progress):
-        try:
-            tokens, were_cut = reader.read(texts[part], how, {}, lambda: None)
-        except ItemError as error:
-            raise TrainingError(f"{texts[part][error.item]!r:.60}: {error}") from None
+        tokens, were_cut, errors = reader.read(texts[part], how, {})
+        for at, error in errors.items():
+            raise TrainingError(f"{texts[part][at]!r:.60}: {error}")
         features.append(finished(network.run([tokens])).clone())
         cut += len(were_cut)
     if cut:

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.training.dataset import Examples, Indices
+from pipit_model.training.dataset import Confusion, Examples, Indices
 from pipit_model.training.recipe import TrainingError
 
 _PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)  # for features whose length is about 1
@@ -16,13 +15,13 @@ _MOST_ITERATIONS = 100
 
 
 @dataclass(frozen=True)
-class Head:
+class FittedHead:
     weight: Tensor  # [labels, width]
     bias: Tensor  # [labels]
-    confusion: NDArray[np.int64]  # [true class, predicted class], of the validation part
+    confusion: Confusion
 
 
-def fit_head(features: Tensor, examples: Examples) -> Head:
+def fit_head(features: Tensor, examples: Examples) -> FittedHead:
     """The validation part chooses the penalty. Then the head is fitted to all the examples."""
     if not features.isfinite().all():
         raise TrainingError("the pretrained model gives NaN or infinity for this data")
@@ -42,7 +41,7 @@ def fit_head(features: Tensor, examples: Examples) -> Head:
     confusion = examples.confusion((x[held] @ fitted.T).argmax(1).numpy())
     fitted = _fit(x, targets, np.arange(len(x)), penalty, fitted)
     weight = fitted[:, :-1] / scale
-    return Head(weight, fitted[:, -1] - weight @ centre, confusion)
+    return FittedHead(weight, fitted[:, -1] - weight @ centre, confusion)
 
 
 def _fit(x: Tensor, targets: Tensor, rows: Indices, penalty: float, start: Tensor) -> Tensor:

@@ -12,7 +12,13 @@ from tqdm import tqdm
 
 from pipit_model.inputs.cells import tidy
 from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.pictures import ImageInput, find_pictures, is_hidden, open_picture
+from pipit_model.inputs.pictures import (
+    ImageInput,
+    find_pictures,
+    is_hidden,
+    left_out_note,
+    open_picture,
+)
 from pipit_model.training.dataset import Dataset, Examples, label_examples
 from pipit_model.training.recipe import Recipe, TrainingError
 
@@ -42,7 +48,7 @@ def read_pictures(
     source = ImageInput((3, size, size), (size, size), "bilinear", (0, 0, 0), (1, 1, 1))
     pixels = np.empty((len(paths), *source.shape), np.uint8)
     for at, path in enumerate(tqdm(paths, "reading", leave=False, disable=not progress)):
-        pixels[at] = source.pixels(read_file(path, open_picture))
+        pixels[at] = read_file(path, source.decode_pixels)
     if all((picture == picture[:1]).all() for picture in pixels):  # all grey
         pixels = pixels[:, :1].copy()
     # A picture at a time, since all of them in floating point may not fit.
@@ -75,12 +81,7 @@ def list_pictures(folder: Path, recipe: Recipe) -> tuple[list[Path], Examples]:
         raise TrainingError(f"{folder} must hold a folder of pictures for each class, and has none")
     if {"train"} < {name.lower() for name in names} <= _SPLITS:
         raise TrainingError(f"{folder} holds splits, not classes: name its train folder")
-    if others:
-        notes.append(
-            f"files that are not pictures in a class's folder are left out: {len(others)}, "
-            f"such as {others[0]}"
-        )
-    return paths, label_examples(names, recipe, notes)
+    return paths, label_examples(names, recipe, notes + left_out_note(others))
 
 
 def read_file(path: Path, read: Callable[[bytes], T]) -> T:

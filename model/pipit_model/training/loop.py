@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
-from pipit_model.training.dataset import Dataset, Indices
-from pipit_model.training.modules import build_module
+from pipit_model.training.dataset import Confusion, Dataset, Indices
+from pipit_model.training.modules import untrained_module
 from pipit_model.training.recipe import Recipe, TrainingError
-from pipit_model.training.shortcut import MOST_FEATURES, WithShortcut
 
 _VALIDATION_BATCH = 256
 
@@ -30,24 +28,17 @@ class Trained:
     module: nn.Module  # as it was after the best epoch
     history: list[Epoch]
     best_epoch: int  # from 1
-    confusion: NDArray[np.int64]  # [true class, predicted class], of the validation part
+    confusion: Confusion
 
 
 def train(data: Dataset, recipe: Recipe, *, progress: bool = False) -> Trained:
     """The same data, recipe and thread count give the same weights on one machine."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
-        module = _untrained(data, recipe)
+        module = untrained_module(recipe, data)
         history, best_epoch = _fit(module, data, recipe, progress)
     predicted = _validation_logits(module, data).argmax(1).numpy()
     return Trained(module, history, best_epoch, data.confusion(predicted))
-
-
-def _untrained(data: Dataset, recipe: Recipe) -> nn.Module:
-    network = build_module(recipe, data.input.shape, len(data.labels))
-    if not recipe.shortcut or data.input.shape[0] > MOST_FEATURES:
-        return network
-    return WithShortcut(network, data.batch(data.training), data.targets[data.training])
 
 
 def _fit(

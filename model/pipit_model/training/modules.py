@@ -1,8 +1,12 @@
 """Builds the untrained network that a recipe describes."""
 
-from torch import nn
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from pipit_model.classifiers.layers import Shape
+from pipit_model.training.dataset import Dataset, Indices
 from pipit_model.training.recipe import Recipe
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -13,6 +17,15 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "sigmoid": nn.Sigmoid,
 }
 _SMALLEST_POOLED_SIDE = 4
+_MOST_SHORTCUT_FEATURES = 2000  # beyond which the covariance takes too long
+_SHRINKAGE = 0.3  # of the covariance towards a multiple of the identity, for each feature per row
+
+
+def untrained_module(recipe: Recipe, data: Dataset) -> nn.Module:
+    network = build_module(recipe, data.input.shape, len(data.labels))
+    if not recipe.shortcut or data.input.shape[0] > _MOST_SHORTCUT_FEATURES:
+        return network
+    return WithShortcut(network, data.batch(data.training), data.targets[data.training])
 
 
 def build_module(recipe: Recipe, shape: Shape, classes: int) -> nn.Sequential:
@@ -48,3 +61,28 @@ def _initialised(layer: nn.Linear | nn.Conv2d, activation: str | None) -> nn.Mod
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
+
+
+class WithShortcut(nn.Module):
+    """A linear model beside an MLP, which alone would overfit a table of a few hundred rows."""
+
+    def __init__(self, network: nn.Sequential, x: NDArray[np.float32], targets: Indices) -> None:
+        super().__init__()
+        self.network = network
+        nn.init.zeros_(network.get_parameter(f"{len(network) - 1}.weight"))
+        self.weight, self.bias = _discriminant(torch.from_numpy(x), torch.from_numpy(targets))
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.network(x) + nn.functional.linear(x, self.weight, self.bias)
+        return logits
+
+
+def _discriminant(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Fisher's linear discriminant of x [N, F], as a weight [classes, F] and a bias."""
+    (count, width), sizes = x.shape, targets.bincount()
+    means = x.new_zeros(len(sizes), width).index_add_(0, targets, x) / sizes[:, None]
+    rest = x - means[targets]
+    covariance = (rest.T @ rest).double() / count
+    covariance += (_SHRINKAGE * covariance.trace() / count + 1e-3) * torch.eye(width)
+    weight = torch.linalg.solve(covariance, means.double().T).T.float().contiguous()
+    return weight, (sizes / count).log() - (weight * means).sum(1) / 2

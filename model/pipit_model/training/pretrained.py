@@ -5,7 +5,6 @@ The copy stays in the layout of the library that the model came from, which can 
 
 import json
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ import safetensors.torch
 from torch import Tensor
 
 from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.labels import PROVENANCE_KEY
 from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE, PREPROCESSOR_FILE, locate
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.export.destination import PROVENANCE_KEY, staged_folder
+from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.vit_checkpoint import VitBody, VitCheckpoint
-from pipit_model.training.head import Head
+from pipit_model.training.head import FittedHead
 from pipit_model.training.recipe import TrainingError
 
 _TOKENIZER_FILES = (
@@ -33,10 +33,9 @@ _OUTDATED = ("label_names", "label_descriptions", "labels", "num_labels", "probl
 
 def open_picture_model(source: str) -> ClassifierCheckpoint:
     def kind_of(folder: Path) -> type[ClassifierCheckpoint]:
-        if ClassifierCheckpoint.recognises(folder):
-            return ClassifierCheckpoint
-        if VitBody.recognises(folder):
-            return VitBody
+        for kind in (ClassifierCheckpoint, VitBody):
+            if kind.recognises(folder):
+                return kind
         raise TrainingError(f"{source} is not a ResNet or a ViT")
 
     folder = locate(source, kind_of)
@@ -61,7 +60,7 @@ def open_text_model(source: str) -> EncoderCheckpoint:
 
 def write_with_head(
     base: ClassifierCheckpoint | EncoderCheckpoint,
-    head: Head,
+    head: FittedHead,
     labels: list[str],
     folder: Path,
     provenance: dict[str, Any],
@@ -79,14 +78,11 @@ def write_with_head(
             PROVENANCE_KEY: provenance | {"files": sorted(files)},
         }
         _write_json(staged / CONFIG_FILE, config)
-        opener: Callable[[Path], object] = (
-            VitCheckpoint.open if isinstance(base, VitBody) else type(base).open
-        )
-        opener(staged)
+        (VitCheckpoint if isinstance(base, VitBody) else type(base)).open(staged)
 
 
 def _copy_picture_model(
-    base: ClassifierCheckpoint, head: Head, labels: list[str], folder: Path
+    base: ClassifierCheckpoint, head: FittedHead, labels: list[str], folder: Path
 ) -> dict[str, Any]:
     config, stored = _config_without_head(base.folder), TensorIndex.read(base.folder).tensors
     if isinstance(base, VitBody):
@@ -104,7 +100,7 @@ def _copy_picture_model(
     return config
 
 
-def _copy_text_model(base: EncoderCheckpoint, head: Head, folder: Path) -> dict[str, Any]:
+def _copy_text_model(base: EncoderCheckpoint, head: FittedHead, folder: Path) -> dict[str, Any]:
     """As a chain of sentence-transformers' modules, with the body at the top."""
     body, modules = base.chain.body_folder, [("Transformer", "")]
     own_folders = {path for _, path in base.chain.modules}

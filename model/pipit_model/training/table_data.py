@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from pipit_model.classifiers.table_input import NO_VALUE, TableInput
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.footers import TOTAL
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TablePart
-from pipit_model.inputs.tables import NO_VALUE, TableInput
 from pipit_model.training.column_fitting import (
     describe_use,
     fit_column,
@@ -116,7 +116,7 @@ def _examples(table: TablePart, target: int, recipe: Recipe, notes: list[str]) -
 
 def _without(table: TablePart, gaps: list[bool], what: str, notes: list[str]) -> TablePart:
     if fault := next((own.fault for own in table.records if own.fault), None):
-        raise InputError(fault)
+        raise InputError(str(fault))
     if any(gaps):
         if all(gaps):
             raise TrainingError(f"no row has {what}: its column is empty")

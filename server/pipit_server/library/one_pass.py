@@ -37,7 +37,7 @@ from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs
 from pipit_server.service.classify.served import ServedClassifier
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest
-from pipit_server.service.embed.served import Encoded, ServedEncoder
+from pipit_server.service.embed.served import EncoderOutputs, ServedEncoder
 from pipit_server.service.embed.tokens import detokenize
 from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
 from pipit_server.service.tokens import tokenize_with
@@ -80,7 +80,7 @@ class Encoder:
         """One vector for each text, however many. `progress` shows a bar if there are many."""
         fields, model = encoder_fields(texts, options, EmbedOptions), self._model
 
-        async def work(own: list[Any], call: Call) -> Encoded:
+        async def work(own: list[Any], call: Call) -> EncoderOutputs:
             tasks.require(model, "embed")
             return await tasks.embed(call, model, EmbedRequest.parse(fields | {"texts": own}))
 

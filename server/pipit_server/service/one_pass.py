@@ -4,14 +4,11 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.encoders.vit_checkpoint import VitCheckpoint
-from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import (
     BatchFacts,
+    BatchRecipe,
     BatchReport,
     BatchRequest,
-    EncoderRecipe,
     Floats,
     Items,
 )
@@ -42,6 +39,13 @@ class Ticket:
 
 
 class OnePassModel(ServedModel[OwnCheckpoint, BatchFacts]):
+    context_length: int | None = None  # of a model of texts
+
+    def recipe(self, device: str, threads: int) -> BatchRecipe[Any]:
+        settings = self.settings
+        rest = threads, settings.deterministic, settings.step_tokens, self.context_length
+        return BatchRecipe(self.checkpoint, device, settings.dtype, settings.max_running, *rest)
+
     def describe(self) -> dict[str, Any]:
         own = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}
         return super().describe() | own
@@ -71,14 +75,3 @@ class OnePassModel(ServedModel[OwnCheckpoint, BatchFacts]):
     def _results(self, outputs: list[Floats]) -> list[Any]:
         """What the tickets of one report get."""
         return outputs
-
-
-def encoder_recipe(
-    checkpoint: EncoderCheckpoint | VitCheckpoint,
-    settings: ModelSettings,
-    device: str,
-    threads: int,
-    context: int,
-) -> EncoderRecipe:
-    rest = threads, settings.deterministic, settings.step_tokens, context
-    return EncoderRecipe(checkpoint, device, settings.dtype, settings.max_running, *rest)

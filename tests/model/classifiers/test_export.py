@@ -10,7 +10,7 @@ from pipit_model import export_classifier
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.network import load_classifier
-from pipit_model.inputs.columns import CategoryColumn, NumberColumn
+from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 from tests.support.ordinary_cnn import Ordinary
 
 
@@ -129,10 +129,9 @@ def test_an_ordinary_cnn_gives_its_modules_logits_and_the_same_bits_in_any_batch
     assert network(x).equal(torch.cat([network(own) for own in x.split([1, 2, 4])]))
 
 
-@pytest.mark.parametrize(("middle", "version"), [(nn.ReLU(), 1), (nn.ReLU6(), 2)])
-def test_a_folder_gets_the_oldest_version_that_can_hold_it(tmp_path, middle, version):
-    export_classifier(nn.Sequential(nn.Linear(2, 2), middle), tmp_path, labels="ab")
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
+def test_a_folder_is_written_in_the_newest_version(tmp_path):
+    export_classifier(nn.Linear(2, 2), tmp_path, labels="ab")
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_a_vector_that_is_not_finite_is_named_and_harms_no_other(folder):
     weights["embeddings.word_embeddings.weight"][4743] = torch.nan  # bird
     save_file(weights, folder / "model.safetensors")
     model = Encoder(folder)
-    with pytest.raises(InvalidRequest, match=r"`texts\[1\]` makes model overflow"):
+    with pytest.raises(InvalidRequest, match=r"`texts\[1\]`: it makes model overflow"):
         model.embed(["a", "bird", "b"])
     assert np.array_equal(model.embed(["a", "b"]).vectors, clean.vectors)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipit_model.checkpoint.source import locate
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.encoders.text_reader import Reading, TextReader
+from pipit_model.encoders.text_reader import ReadOptions, TextReader
 from pipit_server import Encoder
 from tests.support.encoder_cases import LONG, TEXTS
 from tests.support.tiny_encoders import TOKENIZERS, save_tiny_encoder
@@ -31,7 +31,7 @@ def both(request, tmp_path_factory):
 def assert_same(both, items, from_left):
     reader, reference, is_bert = both
     reference.truncation_side = "left" if from_left else "right"
-    texts, cut = reader.read(items, Reading(from_left=from_left), {}, lambda: None)
+    texts, cut, _ = reader.read(items, ReadOptions(from_left=from_left), {})
     for at, item in enumerate(items):
         wanted = reference([item], truncation=True, max_length=LIMIT)
         [ids], [types] = wanted["input_ids"], wanted["token_type_ids"] if is_bert else [None]
@@ -64,7 +64,7 @@ def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
     lines = (published / "vocab.txt").read_bytes().replace(b"\n", b"\r\n")
     (edited / "vocab.txt").write_bytes(b"\xef\xbb\xbf" + lines.rstrip())
     clean, found = (
-        TextReader(own, folder, None).read([*TEXTS, "[PAD]"], Reading(), {}, lambda: None)[0]
+        TextReader(own, folder, None).read([*TEXTS, "[PAD]"], ReadOptions(), {})[0]
         for folder in (published, edited)
     )
     assert found.tokens.tolist() == clean.tokens.tolist()

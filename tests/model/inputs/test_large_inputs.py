@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 from pipit_model.inputs import cells, pictures
-from pipit_model.inputs.columns import CategoryColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.table_files import TableFile
-from pipit_model.inputs.tables import TableInput
 
 TABLE = TableInput((NumberColumn("a"), CategoryColumn("b", ("x", "y"))))
 

@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.classifiers.tables import DateColumn, NumberColumn
 from pipit_model.inputs import dates
-from pipit_model.inputs.columns import DateColumn, NumberColumn
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TableFile
-from pipit_model.inputs.tables import TableInput
 
 HEADER = ["kind", "mass", "length", "town", "note"]
 ROWS = [[f"k{n % 3}", str(100 + n), f"{n}.5", "Bern", "ok"] for n in range(12)]
@@ -68,7 +68,7 @@ def test_an_open_quote_costs_only_its_own_row(strays, cell):
     assert [own.cells[:4] for own in records] == [row[:4] for row in ROWS]
     faults = {at: own.fault for at, own in enumerate(records) if own.fault}
     assert list(faults) == strays
-    assert f"line {strays[0] + 2} opens a quote" in faults[strays[0]]
+    assert f"line {strays[0] + 2} opens a quote" in str(faults[strays[0]])
 
 
 @given(

@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pipit_model.inputs.columns import CategoryColumn, DateColumn, NumberColumn
+from pipit_model.classifiers.table_input import NO_VALUE, TableInput
+from pipit_model.classifiers.tables import CategoryColumn, DateColumn, NumberColumn
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TablePart
-from pipit_model.inputs.tables import NO_VALUE, TableInput
 
 TABLE = TableInput(
     (

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from pipit_model.inputs.columns import CategoryColumn
+from pipit_model.classifiers.tables import CategoryColumn
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.sheets import Source
 from pipit_model.training.image_data import read_pictures

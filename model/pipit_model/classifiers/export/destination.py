@@ -8,14 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.labels import PROVENANCE_KEY, peek_config
 from pipit_model.checkpoint.source import CONFIG_FILE
 from pipit_model.checkpoint.tensors import WEIGHTS_FILE
 from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.folders.folder_format import FORMAT
-
-PROVENANCE_KEY = "pipit_training"  # in the config of a pretrained model with a head of ours
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -90,11 +87,9 @@ def _termination_deferred() -> Iterator[None]:
 
 
 def _files_written(folder: Path) -> list[object]:
-    try:
-        config = Config.read(folder / CONFIG_FILE)
-        listed = config.section(PROVENANCE_KEY).get("files")
-    except CheckpointError:
-        return []
+    config = peek_config(folder)
     if config.get("format") == FORMAT:
         return [CONFIG_FILE, WEIGHTS_FILE]
+    provenance = config.get(PROVENANCE_KEY)
+    listed = provenance.get("files") if isinstance(provenance, dict) else None
     return listed if isinstance(listed, list) else []

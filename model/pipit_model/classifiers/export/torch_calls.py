@@ -206,10 +206,3 @@ READERS: dict[str, Callable[..., Found]] = {
     "amax": partial(_global_pool, "max"),
     **{name: partial(_softmax, name) for name in ("softmax", "log_softmax")},
 }
-OPTIONAL_TENSORS = {
-    "linear": ("bias",),
-    "conv": ("bias",),
-    "batch_norm": ("weight", "bias"),
-    "layer_norm": ("weight", "bias"),
-    "group_norm": ("weight", "bias"),
-}

@@ -13,12 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipit_model.classifiers.errors import ExportError
-from pipit_model.classifiers.export.torch_calls import (
-    OPTIONAL_TENSORS,
-    READERS,
-    Found,
-    UnsupportedError,
-)
+from pipit_model.classifiers.export.torch_calls import READERS, Found, UnsupportedError
 from pipit_model.classifiers.layers import INPUT
 
 _RESHAPES = ("flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze", "getitem")
@@ -192,7 +187,7 @@ class _Tracer(TorchFunctionMode):
     def _append(self, found: Found, sources: list[int], y: Tensor) -> int:
         number, (entry, given) = len(self.layers), found
         tensors = {key: tensor for key, tensor in given.items() if tensor is not None}
-        entry |= {key: key in tensors for key in OPTIONAL_TENSORS.get(entry["type"], ())}
+        entry |= {key: False for key in given if key not in tensors}  # such as `bias`
         if sources != [number - 1]:
             entry["inputs"] = sources
         self.layers.append(Traced(self._places[-1], entry, tensors))

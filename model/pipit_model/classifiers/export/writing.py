@@ -23,9 +23,9 @@ from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.classifiers.export.tracing import Traced, trace
 from pipit_model.classifiers.folders import folder_format
 from pipit_model.classifiers.network import load_classifier
-from pipit_model.inputs.columns import Column, NumberColumn
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.classifiers.tables import Column, NumberColumn
 from pipit_model.inputs.pictures import ImageInput
-from pipit_model.inputs.tables import TableInput
 
 Ending = Callable[[Tensor], Tensor]
 

@@ -10,20 +10,15 @@ from typing import Any, Literal
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.folders import fields, layer_entries
-from pipit_model.classifiers.layers import Conv
-from pipit_model.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from pipit_model.classifiers.layers import Conv, Description
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.classifiers.tables import CategoryColumn, Column, DateColumn, NumberColumn
 from pipit_model.inputs.pictures import FILTERS, ImageInput
-from pipit_model.inputs.tables import TableInput
 
 FORMAT = "pipit-classifier"
 VERSION = 2
 
-_VERSION_1_KEYS = {
-    "number": {"type", "name", "mean", "std", "fill"},
-    "category": {"type", "name", "categories"},
-}
 _ROUNDINGS: dict[str, Literal["down", "even"]] = {"down": "down", "even": "even"}
 
 
@@ -34,8 +29,7 @@ def compose(
     threshold: float | None,
     metadata: dict[str, Any],
 ) -> dict[str, Any]:
-    """The contents of config.json, in the oldest version that can say it all."""
-    is_newer = any(map(layer_entries.needs_version_2, layers))
+    """The contents of config.json, in the newest version."""
     if isinstance(source, ImageInput):
         described = {"type": "image", **asdict(source)}
     else:
@@ -43,14 +37,11 @@ def compose(
             {"type": column.type} | {key: x for key, x in asdict(column).items() if x is not None}
             for column in source.columns
         ]
-        is_newer |= not all(
-            own.keys() <= _VERSION_1_KEYS.get(own["type"], set()) for own in columns
-        )
         described = {"type": "table", "columns": columns}
     sigmoid = {"type": "sigmoid", "threshold": threshold}
     return {
         "format": FORMAT,
-        "format_version": 2 if is_newer else 1,
+        "format_version": VERSION,
         "metadata": metadata,
         "labels": labels,
         "output": {"type": "softmax"} if threshold is None else sigmoid,
@@ -69,7 +60,10 @@ def describe(config: Config, index: TensorIndex) -> Description:
     is_table = section.choice("type", {"table": True, "image": False})
     source = _table(section) if is_table else _image(section)
     layers, shape = layer_entries.read_layers(config, index, source.shape)
-    labels, threshold = fields.texts(config, "labels"), _threshold(config.section("output"))
+    labels, threshold = (
+        tuple(fields.list_of(config, "labels", str)),
+        _threshold(config.section("output")),
+    )
     if len(labels) < 2 or (threshold is not None and len(labels) != 2):
         raise config.error("labels", "two labels for a sigmoid, and two or more for a softmax")
     if shape != (outputs := (len(labels) if threshold is None else 1,)):

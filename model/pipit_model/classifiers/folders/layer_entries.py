@@ -1,7 +1,7 @@
 """The `layers` of Pipit's own classifier folder."""
 
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
@@ -36,14 +36,6 @@ _PLAIN: dict[str, type[Layer]] = {
     "multiply": kinds.Multiply,
     "concatenate": kinds.Concatenate,
 }
-_SINCE_VERSION_2 = (
-    *("group_norm", "unflatten", "add", "multiply", "concatenate"),
-    *("relu6", "leaky_relu", "hardsigmoid", "hardswish"),
-)
-
-
-def needs_version_2(entry: dict[str, Any]) -> bool:
-    return "inputs" in entry or entry.get("function", entry["type"]) in _SINCE_VERSION_2
 
 
 def read_layers(config: Config, index: TensorIndex, shape: Shape) -> tuple[list[Layer], Shape]:
@@ -123,13 +115,13 @@ def _layer(entry: Config, index: TensorIndex, name: str, inputs: int) -> Layer:
     return _PLAIN[kind]()
 
 
-def _pool(entry: Config) -> kinds.Pool:
+def _pool(entry: Config) -> kinds.WindowPool:
     kernel = fields.pair(entry, "kernel")
     padding = fields.pair(entry, "padding", least=0, default=0)
     if any(2 * margin > size for margin, size in zip(padding, kernel, strict=True)):
         raise entry.error("padding", f"at most half of the kernel {list(kernel)}")
     down, across = map(Axis, kernel, fields.pair(entry, "stride"), (1, 1), padding, padding)
     window = Window(down, across, entry.flag("round_up", False))
-    return kinds.Pool(
+    return kinds.WindowPool(
         entry.choice("reduce", _REDUCTIONS), window, entry.flag("count_padding", True)
     )

@@ -7,23 +7,23 @@ from itertools import count, takewhile
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
-from pipit_model.classifiers.description import Description
 from pipit_model.classifiers.folders import fields, resnet_inputs
 from pipit_model.classifiers.layers import (
     Activation,
     Add,
     BatchNorm,
     Conv,
+    Description,
     Flatten,
     GlobalPool,
     Layer,
     Linear,
-    Pool,
+    WindowPool,
 )
 from pipit_model.kernels.picture_windows import Axis, Window
 
 _RELU = Activation("relu")
-_STEM_POOL = Pool("max", Window(Axis(3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 1)))
+_STEM_POOL = WindowPool("max", Window(Axis(3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 1)))
 _EPSILON = 1e-5
 # Some of timm's other ResNets have the very same tensors, and blur or pool differently.
 _PLAIN_TIMM = re.compile(r"(tv_|gluon_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Literal
 
 from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.labels import read_labels
 from pipit_model.checkpoint.source import PREPROCESSOR_FILE
 from pipit_model.classifiers.folders import fields
 from pipit_model.inputs.pictures import FILTERS, ImageInput
@@ -31,22 +32,12 @@ def preprocessing(config: Config, channels: int) -> ImageInput:
 
 def labels(config: Config, outputs: int) -> tuple[str, ...]:
     key = next((k for k in ("id2label", "label_names", "labels") if config.get(k)), None)
-    names = _unnamed(outputs) if key is None else named_labels(config, key)
+    names = _unnamed(outputs) if key is None else read_labels(config, key)
     if len(names) == outputs == 1:
         return f"not {names[0]}", names[0]
     if len(names) != max(outputs, 2):
         raise config.error(key or "id2label", f"{outputs} labels, one for each of the outputs")
     return names
-
-
-def named_labels(config: Config, key: str) -> tuple[str, ...]:
-    value = config.get(key)
-    if isinstance(value, dict):
-        value = [value.get(str(number)) for number in range(len(value))]
-    if not isinstance(value, list) or not all(isinstance(name, str | int) for name in value):
-        raise config.error(key, 'a list of labels, or labels keyed "0", "1" and so on')
-    readable = config.section("label_descriptions")
-    return tuple(str(readable.get(str(name), name)) for name in value)
 
 
 def _unnamed(outputs: int) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from pipit_model.encoders.layout import (
     EncoderBlock,
     EncoderLayout,
     HeadLayout,
-    LayerNorm,
+    NormStep,
     PoolingMode,
     count_heads,
 )
@@ -75,7 +75,7 @@ def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -
     norm = find.norm("head.norm", width, bias=config.flag("norm_bias", False))
     steps = (
         Dense(dense, config.choice("classifier_activation", ACTIVATIONS, "gelu")),
-        LayerNorm(norm, config.positive("norm_eps", 1e-5)),
+        NormStep(norm, config.positive("norm_eps", 1e-5)),
         Dense(find.matrix("classifier", labels, width)),
     )
     modes: dict[str, PoolingMode] = {"cls": "cls", "mean": "mean"}

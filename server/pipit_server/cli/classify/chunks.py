@@ -3,16 +3,15 @@
 import argparse
 import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipit_model.inputs.cells import computed
-from pipit_model.inputs.errors import InputError, located
+from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.pictures import is_picture
 from pipit_model.inputs.sheets import Source
-from pipit_model.inputs.table_files import TableFile, TablePart
+from pipit_model.inputs.table_files import TableFile
 from pipit_server.cli.classify.models import Target
 
 _ROWS, _TEXTS, _PICTURES = 5000, 256, 16
@@ -20,14 +19,16 @@ _PICTURE_BYTES = 8 << 20
 _MOST_BYTES = 30 << 20  # of one picture, which must fit a request
 
 
-@dataclass
-class Chunk:
-    target: Target
-    items: list[Any]
-    kept: list[list[str]]  # for each item, the cells that go before its result
-    place: Callable[[int], str]  # an item's, for a message
-    title: Callable[[int], tuple[str, dict[str, object]]]  # before its result: as text, as JSON
-    faults: dict[int, str] = field(default_factory=dict)  # such items are not sent
+class Item(NamedTuple):
+    value: Any  # what the model is sent
+    kept: list[str]  # the cells that go before its result in --out
+    title: str  # what is printed before its result
+    source: dict[str, object]  # the same, for --json
+    place: str  # what an error or a warning calls it
+    fault: str | None = None  # why it cannot be sent
+
+
+ItemBatch = tuple[Target, list[Item]]
 
 
 def choose(targets: list[Target], suits: Callable[[Target], object], what: str) -> Target:
@@ -42,75 +43,54 @@ def _no_model_for(what: str, targets: list[Target]) -> InputError:
     return InputError(f"none of the models classifies {what}")
 
 
-def text_chunks(texts: list[str], targets: list[Target]) -> Iterator[Chunk]:
-    def place(at: int) -> str:
-        return textwrap.shorten(texts[at], 60, placeholder="...")
+def text_chunks(texts: list[str], targets: list[Target]) -> Iterator[ItemBatch]:
+    def item(text: str) -> Item:
+        title = textwrap.shorten(text, 60, placeholder="...")
+        return Item(text, [text], title, {"text": text}, title)
 
-    target, kept = choose(targets, lambda own: own.takes_texts, "texts"), [[own] for own in texts]
-    yield Chunk(target, texts, kept, place, lambda at: (place(at), {"text": texts[at]}))
-
-
-def picture_chunks(pictures: list[tuple[str, Path]], targets: list[Target]) -> Iterator[Chunk]:
-    """Each picture has the name that the user knows it by."""
-    target, at = choose(targets, lambda own: own.model.image_shape, "pictures"), 0
-    while at < len(pictures):
-        names, files, faults, size = [], list[bytes](), {}, 0
-        while at < len(pictures) and len(files) < _PICTURES:
-            name, path = pictures[at]
-            try:
-                own_size = path.stat().st_size
-                if files and size + own_size > _PICTURE_BYTES:
-                    break
-                data = _read_picture(path, own_size)
-            except (OSError, InputError) as error:
-                data, faults[len(files)] = b"", getattr(error, "strerror", None) or str(error)
-            names.append(name)
-            files.append(data)
-            at, size = at + 1, size + len(data)
-        yield _picture_chunk(target, names, files, faults)
+    yield choose(targets, lambda target: target.takes_texts, "texts"), list(map(item, texts))
 
 
-def _read_picture(path: Path, size: int) -> bytes:
-    if size > _MOST_BYTES:
+def picture_chunks(pictures: list[tuple[str, Path]], targets: list[Target]) -> Iterator[ItemBatch]:
+    """Each picture comes with the name that the user knows it by."""
+    target, items = choose(targets, lambda x: x.model.image_shape, "pictures"), list[Item]()
+    for name, path in pictures:
+        try:
+            data, fault = _read_picture(path), None
+        except (OSError, InputError) as error:
+            data, fault = b"", getattr(error, "strerror", None) or str(error)
+        size = len(data) + sum(len(item.value) for item in items)
+        if len(items) == _PICTURES or (items and size > _PICTURE_BYTES):
+            yield target, items
+            items = []
+        items.append(Item(data, [name], name, {"file": name, "item": 1}, name, fault))
+    yield target, items
+
+
+def _read_picture(path: Path) -> bytes:
+    if (size := path.stat().st_size) > _MOST_BYTES:
         raise InputError(f"the file has {size:,} bytes; the limit is {_MOST_BYTES:,}")
     if not is_picture(data := path.read_bytes()):
         raise InputError(f"the file is not a picture: it starts with {data[:12]!r}")
     return data
 
 
-def _picture_chunk(
-    target: Target, names: list[str], files: list[bytes], faults: dict[int, str]
-) -> Chunk:
-    def title(at: int) -> tuple[str, dict[str, object]]:
-        return names[at], {"file": names[at], "item": 1}
-
-    return Chunk(target, files, [[name] for name in names], names.__getitem__, title, faults)
-
-
 def table_chunks(
     name: str, path: Path, targets: list[Target], args: argparse.Namespace, notes: list[str]
-) -> Iterator[Chunk]:
+) -> Iterator[ItemBatch]:
     target, file, types = _choose_for_table(Source(path, args.encoding), targets, args)
     positions = file.require(args.keep)
     is_one_row = len(list(islice(file, 2))) == 1
-
-    def chunk(part: TablePart) -> Chunk:
-        def title(at: int) -> tuple[str, dict[str, object]]:
-            number = part.first + at + 1
-            return name if is_one_row else f"{name}, row {number}", {"file": name, "item": number}
-
-        by_column, faults = part.select(types)
-        rows: list[Any] = by_column[0]
-        if not target.takes_texts:
-            rows = [dict(zip(types, row, strict=True)) for row in zip(*by_column, strict=True)]
-        else:
-            faults = {
-                at: "the row has no text" for at, text in enumerate(rows) if not text
-            } | faults
-        kept = [computed([record.cells[at] for at in positions]) for record in part.records]
-        return Chunk(target, rows, kept, lambda at: f"{name}: {part.place(at)}", title, faults)
-
-    yield from map(chunk, file.parts(_TEXTS if target.takes_texts else _ROWS))
+    for part in file.parts(_TEXTS if target.takes_texts else _ROWS):
+        (by_column, faults), items = part.select(types), []
+        for at, (record, *row) in enumerate(zip(part.records, *by_column, strict=True)):
+            value = row[0] if target.takes_texts else dict(zip(types, row, strict=True))
+            fault = str(faults[at]) if at in faults else None if value else "the row has no text"
+            number, kept = part.first + at + 1, computed([record.cells[x] for x in positions])
+            title = name if is_one_row else f"{name}, row {number}"
+            place = name if record.fault else f"{name}: {part.place(at)}"  # a fault has its line
+            items.append(Item(value, kept, title, {"file": name, "item": number}, place, fault))
+        yield target, items
     notes += (f"{name}: {note}" for note in file.notes)
 
 
@@ -126,10 +106,10 @@ def _choose_for_table(
         try:
             if file.header or target.takes_texts:
                 file.require(list(types))
-            elif len(faults := (part := next(file.parts(20))).select(types)[1]) == len(
-                part.records
-            ):
-                raise InputError(located(part.place(0), faults[0]))
+            else:  # without a header, it fits if one of its first rows has the right width
+                _, faults = (part := next(file.parts(20))).select(types)
+                if len(faults) == len(part.records):
+                    raise faults[0].error(part.place(0))
             return target, file, types
         except InputError as error:
             refusals.append(f"{target.model.name}: {error}")

@@ -7,19 +7,19 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from pipit_client import Classification, InvalidRequest, TooLarge
 from pipit_model.inputs.binary_sheets import is_binary
-from pipit_model.inputs.errors import InputError, located
-from pipit_model.inputs.pictures import SUFFIXES, find_pictures, is_picture
+from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.pictures import SUFFIXES, find_pictures, is_picture, left_out_note
 from pipit_model.inputs.sheets import Source
 from pipit_server.cli import CommandError, remote
 from pipit_server.cli.classify import chunks
-from pipit_server.cli.classify.chunks import Chunk
+from pipit_server.cli.classify.chunks import Item, ItemBatch
 from pipit_server.cli.classify.models import Target, open_targets
 from pipit_server.cli.classify.predictions import predictions_file, warnings_of
 
@@ -92,7 +92,7 @@ class _Job:
         self._notes: list[str] = []
         self._errors, self._warnings = _Tally(), _Tally()
 
-    def chunks_of(self, name: str, path: Path) -> Iterator[Chunk]:
+    def chunks_of(self, name: str, path: Path) -> Iterator[ItemBatch]:
         if not _holds_pictures(path):
             if self._write and len(self._args.files) == 1:
                 self.bar.total = _count_lines(path)
@@ -103,20 +103,16 @@ class _Job:
             found, others = find_pictures(path)
             if not (pictures := [(str(own), own) for own in found]):
                 raise InputError("the folder holds no pictures")
-            if others:
-                cause = (
-                    f"files that are not pictures are left out: {len(others)}, such as {others[0]}"
-                )
-                self._notes.append(cause)
+            self._notes += left_out_note(others)
         if len(self._args.files) == 1:
             self.bar.total = len(pictures)
         yield from chunks.picture_chunks(pictures, self.targets)
 
-    def run(self, name: str, own: Iterator[Chunk]) -> None:
+    def run(self, name: str, batches: Iterator[ItemBatch]) -> None:
         """Without --out, a file that is refused is reported, and the others still go."""
         try:
-            for chunk in own:
-                self._finish(chunk, _classify(chunk))
+            for target, items in batches:
+                self._classify(target, items)
             return
         except _BadItemError as error:
             message = str(error)
@@ -129,31 +125,34 @@ class _Job:
         print(remote.one_line(f"pipit: {message}"), file=sys.stderr)
         self.has_failed = True
 
-    def _finish(self, chunk: Chunk, results: list[Classification]) -> None:
-        for at, result in enumerate(results):
+    def _classify(self, target: Target, items: list[Item]) -> None:
+        values, model = [item.value for item in items if not item.fault], target.model
+        results = iter(target.classify(values) if values else ())
+        unsent = Classification("", -1, 0, [], [], model.name, model.version)
+        for item in items:
+            result = replace(unsent, error=item.fault) if item.fault else next(results)
+            if result.error and self._args.on_error == "fail":
+                advice = " (--on-error skip goes on past it)" * (len(items) > 1)
+                raise _BadItemError(f"{item.place}: {result.error}{advice}")
             if result.error:
-                message = _with_place(chunk, at, result.error)
-                if self._args.on_error == "fail":
-                    many = len(results) > 1
-                    raise _BadItemError(message + " (--on-error skip goes on past it)" * many)
-                self._errors.add(message)
+                self._errors.add(f"{item.place}: {result.error}")
             elif warnings := warnings_of(result) if self._write else result.warnings:
-                self._warnings.add(_with_place(chunk, at, warnings[0]))
+                self._warnings.add(f"{item.place}: {warnings[0]}")
             if self._write:
-                self._write(chunk.kept[at], result)
+                self._write(item.kept, result)
             else:
-                self._show(result, *chunk.title(at))
-        self._done += len(results)
-        self.bar.update(len(results))
+                self._show(result, item)
+        self._done += len(items)
+        self.bar.update(len(items))
 
-    def _show(self, result: Classification, title: str, source: dict[str, object]) -> None:
+    def _show(self, result: Classification, item: Item) -> None:
         if self._args.json:
-            print(json.dumps(source | asdict(result)))
+            print(json.dumps(item.source | asdict(result)))
             return
         scores = " | ".join(f"{own.label} {own.score:.1%}" for own in result.top or [result])
         warnings = f" ({'; '.join(result.warnings)})" if result.warnings else ""
         outcome = f"error: {result.error}" if result.error else scores + warnings
-        print(remote.one_line(f"{title}{' (cut to fit)' * result.truncated}: {outcome}"))
+        print(remote.one_line(f"{item.title}{' (cut to fit)' * result.truncated}: {outcome}"))
 
     def summarise(self) -> None:
         remote.print_notes(self._notes)
@@ -175,29 +174,8 @@ class _Tally:
     def report(self, what: str, total: int) -> None:
         if self._count:
             print(f"warning: {self._count:,} of {total:,} items {what}, such as", file=sys.stderr)
-            print(
-                *(f"  {remote.one_line(own)}" for own in self._examples), sep="\n", file=sys.stderr
-            )
-
-
-def _classify(chunk: Chunk) -> list[Classification]:
-    sound = [item for at, item in enumerate(chunk.items) if at not in chunk.faults]
-    results, model = iter(chunk.target.classify(sound) if sound else ()), chunk.target.model
-    return [
-        Classification("", -1, 0, [], [], model.name, model.version, error=chunk.faults[at])
-        if at in chunk.faults
-        else next(results)
-        for at in range(len(chunk.items))
-    ]
-
-
-def _with_place(chunk: Chunk, at: int, cause: str) -> str:
-    place = chunk.place(at)
-    if cause.startswith("the row on line"):
-        return f"{chunk.title(at)[1]['file']}: {cause}"
-    return (
-        located(place, cause) if cause.startswith(("column ", "the row ")) else f"{place}: {cause}"
-    )
+            for example in self._examples:
+                print(f"  {remote.one_line(example)}", file=sys.stderr)
 
 
 def _count_lines(path: Path) -> int | None:

@@ -4,10 +4,13 @@ import argparse
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from pipit_client import Classification, Model
-from pipit_server.cli import remote
+from pipit_model.checkpoint.source import locate
+from pipit_server.cli import CommandError, remote
+from pipit_server.kinds import checkpoint_type, kind_of
 
 
 class Target(NamedTuple):
@@ -23,32 +26,21 @@ class Target(NamedTuple):
 def open_targets(args: argparse.Namespace) -> Iterator[list[Target]]:
     """In the order in which one is chosen."""
     options = {"top_k": 0 if args.out else args.top_k, "logits": args.logits, "on_error": "skip"}
-    text_options = options | {"truncate": args.truncate}
-    if args.local:
-        with remote.one_line_errors():
-            yield [_local(args.local, options, text_options)]
+
+    def target(model: Model, caller: Any, /, **how: object) -> Target:
+        if model.context_length:
+            texts = partial(caller.classify_texts, truncate=args.truncate)
+            return Target(model, partial(texts, **options, **how))
+        return Target(model, partial(caller.classify, **options, **how))
+
+    if not args.local:
+        with remote.connected(args) as client:
+            models = remote.models_named(client, args.model)
+            models.sort(key=lambda model: model.kind == "reranker")
+            yield [target(model, client, model=model.name) for model in models]
         return
-    with remote.connected(args) as client:
-        named = remote.models_named(client, args.model)
-        named.sort(key=lambda own: own.kind == "reranker")
-        methods: list[Any] = [
-            partial(client.classify, **options),
-            partial(client.classify_texts, **text_options),
-        ]
-        yield [
-            Target(own, partial(methods[bool(own.context_length)], model=own.name)) for own in named
-        ]
-
-
-def _local(source: str, options: dict[str, Any], text_options: dict[str, Any]) -> Target:
-    from pipit_model.encoders.checkpoint import EncoderCheckpoint
-    from pipit_server.kinds import open_checkpoint
-    from pipit_server.library import Classifier, Encoder
-
-    if isinstance(open_checkpoint(source)[1], EncoderCheckpoint):
-        encoder = Encoder(source)
-        return Target(
-            encoder.describe(), partial(encoder.classify_texts, progress=False, **text_options)
-        )
-    classifier = Classifier(source)
-    return Target(classifier.describe(), partial(classifier.classify, **options))
+    with remote.one_line_errors():
+        if not (runner := kind_of(locate(args.local, checkpoint_type)).classifier):
+            raise CommandError(f"{args.local} does not classify")
+        local = resolve_name(runner)(args.local)
+        yield [target(local.describe(), local)]

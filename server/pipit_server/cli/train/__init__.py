@@ -8,7 +8,6 @@ from pipit_model.classifiers.errors import ExportError
 from pipit_model.inputs.errors import InputError
 from pipit_model.training.recipe import ACTIVATIONS, CNN, MLP, Recipe, TrainingError
 from pipit_server.cli import CommandError
-from pipit_server.cli.train.job import train_and_write
 
 _TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -100,6 +99,8 @@ def _add_network_options(parser: argparse.ArgumentParser, defaults: Recipe) -> N
 
 
 def run(args: argparse.Namespace) -> None:
+    from pipit_server.cli.train.job import train_and_write  # slow to import
+
     try:
         train_and_write(args)
     except (TrainingError, InputError, ExportError) as error:

@@ -3,27 +3,24 @@
 import argparse
 import shlex
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pipit_model.classifiers.export.destination import check_destination
+from pipit_model.inputs.sheets import Source
+from pipit_model.training.dataset import Confusion
 from pipit_model.training.gap_words import GapWords
+from pipit_model.training.image_data import list_pictures, read_pictures
 from pipit_model.training.recipe import CNN, Recipe
+from pipit_model.training.table_data import read_table, read_texts
 from pipit_server.cli import CommandError
 from pipit_server.cli.remote import harmless, print_notes
 from pipit_server.cli.train.report import introduce, report
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from pipit_model.inputs.sheets import Source
+from pipit_server.engine.host import default_threads, keep_freed_blocks
 
 _FOR_ANY_FIT = ("validation", "seed")  # the other settings are for a network's own training
 
 
 def train_and_write(args: argparse.Namespace) -> None:
-    from pipit_model.classifiers.export.destination import check_destination
-    from pipit_server.engine.host import default_threads
-
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
     if args.threads is not None and args.threads < 1:
         raise CommandError(f"--threads is {args.threads}; it must be at least 1")
@@ -36,9 +33,6 @@ def train_and_write(args: argparse.Namespace) -> None:
 
 
 def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
-    from pipit_model.training.image_data import read_pictures
-    from pipit_model.training.table_data import read_table
-
     if args.kind == "cnn":
         data = read_pictures(args.data, recipe, size=args.size, progress=not args.no_progress)
         introduce(data, f"pictures of {'x'.join(map(str, data.input.shape))}")
@@ -46,7 +40,9 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
         columns = {name: getattr(args, name) for name in ("ignore", "categorical", "use")}
         day_first = args.dates and args.dates == "day-first"
         answers = {"day_first": day_first, "gap_words": GapWords(args.gap, args.not_gap)}
-        data = read_table(_table(args), args.label, recipe, **columns, **answers)
+        data = read_table(
+            Source(args.data.read_bytes(), args.encoding), args.label, recipe, **columns, **answers
+        )
         introduce(data, "rows")
         width = min(max(len(name) for name, _ in data.uses), 30)
         print(*(harmless(f"  {x:<{width}}  {use}") for x, use in data.uses), sep="\n", flush=True)
@@ -72,9 +68,6 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
 
 
 def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
-    from pipit_model.training.image_data import list_pictures
-    from pipit_model.training.table_data import read_texts
-
     provenance, progress = {"base": args.base}, not args.no_progress
     if args.kind == "cnn":
         given = [name for name, own in asdict(CNN).items() if own != getattr(recipe, name)]
@@ -84,7 +77,9 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
         introduce(examples, "pictures")
     else:
         gap_words = GapWords(args.gap, args.not_gap)
-        texts, examples = read_texts(_table(args), args.text, args.label, recipe, gap_words)
+        texts, examples = read_texts(
+            Source(args.data.read_bytes(), args.encoding), args.text, args.label, recipe, gap_words
+        )
         provenance["text_column"] = args.text
         introduce(examples, "texts")
 
@@ -92,7 +87,6 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
 
     from pipit_model.training import features, pretrained
     from pipit_model.training.head import fit_head
-    from pipit_server.engine.host import keep_freed_blocks
 
     keep_freed_blocks()
     torch.set_num_threads(1)  # its threads would spin beside those of the kernels
@@ -111,12 +105,6 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
     report(head.confusion, examples.labels, "before the head was fitted to those too")
 
 
-def _table(args: argparse.Namespace) -> "Source":
-    from pipit_model.inputs.sheets import Source
-
-    return Source(args.data.read_bytes(), args.encoding)
-
-
-def _provenance(args: argparse.Namespace, confusion: "NDArray[np.int64]") -> dict[str, Any]:
+def _provenance(args: argparse.Namespace, confusion: Confusion) -> dict[str, Any]:
     accuracy = round(float(confusion.trace() / confusion.sum()), 4)
     return {"validation_accuracy": accuracy} | ({"credit": args.credit} if args.credit else {})

@@ -1,19 +1,12 @@
 """What `pipit train` prints before and after its work."""
 
-from typing import TYPE_CHECKING
-
+from pipit_model.training.dataset import Confusion, Examples
 from pipit_server.cli.remote import harmless, print_notes
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from pipit_model.training.dataset import Examples
 
 _WIDEST_MATRIX = 30  # classes; beyond it, the confusions are listed
 
 
-def introduce(examples: "Examples", what: str) -> None:
+def introduce(examples: Examples, what: str) -> None:
     print_notes(examples.notes)
     print(
         f"{len(examples.targets)} {what} in {len(examples.labels)} classes: "
@@ -22,7 +15,7 @@ def introduce(examples: "Examples", what: str) -> None:
     )
 
 
-def report(confusion: "NDArray[np.int64]", labels: list[str], how: str) -> None:
+def report(confusion: Confusion, labels: list[str], how: str) -> None:
     right, total = confusion.trace(), confusion.sum()
     print(f"Validation accuracy: {right / total:.1%} ({right} of {total}), {how}")
     print("", *map(harmless, _confusion(confusion.tolist(), labels)), "", sep="\n")

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import load_classifier
+from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Texts
@@ -19,7 +21,7 @@ from pipit_model.kernels.selection import choose_kernels, torch_kernels
 from pipit_model.kernels.stages import finished
 from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
-from pipit_server.engine.batch.messages import BatchFacts, ClassifierRecipe, EncoderRecipe, Items
+from pipit_server.engine.batch.messages import BatchFacts, BatchRecipe, Items
 from pipit_server.engine.fallback import build_or_fall_back, sizes_of
 
 # Input values in one batch: on the CPU, four pictures of 224 by 224.
@@ -32,7 +34,7 @@ _MAX_RUNNING = {"cpu": 64, "cuda": 256}
 
 
 def load_classifier_engine(
-    recipe: ClassifierRecipe, wake: object = None
+    recipe: BatchRecipe[ClassifierCheckpoint], wake: object = None
 ) -> tuple[BatchEngine, BatchFacts]:
     if recipe.dtype == "int4":
         raise CheckpointError("four bits would change a classifier's answers: use int8 or int16")
@@ -48,11 +50,11 @@ def load_classifier_engine(
 
 
 def load_encoder_engine(
-    recipe: EncoderRecipe, wake: object = None
+    recipe: BatchRecipe[EncoderCheckpoint | VitCheckpoint], wake: object = None
 ) -> tuple[BatchEngine, BatchFacts]:
     device, own = choose_device(recipe.device), recipe.checkpoint
     usual = _GPU_TOKENS if device.type == "cuda" else _TOKENS_PER_THREAD * recipe.threads
-    room, context = recipe.step_tokens or usual, recipe.context_length
+    room, context = recipe.step_tokens or usual, recipe.context_length or own.body.context_length
     # Each size of batch may have a tile of its own to compile.
     sizes = [min(1 << bits, room) for bits in range(room.bit_length() + 1)]
 

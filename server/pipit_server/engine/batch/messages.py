@@ -1,38 +1,30 @@
 """What goes into the engine and what comes out. The front end shares these, so no torch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Texts
 from pipit_server.engine.facts import Facts
 
+AnyCheckpoint = TypeVar("AnyCheckpoint")
 Floats = NDArray[np.float32]
 Items = Floats | Texts  # preprocessed rows or pictures [N, ...], or N texts
 
 
-class ClassifierRecipe(NamedTuple):
-    checkpoint: ClassifierCheckpoint
+class BatchRecipe(NamedTuple, Generic[AnyCheckpoint]):
+    """What the worker builds an engine from. The last three are only for transformers."""
+
+    checkpoint: AnyCheckpoint
     device: str
     dtype: str
     max_running: int | None
     threads: int
-
-
-class EncoderRecipe(NamedTuple):
-    checkpoint: EncoderCheckpoint | VitCheckpoint
-    device: str
-    dtype: str
-    max_running: int | None
-    threads: int
-    deterministic: bool
-    step_tokens: int | None
-    context_length: int
+    deterministic: bool = False
+    step_tokens: int | None = None
+    context_length: int | None = None
 
 
 @dataclass(frozen=True)

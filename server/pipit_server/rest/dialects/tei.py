@@ -13,15 +13,15 @@ from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import (
-    EmbedOptions,
     EmbedRequest,
     Items,
     RerankRequest,
     ScoreRequest,
     TextOptions,
     Texts,
+    VectorOptions,
 )
-from pipit_server.service.embed.served import Encoded, ServedEncoder
+from pipit_server.service.embed.served import EncoderOutputs, ServedEncoder
 from pipit_server.service.service import Service
 from pipit_server.validation import Text, by_json_type
 
@@ -58,7 +58,7 @@ class EncoderBody(ForeignBody):
     }
 
 
-class EmbeddingBody(EmbedOptions, EncoderBody):
+class EmbeddingBody(VectorOptions, EncoderBody):
     synonyms = {
         **EncoderBody.synonyms,
         "output_dimension": "dimensions",
@@ -123,7 +123,7 @@ def choose(service: Service, call: HttpCall, name: str | None, task: tasks.Task)
     return tasks.choose(service, call, name or call.query.get("model"), task)
 
 
-def note(call: HttpCall, encoded: Encoded) -> None:
+def note(call: HttpCall, encoded: EncoderOutputs) -> None:
     """A reply that is a bare list can say these only in its headers."""
     counts = {b"x-compute-tokens": encoded.tokens, b"x-truncated-texts": encoded.truncated.sum()}
     call.own_headers += ((name, b"%d" % count) for name, count in counts.items())

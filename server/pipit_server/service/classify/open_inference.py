@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.inputs.columns import NumberColumn
-from pipit_model.inputs.tables import TableInput
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.classifiers.tables import NumberColumn
 from pipit_server.errors import InvalidRequest, ModelNotFound, TooLarge
 from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, LongList, piecewise
 from pipit_server.service.admission.call import Call

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.classifiers.table_input import NetworkInputs, TableInput
 from pipit_model.inputs.binary_sheets import is_binary
-from pipit_model.inputs.errors import InputError, InputTooLargeError
+from pipit_model.inputs.errors import Fault, InputError, InputTooLargeError
 from pipit_model.inputs.pictures import ImageInput
-from pipit_model.inputs.tables import Encoded, TableInput
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
 from pipit_server.piecewise.long_lists import pieces_of
 from pipit_server.service.admission.call import Call
@@ -32,8 +32,8 @@ from pipit_server.service.classify.inputs import (
     image_bytes,
 )
 from pipit_server.service.classify.picture_reader import decode_icon, may_be_icon
-from pipit_server.service.classify.readers import Reader, Reading
-from pipit_server.service.classify.table_reader import How, open_files
+from pipit_server.service.classify.readers import UploadJob, UploadReader
+from pipit_server.service.classify.table_reader import TableOptions, open_files
 
 Floats = NDArray[np.float32]
 
@@ -42,9 +42,11 @@ _TABLE_VALUES = 250_000
 _PICTURE_VALUES = {"cpu": 8 * (3 * 224 * 224 + 1000), "cuda": 64 * (3 * 224 * 224 + 1000)}
 
 
-class Parts(NamedTuple):
+class InputParts(NamedTuple):
     items: int  # in all
-    read: Callable[[int], Awaitable[Encoded]]  # the next part, given how many items came before
+    read: Callable[
+        [int], Awaitable[NetworkInputs]
+    ]  # the next part, given how many items came before
     notes: Sequence[str] = ()
     close: Callable[[], None] = lambda: None  # for a caller that wants no more of them
 
@@ -52,11 +54,11 @@ class Parts(NamedTuple):
 async def open_parts(
     call: Call,
     checkpoint: ClassifierCheckpoint,
-    reader: Reader,
+    reader: UploadReader,
     device: str,
     inputs: Inputs,
     options: ClassifyOptions,
-) -> Parts:
+) -> InputParts:
     """The inputs must be of the model's kind. This and `read` raise InputError."""
     own, skips = checkpoint.input, options.on_error == "skip"
     width = math.prod(own.shape) + len(checkpoint.labels)
@@ -67,28 +69,28 @@ async def open_parts(
             check_count(len(rows), MAX_ROWS, "rows")
             size, pieces = max(call.body_bytes // 4, len(rows) * width // 8), pieces_of(rows, most)
 
-            def encode(first: int) -> Encoded:
+            def encode(first: int) -> NetworkInputs:
                 return table.read_rows(next(pieces), first)
 
-            return Parts(len(rows), partial(call.run, size, encode))
+            return InputParts(len(rows), partial(call.run, size, encode))
         case TableInput() as table, Tables(files) as tables:
-            how = How(options.encoding, skips, most)
+            how = TableOptions(options.encoding, skips, most)
             if any(map(is_binary, files)):
                 return await _read_in_sandbox(call, reader, tables, how)
             size = sum(map(len, files))
             opened, encoded = await call.run(size, open_files, table, tables, how, call.check)
             size = max(size, opened.rows * width // 8)
-            return Parts(opened.rows, lambda _: call.run(size, next, encoded), opened.notes)
+            return InputParts(opened.rows, lambda _: call.run(size, next, encoded), opened.notes)
         case ImageInput() as image, Pixels(values):
             batch = image.as_batch(values)
 
-            def check(first: int) -> Encoded:
-                return Encoded(image.check_tensor(batch[first : first + most], first))
+            def check(first: int) -> NetworkInputs:
+                return NetworkInputs(image.check_tensor(batch[first : first + most], first))
 
-            return Parts(len(batch), partial(call.run, batch.size // 100, check))
+            return InputParts(len(batch), partial(call.run, batch.size // 100, check))
         case ImageInput() as image, Images(pictures):
             decode = partial(_decode_part, call, reader, image, pictures, most, skips)
-            return Parts(len(pictures), decode)
+            return InputParts(len(pictures), decode)
     raise TypeError(f"a {checkpoint.kind} does not take {type(inputs).__name__}")
 
 
@@ -97,26 +99,28 @@ def refusal(error: Exception, place: str, param: str) -> ServiceError:
     return kind(f"{place}{error}", param)
 
 
-async def _read_in_sandbox(call: Call, reader: Reader, tables: Tables, how: How) -> Parts:
-    reading = Reading(reader, call, call.lanes.tables, tables, how)
+async def _read_in_sandbox(
+    call: Call, reader: UploadReader, tables: Tables, how: TableOptions
+) -> InputParts:
+    reading = UploadJob(reader, call, call.lanes.tables, tables, how)
     opened, first_part = await reading.next()
 
-    async def read(first: int) -> Encoded:
-        part: Encoded = (await reading.next())[1] if first else first_part
+    async def read(first: int) -> NetworkInputs:
+        part: NetworkInputs = (await reading.next())[1] if first else first_part
         return part
 
-    return Parts(opened.rows, read, opened.notes, reading.close)
+    return InputParts(opened.rows, read, opened.notes, reading.close)
 
 
 async def _decode_part(
     call: Call,
-    reader: Reader,
+    reader: UploadReader,
     image: ImageInput,
     files: Sequence[bytes | str],
     most: int,
     skips: bool,
     first: int,
-) -> Encoded:
+) -> NetworkInputs:
     """One after another, so that requests take turns on the few processes."""
     files, errors = files[first : first + most], {}
     pixels = np.zeros((len(files), *image.shape), np.uint8)
@@ -126,20 +130,20 @@ async def _decode_part(
         except (InputError, InvalidRequest) as error:
             if not skips:
                 raise refusal(error, f"image {first + at + 1}: ", "images") from None
-            errors[at] = str(error)
+            errors[at] = Fault(str(error), subject="")
     values = await call.run(pixels.size // 1000, image.normalize, pixels)
     if errors:
         values[list(errors)] = 0
-    return Encoded(values, errors)
+    return NetworkInputs(values, errors)
 
 
 async def _decode(
-    call: Call, reader: Reader, image: ImageInput, file: bytes | str
+    call: Call, reader: UploadReader, image: ImageInput, file: bytes | str
 ) -> NDArray[np.uint8]:
     data = file if isinstance(file, bytes) else await call.run(len(file) // 200, image_bytes, file)
     if may_be_icon(data):
         icon = await call.lanes.light.run(call.caller, partial(decode_icon, image, data))
         if icon is not None:
             return icon
-    pixels: NDArray[np.uint8] = await Reading(reader, call, call.lanes.pictures, data).next()
+    pixels: NDArray[np.uint8] = await UploadJob(reader, call, call.lanes.pictures, data).next()
     return pixels

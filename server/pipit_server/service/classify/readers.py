@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from pipit_model.classifiers.table_input import TableInput
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 from pipit_model.inputs.pictures import ImageInput
-from pipit_model.inputs.tables import TableInput
 from pipit_server.engine.host import keep_freed_blocks
 from pipit_server.errors import Internal
 from pipit_server.sandbox import limits
@@ -54,7 +54,7 @@ _PICTURES = _Kind(
 _pools = WeakValueDictionary[_Kind, Pool]()  # each ends with the last model that uses it
 
 
-class Reader:
+class UploadReader:
     """For one model's uploads."""
 
     def __init__(self, model_input: TableInput | ImageInput) -> None:
@@ -66,10 +66,10 @@ class Reader:
             keep_freed_blocks(8 << 20)  # or each picture's buffers would be faulted in afresh
 
 
-class Reading:
+class UploadJob:
     """The values that a reader makes of one upload. An error, a cancellation or `close` ends it."""
 
-    def __init__(self, reader: Reader, call: Call, tiers: Tiers, *arguments: Any) -> None:
+    def __init__(self, reader: UploadReader, call: Call, tiers: Tiers, *arguments: Any) -> None:
         self._kind, self._pool, self._call, self._tiers = reader.kind, reader.pool, call, tiers
         self._arguments = reader.pickled_input, *arguments
         self._job: Job | None = None

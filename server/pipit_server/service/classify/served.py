@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.scores import Scores
-from pipit_model.encoders.vit_checkpoint import VitCheckpoint
-from pipit_model.inputs.errors import InputError
+from pipit_model.classifiers.scores import LabelScores
+from pipit_model.classifiers.table_input import TableInput
+from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.pictures import ImageInput
-from pipit_model.inputs.tables import TableInput
 from pipit_server.config.settings import ModelSettings
-from pipit_server.engine.batch.messages import ClassifierRecipe, EncoderRecipe
+from pipit_server.engine.batch.messages import BatchRecipe
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import Call
@@ -28,9 +27,9 @@ from pipit_server.service.classify.inputs import (
     Pixels,
     check_count,
 )
-from pipit_server.service.classify.parts import Floats, Parts, open_parts, refusal
-from pipit_server.service.classify.readers import Reader
-from pipit_server.service.one_pass import MOST_SCORES, OnePassModel, encoder_recipe
+from pipit_server.service.classify.parts import Floats, InputParts, open_parts, refusal
+from pipit_server.service.classify.readers import UploadReader
+from pipit_server.service.one_pass import MOST_SCORES, OnePassModel
 from pipit_server.supervisor.dispatch import Dispatch
 
 Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
@@ -57,13 +56,12 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         metrics: Metrics,
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
-        self._reader = Reader(checkpoint.input)
+        self._reader = UploadReader(checkpoint.input)
 
-    def recipe(self, device: str, threads: int) -> ClassifierRecipe | EncoderRecipe:
-        own = self.settings
-        return ClassifierRecipe(
-            self.checkpoint, device, own.classifier_dtype, own.max_running, threads
-        )
+    def recipe(self, device: str, threads: int) -> BatchRecipe[Any]:
+        recipe = super().recipe(device, threads)
+        is_transformer = self.checkpoint.kind == "vit"  # which takes the encoders' weight formats
+        return recipe if is_transformer else recipe._replace(dtype=self.settings.classifier_dtype)
 
     @property
     def example(self) -> str:
@@ -92,7 +90,7 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                             return
                         done += len(part.whole())
 
-    def _open(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Awaitable[Parts]:
+    def _open(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Awaitable[InputParts]:
         return open_parts(call, self.checkpoint, self._reader, self.facts.device, inputs, options)
 
     async def classify(
@@ -124,8 +122,8 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                         cause = f"has values so large that {self.name} overflows"
                         if not skips:
                             raise InvalidRequest(f"item {done + at + 1} {cause}")
-                        part.errors.setdefault(int(at), f"the item {cause}")
-                    result.errors |= {done + at: own for at, own in part.errors.items()}
+                        part.errors.setdefault(int(at), Fault(cause, subject="the item"))
+                    result.errors |= {done + at: str(fault) for at, fault in part.errors.items()}
                     result.warnings |= {done + at: own for at, own in part.warnings.items()}
                     arguments = (wanted, options.top_k, logits, scores)
                     kept.append(await call.run(logits.size // 16, _keep, *arguments))
@@ -149,29 +147,21 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                 f"send fewer items, or {advice}"
             )
 
-    async def _compute(self, call: Call, values: Floats, is_first: bool) -> tuple[Floats, Scores]:
+    async def _compute(
+        self, call: Call, values: Floats, is_first: bool
+    ) -> tuple[Floats, LabelScores]:
         ticket = self._submit(call, values, is_first=is_first)
         try:
-            result: tuple[Floats, Scores] = await ticket.result
+            result: tuple[Floats, LabelScores] = await ticket.result
             return result
         finally:
             self._dispatch.withdraw(ticket)
 
-    def _results(self, outputs: list[Floats]) -> list[tuple[Floats, Scores]]:
+    def _results(self, outputs: list[Floats]) -> list[tuple[Floats, LabelScores]]:
         # Together, since for a row or two numpy's cost is all in the call.
         scores = self.checkpoint.score(np.concatenate(outputs))
         bounds = pairwise(accumulate(map(len, outputs), initial=0))
         return [(own, scores[slice(*rows)]) for own, rows in zip(outputs, bounds, strict=True)]
-
-
-class ServedVit(ServedClassifier):
-    """It runs on the transformers' kernels, in their weight formats."""
-
-    checkpoint: VitCheckpoint
-
-    def recipe(self, device: str, threads: int) -> EncoderRecipe:
-        own = self.checkpoint
-        return encoder_recipe(own, self.settings, device, threads, own.body.context_length)
 
 
 @contextlib.contextmanager
@@ -182,7 +172,7 @@ def _refusing(inputs: Inputs) -> Iterator[None]:
         raise refusal(error, "", "images" if isinstance(inputs, Images) else "features") from None
 
 
-def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: Scores) -> Outputs:
+def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: LabelScores) -> Outputs:
     """Only what the reply needs, since a model may have thousands of labels."""
     outputs: Outputs = {"index": scores.winners, "logits": logits}
     if "scores" in wanted:

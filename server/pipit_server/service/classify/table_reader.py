@@ -10,11 +10,11 @@ from functools import partial
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
+from pipit_model.classifiers.table_input import NetworkInputs, TableInput
 from pipit_model.inputs.binary_sheets import is_binary
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TableFile, TablePart
-from pipit_model.inputs.tables import Encoded, TableInput
 from pipit_server.errors import ServiceError
 from pipit_server.sandbox.job_loop import serve_jobs, unpickled
 from pipit_server.service.classify.inputs import (
@@ -30,7 +30,7 @@ MEMORY_MIB = 160
 _KEPT_BYTES, _BYTES_PER_CELL = 8 << 20, 64
 
 
-class How(NamedTuple):
+class TableOptions(NamedTuple):
     encoding: str | None
     skips: bool  # whether a bad row gets an error of its own
     rows_in_part: int
@@ -42,8 +42,8 @@ class Opened(NamedTuple):
 
 
 def open_files(
-    table: TableInput, tables: Tables, how: How, check: Callable[[], None] = lambda: None
-) -> tuple[Opened, Iterator[Encoded]]:
+    table: TableInput, tables: Tables, how: TableOptions, check: Callable[[], None] = lambda: None
+) -> tuple[Opened, Iterator[NetworkInputs]]:
     """The rows are counted first, so that too many are refused before any is classified."""
     texts = (data for data in tables.files if not is_binary(data))
     if sum(max(data.count(b"\n"), data.count(b"\r")) for data in texts) > MAX_LINES:
@@ -57,7 +57,7 @@ def open_files(
         for part in file.parts(how.rows_in_part):
             for _, cells, fault in part.records:
                 if fault and not how.skips:
-                    raise InputError(fault)
+                    raise InputError(str(fault))
                 if (count := count + 1) > MAX_ROWS:
                     raise too_many_rows()
                 if size <= _KEPT_BYTES:
@@ -70,7 +70,9 @@ def open_files(
     return Opened(count, notes), map(table.read_part, parts)
 
 
-def read_files(pickled_input: bytes, tables: Tables, how: How) -> Iterator[tuple[Opened, Encoded]]:
+def read_files(
+    pickled_input: bytes, tables: Tables, how: TableOptions
+) -> Iterator[tuple[Opened, NetworkInputs]]:
     """The sandbox's job."""
     opened, parts = open_files(unpickled(pickled_input), tables, how)
     for part in parts:

@@ -28,7 +28,7 @@ class TextOptions(Strict):
     timeout: float | None = Field(None, gt=0, le=1e7, description="In seconds.")
 
 
-class EmbedOptions(TextOptions):
+class VectorOptions(TextOptions):
     normalize: bool = Field(True, description="Scale each vector to a length of one.")
     dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
     input_type: InputType | None = Field(
@@ -36,7 +36,7 @@ class EmbedOptions(TextOptions):
     )
 
 
-class EmbedRequest(EmbedOptions):
+class EmbedRequest(VectorOptions):
     texts: Texts
 
 

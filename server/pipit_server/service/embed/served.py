@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from pipit_model.checkpoint.source import locate
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.encoders.text_reader import Item, ItemError, Known, Reading, TextReader
+from pipit_model.encoders.text_reader import Item, Known, ReadOptions, TextReader, TooLongError
 from pipit_model.inputs.texts import Texts
 from pipit_model.text.tokenizer import TextError
 from pipit_server.config.settings import ModelSettings
-from pipit_server.engine.batch.messages import EncoderRecipe, Floats
+from pipit_server.engine.batch.messages import Floats
 from pipit_server.errors import ContextOverflow, InvalidRequest
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
-from pipit_server.service.one_pass import OnePassModel, Ticket, encoder_recipe
+from pipit_server.service.one_pass import OnePassModel, Ticket
 from pipit_server.supervisor.dispatch import Dispatch
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
@@ -45,7 +45,7 @@ class TextTooLong(ContextOverflow):
         self.cause, self.context = cause, context
 
 
-class Encoded(NamedTuple):
+class EncoderOutputs(NamedTuple):
     values: Floats  # [N, ...]
     truncated: NDArray[np.bool_]  # [N]
     tokens: int  # that the model read
@@ -53,6 +53,7 @@ class Encoded(NamedTuple):
 
 class ServedEncoder(OnePassModel[EncoderCheckpoint]):
     noun = "an encoder"
+    context_length: int
 
     def __init__(
         self,
@@ -70,9 +71,6 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         is_set, is_trained = "truncate" in settings.model_fields_set, bool(checkpoint.text_column)
         self.truncates = settings.truncate if is_set else is_trained
         self.dimensions = min(checkpoint.outputs, checkpoint.chain.dimensions or checkpoint.outputs)
-
-    def recipe(self, device: str, threads: int) -> EncoderRecipe:
-        return encoder_recipe(self.checkpoint, self.settings, device, threads, self.context_length)
 
     @property
     def example(self) -> str:
@@ -99,10 +97,10 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         *,
         finish: Callable[[Floats], Floats] = lambda outputs: outputs,
         width: int | None = None,
-        how: Reading | None = None,
+        how: ReadOptions | None = None,
         place: Place | None = None,
         errors: dict[int, str] | None = None,
-    ) -> Encoded:
+    ) -> EncoderOutputs:
         """The model's outputs, each part through `finish` to `width`. They take one place.
 
         Given `errors`, a bad item is noted there, and does not fail the others.
@@ -115,39 +113,39 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         known: Known = {}
         tokens, may_be_refused = 0, not reading.truncates and errors is None
 
-        async def read(part: slice, size: int, known: Known) -> tuple[Texts, list[int]]:
-            skipped: dict[int, str] | None = None if errors is None else {}
+        def reject(at: int, error: TextError) -> None:
+            if errors is None:
+                cause = f"`{name(at)}`: {error}"
+                if isinstance(error, TooLongError):
+                    raise TextTooLong(cause, param, self.context_length)
+                raise InvalidRequest(cause, param)
+            errors[at] = str(error)
+
+        async def read(part: slice, size: int, known: Known) -> Texts:
             try:
-                arguments = items[part], reading, known, call.check, skipped
-                found = await call.run(size, self.reader.read, *arguments)
-            except ItemError as error:
-                cause = f"`{name(part.start + error.item)}`: {error}"
-                if error.is_too_long:
-                    raise TextTooLong(cause, param, self.context_length) from None
-                raise InvalidRequest(cause, param) from None
+                arguments = items[part], reading, known, call.check
+                texts, cut, unreadable = await call.run(size, self.reader.read, *arguments)
             except TextError as error:
                 raise InvalidRequest(f"`{param}`: {error}", param) from None
-            if errors is not None and skipped:
-                errors.update({part.start + at: cause for at, cause in skipped.items()})
-            return found
+            for at, cause in unreadable.items():
+                reject(part.start + at, cause)
+            truncated[part][cut] = True
+            return texts
 
         async def receive() -> None:
             part, ticket = sent[0]
             outputs = await ticket.result
             for at in np.flatnonzero(~np.isfinite(outputs).all(axis=1)).tolist():
-                cause = f"makes {self.name} overflow in {self.facts.dtype}"
-                cause += ", or its weights are not finite"
-                if errors is None:
-                    raise InvalidRequest(f"`{name(part.start + at)}` {cause}", param)
-                errors[part.start + at] = f"the text {cause}"
+                cause = f"it makes {self.name} overflow in {self.facts.dtype}"
+                reject(part.start + at, TextError(f"{cause}, or the weights are not finite"))
             values[part] = finish(outputs if errors is None else np.nan_to_num(outputs))
             sent.popleft()
 
         try:
             async with call.within(options.timeout):
                 for part, size in self._parts(items):
-                    texts, cut = await read(part, size, known)
-                    truncated[part][cut], tokens = True, tokens + texts.tokens.shape[1]
+                    texts = await read(part, size, known)
+                    tokens += texts.tokens.shape[1]
                     sent.append((part, self._submit(call, texts, is_first=not part.start)))
                     if len(sent) > _PARTS_AHEAD:
                         # The longest is tried before any wait, so that a refusal wastes little.
@@ -163,14 +161,14 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
                 self._dispatch.withdraw(ticket)
         self._metrics.prompt_tokens.labels(self.name).inc(tokens)
         self._metrics.truncated_texts.labels(self.name).inc(int(truncated.sum()))
-        return Encoded(values, truncated, tokens)
+        return EncoderOutputs(values, truncated, tokens)
 
-    def reading(self, options: TextOptions) -> Reading:
+    def reading(self, options: TextOptions) -> ReadOptions:
         """The request's choices, and the model's where it has made none."""
         truncates = self.truncates if options.truncate is None else options.truncate
         direction = options.truncation_direction
         from_left = direction.lower() == "left" if direction else None
-        return Reading(self.prompt(options.prompt_name), truncates, from_left)
+        return ReadOptions(self.prompt(options.prompt_name), truncates, from_left)
 
     def prompt(self, name: str | None) -> str:
         chain = self.checkpoint.chain

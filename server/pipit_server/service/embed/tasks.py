@@ -14,7 +14,7 @@ from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest, ScoreRequest
-from pipit_server.service.embed.served import Encoded, Place, ServedEncoder
+from pipit_server.service.embed.served import EncoderOutputs, Place, ServedEncoder
 from pipit_server.service.one_pass import MOST_SCORES
 from pipit_server.service.service import Service
 
@@ -32,13 +32,13 @@ _PREFIX_ADVICE = "put any prefix that the model needs into the text"
 
 
 class Ranking(NamedTuple):
-    encoded: Encoded
+    encoded: EncoderOutputs
     best: list[int]  # the texts, best first
     scores: list[float]  # in the order of the request
 
 
 class Scored(NamedTuple):
-    encoded: Encoded  # the logits
+    encoded: EncoderOutputs  # the logits
     scores: NDArray[np.float64]  # [N, labels]
     order: NDArray[np.intp]  # [N, labels] the labels, best first
 
@@ -68,7 +68,7 @@ async def embed(
     request: EmbedRequest,
     param: str = "texts",
     place: Place | None = None,
-) -> Encoded:
+) -> EncoderOutputs:
     own = model.checkpoint
     if (dimensions := request.dimensions or model.dimensions) > own.outputs:
         message = f"`dimensions` is {dimensions:,}, but {model.name} has only {own.outputs:,}"
@@ -139,7 +139,7 @@ async def score(
     return await call.run(count // 16, lambda: Scored(encoded, function(encoded.values), order()))
 
 
-def identity(model: ServedEncoder, encoded: Encoded) -> Fields:
+def identity(model: ServedEncoder, encoded: EncoderOutputs) -> Fields:
     """What gRPC's and the library's replies begin with."""
     return {"model": model.name, "model_version": model.version, "prompt_tokens": encoded.tokens}
 

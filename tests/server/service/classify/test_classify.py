@@ -14,7 +14,7 @@ from huggingface_hub import InferenceClient
 from PIL import Image
 
 from pipit_model import export_classifier
-from pipit_model.inputs.columns import CategoryColumn
+from pipit_model.classifiers.tables import CategoryColumn
 from pipit_proto.v1 import inference_pb2 as pb
 from tests.support.servers import Refused, as_dict, as_refusal, serving, wait_until
 

@@ -2,47 +2,45 @@
 
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipit_model.inputs import cells
-from pipit_model.inputs.columns import (
+from pipit_model.classifiers.tables import (
     FILLED,
     FLOAT32_MAX,
     NO_CATEGORY,
     CategoryColumn,
+    CellValue,
     Column,
     NumberColumn,
-    Reading,
     is_gap,
-    listed,
-    shown,
 )
-from pipit_model.inputs.errors import InputError, located
+from pipit_model.inputs import cells
+from pipit_model.inputs.errors import Fault, InputError, listed, shown
 from pipit_model.inputs.table_files import TablePart, lacks, misfit
 
 Row = Sequence[object] | Mapping[str, object]
 
-NO_VALUE = "the row has no value in any column that the model reads"
+NO_VALUE = Fault("has no value in any column that the model reads")
 
 _MOST_WARNINGS = 3  # for one row, beside the one that names its gaps
 
 
 @dataclass(frozen=True)
-class Encoded:
+class NetworkInputs:
     """Items as a network takes them. One that has an error is all zeros."""
 
     values: NDArray[np.float32]  # [N, ...]
-    errors: dict[int, str] = field(default_factory=dict)
+    errors: dict[int, Fault] = field(default_factory=dict)
     warnings: dict[int, list[str]] = field(default_factory=dict)
     place: Callable[[int], str] = str
 
     def whole(self) -> NDArray[np.float32]:
         """Raises the first error."""
         if self.errors:
-            raise InputError(located(self.place(min(self.errors)), self.errors[min(self.errors)]))
+            raise self.errors[min(self.errors)].error(self.place(min(self.errors)))
         return self.values
 
 
@@ -65,23 +63,23 @@ class TableInput:
     def read_csv(self, data: bytes) -> NDArray[np.float32]:
         return self.read_part(TablePart.read(data, self.names)).whole()
 
-    def read_rows(self, rows: Sequence[Row], first: int = 0) -> Encoded:
+    def read_rows(self, rows: Sequence[Row], first: int = 0) -> NetworkInputs:
         """Each is a list of cells or a dict keyed by column name. `first` came before these."""
         if not len(rows):
             raise InputError("there are no rows to classify")
         if (plain := self._encode_plain_numbers(rows)) is not None:
-            return Encoded(plain)
+            return NetworkInputs(plain)
         errors, ordered = {}, []
         for at, row in enumerate(rows):
             try:
                 ordered.append(self._cells(row))
             except InputError as error:
-                errors[at] = str(error)
+                errors[at] = Fault(str(error))
                 ordered.append([None] * len(self.columns))
         by_column = list(zip(*ordered, strict=True))
         return self._encode(by_column, errors, lambda at: f"row {first + at + 1}")
 
-    def read_part(self, part: TablePart) -> Encoded:
+    def read_part(self, part: TablePart) -> NetworkInputs:
         """Without a header, its columns must be in order."""
         types = {column.name: column.type for column in self.columns}
         return self._encode(*part.select(types), part.place)
@@ -118,9 +116,9 @@ class TableInput:
     def _encode(
         self,
         by_column: Sequence[Sequence[object]],
-        errors: dict[int, str],
+        errors: dict[int, Fault],
         place: Callable[[int], str],
-    ) -> Encoded:
+    ) -> NetworkInputs:
         values, start = np.zeros((len(by_column[0]), *self.shape), np.float32), 0
         warnings: dict[int, list[str]] = {}
         filled: dict[int, list[str]] = {}  # the columns of each row's gaps
@@ -134,18 +132,15 @@ class TableInput:
             else:
                 values[:, start] = readings
             start += column.width
-        said: dict[tuple[str, ...], str] = {}  # many rows have the same gaps
         for at in range(len(values)):
             if at in errors:
                 continue
             if self._lacks_values(by_column, at, has_fill=at in filled):
                 errors[at] = NO_VALUE
             elif at in filled:
-                if (names := tuple(filled[at])) not in said:
-                    said[names] = _name_gaps(names)
-                warnings.setdefault(at, []).append(said[names])
+                warnings.setdefault(at, []).append(_name_gaps(tuple(filled[at])))
         values[list(errors)] = 0
-        return Encoded(values, errors, warnings, place)
+        return NetworkInputs(values, errors, warnings, place)
 
     def _lacks_values(self, by_column: Sequence[Sequence[object]], at: int, has_fill: bool) -> bool:
         if len(self.columns) == 1:  # its category of gaps, if it has one, is a value like another
@@ -164,6 +159,7 @@ class TableInput:
         return True
 
     def _cells(self, row: object) -> Sequence[object]:
+        """In the columns' order. An error's message is meant to follow the row's name."""
         if type(row) is not list:
             if isinstance(row, Mapping):
                 return self._named_cells(row)
@@ -172,7 +168,7 @@ class TableInput:
                     self._check_length(row)
                 row = row.tolist()
         if not isinstance(row, Sequence) or isinstance(row, str | bytes):
-            raise InputError(f"the row is {shown(row)}; expected a list of cells or an object")
+            raise InputError(f"is {shown(row)}; expected a list of cells or an object")
         self._check_length(row)
         return row
 
@@ -187,17 +183,18 @@ class TableInput:
         found = [[n] if n in row else spellings.get(cells.name_key(n)) for n in self.names]
         if absent := [name for name, keys in zip(self.names, found, strict=True) if not keys]:
             raise InputError(
-                f"the row {lacks(absent)} (a missing value is null); it has {listed(list(row))}"
+                f"{lacks(absent)} (a missing value is null); it has {listed(list(row))}"
             )
         if twice := next((keys for keys in found if keys and len(keys) > 1), None):
-            raise InputError(f"the row names one column twice: {listed(twice)}")
+            raise InputError(f"names one column twice: {listed(twice)}")
         return [row[keys[0]] for keys in found if keys]
 
     def _check_length(self, row: Sized) -> None:
         if len(row) != len(self.names):
-            raise InputError(f"the row {misfit(len(row), self.names)}: {listed(self.names)}")
+            raise InputError(f"{misfit(len(row), self.names)}: {listed(self.names)}")
 
 
+@lru_cache(maxsize=256)  # many rows have the same gaps
 def _name_gaps(names: Sequence[str]) -> str:
     if len(names) == 1:
         return f"column {names[0]!r}: the gap was filled in"
@@ -207,12 +204,12 @@ def _name_gaps(names: Sequence[str]) -> str:
 def _read_column(
     column: Column,
     own: Sequence[object],
-    errors: dict[int, str],
+    errors: dict[int, Fault],
     warnings: dict[int, list[str]],
     filled: dict[int, list[str]],
 ) -> list[float]:
-    known: dict[str, Reading] = {}
-    values, subject = [0.0] * len(own), f"column {column.name!r}"
+    known: dict[str, CellValue] = {}
+    values = [0.0] * len(own)
     for at, cell in enumerate(own):
         if at in errors:
             continue
@@ -222,11 +219,11 @@ def _read_column(
             elif not (reading := known.get(cell)):  # type: ignore[assignment]
                 reading = known[cell] = column.read(cell)
         except InputError as error:
-            errors[at] = f"{subject}: {error}"
+            errors[at] = Fault(str(error), column.name)
             continue
         values[at], warning = reading
         if warning is FILLED:
             filled.setdefault(at, []).append(column.name)
         elif warning and len(kept := warnings.setdefault(at, [])) < _MOST_WARNINGS:
-            kept.append(f"{subject}: {warning}")
+            kept.append(f"column {column.name!r}: {warning}")
     return values
