@@ -16,9 +16,9 @@ from pipit_server.engine.decoder.messages import (
     StepReport,
     Update,
 )
-from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.scheduler import Chunk, Drafter, Plan, Scheduler
 from pipit_server.engine.decoder.sequence import Constraint, Sequence
+from pipit_server.engine.decoder.state import StatePool
 from pipit_server.engine.limits import EngineLimits
 
 _UNSCORED: list[Logprobs] = []
@@ -59,7 +59,7 @@ class Engine:
 
     def _start_afresh(self) -> None:
         limits = self.limits
-        pool = PagePool(limits.pages, limits.idle_pages)
+        pool = StatePool(limits)
         self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, self._drafter)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: tuple[Plan, Callable[[], Drawn]] | None = None
@@ -108,14 +108,14 @@ class Engine:
         if launched and (not self._overlap or any(c.sequence.constraint for c in plan.unusual)):
             updates += self._commit(*launched)
             self._in_flight = None
-        pool = self.scheduler.pool
+        pages = self.scheduler.pool.pages
         return StepReport(
             started,
             updates,
             batch_size=len(plan.chunks),
             preempted=plan.preempted,
             running=len(self.scheduler.running),
-            kv_usage=1 - pool.available / pool.size,
+            kv_usage=1 - pages.available / pages.size,
         )
 
     def _note_started(self, plan: Plan) -> list[Started]:

@@ -1,8 +1,8 @@
-"""Who owns which KV page, and which prefixes the pages still hold."""
+"""The store of KV pages: who holds each, and which prefixes the others still cache."""
 
-import hashlib
-from array import array
+import sys
 from collections import OrderedDict
+from itertools import takewhile
 
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_server.engine.decoder.sequence import Sequence
@@ -14,6 +14,8 @@ class PagePool:
     An evictable page has no holder, but keeps a prefix that a later request may want. A page's
     hash covers its tokens and all before them, so equal hashes mean equal keys and values.
     """
+
+    most_guesses = sys.maxsize  # the keys of a wrong guess are simply overwritten
 
     def __init__(self, size: int, most_evictable: int | None = None) -> None:
         self.size = size
@@ -29,27 +31,22 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
-    def admit(self, sequence: Sequence, spare: int) -> bool:
-        """Give it pages for all its tokens, cached ones first, if `spare` pages then remain."""
-        cached = []
-        # The token before the first draw must be fed, because logits are not cached.
-        for index in range((sequence.next_draw - 1) // PAGE_TOKENS):
-            page = self._page_by_hash.get(self._hash(sequence, index))
-            if page is None:
-                break
-            cached.append(page)
-        shared = sum(self._holders[page] > 0 for page in cached)
-        if pages_for(len(sequence.tokens)) - shared + spare > self.available:
-            return False
-        for page in cached:
+    def resume_point(self, sequence: Sequence, limit: int) -> int:
+        return len(self._cached(sequence, limit)) * PAGE_TOKENS
+
+    def has_room(self, sequence: Sequence, start: int, spare: int) -> bool:
+        shared = sum(self._holders[page] > 0 for page in self._cached(sequence, start))
+        return pages_for(len(sequence.tokens)) - shared + spare <= self.available
+
+    def attach(self, sequence: Sequence, start: int) -> None:
+        sequence.pages = self._cached(sequence, start)
+        sequence.published_pages = len(sequence.pages)
+        for page in sequence.pages:
             self._evictable.pop(page, None)
             self._holders[page] += 1
-        sequence.pages, sequence.published_pages = cached, len(cached)
-        sequence.computed = len(cached) * PAGE_TOKENS
-        return self.grow(sequence, len(sequence.tokens))
+        self.grow(sequence, len(sequence.tokens))
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Make room for this many tokens in all, or change nothing."""
         needed = pages_for(tokens) - len(sequence.pages)
         if needed > self.available:
             return False
@@ -59,21 +56,21 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def publish(self, sequence: Sequence) -> None:
+    def advance(self, sequence: Sequence) -> int:
         """Offer its full pages of accepted tokens to other sequences.
 
         This may happen as soon as a step is planned: each layer stores the whole batch's keys
         before any query reads them. So requests that arrive together compute a prefix once.
         """
-        full = min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
-        while (index := sequence.published_pages) < full:
-            digest, page = self._hash(sequence, index), sequence.pages[index]
+        while (index := sequence.published_pages) < sequence.settled // PAGE_TOKENS:
+            digest, page = sequence.page_hash(index), sequence.pages[index]
             if self._page_by_hash.setdefault(digest, page) == page:
                 self._hash_by_page[page] = digest
             sequence.published_pages += 1
+        return len(sequence.pages) * PAGE_TOKENS
 
     def release(self, sequence: Sequence) -> None:
-        self.publish(sequence)
+        self.advance(sequence)
         # From the end, so that a prefix outlives its continuations.
         for page in reversed(sequence.pages):
             self._holders[page] -= 1
@@ -85,10 +82,9 @@ class PagePool:
                 self._free.append(page)
         while len(self._evictable) > self._most_evictable:
             self._free.append(self._evict())
-        sequence.pages, sequence.computed, sequence.published_pages = [], 0, 0
+        sequence.pages, sequence.published_pages = [], 0
 
     def audit(self, running: list[Sequence]) -> None:
-        """Raise unless the pages add up, given that these are all the holders."""
         holders = [0] * self.size
         for sequence in running:
             for page in sequence.pages:
@@ -111,11 +107,8 @@ class PagePool:
         del self._page_by_hash[self._hash_by_page.pop(page)]
         return page
 
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        hashes = sequence.page_hashes
-        while len(hashes) <= index:
-            start = len(hashes) * PAGE_TOKENS
-            before = hashes[-1] if hashes else sequence.salt
-            tokens = array("i", sequence.tokens[start : start + PAGE_TOKENS]).tobytes()
-            hashes.append(hashlib.sha256(before + tokens).digest())
-        return hashes[index]
+    def _cached(self, sequence: Sequence, limit: int) -> list[int]:
+        """The pages that hold the start of the sequence, up to `limit` tokens."""
+        hashes = map(sequence.page_hash, range(limit // PAGE_TOKENS))
+        known = takewhile(self._page_by_hash.__contains__, hashes)
+        return [self._page_by_hash[digest] for digest in known]

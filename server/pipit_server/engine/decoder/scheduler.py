@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipit_model.kernels.definitions import PAGE_TOKENS
-from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.sequence import NO_ROW, Sequence
+from pipit_server.engine.decoder.state import StatePool
 from pipit_server.engine.decoder.waiting import WaitingLine
 
 # Up to about this many tokens, a CPU step waits for the weights and not for the arithmetic.
@@ -39,7 +38,7 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, max_running: int, step_tokens: int, drafter: Drafter | None = None
+        self, pool: StatePool, max_running: int, step_tokens: int, drafter: Drafter | None = None
     ) -> None:
         self.pool = pool
         self.waiting = WaitingLine()
@@ -118,7 +117,7 @@ class Scheduler:
             return []
         known = len(sequence.tokens)
         share = _CHEAP_TOKENS // len(self.running) - 1
-        room = min(share, spare_budget, sequence.steady_length - known)
+        room = min(share, spare_budget, sequence.steady_length - known, self.pool.most_guesses)
         guesses = self._drafter(sequence, room) if room > 0 else []
         return guesses if self.pool.grow(sequence, known + len(guesses)) else []
 
@@ -126,9 +125,9 @@ class Scheduler:
         start, end = sequence.computed, sequence.computed + count + len(guesses)
         chunk = Chunk(sequence, start, end, range(sequence.next_draw, end + 1), guesses)
         sequence.computed, sequence.next_draw = end, max(sequence.next_draw, end + 1)
-        self.pool.publish(sequence)
+        prepared = self.pool.advance(sequence)
         if end >= len(sequence.tokens) and not sequence.constraint:
-            sequence.routine_end = min(len(sequence.pages) * PAGE_TOKENS, sequence.steady_length)
+            sequence.routine_end = min(prepared, sequence.steady_length)
         plan.chunks.append(chunk)
         plan.unusual.append(chunk)
         return chunk

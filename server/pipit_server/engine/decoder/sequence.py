@@ -1,10 +1,13 @@
 """One request's progress through the engine."""
 
+import hashlib
+from array import array
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.messages import Finish, Logprobs, Request
 
 NO_ROW = -1
@@ -37,28 +40,39 @@ class Sequence:
         self.tokens = [*request.prompt_ids, *request.output_ids]  # accepted ones only
         self.prompt_length = len(request.prompt_ids)
         self.max_length = self.prompt_length + request.max_tokens
-        # Tokens whose keys and values are in the cache, or will be once the planned steps have run.
+        # How many tokens the model's state covers, or will once the planned steps have run.
         self.computed = 0
         # The first position that no planned step scores or draws. It runs ahead of `tokens`
         # while a step is in flight.
         self.next_draw = 1 if request.score_prompt and not request.output_ids else len(self.tokens)
-        self.routine_end = 0  # it can be fed token by token up to here, with nothing to decide
+        self.routine_end = 0  # up to this length, a decoding step needs nothing of the state pool
         self.is_scored = request.score_prompt or request.sampling.logprobs is not None
         self.prompt_logprobs: list[Logprobs] = []
         self.pages: list[int] = []
-        self.page_hashes: list[bytes] = []
+        self._page_hashes: list[bytes] = []
         self.published_pages = 0
         self.row = NO_ROW  # in the sampling state, while it runs
         self.has_started = False
         self.is_over = False
-        # With LongRoPE, all its keys are computed anew once it has outgrown this length.
+        # With LongRoPE, a sequence that outgrows this length "turns long": all its keys are
+        # computed anew with other angles, which it selects by shifting its positions.
         self._short_length = short_length
         self.position_shift = 0
 
+    def page_hash(self, index: int) -> bytes:
+        """Names the state after this page: its tokens, all before them, and who may see them."""
+        hashes, request = self._page_hashes, self.request
+        while len(hashes) <= index:
+            start = len(hashes) * PAGE_TOKENS
+            salt = f"{request.model} {self.position_shift} {request.caller}".encode()
+            tokens = array("i", self.tokens[start : start + PAGE_TOKENS]).tobytes()
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else salt) + tokens).digest())
+        return hashes[index]
+
     @property
-    def salt(self) -> bytes:
-        """All that its keys and values depend on besides its tokens, and who may see them."""
-        return f"{self.request.model} {self.position_shift} {self.request.caller}".encode()
+    def settled(self) -> int:
+        """How many of the computed tokens are accepted ones, which are never rolled back."""
+        return min(self.computed, len(self.tokens))
 
     @property
     def steady_length(self) -> int:
@@ -71,9 +85,9 @@ class Sequence:
         return self.steady_length < max(len(self.tokens), self.next_draw) < self.max_length
 
     def turn_long_if_due(self) -> None:
-        """While it has no pages."""
+        """Only for a waiting sequence, which has no state to lose."""
         if self._short_length and self.must_turn_long:
-            self.position_shift, self.page_hashes = self._short_length, []
+            self.position_shift, self._page_hashes = self._short_length, []
 
     @property
     def uncomputed(self) -> int:

@@ -109,7 +109,7 @@ def test_pages_add_up_and_every_request_ends(events, pages, max_running, step_to
     while engine.has_work:
         step()
 
-    assert engine.scheduler.pool.available == pages
+    assert engine.scheduler.pool.pages.available == pages
     for request in requests:
         output, expected = outputs[request.id], expected_output(request)
         assert (output.finish is None) == (request.id in aborted)

@@ -1,0 +1,75 @@
+"""All that the layers remember about running sequences, behind one interface for the scheduler."""
+
+from typing import Protocol
+
+from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_server.engine.decoder.pages import PagePool
+from pipit_server.engine.decoder.sequence import Sequence
+from pipit_server.engine.limits import EngineLimits
+
+
+class Store(Protocol):
+    """The bookkeeping for one kind of state. The runner holds the tensors."""
+
+    most_guesses: int  # how many unconfirmed tokens a sequence can roll back
+
+    def resume_point(self, sequence: Sequence, limit: int) -> int:
+        """The longest prefix of at most `limit` tokens, in whole pages, that it can go on from."""
+
+    def has_room(self, sequence: Sequence, start: int, spare: int) -> bool:
+        """Whether the sequence fits, with room left for `spare` others to grow."""
+
+    def attach(self, sequence: Sequence, start: int) -> None:
+        """Give a waiting sequence the state of its first `start` tokens, and room to go on."""
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for this many tokens in all, or change nothing and return False."""
+
+    def advance(self, sequence: Sequence) -> int:
+        """Note a planned chunk that ends at `sequence.computed`.
+
+        Returns the length up to which the sequence can be fed without another call.
+        """
+
+    def release(self, sequence: Sequence) -> None:
+        """Take its state back, and keep what a later request may resume from."""
+
+    def audit(self, running: list[Sequence]) -> None:
+        """Raise unless the books add up, given that these are all the running sequences."""
+
+
+class StatePool:
+    """A model's stores as one. A layer that reads another layer's pages needs no store."""
+
+    def __init__(self, limits: EngineLimits) -> None:
+        self.pages = PagePool(limits.pages, limits.idle_pages)
+        self._stores: list[Store] = [self.pages]
+        self.most_guesses = min(store.most_guesses for store in self._stores)
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Resume it from the longest prefix that every store has, if all have room for it."""
+        # The token before the first draw must be fed, because logits are not cached.
+        limit = (sequence.next_draw - 1) // PAGE_TOKENS * PAGE_TOKENS
+        while (start := min(s.resume_point(sequence, limit) for s in self._stores)) < limit:
+            limit = start
+        if not all(store.has_room(sequence, start, spare) for store in self._stores):
+            return False
+        sequence.computed = start
+        for store in self._stores:
+            store.attach(sequence, start)
+        return True
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        return all(store.grow(sequence, tokens) for store in self._stores)
+
+    def advance(self, sequence: Sequence) -> int:
+        return min(store.advance(sequence) for store in self._stores)
+
+    def release(self, sequence: Sequence) -> None:
+        for store in self._stores:
+            store.release(sequence)
+        sequence.computed = 0
+
+    def audit(self, running: list[Sequence]) -> None:
+        for store in self._stores:
+            store.audit(running)
