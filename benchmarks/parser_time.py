@@ -112,7 +112,7 @@ def main() -> int:
             "server config": (partial(_server_config, folder), [*"a.-@/= "]),
             "classifier config": (partial(_classifier_config, folder, config), _CELL),
         }
-        return int(sum(_fuzz(name, *own, tries) for name, own in parsers.items()) > 0)
+        return int(sum(_fuzz(name, *parser, tries) for name, parser in parsers.items()) > 0)
 
 
 if __name__ == "__main__":

@@ -125,8 +125,8 @@ def chat_logprobs(tokens: int) -> Request:
 
 
 def tgi_details(tokens: int) -> Request:
-    own = {"max_new_tokens": tokens, "decoder_input_details": True, "top_n_tokens": 20}
-    return post("/generate?model=gpt2", inputs="a " * tokens, parameters=own)
+    parameters = {"max_new_tokens": tokens, "decoder_input_details": True, "top_n_tokens": 20}
+    return post("/generate?model=gpt2", inputs="a " * tokens, parameters=parameters)
 
 
 _TEXT = (2000, 2_000_000, 2_000_001)
@@ -443,8 +443,10 @@ def tensor(datatype: str, count: int, item: bytes, model: str = "digits") -> Req
 
 
 def raw_tensor(model: str, datatype: str, shape: list[int], data: bytes) -> Request:
-    own = {"name": "x", "datatype": datatype, "shape": shape}
-    head = json.dumps({"inputs": [own | {"parameters": {"binary_data_size": len(data)}}]}).encode()
+    tensor = {"name": "x", "datatype": datatype, "shape": shape}
+    head = json.dumps(
+        {"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]}
+    ).encode()
     headers = {"inference-header-content-length": str(len(head))}
     return Request(f"/v2/models/{model}/infer", head + data, headers)
 
@@ -452,9 +454,9 @@ def raw_tensor(model: str, datatype: str, shape: list[int], data: bytes) -> Requ
 def infer_rpc(
     model: str, datatype: str, shape: list[int], raw: bytes = b"", **contents: Any
 ) -> Request:
-    own = {"name": "x", "datatype": datatype, "shape": shape, "contents": contents}
+    tensor = {"name": "x", "datatype": datatype, "shape": shape, "contents": contents}
     message = ModelInferRequest(
-        model_name=model, inputs=[own], raw_input_contents=[raw] if raw else []
+        model_name=model, inputs=[tensor], raw_input_contents=[raw] if raw else []
     )
     return Request("/inference.GRPCInferenceService/ModelInfer", message.SerializeToString())
 

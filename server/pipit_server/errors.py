@@ -1,8 +1,8 @@
-"""The one set of errors."""
+"""The errors of every transport, each with its HTTP status and gRPC code."""
 
 from typing import ClassVar
 
-_LONGEST_MESSAGE = 1000  # gRPC carries it in a header
+_LONGEST_MESSAGE = 1000  # characters, since gRPC carries it in a header
 
 
 class ServiceError(Exception):
@@ -24,11 +24,11 @@ class InvalidRequest(ServiceError):
 
 
 class EmptyField(InvalidRequest):
-    """One dialect has its own status for this."""
+    """An empty text or list, to which TEI's dialect gives another status."""
 
 
 class ContextOverflow(InvalidRequest):
-    """Other dialects have their own code and advice for this."""
+    """A prompt beyond the context. Dialects reword `cause`, since agents look for set phrases."""
 
     def __init__(self, cause: str, param: str, context: int) -> None:
         super().__init__(f"{cause}, or set `truncate`", param)

@@ -62,7 +62,7 @@ class Strict(BaseModel):
             if name in cls.internal or (
                 name not in known and cls.model_config["extra"] == "forbid"
             ):
-                public = [own for own in (*known, *cls.synonyms) if own not in cls.internal]
+                public = [field for field in (*known, *cls.synonyms) if field not in cls.internal]
                 raise _UnknownFieldError(str(key), public)
             if value is None:
                 continue

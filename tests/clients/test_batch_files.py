@@ -41,8 +41,8 @@ def test_each_line_gets_the_servers_reply_or_its_own_error(batch, tiny_folder, s
         {"prompt": "a\u2028b", "regex": "[a-z]{3}", "seed": 2, "stream": True},
     ]
     bad = {
-        b"{oops": "line 4 is not",
-        b"[1]": "line 5 must be a JSON object",
+        b"{oops": "the line is not valid JSON",
+        b"[1]": "the line must be a JSON object",
         b'{"prompt": "caf\xe9"}': "save the file as UTF-8",
         b'{"id": "x", "prompt": "a", "top_p": 7}': "top_p",
     }
@@ -55,6 +55,8 @@ def test_each_line_gets_the_servers_reply_or_its_own_error(batch, tiny_folder, s
             assert reply.get(name) == expected.get(name)
     for cause, reply in zip(bad.values(), replies[3:7], strict=True):
         assert cause in reply["error"]["message"]
+    assert [reply["error"]["line"] for reply in replies[3:7]] == [4, 5, 6, 7]
+    assert "line 4: the line is not valid JSON" in log
     assert [reply["id"] for reply in replies[6:]] == ["x", *([n] for n in range(20))]
     assert len({reply["text"] for reply in replies[7:]}) == 20
     again = server.generate(model="tiny", prompt="a", max_tokens=8, seed=replies[-1]["seed"])

@@ -164,7 +164,9 @@ def test_grpc_messages(keyed, rpc):
     method = keyed.channel.unary_stream(f"/{rpc.containing_service.full_name}/{rpc.name}")
     sound = {"prompt": "a", "max_tokens": 2, "model_name": "digits"}
     sound = {name: value for name, value in sound.items() if name in rpc.input_type.fields_by_name}
-    encoded = _messages(rpc.input_type).map(lambda own: build(**sound | own).SerializeToString())
+    encoded = _messages(rpc.input_type).map(
+        lambda fields: build(**sound | fields).SerializeToString()
+    )
 
     @settings(max_examples=examples(10 + 4 * len(rpc.input_type.fields)))
     @given(encoded | encoded | encoded.flatmap(damaged))

@@ -111,8 +111,11 @@ def test_traces_continue_the_callers(run):
         for span in scope.spans
     ]
     for transport in ("rest", "grpc"):
-        own = {span.name: span for span in spans if span.trace_id.hex() == TRACES[transport]}
-        whole, phases = own["generate"], [own[name] for name in ("queue", "prefill", "decode")]
+        by_name = {span.name: span for span in spans if span.trace_id.hex() == TRACES[transport]}
+        whole, phases = (
+            by_name["generate"],
+            [by_name[name] for name in ("queue", "prefill", "decode")],
+        )
         assert whole.parent_span_id.hex() == PARENT
         assert {phase.parent_span_id for phase in phases} == {whole.span_id}
         times = [whole.start_time_unix_nano, *(s.end_time_unix_nano for s in (*phases, whole))]

@@ -51,7 +51,7 @@ def test_either_replica_gives_the_same_vectors_by_either_transport(cluster, sess
     for session in sessions.values():
         replies.append(cluster.post(session, "/embed", inputs=texts).json())
         reply = cluster.stub.Embed(pb.EmbedRequest(texts=texts), metadata=metadata(session))
-        replies.append([list(own.values) for own in reply.embeddings])
+        replies.append([list(embedding.values) for embedding in reply.embeddings])
     assert replies == [replies[0]] * 4 and len(replies[0]) == 50
 
 
@@ -147,8 +147,10 @@ def test_ray_exports_each_replicas_metrics(cluster, sessions):
         ("requests_total", {"endpoint": "generate", "outcome": "ok"}),
         ("time_to_first_token_seconds_bucket", {"le": "+Inf"}),
     ]
-    own = [cluster.metric(s, name, **labels) for s in sessions.values() for name, labels in series]
-    assert all(own)
+    scraped = [
+        cluster.metric(s, name, **labels) for s in sessions.values() for name, labels in series
+    ]
+    assert all(scraped)
 
     def exported():
         time.sleep(0.5)
@@ -159,7 +161,7 @@ def test_ray_exports_each_replicas_metrics(cluster, sessions):
             for name, labels in series
         ]
 
-    wait_until(lambda: exported() == own, 60)
+    wait_until(lambda: exported() == scraped, 60)
 
 
 def test_a_replica_on_a_gpu_is_sent_two_of_its_batches(cluster):

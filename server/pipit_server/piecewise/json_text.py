@@ -1,12 +1,14 @@
-"""Reads and writes JSON of any size in short calls, since each holds the GIL.
+"""Reads and writes large JSON in pieces, since a parser holds the GIL and stops the event loop.
 
-Pydantic's codec reads numbers three times as fast as `json`, and writes them twelve times as fast.
-It takes no lone surrogates, so `json` has the last word on what it refuses.
+Parsing the whole in a helper process would not do: a table of 100,000 rows then takes five times
+the memory, and half as long again. Pydantic's codec is several times as fast as `json` with
+numbers, but refuses lone surrogates, so whatever it refuses is tried again with `json`.
 """
 
 import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -15,11 +17,11 @@ from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.piecewise.long_lists import LongList, LongText
 from pipit_server.piecewise.nesting import COLON, OPENING, check_nesting, outline
 
-# Of what is built, which leaves out long lists.
+# Limits on the Python objects that a document becomes. A LongList counts one piece at a time.
 MAX_VALUES = 1_500_000
 MAX_CONTAINERS = 250_000
 MAX_KEYS = 50_000  # of one object
-# Of one string that is not ASCII, as base64 is. One emoji makes every character take four bytes.
+# For a string that is not ASCII, where one emoji makes Python store four bytes for each character.
 MAX_TEXT_BYTES = 8 << 20
 
 _PIECE_BYTES = 64 << 10
@@ -35,26 +37,30 @@ def read_json(
 ) -> Any:
     """What `json.loads` gives, but a large list under a key in `long_lists` is a LongList.
 
-    `check` is called now and then, and may raise to end the work.
+    Errors call the document `subject`. `check` is called now and then, and may raise to stop.
     """
-    reader = _Reader(document, subject, param, long_lists, check)
-    return reader.read()
+    return _PieceReader(document, subject, param, long_lists, check).read()
 
 
-class _Reader:
-    """A list or an object is cut at its own commas into pieces, which are read one by one."""
+def read_object(document: bytes, subject: str, *options: Any) -> dict[str, Any]:
+    """The same, for a document that must be an object."""
+    if not isinstance(value := read_json(document, subject, *options), dict):
+        message = f"{subject} must be a JSON object, not {type(value).__name__}"
+        raise InvalidRequest(message, *options[:1])
+    return value
 
-    def __init__(
-        self,
-        document: bytes,
-        subject: str,
-        param: str | None,
-        long_lists: Collection[str],
-        check: Callable[[], None],
-    ) -> None:
-        self._text, self._subject, self._param = document, subject, param
-        self._long_lists, self._check = long_lists, check
-        self._values = self._containers = 0
+
+@dataclass
+class _PieceReader:
+    """Cuts a list or an object at its top-level commas, and gives each piece to a stock parser."""
+
+    _text: bytes
+    _subject: str
+    _param: str | None
+    _long_lists: Collection[str]
+    _check: Callable[[], None]
+    _values: int = 0
+    _containers: int = 0
 
     def read(self) -> Any:
         if (encoding := json.detect_encoding(self._text)) != "utf-8":
@@ -92,7 +98,7 @@ class _Reader:
 
     def _items(self, start: int, end: int, depth: int, is_long: bool) -> Iterator[list[Any]]:
         for left, right in self._pieces(start, end, depth):
-            if is_long:  # the piece before this one is gone
+            if is_long:  # the previous piece has been freed, so the counts start again
                 self._values = self._containers = 0
             if right - left > _PIECE_BYTES:
                 yield [self._value(left, right, depth + 1, is_long)]
@@ -114,7 +120,7 @@ class _Reader:
         return members
 
     def _pieces(self, start: int, end: int, depth: int) -> Iterator[tuple[int, int]]:
-        """Each holds as many members as fit, or one that does not."""
+        """Byte ranges, each with as many members as fit in a piece, or with one larger member."""
         while start <= end:
             self._check()
             cut = end
@@ -168,7 +174,7 @@ class _Reader:
 
 
 class HoldsLongList(TypeError):
-    """The value is for `write_json`."""
+    """Raised by `encode_json` for a value that only `write_json` can write."""
 
 
 def _refuse(value: object) -> None:

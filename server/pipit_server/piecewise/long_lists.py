@@ -24,7 +24,7 @@ class LongList(Sequence[Any]):
         return chain.from_iterable(self.pieces())
 
     def __getitem__(self, index: Any) -> Any:
-        """Slow, but for the first few."""
+        """Reads the list from its start, so use it only for the first few items."""
         return next(islice(self, range(self._length)[index], None))
 
     def __repr__(self) -> str:

@@ -19,7 +19,7 @@ def check_nesting(document: bytes, subject: str, param: str | None = None) -> No
 
 
 def outline(document: bytes, subject: str, param: str | None = None) -> bytearray:
-    """For each byte outside strings, a comma's depth, OPENING or COLON. All others are 0."""
+    """A mark for each byte: a comma's depth, OPENING, COLON, or 0 for all else and in strings."""
     marks, depth, is_quoted, is_escaped = bytearray(), 0, False, False
     for start in range(0, len(document), _PIECE_BYTES):
         piece = document[start : start + _PIECE_BYTES]
@@ -33,8 +33,8 @@ def outline(document: bytes, subject: str, param: str | None = None) -> bytearra
         if depths.max() > MAX_NESTING:
             message = f"{subject} is nested too deeply; the limit is {MAX_NESTING} levels"
             raise InvalidRequest(message, param)
-        own = depths.clip(0).astype(np.uint8) * (codes == ord(","))
-        own[changes > 0], own[codes == ord(":")] = OPENING, COLON
-        marks += own.data
+        found = depths.clip(0).astype(np.uint8) * (codes == ord(","))
+        found[changes > 0], found[codes == ord(":")] = OPENING, COLON
+        marks += found.data
         depth, is_quoted, is_escaped = int(depths[-1]), bool(quoted[-1]), piece.endswith(b"\\")
     return marks

@@ -7,7 +7,7 @@ from pipit_server.config.options import OPTIONS
 from pipit_server.config.settings import Settings, SettingsError, load_settings
 from pipit_server.engine.limits import DEFAULTS
 
-_RAYS_OWN = ("host", "port", "grpc_port", "grace_seconds")  # set elsewhere in the Serve config
+_SET_BY_RAY = ("host", "port", "grpc_port", "grace_seconds")  # set elsewhere in the Serve config
 # Ignoring one of these would leave its user believing in something that is not there.
 _UNSUPPORTED = {
     "tls_cert": "Ray's proxy holds the connections, so end TLS in front of it",
@@ -24,7 +24,7 @@ def replica_flags(args: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
     models: Any = flags.pop("models", [])
     if not isinstance(models, list) or not all(isinstance(model, str) for model in models):
         raise SettingsError(f"`models` must be a list of [NAME=]MODEL, but is {models!r}")
-    known = [name for name in (*OPTIONS, "config") if name not in _RAYS_OWN]
+    known = [name for name in (*OPTIONS, "config") if name not in _SET_BY_RAY]
     if unknown := flags.keys() - set(known):
         raise SettingsError(f"unknown arg `{min(unknown)}`; they are models, {', '.join(known)}")
     return models, flags

@@ -4,17 +4,20 @@ import asyncio
 import os
 from typing import Any
 
+from prometheus_client import CollectorRegistry
 from ray import serve
+from ray.serve.metrics import Gauge
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipit_server.config.libraries import quieten_libraries
 from pipit_server.logs import configure_logging
-from pipit_server.ray_serve.metrics import mirror_metrics
 from pipit_server.ray_serve.options import replica_settings
 from pipit_server.ray_serve.rpc import REPLICA_HEADER, rpc_methods
 from pipit_server.ray_serve.scaling import LOAD
 from pipit_server.rest.app import create_app
 from pipit_server.service.service import Service
+
+_MIRROR_SECONDS = 2
 
 
 class Replica:
@@ -27,7 +30,7 @@ class Replica:
         self._service = Service(settings)
         await self._service.supervisor.start()
         await self._service.catalogue.load_all()
-        self._mirroring = asyncio.create_task(mirror_metrics(self._service.metrics.registry))
+        self._mirroring = asyncio.create_task(_mirror_metrics(self._service.metrics.registry))
         # Serve calls the attribute that has the RPC's name.
         for name, method in rpc_methods(self._service, self._id).items():
             setattr(self, name, method)
@@ -61,3 +64,20 @@ class Replica:
             self._mirroring.cancel()
         if hasattr(self, "_service"):
             await self._service.supervisor.stop()
+
+
+async def _mirror_metrics(registry: CollectorRegistry) -> None:
+    """Copies our metrics into Ray's, since a scrape through the proxy reaches only one replica.
+
+    Ray exports `pipit_NAME` as `ray_pipit_NAME`, labelled by application, deployment and replica.
+    """
+    gauges: dict[str, Gauge] = {}
+    while True:
+        for family in registry.collect():
+            for name, labels, value, *_ in family.samples:
+                if not name.startswith("pipit_") or name.endswith("_created"):
+                    continue
+                if name not in gauges:
+                    gauges[name] = Gauge(name, family.documentation, tuple(labels))
+                gauges[name].set(value, dict(labels))
+        await asyncio.sleep(_MIRROR_SECONDS)

@@ -4,17 +4,14 @@ import reprlib
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
 
 from pipit_server.errors import InvalidRequest
-from pipit_server.rest.browsers import PagePolicy
-from pipit_server.rest.dialects import DIALECTS, error_format_at
-from pipit_server.rest.guards import browser_guard, key_guard
+from pipit_server.rest.dialects import ROUTES, error_format_at
+from pipit_server.rest.guards import behind_guards
 from pipit_server.rest.openapi import docs_page
 from pipit_server.rest.playground import add_playground
 from pipit_server.rest.responses import json_response
-from pipit_server.rest.routing import Endpoint, Route, by_exact_path
+from pipit_server.rest.routing import RoutesAtAddress, by_exact_path
 from pipit_server.service.service import Service
 
 
@@ -27,35 +24,15 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    by_address: dict[str, list[Route]] = {}
-    for route in (route for dialect in DIALECTS for route in dialect.routes):
-        by_address.setdefault(route.address, []).append(route)
-    app.router.routes[:0] = endpoints = [Endpoint(service, own) for own in by_address.values()]
+    addresses = [RoutesAtAddress(service, routes) for routes in ROUTES.values()]
+    app.router.routes[:0] = addresses
     app.add_route("/docs", docs_page, include_in_schema=False)
     app.exception_handler(HTTPException)(_no_such_route)
     add_playground(app)
     if service.access.needs_key or service.access.has_admin:
         _document_keys(app)
-    app.middleware_stack = _behind_guards(
-        by_exact_path(app.build_middleware_stack(), endpoints), service
-    )
-    return app
-
-
-def _behind_guards(app: ASGIApp, service: Service) -> ASGIApp:
-    if service.access.needs_key:
-        app = key_guard(app, service)
-    if origins := [origin.rstrip("/") for origin in service.settings.cors_origin]:
-        # Outside that guard, because a browser's preflight carries no key.
-        app = CORSMiddleware(
-            app,
-            allow_origins=origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["retry-after", "x-request-id", "x-compute-tokens", "x-truncated-texts"],
-        )
-    if not service.access.needs_key and "*" not in origins:
-        app = browser_guard(app, service, PagePolicy(origins, service.settings.host))
+    routed = by_exact_path(app.build_middleware_stack(), addresses)
+    app.middleware_stack = behind_guards(routed, service)
     return app
 
 

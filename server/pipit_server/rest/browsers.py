@@ -22,7 +22,7 @@ class PagePolicy:
         origin, host = headers.get("origin"), headers.get("host", "")
         if origin in self._origins or (origin is None and not _is_browser(headers)):
             return None
-        # The browser's own word holds even if a proxy has rewritten `Host`.
+        # The browser sets this header, so it is right even if a proxy has rewritten `Host`.
         is_same_origin = headers.get("sec-fetch-site") == "same-origin"
         if self._is_ours(_name(host)) and (
             origin is None or is_same_origin or _authority(origin) == host

@@ -12,7 +12,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 class BodyDecoder:
     def __init__(self, content_encoding: str) -> None:
-        """Some clients put a charset in this header, so a name that is no compression is let be."""
+        """Some clients put a charset in this header, so an unknown name is ignored."""
         self._name = name = content_encoding.strip().lower()
         if name in ("br", "zstd", "compress") or "," in name:
             raise InvalidRequest(f"the body is in {name!r:.40}; Pipit decodes gzip and deflate")

@@ -2,17 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, cast
 
 from fastapi import Request
+from starlette.requests import empty_send
 from starlette.types import Scope, Send
 
-from pipit_server.errors import InvalidRequest, TooLarge, TooSlow
-from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_json, write_json
+from pipit_server.errors import TooLarge, TooSlow
+from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_object, write_json
 from pipit_server.rest.compression import BodyDecoder
 from pipit_server.service.admission.call import Call
 from pipit_server.service.service import Service
@@ -20,7 +21,7 @@ from pipit_server.service.service import Service
 MAX_TEXT_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20
 SLOWEST_BYTES_PER_SECOND = 16 << 10
-HAS_ARRIVED = "pipit.has_arrived"  # in a scope: the whole body is here, so it needs no timer
+HAS_ARRIVED = "pipit.has_arrived"  # a scope's key, set once the whole body has been received
 
 _CHUNK_BYTES = 256 << 10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -32,7 +33,7 @@ _STREAM_HEADERS = [
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
-    """By lower-case name; the first of each. Starlette's would search the list for every lookup."""
+    """The first value of each header, as a dict. Starlette's searches a list on every lookup."""
     if (headers := scope.get("pipit.headers")) is None:
         pairs = reversed(scope["headers"])
         headers = scope["pipit.headers"] = {
@@ -42,17 +43,18 @@ def headers_of(scope: Scope) -> dict[str, str]:
 
 
 class HttpCall(Call):
-    def __init__(self, endpoint: str, request: Request, send: Send) -> None:
+    def __init__(self, endpoint: str, request: Request, send: Send = empty_send) -> None:
         super().__init__("rest", endpoint, headers_of(request.scope))
         self.request, self.body, self.has_begun_reply = request, b"", False
         self._send, self._reply_headers = send, _STREAM_HEADERS
-        self.own_headers: list[tuple[bytes, bytes]] = []  # a route may add to the reply's
-        self.names_events = False  # each then has an `event:` line, with its `type`
+        self.extra_headers: list[tuple[bytes, bytes]] = []  # for the reply; a route may add some
+        self.truncated_texts: Iterable[Any] = ()  # for each text of an encoder: was it cut?
+        self.names_events = False  # if true, a streamed event has its `type` in an `event:` line
         self._json: dict[str, Any] | None = None
 
     @property
     def added_headers(self) -> list[tuple[bytes, bytes]]:
-        return [(b"x-request-id", self.request_id.encode()), *self.own_headers]
+        return [(b"x-request-id", self.request_id.encode()), *self.extra_headers]
 
     @property
     def query(self) -> dict[str, str]:
@@ -66,10 +68,8 @@ class HttpCall(Call):
     async def json(self, long_lists: Collection[str] = ()) -> dict[str, Any]:
         """Whatever the content type says, so that a bare `curl -d` works. It is read once."""
         if self._json is None:
-            value = await self.parse(read_json, self.body, "the body", None, long_lists, self.check)
-            if not isinstance(value, dict):
-                raise InvalidRequest(f"the body must be a JSON object, not {type(value).__name__}")
-            self._json = value
+            options = None, long_lists, self.check
+            self._json = await self.parse(read_object, self.body, "the body", *options)
         return self._json
 
     async def read_body(self, service: Service, limit: int) -> bool:

@@ -29,8 +29,8 @@ def operation(path: str, docs: dict[str, Any]) -> dict[str, Any]:
     names = re.findall(r"{(\w+)", path)
     in_path = [parameter(name, "path") for name in names] + docs.get("parameters", [])
     responses = {"default": {"description": "An error, whose message gives the cause."}}
-    own = {"responses": responses | docs.get("responses", {})}
-    return docs | own | ({"parameters": in_path} if in_path else {})
+    described = {"responses": responses | docs.get("responses", {})}
+    return docs | described | ({"parameters": in_path} if in_path else {})
 
 
 def parameter(name: str, place: str) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def parameter(name: str, place: str) -> dict[str, Any]:
 def documented(
     examples: Mapping[str, Any], model: type[BaseModel] | None = None, *, reply: Any
 ) -> dict[str, Any]:
-    """A route's `docs`. `examples` are bodies by their titles."""
+    """What /docs shows for a route: example bodies by title, their schema, and a reply."""
     schema: dict[str, Any] = model.model_json_schema() if model else {"type": "object"}
     body = {
         "schema": _inline(schema, schema.pop("$defs", {})),

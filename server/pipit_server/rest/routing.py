@@ -38,14 +38,28 @@ class Route(NamedTuple):
     claim: Claim | None
     docs: dict[str, Any] | None
 
+    async def reply(self, service: Service, call: HttpCall) -> Any:
+        parsed = self.request_type
+        body = [await call.parse(parsed.parse, await call.json())] if parsed else []
+        return await self.function(service, call, *body)
+
+
+async def choose_route(service: Service, routes: list[Route], call: HttpCall) -> Route:
+    """Of the routes at one address, the first that claims the call, or else the usual one."""
+    for route in routes:
+        if route.claim and await route.claim(service, call):
+            call.endpoint = route.endpoint or ""
+            return route
+    return next(route for route in routes if not route.claim)
+
 
 @dataclass(frozen=True)
 class Dialect:
     tag: str  # its heading in /docs
     error_format: ErrorFormat = native_error
     max_body_bytes: int = MAX_TEXT_BODY_BYTES
-    last_line: bytes = b""  # of a stream
-    prefix: str | None = None  # under which even a request that reaches no route is its own
+    last_line: bytes = b""  # sent after a stream's last event
+    prefix: str | None = None  # an unknown path under this gets an error in this dialect's format
     routes: list[Route] = field(default_factory=list, init=False)
 
     def route(
@@ -73,22 +87,21 @@ class Dialect:
         return add
 
 
-class Endpoint(APIRoute):
+class RoutesAtAddress(APIRoute):
     """The routes of one address. FastAPI finds and documents it, and leaves the body to us."""
 
     def __init__(self, service: Service, routes: list[Route]) -> None:
-        self._service, self._claimants = service, [route for route in routes if route.claim]
+        self._service, self._routes = service, routes
         self._usual = usual = next(route for route in routes if not route.claim)
         method, path = usual.address.split()
+        described = usual, *(route for route in routes if route.claim)
         super().__init__(
             path,
             lambda: None,
             methods=[method],
             name=usual.function.__name__,
             tags=[usual.dialect.tag],
-            description="\n\n".join(
-                inspect.getdoc(r.function) or "" for r in (usual, *self._claimants)
-            ),
+            description="\n\n".join(inspect.getdoc(route.function) or "" for route in described),
             include_in_schema=usual.docs is not None,
             openapi_extra=operation(path, usual.docs or {}),
         )
@@ -104,10 +117,7 @@ class Endpoint(APIRoute):
                 with tracked:
                     if route.endpoint:
                         await self._read(call, leaving)
-                    for claimant in self._claimants:
-                        if claimant.claim and await claimant.claim(self._service, call):
-                            route, call.endpoint = claimant, claimant.endpoint or ""
-                            break
+                    route = await choose_route(self._service, self._routes, call)
                     response = await self._answer(route, call)
         except TimeoutError:
             return
@@ -137,9 +147,7 @@ class Endpoint(APIRoute):
 
     async def _answer(self, route: Route, call: HttpCall) -> Response | None:
         """None if the reply has been sent."""
-        own = route.request_type
-        body = [await call.parse(own.parse, await call.json())] if own else []
-        reply = await route.function(self._service, call, *body)
+        reply = await route.reply(self._service, call)
         if inspect.isasyncgen(reply):
             await call.send_events(reply, route.dialect.last_line)
             return None
@@ -150,13 +158,13 @@ class Endpoint(APIRoute):
             return None
 
 
-def by_exact_path(app: ASGIApp, endpoints: list[Endpoint]) -> ASGIApp:
-    """FastAPI's own search, with its layers that we do not use, costs a tenth of a short call."""
+def by_exact_path(app: ASGIApp, addresses: list[RoutesAtAddress]) -> ASGIApp:
+    """Finds fixed paths in a dict, since FastAPI's router costs a tenth of a short call."""
     exact = {
-        (method, own.path): own.app
-        for own in endpoints
-        for method in own.methods or ()
-        if not own.param_convertors
+        (method, routes.path): routes.app
+        for routes in addresses
+        for method in routes.methods or ()
+        if not routes.param_convertors
     }
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:

@@ -1,4 +1,4 @@
-"""Stands before every RPC, so that a new one needs a key without having to ask."""
+"""Checks the key in front of all RPCs, so that no new one can forget to."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any

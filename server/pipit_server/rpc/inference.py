@@ -60,13 +60,9 @@ def _fields(message: Message) -> Fields:
 
 
 def _turn(turn: pb.Message) -> Fields:
-    calls = [
-        {"id": own.id, "function": {"name": own.function.name, "arguments": own.function.arguments}}
-        for own in turn.tool_calls
-    ]
-    answers = turn.tool_call_id if turn.HasField("tool_call_id") else None
-    own = {"role": turn.role, "content": turn.content, "reasoning": turn.reasoning}
-    return {**own, "tool_calls": calls, "tool_call_id": answers}
+    fields = {"role": "", "content": ""} | _fields(turn)
+    calls = ((call.id, _fields(call.function)) for call in turn.tool_calls)
+    return fields | {"tool_calls": [{"id": id_, "function": called} for id_, called in calls]}
 
 
 def _tool(tool: pb.Tool) -> Fields:
@@ -119,7 +115,7 @@ async def _classify(service: Service, call: Call, message: Any) -> Fields:
 
 
 def _items(texts: Sequence[pb.TextItem]) -> list[str | list[str]]:
-    return [[own.text, own.second] if own.HasField("second") else own.text for own in texts]
+    return [[item.text, item.second] if item.HasField("second") else item.text for item in texts]
 
 
 async def _embed(service: Service, call: Call, message: Any) -> Fields:

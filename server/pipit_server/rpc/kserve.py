@@ -68,8 +68,8 @@ def _read_request(model: ServedClassifier, message: Any) -> tuple[Inputs, list[s
     if raw and len(raw) != len(message.inputs):
         raise InvalidRequest(f"{len(message.inputs)} inputs have {len(raw)} raw_input_contents")
     tensors = [
-        Tensor(own.name, own.datatype, own.shape, memoryview(raw[at]) if raw else _contents(own))
-        for at, own in enumerate(message.inputs)
+        Tensor(t.name, t.datatype, t.shape, memoryview(raw[at]) if raw else _contents(t))
+        for at, t in enumerate(message.inputs)
     ]
     return open_inference.read_inputs(model, tensors), [output.name for output in message.outputs]
 

@@ -59,19 +59,21 @@ def _handler(
         try:
             with service.tracker.track(call):
                 if (left := context.time_remaining()) is not None:
-                    # A little early, since the client rounds it up and then cancels by its own.
+                    # A little early, since the client rounds up the time that it tells us.
                     call.deadline = time.monotonic() + 0.98 * left - 0.05
-                async with _Peer(context, slow_seconds) as peer:
-                    data = await peer.read()
-                    service.tracker.hold_body(call, len(data))
-                    message = await call.parse(wire.decode, request_type, data, call.check)
-                    del data
-                    reply = await method(service, call, message)
-                    if rpc.server_streaming:
-                        async for fields in reply:
-                            await peer.write(await _encode(call, response_type, fields))
-                    else:
-                        response = await _encode(call, response_type, reply)
+                data = await _within(slow_seconds, context.read())
+                if not isinstance(data, bytes):
+                    raise InvalidRequest("the call ended without a whole request message")
+                service.tracker.hold_body(call, len(data))
+                message = await call.parse(wire.decode, request_type, data, call.check)
+                del data
+                reply = await method(service, call, message)
+                if rpc.server_streaming:
+                    async for fields in reply:
+                        encoded = await _encode(call, response_type, fields)
+                        await _within(slow_seconds, context.write(encoded))
+                else:
+                    response = await _encode(call, response_type, reply)
         except ServiceError as error:
             await context.abort(*failure(call, error))
         context.set_trailing_metadata((("x-request-id", call.request_id),))
@@ -83,52 +85,16 @@ def _handler(
     return grpc.stream_unary_rpc_method_handler(handle)
 
 
-class _Peer:
-    """Reads and writes one call's messages, and gives up on a client that stalls in either.
-
-    One timer looks in now and then, so that no message pays for a timer of its own.
-    """
-
-    def __init__(self, context: Context, seconds: float) -> None:
-        self._context, self._seconds = context, seconds
-        self._waiting_since: float | None = None
-        self._timeout = asyncio.timeout(None)
-
-    async def __aenter__(self) -> "_Peer":
-        await self._timeout.__aenter__()
-        self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check)
-        return self
-
-    async def __aexit__(self, *exception: Any) -> None:
-        self._timer.cancel()
-        try:
-            await self._timeout.__aexit__(*exception)
-        except TimeoutError:
-            limit = f"the limit of {self._seconds:g} s"
-            raise TooSlow(f"a message was not sent or not read within {limit}") from None
-
-    async def read(self) -> bytes:
-        self._waiting_since = time.monotonic()
-        data: object = await self._context.read()
-        self._waiting_since = None
-        if not isinstance(data, bytes):
-            raise InvalidRequest("the call ended without a whole request message")
-        return data
-
-    async def write(self, response: bytes) -> None:
-        self._waiting_since = time.monotonic()
-        try:
-            await self._context.write(response)
-        except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
-            raise asyncio.CancelledError from error  # the client left just before we were told
-        self._waiting_since = None
-
-    def _check(self) -> None:
-        waited = 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
-        if waited >= self._seconds:
-            self._timeout.reschedule(0)
-        else:
-            self._timer = asyncio.get_running_loop().call_later(self._seconds - waited, self._check)
+async def _within(seconds: float, transfer: Awaitable[object]) -> object:
+    """Reads or writes one message, and gives up on a client that stalls."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await transfer
+    except TimeoutError:
+        limit = f"the limit of {seconds:g} s"
+        raise TooSlow(f"a message was not sent or not read within {limit}") from None
+    except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
+        raise asyncio.CancelledError from error  # the client has left, and gRPC has yet to tell us
 
 
 async def _encode(call: Call, kind: type[Message], fields: Mapping[str, Any]) -> bytes:

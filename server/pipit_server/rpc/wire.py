@@ -1,8 +1,8 @@
 """Decodes and encodes messages of any size.
 
-Parsed, two bytes of a message can take fifty, and protobuf holds the GIL meanwhile. So a large one
-is first counted as it lies on the wire, its rows are parsed only as they are used, and its raw
-tensors are never copied.
+Two bytes of a message can become fifty when parsed, and protobuf holds the GIL while it parses.
+So the fields of a large message are first counted in its bytes and held to limits. Its rows are
+parsed only as they are used, and its raw tensors are never copied.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -34,7 +34,7 @@ _AS_LARGE_AS_SENT = (Field.TYPE_BYTES, Field.TYPE_FLOAT, Field.TYPE_DOUBLE)
 
 
 def decode(kind: type[Message], data: bytes, check: Callable[[], None]) -> Any:
-    """Here and not in gRPC, which would call a bad message an internal error."""
+    """Done here because gRPC would report a damaged message as an internal error."""
     try:
         if len(data) <= _PIECE_BYTES:
             return kind.FromString(data)
@@ -73,7 +73,7 @@ def encode_in_parts(kind: type[Message], fields: Mapping[str, Any]) -> Iterator[
 
 
 class _Extended:
-    """A message, with the field that was set aside."""
+    """A parsed message, together with the large field that was left out of the parse."""
 
     def __init__(self, rest: Message, **fields: object) -> None:
         vars(self).update(fields, _rest=rest)
@@ -86,7 +86,7 @@ class _Census:
     def __init__(self, data: bytes, check: Callable[[], None]) -> None:
         self._data, self._check = data, check
         self._counts = dict.fromkeys(_LIMITS, 0)
-        self.set_aside: list[tuple[int, int, int]] = []  # each entry's tag, content and end
+        self.set_aside: list[tuple[int, int, int]] = []  # offsets of each tag, content and end
 
     def walk(self, descriptor: Any, at: int, end: int) -> None:
         fields = descriptor.fields_by_number

@@ -48,7 +48,7 @@ class Catalogue:
         self._settings, self._supervisor = settings, supervisor
         self._metrics, self._changed = metrics, changed
         self._is_shared = settings.has_several_keys
-        self._calls = Counter[AnyModel]()  # that are using each
+        self._calls = Counter[AnyModel]()  # how many open calls are using each model
         self._one_load_at_a_time = asyncio.Lock()
 
     async def load_all(self) -> None:
@@ -114,7 +114,7 @@ class Catalogue:
         candidates = self.all_of(wanted)
         if name is not None:
             named = self.find(name)
-            candidates = [own for own in candidates if own is named]
+            candidates = [model for model in candidates if model is named]
         if not candidates:
             lack = "none of the models is" if name is None else f"{named.name} is not"
             raise InvalidRequest(f"this needs {noun or wanted.noun}, and {lack} one", "model")

@@ -14,14 +14,14 @@ from pipit_server.engine.batch.messages import (
 )
 from pipit_server.errors import ServiceError
 from pipit_server.service.admission.call import Call
-from pipit_server.service.served_model import OwnCheckpoint, ServedModel
+from pipit_server.service.served_model import CheckpointType, ServedModel
 
 MOST_SCORES = 1_000_000  # in one reply
 
 
 @dataclass
-class Ticket:
-    """One part of a request."""
+class OnePassTicket:
+    """One part of a request's inputs, while it is with the engine."""
 
     id: int
     call: Call
@@ -38,7 +38,7 @@ class Ticket:
             self.result.exception()  # its request may end at an earlier part, and never ask
 
 
-class OnePassModel(ServedModel[OwnCheckpoint, BatchFacts]):
+class OnePassModel(ServedModel[CheckpointType, BatchFacts]):
     context_length: int | None = None  # of a model of texts
 
     def recipe(self, device: str, threads: int) -> BatchRecipe[Any]:
@@ -47,8 +47,8 @@ class OnePassModel(ServedModel[OwnCheckpoint, BatchFacts]):
         return BatchRecipe(self.checkpoint, device, settings.dtype, settings.max_running, *rest)
 
     def describe(self) -> dict[str, Any]:
-        own = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}
-        return super().describe() | own
+        facts = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}
+        return super().describe() | facts
 
     def on_report(self, report: BatchReport) -> None:
         self.queue.running = report.running
@@ -66,12 +66,12 @@ class OnePassModel(ServedModel[OwnCheckpoint, BatchFacts]):
                 self._dispatch.withdraw(ticket, engine_is_done=True)
                 ticket.result.set_result(result)
 
-    def _submit(self, call: Call, inputs: Items, *, is_first: bool) -> Ticket:
+    def _submit(self, call: Call, inputs: Items, *, is_first: bool) -> OnePassTicket:
         """Withdraw it when its result is no longer wanted."""
-        ticket = Ticket(self._dispatch.new_id(), call, inputs, is_first)
+        ticket = OnePassTicket(self._dispatch.new_id(), call, inputs, is_first)
         self._dispatch.submit(self.handle, ticket)
         return ticket
 
     def _results(self, outputs: list[Floats]) -> list[Any]:
-        """What the tickets of one report get."""
+        """Turns the engine's outputs into the tickets' results. A subclass may post-process."""
         return outputs

@@ -13,24 +13,24 @@ from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.admission.queue import ModelQueue
 from pipit_server.supervisor.dispatch import Dispatch
 
-OwnCheckpoint = TypeVar("OwnCheckpoint", bound=Checkpoint)
-OwnFacts = TypeVar("OwnFacts", bound=Facts)
+CheckpointType = TypeVar("CheckpointType", bound=Checkpoint)
+FactsType = TypeVar("FactsType", bound=Facts)
 
 
-class ServedModel(ABC, Generic[OwnCheckpoint, OwnFacts]):
+class ServedModel(ABC, Generic[CheckpointType, FactsType]):
     """Building one reads files, so do it off the event loop."""
 
-    noun: ClassVar[str]  # for messages
+    noun: ClassVar[str]  # as errors name its kind, such as "a language model"
     has_kv_cache: ClassVar[bool] = False
     # Set by `attach`.
-    facts: OwnFacts
+    facts: FactsType
     queue: ModelQueue
     loaded_at: int  # Unix time
 
     def __init__(
         self,
         settings: ModelSettings,
-        checkpoint: OwnCheckpoint,
+        checkpoint: CheckpointType,
         dispatch: Dispatch,
         metrics: Metrics,
     ) -> None:
@@ -43,8 +43,8 @@ class ServedModel(ABC, Generic[OwnCheckpoint, OwnFacts]):
     def recipe(self, device: str, threads: int) -> Any:
         """What the worker builds its engine from."""
 
-    def attach(self, facts: OwnFacts, *, is_shared: bool = False) -> None:
-        """Once the worker has it. `is_shared` says that several keys share its queue."""
+    def attach(self, facts: FactsType, *, is_shared: bool = False) -> None:
+        """Called once the worker has loaded it. With `is_shared`, several keys share its queue."""
         self.facts, self.loaded_at = facts, int(time.time())
         limits = facts.max_running, self.settings.max_waiting
         self.queue = ModelQueue(self.name, *limits, is_shared=is_shared)
@@ -53,19 +53,24 @@ class ServedModel(ABC, Generic[OwnCheckpoint, OwnFacts]):
         self._metrics.watch(self.name, self.queue, has_kv_cache=self.has_kv_cache)
 
     def admit_unless_small(self, call: Call, size: int) -> None:
-        """What is done on the spot never waits, and so needs no place."""
+        """Takes a place in the queue, unless the work is small enough for the event loop."""
         if size > INLINE_SIZE:
             self.queue.reserve(call)
 
     @abstractmethod
     def on_report(self, report: Any) -> None:
-        """From one step of its engine."""
+        """Takes in what its engine has reported after one step."""
 
     def on_busy(self, seconds: float) -> None:
         self._busy.inc(seconds)
 
     def on_reset(self) -> None:
         self.queue.running, self.queue.kv_usage = 0, 0
+
+    @property
+    def route(self) -> str:
+        """The REST path of its main task, to which `pipit batch` sends a line."""
+        return self.example.partition(" ")[0]
 
     @property
     @abstractmethod

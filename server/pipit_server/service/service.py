@@ -31,7 +31,7 @@ class Service:
         self.catalogue = Catalogue(settings, self.supervisor, metrics, self.readiness_changed)
 
     def take_keys_from(self, settings: Settings) -> None:
-        """Calls that are open go on."""
+        """Replaces the keys. Calls that are already open are not affected."""
         self.access.set_keys(settings.api_key, settings.admin_key)
         self.tracker.bodies.is_shared = settings.has_several_keys
         self.catalogue.share_queues(settings.has_several_keys)
@@ -55,13 +55,14 @@ class Service:
     def info(self) -> dict[str, Any]:
         models = self.catalogue.models
         described = [model.describe() for model in models]
-        on_kernels = [own for own in described if "kernels" in own]
+        on_kernels = [facts for facts in described if "kernels" in facts]
         return {
             "version": self.version,
             "device": models[0].facts.device if models else None,
-            "kernels": ", ".join(sorted({own["kernels"] for own in on_kernels})) or None,
+            "kernels": ", ".join(sorted({facts["kernels"] for facts in on_kernels})) or None,
             "threads": self.supervisor.threads,
-            "deterministic": bool(on_kernels) and all(own["deterministic"] for own in on_kernels),
+            "deterministic": bool(on_kernels)
+            and all(facts["deterministic"] for facts in on_kernels),
             "max_client_batch_size": MAX_TEXTS,  # TEI's name
             "models": described,
         }

@@ -1,12 +1,11 @@
 """Tokenizing and detokenizing by any model of text, with the replies that all transports give."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped, piecewise
 from pipit_server.service.admission.call import Call
-from pipit_server.service.catalogue import AnyModel
 from pipit_server.service.embed import tokens as encoder_tokens
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.native import choose_decoder
@@ -22,17 +21,11 @@ _READ_BY_ENCODERS = {"model", "prompt", "add_special_tokens", "pieces"}
 
 def choose(service: Service, call: Call, name: str | None) -> ModelOfText:
     """Without a name, a prompt is for the model that would continue it, or the only encoder."""
-    catalogue = service.catalogue
-    decoders, encoders = catalogue.all_of(ServedDecoder), catalogue.all_of(ServedEncoder)
-    if name is None and not decoders:
-        require_one_at_most(encoders)
-    of_text: list[AnyModel] = [*decoders, *encoders]
-    model = next(iter(of_text), None) if name is None else catalogue.find(name)
-    if not isinstance(model, ModelOfText):
-        lack = f"{model.name} is not" if model else "none of the models is"
-        raise InvalidRequest(f"this needs a language model or an encoder, and {lack} one", "model")
-    catalogue.assign(call, model)
-    return model
+    catalogue, noun = service.catalogue, "a language model or an encoder"
+    if name is None and not catalogue.all_of(ServedDecoder):
+        require_one_at_most(catalogue.all_of(ServedEncoder))
+    wanted = cast(type[ModelOfText], ModelOfText)
+    return catalogue.choose(call, wanted, name, lambda model: model.has_kv_cache, noun)
 
 
 def require_one_at_most(likely: Sequence[ModelOfText]) -> None:

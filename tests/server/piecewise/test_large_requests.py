@@ -28,9 +28,9 @@ def test_a_table_of_many_parts(server, form):
     blank, three = SENDERS[form](server, ROWS[:2])["results"]
     results = SENDERS[form](server, ROWS)["results"]
     expected = [three if row is THREE else blank for row in ROWS]
-    assert [own["label"] for own in results] == [own["label"] for own in expected]
-    scores = [own["score"] for own in expected]
-    assert [own["top"][0]["score"] for own in results] == pytest.approx(scores, rel=1e-4)
+    assert [result["label"] for result in results] == [result["label"] for result in expected]
+    scores = [result["score"] for result in expected]
+    assert [result["top"][0]["score"] for result in results] == pytest.approx(scores, rel=1e-4)
     with pytest.raises(Refused, match=r"row 4001\b.*column 'pixel_0_0'"):
         SENDERS[form](server, [*ROWS, [1e39] * 64])
 
@@ -60,7 +60,7 @@ def test_the_pieces_of_a_long_text(server, gpt2_folder):
 @pytest.mark.slow
 def test_many_logprobs_on_every_transport(server):
     fields = {"model": "tiny", "prompt": "a", "max_tokens": 120, "logprobs": 20, "seed": 1}
-    whole, *others = (server.generate(own, **fields)["logprobs"] for own in TRANSPORTS)
+    whole, *others = (server.generate(transport, **fields)["logprobs"] for transport in TRANSPORTS)
     assert [len(entry["top"]) for entry in whole] == [20] * 120
     assert others == [whole] * 3
 

@@ -21,17 +21,17 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Those that are not blank. One that is too long is cut just past the limit."""
+    """The lines that are not blank. One that is too long is cut just past the limit."""
     positions = count(1)
     with path.open("rb") as start:
         encoding = json.detect_encoding(start.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape") as file:  # to spoil only its line
+    with path.open(encoding=encoding, errors="surrogateescape") as file:  # fails only its line
         lines = iter(lambda: file.readline(MAX_UPLOAD_BYTES + 1), "")
         for number, line in enumerate(lines, 1):
             rest = line
             while rest and not rest.endswith("\n"):
                 rest = next(lines, "")
-            if line := line.strip().removeprefix("\ufeff"):  # joined files repeat their marks
+            if line := line.strip().removeprefix("\ufeff"):  # concatenated files repeat the BOM
                 yield Line(number, next(positions), line)
 
 
@@ -40,7 +40,7 @@ def mark_of(out: Path) -> Path:
 
 
 def check_paths(requests: Path, out: Path, overwrite: bool) -> None:
-    """Before the model is loaded."""
+    """Refuses unusable paths early, before the model is loaded."""
     if not requests.is_file():
         cause = "is not a file, which a run that goes on must read again"
         raise CommandError(f"{requests} {cause if requests.exists() else 'does not exist'}")

@@ -5,7 +5,8 @@ import asyncio
 import contextlib
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from pipit_server.cli import CommandError, remote
 from pipit_server.cli.batch import files
-from pipit_server.cli.batch.lines import Answerer
+from pipit_server.cli.batch.lines import answer_line
 from pipit_server.config.settings import Settings
 from pipit_server.piecewise.json_text import encode_json
 from pipit_server.service.service import Service
@@ -54,7 +55,8 @@ async def _write_replies(args: argparse.Namespace, service: Service) -> int:
         if done:
             print(f"Going on after {done:,} of {total:,} lines", file=sys.stderr)
         lines = islice(files.read_lines(args.requests), done, None)
-        replies = _in_order(lines, Answerer(service, args.seed), 2 * model.facts.max_running)
+        answer = partial(answer_line, service, args.seed)
+        replies = _in_order(lines, answer, 2 * model.facts.max_running)
         with tqdm(total=total, initial=done, unit="line", disable=args.no_progress) as bar:
             async with contextlib.aclosing(replies):
                 async for number, reply, error in replies:
@@ -62,22 +64,21 @@ async def _write_replies(args: argparse.Namespace, service: Service) -> int:
                     file.flush()
                     bar.update()
                     if error and (failed := failed + 1) <= _SHOWN_ERRORS:
-                        cause = error.removeprefix(f"line {number} ")
-                        bar.write(remote.one_line(f"line {number}: {cause}"), sys.stderr)
+                        bar.write(remote.one_line(f"line {number}: {error}"), sys.stderr)
     print(f"Wrote {args.out}. Lines: {total:,}. Errors in this run: {failed:,}.", file=sys.stderr)
     return int(failed == total > 0)
 
 
 async def _in_order(
-    lines: Iterator[files.Line], answerer: Answerer, at_once: int
+    lines: Iterator[files.Line], answer: Callable[[files.Line], Awaitable[Any]], at_once: int
 ) -> AsyncGenerator[Answer, None]:
     tasks = deque[asyncio.Task[Answer]]()
     progressed, running, held = asyncio.Event(), 0, 0
 
-    async def answer(line: files.Line) -> Answer:
+    async def run(line: files.Line) -> Answer:
         nonlocal running, held
         try:
-            reply = await answerer.answer(line)
+            reply = await answer(line)
             data = encode_json(reply).encode() + b"\n"
             held += len(data) - len(line.text)
             return line.number, data, reply["error"]["message"] if "error" in reply else None
@@ -91,9 +92,9 @@ async def _in_order(
             if tasks and tasks[0].done():
                 held -= len((done := tasks.popleft().result())[1])
                 yield done
-            elif has_room and (own := next(lines, None)):
-                running, held = running + 1, held + len(own.text)
-                tasks.append(asyncio.create_task(answer(own)))
+            elif has_room and (line := next(lines, None)):
+                running, held = running + 1, held + len(line.text)
+                tasks.append(asyncio.create_task(run(line)))
             elif tasks:
                 progressed.clear()
                 await progressed.wait()

@@ -16,6 +16,7 @@ from pipit_server.rest.dialects import (
 from pipit_server.rest.dialects.openai import embeddings, responses
 from pipit_server.rest.dialects.openai import routes as openai
 from pipit_server.rest.responses import ErrorFormat, native_error
+from pipit_server.rest.routing import Route
 
 # Routes are tried in this order, so the busiest come first.
 DIALECTS = (
@@ -24,9 +25,14 @@ DIALECTS = (
     *(hugging_face.at_root, hugging_face.at_classify),
     *(kserve.dialect, admin.dialect, status.dialect),
 )
+ROUTES: dict[str, list[Route]] = {}  # by method and path, which several dialects may share
+for route in (route for dialect in DIALECTS for route in dialect.routes):
+    ROUTES.setdefault(route.address, []).append(route)
 
 
 def error_format_at(path: str) -> ErrorFormat:
     """For a request that reaches no route."""
-    owners = (own for own in DIALECTS if own.prefix and f"{path}/".startswith(own.prefix))
-    return next((own.error_format for own in owners), native_error)
+    owners = (
+        dialect for dialect in DIALECTS if dialect.prefix and f"{path}/".startswith(dialect.prefix)
+    )
+    return next((dialect.error_format for dialect in owners), native_error)

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
 from pipit_server.piecewise.json_text import encode_json
-from pipit_server.rest.dialects.blocks import Block, Ending, Fields, answer
+from pipit_server.rest.dialects.blocks import Fields, ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
     NATIVE_FIELDS,
     NOT_IMPLEMENTED_IN_CHATS,
@@ -25,6 +25,7 @@ from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message
+from pipit_server.service.generate.deltas import Finished
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest, TokenizeRequest
 from pipit_server.service.service import Service
@@ -61,8 +62,8 @@ class _Turn(ForeignBody):
 
     @property
     def blocks(self) -> list[Any]:
-        own = self.content
-        return own if isinstance(own, list) else [{"type": "text", "text": own}]
+        content = self.content
+        return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 class _ToolChoice(ForeignBody):
@@ -77,7 +78,7 @@ class _Thinking(ForeignBody):
     display: str | None = None
 
 
-class _Format(ForeignBody):
+class _OutputFormat(ForeignBody):
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(alias="schema")
 
@@ -85,7 +86,7 @@ class _Format(ForeignBody):
 class _OutputConfig(ForeignBody):
     unsupported = {"task_budget": ()}
 
-    format: _Format | None = None
+    format: _OutputFormat | None = None
 
 
 class _Prompt(ForeignBody):
@@ -104,13 +105,13 @@ class _Prompt(ForeignBody):
     tool_choice: _ToolChoice = _ToolChoice.parse({})
     thinking: _Thinking = _Thinking.parse({})
     output_config: _OutputConfig = _OutputConfig.parse({})
-    output_format: _Format | None = None  # the older place of `output_config.format`
+    output_format: _OutputFormat | None = None  # the older place of `output_config.format`
     json_schema: Any = None
     chat_template_kwargs: Any = None
 
     def chat_fields(self) -> tuple[Fields, str]:
-        """And the text of a last turn of the assistant's, which the reply continues."""
-        if hosted := [own["type"] for own in self.tools if own.get("type") not in (None, "custom")]:
+        """The native fields, and the prefill: a last assistant turn, which the reply continues."""
+        if hosted := [t["type"] for t in self.tools if t.get("type") not in (None, "custom")]:
             raise InvalidRequest(f"`tools` may hold only your own, not {hosted[0]!r:.60}", "tools")
         system = joined_text(self.system, "system")
         messages = [{"role": "system", "content": system}] if system else []
@@ -131,7 +132,7 @@ class _Prompt(ForeignBody):
         return fields, Message.parse(last).content if is_begun else ""
 
 
-class _Body(_Prompt):
+class MessagesBody(_Prompt):
     synonyms = {"stop": "stop_sequences"}
 
     max_tokens: int = Field(ge=0)
@@ -185,11 +186,11 @@ def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
                     f"{message}, which is malformed or not implemented", "messages"
                 )
     if texts or role == "assistant" or not blocks:
-        own = {"content": "\n".join(texts), "reasoning": "\n".join(thoughts), "tool_calls": calls}
-        yield {"role": role, **own}
+        parts = {"content": "\n".join(texts), "reasoning": "\n".join(thoughts), "tool_calls": calls}
+        yield {"role": role, **parts}
 
 
-class _Writer:
+class _MessageWriter:
     def __init__(self, call_id: str, model: str, *, shows_thinking: bool) -> None:
         self._shows_thinking = shows_thinking
         self._envelope = {
@@ -201,41 +202,34 @@ class _Writer:
 
     def begin(self, prompt_tokens: int) -> Iterator[Fields]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        own: Fields = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield {"type": "message_start", "message": self._envelope | own}
+        empty: Fields = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield {"type": "message_start", "message": self._envelope | empty}
 
-    def open(self, block: Block) -> Iterator[Fields]:
-        yield {
-            "type": "content_block_start",
-            "index": block.index,
-            "content_block": self._shown(block),
-        }
+    def open(self, block: ReplyBlock) -> Iterator[Fields]:
+        shown = self._shown(block)
+        yield {"type": "content_block_start", "index": block.index, "content_block": shown}
 
-    def grow(self, block: Block, text: str) -> Iterator[Fields]:
-        if block.kind == "reasoning" and not self._shows_thinking:
-            return
-        kind, key = _DELTAS[block.kind]
-        yield {
-            "type": "content_block_delta",
-            "index": block.index,
-            "delta": {"type": kind, key: text},
-        }
+    def grow(self, block: ReplyBlock, text: str) -> Iterator[Fields]:
+        if block.kind != "reasoning" or self._shows_thinking:
+            kind, key = _DELTAS[block.kind]
+            delta = {"type": kind, key: text}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def close(self, block: Block) -> Iterator[Fields]:
+    def close(self, block: ReplyBlock) -> Iterator[Fields]:
         yield {"type": "content_block_stop", "index": block.index}
 
-    def end(self, ending: Ending) -> Iterator[Fields]:
-        whole = self.whole(ending)
+    def end(self, blocks: list[ReplyBlock], finished: Finished) -> Iterator[Fields]:
+        whole = self.whole(blocks, finished)
         delta = pick(whole, "stop_reason", "stop_sequence")
         yield {"type": "message_delta", "delta": delta, "usage": whole["usage"]}
         yield {"type": "message_stop"}
 
-    def whole(self, ending: Ending) -> Fields:
-        used = ending.finished.usage
+    def whole(self, blocks: list[ReplyBlock], finished: Finished) -> Fields:
+        used = finished.usage
         return self._envelope | {
-            "content": list(map(self._shown, ending.blocks)),
-            "stop_reason": _STOP_REASONS[ending.finished.cause],
-            "stop_sequence": ending.finished.stop_string,
+            "content": list(map(self._shown, blocks)),
+            "stop_reason": _STOP_REASONS[finished.cause],
+            "stop_sequence": finished.stop_string,
             "usage": {
                 "input_tokens": used.prompt_tokens - used.cached_tokens,
                 "cache_read_input_tokens": used.cached_tokens,
@@ -243,12 +237,12 @@ class _Writer:
             },
         }
 
-    def _shown(self, block: Block) -> Fields:
+    def _shown(self, block: ReplyBlock) -> Fields:
         is_hidden = block.kind == "reasoning" and not self._shows_thinking
         return _content(block) | ({"thinking": ""} if is_hidden else {})
 
 
-def _content(block: Block) -> Fields:
+def _content(block: ReplyBlock) -> Fields:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
@@ -281,12 +275,16 @@ dialect = Dialect("Anthropic", _error, prefix="/v1/messages/")
         {"With a chat model": _EXAMPLE}, reply={"content": [{"type": "text", "text": "Hi!"}]}
     ),
 )
-async def messages(service: Service, call: HttpCall, request: _Body) -> Any:
+async def messages(service: Service, call: HttpCall, request: MessagesBody) -> Any:
     """Anthropic's messages, with tools and thinking."""
-    own = await call.parse(request.translate, await call.json())
-    model = choose_decoder(service, call, own.model, True)
-    writer = _Writer(call.id, model.name, shows_thinking=request.thinking.display != "omitted")
-    return await answer(call, await model.generate(call, own), writer, stream=own.stream)
+    translated = await call.parse(request.translate, await call.json())
+    model = choose_decoder(service, call, translated.model, True)
+    writer = _MessageWriter(
+        call.id, model.name, shows_thinking=request.thinking.display != "omitted"
+    )
+    return await answer(
+        call, await model.generate(call, translated), writer, stream=translated.stream
+    )
 
 
 @dialect.route(
@@ -297,6 +295,8 @@ async def messages(service: Service, call: HttpCall, request: _Body) -> Any:
 async def count_tokens(service: Service, call: HttpCall, request: _Prompt) -> Any:
     """The length of the prompt that these messages and tools make."""
     fields, begun = await call.parse(request.chat_fields)
-    own = await call.parse(lambda: TokenizeRequest.translated(fields, _NAMES, begun=begun))
-    tokenized = await choose_decoder(service, call, own.model, True).tokenize(call, own)
+    translated = await call.parse(lambda: TokenizeRequest.translated(fields, _NAMES, begun=begun))
+    tokenized = await choose_decoder(service, call, translated.model, True).tokenize(
+        call, translated
+    )
     return {"input_tokens": len(tokenized.ids)}

@@ -1,18 +1,18 @@
-"""A reply as a row of blocks that open, grow and close, which is how two dialects show it."""
+"""A reply as blocks of reasoning, text and calls, as Anthropic's and the Responses API send it."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 from pipit_server.rest.http_call import HttpCall
-from pipit_server.service.generate.events import Began, Event, Finished, Reasoning, Text, ToolCall
+from pipit_server.service.generate.deltas import Finished, ReplyDelta
 from pipit_server.service.generate.replies import Replies
 
 Fields = dict[str, Any]
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     index: int
     kind: Literal["reasoning", "text", "call"]
     call_id: str | None = None
@@ -25,62 +25,49 @@ class Block:
         return "".join(self.pieces)
 
 
-class Ending(NamedTuple):
-    blocks: list[Block]
-    finished: Finished
-
-
 class BlockWriter(Protocol):
-    """All but `whole` give a stream's events."""
+    """`whole` gives an unstreamed reply, and the other methods give a stream's events."""
 
     def begin(self, prompt_tokens: int) -> Iterator[Fields]: ...
-    def open(self, block: Block) -> Iterator[Fields]: ...
-    def grow(self, block: Block, text: str) -> Iterator[Fields]: ...
-    def close(self, block: Block) -> Iterator[Fields]: ...
-    def end(self, ending: Ending) -> Iterator[Fields]: ...
-    def whole(self, ending: Ending) -> Fields: ...
+    def open(self, block: ReplyBlock) -> Iterator[Fields]: ...
+    def grow(self, block: ReplyBlock, text: str) -> Iterator[Fields]: ...
+    def close(self, block: ReplyBlock) -> Iterator[Fields]: ...
+    def end(self, blocks: list[ReplyBlock], finished: Finished) -> Iterator[Fields]: ...
+    def whole(self, blocks: list[ReplyBlock], finished: Finished) -> Fields: ...
 
 
 async def answer(call: HttpCall, replies: Replies, writer: BlockWriter, *, stream: bool) -> Any:
-    blocks: list[Block] = []
-
-    async def events() -> AsyncIterator[Fields]:
-        async for delta in replies.stream():
-            for event in delta.events:
-                for sent in _follow(event, blocks, writer):
-                    yield sent
-
+    blocks: list[ReplyBlock] = []
     if stream:
         call.names_events = True
-        return events()
+        return (sent async for delta in replies.stream() for sent in _follow(delta, blocks, writer))
     [delta] = await replies.wait()
-    for event in delta.events:
-        list(_follow(event, blocks, writer))
-    assert isinstance(event, Finished)
-    return writer.whole(Ending(blocks, event))
+    list(_follow(delta, blocks, writer))
+    assert delta.finished
+    return writer.whole(blocks, delta.finished)
 
 
-def _follow(event: Event, blocks: list[Block], writer: BlockWriter) -> Iterator[Fields]:
+def _follow(delta: ReplyDelta, blocks: list[ReplyBlock], writer: BlockWriter) -> Iterator[Fields]:
+    """Adds the delta to `blocks`, and gives the events that say so."""
+
     def add(text: str, kind: Any, *identity: str | None) -> Iterator[Fields]:
         if any(identity) or not blocks or blocks[-1].kind != kind:
             yield from writer.close(blocks[-1]) if blocks else ()
-            blocks.append(Block(len(blocks), kind, *identity))  # type: ignore[arg-type]
+            blocks.append(ReplyBlock(len(blocks), kind, *identity))  # type: ignore[arg-type]
             yield from writer.open(blocks[-1])
         if text:
             blocks[-1].pieces.append(text)
             yield from writer.grow(blocks[-1], text)
 
-    match event:
-        case Began(prompt_ids):
-            yield from writer.begin(len(prompt_ids))
-        case Reasoning(text):
-            yield from add(text, "reasoning")
-        case Text(text) if text:
-            yield from add(text, "text")
-        case ToolCall(_, call_id, name, arguments):
-            yield from add(arguments, "call", call_id, name)
-        case Finished():
-            yield from () if blocks else add("", "text")
-            blocks[-1].is_cut = event.cause == "length"
-            yield from writer.close(blocks[-1])
-            yield from writer.end(Ending(blocks, event))
+    if delta.began:
+        yield from writer.begin(len(delta.began.prompt_ids))
+    if delta.reasoning:
+        yield from add(delta.reasoning, "reasoning")
+    if delta.text or (delta.finished and not (blocks or delta.calls)):
+        yield from add(delta.text, "text")
+    for tool_call in delta.calls:
+        yield from add(tool_call.arguments, "call", tool_call.id, tool_call.name)
+    if delta.finished:
+        blocks[-1].is_cut = delta.finished.cause == "length"
+        yield from writer.close(blocks[-1])
+        yield from writer.end(blocks, delta.finished)

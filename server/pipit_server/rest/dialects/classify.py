@@ -38,7 +38,7 @@ _A_RED_DOT = (
 )
 
 
-class _Body(ClassifyOptions):
+class _ClassifyBody(ClassifyOptions):
     features: list[Any] | dict[str, Any] | SkipJsonSchema[InstanceOf[LongList]] | None = Field(
         None, description="Rows or one row, each a list of cells or an object keyed by column."
     )
@@ -52,7 +52,7 @@ _CLASSIFY = documented(
         "A picture in base64": {"images": [_A_RED_DOT], "top_k": 2},
         "A text": {"texts": ["What a lovely bird!"]},
     },
-    _Body,
+    _ClassifyBody,
     reply={
         "model": "digits",
         "model_version": "0123456789abcdef",
@@ -72,7 +72,7 @@ async def classify(service: Service, call: HttpCall) -> Any:
     inputs: Inputs
     options: ClassifyOptions
     if (raw := await json_body(call)) is not None:
-        options = body = await call.parse(_Body.parse, fields | raw)
+        options = body = await call.parse(_ClassifyBody.parse, fields | raw)
         if [body.features, body.images, body.texts].count(None) != 2:
             raise InvalidRequest("send one of `features`, `images` and `texts`")
         if body.texts is not None:
@@ -100,7 +100,7 @@ def _has_type(call: HttpCall, start: str) -> bool:
     return call.headers.get("content-type", "").lower().startswith(start)
 
 
-def _from_json(body: _Body) -> Inputs:
+def _from_json(body: _ClassifyBody) -> Inputs:
     if (rows := body.features) is None:
         return Images(body.images or [])
     if isinstance(rows, dict) or (rows and not isinstance(rows[0], list | dict | LongList)):
@@ -127,8 +127,8 @@ def _sort_files(files: list[bytes], types: list[str | None]) -> Inputs:
         raise InvalidRequest("there is nothing to classify: no file was sent, or it has 0 bytes")
     if any(map(is_picture, files)):
         return Images(files)
-    charsets = (parse_options_header((own or "")[:200])[1].get(b"charset", b"") for own in types)
-    return Tables(files, [own.decode("latin-1") for own in charsets])
+    charsets = (parse_options_header((kind or "")[:200])[1].get(b"charset", b"") for kind in types)
+    return Tables(files, [charset.decode("latin-1") for charset in charsets])
 
 
 async def _read_form(call: HttpCall) -> tuple[dict[str, str], list[bytes], list[str | None]]:

@@ -1,6 +1,5 @@
 """What the dialects of other servers have in common."""
 
-import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -9,18 +8,21 @@ from pydantic import ConfigDict, Field, model_validator
 
 from pipit_model.text.tools.reasoning import SWITCHES
 from pipit_server.errors import InvalidRequest
-from pipit_server.piecewise.nesting import check_nesting
+from pipit_server.piecewise.json_text import read_json
+from pipit_server.rest.http_call import HttpCall
+from pipit_server.rest.routing import Claim
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
-from pipit_server.service.generate.schema import MAX_GRAMMAR_CHARACTERS
+from pipit_server.service.generate.schema import grammar_source
+from pipit_server.service.service import Service
 from pipit_server.validation import Strict
 
-# What every route that generates for OpenAI's or Anthropic's clients takes as /generate does.
+# Fields of /generate that OpenAI's and Anthropic's routes take too, with the same meaning.
 NATIVE_FIELDS = (
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
     *("stream", "timeout", "regex", "allowed_texts", "json_schema"),
 )
-# What they all refuse: OpenAI's own, and the extras of vLLM, TGI and llama.cpp.
+# Fields of OpenAI, vLLM, TGI and llama.cpp that those routes refuse, unless they have these values.
 NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
@@ -75,6 +77,15 @@ class _UnsupportedError(ValueError):
         super().__init__(f"Pipit does not implement `{key}`, which is {reprlib.repr(value)}")
 
 
+def has_field(name: str) -> Claim:
+    """Claims the calls whose body has this field, by which a dialect is recognised."""
+
+    async def claim(service: Service, call: HttpCall) -> bool:
+        return name in await call.json()
+
+    return claim
+
+
 def pick(body: Mapping[str, Any], *names: str) -> dict[str, Any]:
     """The fields that mean the same in the native API, which then validates them."""
     return {name: body[name] for name in names if name in body}
@@ -90,7 +101,7 @@ def joined_text(content: Any, place: str) -> Any:
 
 
 def function_tool(tool: Mapping[str, Any], schema_key: str) -> dict[str, Any]:
-    """From a dialect whose tools are flat."""
+    """A tool in the native form, from a dialect that does not wrap it in `function`."""
     return {"function": pick(tool, "name", "description") | {"parameters": tool.get(schema_key)}}
 
 
@@ -111,7 +122,8 @@ def only_allowed(tools: list[dict[str, Any]], allowed: Any) -> dict[str, Any]:
     """OpenAI's `allowed_tools`, as a shorter list of tools."""
 
     def name(tool: dict[str, Any]) -> str:
-        return str(own.get("name") if isinstance(own := tool.get("function", tool), dict) else own)
+        function = tool.get("function", tool)
+        return str(function.get("name") if isinstance(function, dict) else function)
 
     choice = _Allowed.parse(allowed)
     if unknown := (names := set(map(name, choice.tools))) - set(map(name, tools)):
@@ -124,20 +136,9 @@ def grammar_fields(kind: str, value: Any, param: str) -> dict[str, Any]:
     """From TGI's `{type, value}`. A schema may come as JSON text, and wrapped with a name."""
     if kind == "regex":
         return {"regex": value}
-    schema = _parse(value, param) if isinstance(value, str) else value
+    schema = value
+    if isinstance(value, str):
+        schema = read_json(grammar_source(value, param).encode(), f"`{param}.value`", param)
     if not isinstance(schema, dict):
         raise InvalidRequest(f"`{param}.value` must be a schema: an object, or its JSON", param)
     return {"json_schema": schema.get("schema", schema) if kind == "json_schema" else schema}
-
-
-def _parse(text: str, param: str) -> Any:
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequest(
-            f"`{param}` has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}",
-            param,
-        )
-    check_nesting(text.encode(errors="replace"), f"`{param}`", param)
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise InvalidRequest(f"`{param}.value` is not JSON: {error}", param) from None

@@ -34,7 +34,7 @@ _OF_OTHER_TASKS: dict[str, tuple[Any, ...]] = dict.fromkeys(
 _ANY_TASK = documented(tgi.EXAMPLE, reply=[{"generated_text": "Hello, my name is John."}])
 
 
-class _Parameters(ForeignBody):
+class _PictureParameters(ForeignBody):
     unsupported = {"function_to_apply": ("softmax",), **_OF_OTHER_TASKS}
 
     top_k: int | None = None
@@ -42,7 +42,7 @@ class _Parameters(ForeignBody):
 
 class _PictureBody(ForeignBody):
     inputs: str
-    parameters: _Parameters = _Parameters.parse({})
+    parameters: _PictureParameters = _PictureParameters.parse({})
 
 
 class _TextsBody(TextOptions, tei.EncoderBody):
@@ -99,7 +99,7 @@ async def _has_inputs(service: Service, call: HttpCall) -> bool:
 
 async def _has_texts(service: Service, call: HttpCall) -> bool:
     """Without a text classifier, `inputs` is a picture, however damaged."""
-    can_classify = any(own.checkpoint.labels for own in service.catalogue.all_of(ServedEncoder))
+    can_classify = any(model.checkpoint.labels for model in service.catalogue.all_of(ServedEncoder))
     return (
         can_classify and await _has_inputs(service, call) and not await _is_picture(service, call)
     )
@@ -147,9 +147,9 @@ async def classify_texts(service: Service, call: HttpCall) -> Any:
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     fields = pick(dict(request), *TextOptions.model_fields)
     fields |= {"texts": texts, "function": request.function_to_apply}
-    own = await call.parse(ScoreRequest.parse, fields, {"texts": "inputs"})
-    model = tasks.choose(service, call, own.model, "classify")
-    scored = await tasks.score(call, model, own, "inputs")
+    asked = await call.parse(ScoreRequest.parse, fields, {"texts": "inputs"})
+    model = tasks.choose(service, call, asked.model, "classify")
+    scored = await tasks.score(call, model, asked, "inputs")
     tei.note(call, scored.encoded)
     return tei.labelled(model, scored, request.top_k)
 

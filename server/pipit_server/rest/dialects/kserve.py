@@ -33,22 +33,22 @@ dialect = Dialect("KServe", _error, MAX_UPLOAD_BYTES, prefix="/v2/")
 _JSON_LENGTH = "inference-header-content-length"
 
 
-class _Named(ForeignBody):
+class _NamedTensor(ForeignBody):
     name: str = Field(max_length=1000)
     parameters: dict[str, Any] = {}
 
 
-class _Input(_Named):
+class _Input(_NamedTensor):
     shape: list[int] = Field(max_length=8)
     datatype: str
     data: list[Any] | SkipJsonSchema[InstanceOf[LongList]] = []
 
 
-class _Body(ForeignBody):
+class _InferBody(ForeignBody):
     id: str | None = None
     parameters: dict[str, Any] = {}
     inputs: list[_Input] = Field(min_length=1, max_length=MAX_TENSORS, fail_fast=True)
-    outputs: list[_Named] = Field([], max_length=MAX_TENSORS, fail_fast=True)
+    outputs: list[_NamedTensor] = Field([], max_length=MAX_TENSORS, fail_fast=True)
 
 
 _INFER = documented(
@@ -58,7 +58,7 @@ _INFER = documented(
             "outputs": [{"name": "label"}],
         }
     },
-    _Body,
+    _InferBody,
     reply={
         "model_name": "digits",
         "model_version": "0123456789abcdef",
@@ -109,15 +109,17 @@ async def infer(service: Service, call: HttpCall) -> Any:
     if not (length.isascii() and length.isdigit() and len(length) < 20):
         raise InvalidRequest(f"the header {_JSON_LENGTH} must be a number, but is {length!r:.40}")
     call.body, binary = call.body[: int(length)], memoryview(call.body)[int(length) :]
-    body = await call.parse(_Body.parse, await call.json(long_lists=["data"]))
+    body = await call.parse(_InferBody.parse, await call.json(long_lists=["data"]))
     inputs = await call.parse(_read_inputs, model, body, binary)
-    outputs = await open_inference.infer(call, model, inputs, [own.name for own in body.outputs])
+    outputs = await open_inference.infer(
+        call, model, inputs, [output.name for output in body.outputs]
+    )
     size = sum(values.size for _, _, values in outputs)
     return await call.run(size, _reply, model, body, outputs, body.id or call.id)
 
 
 def _reply(
-    model: ServedClassifier, body: _Body, outputs: list[tuple[str, str, Array]], reply_id: str
+    model: ServedClassifier, body: _InferBody, outputs: list[tuple[str, str, Array]], reply_id: str
 ) -> Any:
     asked = {output.name: output.parameters.get("binary_data") for output in body.outputs}
     described, raw = [], []
@@ -137,7 +139,7 @@ def _reply(
     return Response(b"".join([*head, *raw]), 200, headers, "application/octet-stream")
 
 
-def _read_inputs(model: ServedClassifier, body: _Body, binary: memoryview) -> Inputs:
+def _read_inputs(model: ServedClassifier, body: _InferBody, binary: memoryview) -> Inputs:
     for named in (*body.inputs, *body.outputs):
         open_inference.refuse_extensions(named.parameters)
     tensors, at = [], 0

@@ -1,4 +1,4 @@
-"""Pipit's own text routes."""
+"""The native routes for generating, tokenizing and detokenizing."""
 
 from typing import Any
 

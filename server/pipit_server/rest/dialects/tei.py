@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Tag
 
 from pipit_server.errors import EmptyField, InvalidRequest, ServiceError
@@ -24,9 +23,6 @@ from pipit_server.service.embed.schema import (
 from pipit_server.service.embed.served import EncoderOutputs, ServedEncoder
 from pipit_server.service.service import Service
 from pipit_server.validation import Text, by_json_type
-
-# In a scope: a list that takes the indices of the cut texts. A header could not hold them all.
-CUT_TEXTS = "pipit.cut_texts"
 
 QUERY, ANSWERS = "What do pipits eat?", ["It rained.", "Pipits eat insects."]  # for /docs
 
@@ -126,9 +122,8 @@ def choose(service: Service, call: HttpCall, name: str | None, task: tasks.Task)
 def note(call: HttpCall, encoded: EncoderOutputs) -> None:
     """A reply that is a bare list can say these only in its headers."""
     counts = {b"x-compute-tokens": encoded.tokens, b"x-truncated-texts": encoded.truncated.sum()}
-    call.own_headers += ((name, b"%d" % count) for name, count in counts.items())
-    if (cut := call.request.scope.get(CUT_TEXTS)) is not None:
-        cut += np.flatnonzero(encoded.truncated).tolist()
+    call.extra_headers += ((name, b"%d" % count) for name, count in counts.items())
+    call.truncated_texts = encoded.truncated
 
 
 def labelled(model: ServedEncoder, scored: tasks.Scored, top_k: int | None = None) -> Any:
@@ -150,8 +145,8 @@ def labelled(model: ServedEncoder, scored: tasks.Scored, top_k: int | None = Non
 async def embed(service: Service, call: HttpCall, request: EmbedBody) -> Any:
     """One vector for each text. The header `x-truncated-texts` counts those that were cut."""
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
-    own = EmbedRequest.model_construct(**dict(request), texts=texts)
-    encoded = await tasks.embed(call, choose(service, call, own.model, "embed"), own, "inputs")
+    asked = EmbedRequest.model_construct(**dict(request), texts=texts)
+    encoded = await tasks.embed(call, choose(service, call, asked.model, "embed"), asked, "inputs")
     note(call, encoded)
     return piecewise(encoded.values, lambda rows: rows.tolist(), encoded.values.shape[1])
 
@@ -196,13 +191,13 @@ async def predict(service: Service, call: HttpCall, request: _PredictBody) -> An
             f'`inputs` is one pair, but has {len(inputs)} texts: send several as [["a"], ["b"]]',
             "inputs",
         )
-    own = ScoreRequest.model_construct(
+    asked = ScoreRequest.model_construct(
         **pick(dict(request), *TextOptions.model_fields),
         texts=[inputs] if is_one else inputs,
         function="none" if request.raw_scores else None,
     )
-    model = choose(service, call, own.model, "classify")
-    scored = await tasks.score(call, model, own, "inputs")
+    model = choose(service, call, asked.model, "classify")
+    scored = await tasks.score(call, model, asked, "inputs")
     note(call, scored.encoded)
     return labelled(model, scored)[0] if is_one else labelled(model, scored)
 

@@ -9,12 +9,11 @@ from pipit_model.kernels.sampling import MAX_LOGPROBS, MAX_SEED
 from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.errors import ServiceError
 from pipit_server.piecewise.long_lists import mapped
-from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, pick
+from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, has_field, pick
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.generate.events import Began, Delta, Finished, Token
-from pipit_server.service.generate.events import Text as TextEvent
+from pipit_server.service.generate.deltas import Finished, ReplyDelta, Token
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.service import Service
@@ -37,7 +36,7 @@ class _Grammar(ForeignBody):
     value: Any
 
 
-class _Parameters(ForeignBody):
+class _TgiParameters(ForeignBody):
     unsupported = {
         "best_of": (1,),
         "typical_p": (1,),
@@ -77,27 +76,27 @@ class _Parameters(ForeignBody):
 class Body(ForeignBody):
     model: Text | None = None
     inputs: Text
-    parameters: _Parameters = _Parameters.parse({"do_sample": True})
+    parameters: _TgiParameters = _TgiParameters.parse({"do_sample": True})
     stream: bool = False
 
     def translate(self) -> GenerateRequest:
-        own, stream = self.parameters, self.stream
-        fields = pick(dict(own), "max_new_tokens", "temperature", "top_k", "top_p", "stop")
-        fields |= pick(dict(own), "repetition_penalty", "frequency_penalty")
-        if not own.samples:
+        given, stream = self.parameters, self.stream
+        fields = pick(dict(given), "max_new_tokens", "temperature", "top_k", "top_p", "stop")
+        fields |= pick(dict(given), "repetition_penalty", "frequency_penalty")
+        if not given.samples:
             fields["temperature"] = 0
-        if own.seed is not None:
-            fields["seed"] = own.seed & MAX_SEED
-        if stream or own.details or own.decoder_input_details:
-            fields["logprobs"] = own.top_n_tokens
-        if own.grammar:
-            fields |= grammar_fields(own.grammar.type, own.grammar.value, "grammar")
+        if given.seed is not None:
+            fields["seed"] = given.seed & MAX_SEED
+        if stream or given.details or given.decoder_input_details:
+            fields["logprobs"] = given.top_n_tokens
+        if given.grammar:
+            fields |= grammar_fields(given.grammar.type, given.grammar.value, "grammar")
         return GenerateRequest.translated(
             fields | {"prompt": self.inputs},
             _NAMES,
             default_max_tokens=None,
-            keep_last=own.truncate,
-            score_prompt=own.decoder_input_details and not stream,
+            keep_last=given.truncate,
+            score_prompt=given.decoder_input_details and not stream,
         )
 
 
@@ -109,10 +108,6 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("TGI", error_format)
 
 
-async def _has_inputs(service: Service, call: HttpCall) -> bool:
-    return "inputs" in await call.json()
-
-
 @dialect.route(
     "POST /generate_stream", "generate", documented(EXAMPLE, reply={"token": {"text": " John"}})
 )
@@ -121,54 +116,50 @@ async def generate_stream(service: Service, call: HttpCall, request: Body) -> An
     return await generate(service, call, request.model_copy(update={"stream": True}))
 
 
-@dialect.route("POST /generate", "generate", claim=_has_inputs)
+@dialect.route("POST /generate", "generate", claim=has_field("inputs"))
 async def generate(service: Service, call: HttpCall, request: Body, at_root: bool = False) -> Any:
     """A body with `inputs` is answered in TGI's dialect."""
-    own, translated = request.parameters, await call.parse(request.translate)
+    given, translated = request.parameters, await call.parse(request.translate)
     model = choose_decoder(service, call, request.model or call.query.get("model"))
     replies = await model.generate(call, translated)
-    with_prompt = at_root if own.return_full_text is None else own.return_full_text
-    writer = _Writer(model.text.tokenizer, own, request.inputs if with_prompt else "")
+    with_prompt = at_root if given.return_full_text is None else given.return_full_text
+    writer = _TgiWriter(model.text.tokenizer, given, request.inputs if with_prompt else "")
     if request.stream:
         return (event async for delta in replies.stream() for event in writer.token_events(delta))
     reply = writer.whole(*await replies.wait())
     return [reply] if at_root else reply
 
 
-class _Writer:
-    """TGI leaves a stop string in the text, so this joins the tokens' own texts."""
+class _TgiWriter:
+    """TGI leaves a stop string in the text, so this joins the tokens' given texts."""
 
-    def __init__(self, tokenizer: Tokenizer, parameters: _Parameters, prefix: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, parameters: _TgiParameters, prefix: str) -> None:
         self._tokenizer, self._parameters, self._prefix = tokenizer, parameters, prefix
         self._tokens: list[Token] = []
 
-    def whole(self, delta: Delta) -> dict[str, Any]:
-        own, prefill, details = self._parameters, [], {}
-        for event in delta.events:
-            match event:
-                case Began(ids, logprobs) if own.decoder_input_details:
-                    prefill = list(zip(ids, [None, *(e.chosen for e in logprobs)], strict=True))
-                case TextEvent(_, tokens):
-                    self._tokens += tokens
-                case Finished():
-                    details = self._details(event)
-        if not (own.details or own.decoder_input_details):
+    def whole(self, delta: ReplyDelta) -> dict[str, Any]:
+        assert delta.began and delta.finished
+        given, self._tokens = self._parameters, delta.tokens
+        if not (given.details or given.decoder_input_details):
             return {"generated_text": self._joined()}
+        details, (ids, logprobs) = self._details(delta.finished), delta.began
+        chosen = [None, *(entry.chosen for entry in logprobs)]
+        prefill = list(zip(ids, chosen, strict=True)) if given.decoder_input_details else []
         details["prefill"] = mapped(prefill, lambda scored: self._entry(*scored))
         details["tokens"] = mapped(self._tokens, self._token)
-        if own.top_n_tokens:
-            details["top_tokens"] = mapped(self._tokens, self._rivals, own.top_n_tokens)
+        if given.top_n_tokens:
+            details["top_tokens"] = mapped(self._tokens, self._top_tokens, given.top_n_tokens)
         return {"generated_text": self._joined(), "details": details}
 
-    def token_events(self, delta: Delta) -> Iterator[dict[str, Any]]:
+    def token_events(self, delta: ReplyDelta) -> Iterator[dict[str, Any]]:
         """One for each token. The last also has the whole text."""
-        ending = next((event for event in delta.events if isinstance(event, Finished)), None)
-        for token in (t for own in delta.events if isinstance(own, TextEvent) for t in own.tokens):
+        ending = delta.finished
+        for token in delta.tokens:
             self._tokens.append(token)
             sent: dict[str, Any] = {"index": len(self._tokens), "token": self._token(token)}
             sent |= {"generated_text": None, "details": None}
             if self._parameters.top_n_tokens:
-                sent["top_tokens"] = self._rivals(token)
+                sent["top_tokens"] = self._top_tokens(token)
             if ending and len(self._tokens) == ending.usage.completion_tokens:
                 sent["generated_text"] = self._joined()
                 if self._parameters.details:
@@ -180,11 +171,11 @@ class _Writer:
         return self._prefix + "".join(token.text for token in self._tokens)
 
     def _details(self, finished: Finished) -> dict[str, Any]:
-        own = self._parameters
+        given = self._parameters
         return {
             "finish_reason": _FINISH[finished.cause],
             "generated_tokens": finished.usage.completion_tokens,
-            "seed": (own.seed or finished.seed) if own.samples else None,
+            "seed": (given.seed or finished.seed) if given.samples else None,
         }
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
@@ -196,5 +187,5 @@ class _Writer:
         entry = self._entry(token.id, token.logprobs.chosen if token.logprobs else None)
         return entry if entry["special"] else entry | {"text": token.text}
 
-    def _rivals(self, token: Token) -> list[dict[str, Any]]:
-        return [self._entry(*rival) for rival in (token.logprobs.top if token.logprobs else [])]
+    def _top_tokens(self, token: Token) -> list[dict[str, Any]]:
+        return [self._entry(*pair) for pair in (token.logprobs.top if token.logprobs else [])]

@@ -8,7 +8,7 @@ import numpy as np
 from pipit_server.errors import ModelNotFound
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei, tgi
-from pipit_server.rest.dialects.foreign import ForeignBody
+from pipit_server.rest.dialects.foreign import ForeignBody, has_field
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tokens
@@ -39,10 +39,6 @@ class _TeiBody(_Options):
 
 class _TgiBody(_Options, tgi.Body):
     unsupported = {"prompt_name": ()}
-
-
-async def _has_inputs(service: Service, call: HttpCall) -> bool:
-    return "inputs" in await call.json()
 
 
 async def _may_be_for_an_encoder(service: Service, call: HttpCall) -> bool:
@@ -90,7 +86,7 @@ async def tokenize_as_tei(service: Service, call: HttpCall, request: _TeiBody) -
     return await call.parse(reply)
 
 
-@as_tgi.route("POST /tokenize", "tokenize", claim=_has_inputs)
+@as_tgi.route("POST /tokenize", "tokenize", claim=has_field("inputs"))
 async def tokenize_as_tgi(service: Service, call: HttpCall, request: _TgiBody) -> Any:
     """For a language model, it is answered in TGI's."""
     model = choose_decoder(service, call, request.model or call.query.get("model"))

@@ -19,8 +19,8 @@ class Access:
         """A name is never given to another key, which would inherit its cached prefixes."""
         self.needs_key, self.has_admin = bool(api_keys), admin_key is not None
         self._callers = [
-            (own, self._names.setdefault(own, f"key-{len(self._names) + 1}"))
-            for own in map(_digest, api_keys)
+            (digest, self._names.setdefault(digest, f"key-{len(self._names) + 1}"))
+            for digest in map(_digest, api_keys)
         ]
         if admin_key is not None:
             self._callers.append((_digest(admin_key), ADMIN))

@@ -46,12 +46,12 @@ class Call:
     lanes: Lanes = field(init=False, repr=False)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf  # the transport's own; from then on, leaving means it ran out
-    model: str = ""  # set only once it is known to be one of ours
+    deadline: float = math.inf  # gRPC's; a client that leaves after it has timed out
+    model: str = ""  # set only to a loaded model's name, since it labels metrics
     body_bytes: int = 0
-    held_bytes: int = 0  # against the tracker's limit
+    held_bytes: int = 0  # how much of the body counts against the tracker's limit
     has_ended: bool = False
-    next_pause: float = math.inf  # of its work on a thread
+    next_pause: float = math.inf  # when its work on a thread next yields the GIL
     replies: list[Usage] = field(default_factory=list)  # those that have finished
     # Whatever the call still holds when it ends, in whichever way, is given back through this.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -67,7 +67,7 @@ class Call:
         return result
 
     async def parse(self, work: Callable[..., T], *arguments: Any) -> T:
-        """The same, for work that goes through the body."""
+        """Like `run`, for work whose cost grows with the size of the body."""
         return await self.run(self.body_bytes // 16, work, *arguments)
 
     def check(self) -> None:
@@ -81,7 +81,7 @@ class Call:
 
     @property
     def request_id(self) -> str:
-        """The caller's name for it, if fit for a header. It is only echoed and logged."""
+        """The client's `x-request-id` if it is safe to echo and to log, or else our id."""
         theirs = self.headers.get("x-request-id", "")
         is_plain = 0 < len(theirs) <= 200 and theirs.isascii() and theirs.isprintable()
         return theirs if is_plain else self.id

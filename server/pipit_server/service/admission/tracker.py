@@ -12,7 +12,7 @@ from pipit_server.metrics import Metrics
 from pipit_server.service.admission.access import Access
 from pipit_server.service.admission.call import Call
 from pipit_server.service.admission.lanes import Lanes
-from pipit_server.service.admission.quota import Quota
+from pipit_server.service.admission.queue import Quota
 
 logger = logging.getLogger(__name__)
 

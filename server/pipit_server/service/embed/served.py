@@ -20,7 +20,7 @@ from pipit_server.errors import ContextOverflow, InvalidRequest
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
-from pipit_server.service.one_pass import OnePassModel, Ticket
+from pipit_server.service.one_pass import OnePassModel, OnePassTicket
 from pipit_server.supervisor.dispatch import Dispatch
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
@@ -109,7 +109,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         self.queue.reserve(call)
         width = width or self.checkpoint.outputs
         values, truncated = np.empty((len(items), width), np.float32), np.zeros(len(items), bool)
-        sent: deque[tuple[slice, Ticket]] = deque()
+        sent: deque[tuple[slice, OnePassTicket]] = deque()
         known: Known = {}
         tokens, may_be_refused = 0, not reading.truncates and errors is None
 

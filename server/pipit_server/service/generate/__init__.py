@@ -1,1 +1,1 @@
-"""Language models in the front end: text in, a stream of events out."""
+"""Language models in the front end: text in, a stream of deltas out."""

@@ -24,13 +24,13 @@ class Tool(Strict):
     function: Function
 
 
-class _Named(Strict):
+class _FunctionName(Strict):
     name: Name
 
 
 class NamedTool(Strict):
     type: Literal["function"] = "function"
-    function: _Named
+    function: _FunctionName
 
 
 ToolChoice = Annotated[
@@ -40,34 +40,30 @@ ToolChoice = Annotated[
 ]
 
 
-class _Called(_Named):
+class _Called(_FunctionName):
     arguments: Text = Field("", description="An object, as JSON text.")
 
 
-class ToolCall(Strict):
+class _CallBody(Strict):
     id: Text = ""
     type: Literal["function"] = "function"
     function: _Called
     index: int = Field(0, description="Ignored, so that a reply's calls can be sent back.")
 
 
-class CompactFunction(NamedTuple):
+class CompactCall(NamedTuple):
+    """A `_CallBody` in an eighth of the memory, since a chat may hold very many."""
+
+    id: str
     name: str
     arguments: str
 
 
-class CompactCall(NamedTuple):
-    """A `ToolCall` in an eighth of the memory, since a chat may hold very many."""
-
-    id: str
-    function: CompactFunction
-
-
 def _validate_as_tool_call(_: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-    def compact(call: ToolCall) -> CompactCall:
-        return CompactCall(call.id, CompactFunction(call.function.name, call.function.arguments))
+    def compact(call: _CallBody) -> CompactCall:
+        return CompactCall(call.id, call.function.name, call.function.arguments)
 
-    return no_info_after_validator_function(compact, handler(ToolCall))
+    return no_info_after_validator_function(compact, handler(_CallBody))
 
 
 _PastCall = Annotated[CompactCall, GetPydanticSchema(_validate_as_tool_call)]
@@ -94,5 +90,5 @@ class Message(Strict):
 
     @property
     def characters(self) -> int:
-        own = sum(len(name) + len(arguments) for _, (name, arguments) in self.tool_calls)
-        return len(self.content) + len(self.reasoning) + own
+        of_calls = sum(len(name) + len(arguments) for _, name, arguments in self.tool_calls)
+        return len(self.content) + len(self.reasoning) + of_calls

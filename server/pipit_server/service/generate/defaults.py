@@ -43,7 +43,7 @@ class SamplingDefaults:
         return {name: getattr(defaults, name) for name in _DESCRIBED}
 
     def _beside(self, given: set[str], *, is_chat: bool) -> Fields:
-        """Pipit's cut-offs give way together, so that one which somebody chose is the only one."""
+        """The defaults beside the `given` fields. Any chosen cut-off replaces both of Pipit's."""
         if not (is_chat and self._guesses):
             return self._chosen
         has_cut_off = any(name in given or name in self._chosen for name in _CUT_OFFS)

@@ -1,4 +1,4 @@
-"""One reply as it grows: the engine's tokens go in, and events come out."""
+"""One reply as it grows: the engine's tokens go in, and deltas come out."""
 
 import time
 from collections.abc import Callable
@@ -10,13 +10,7 @@ from pipit_server.engine.decoder.messages import Request, Started, Update
 from pipit_server.errors import Internal, InvalidRequest, ServiceError
 from pipit_server.metrics import DecoderMetrics
 from pipit_server.service.admission.call import Usage
-from pipit_server.service.generate.events import (
-    Began,
-    Cause,
-    Event,
-    Finished,
-    PackedLogprobs,
-)
+from pipit_server.service.generate.deltas import Began, Cause, Finished, PackedLogprobs, ReplyDelta
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.transcript import Transcript
@@ -25,13 +19,13 @@ from pipit_server.service.generate.transcript import Transcript
 class Generation:
     """The text is made as tokens arrive, so a reply ends on time even if nobody reads it.
 
-    A chat's reply can be several requests to the engine: a check of a grammar that it may come
-    to need, a free part, and a part under that grammar. Each has the tokens of those before it.
+    A chat's reply can take up to three requests to the engine: one that only compiles the tools'
+    grammar, one that generates freely, and one that goes on under the grammar once a call opens.
     """
 
-    # Its reader sets these.
+    # `Replies` sets these.
     on_change: Callable[["Generation"], None]
-    on_next_part: Callable[["Generation", int], None]  # it is to be sent again, under a new id
+    on_next_part: Callable[["Generation"], None]  # sends the next of those requests
 
     def __init__(
         self,
@@ -75,30 +69,30 @@ class Generation:
             self._metrics.cached_tokens.inc(started.cached_tokens)
 
     def apply(self, update: Update, now: float) -> None:
-        self.engine_is_done, own = update.finish is not None, self._transcript
+        self.engine_is_done, transcript = update.finish is not None, self._transcript
         if self._request.only_checks and update.finish == "stop" and self._steering:
-            self._steering.usable.add(self._steering.digest)
+            self._steering.usable.append(self._steering.digest)
             self._request = replace(self._request, grammar=None, only_checks=False)
-            self.on_next_part(self, self._steering.new_id())
+            self.on_next_part(self)
             return
         self._prompt_logprobs += map(PackedLogprobs, update.prompt_logprobs)
-        before, takeover = own.settled, None
-        ids = [] if self._asked.only_score else update.token_ids  # the engine still draws one
+        before, takeover = transcript.settled, None
+        ids = [] if self._asked.only_score else update.token_ids  # the engine samples one anyway
         for index, token in enumerate(ids):
-            takeover = own.append(
+            takeover = transcript.append(
                 token,
                 update.logprobs[index] if update.logprobs else None,
                 is_stop=token in self._request.stop_token_ids,
                 is_last=update.finish in ("stop", "length") and index == len(ids) - 1,
             )
-            # The engine hears of either late, so any tokens after this one are dropped here.
-            if takeover or own.stops.has_stopped:
+            # The engine runs ahead of us, so the tokens after a stop or a takeover are dropped.
+            if takeover or transcript.stops.has_stopped:
                 break
         self._observe(before, now)
 
-        if own.stops.has_stopped:
+        if transcript.stops.has_stopped:
             self._finish("stop_string")
-        elif takeover and len(own.tokens) < self._request.max_tokens:
+        elif takeover and len(transcript.tokens) < self._request.max_tokens:
             self._go_on(takeover)
         elif update.finish == "error":
             self.error = Internal(
@@ -110,25 +104,23 @@ class Generation:
             param = self._asked.name_of(grammar.kind)
             self.error = InvalidRequest(f"`{param}` cannot be used: {update.reason}", param)
         elif update.finish == "stop" and ids:
-            self._finish("tool_calls" if own.reader.calls else "stop_token")
+            self._finish("tool_calls" if transcript.reader.calls else "stop_token")
         elif update.finish:
             self._finish("length")
         self.on_change(self)
 
-    def take(self) -> list[Event]:
-        """Those since the last call."""
-        events = self._transcript.take()
-        if not self._has_begun:
-            events.insert(0, Began(self._request.prompt_ids, self._prompt_logprobs))
+    def take(self, place: int) -> ReplyDelta:
+        """What the reply has gained since this was last called."""
+        began = None if self._has_begun else Began(self._request.prompt_ids, self._prompt_logprobs)
         self._has_begun = True
-        return [*events, self.finished] if self.finished else events
+        return ReplyDelta(place, began, *self._transcript.take(), self.finished)
 
     def _go_on(self, takeover: Takeover) -> None:
         assert self._steering
         if not takeover.is_free:
             request = _constrained(self._request, self._steering, takeover.lead)
             self._request = replace(request, free_tokens=len(self._transcript.tokens))
-        self.on_next_part(self, self._steering.new_id())
+        self.on_next_part(self)
 
     def _observe(self, before: int, now: float) -> None:
         gained = self._transcript.settled - before
@@ -143,13 +135,17 @@ class Generation:
         self._last_token = now
 
     def _finish(self, cause: Cause) -> None:
-        own = self._transcript
-        counts = len(self._request.prompt_ids), len(own.tokens), self._cached_tokens
+        transcript = self._transcript
+        counts = len(self._request.prompt_ids), len(transcript.tokens), self._cached_tokens
         moments = self._started or self._arrived, self._first_token, time.monotonic()
         queued, first, last = (moment - self._arrived for moment in moments)
         usage = Usage(*counts, self._truncated_tokens, queued, first, last)
         self.finished = Finished(
-            cause, self._request.sampling.seed, usage, own.stops.found, own.reader.reasoning_tokens
+            cause,
+            self._request.sampling.seed,
+            usage,
+            transcript.stops.found,
+            transcript.reader.reasoning_tokens,
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.service.admission.call import Call
-from pipit_server.service.generate.events import Delta, Finished, Reasoning, Text, Token, ToolCall
+from pipit_server.service.generate.deltas import Finished, ReplyDelta, Token
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.service import Service
@@ -19,7 +19,7 @@ def choose_decoder(
     service: Service, call: Call, name: str | None, chat: object = None
 ) -> ServedDecoder:
     return service.catalogue.choose(
-        call, ServedDecoder, name, lambda own: not chat or own.can_chat()
+        call, ServedDecoder, name, lambda model: not chat or model.can_chat()
     )
 
 
@@ -38,49 +38,44 @@ async def generate(
     return {"results": mapped(deltas, reply, weight=VALUES_AT_ONCE)}
 
 
-def render(call: Call, model: ServedDecoder, request: GenerateRequest, delta: Delta) -> Fields:
+def render(call: Call, model: ServedDecoder, request: GenerateRequest, delta: ReplyDelta) -> Fields:
     reply: Fields = {} if request.prompts is None else {"index": delta.reply}
-    for event in delta.events:
-        match event:
-            case Text(text, tokens):
-                reply |= {"text": text, "token_ids": [token.id for token in tokens]}
-                if request.logprobs is not None:
-                    with_rivals = partial(_with_rivals, model.text.tokenizer)
-                    reply["logprobs"] = mapped(tokens, with_rivals, weight=request.logprobs + 1)
-            case Reasoning(text):
-                reply["reasoning"] = text
-            case ToolCall():
-                reply.setdefault("tool_calls", []).append(event.fields())
-            case Finished():
-                if request.tools and not request.stream:
-                    reply.setdefault("tool_calls", [])
-                names = {"id": call.id, "model": model.name, "model_version": model.version}
-                reply = names | reply | _ending(event, request.truncate)
-    return reply
+    if delta.reasoning:
+        reply["reasoning"] = delta.reasoning
+    reply |= {"text": delta.text, "token_ids": [token.id for token in delta.tokens]}
+    if request.logprobs is not None:
+        with_top = partial(_with_top, model.text.tokenizer)
+        reply["logprobs"] = mapped(delta.tokens, with_top, weight=request.logprobs + 1)
+    if delta.calls or (request.tools and not request.stream):
+        reply["tool_calls"] = [tool_call.fields() for tool_call in delta.calls]
+    if not delta.finished:
+        return reply
+    names = {"id": call.id, "model": model.name, "model_version": model.version}
+    return names | reply | _ending(delta.finished, request.truncate)
 
 
 def _ending(finished: Finished, truncates: bool) -> Fields:
-    own = finished.usage
+    used = finished.usage
     usage = {
-        "prompt_tokens": own.prompt_tokens,
-        "completion_tokens": own.completion_tokens,
-        "cached_tokens": own.cached_tokens,
+        "prompt_tokens": used.prompt_tokens,
+        "completion_tokens": used.completion_tokens,
+        "cached_tokens": used.cached_tokens,
     }
     return {
         "finish_reason": finished.finish_reason,
         "seed": finished.seed,
-        "usage": usage | ({"truncated_tokens": own.truncated_tokens} if truncates else {}),
+        "usage": usage | ({"truncated_tokens": used.truncated_tokens} if truncates else {}),
         "timing": {
-            "queue_ms": round(1000 * own.queue_seconds, 2),
-            "first_token_ms": round(1000 * own.first_token_seconds, 2),
-            "total_ms": round(1000 * own.total_seconds, 2),
+            "queue_ms": round(1000 * used.queue_seconds, 2),
+            "first_token_ms": round(1000 * used.first_token_seconds, 2),
+            "total_ms": round(1000 * used.total_seconds, 2),
         },
     }
 
 
-def _with_rivals(tokenizer: Tokenizer, token: Token) -> Fields:
+def _with_top(tokenizer: Tokenizer, token: Token) -> Fields:
     assert token.logprobs
-    top = [_scored(tokenizer, *rival) for rival in token.logprobs.top]
+    top = [_scored(tokenizer, *pair) for pair in token.logprobs.top]
     return _scored(tokenizer, token.id, token.logprobs.chosen) | {"top": top}
 
 

@@ -1,7 +1,6 @@
 """Checks a request against one model, and turns its prompts into requests for the engine."""
 
 import hashlib
-import json
 import secrets
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +9,7 @@ from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call
-from pipit_server.service.generate.schema import (
-    DEFAULT_MAX_TOKENS,
-    MAX_GRAMMAR_CHARACTERS,
-    GenerateRequest,
-)
+from pipit_server.service.generate.schema import DEFAULT_MAX_TOKENS, GenerateRequest, grammar_source
 from pipit_server.service.generate.text_model import Check, TextModel
 
 MAX_REPLY_LOGPROBS = 5_000_000
@@ -30,7 +25,7 @@ def engine_requests(
     context: int,
     new_id: Callable[[], int],
 ) -> Iterator[tuple[Request, int]]:
-    """By prompt and then by copy, each with the number of tokens that its prompt lost."""
+    """One for each copy of each prompt, with the number of tokens truncated from that prompt."""
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
     text.check_ids(biases, "logit_bias")
     text.check_ids(request.stop_token_ids, "stop_token_ids")
@@ -60,12 +55,12 @@ def engine_requests(
                 prompt_hash=prompt_hash,
             )
             fields = new_id(), ids, max(max_tokens, 1), sampling, stop_ids
-            own = Request(*fields, [], call.caller, request.score_prompt, grammar, model=model)
-            yield own, len(whole) - len(ids)
+            built = Request(*fields, [], call.caller, request.score_prompt, grammar, model=model)
+            yield built, len(whole) - len(ids)
 
 
-def _check_logprobs(tokens: int, rivals: int | None) -> None:
-    if rivals is not None and tokens * (rivals + 1) > MAX_REPLY_LOGPROBS:
+def _check_logprobs(tokens: int, top_count: int | None) -> None:
+    if top_count is not None and tokens * (top_count + 1) > MAX_REPLY_LOGPROBS:
         raise TooLarge(
             f"the reply would hold more than the limit of {MAX_REPLY_LOGPROBS:,} logprobs: "
             "ask for fewer prompts, tokens or `logprobs`",
@@ -103,7 +98,7 @@ def _fit(
         kept = context - (min(DEFAULT_MAX_TOKENS, context // 2) if asked is None else asked)
         ids = ids[-kept:] if kept > 0 else ids
     if asked is None:
-        # A cut would spoil a reply that is to fit a grammar.
+        # A chat or a structured reply is of no use if it is cut off, so it may fill the context.
         default = None if request.messages or request.has_grammar else request.default_max_tokens
         asked = max(min(default or context, context - len(ids)), 1)
     if len(ids) + asked > context:
@@ -118,32 +113,17 @@ def _fit(
 
 
 def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
-    if request.regex is not None:
-        grammar = Grammar("regex", request.regex)
-    elif request.allowed_texts is not None:
-        grammar = Grammar("allowed_texts", json.dumps(request.allowed_texts, ensure_ascii=False))
-    elif request.json_schema is not None:
-        try:
-            grammar = Grammar("json_schema", json.dumps(request.json_schema, allow_nan=False))
-        except (ValueError, RecursionError) as error:
-            param = request.name_of("json_schema")
-            raise InvalidRequest(f"`{param}` is not JSON: {error}", param) from None
-    else:
-        return None
-    param = request.name_of(grammar.kind)
-    if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequest(
-            f"`{param}` has {len(grammar.source):,} characters; "
-            f"the limit is {MAX_GRAMMAR_CHARACTERS:,}",
-            param,
-        )
-    if not text.eos_ids:
-        raise InvalidRequest(f"`{param}` needs a model that has an EOS token", param)
-    return grammar
+    for kind in ("regex", "allowed_texts", "json_schema"):
+        if (value := getattr(request, kind)) is not None:
+            param = request.name_of(kind)
+            if not text.eos_ids:
+                raise InvalidRequest(f"`{param}` needs a model that has an EOS token", param)
+            return Grammar(kind, grammar_source(value, param))
+    return None
 
 
 def derive_seed(seed: int, copy: int) -> int:
-    """Hashed, so that the copies of one seed are not those of the next."""
+    """Hashed and not added, or the second copy under seed 1 would be the first under seed 2."""
     return _hash(f"{seed}/{copy}".encode()) if copy else seed
 
 

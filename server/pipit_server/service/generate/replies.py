@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pipit_server.errors import ServiceError
 from pipit_server.service.admission.call import Call, Usage
 from pipit_server.service.admission.queue import Places
-from pipit_server.service.generate.events import Delta
+from pipit_server.service.generate.deltas import ReplyDelta
 from pipit_server.service.generate.generation import Generation
 from pipit_server.supervisor.dispatch import Dispatch
 
@@ -32,7 +32,7 @@ class Replies:
         call.cleanup.callback(self._cancel)
 
     def submit(self, count: int) -> None:
-        """Each that ends submits one more, so the worker never holds them all."""
+        """Sends so many to the engine. The rest follow one by one, as earlier replies finish."""
         for _ in range(min(count, len(self._unsubmitted))):
             generation = self._unsubmitted.popleft()
             generation.on_change, generation.on_next_part = self._note_change, self._send_again
@@ -49,9 +49,9 @@ class Replies:
 
     @property
     def usages(self) -> list[Usage]:
-        return [own.finished.usage for own in self._generations if own.finished]
+        return [reply.finished.usage for reply in self._generations if reply.finished]
 
-    async def stream(self) -> AsyncIterator[Delta]:
+    async def stream(self) -> AsyncIterator[ReplyDelta]:
         """A slow reader gets fewer and longer deltas, so nothing piles up and nothing is lost."""
         while self._unfinished or self._changed:
             if not self._changed:
@@ -61,23 +61,23 @@ class Replies:
                 yield delta
         self.raise_if_failed()
 
-    def take(self) -> list[Delta]:
+    def take(self) -> list[ReplyDelta]:
         """What the replies have gained since the last call."""
         changed, self._changed = self._changed, {}
-        return [Delta(place, own.take()) for own, place in changed.items()]
+        return [generation.take(place) for generation, place in changed.items()]
 
     def raise_if_failed(self) -> None:
         if self._error:
             raise self._error
 
-    async def wait(self) -> list[Delta]:
+    async def wait(self) -> list[ReplyDelta]:
         await self._is_over.wait()
         return self.whole()
 
-    def whole(self) -> list[Delta]:
-        """Once it is over: one delta for each reply, in order."""
+    def whole(self) -> list[ReplyDelta]:
+        """One delta for each reply, in order. Call it only once all have finished."""
         self.raise_if_failed()
-        return [Delta(place, own.take()) for place, own in enumerate(self._generations)]
+        return [generation.take(place) for place, generation in enumerate(self._generations)]
 
     def _note_change(self, generation: Generation) -> None:
         if generation not in self._unfinished:
@@ -95,9 +95,9 @@ class Replies:
             except ServiceError as error:
                 self.fail(error)
 
-    def _send_again(self, generation: Generation, new_id: int) -> None:
+    def _send_again(self, generation: Generation) -> None:
         self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
-        generation.id, generation.engine_is_done = new_id, False
+        generation.id, generation.engine_is_done = self._dispatch.new_id(), False
         try:
             self._dispatch.submit(self._model, generation)
         except ServiceError as error:

@@ -1,5 +1,6 @@
 """The text requests of the native API. Every dialect and transport translates into these."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -9,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from pipit_model.kernels.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
 from pipit_server.config.sampling import SamplingFields
+from pipit_server.errors import InvalidRequest
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message, Tool, ToolChoice
 from pipit_server.validation import Strict, Text, by_json_type, too_long
 
@@ -19,8 +21,7 @@ MAX_CHAT_CHARACTERS = 4 << 20  # what a REST body can hold
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 DEFAULT_MAX_TOKENS = 64
 
-
-# Ids are held against the vocabulary once the model is known.
+# Ids are checked against the vocabulary later, once the model is known.
 TokenIds = Annotated[list[int], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
 Prompt = Annotated[
     Annotated[Text, Tag("<str>")] | Annotated[TokenIds, Tag("<list>")],
@@ -29,6 +30,19 @@ Prompt = Annotated[
 _Biases = dict[
     Annotated[str, Field(pattern=r"^-?[0-9]{1,30}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
+
+
+def grammar_source(value: Any, param: str) -> str:
+    """A pattern as it is, or anything else as JSON. Refuses what is too long to compile."""
+    try:
+        is_text = isinstance(value, str)
+        source = value if is_text else json.dumps(value, allow_nan=False, ensure_ascii=False)
+        source.encode()
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidRequest(f"`{param}` is not JSON: {error}", param) from None
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise too_long(f"`{param}`", len(source), "characters", MAX_GRAMMAR_CHARACTERS, param)
+    return str(source)
 
 
 class TextInput(Strict):
@@ -58,7 +72,7 @@ class TextInput(Strict):
 
     @classmethod
     def translated(cls, fields: dict[str, Any], names: Mapping[str, str], **internal: Any) -> Self:
-        """From another dialect, whose `names` for our fields every error will then use."""
+        """A request made from another dialect's. Errors will call our fields by its `names`."""
         return cls.parse(fields, names).model_copy(update=internal | {"names": names})
 
     def name_of(self, field: str) -> str:
@@ -94,7 +108,7 @@ class TextInput(Strict):
 
     def _given(self, info: ValidationInfo, *fields: str) -> list[str]:
         names = info.context or {}
-        return [f"`{names.get(own, own)}`" for own in fields if getattr(self, own) is not None]
+        return [f"`{names.get(name, name)}`" for name in fields if getattr(self, name) is not None]
 
 
 class GenerateRequest(SamplingFields, TextInput):
@@ -134,8 +148,8 @@ class GenerateRequest(SamplingFields, TextInput):
         "reasoning_budget",
     )
     copies: SkipJsonSchema[int] = 1  # replies for each prompt
-    default_max_tokens: SkipJsonSchema[int | None] = DEFAULT_MAX_TOKENS  # None: the room left
-    keep_last: SkipJsonSchema[int | None] = None  # prompt tokens
+    default_max_tokens: SkipJsonSchema[int | None] = DEFAULT_MAX_TOKENS  # None fills the context
+    keep_last: SkipJsonSchema[int | None] = None  # the prompt is cut to its last so many tokens
     score_prompt: SkipJsonSchema[bool] = False
     only_score: SkipJsonSchema[bool] = False  # generate nothing
     reasoning_budget: SkipJsonSchema[int | None] = None  # tokens, after which the answer must begin

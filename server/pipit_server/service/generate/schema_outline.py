@@ -1,7 +1,7 @@
 """A JSON schema as the list of fields that a chat model is shown.
 
 Given the schema itself, a small model copies its titles and keywords into the values.
-A malformed keyword is passed over, for the grammar to name.
+A malformed keyword is skipped here, since compiling the grammar reports it.
 """
 
 import json
@@ -24,14 +24,14 @@ class _Value(NamedTuple):
 
 
 def outline(schema: Node, *, beside_tools: bool) -> str:
-    facts, descriptions, fields = _Reader(schema).read(schema, "the whole reply", 0)
+    facts, descriptions, fields = _Outliner(schema).read(schema, "the whole reply", 0)
     order = "Give your final answer in JSON" if beside_tools else "Reply in JSON"
     order += "" if facts in ([], ["object"]) else f" ({', '.join(facts)})"
     order += ", with these fields:" if fields else "."
     return "\n".join([*descriptions, order, *fields])
 
 
-class _Reader:
+class _Outliner:
     def __init__(self, root: Node) -> None:
         self._root = root
         self._first_names: dict[int, str] = {}  # so that each definition is spelled out once

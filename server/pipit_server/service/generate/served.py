@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import deque
 from dataclasses import fields
 from typing import Any
 
@@ -25,7 +26,7 @@ from pipit_server.service.generate.schema import (
     TextInput,
     TokenizeRequest,
 )
-from pipit_server.service.generate.steering import Steering, UsableGrammars
+from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.text_model import TextModel, Tokenized
 from pipit_server.service.served_model import ServedModel
 from pipit_server.supervisor.dispatch import Dispatch
@@ -42,16 +43,20 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         metrics: Metrics,
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
-        self.text, self._usable = TextModel(checkpoint, settings), UsableGrammars()
+        self.text, self._usable = TextModel(checkpoint, settings), deque[bytes](maxlen=1024)
         self._defaults = SamplingDefaults(checkpoint.generation, settings.sampling)
         self._base_version = (
             fingerprint(checkpoint.base_files) if checkpoint.pairs else self.version
         )
 
     def recipe(self, device: str, threads: int) -> DecoderRecipe:
-        own, text = self.settings, self.text
-        same = own.model_dump(include={field.name for field in fields(EngineOptions)})
-        same |= {"device": device, "threads": threads, "speculation": own.speculation == "auto"}
+        settings, text = self.settings, self.text
+        same = settings.model_dump(include={field.name for field in fields(EngineOptions)})
+        same |= {
+            "device": device,
+            "threads": threads,
+            "speculation": settings.speculation == "auto",
+        }
         tokens = text.vocab_size, text.tokenizer.pickled, text.eos_ids
         return DecoderRecipe(self.checkpoint, EngineOptions(**same), self._base_version, *tokens)
 
@@ -114,10 +119,10 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             engine_requests(call, request, text, self.handle, self.context_length, new_id)
         )
         if request.messages and not request.only_score:
-            steering = Steering(request, fitted[0][0], text, self._usable, new_id)
+            steering = Steering(request, fitted[0][0], text, self._usable)
         return [
-            Generation(request, own, lost, call.arrived, text.tokenizer, self._series, steering)
-            for own, lost in fitted
+            Generation(request, sent, lost, call.arrived, text.tokenizer, self._series, steering)
+            for sent, lost in fitted
         ]
 
     def start(self, call: Call, generations: list[Generation], places: Places) -> Replies:
@@ -150,7 +155,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
 
 
 def _chat_size(call: Call, request: TextInput) -> int:
-    """Each message also costs a turn of the template, and a tool is taken to be a long one."""
+    """Roughly how many characters the prompt will have, with the template's markup and tools."""
     turns = sum(message.characters + 50 for message in request.messages or [])
     schema = call.body_bytes if turns and request.json_schema else 0
     return turns + schema + 2000 * len(request.tools)

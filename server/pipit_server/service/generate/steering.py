@@ -1,8 +1,8 @@
-"""Which grammar holds a chat's reply, and from which token on."""
+"""Which grammar constrains a chat's reply, and from which token on."""
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections import deque
 
 from pipit_model.text.tools.reader import Rules
 from pipit_server.engine.decoder.messages import Grammar, Request
@@ -13,39 +13,21 @@ from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.text_model import TextModel
 
 _PROMPT_TAIL = 12  # tokens, among which a template may have opened or closed the reasoning
-_REMEMBERED = 1024
-
-
-class UsableGrammars:
-    """Those that have compiled lately, so that an agent's every turn need not wait for a check."""
-
-    def __init__(self) -> None:
-        self._digests: dict[bytes, None] = {}
-
-    def __contains__(self, digest: bytes) -> bool:
-        return digest in self._digests
-
-    def add(self, digest: bytes) -> None:
-        self._digests[digest] = None
-        if len(self._digests) > _REMEMBERED:
-            del self._digests[next(iter(self._digests))]
 
 
 class Steering:
-    """One for all the copies of a request. `first` has the grammar of the answer, if it has one."""
+    """Shared by a request's `n` replies. `first` is the engine's request for the first of them.
+
+    `usable` has the digests of grammars that have compiled lately, which need no check.
+    """
 
     def __init__(
-        self,
-        asked: GenerateRequest,
-        first: Request,
-        text: TextModel,
-        usable: UsableGrammars,
-        new_id: Callable[[], int],
+        self, asked: GenerateRequest, first: Request, text: TextModel, usable: deque[bytes]
     ) -> None:
         assert text.prompter
         self._asked, self._tokenizer, self._answer = asked, text.tokenizer, first.grammar
-        self.new_id, self.eos_ids, self.usable = new_id, text.eos_ids, usable
-        self._schemas = {own.function.name: schema_of(own.function) for own in asked.callable_tools}
+        self.eos_ids, self.usable = text.eos_ids, usable
+        self._schemas = {t.function.name: schema_of(t.function) for t in asked.callable_tools}
         if self._schemas and not text.eos_ids:
             raise InvalidRequest("`tools` needs a model that has an EOS token", "tools")
         # A model that was not trained on tools goes on calling until its tokens run out.
@@ -69,7 +51,10 @@ class Steering:
         self.digest = hashlib.sha256(source.encode()).digest()
 
     def grammar(self, lead: str | None) -> Grammar | None:
-        """For the rest of an opened call; or, without a `lead`, for all after the reasoning."""
+        """The grammar of all that follows the reasoning, or else of a call that the model opened.
+
+        In that case `lead` is the markup that is still to come before the tool's name.
+        """
         if lead not in self._grammars:
             self._grammars[lead] = self._build(lead)
         return self._grammars[lead]

@@ -1,4 +1,4 @@
-"""A decoder's tokenizer and chat template, speaking in the service's errors."""
+"""A decoder's tokenizer and chat template, with their failures turned into service errors."""
 
 import reprlib
 from array import array
@@ -46,8 +46,8 @@ class TextModel:
         # A model's vocabulary may be padded beyond its tokenizer, or fall short of it.
         self.vocab_size = min(len(tokenizer), checkpoint.spec.vocab_size)
         # A chat fine-tune often names its end-of-turn token in the tokenizer's files alone.
-        own_eos = tokenizer.special.get(tokenizer.named_tokens.get("eos_token", ""), -1)
-        eos_ids = checkpoint.eos_token_ids | {own_eos}
+        named_eos = tokenizer.special.get(tokenizer.named_tokens.get("eos_token", ""), -1)
+        eos_ids = checkpoint.eos_token_ids | {named_eos}
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < self.vocab_size)
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
@@ -67,14 +67,14 @@ class TextModel:
         check: Check,
         context: int | None = None,
     ) -> list[int]:
-        """With a `context`, it stops at the first part of a long text that lies beyond it."""
+        """With a `context` length, a text far beyond it is refused before all is tokenized."""
         if isinstance(prompt, str):
             special = how.parse_special, how.add_special_tokens
             parts = self.tokenizer.encode_in_parts(prompt, *special)
         else:
             parts = self._chat_parts(how, check)
         ids: list[int] = []
-        shared: dict[int, int] = {}  # one object for each id, which saves four fifths
+        shared: dict[int, int] = {}  # one int object for each id, to save memory
         for part in _checked(parts, param, check):
             if context and len(ids) > context:
                 cause = f"`{param}` has more tokens than the context of {context}: shorten it"

@@ -7,14 +7,7 @@ from pipit_model.text.tokenizer import Tokenizer
 from pipit_model.text.tools import reader
 from pipit_model.text.tools.reader import ReplyReader, Rules, Takeover
 from pipit_server.engine.decoder.messages import Logprobs, Request
-from pipit_server.service.generate.events import (
-    Event,
-    PackedLogprobs,
-    Reasoning,
-    Text,
-    Token,
-    ToolCall,
-)
+from pipit_server.service.generate.deltas import CallDelta, PackedLogprobs, Token
 from pipit_server.service.generate.stop_strings import StopFilter
 
 
@@ -26,7 +19,8 @@ class Transcript:
         self.stops, self.reader = StopFilter(stops), ReplyReader(rules)
         self._tokenizer, self._decoder = tokenizer, tokenizer.incremental()
         self._request, self._rules, self._taken = request, rules, 0
-        # SentencePiece starts a text with a space that is no part of it. A grammar's space is.
+        # SentencePiece puts a space before a turn's first word, which is dropped. Under a
+        # grammar, a leading space was asked for and stays.
         is_free = rules.begins_turn and not rules.is_constrained
         self._skips_space = is_free and tokenizer.adds_leading_space
         self._reasoning: list[str] = []
@@ -35,7 +29,7 @@ class Transcript:
 
     @property
     def settled(self) -> int:
-        """How many of the tokens can no longer be taken back."""
+        """How many tokens are final. The last few may go if a grammar takes over before them."""
         return len(self.tokens) - self.reader.unsettled
 
     def append(
@@ -64,7 +58,7 @@ class Transcript:
         return takeover
 
     def _hold_to_budget(self) -> Takeover | None:
-        """Closes the reasoning in the model's place, if the reply then has room for an answer."""
+        """Writes the closing marker once the reasoning's budget is spent, if an answer fits."""
         thinking, budget = self._rules.thinking, self._rules.reasoning_budget
         if thinking is None or self.reader.reasoning_tokens != budget:
             return None
@@ -76,16 +70,18 @@ class Transcript:
             self.append(token, None, is_stop=False, is_last=False)
         return Takeover(0, None, is_free=True)
 
-    def take(self) -> list[Event]:
-        """What is new since the last call."""
-        events: list[Event] = [Reasoning(own)] if (own := "".join(self._reasoning)) else []
-        events.append(Text("".join(self._answer), self.tokens[self._taken : self.settled]))
+    def take(self) -> tuple[str, str, list[CallDelta], list[Token]]:
+        """The reasoning, text, calls and tokens that are new since this was last called."""
+        calls = []
         for number, group in groupby(self._calls, lambda piece: piece.number):
-            _, names, arguments = zip(*group, strict=True)
-            call_id = names[0] and self._call_id(number)
-            events.append(ToolCall(number, call_id, names[0], "".join(arguments)))
+            _, (name, *_), arguments = zip(*group, strict=True)
+            calls.append(
+                CallDelta(number, name and self._call_id(number), name, "".join(arguments))
+            )
+        reasoning, text = "".join(self._reasoning), "".join(self._answer)
+        tokens = self.tokens[self._taken : self.settled]
         self._taken, self._reasoning, self._answer, self._calls = self.settled, [], [], []
-        return events
+        return reasoning, text, calls, tokens
 
     def _sort_pieces(self, is_last: bool) -> None:
         answer = ""
@@ -102,5 +98,5 @@ class Transcript:
     def _call_id(self, number: int) -> str:
         """A seeded request gets the same ids, and a later turn gets others."""
         prompt = self._request.prompt_ids
-        own = f"{self._request.sampling.seed} {len(prompt)} {prompt[-256:]} {number}"
-        return f"call_{hashlib.sha256(own.encode()).hexdigest()[:24]}"
+        source = f"{self._request.sampling.seed} {len(prompt)} {prompt[-256:]} {number}"
+        return f"call_{hashlib.sha256(source.encode()).hexdigest()[:24]}"

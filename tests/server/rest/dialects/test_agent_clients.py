@@ -76,8 +76,11 @@ def test_parallel_calls_stream_as_they_come_whole(settings):
         list(stream)
         [streamed] = stream.current_completion_snapshot.choices
     expected, found = (
-        [(call.id, call.function.name, call.function.arguments) for call in own.message.tool_calls]
-        for own in (whole, streamed)
+        [
+            (call.id, call.function.name, call.function.arguments)
+            for call in choice.message.tool_calls
+        ]
+        for choice in (whole, streamed)
     )
     assert found == expected and len(found) > 1 and {name for _, name, _ in found} == {"weather"}
     assert whole.finish_reason == streamed.finish_reason == "length"
@@ -103,7 +106,7 @@ def test_responses(settings):
     ):
         with responses.stream(input=given, **request) as stream:
             events, final = list(stream), stream.get_final_response()
-        assert [own.sequence_number for own in events] == list(range(len(events)))
+        assert [event.sequence_number for event in events] == list(range(len(events)))
         assert [item.type for item in final.output] == kinds
     assert final.output_text == ANSWER == responses.create(input=given, **request).output_text
     cut = responses.create(input=QUESTION, max_output_tokens=2, **request)
@@ -146,8 +149,8 @@ def test_anthropics_messages(claude):
                 stream.get_final_message(),
                 claude.messages.create(messages=messages, **request),
             )
-        assert [own.to_dict(exclude_none=True) for own in streamed.content] == [
-            own.to_dict() for own in whole.content
+        assert [block.to_dict(exclude_none=True) for block in streamed.content] == [
+            block.to_dict() for block in whole.content
         ]
     assert (whole.content[0].text, whole.stop_reason) == (ANSWER, "end_turn")
     stopped = claude.messages.create(messages=later, stop_sequences=[" in "], **request)
@@ -188,9 +191,9 @@ def test_anthropics_other_ways(claude, agents):
     )
     forced = {"tools": [ANTHROPICS], "tool_choice": {"type": "tool", "name": "weather"}}
     assert [
-        own.type for own in claude.messages.create(messages=ASK, **request, **forced).content
+        block.type for block in claude.messages.create(messages=ASK, **request, **forced).content
     ] == ["tool_use"]
-    assert [own.display_name for own in claude.models.list()] == ["agent", "babbler"]
+    assert [model.display_name for model in claude.models.list()] == ["agent", "babbler"]
     with pytest.raises(anthropic.BadRequestError, match="'image'"):
         claude.messages.create(
             messages=[{"role": "user", "content": [{"type": "image"}]}], **request

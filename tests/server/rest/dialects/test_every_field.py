@@ -118,7 +118,7 @@ def declared(kind, prefix=""):
         inner = type(field.default) if isinstance(field.default, Strict) else None
         is_group = inner and name not in ("tool_choice", "response_format", "format")
         names |= declared(inner, f"{prefix}{name}.") if is_group else {prefix + name}
-    return names - {*kind.internal, "same"}
+    return names - {*kind.internal}
 
 
 class Route(NamedTuple):
@@ -174,7 +174,7 @@ ROUTES = {
         | declared(response_create_params.ResponseCreateParamsStreaming)
         | declared(ResponseTextConfigParam, "text.")
         | declared(Reasoning, "reasoning.")
-        | declared(responses._Body),
+        | declared(responses.ResponsesBody),
         GENERATING
         | dict.fromkeys(("input", "instructions", "previous_response_id", "conversation"), "a")
         | dict.fromkeys(("max_output_tokens", "max_tool_calls"), 2)
@@ -207,7 +207,7 @@ ROUTES = {
         | declared(message_create_params.MessageCreateParamsStreaming)
         | declared(BetaOutputConfigParam, "output_config.")
         | declared(BetaThinkingConfigEnabledParam, "thinking.")
-        | declared(anthropic._Body),
+        | declared(anthropic.MessagesBody),
         GENERATING
         | dict.fromkeys(("system", "container"), "a")
         | dict.fromkeys(("compaction", "thread", "resumption"), {"type": "a"})  # noqa: RUF024
@@ -258,7 +258,7 @@ ROUTES = {
     "/v1/embeddings": Route(
         "encoders",
         {"input": "A bird."},
-        declared(EmbeddingCreateParams) | declared(embeddings._Body) - {"texts"},
+        declared(EmbeddingCreateParams) | declared(embeddings.EmbeddingsBody) - {"texts"},
         ENCODING | cutting({"input": LONG}),
     ),
     "/embed": Route(

@@ -50,12 +50,12 @@ def client(server):
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_openais_sampling_fields_and_extras_mean_what_they_mean_natively(client, server):
     usual = server.generate(**PLAIN)["text"]
-    own = {"top_p": 0.3, "presence_penalty": -2, "frequency_penalty": -2, "stop": [usual[4:7]]}
-    own["logit_bias"] = {"11": 100}
+    standard = {"top_p": 0.3, "presence_penalty": -2, "frequency_penalty": -2, "stop": [usual[4:7]]}
+    standard["logit_bias"] = {"11": 100}
     extras = {"top_k": 2, "min_p": 0.5, "repetition_penalty": 0.5, "regex": "[0-9]{3}"}
     extras["allowed_texts"] = [" Ada", " Bob"]
-    for name, value in (own | extras).items():
-        sent = {name: value} if name in own else {"extra_body": {name: value}}
+    for name, value in (standard | extras).items():
+        sent = {name: value} if name in standard else {"extra_body": {name: value}}
         [choice] = client.completions.create(**PLAIN, **sent).choices
         assert choice.text == server.generate(**PLAIN, **{name: value})["text"] != usual, name
 

@@ -109,7 +109,7 @@ def test_a_schema_in_each_form(server, grammar):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ("{", "is not JSON"),
+        ("{", "is not valid JSON"),
         ("[]", "must be a schema"),
         (None, "value` is required"),
         ("[" * 200, "nested too deeply"),

@@ -59,7 +59,7 @@ def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, fami
     wild = {"logit_bias": {EOS: 2}, "temperature": 2, "top_p": 1, "max_tokens": 200}
     replies = [model.generate([ASK], **options | wild | {"seed": seed})[0] for seed in range(10)]
     finished = [reply for reply in replies if reply.finish_reason != "length"]
-    assert len(finished) > 4 and len({name for own in finished for name, _ in called(own)}) > 1
+    assert len(finished) > 4 and len({name for reply in finished for name, _ in called(reply)}) > 1
     for reply in finished:
         assert (reply.finish_reason, reply.text) == ("tool_calls", "")
         assert [call.index for call in reply.tool_calls] == list(range(len(reply.tool_calls) or 1))
@@ -162,7 +162,9 @@ def test_preemption_and_a_crash_in_mid_call_change_nothing(agents):
         # The copies of one request start together, so they surely outgrow the pool.
         body = {"messages": ASK, "tools": tools, "seed": 0, "max_tokens": 250, "n": 6}
         choices = agents.post("/v1/chat/completions", body)["choices"]
-        crowded = [own["message"]["tool_calls"][0]["function"]["arguments"] for own in choices]
+        crowded = [
+            choice["message"]["tool_calls"][0]["function"]["arguments"] for choice in choices
+        ]
         assert agents.metric("preemptions_total") > preemptions
         assert crowded == [called(reply)[0][1] for reply in replies]
 
@@ -224,8 +226,8 @@ def test_the_bounds_on_grammars_hold(agents):
 
 def test_info_says_which_way_applies(agents):
     ways = [
-        (own["tool_syntax"], own["tool_prompt"])
-        for own in agents.http.get("/info").json()["models"]
+        (model["tool_syntax"], model["tool_prompt"])
+        for model in agents.http.get("/info").json()["models"]
     ]
     assert ways == [("hermes", "template"), ("hermes", "built-in")]
 

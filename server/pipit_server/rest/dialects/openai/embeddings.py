@@ -22,11 +22,11 @@ _DOCS = documented(
 )
 
 
-class _Body(EmbedRequest, tei.EmbeddingBody):
+class EmbeddingsBody(EmbedRequest, tei.EmbeddingBody):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-def _translate(body: dict[str, Any]) -> _Body:
+def _translate(body: dict[str, Any]) -> EmbeddingsBody:
     texts = [given] if isinstance(given := body.get("input"), str) else given
     if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
         # Most such ids are in range, and would give a vector of some other text.
@@ -35,7 +35,7 @@ def _translate(body: dict[str, Any]) -> _Body:
             "use OpenAIEmbeddings(check_embedding_ctx_length=False)",
             "input",
         )
-    return _Body.parse(body | {"texts": texts}, {"texts": "input"})
+    return EmbeddingsBody.parse(body | {"texts": texts}, {"texts": "input"})
 
 
 @dialect.route("POST /v1/embeddings", "embeddings", _DOCS)

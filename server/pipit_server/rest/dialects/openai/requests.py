@@ -1,8 +1,8 @@
 """OpenAI's request bodies, translated into the native request."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_server.errors import InvalidRequest
@@ -18,13 +18,8 @@ from pipit_server.rest.dialects.foreign import (
     switches,
 )
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
-from pipit_server.service.generate.schema import (
-    MAX_MESSAGES,
-    GenerateRequest,
-)
+from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
 
-_SAME_FIELDS = (*NATIVE_FIELDS, "max_tokens", "max_new_tokens")
-_DESCRIBING = ("description", "parameters")
 _NAMES = {"json_schema": "response_format", "prompts": "prompt"}
 
 
@@ -62,17 +57,10 @@ class _Common(ForeignBody):
     n: int = Field(1, ge=1, le=128)
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat = _ResponseFormat(type="text")
-    same: dict[str, Any]  # the fields that mean the same in the native API, which validates them
 
-    same_fields: ClassVar[tuple[str, ...]]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _set_aside(cls, data: Any) -> Any:
-        return data | {"same": pick(data, *cls.same_fields)}
-
-    def _native_fields(self) -> dict[str, Any]:
-        fields = self.same | self.response_format.translate()
+    def _native_fields(self, body: dict[str, Any], *extras: str) -> dict[str, Any]:
+        fields = pick(body, *NATIVE_FIELDS, "max_tokens", "max_new_tokens", *extras)
+        fields |= self.response_format.translate()
         if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
             fields["seed"] = seed + 2**63  # OpenAI's seeds are signed
         return fields
@@ -85,13 +73,13 @@ class CompletionBody(_Common):
         "tool_choice": ("auto", "none"),
         "messages": (),
     }
-    same_fields = (*_SAME_FIELDS, "logprobs", "add_special_tokens", "parse_special")
 
     prompt: Any
     echo: bool = False
 
-    def translate(self) -> GenerateRequest:
-        fields, prompt = self._native_fields(), self.prompt
+    def translate(self, body: dict[str, Any]) -> GenerateRequest:
+        fields = self._native_fields(body, "logprobs", "add_special_tokens", "parse_special")
+        prompt = self.prompt
         is_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         fields["prompts" if is_many else "prompt"] = prompt
         only_score = type(fields.get("max_tokens")) is int and fields["max_tokens"] == 0
@@ -122,18 +110,19 @@ class _ChatMessage(ForeignBody):
             "role": "system" if self.role == "developer" else self.role,
             "content": joined_text(self.content, f"messages[{index}].content"),
             "reasoning": self.reasoning or self.reasoning_content,
-            "tool_calls": [_known(own, "id", "type", "function") for own in self.tool_calls],
+            "tool_calls": [
+                _known(call, "arguments") | pick(call, "id") for call in self.tool_calls
+            ],
             "tool_call_id": self.tool_call_id,
         }
 
 
-def _known(wrapper: dict[str, Any], *names: str) -> dict[str, Any]:
+def _known(wrapper: dict[str, Any], *of_function: str) -> dict[str, Any]:
     """A tool or a call, without the fields that clients add for themselves."""
-    own = pick(wrapper, *names)
-    if isinstance(function := own.get("function"), dict):
-        is_call = "id" in names
-        own["function"] = pick(function, "name", *(["arguments"] if is_call else _DESCRIBING))
-    return own
+    known = pick(wrapper, "type", "function")
+    if isinstance(function := known.get("function"), dict):
+        known["function"] = pick(function, "name", *of_function)
+    return known
 
 
 class ChatBody(_Common):
@@ -144,7 +133,6 @@ class ChatBody(_Common):
         "verbosity": ("medium",),
         **dict.fromkeys(("audio", "web_search_options", "tool_prompt"), ()),
     }
-    same_fields = (*_SAME_FIELDS, "chat_template_kwargs", "parallel_tool_calls")
 
     messages: list[_ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -154,10 +142,10 @@ class ChatBody(_Common):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
-    def translate(self) -> GenerateRequest:
-        fields = self._native_fields()
+    def translate(self, body: dict[str, Any]) -> GenerateRequest:
+        fields = self._native_fields(body, "chat_template_kwargs", "parallel_tool_calls")
         fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
-        fields["tools"] = [_known(tool, "type", "function") for tool in self.tools]
+        fields["tools"] = [_known(tool, "description", "parameters") for tool in self.tools]
         fields["tool_choice"] = choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))

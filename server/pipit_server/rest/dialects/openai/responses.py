@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipit_server.errors import InvalidRequest
-from pipit_server.rest.dialects.blocks import Block, Ending, Fields, answer
+from pipit_server.rest.dialects.blocks import Fields, ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
     NATIVE_FIELDS,
     NOT_IMPLEMENTED_IN_CHATS,
@@ -25,6 +25,7 @@ from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
+from pipit_server.service.generate.deltas import Finished
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
 from pipit_server.service.service import Service
@@ -34,15 +35,15 @@ dialect = Dialect("OpenAI", error_format)
 
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "json_schema": "text.format"}
 _SAME = (*NATIVE_FIELDS, "chat_template_kwargs", "parallel_tool_calls")
-_LOGPROBS = "message.output_text.logprobs"  # all else that `include` can name is never in a reply
-_ONCE = {"content", "reasoning"}  # in a turn
+_LOGPROBS = "message.output_text.logprobs"  # nothing else that `include` names can arise here
+_ONCE = {"content", "reasoning"}  # what an assistant's turn can have only one of
 _DOCS = documented(
     {"With a chat model": {"input": "Hi!", "max_output_tokens": 16}},
     reply={"output": [{"type": "message", "content": [{"type": "output_text", "text": "Hello!"}]}]},
 )
 
 
-class _Format(ForeignBody):
+class _TextFormat(ForeignBody):
     type: Literal["text", "json_object", "json_schema"] = "text"
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
@@ -50,7 +51,7 @@ class _Format(ForeignBody):
 class _TextSettings(ForeignBody):
     unsupported = {"verbosity": ("medium",)}
 
-    format: _Format = _Format.parse({})
+    format: _TextFormat = _TextFormat.parse({})
 
 
 class _Reasoning(ForeignBody):
@@ -59,7 +60,7 @@ class _Reasoning(ForeignBody):
     effort: str | None = None
 
 
-class _Body(ForeignBody):
+class ResponsesBody(ForeignBody):
     unsupported = {
         **NOT_IMPLEMENTED_IN_CHATS,
         **ONLY_IN_CHAT_COMPLETIONS,
@@ -111,15 +112,15 @@ def _messages(items: Any) -> list[Fields]:
         raise too_long("`input`", len(items), "items", MAX_MESSAGES, "input")
     messages: list[Fields] = []
     for index, item in enumerate(items):
-        own = _message(item if isinstance(item, dict) else {"type": item}, f"input[{index}]")
+        turn = _message(item if isinstance(item, dict) else {"type": item}, f"input[{index}]")
         last = messages[-1] if messages else {}
         # An assistant's turn comes as several items: its reasoning, its text and its calls.
-        if not own["role"] == last.get("role") == "assistant" or last.keys() & own.keys() & _ONCE:
-            messages.append(own)
+        if not turn["role"] == last.get("role") == "assistant" or last.keys() & turn.keys() & _ONCE:
+            messages.append(turn)
         else:
-            last.setdefault("tool_calls", []).extend(own.pop("tool_calls", ()))
-            last |= own
-    return [{"content": ""} | own if own["role"] == "assistant" else own for own in messages]
+            last.setdefault("tool_calls", []).extend(turn.pop("tool_calls", ()))
+            last |= turn
+    return [{"content": ""} | turn if turn["role"] == "assistant" else turn for turn in messages]
 
 
 def _message(item: Fields, place: str) -> Fields:
@@ -140,8 +141,8 @@ def _message(item: Fields, place: str) -> Fields:
             raise InvalidRequest(f"Pipit does not implement `{place}`, a {other!r:.60}", "input")
 
 
-class _Writer:
-    def __init__(self, call_id: str, model: str, body: _Body) -> None:
+class _ResponseWriter:
+    def __init__(self, call_id: str, model: str, body: ResponsesBody) -> None:
         self._id, self._numbers = call_id, itertools.count()
         self._envelope = {
             "id": f"resp_{call_id}",
@@ -157,33 +158,33 @@ class _Writer:
         response: Fields = self._envelope | {"status": "in_progress", "output": [], "usage": None}
         yield from (self._event(kind, response=response) for kind in ("created", "in_progress"))
 
-    def open(self, block: Block) -> Iterator[Fields]:
+    def open(self, block: ReplyBlock) -> Iterator[Fields]:
         item = self._item(block) | {"status": "in_progress"}
         item |= {} if block.kind == "call" else {"content": []}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind == "text":
             yield self._event("content_part.added", **self._place(block), part=_part(block))
 
-    def grow(self, block: Block, text: str) -> Iterator[Fields]:
+    def grow(self, block: ReplyBlock, text: str) -> Iterator[Fields]:
         yield self._text_event(block, "delta", delta=text)
 
-    def close(self, block: Block) -> Iterator[Fields]:
+    def close(self, block: ReplyBlock) -> Iterator[Fields]:
         done = {"name": block.name, "arguments": block.text} if block.name else {"text": block.text}
         yield self._text_event(block, "done", **done)
         if block.kind == "text":
             yield self._event("content_part.done", **self._place(block), part=_part(block))
         yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
-    def end(self, ending: Ending) -> Iterator[Fields]:
-        response = self.whole(ending)
+    def end(self, blocks: list[ReplyBlock], finished: Finished) -> Iterator[Fields]:
+        response = self.whole(blocks, finished)
         yield self._event(response["status"], response=response)
 
-    def whole(self, ending: Ending) -> Fields:
-        used, is_cut = ending.finished.usage, ending.finished.cause == "length"
+    def whole(self, blocks: list[ReplyBlock], finished: Finished) -> Fields:
+        used, is_cut = finished.usage, finished.cause == "length"
         return self._envelope | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(map(self._item, ending.blocks)),
+            "output": list(map(self._item, blocks)),
             "usage": {
                 "input_tokens": used.prompt_tokens,
                 "output_tokens": used.completion_tokens,
@@ -192,11 +193,11 @@ class _Writer:
                     "cached_tokens": used.cached_tokens,
                     "cache_write_tokens": 0,
                 },
-                "output_tokens_details": {"reasoning_tokens": ending.finished.reasoning_tokens},
+                "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
             },
         }
 
-    def _item(self, block: Block) -> Fields:
+    def _item(self, block: ReplyBlock) -> Fields:
         item = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
         if block.kind == "call":
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
@@ -205,14 +206,14 @@ class _Writer:
             return {"type": "message", "role": "assistant", **item, "content": [_part(block)]}
         return {"type": "reasoning", "summary": [], **item, "content": [_part(block)]}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ReplyBlock) -> str:
         return f"{_ITEM_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _place(self, block: Block) -> Fields:
+    def _place(self, block: ReplyBlock) -> Fields:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
-    def _text_event(self, block: Block, stage: str, **fields: Any) -> Fields:
+    def _text_event(self, block: ReplyBlock, stage: str, **fields: Any) -> Fields:
         fields |= {"logprobs": []} if block.kind == "text" else {}
         return self._event(f"{_GROWING[block.kind]}.{stage}", **self._place(block), **fields)
 
@@ -224,15 +225,17 @@ _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _GROWING = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-def _part(block: Block) -> Fields:
+def _part(block: ReplyBlock) -> Fields:
     part = {"type": _GROWING[block.kind], "text": block.text}
     return {**part, "annotations": []} if block.kind == "text" else part
 
 
 @dialect.route("POST /v1/responses", "responses", _DOCS)
-async def responses(service: Service, call: HttpCall, request: _Body) -> Any:
+async def responses(service: Service, call: HttpCall, request: ResponsesBody) -> Any:
     """OpenAI's responses. Nothing is stored, so send the whole conversation each time."""
-    own = await call.parse(request.translate, await call.json())
-    model = choose_decoder(service, call, own.model, True)
-    writer = _Writer(call.id, model.name, request)
-    return await answer(call, await model.generate(call, own), writer, stream=own.stream)
+    translated = await call.parse(request.translate, await call.json())
+    model = choose_decoder(service, call, translated.model, True)
+    writer = _ResponseWriter(call.id, model.name, request)
+    return await answer(
+        call, await model.generate(call, translated), writer, stream=translated.stream
+    )

@@ -14,7 +14,7 @@ from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented, parameter
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed.served import ServedEncoder
-from pipit_server.service.generate.events import Delta
+from pipit_server.service.generate.deltas import ReplyDelta
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.served import ServedDecoder
@@ -48,25 +48,24 @@ dialect = Dialect("OpenAI", error_format, last_line=b"data: [DONE]\n\n")
 @dialect.route("POST /v1/completions", "completions", _COMPLETIONS)
 async def completions(service: Service, call: HttpCall, request: CompletionBody) -> Any:
     """OpenAI's completions, with `n`, `echo`, logprobs and streaming."""
-    own = await call.parse(request.translate)
-    model = choose_decoder(service, call, own.model)
-    choice = CompletionChoices(model.text, echo=request.echo, logprobs=own.logprobs is not None)
+    asked = await call.parse(request.translate, await call.json())
+    model = choose_decoder(service, call, asked.model)
+    choice = CompletionChoices(model.text, echo=request.echo, logprobs=asked.logprobs is not None)
     envelope = _envelope(f"cmpl-{call.id}", "text_completion", model)
-    return await _answer(await model.generate(call, own), request, envelope, choice, own.stream)
+    return await _answer(await model.generate(call, asked), request, envelope, choice, asked.stream)
 
 
 @dialect.route("POST /v1/chat/completions", "chat_completions", _CHAT)
 async def chat_completions(service: Service, call: HttpCall, request: ChatBody) -> Any:
     """OpenAI's chat completions, with tools and reasoning, for a model that has a chat template."""
-    own = await call.parse(request.translate)
+    asked = await call.parse(request.translate, await call.json())
     # TGI has one model, and its clients send these names whatever the model is.
-    model = choose_decoder(
-        service, call, None if own.model in ("tgi", "dummy") else own.model, True
-    )
-    choice = partial(chat_choice, model.text, logprobs=request.logprobs, stream=own.stream)
-    kind = "chat.completion.chunk" if own.stream else "chat.completion"
+    name = None if asked.model in ("tgi", "dummy") else asked.model
+    model = choose_decoder(service, call, name, True)
+    choice = partial(chat_choice, model.text, logprobs=request.logprobs, stream=asked.stream)
+    kind = "chat.completion.chunk" if asked.stream else "chat.completion"
     envelope = _envelope(f"chatcmpl-{call.id}", kind, model)
-    return await _answer(await model.generate(call, own), request, envelope, choice, own.stream)
+    return await _answer(await model.generate(call, asked), request, envelope, choice, asked.stream)
 
 
 @dialect.route("GET /v1/models", "list_models")
@@ -100,7 +99,7 @@ async def _answer(
     replies: Replies,
     body: CompletionBody | ChatBody,
     envelope: dict[str, Any],
-    choice: Callable[[Delta], dict[str, Any]],
+    choice: Callable[[ReplyDelta], dict[str, Any]],
     stream: bool,
 ) -> Any:
     async def chunks() -> AsyncIterator[Any]:

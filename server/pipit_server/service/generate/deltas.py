@@ -1,4 +1,4 @@
-"""What a reply is made of. A dialect renders these, and looks at nothing else."""
+"""A generated reply as a series of deltas, which is all that a dialect needs to render it."""
 
 import struct
 from itertools import starmap
@@ -9,7 +9,7 @@ from pipit_server.service.admission.call import Usage
 
 Cause = Literal["length", "stop_token", "stop_string", "tool_calls"]
 
-_RIVAL = struct.Struct("id")
+_ID_AND_LOGPROB = struct.Struct("id")
 
 
 class PackedLogprobs:
@@ -18,16 +18,19 @@ class PackedLogprobs:
     __slots__ = ("_top", "chosen")
 
     def __init__(self, logprobs: Logprobs) -> None:
-        self.chosen, self._top = logprobs.chosen, b"".join(starmap(_RIVAL.pack, logprobs.top))
+        self.chosen, self._top = (
+            logprobs.chosen,
+            b"".join(starmap(_ID_AND_LOGPROB.pack, logprobs.top)),
+        )
 
     @property
     def top(self) -> list[tuple[int, float]]:
-        return list(_RIVAL.iter_unpack(self._top))
+        return list(_ID_AND_LOGPROB.iter_unpack(self._top))
 
 
 class Token(NamedTuple):
     id: int
-    text: str  # what it added, before any stop string was cut
+    text: str  # what it added to the reply, before any stop string was removed
     logprobs: PackedLogprobs | None
 
 
@@ -36,17 +39,8 @@ class Began(NamedTuple):
     prompt_logprobs: list[PackedLogprobs]  # from the second token on, if they were asked for
 
 
-class Reasoning(NamedTuple):
-    text: str
-
-
-class Text(NamedTuple):
-    text: str  # of the answer
-    tokens: list[Token]  # of the whole delta, reasoning and calls included
-
-
-class ToolCall(NamedTuple):
-    """What one call has gained. Only its first event has the id and the name."""
+class CallDelta(NamedTuple):
+    """What one tool call has gained. Only its first delta has the id and the name."""
 
     number: int
     id: str | None
@@ -73,12 +67,13 @@ class Finished(NamedTuple):
         return self.cause if self.cause in ("length", "tool_calls") else "stop"
 
 
-# In this order within a delta, which always has one Text.
-Event = Began | Reasoning | Text | ToolCall | Finished
+class ReplyDelta(NamedTuple):
+    """What one reply has gained since its last delta. An unstreamed reply is a single delta."""
 
-
-class Delta(NamedTuple):
-    """What one reply has gained since its last delta. A whole reply is a single delta."""
-
-    reply: int  # its place among the call's replies
-    events: list[Event]
+    reply: int  # its place among the request's replies
+    began: Began | None  # only in the first delta
+    reasoning: str
+    text: str
+    calls: list[CallDelta]
+    tokens: list[Token]  # of the reasoning, the text and the calls together
+    finished: Finished | None  # only in the last delta
