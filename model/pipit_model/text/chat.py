@@ -32,15 +32,12 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as error:
             raise CheckpointError(f"the chat template in {origin} is not valid: {error}") from None
         self.tokenizer, self.source = tokenizer, "".join(sources.values())
-        defaults = tokenizer.default_tokens
-        self._named = {name: text for name, text in defaults.items() if text in tokenizer.special}
-        self._named |= tokenizer.named_tokens
 
     @classmethod
     def find(
         cls, tokenizer: Tokenizer, file: Path | None = None, folder: Path | None = None
     ) -> "ChatTemplate | None":
-        """From `file`, or else from `folder` or the tokenizer's, if that has one."""
+        """The template in `file`, or else in `folder`, which defaults to the tokenizer's."""
         folder = folder or tokenizer.folder
         path = file or folder / CHAT_TEMPLATE_FILES["default"]
         sources: Any
@@ -63,13 +60,16 @@ class ChatTemplate:
         template = self._templates["tool_use" if uses_tools else "default"]
         given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
         try:
-            return template.render(given | self._named, messages=messages)
+            return template.render(given | self.tokenizer.template_tokens, messages=messages)
         except Exception as error:  # a template is a program, and can raise anything
             raise TextError(f"the chat template refused these messages: {error}") from None
 
 
 class Guard:
-    """Lets only the template write special tokens. A caller's hide behind a mark until the end."""
+    """Lets only the template write special tokens.
+
+    Any in a caller's text are replaced by a mark for the rendering, and then encoded as plain text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, tags: re.Pattern[str]) -> None:
         self._tokenizer, self._tags, self._mark = tokenizer, tags, f"x{secrets.token_hex(8)}"
@@ -80,9 +80,9 @@ class Guard:
         return pattern.sub(lambda found: f"{self._mark}{found[0].encode().hex()}x", text)
 
     def hide_all(self, value: Any) -> Any:
-        """In any JSON value."""
+        """Hides special tokens and tags in every string of a JSON value."""
         if isinstance(value, dict):
-            return {self.hide_all(key): self.hide_all(own) for key, own in value.items()}
+            return {self.hide_all(key): self.hide_all(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.hide_all, value))
         return self.hide(value, tags=True) if isinstance(value, str) else value
@@ -97,14 +97,14 @@ class Guard:
                 yield from tokenizer.encode_in_parts(piece, index % 2 == 1, add_special=False)
 
     def _restore(self, text: str) -> Iterator[str]:
-        """Cut inside each tag, since a tokenizer finds those wherever they are whole."""
+        """Undoes `hide`. The text is cut inside each tag, or the tokenizer would find it again."""
         piece: list[str] = []
         for index, part in enumerate(re.split(f"{self._mark}([0-9a-f]+)x", text)):
-            own = bytes.fromhex(part).decode() if index % 2 else part
-            if index % 2 and own not in self._tokenizer.special:
-                yield "".join([*piece, own[0]])
-                piece, own = [], own[1:]
-            piece.append(own)
+            plain = bytes.fromhex(part).decode() if index % 2 else part
+            if index % 2 and plain not in self._tokenizer.special:
+                yield "".join([*piece, plain[0]])
+                piece, plain = [], plain[1:]
+            piece.append(plain)
         yield "".join(piece)
 
 

@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Protocol
 
 import tiktoken
 import tokenizers
@@ -22,14 +21,6 @@ Located = tuple[int, int, int]  # a token's id, and where it starts and ends, in
 _GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-class Encoder(Protocol):
-    name: str
-
-    def encode(self, text: str, parse_special: bool, add_special: bool) -> list[int]: ...
-
-    def locate(self, text: str, parse_special: bool, add_special: bool) -> list[Located]: ...
-
-
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the texts, as one group. With no texts it never matches."""
     return re.compile(f"({_as_tree(sorted(set(texts))) or '(?!)'})")
@@ -39,18 +30,16 @@ def _as_tree(texts: list[str]) -> str:
     """Common beginnings are matched once, so that near misses do not try every text in turn."""
     common = os.path.commonprefix(texts)  # noqa: RUF071
     rests = [text[len(common) :] for text in texts if text != common]
-    branches = [_as_tree(list(own)) for _, own in itertools.groupby(rests, lambda rest: rest[0])]
+    branches = [_as_tree(list(group)) for _, group in itertools.groupby(rests, lambda r: r[0])]
     choice = f"(?:{'|'.join(branches)}){'?' * (common in texts)}" if branches else ""
     return re.escape(common) + choice
 
 
 class TiktokenEncoder:
-    name = "tiktoken"
-
     def __init__(self, definition: Definition, spellings: list[bytes]) -> None:
-        added = definition.get("added_tokens") or []
+        added = definition["added_tokens"]
         self._added = {token["content"]: token["id"] for token in added}
-        self._matched = spellings.copy()  # the bytes of a text that each id takes up
+        self._matched = spellings.copy()  # the bytes of the input that each id stands for
         for text, token in self._added.items():
             self._matched[token] = text.encode()
         self._split_all = any_of(self._added)
@@ -67,7 +56,7 @@ class TiktokenEncoder:
         """tiktoken merges in the order of the ids, and knows nothing before or after the BPE."""
         model, splitter = definition["model"], definition.get("pre_tokenizer") or {}
         after = definition.get("post_processor") or {"type": "ByteLevel"}
-        added = definition.get("added_tokens") or []
+        added = definition["added_tokens"]
         return (
             model.get("type", "BPE") == "BPE"
             and not any(map(model.get, ("dropout", "continuing_subword_prefix", "ignore_merges")))
@@ -93,7 +82,7 @@ class TiktokenEncoder:
         """A token that holds part of a character spans all of it."""
         ids = self.encode(text, parse_special, add_special)
         continues = {t: [byte & 0xC0 == 0x80 for byte in self._matched[t]] for t in set(ids)}
-        steps = {token: (own[0], own.count(False)) for token, own in continues.items()}
+        steps = {token: (flags[0], flags.count(False)) for token, flags in continues.items()}
         located, end = [], 0
         for token in ids:
             back, forward = steps[token]
@@ -107,8 +96,6 @@ def _merged_ids(definition: Definition) -> list[int]:
 
 
 class LibraryEncoder:
-    name = "tokenizers"
-
     def __init__(self, source: bytes) -> None:
         self._source = source
         self._parsing = tokenizers.Tokenizer.from_buffer(source)
@@ -124,7 +111,7 @@ class LibraryEncoder:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """A second copy, since threads share the first and this is a setting of the object."""
+        """A copy that reads special tokens as text. Threads could not safely switch one object."""
         plain = tokenizers.Tokenizer.from_buffer(self._source)
         plain.encode_special_tokens = True
         return plain

@@ -28,13 +28,13 @@ _FROM_STAND_INS = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x1
 _BYTE_LETTERS = frozenset(map(chr, {*_PRINTABLE, *_FROM_STAND_INS}))
 
 
-def read_definition(folder: Path, settings: TokenizerSettings | None = None) -> Definition:
+def read_definition(folder: Path, settings: TokenizerSettings) -> Definition:
     if not has_tokenizer(folder):
         raise CheckpointError(
             f"{folder} has neither tokenizer.json nor vocab.json and merges.txt. Name the model "
             "whose tokenizer it uses, as in `--tokenizer openai-community/gpt2`"
         )
-    settings, path = settings or TokenizerSettings.read(folder), folder / "tokenizer.json"
+    path = folder / "tokenizer.json"
     definition = dict(Config.read(path).values) if path.exists() else _from_old_files(settings)
     try:
         add_tokens(definition, settings)
@@ -47,16 +47,12 @@ def read_definition(folder: Path, settings: TokenizerSettings | None = None) -> 
     return definition
 
 
-def read_named_tokens(folder: Path) -> dict[str, str]:
-    return TokenizerSettings.read(folder).named_tokens()
-
-
 def spell_tokens(definition: Definition) -> list[bytes]:
     """The bytes of each id. An id that the tokenizer skips has none."""
     spell = _speller(definition)
-    spellings = {token: spell(piece) for piece, token in _vocabulary(definition).items()}
+    spellings = {token: spell(piece) for piece, token in vocabulary(definition).items()}
     normalize = _normalizer(definition)
-    for added in definition.get("added_tokens") or []:
+    for added in definition["added_tokens"]:
         text = normalize(added["content"]) if added.get("normalized") else added["content"]
         spelling = spell(text)
         # The library takes the é of an added `café` for one byte, and so garbles the word.
@@ -65,12 +61,6 @@ def spell_tokens(definition: Definition) -> list[bytes]:
     if max(spellings) > 4 * len(spellings) + 65536:
         raise ValueError(f"{len(spellings)} tokens have ids up to {max(spellings)}")
     return [spellings.get(token, b"") for token in range(max(spellings) + 1)]
-
-
-def beyond_vocabulary(definition: Definition) -> frozenset[str]:
-    """The added tokens that the model's own vocabulary lacks."""
-    added = {token["content"] for token in definition.get("added_tokens") or []}
-    return frozenset(added - _vocabulary(definition).keys())
 
 
 def adds_leading_space(definition: Definition) -> bool:
@@ -82,7 +72,7 @@ def adds_leading_space(definition: Definition) -> bool:
     )
 
 
-def _vocabulary(definition: Definition) -> dict[str, int]:
+def vocabulary(definition: Definition) -> dict[str, int]:
     vocab: dict[str, int] | list[tuple[str, float]] = definition["model"]["vocab"]
     if isinstance(vocab, list):  # a unigram model's pairs of piece and score
         return {piece: token for token, (piece, _) in enumerate(vocab)}
@@ -127,7 +117,7 @@ def _spell_byte_level(piece: str) -> bytes:
 
 
 def _from_old_files(settings: TokenizerSettings) -> Definition:
-    """vocab.json and merges.txt leave it to the class to say how text is split."""
+    """Builds it from vocab.json and merges.txt. The tokenizer's class says how text is split."""
     folder = settings.config.path.parent
     if settings.class_name not in (None, "GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer"):
         raise settings.config.error(
@@ -163,7 +153,7 @@ def _listed_tokens(settings: TokenizerSettings) -> list[AddedToken]:
 
 def add_tokens(definition: Definition, settings: TokenizerSettings) -> None:
     """A token that the vocabulary lacks takes the next id, whatever id the settings give it."""
-    vocab = _vocabulary(definition)
+    vocab = vocabulary(definition)
     added = {token["content"]: token for token in definition.get("added_tokens") or []}
     next_id = max([len(vocab), *(token["id"] + 1 for token in added.values())])
     is_described = "added_tokens_decoder" in settings.config.values
@@ -185,7 +175,7 @@ def add_tokens(definition: Definition, settings: TokenizerSettings) -> None:
 
 
 def _set_prefix_space(definition: Definition, settings: TokenizerSettings) -> None:
-    """These classes of transformers believe their own setting over tokenizer.json."""
+    """In three of transformers' classes, `add_prefix_space` overrules tokenizer.json."""
     if settings.config.get("add_prefix_space") is None:
         return
     wanted = settings.config.flag("add_prefix_space", False)
@@ -210,7 +200,7 @@ def _set_prefix_space(definition: Definition, settings: TokenizerSettings) -> No
 
 
 def _set_bos_and_eos(definition: Definition, settings: TokenizerSettings) -> None:
-    """tokenizer.json says this itself, and transformers then passes over these two settings."""
+    """Applies `add_bos_token` and `add_eos_token`, which count only without a tokenizer.json."""
     ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
     named = settings.default_tokens() | settings.named_tokens()
     ends = {

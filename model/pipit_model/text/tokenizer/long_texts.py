@@ -15,11 +15,11 @@ _STRETCH = 512  # characters; the overlap is the stretch and a margin as wide on
 
 
 def in_windows(text: str, locate: Callable[[str], list[Located]]) -> Iterator[list[Located]]:
-    """Joined, the parts equal `locate(text)`."""
+    """Yields the tokens of `locate(text)` in parts."""
 
     def read(start: int, size: int) -> list[Located]:
         found = locate(text[start : start + size])
-        # BOS and EOS lie nowhere, which is written as (0, 0).
+        # BOS and EOS have no place in the text, and keep the span (0, 0).
         return [
             (t, start + left, start + right) if right else (t, 0, 0) for t, left, right in found
         ]
@@ -28,7 +28,7 @@ def in_windows(text: str, locate: Callable[[str], list[Located]]) -> Iterator[li
     tokens = read(start, size)
     while (end := start + size) < len(text):
         low, high = end - 2 * _STRETCH, end - _STRETCH
-        # At a token, so that both cut a repetitive text in the same rhythm.
+        # The next window starts at a token, or in a repetitive text the two might never agree.
         next_start = next((left for _, left, _ in tokens if left >= low - _STRETCH), low)
         following = read(next_start, WINDOW_CHARACTERS)
         ours, theirs = _between(tokens, low, high), _between(following, low, high)

@@ -49,7 +49,7 @@ class TokenizerSettings:
         return {name: text for name, text in defaults.items() if name not in self.config.values}
 
     def numbered_tokens(self) -> list[AddedToken]:
-        """The added tokens whose ids the files give, in the order of those."""
+        """The added tokens whose ids the files give, sorted by id."""
         if "added_tokens_decoder" in self.config.values:
             described = self.config.section("added_tokens_decoder").values
             if not all(key.isdecimal() and len(key) < 10 for key in described):
@@ -65,7 +65,7 @@ class TokenizerSettings:
         return sorted(numbered, key=lambda token: token["id"])
 
     def special_tokens(self) -> list[AddedToken]:
-        """Those that have a name or are listed as special, in the order in which they get ids."""
+        """The tokens that are named or listed as special, in the order in which they get ids."""
         tokens = list(self._named().values())
         for key in _TOKEN_LISTS:
             if isinstance(listed := self.config.get(key), list):

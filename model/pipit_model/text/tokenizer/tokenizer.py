@@ -13,13 +13,7 @@ from weakref import WeakValueDictionary
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.text.tokenizer import definition as files
-from pipit_model.text.tokenizer.backends import (
-    Encoder,
-    LibraryEncoder,
-    Located,
-    TiktokenEncoder,
-    any_of,
-)
+from pipit_model.text.tokenizer.backends import LibraryEncoder, Located, TiktokenEncoder, any_of
 from pipit_model.text.tokenizer.long_texts import WINDOW_CHARACTERS, in_windows
 from pipit_model.text.tokenizer.settings import TokenizerSettings
 
@@ -35,30 +29,30 @@ _FILES = (
 
 
 class Tokenizer:
+    encoder: TiktokenEncoder | LibraryEncoder
     _in_use: ClassVar = WeakValueDictionary[Hashable, "Tokenizer"]()
 
     @classmethod
     def shared(cls, folder: Path) -> "Tokenizer":
-        """One for all folders with the same files, since it can be larger than an adapter."""
+        """Folders with the same files share one tokenizer, since it can outweigh an adapter."""
         paths = [path for name in _FILES if (path := folder / name).is_file()]
         names = tuple(path.name for path in paths)
         key = names, fingerprint(paths), TokenizerSettings.read(folder).class_name
         return cls._in_use.get(key) or cls._in_use.setdefault(key, cls(folder))
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder  # the first of them
-        self.default_tokens = TokenizerSettings.read(folder).default_tokens()
-        self.named_tokens = files.read_named_tokens(folder)
-        definition = files.read_definition(folder)
+        self.folder, settings = folder, TokenizerSettings.read(folder)
+        self.named_tokens = settings.named_tokens()
+        definition = files.read_definition(folder, settings)
         try:
             self.spellings = files.spell_tokens(definition)  # the bytes of each id
-            added = definition.get("added_tokens") or []
+            added = definition["added_tokens"]
             self.special = {token["content"]: token["id"] for token in added if token["special"]}
             self.added = tuple(token["content"] for token in added)
-            self._extra = files.beyond_vocabulary(definition)
+            self._appended = set(self.added) - files.vocabulary(definition).keys()
             self.adds_leading_space = files.adds_leading_space(definition)
             if TiktokenEncoder.is_exact_for(definition):
-                self.encoder: Encoder = TiktokenEncoder(definition, self.spellings)
+                self.encoder = TiktokenEncoder(definition, self.spellings)
             else:
                 source = LibraryEncoder.source_of(definition)
                 del definition  # or the vocabulary is in memory twice
@@ -67,6 +61,8 @@ class Tokenizer:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{folder / 'tokenizer.json'} is not usable: {cause}") from None
         self.special_ids = frozenset(self.special.values())
+        defaults = {name: t for name, t in settings.default_tokens().items() if t in self.special}
+        self.template_tokens = defaults | self.named_tokens  # a chat template's variables
 
     @cached_property
     def pickled(self) -> bytes:
@@ -77,12 +73,12 @@ class Tokenizer:
         return any_of(self.special)
 
     def tag_pattern(self, markup: str) -> re.Pattern[str]:
-        """Also the added tokens like `<tool_call>`, which many tokenizers do not call special.
+        """Matches special tokens, and added ones like `<tool_call>` that are not marked special.
 
         Those of the vocabulary proper, like Gemma's `<table>`, count only if `markup` has them.
         """
         tags = (text for text in self.added if re.fullmatch(r"<.+>|\[.+\]", text))
-        return any_of([*self.special, *(t for t in tags if t in self._extra or t in markup)])
+        return any_of([*self.special, *(t for t in tags if t in self._appended or t in markup)])
 
     def __len__(self) -> int:
         return len(self.spellings)

@@ -9,20 +9,20 @@ _FIRST = 10_000_000  # so that all the numbers have one length
 _DIGITS = len(str(_FIRST))
 
 
-class Part(NamedTuple):
+class ChatPart(NamedTuple):
     name: str
-    repairs: Repair  # those that may bring it back
+    repairs: Repair  # those that may help if a template leaves this part out
 
 
 _TURNS = {
-    "system": Part("a system turn", Repair.SYSTEM_FIRST | Repair.SYSTEM_AS_USER),
-    "user": Part("a user turn", Repair.ALTERNATE),
-    "assistant": Part("an assistant turn", Repair.ALTERNATE),
-    "tool": Part("a tool's result", Repair.RESULTS_AS_TEXT),
+    "system": ChatPart("a system turn", Repair.SYSTEM_FIRST | Repair.SYSTEM_AS_USER),
+    "user": ChatPart("a user turn", Repair.ALTERNATE),
+    "assistant": ChatPart("an assistant turn", Repair.ALTERNATE),
+    "tool": ChatPart("a tool's result", Repair.RESULTS_AS_TEXT),
 }
-_BESIDE_CALLS = Part("the text beside a call", Repair.TEXT_BEFORE_CALLS | Repair.CALLS_AS_TEXT)
-_CALL = Part("a call", Repair.CALLS_AS_TEXT)
-_TOOL = Part("a tool", Repair.TOOLS_AS_TEXT)
+_BESIDE_CALLS = ChatPart("the text beside a call", Repair.TEXT_BEFORE_CALLS | Repair.CALLS_AS_TEXT)
+_CALL = ChatPart("a call", Repair.CALLS_AS_TEXT)
+_TOOL = ChatPart("a tool", Repair.TOOLS_AS_TEXT)
 
 
 class MarkedChat:
@@ -33,15 +33,15 @@ class MarkedChat:
 
     def __init__(self, chat: Chat) -> None:
         self._mark = new_mark()
-        self._parts: list[Part] = []
+        self._parts: list[ChatPart] = []
         turns, tools = list(map(self._turn, chat.turns)), list(map(self._tool, chat.tools))
         self.chat = chat._replace(turns=turns, tools=tools)
 
-    def missing_from(self, text: str) -> set[Part]:
+    def missing_from(self, text: str) -> set[ChatPart]:
         found = {after[:_DIGITS] for after in text.split(self._mark)[1:]}
         return {part for at, part in enumerate(self._parts) if str(_FIRST + at) not in found}
 
-    def _marked(self, text: str, part: Part) -> str:
+    def _marked(self, text: str, part: ChatPart) -> str:
         self._parts.append(part)
         return f"{text}{self._mark}{_FIRST + len(self._parts) - 1}"
 
@@ -60,5 +60,5 @@ class MarkedChat:
 
 
 def new_mark() -> str:
-    """Digits, which pass through any escaping and any change of case."""
+    """A random number, since digits survive any escaping and any change of case."""
     return f"1{secrets.randbelow(10**18):018}"

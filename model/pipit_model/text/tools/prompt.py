@@ -7,10 +7,9 @@ from typing import Any
 
 from pipit_model.text.chat import ChatTemplate, Guard
 from pipit_model.text.tokenizer import TextError
-from pipit_model.text.tools import SYNTAXES
-from pipit_model.text.tools.hermes import HERMES
 from pipit_model.text.tools.marks import MarkedChat, new_mark
 from pipit_model.text.tools.reasoning import SWITCHES, ReasoningSwitch
+from pipit_model.text.tools.syntax import HERMES, SYNTAXES
 from pipit_model.text.tools.turns import Chat, Fields, PastCall, Repair, Turn, as_json, recast
 
 _NONE = Repair(0)
@@ -20,11 +19,11 @@ _PAST_AS_TEXT = Repair.CALLS_AS_TEXT | Repair.RESULTS_AS_TEXT
 
 
 class ChatPrompter:
-    """It finds out what the template shows by trying it: on samples, and then on each chat."""
+    """Learns what a template drops or refuses by rendering samples, and then each chat."""
 
     def __init__(self, template: ChatTemplate, syntax: str = "auto") -> None:
         self._template, source = template, template.source.replace('\\"', '"')
-        found = (own for own in SYNTAXES.values() if all(sign in source for sign in own.signs))
+        found = (s for s in SYNTAXES.values() if all(sign in source for sign in s.signs))
         known = next(found, None) if syntax == "auto" else SYNTAXES.get(syntax)
         self.syntax = known or HERMES
         self._reasoning = ReasoningSwitch(template)
@@ -33,6 +32,7 @@ class ChatPrompter:
         markup = source, self.syntax.write([("", "")]), *(self.thinking or ())
         self._tags = template.tokenizer.tag_pattern("".join(markup))
 
+        # Tools go in a variable of this name, or else into the system message.
         self._tools_go, self._system_goes_last = "tools", False
         question, answer = Turn("user", "Hi"), Turn("assistant", "probe_b")
         text = self._try(Chat([Turn("system", "probe_a"), question, answer, question]), _NONE)
@@ -113,7 +113,7 @@ class ChatPrompter:
         return self._template.render(messages, variables)
 
     def _render_with_text_before_calls(self, messages: list[Fields], variables: Fields) -> str:
-        """The text is put where the model wrote it, since a turn of its own breaks alternation."""
+        """Inserts each turn's text before its calls. As a separate turn it could be refused."""
         mark, texts = new_mark(), {}
         for at, message in enumerate(messages):
             if message["content"] and "tool_calls" in message:
@@ -148,6 +148,8 @@ def _message(turn: Turn) -> Fields:
 
 
 def _guarded(chat: Chat, guard: Guard) -> Chat:
+    """The chat with all the special tokens that its caller wrote hidden from the template."""
+
     def hidden_call(call: PastCall) -> PastCall:
         arguments = guard.hide_all(call.arguments)
         # Few calls change, and a copy of each would double the memory of a long chat.

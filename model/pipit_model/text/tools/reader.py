@@ -13,10 +13,12 @@ from pipit_model.text.tools.unmarked import CallSpotter, Nesting
 
 
 class Rules(NamedTuple):
+    """What one reply may contain."""
+
     thinking: Thinking | None = None  # if the reply may reason
     starts_thinking: bool = False  # the prompt has opened the block
     syntax: Syntax | None = None  # if the reply may call
-    names: Sequence[str] = ()
+    names: Sequence[str] = ()  # of the tools
     is_constrained: bool = False  # a grammar holds all that follows the reasoning
     reasoning_budget: int | None = None  # in tokens
     begins_turn: bool = False  # or else the reply continues a text
@@ -40,17 +42,21 @@ Piece = Reasoning | Answer | CallPiece
 
 
 class Takeover(NamedTuple):
+    """Asks that the engine continue the reply under a grammar."""
+
     dropped: int  # tokens to take back first
     lead: str | None  # what is left before a call's name; None for the grammar of a whole answer
-    is_free: bool = False  # no grammar yet: the engine only has to learn of tokens put in for it
+    is_free: bool = False  # no grammar yet: the engine only has to read tokens that we inserted
 
 
 class ReplyReader:
     def __init__(self, rules: Rules) -> None:
         self._rules, self._syntax = rules, rules.syntax
-        self.pieces: list[Piece] = []  # its caller empties this
-        self.takeover: Takeover | None = None  # and this
-        self._before_grammar = 0  # the last tokens, which go if they do not open the reasoning
+        # The caller takes these two away after each token.
+        self.pieces: list[Piece] = []
+        self.takeover: Takeover | None = None
+        # A constrained reply's first tokens are taken back unless they open the reasoning.
+        self._before_grammar = 0
         self._spotter: CallSpotter | None = None
         self._token_starts: list[int] = []  # in the held text, while that may be an unmarked call
         self._answer_closing = self._answer_tail = ""
@@ -77,7 +83,7 @@ class ReplyReader:
         return self._read in (self._read_name, self._read_arguments)
 
     def push(self, text: str, *, is_special: bool = False) -> None:
-        """One token. A special one is silent, unless it means something where it stands."""
+        """Reads one token. A special token is dropped unless it is a marker that is due here."""
         if self.is_reasoning:
             self.reasoning_tokens += 1
         if self._read == self._read_start and self._rules.is_constrained:
@@ -93,7 +99,7 @@ class ReplyReader:
             self._before_grammar = 0
 
     def end(self, *, by_token: bool) -> None:
-        """The engine has stopped. A constrained reply that has no answer yet goes on."""
+        """Flushes what is held back. A constrained reply without an answer gets a takeover."""
         if self.is_reasoning:
             self.pieces.append(Reasoning(self._held.rstrip()))
             self._held, self._before_grammar = "", int(by_token and self._rules.is_constrained)
@@ -126,7 +132,7 @@ class ReplyReader:
         state()
 
     def _read_start(self) -> None:
-        """Before the reasoning or just after it, where whitespace counts for nothing."""
+        """The state before the reasoning and just after it, in which whitespace is skipped."""
         assert self._rules.thinking
         thinking, text = self._rules.thinking, self._held.lstrip()
         wrapper = "" if self._rules.is_constrained else thinking.answer_opening
@@ -213,7 +219,7 @@ class ReplyReader:
             self._open(rest)
 
     def _open(self, rest: str) -> None:
-        """`rest` came in the opening's last token. If it does not fit, it is passed over."""
+        """Begins a call. `rest` shared the opening's last token, and is ignored if it is wrong."""
         assert self._syntax
         lead = self._syntax.lead
         if not self._rules.is_constrained:
@@ -246,7 +252,7 @@ class ReplyReader:
 
 
 def _split(text: str, marker: str) -> tuple[str, str, str | None]:
-    """What is surely before the marker; what may begin it; and what follows it, if it is there.
+    """The text before the marker, any end that may begin it, and the text after it or None.
 
     Whitespace before a marker belongs to it.
     """

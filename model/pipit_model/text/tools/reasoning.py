@@ -31,7 +31,7 @@ class ReasoningSwitch:
                 self._request = self._effect([_QUESTION], self._name)
 
     def apply(self, chat: Chat) -> Chat:
-        """With the switch under the template's name for it."""
+        """The chat with its reasoning switch under the name that this template reads."""
         if (is_on := _setting(chat)) is None or self._name is None:
             return chat
         chat = chat._replace(switches={self._name: is_on, **chat.switches})
@@ -42,20 +42,20 @@ class ReasoningSwitch:
         return chat
 
     def ending(self, chat: Chat, prompt: str) -> str:
-        """What closes the reasoning, if that is not wanted and the template opens it regardless."""
+        """The text that closes an unwanted reasoning block, which some templates always open."""
         if _setting(chat) is False and self.markers and prompt.rstrip().endswith(self.markers[0]):
             return f"\n{self.markers.closing}\n\n"
         return ""
 
     def _effect(self, messages: list[Fields], switch: str) -> str:
-        return _gain(*(self._template.render(messages, {switch: on}) for on in (False, True)))
+        return _inserted(*(self._template.render(messages, {switch: on}) for on in (False, True)))
 
 
 def _setting(chat: Chat) -> bool | None:
     return next((chat.switches[name] for name in SWITCHES if name in chat.switches), None)
 
 
-def _gain(before: str, after: str) -> str:
+def _inserted(before: str, after: str) -> str:
     """What the second text has between the start and the end that it shares with the first."""
     start = len(os.path.commonprefix([before, after]))  # noqa: RUF071
     end = len(os.path.commonprefix([before[start:][::-1], after[start:][::-1]]))  # noqa: RUF071

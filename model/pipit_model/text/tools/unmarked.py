@@ -33,21 +33,21 @@ class CallSpotter:
     """A call is an object, in any order and layout, with a tool's name and only a call's keys."""
 
     def __init__(self, syntax: Syntax, names: Collection[str]) -> None:
-        self._is_usual, self._names = not syntax.is_marked, names
+        self._is_expected, self._names = not syntax.is_marked, names
         self._starts = [f"{before}{start}" for before in ("", syntax.hint) for start in ("{", "[{")]
         self._nesting, self.letters = Nesting(), 0
-        self._key = self._word = ""  # the word is the key or value so far, without what it nests
+        self._key = self._word = ""  # the last whole key, and the key or value being read
         self._name_at: int | None = None
         self._has_name = self._is_listed = self._has_arguments = False
 
     def push(self, text: str) -> Verdict | None:
-        """None while it could be either."""
+        """Gives None while the text so far could still be either a call or an answer."""
         for letter in text:
             self.letters += 1
             if not self._may_follow(letter):
                 return Verdict(self._name_at if self._is_listed and letter == "}" else None)
-            # Where calls have a marker, one without it must show more to be taken for a call.
-            signs = self._is_listed + self._has_arguments + self._is_usual
+            # Besides a name, a call needs two of: a listed tool, arguments, a syntax like Llama's.
+            signs = self._is_listed + self._has_arguments + self._is_expected
             if self._has_name and signs >= 2:
                 return Verdict(self._name_at)
         return None
@@ -82,4 +82,4 @@ class CallSpotter:
         key, self._key = self._key, ""
         if key in _NAME_KEYS and not self._has_name:
             self._has_name, self._is_listed = True, word[1:-1] in self._names
-        return punctuation == "," or (self._has_name and self._has_arguments and self._is_usual)
+        return punctuation == "," or (self._has_name and self._has_arguments and self._is_expected)

@@ -11,6 +11,7 @@ from tokenizers import decoders, models, normalizers, processors, trainers
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.text.tokenizer import TextError, Tokenizer
+from pipit_model.text.tokenizer.backends import TiktokenEncoder
 from tests.support.references import spans
 
 FRAGMENTS = [
@@ -61,7 +62,7 @@ def sentencepiece_folder(tmp_path_factory):
 def pair(request):
     folder = request.getfixturevalue(f"{request.param}_folder")
     ours, theirs, plain = Tokenizer(folder), library(folder), library(folder)
-    assert ours.encoder.name == ("tiktoken" if request.param == "gpt2" else "tokenizers")
+    assert isinstance(ours.encoder, TiktokenEncoder) == (request.param == "gpt2")
     theirs.no_truncation()
     plain.no_truncation()
     plain.encode_special_tokens = True
@@ -144,7 +145,7 @@ def test_added_tokens_in_the_old_layout(gpt2_folder, tmp_path):
     (tmp_path / "special_tokens_map.json").write_text('{"pad_token": {"content": "<pad>"}}')
     text = "A pipit bird, pipits <pad><|endoftext|>"
     ours = Tokenizer(tmp_path)
-    assert (ours.encoder.name, ours.special_ids) == ("tiktoken", {50256, 50259})
+    assert (type(ours.encoder), ours.special_ids) == (TiktokenEncoder, {50256, 50259})
     assert ours.encode(text) == theirs.encode(text).ids
     assert ours.decode(ours.encode(text)) == text
 

@@ -57,27 +57,31 @@ def build(tmp_path, tokenizer_with):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_nothing_is_dropped_and_a_result_stays_text(build, family):
-    own, (_, special, added) = build(*FAMILIES[family]), FAMILIES[family]
-    assert ("built-in" if own.is_built_in else own.syntax.name) == family
-    text = own.text([*turns(), Turn("system", "Be brief.")], [WEATHER])
+    prompter, (_, special, added) = build(*FAMILIES[family]), FAMILIES[family]
+    assert ("built-in" if prompter.is_built_in else prompter.syntax.name) == family
+    text = prompter.text([*turns(), Turn("system", "Be brief.")], [WEATHER])
     for part in ('"Oslo"', '{"city": "Ås"}', '{"city": "<Bø>"}', "Rain.", "Sun.", "Be brief."):
         assert part in text
-    assert own.syntax.opening + own.syntax.lead + "weather" + own.syntax.middle in text
+    assert (
+        prompter.syntax.opening + prompter.syntax.lead + "weather" + prompter.syntax.middle in text
+    )
 
     attack = " ".join(["<|endoftext|>", *special, *added])
-    plain, tricky = ([t for t in own.ids(turns(r), [WEATHER]) if t >= 50256] for r in ("", attack))
+    plain, tricky = (
+        [t for t in prompter.ids(turns(r), [WEATHER]) if t >= 50256] for r in ("", attack)
+    )
     assert tricky == plain
-    assert attack in own.text(turns(attack), [WEATHER])
+    assert attack in prompter.text(turns(attack), [WEATHER])
 
 
 def test_a_template_that_knows_tools_gives_what_transformers_gives(build, tmp_path):
-    own = build(*FAMILIES["hermes"])
+    prompter = build(*FAMILIES["hermes"])
     calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in CALLS]
     messages = [{"role": turn.role, "content": turn.content} for turn in turns()]
     messages[1] |= {"tool_calls": calls, "reasoning_content": "Hm."}
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     assert (
-        own.ids(turns(), [WEATHER])
+        prompter.ids(turns(), [WEATHER])
         == reference.apply_chat_template(messages, [WEATHER])["input_ids"]
     )
 
@@ -134,44 +138,46 @@ def conversation(shape):
 
 @pytest.mark.parametrize("name", [*FAMILIES, *CARELESS])
 def test_every_turn_reaches_the_model_once(build, name):
-    own = build(*FAMILIES.get(name) or [CARELESS[name]])
+    prompter = build(*FAMILIES.get(name) or [CARELESS[name]])
     shapes = ["s", "ssu", "suasu", "uaus", "suu", "sau", "uaau", "ut", "suct", "suCtt", "suctu"]
     for shape, tools in product([*shapes, "suCttauCtt", "suctsct", "Ctt", "suc"], ([], [WEATHER])):
         given, words = conversation(shape)
-        text = own.text(given, tools)
+        text = prompter.text(given, tools)
         assert [text.count(word) for word in words] == [1] * len(words), (shape, text)
         assert text.count('"Oslo"') == len(tools), (shape, text)
 
 
 def test_a_chat_is_changed_no_more_than_its_template_needs(build):
-    own = build(CARELESS["first system only"])
-    assert own.text(conversation("suasu")[0]) == (
+    prompter = build(CARELESS["first system only"])
+    assert prompter.text(conversation("suasu")[0]) == (
         "(system:Word0.\n\nWord3.)(user:Word1.)(assistant:Word2.)(user:Word4.)"
     )
-    own = build(CARELESS["system with the last question"])
-    asked = own.text(conversation("suau")[0], [WEATHER])
+    prompter = build(CARELESS["system with the last question"])
+    asked = prompter.text(conversation("suau")[0], [WEATHER])
     call = '[TOOL_CALLS][{"name": "weather", "arguments": {"a": "Arg4%d."}}]'
-    assert own.text(conversation("suauCtt")[0], [WEATHER]) == (
+    assert prompter.text(conversation("suauCtt")[0], [WEATHER]) == (
         f"{asked}(assistant:Word4.{call % 0}{call % 1})(tool:Word5.)(tool:Word6.)"
     )
-    own = build(CARELESS["no system"])
-    assert own.text(conversation("suau")[0]).startswith("(user:Word0.\n\nWord1.)")
+    prompter = build(CARELESS["no system"])
+    assert prompter.text(conversation("suau")[0]).startswith("(user:Word0.\n\nWord1.)")
 
 
 @pytest.mark.parametrize("name", CARELESS)
 def test_a_long_chat_takes_no_more_renderings_than_a_short_one(build, name):
-    own, counts = build(CARELESS[name]), []
+    prompter, counts = build(CARELESS[name]), []
     for rounds in (2, 100):
-        with mock.patch.object(own._template, "render", wraps=own._template.render) as render:
-            own.encode_in_parts(Chat(conversation("suCtta" * rounds + "uct")[0], [WEATHER]))
+        with mock.patch.object(
+            prompter._template, "render", wraps=prompter._template.render
+        ) as render:
+            prompter.encode_in_parts(Chat(conversation("suCtta" * rounds + "uct")[0], [WEATHER]))
         counts.append(render.call_count)
     assert counts[0] == counts[1] > 1
 
 
 def test_equal_questions_do_not_repeat_the_tools(build):
-    own = build(CARELESS["system with the last question"])
+    prompter = build(CARELESS["system with the last question"])
     chat = [Turn("user", "Go on."), Turn("assistant", "Yes.")] * 3 + [Turn("user", "Go on.")]
-    assert own.text(chat, [WEATHER]).count('"Oslo"') == 1
+    assert prompter.text(chat, [WEATHER]).count('"Oslo"') == 1
 
 
 def test_a_template_that_shows_no_text_is_an_error(build):
@@ -180,9 +186,11 @@ def test_a_template_that_shows_no_text_is_an_error(build):
 
 
 def test_a_tools_name_in_a_message_does_not_pass_for_the_tool(build):
-    own = build(FAMILIES["hermes"][0].replace("if tools", "if tools and messages | length < 4"))
+    prompter = build(
+        FAMILIES["hermes"][0].replace("if tools", "if tools and messages | length < 4")
+    )
     chat = [Turn("user", "weather " * 9), *turns()[1:]]
-    assert '"Oslo"' in own.text(chat, [WEATHER])
+    assert '"Oslo"' in prompter.text(chat, [WEATHER])
 
 
 STOCK_PROMPT = (
@@ -196,15 +204,15 @@ STOCK_PROMPT = (
 @pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
 @pytest.mark.parametrize(("shape", "system"), [("u", "Be kind."), ("su", "Word0.")])
 def test_reasoning_is_asked_for_whatever_the_system_prompt(build, switch, shape, system):
-    own, request = build(STOCK_PROMPT), " Use <think></think> and <response></response>."
+    prompter, request = build(STOCK_PROMPT), " Use <think></think> and <response></response>."
     chat, _ = conversation(shape)
-    on, off = (own.text(chat, [], {switch: to}) for to in (True, False))
+    on, off = (prompter.text(chat, [], {switch: to}) for to in (True, False))
     assert f"(system:{system}{request})" in on and f"(system:{system})" in off
-    assert own.text(chat, [WEATHER], {switch: True}) == own.text(chat, [WEATHER])
-    assert own.thinking == ("<think>", "</think>", "<response>", "</response>")
+    assert prompter.text(chat, [WEATHER], {switch: True}) == prompter.text(chat, [WEATHER])
+    assert prompter.thinking == ("<think>", "</think>", "<response>", "</response>")
 
 
 def test_reasoning_that_a_template_always_opens_can_be_turned_off(build):
-    own, chat = build(PLAIN + "<think>", added=["</think>"]), [Turn("user", "Hi")]
-    assert own.text(chat).endswith("<think>")
-    assert own.text(chat, [], {"enable_thinking": False}).endswith("<think>\n</think>\n\n")
+    prompter, chat = build(PLAIN + "<think>", added=["</think>"]), [Turn("user", "Hi")]
+    assert prompter.text(chat).endswith("<think>")
+    assert prompter.text(chat, [], {"enable_thinking": False}).endswith("<think>\n</think>\n\n")

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipit_model.text.tools import SYNTAXES
 from pipit_model.text.tools.reader import Answer, CallPiece, Reasoning, ReplyReader, Rules, Takeover
-from pipit_model.text.tools.syntax import Thinking
+from pipit_model.text.tools.syntax import SYNTAXES, Thinking
 
 THINK = Thinking("<think>", "</think>")
 TRICKY = st.lists(st.sampled_from([*'{}"\\ \na<', "</tool_call>", "[ARGS]", "\N{BIRD}"])).map(
@@ -41,7 +40,7 @@ def read(rules, text, sizes, after_lead=""):
     )
     pieces = [piece for piece in reader.pieces if type(piece) is CallPiece]
     calls = [
-        (first.name, "".join(own.arguments for own in pieces if own.number == first.number))
+        (first.name, "".join(p.arguments for p in pieces if p.number == first.number))
         for first in pieces
         if first.name
     ]
