@@ -19,6 +19,7 @@ def child_environment() -> dict[str, str]:
     """Pipit's own variables are dropped, so that its defaults are what is measured."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PIPIT_")}
     return kept | {
+        "PIPIT_CACHE_DIR": os.environ.get("PIPIT_CACHE_DIR", ""),
         "PYTHONPATH": str(Path(__file__).parents[2]),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "CI": "true",  # OpenVINO then sends no telemetry

@@ -133,7 +133,8 @@ def running_cluster(model_folder):
 def _set_environment(patch, home):
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # skips the cloud metadata look-up
     for name in [name for name in os.environ if name.startswith(("PIPIT_", "RAY_"))]:
-        patch.delenv(name)
+        if name != "PIPIT_CACHE_DIR":  # or the user's own weight cache would be written
+            patch.delenv(name)
     patch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)  # which would move with the home folder
     patch.setenv("HOME", str(home))
     patch.setenv("RAY_USAGE_STATS_ENABLED", "0")

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from pipit_model.checkpoint.config import Config, read_bytes
@@ -59,7 +60,7 @@ class StoredTensor:
             header_size = int.from_bytes(file.read(8), "little")
             start, end = json.loads(file.read(header_size))[self.name]["data_offsets"]
             file.seek(start, os.SEEK_CUR)
-            digest = hashlib.sha256()
+            digest = xxhash.xxh3_128()
             for at in range(start, end, _READ_BYTES):
                 digest.update(file.read(min(_READ_BYTES, end - at)))
         return digest.digest()

@@ -29,9 +29,11 @@ class Entry(NamedTuple):
 
 
 def location() -> Path:
-    if chosen := os.environ.get("PIPIT_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))  # noqa: PTH111, as Path's raises without a home
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pipit")  # noqa: PTH111
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pipit")
+    try:
+        return Path(os.environ.get("PIPIT_CACHE_DIR") or usual).expanduser()
+    except RuntimeError:
+        raise OSError(errno.ENOENT, "this user has no home folder: set PIPIT_CACHE_DIR") from None
 
 
 def capacity() -> int:

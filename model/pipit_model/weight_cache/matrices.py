@@ -93,8 +93,7 @@ def cached_packing(
             title = json.dumps([source, kernels.weights.name])
             folder.write_entry(name, entry.to_pieces(title, key, contents))
     except OSError as error:
-        where, cause = folder.location(), error.strerror
-        logger.info("The packed weights of %s are not kept in %s: %s", source, where, cause)
+        logger.info("The packed weights of %s are not kept for the next start: %s", source, error)
 
 
 def _source(model_folder: Path) -> str:

@@ -24,9 +24,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    where = folder.location()
     try:
-        entries = folder.entries()
+        where, entries = folder.location(), folder.entries()
         total = format_bytes(sum(entry.size for entry in entries))
         if args.action == "clear":
             for entry in entries:
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             return
         print(f"{where} holds {total} of at most {format_bytes(folder.capacity())}")
     except OSError as error:
-        raise CommandError(f"cannot {args.action} {where}: {error.strerror}") from None
+        raise CommandError(f"cannot {args.action} the weight cache: {error}") from None
     if rows := [_row(entry) for entry in entries if entry.path.suffix != folder.HASH_SUFFIX]:
         print("\n".join(format_table([["MODEL", "DTYPE", "LAST USED", "SIZE"], *rows[::-1]])))
 

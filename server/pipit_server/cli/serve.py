@@ -72,13 +72,14 @@ def check_exposure(settings: Settings) -> None:
 
 async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], Settings]) -> None:
     """The worker comes first, so that it imports torch while this process imports the rest."""
-    from pipit_server.engine.host import default_threads
+    from pipit_server.engine.host import collect_seldom, default_threads
     from pipit_server.supervisor.worker_process import WorkerProcess
 
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     worker = await WorkerProcess.start(settings.threads or default_threads(), settings.log_format)
+    collect_seldom()  # collections would take a fifth of the time of the imports below
     try:
         from pipit_server.cli.lifecycle import serve
 

@@ -125,13 +125,18 @@ def test_another_user_s_entry_is_not_believed(cache, model, load, monkeypatch):
     assert load(model) == (expected, True)
 
 
-@pytest.mark.parametrize("trouble", ["no folder", "nearly full", "fills up", "too large", "typo"])
+@pytest.mark.parametrize(
+    "trouble", ["no folder", "no home", "nearly full", "fills up", "too large", "typo"]
+)
 def test_a_cache_that_cannot_be_written_is_done_without(
     cache, model, load, monkeypatch, caplog, trouble
 ):
     expected, _ = load(model, no_weight_cache=True)
     if trouble == "no folder":
         monkeypatch.setenv("PIPIT_CACHE_DIR", str(model / "config.json/cache"))
+    elif trouble == "no home":
+        monkeypatch.chdir(model)
+        monkeypatch.setenv("PIPIT_CACHE_DIR", "~no-such-user/cache")
     elif trouble == "nearly full":
         monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     elif trouble == "fills up":
@@ -140,8 +145,8 @@ def test_a_cache_that_cannot_be_written_is_done_without(
         monkeypatch.setenv("PIPIT_CACHE_GIB", "lots" if trouble == "typo" else "0.00001")
     with caplog.at_level("INFO"):
         assert load(model) == (expected, True)
-    assert "are not kept in" in caplog.text
-    assert not list(cache.glob("*"))
+    assert "are not kept" in caplog.text
+    assert not [*cache.glob("*"), *model.glob("~*")]
 
 
 def test_loads_at_the_same_time_leave_one_whole_entry(cache, model, load):
