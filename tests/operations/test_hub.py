@@ -233,7 +233,7 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, kind, file, cha
     hub.files[kind][file] = json.dumps(json.loads(hub.files[kind][file]) | change).encode()
     with pytest.raises(CheckpointError, match=f"`{next(iter(change))}` is"):
         locate(f"org/{kind}", checkpoint_type)
-    assert {name for method, name in hub.requests if method == "GET"} <= {"config.json", file}
+    assert {name for method, name in hub.requests if method == "GET"} <= {"", "config.json", file}
 
 
 @pytest.mark.slow
@@ -271,5 +271,5 @@ def test_a_commit_is_served_by_its_hash_and_a_wrong_revision_is_named(hub, tmp_p
     assert contents(locate(f"org/resnet@{commit}", checkpoint_type)) == hub.files["resnet"]
     assert contents(locate("org/resnet", checkpoint_type)) == newer
     for revision in ("v9", "../../elsewhere"):
-        with pytest.raises(CheckpointError, match=f"{revision}'"):
+        with pytest.raises(CheckpointError, match=revision):
             locate(f"org/resnet@{revision}", checkpoint_type)

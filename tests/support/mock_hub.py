@@ -53,7 +53,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             missing = "RevisionNotFound" if repo in hub.heads else "RepoNotFound"
             self._reply(404, {"X-Error-Code": missing})
         elif kind == "revision":
-            self._reply(200, body=json.dumps({"id": repo, "sha": commit}).encode())
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            self._reply(200, body=json.dumps(info).encode())
         elif kind == "tree":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
             self._reply(200, body=json.dumps(tree).encode())

@@ -1,6 +1,7 @@
 """One commit of a hub repository in the hub's cache, and which commit a revision is served from.
 
-Only a 404 means that a file does not exist. Every other failure is an error, and leaves no trace.
+huggingface_hub does all the talking, always about one commit. Its client takes long to import, so
+nothing here touches it while the cache has the answer.
 """
 
 import contextlib
@@ -12,16 +13,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub as hf
-from huggingface_hub import constants, errors
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import constants
 
-from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.errors import CheckpointError, HubDown
 
-_PROBE_SECONDS = 2  # the most that a start from the cache waits for a silent network
-
-
-class HubDown(CheckpointError):
-    """The cache does not say whether a file exists, and the hub cannot be asked."""
+_LISTING_SECONDS = 60
+_CACHED_LISTING_SECONDS = 2  # the most that a start from the cache waits for a silent network
 
 
 class Revision:
@@ -31,39 +28,30 @@ class Revision:
         self.repo, self.name = repo, name or "main"
         if ".." in self.name or self.name.startswith("/") or not self.name.isprintable():
             raise CheckpointError(f"cannot fetch {repo}: {name!r} is not a revision")
-        with _explaining(repo):
-            folder = repo_folder_name(repo_id=repo, repo_type="model")
-        self.folder = Path(constants.HF_HUB_CACHE, folder)
+        self.folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
         self._ref = self.folder / "refs" / self.name
-        # Any program moves the ref above, even for a single file, so Pipit keeps its own. As a
-        # ref, it also saves its snapshot from `hf cache prune`. No branch starts with a dot.
+        # Any program moves the ref above, even for a single file, so Pipit keeps a second one. It
+        # also saves its snapshot from `hf cache prune`. No branch starts with a dot.
         self._pin = self.folder / "refs" / ".pipit" / quote(self.name, safe="")
 
     def cached(self) -> list["Snapshot"]:
-        """What the cache has under this name, with Pipit's own choice first."""
+        """What the cache has under this name, with the pinned commit first."""
         commits = filter(None, (_read(self._pin), _read(self._ref), self.name))
-        snapshots = (Snapshot(self, commit, is_cached=True) for commit in commits)
+        snapshots = (Snapshot(self, commit) for commit in commits)
         return [snapshot for snapshot in snapshots if snapshot.folder.is_dir()]
 
-    def newest(self, *filenames: str) -> "Snapshot":
-        """The hub's current commit, which must have one of these files."""
-        for filename in filenames:
-            with _explaining(self.repo, filename, self.name):
-                if commit := _commit_with(self.repo, self.name, filename):
-                    return Snapshot(self, commit, is_cached=False)
-        raise CheckpointError(
-            f"cannot find {self.repo}: it is not a folder, and the hub has no {filenames[0]} "
-            f"under that name at {self.name}"
-        )
+    def newest(self) -> "Snapshot":
+        """The commit that the hub has under this name now."""
+        with _explaining(self.repo if self.name == "main" else f"{self.repo}@{self.name}"):
+            return Snapshot(self, *_ask_hub(self.repo, self.name, _LISTING_SECONDS))
 
     def serve_from(self, snapshot: "Snapshot") -> None:
-        if snapshot.commit == self.name:
-            return
-        for ref in [self._pin] if snapshot.is_cached else [self._pin, self._ref]:
-            if _read(ref) != snapshot.commit:
-                with contextlib.suppress(OSError):  # a read-only cache serves all the same
-                    _write(ref, snapshot.commit)
-        if (served := self.cached()[0]).commit != snapshot.commit and not snapshot.is_cached:
+        """Pins the commit. One that was just downloaded is shown to other programs too."""
+        is_download = snapshot.hub_files is not None
+        for ref in [self._pin, self._ref] if is_download else [self._pin]:
+            if snapshot.commit not in (self.name, _read(ref)):
+                _try_to_write(ref, snapshot.commit)
+        if is_download and (served := self.cached()[0]).commit != snapshot.commit:
             raise CheckpointError(
                 f"cannot update {self.repo}: {self._pin} cannot be written, so {served.folder} "
                 "stays in use"
@@ -71,139 +59,97 @@ class Revision:
 
 
 class Snapshot:
-    """One that `is_cached` was found in the cache, and asks the hub only what that leaves open."""
+    """A commit's folder. `hub_files` lists the commit, unless it was only found in the cache."""
 
-    def __init__(self, revision: Revision, commit: str, *, is_cached: bool) -> None:
-        self.repo, self.commit, self.is_cached = revision.repo, commit, is_cached
-        self.folder = revision.folder / "snapshots" / commit
-        # huggingface_hub notes a missing file too, but not from a mirror's plain 404.
-        self._absent = [revision.folder / kind / commit for kind in (".pipit_absent", ".no_exist")]
+    def __init__(self, revision: Revision, commit: str, hub_files: set[str] | None = None) -> None:
+        self.repo, self.commit, self.hub_files = revision.repo, commit, hub_files
+        self._root, self.folder = revision.folder, revision.folder / "snapshots" / commit
 
     def holds(self, filename: str) -> bool:
         return (self.folder / filename).exists()
 
     def offers(self, filename: str) -> bool:
         """Whether the commit has this file, here or on the hub."""
+        # huggingface_hub notes a missing file in the first folder, and older Pipits in the second.
+        notes = [self._root / at / self.commit / filename for at in (".no_exist", ".pipit_absent")]
         if self.holds(filename):
             return True
-        if self.is_cached and any((folder / filename).exists() for folder in self._absent):
+        if not self.hub_files and any(map(Path.exists, notes)):
             return False
-        if self._find_out(filename):
-            return True
-        with contextlib.suppress(OSError):
-            _write(self._absent[0] / filename, "")
-        return False
+        if isinstance(files := self.hub_files or self._files_or_outage, str):
+            raise HubDown(f"the cache does not say whether {self.repo} has {filename}, and {files}")
+        if filename not in files:
+            _try_to_write(notes[0], "")
+        return filename in files
 
     def fetch(self, filename: str) -> bool:
-        """Download the file, with a progress bar, if it exists and is not here yet."""
-        if not self.offers(filename):
-            return False
-        if not self.holds(filename):
-            with _explaining(self.repo, filename, self.commit):
+        """Downloads the file, with a progress bar, if it exists and is not here yet."""
+        if self.offers(filename) and not self.holds(filename):
+            with _explaining(self.repo, filename):
                 hf.hf_hub_download(self.repo, filename, revision=self.commit, library_name="pipit")
-        return True
-
-    def _find_out(self, filename: str) -> bool:
-        if self.is_cached and self._listing:
-            return filename in self._listing
-        if self.is_cached and self._outage:
-            raise HubDown(
-                f"the cache does not say whether {self.repo} has {filename}, and {self._outage}"
-            )
-        with _explaining(self.repo, filename, self.commit):
-            return _commit_with(self.repo, self.commit, filename) is not None
+        return self.holds(filename)
 
     @cached_property
-    def _listing(self) -> frozenset[str]:
-        """All of the commit's files, if `hf download` or its like has left the list."""
-        if not (self.folder.parents[1] / "trees").is_dir():
-            return frozenset()  # without the slow import below
-        try:
-            tree = hf.get_cached_repo_tree(self.repo, revision=self.commit)
-        except errors.CachedRepoTreeNotFoundError:
-            return frozenset()
-        return frozenset(file.path for file in tree)
+    def _files_or_outage(self) -> set[str] | str:
+        """The commit's files, from the list that `hf download` leaves or else from the hub."""
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-    @cached_property
-    def _outage(self) -> str | None:
-        """Why the hub is of no use, if so. It gets one quick question, about a file we have."""
+        with contextlib.suppress(CachedRepoTreeNotFoundError):
+            return {file.path for file in hf.get_cached_repo_tree(self.repo, revision=self.commit)}
         if not os.access(self.folder, os.W_OK):
             return "it is read-only"
-        known = min(path.name for path in self.folder.iterdir() if path.is_file())
         try:
-            url = hf.hf_hub_url(self.repo, known, revision=self.commit)
-            hf.get_hf_file_metadata(url, timeout=_PROBE_SECONDS, library_name="pipit")
+            return _ask_hub(self.repo, self.commit, _CACHED_LISTING_SECONDS)[1]
         except Exception as error:  # the hub's HTTP library differs between its versions
             return f"the hub cannot be asked ({_cause(error)})"
-        return None
 
 
-def _commit_with(repo: str, revision: str, filename: str) -> str | None:
-    """Unlike a download, this never falls back on the cache or moves a ref."""
-    url = hf.hf_hub_url(repo, filename, revision=revision)
-    try:
-        commit = hf.get_hf_file_metadata(
-            url, library_name="pipit", retry_on_errors=True
-        ).commit_hash
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
-        raise
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code == 404:
-            return None
-        raise
-    if not commit or not commit.isalnum():
-        raise ValueError("the reply names no commit, so it is not a hub's: check HF_ENDPOINT")
-    return commit
+def _ask_hub(repo: str, revision: str, timeout: float) -> tuple[str, set[str]]:
+    """The revision's commit and the names of its files."""
+    info = hf.HfApi(library_name="pipit").model_info(repo, revision=revision, timeout=timeout)
+    if not (info.sha and info.sha.isalnum() and info.siblings):
+        raise ValueError("the reply lists no commit, so it is not a hub's: check HF_ENDPOINT")
+    return info.sha, {file.rfilename for file in info.siblings}
 
 
 @contextlib.contextmanager
-def _explaining(repo: str, filename: str = "", revision: str = "") -> Iterator[None]:
+def _explaining(*names: str) -> Iterator[None]:
     try:
         yield
-    except errors.GatedRepoError:
-        problem = f"cannot fetch {repo}: it is gated: accept its terms on the hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"cannot fetch {repo}: it has no revision {revision!r}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = (
-            f"cannot fetch {repo}: there is no such folder or hub model "
-            "(a private one needs HF_TOKEN)"
-        )
-    except errors.OfflineModeIsEnabled:
-        problem = (
-            f"cannot find {repo}: it is not a folder, and HF_HUB_OFFLINE forbids fetching what "
-            "the cache lacks"
-        )
     except Exception as error:  # the hub's HTTP library differs between its versions
-        problem = f"cannot fetch {repo}: {filename}: {_cause(error)}"
-    else:
-        return
-    raise CheckpointError(problem)
+        raise CheckpointError(f"cannot fetch {': '.join([*names, _cause(error)])}") from None
 
 
 def _cause(error: BaseException) -> str:
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set"
-    if isinstance(error, errors.HfHubHTTPError):
-        return f"the hub answered {error.response.status_code} {error.response.reason_phrase}"
+    from huggingface_hub import errors
+
+    match error:
+        case errors.LocalEntryNotFoundError() if error.__cause__:
+            return _cause(error.__cause__)
+        case errors.GatedRepoError():
+            return "it is gated: accept its terms on the hub and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return "it has no such revision"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return "there is no such folder or hub model (a private one needs HF_TOKEN)"
+        case errors.OfflineModeIsEnabled():
+            return "HF_HUB_OFFLINE forbids fetching what the cache lacks"
+        case errors.HfHubHTTPError(response=response):
+            return f"the hub answered {response.status_code} {response.reason_phrase}"
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def _read(ref: Path) -> str | None:
     try:
         return ref.read_text().strip()
-    except (OSError, UnicodeDecodeError):
+    except (OSError, ValueError):
         return None
 
 
-def _write(path: Path, text: str) -> None:
-    """All at once, since servers share a cache."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        draft.write_text(text)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _try_to_write(path: Path, text: str) -> None:
+    """Atomically, since servers share a cache. A read-only cache serves all the same."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text)
+        partial.replace(path)

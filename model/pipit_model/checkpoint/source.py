@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.errors import CheckpointError, HubDown
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
 
 if TYPE_CHECKING:
@@ -44,14 +44,17 @@ class Checkpoint(Protocol):
 
     @staticmethod
     def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
-        """Either those without which a default would silently take their place, or the others."""
+        """Fetch the files beside the config and weights: the `essential` ones, or the others.
+
+        A file is essential if a default would silently take its place and change the answers.
+        """
 
     @classmethod
     def open(cls, folder: Path) -> Self: ...
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """All that decides the answers."""
+        """Every file that the model's answers depend on."""
 
     @property
     def parameters(self) -> int: ...
@@ -87,14 +90,15 @@ def locating(source: str, kind_of: KindOf, *, refresh: bool = False) -> Iterator
     if folder := _local_folder(source):
         yield folder
         return
-    from pipit_model.checkpoint.hub import Revision  # slow to import, and a folder needs none
+    # Late, because the hub's library reads its settings from the environment as it is imported.
+    from pipit_model.checkpoint.hub import Revision
 
     revision = Revision(*split_revision(source))
     cached = [] if refresh else revision.cached()
-    if snapshot := next((found for found in cached if _has_the_bulk(found, kind_of)), None):
+    if snapshot := next((found for found in cached if _has_large_files(found, kind_of)), None):
         _complete(snapshot, kind_of)
     else:
-        snapshot = revision.newest(CONFIG_FILE, ADAPTER_CONFIG_FILE)
+        snapshot = revision.newest()
         _download(snapshot, kind_of)
     yield snapshot.folder
     revision.serve_from(snapshot)
@@ -147,8 +151,8 @@ def _local_folder(source: str) -> Path | None:
     return None
 
 
-def _has_the_bulk(snapshot: "Snapshot", kind_of: KindOf) -> bool:
-    """Whether only small files can be missing. If more is, the newest commit costs no more."""
+def _has_large_files(snapshot: "Snapshot", kind_of: KindOf) -> bool:
+    """Whether only small files are missing. Otherwise the newest commit is as quick to fetch."""
     if not kind_of and has_tokenizer(snapshot.folder):
         return True
     if is_adapter(snapshot.folder):
@@ -160,9 +164,7 @@ def _has_the_bulk(snapshot: "Snapshot", kind_of: KindOf) -> bool:
 
 
 def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
-    """Another program may have cached only the files that it needed."""
-    from pipit_model.checkpoint.hub import HubDown
-
+    """Fetches the side files, since another program may have cached only those it needed."""
     try:
         if kind_of:
             if not is_adapter(snapshot.folder):
@@ -182,8 +184,9 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
 
 
 def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
-    """The weights come last: after the config has been checked, and as a sign of the rest."""
-    snapshot.fetch(CONFIG_FILE)
+    """The weights come last, so that a refusal is quick and they show that the rest is there."""
+    if not (snapshot.fetch(CONFIG_FILE) or snapshot.offers(ADAPTER_CONFIG_FILE)):
+        raise CheckpointError(f"cannot fetch {snapshot.repo}: it has no {CONFIG_FILE}")
     if not kind_of:
         fetch_text_files(snapshot)
         return

@@ -26,7 +26,7 @@ def test_ports_in_use(server, tiny_folder):
 
 
 def test_a_mistyped_model():
-    assert "cannot find openai-community/gtp2" in failure("openai-community/gtp2")
+    assert "cannot fetch openai-community/gtp2" in failure("openai-community/gtp2")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
