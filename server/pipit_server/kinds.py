@@ -8,7 +8,7 @@ from pipit_model.checkpoint.source import Checkpoint, locate
 
 
 class Kind(NamedTuple):
-    """Its parts are named and not imported, because each process can afford only its own."""
+    """Its parts are named, not imported, so that the front end never imports an engine."""
 
     checkpoint: str  # a Checkpoint, which recognises and reads its files
     served: str  # a ServedModel, whose methods are the tasks that it answers

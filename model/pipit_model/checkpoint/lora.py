@@ -88,16 +88,16 @@ class Adapter:
     def apply(self, config: Config, index: TensorIndex) -> tuple[Config, TensorIndex]:
         """The base model's config and tensors, as the adapter changes them."""
         tensors = dict(index.tensors)
-        own = {
+        saved = {
             usual_name(name.removeprefix(_WRAPPER)): tensor
             for name, tensor in read_header(self.weights).items()
             if not _SPARE_COPY.search(name) and not NOT_FOR_TEXT.match(name.removeprefix(_WRAPPER))
         }
-        tables = {name: tensor for name, tensor in own.items() if _IN_A_TABLE.search(name)}
+        tables = {name: tensor for name, tensor in saved.items() if _IN_A_TABLE.search(name)}
         tokens = _untie(tensors, tables) if tables else None
 
         factors: dict[str, dict[str, StoredTensor]] = {}
-        for name, tensor in own.items():
+        for name, tensor in saved.items():
             if found := _FACTOR.fullmatch(name):
                 factors.setdefault(found[1], {})[found[2] or found[3]] = tensor
             else:  # a module that was trained whole
@@ -122,7 +122,7 @@ class Adapter:
         return replace(config, values={**config.values, "vocab_size": tokens.shape[0]})
 
     def _base_name(self, name: str, tensors: dict[str, StoredTensor]) -> str:
-        for candidate in (name, name.partition(".")[2], *(own + name for own in _BODIES)):
+        for candidate in (name, name.partition(".")[2], *(body + name for body in _BODIES)):
             if candidate in tensors:
                 return candidate
         raise CheckpointError(f"{self.weights} adapts `{name}`, which its base model lacks")

@@ -14,7 +14,7 @@ from pipit_model.kernels.low_rank import LowRank
 
 @dataclass(frozen=True)
 class LowRankPairs:
-    by_name: Mapping[str, MergedTensor]  # of the base's tensor, which may lie in another folder
+    by_name: Mapping[str, MergedTensor]  # by the name of the base model's tensor
 
     @classmethod
     def between(cls, base: TensorIndex, adapted: TensorIndex) -> "LowRankPairs | None":
@@ -31,7 +31,7 @@ class LowRankPairs:
         return cls(pairs) if pairs else None
 
     def summary(self) -> str:
-        factors = (factor for own in self.by_name.values() for factor in (own.down, own.up))
+        factors = (factor for pair in self.by_name.values() for factor in (pair.down, pair.up))
         count = sum(math.prod(factor.shape) for factor in factors)
         return f"an adapter of {count:,} parameters, which shares these weights of its base:"
 

@@ -34,7 +34,7 @@ class Part:
     weights: tuple[StoredTensor, ...]
     biases: tuple[StoredTensor, ...] = ()
     transposed: bool = False  # stored as [in, out]
-    rows: range | None = None  # its own outputs, if it shares a tensor with other parts
+    rows: range | None = None  # which stored outputs it takes, if it shares a tensor
     interleaved_heads: int = 0  # if each head's query, key and value are stored together
 
     @property
@@ -48,7 +48,7 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The weight's, with the outputs first."""
+        """The weight's shape, with the outputs first."""
         shapes = [w.shape[::-1] if self.transposed else w.shape for w in self.weights]
         return len(self.rows or range(sum(shape[0] for shape in shapes))), *shapes[0][1:]
 
@@ -62,7 +62,7 @@ class Part:
         return self.arrange(weight), None if bias is None else self.arrange(bias)
 
     def arrange(self, stored: "Tensor") -> "Tensor":
-        """From the stored outputs, on the first axis, to its own."""
+        """Picks and orders this part's outputs, which are the first axis of `stored`."""
         if self.interleaved_heads:
             by_head = stored.unflatten(0, (self.interleaved_heads, 3, -1))
             stored = by_head.transpose(0, 1).flatten(0, 2)

@@ -46,7 +46,7 @@ class StoredTensor:
     shape: tuple[int, ...]
 
     def read(self) -> "Tensor":
-        # A mapping of its own, so that each tensor leaves memory as soon as it has been packed.
+        # The file is mapped anew each time, so that a tensor leaves memory once it is packed.
         with safe_open(self.path, "pt") as file:
             tensor: Tensor = file.get_tensor(self.name)
         return tensor
@@ -75,7 +75,7 @@ class TensorIndex:
     def read(cls, folder: Path) -> "TensorIndex":
         tensors: dict[str, StoredTensor] = {}
         for path in weight_files(folder):
-            tensors |= {usual_name(name): own for name, own in read_header(path).items()}
+            tensors |= {usual_name(name): stored for name, stored in read_header(path).items()}
         return cls(folder, tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -147,7 +147,7 @@ def fingerprint(paths: Iterable[Path], *, remembers: bool = False) -> str:
 
 
 def _sha256(path: Path, remembers: bool) -> str:
-    # One link only: the blob may itself lead to a store that all models share.
+    # Follow one link only: the hub's blob may be a link too, into a store with other names.
     target = path.readlink() if path.is_symlink() else path
     if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
         return target.name  # the hub's cache names a large file by this very hash

@@ -43,8 +43,8 @@ def load_norm(
     kernels: Kernels[Any], part: Part, kind: NormKind, epsilon: float, offset: float = 0
 ) -> Norm:
     weight, bias = part.read()
-    own_bias = None if bias is None else copy_to(kernels, bias)
-    return Norm(kind, copy_to(kernels, weight) + offset, own_bias, epsilon)
+    bias = None if bias is None else copy_to(kernels, bias)
+    return Norm(kind, copy_to(kernels, weight) + offset, bias, epsilon)
 
 
 def rotary_tables(
@@ -55,6 +55,6 @@ def rotary_tables(
         runs.append((context, rotation.long_frequencies))
     # The angles are float32, as in training. Their cosines go through float64, so that they do not
     # depend on which float32 routine this processor has.
-    parts = [torch.outer(torch.arange(count).float(), torch.tensor(own)) for count, own in runs]
+    parts = [torch.outer(torch.arange(n).float(), torch.tensor(speeds)) for n, speeds in runs]
     angles, size = torch.cat(parts).double(), rotation.magnitude
     return copy_to(kernels, angles.cos().mul_(size)), copy_to(kernels, angles.sin().mul_(size))

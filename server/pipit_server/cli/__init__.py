@@ -1,4 +1,4 @@
-"""The `pipit` command. Each module adds its own subcommands, and imports heavy things late."""
+"""The `pipit` command. All subcommands are loaded at each start, so they import the rest late."""
 
 
 class CommandError(Exception):

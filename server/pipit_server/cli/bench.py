@@ -10,7 +10,6 @@ from pipit_server.bench.driver import measure
 from pipit_server.bench.errors import BenchError
 from pipit_server.bench.figures import Figures, Percentiles
 from pipit_server.bench.workloads import WORKLOADS
-from pipit_server.cli import CommandError
 from pipit_server.cli.remote import key_from_environment
 
 _DEFAULT_WORKLOADS = ("solo", "crowd", "long", "prefix", "natural")
@@ -26,15 +25,10 @@ _COLUMNS = (
 )
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "bench",
-        help="measure the throughput and latency of an OpenAI-style server",
-        description="Drive a server's streamed /v1/completions with named workloads.",
-        epilog="workloads:\n"
-        + "\n".join(f"  {name:<9}{load.summary}" for name, load in WORKLOADS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    listed = (f"  {name:<9}{workload.summary}" for name, workload in WORKLOADS.items())
+    parser.epilog = "\n".join(["workloads, sent to /v1/completions as streams:", *listed])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(_DEFAULT_WORKLOADS)}")
     add("--url", required=True, help="the server, such as http://127.0.0.1:8000")
@@ -52,19 +46,16 @@ def run(args: argparse.Namespace) -> None:
     names = args.workloads or _DEFAULT_WORKLOADS
     for name in names:
         if name not in WORKLOADS:
-            raise CommandError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
+            raise BenchError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
     seed = random.randrange(10**6) if args.seed is None else args.seed
     api_key = args.api_key or key_from_environment()
-    try:
-        client = Client(args.url, args.model, api_key, args.timeout)
-        for index, name in enumerate(names):
-            workload = WORKLOADS[name].resized(args.clients, args.requests)
-            figures = measure(client, name, workload, seed)
-            if index == 0 and not args.json:
-                print(f"seed {seed}\n{_ROW.format(*_COLUMNS)}")
-            print(json.dumps(asdict(figures)) if args.json else _row(figures), flush=True)
-    except BenchError as error:
-        raise CommandError(str(error)) from None
+    client = Client(args.url, args.model, api_key, args.timeout)
+    for index, name in enumerate(names):
+        workload = WORKLOADS[name].resized(args.clients, args.requests)
+        figures = measure(client, name, workload, seed)
+        if index == 0 and not args.json:
+            print(f"seed {seed}\n{_ROW.format(*_COLUMNS)}")
+        print(json.dumps(asdict(figures)) if args.json else _row(figures), flush=True)
 
 
 def _row(figures: Figures) -> str:

@@ -10,13 +10,8 @@ from pipit_server.cli import CommandError, remote
 _TEXTS_A_CALL = 256
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "embed",
-        help="turn texts into vectors on a running server",
-        description="Print one vector for each text, as a line of JSON.",
-        epilog='Example: pipit embed "A bird." "A plane."',
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = 'Each vector is a line of JSON. Example: pipit embed "A bird." "A plane."'
     add = parser.add_argument
     add("texts", nargs="*", metavar="TEXT", help="default: each line of standard input")
     remote.add_model_flag(parser)
@@ -43,10 +38,10 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("there is nothing to embed")
     with remote.connected(args) as client:
         for first in range(0, len(texts), _TEXTS_A_CALL):
-            own = texts[first : first + _TEXTS_A_CALL]
+            batch = texts[first : first + _TEXTS_A_CALL]
             try:
                 reply = client.embed(
-                    own,
+                    batch,
                     model=args.model,
                     prompt_name=args.prompt_name,
                     dimensions=args.dimensions,
@@ -55,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
                 )
             except InvalidRequest as error:
                 raise CommandError(remote.one_line(_numbered(error.message, first))) from None
-            for at, (text, vector) in enumerate(zip(own, reply.vectors, strict=True)):
+            for at, (text, vector) in enumerate(zip(batch, reply.vectors, strict=True)):
                 if was_cut := at in reply.truncated:
                     print(f"pipit: text {first + at + 1} was cut to fit", file=sys.stderr)
                 whole_line = {"text": text, "embedding": vector, "truncated": was_cut}

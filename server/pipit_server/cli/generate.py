@@ -25,13 +25,8 @@ SAMPLING = (
 _OPTIONS = (*SAMPLING, "logprobs", "truncate", "regex", "allowed_texts")
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "generate",
-        help="continue a prompt on a running server",
-        description="Continue a prompt on a running server, and print the reply as it grows.",
-        epilog='Example: pipit generate "Once upon a time" --max-tokens 40',
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = 'Example: pipit generate "Once upon a time" --max-tokens 40'
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="default: standard input")
     remote.add_model_flag(parser)
     parser.add_argument("--chat", action="store_true", help="send PROMPT as a user's message")

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from pipit_model.extras import missing_extra
-from pipit_server.addresses import join_address
+from pipit_server.addresses import join_address, reached_at
 from pipit_server.cli import CommandError
-from pipit_server.cli.banner import banner
 from pipit_server.config.settings import Settings, SettingsError
 from pipit_server.config.tls import Tls, load_tls
 from pipit_server.engine.host import collect_seldom
@@ -21,8 +21,10 @@ from pipit_server.service.service import Service
 from pipit_server.supervisor.supervisor import LoadError
 from pipit_server.supervisor.worker_process import WorkerProcess
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from pipit_server.service.tracing import Tracing
 
+logger = logging.getLogger(__name__)
 
 Transport = RestServer | RpcServer
 
@@ -34,33 +36,8 @@ async def serve(
     signalled: asyncio.Event,
     read_again: Callable[[], Settings],
 ) -> None:
-    service = Service(settings)
-    with _tracing(service):
-        await _run(service, tls, worker, signalled, read_again)
-
-
-@contextlib.contextmanager
-def _tracing(service: Service) -> Iterator[None]:
-    if (endpoint := service.settings.otlp_endpoint) is None:
-        yield
-        return
-    try:
-        from pipit_server.service.tracing import Tracing
-    except ImportError:
-        raise CommandError(missing_extra("--otlp-endpoint", "tracing")) from None
-    with contextlib.closing(Tracing(endpoint, service.version)) as tracing:
-        service.tracker.observers.append(tracing.record)
-        yield
-
-
-async def _run(
-    service: Service,
-    tls: Tls | None,
-    worker: WorkerProcess,
-    signalled: asyncio.Event,
-    read_again: Callable[[], Settings],
-) -> None:
-    settings, transports = service.settings, list[Transport]()
+    service, transports = Service(settings), list[Transport]()
+    tracing = _start_tracing(service, settings.otlp_endpoint) if settings.otlp_endpoint else None
     try:
         await service.supervisor.start(worker)
         transports.append(await _listen(RestServer, service, tls, settings.port, "--port"))
@@ -80,12 +57,24 @@ async def _run(
     finally:
         await service.supervisor.stop()
         await asyncio.gather(*(transport.stop() for transport in transports))
+        if tracing:
+            tracing.close()
+
+
+def _start_tracing(service: Service, endpoint: str) -> "Tracing":
+    try:
+        from pipit_server.service.tracing import Tracing
+    except ImportError:
+        raise CommandError(missing_extra("--otlp-endpoint", "tracing")) from None
+    tracing = Tracing(endpoint, service.version)
+    service.tracker.observers.append(tracing.record)
+    return tracing
 
 
 def _renew_secrets(
     service: Service, transports: list[Transport], read_again: Callable[[], Settings]
 ) -> None:
-    """All of them, or none."""
+    """Reads the keys and certificates again. If any is at fault, none of them changes."""
     try:
         tls = load_tls(settings := read_again())
         for name in ("api_key", "tls_cert", "tls_client_ca"):
@@ -106,7 +95,33 @@ def _announce(service: Service, port: int, grpc_port: int) -> None:
         where = {"host": service.settings.host, "port": port, "grpc_port": grpc_port}
         logger.info("Ready", extra={"fields": where | service.info()})
     else:
-        print(banner(service, port, grpc_port), flush=True)
+        print(_banner(service, port, grpc_port), flush=True)
+
+
+def _banner(service: Service, port: int, grpc_port: int) -> str:
+    """Says that the server is ready, and what to try first."""
+    info, host = service.info(), reached_at(service.settings.host)
+    url = f"{'https' if service.settings.tls_cert else 'http'}://{join_address(host, port)}"
+    rows = [("model", _describe(model)) for model in info["models"]]
+    rows.append(("device", f"{info['device']}, {info['threads']} threads"))
+    if info["kernels"]:
+        promise = "reproducible" if info["deterministic"] else "NOT reproducible"
+        rows.append(("kernels", f"{info['kernels']}; seeded replies are {promise} under load"))
+    rows += [
+        ("REST", f"{url}  (playground at /, also /docs and /metrics)"),
+        ("gRPC", join_address(host, grpc_port)),
+    ]
+    table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
+    variable = "${PIPIT_API_KEY%%,*}" if service.settings.has_several_keys else "$PIPIT_API_KEY"
+    key = f' -H "Authorization: Bearer {variable}"' if service.access.needs_key else ""
+    first = max(service.catalogue.models, key=lambda model: model.has_kv_cache)  # text, if any
+    example = f"curl {url}{first.example}{key}"
+    return f"\nPipit {info['version']} is ready.\n{table}\n\nTry:\n  {example}\n"
+
+
+def _describe(model: dict[str, object]) -> str:
+    context = f", context {model['context_length']}" if model.get("context_length") else ""
+    return f"{model['name']}: {model['parameters']:,} parameters, {model['dtype']}{context}"
 
 
 async def _listen(

@@ -13,20 +13,15 @@ if TYPE_CHECKING:
     from pipit_client import Model
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "models",
-        help="list, load or unload the models of a running server",
-        usage="%(prog)s [list | load [NAME=]MODEL[@REVISION] | unload NAME] [options]",
-        description="List, load or unload the models of a running server.",
-        epilog="Example: pipit models load smol=HuggingFaceTB/SmolLM2-135M-Instruct",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [list | load [NAME=]MODEL[@REVISION] | unload NAME] [options]"
+    parser.epilog = "Example: pipit models load smol=HuggingFaceTB/SmolLM2-135M-Instruct"
     add = parser.add_argument
     add("action", nargs="?", default="list", choices=("list", "load", "unload"))
     add("model", nargs="?", metavar="MODEL", help="a hub id or folder to load, or a name to unload")
     add("--admin-key", metavar="KEY", help="to load and unload (default: $PIPIT_ADMIN_KEY)")
     remote.add_server_flags(parser)
-    parser.set_defaults(run=run, usage_error=parser.error)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from pipit_server.config.options import OPTIONS
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """One that is not given is absent from the result, so that weaker settings can apply."""
+    """A flag that is not given stays out of the result, so a variable or the config file counts."""
     add = partial(parser.add_argument, default=argparse.SUPPRESS)
     for name in names:
         field = OPTIONS[name]

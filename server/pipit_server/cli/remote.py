@@ -35,13 +35,13 @@ def add_model_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def models_named(client: "Client", name: str | None) -> "list[Model]":
-    """All the server's, without a name."""
+    """The models with this name or source, or all of the server's if no name is given."""
     models = client.models()
-    if named := [own for own in models if name in (None, own.name, own.source)]:
+    if named := [model for model in models if name in (None, model.name, model.source)]:
         return named
     if name is None:
         raise CommandError("the server has no model")
-    loaded = ", ".join(own.name for own in models) or "none"
+    loaded = ", ".join(model.name for model in models) or "none"
     raise CommandError(one_line(f"no model is named {name!r}; loaded: {loaded}"))
 
 

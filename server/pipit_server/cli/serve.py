@@ -12,23 +12,22 @@ from functools import partial
 
 from pipit_server.addresses import is_loopback
 from pipit_server.cli.options import add_options
-from pipit_server.config.libraries import quieten_libraries
 from pipit_server.config.options import OPTIONS
-from pipit_server.config.settings import DEFAULT_MODELS, Settings, SettingsError, load_settings
+from pipit_server.config.settings import (
+    DEFAULT_MODELS,
+    Settings,
+    SettingsError,
+    load_settings,
+    quieten_libraries,
+)
 from pipit_server.config.tls import Tls, load_tls
 from pipit_server.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "serve",
-        help="serve models over REST and gRPC",
-        description="Serve models over REST and gRPC.",
-        epilog="A flag beats the variable PIPIT_<FLAG>, which beats the config file.",
-        argument_default=argparse.SUPPRESS,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A flag beats the variable PIPIT_<FLAG>, which beats the config file."
     parser.add_argument(
         "models",
         nargs="*",

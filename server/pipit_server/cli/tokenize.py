@@ -7,13 +7,8 @@ from dataclasses import asdict
 from pipit_server.cli import CommandError, remote
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "tokenize",
-        help="turn text into token ids on a running server",
-        description="Print the token ids of a text, by the tokenizer of a running server's model.",
-        epilog='Example: pipit tokenize "Hello world" --pieces',
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = 'Example: pipit tokenize "Hello world" --pieces'
     parser.add_argument("text", nargs="?", metavar="TEXT", help="default: standard input")
     parser.add_argument(
         "--model", metavar="NAME", help="needed if an encoder has other models beside it"

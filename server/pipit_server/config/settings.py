@@ -1,6 +1,7 @@
 """Loads the server's settings. A flag beats PIPIT_<FLAG>, which beats the TOML config file."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +33,7 @@ class SettingsError(Exception):
 class ModelSettings(ModelOptions):
     name: str
     source: str
-    classifier_dtype: str = "float32"  # only a table's own `dtype` changes it
+    classifier_dtype: str = "float32"  # --dtype is meant for transformers; a table's sets this too
     sampling: SamplingFields = SamplingFields.parse({})
 
 
@@ -45,14 +46,14 @@ class _ModelLayers(Options):
 
     def resolve(self, name: str, source: str, asked: Mapping[str, Any]) -> ModelSettings:
         table = self.tables.get(name, {})
-        own = self.shared | table | self.overrides | dict(asked)
+        values = self.shared | table | self.overrides | dict(asked)
         if (dtype := asked.get("dtype", table.get("dtype", "auto"))) != "auto":
-            own["classifier_dtype"] = dtype
-        return ModelSettings.model_validate(own | {"name": name, "source": source})
+            values["classifier_dtype"] = dtype
+        return ModelSettings.model_validate(values | {"name": name, "source": source})
 
 
 class Settings(ServerOptions):
-    """Here `api_key` also holds the keys of `api_key_file`."""
+    """All settings, resolved. Here `api_key` also holds the keys of `api_key_file`."""
 
     models: tuple[ModelSettings, ...]
     layers: _ModelLayers = _ModelLayers()
@@ -67,12 +68,11 @@ class Settings(ServerOptions):
         return not (self.api_key or self.tls_client_ca)
 
     def for_one_model(self) -> "Settings":
-        """Among several models, --dtype is for the transformers. One by itself is clearly meant."""
-        [own] = self.models
-        dtype = own.classifier_dtype if own.dtype == "auto" else own.dtype
-        return self.model_copy(
-            update={"models": (own.model_copy(update={"classifier_dtype": dtype}),)}
-        )
+        """With only one model, --dtype can mean no other, so it applies even to a classifier."""
+        [model] = self.models
+        if model.dtype != "auto":
+            model = model.model_copy(update={"classifier_dtype": model.dtype})
+        return self.model_copy(update={"models": (model,)})
 
     def another_model(self, name: str, table: Mapping[str, Any]) -> ModelSettings:
         """For a model that is loaded at run time. `table` beats the server's own settings."""
@@ -108,11 +108,12 @@ def load_settings(
         shared=_only(ModelOptions, shared), tables=tables, overrides=_only(ModelOptions, overrides)
     )
     chosen: dict[str, ModelSettings] = {}
-    for text in listed or _with_sources(tables, f"{config}: ") or DEFAULT_MODELS:
+    in_file = [f"{name}={table['source']}" for name, table in tables.items() if table.get("source")]
+    for text in listed or in_file or DEFAULT_MODELS:
         name, source = _split_name(text)
         if name in chosen:
             raise SettingsError(f"two models are named {name}: tell them apart as NAME={source}")
-        if text == name:  # only the name of a table
+        if text == name:  # a bare name may be that of a table in the config file
             source = tables.get(name, {}).get("source", source)
         chosen[name] = layers.resolve(name, source, {})
     if not listed and (unused := tables.keys() - chosen.keys()):
@@ -122,15 +123,15 @@ def load_settings(
     return Settings(**server, models=tuple(chosen.values()), layers=layers)
 
 
-def _with_sources(tables: Mapping[str, Mapping[str, Any]], where: str) -> list[str]:
-    """The tables that have a `source`, each as NAME=MODEL."""
-    sources = {name: table["source"] for name, table in tables.items() if "source" in table}
-    for name, source in sources.items():
-        if not _NAME.fullmatch(name):
-            raise SettingsError(f"{where}the name {name!r} must be letters, digits and ._-")
-        if not source:
-            raise SettingsError(f"{where}[models.{name}] needs a `source`")
-    return [f"{name}={source}" for name, source in sources.items()]
+def quieten_libraries() -> None:
+    """Sets the variables that other libraries read when they are imported.
+
+    Idle BLAS threads would compete with the engine, and gRPC's fork hooks only log noise.
+    """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 def _gather_keys(options: ServerOptions) -> tuple[str, ...]:
@@ -201,6 +202,10 @@ def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]
     tables = values.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise SettingsError(f"{path}: `models` must hold tables, as in [models.gpt2]")
+    if misnamed := [
+        n for n, table in tables.items() if "source" in table and not _NAME.fullmatch(n)
+    ]:
+        raise SettingsError(f"{path}: the name {misnamed[0]!r} must be letters, digits and ._-")
     return _beside(path, _read_table(values, list(OPTIONS), f"{path}: ")), {
         name: _beside(path, _read_table(table, _MODEL_KEYS, f"{path}: [models.{name}] "))
         for name, table in tables.items()

@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.metrics import Gauge
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipit_server.config.libraries import quieten_libraries
+from pipit_server.config.settings import quieten_libraries
 from pipit_server.logs import configure_logging
 from pipit_server.ray_serve.options import replica_settings
 from pipit_server.ray_serve.rpc import REPLICA_HEADER, rpc_methods

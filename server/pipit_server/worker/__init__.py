@@ -1,1 +1,1 @@
-"""The other half: the process that owns the device and every model on it."""
+"""The process that owns the device and every model on it."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,36 +26,20 @@ from pipit_server.worker.messages import Command, Event, Load, LoadFailed
 logger = logging.getLogger(__name__)
 
 
-class Steppable(Protocol):
-    """What the worker needs of an engine."""
-
-    @property
-    def has_work(self) -> bool: ...
-    def add(self, request: Any) -> None: ...
-    def abort(self, request_id: int) -> None: ...
-    def step(self) -> Any:
-        """A report for its served model, or None if there is no news."""
-
-
-class Shareable(Steppable, Protocol):
-    """The engine of a recipe that has `shared_as`. It serves all models that are alike in that."""
-
-    def join(self, model: int, recipe: Any) -> None:
-        """On another thread than the one that steps."""
-
-    def leave(self, model: int) -> None: ...
-    def step(self) -> dict[int, Any]:
-        """The reports, by model."""
-
-
 @dataclass(eq=False)
 class _Hosted:
-    engine: Any  # Steppable, or Shareable
+    """An engine, which has `add(request)`, `abort(request_id)`, `has_work` and `step()`.
+
+    A step returns a report for its model, or None. Models whose recipes have the same `shared_as`
+    share an engine: they `join(model, recipe)` and `leave(model)` it, and it reports by model.
+    """
+
+    engine: Any
     facts: Facts
     first_model: int
     is_shareable: bool
     seconds: float = 0  # spent in its steps
-    unreported: float = 0  # seconds
+    unreported: float = 0  # seconds of steps that no report has counted yet
     is_due: bool = False  # it has work, or its gauges have changed
 
 
@@ -91,7 +75,7 @@ class Worker:
         self._inbox.put(command)
 
     def turn(self, timeout: float | None = None) -> Iterator[Event]:
-        """Obey all that was sent, and take one step. With nothing to step, it waits."""
+        """Carries out all commands, and takes one step. With no work, it waits for a command."""
         while not self._inbox.empty() or not self.is_busy:
             try:
                 message = self._inbox.get(timeout=timeout)
@@ -99,7 +83,7 @@ class Worker:
                 return
             if (answer := self._handle(message)) is not None:
                 yield answer
-        hosted = min((own for own in self._models.values() if own.is_due), key=lambda m: m.seconds)
+        hosted = min((h for h in self._models.values() if h.is_due), key=lambda h: h.seconds)
         start, report = time.perf_counter(), hosted.engine.step()
         self._clock = hosted.seconds
         took = time.perf_counter() - start
@@ -109,8 +93,7 @@ class Worker:
             return
         reports = report if hosted.is_shareable else {hosted.first_model: report}
         share, hosted.unreported = hosted.unreported / len(reports), 0
-        for model, own in reports.items():
-            yield messages.Stepped(model, own, share)
+        yield from (messages.Stepped(model, report, share) for model, report in reports.items())
 
     def load(self, command: Load) -> Any:
         """On the caller's thread. Returns the facts, and the model serves from the next turn."""
@@ -132,7 +115,7 @@ class Worker:
             case messages.Add(model, request):
                 try:
                     self._wake(model).add(request)
-                except Exception as error:  # the engine has not changed, so no other suffers
+                except Exception as error:  # the engine is unchanged, so other requests go on
                     logger.error("The engine refused a request:\n%s", trace_without_message(error))
                     return messages.AddFailed(request.id)
             case messages.Abort(model, request_id) if model in self._models:
@@ -159,12 +142,11 @@ class Worker:
                 return message
         return None
 
-    def _wake(self, model: int) -> Steppable:
+    def _wake(self, model: int) -> Any:
         hosted = self._models[model]
-        hosted.seconds = max(hosted.seconds, self._clock)  # idling earns no credit
+        hosted.seconds = max(hosted.seconds, self._clock)  # no credit for time spent idle
         hosted.is_due = True
-        engine: Steppable = hosted.engine
-        return engine
+        return hosted.engine
 
     def _try_to_load(self, command: Load) -> None:
         try:

@@ -1,6 +1,6 @@
 """Starts the worker, as `python -m pipit_server.worker.main SOCKET_FD THREADS LOG_FORMAT`.
 
-What ties its life to the front end's comes first, because importing torch takes seconds.
+It first makes sure that it will end with the front end, because importing torch can take seconds.
 """
 
 import ctypes
@@ -58,7 +58,7 @@ def main() -> None:
 
 
 def _read(link: socket.socket, obey: Callable[[Command], None]) -> None:
-    """Ends the process when it ends, even in the middle of a step."""
+    """Passes commands on. When the socket closes it ends the process, even during a step."""
     status = 0  # the front end is gone
     try:
         with link.makefile("rb") as stream:

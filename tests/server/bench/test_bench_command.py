@@ -7,14 +7,14 @@ import threading
 
 import pytest
 
-from pipit_server.cli import CommandError
-from pipit_server.cli.bench import register
+from pipit_server.bench.errors import BenchError
+from pipit_server.cli.bench import add_arguments
 
 
 def bench(*arguments):
     parser = argparse.ArgumentParser()
-    register(parser.add_subparsers())
-    args = parser.parse_args(["bench", *arguments])
+    add_arguments(parser)
+    args = parser.parse_args(arguments)
     args.run(args)
 
 
@@ -143,14 +143,14 @@ def test_table_has_a_row_for_each_default_workload(server, capsys):
 )
 def test_a_bad_reply_fails_the_run_and_prints_no_figure(server, capsys, name, answer, message):
     server.answer = answer
-    with pytest.raises(CommandError, match=message):
+    with pytest.raises(BenchError, match=message):
         bench("--url", server.url, name)
     assert capsys.readouterr().out == ""
 
 
 def test_a_refusal_stops_the_run_at_once(server):
     server.answer = lambda exchange: exchange.reply(401, '{"error": "wrong key"}')
-    with pytest.raises(CommandError, match="HTTP 401: wrong key"):
+    with pytest.raises(BenchError, match="HTTP 401: wrong key"):
         bench("--url", server.url, "solo")
     assert len(server.bodies) == 1
 
@@ -158,7 +158,7 @@ def test_a_refusal_stops_the_run_at_once(server):
 def test_a_silent_server_times_out():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        with pytest.raises(CommandError, match="did not finish a request within 1 s"):
+        with pytest.raises(BenchError, match="did not finish a request within 1 s"):
             bench("--url", url, "--timeout", "1")
 
 
@@ -166,19 +166,19 @@ def test_a_server_that_is_down_is_one_line():
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{not_listening.getsockname()[1]}"
-        with pytest.raises(CommandError) as raised:
+        with pytest.raises(BenchError) as raised:
             bench("--url", f"http://{address}")
     assert str(raised.value) == f"cannot connect to {address}: Connection refused"
 
 
 def test_bad_arguments_are_named_before_any_load(server, capsys):
-    with pytest.raises(CommandError, match="unknown workload 'crwod'; choose from solo, crowd"):
+    with pytest.raises(BenchError, match="unknown workload 'crwod'; choose from solo, crowd"):
         bench("--url", server.url, "solo", "crwod")
-    with pytest.raises(CommandError, match="must look like http://HOST:PORT"):
+    with pytest.raises(BenchError, match="must look like http://HOST:PORT"):
         bench("--url", server.url.removeprefix("http://"))
-    with pytest.raises(CommandError, match="is not a URL"):
+    with pytest.raises(BenchError, match="is not a URL"):
         bench("--url", server.url + "x")
-    with pytest.raises(CommandError, match="API key must be printable"):
+    with pytest.raises(BenchError, match="API key must be printable"):
         bench("--url", server.url, "--api-key", "key\n")
     with pytest.raises(SystemExit):
         bench("--url", server.url, "--clients", "0")

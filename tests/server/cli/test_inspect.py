@@ -1,10 +1,8 @@
-import argparse
-
 import pytest
 from torch import nn
 
 from pipit_model import export_classifier
-from pipit_server.cli import inspect
+from pipit_server.cli.main import main
 
 
 @pytest.fixture
@@ -12,10 +10,7 @@ def inspected(capsys):
     """Runs the command, and gives the rest of each line by its first word."""
 
     def run(model):
-        parser = argparse.ArgumentParser()
-        inspect.register(parser.add_subparsers())
-        args = parser.parse_args(["inspect", str(model)])
-        args.run(args)
+        assert main(["inspect", str(model)]) == 0
         lines = map(str.split, capsys.readouterr().out.splitlines())
         return {words[0]: " ".join(words[1:]) for words in lines if words}
 

@@ -33,8 +33,8 @@ def restore_threads():
 
 def pipit_train(*arguments):
     parser = argparse.ArgumentParser()
-    train.register(parser.add_subparsers())
-    args = parser.parse_args(["train", *map(str, arguments)])
+    train.add_arguments(parser)
+    args = parser.parse_args(list(map(str, arguments)))
     args.run(args)
 
 

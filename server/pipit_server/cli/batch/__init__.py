@@ -5,9 +5,8 @@ import sys
 from pathlib import Path
 
 from pipit_server.cli.options import add_options
-from pipit_server.config.libraries import quieten_libraries
 from pipit_server.config.options import ModelOptions
-from pipit_server.config.settings import load_settings
+from pipit_server.config.settings import load_settings, quieten_libraries
 from pipit_server.logs import configure_logging
 
 _OPTIONS = (
@@ -17,15 +16,13 @@ _OPTIONS = (
 )
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "batch",
-        help="answer a file of requests, without a server",
-        description="Answer a JSON Lines file. Each line is a body for /generate, /embed, /rerank "
-        "or /classify, as suits the model, and may have an `id`. If a run is stopped, the same "
-        "command goes on from there.",
-        epilog="Example: pipit batch openai-community/gpt2 prompts.jsonl --out replies.jsonl",
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Answer a JSON Lines file. Each line is a body for /generate, /embed, /rerank or "
+        "/classify, as suits the model, and may have an `id`. If a run is stopped, the same "
+        "command goes on from there."
     )
+    parser.epilog = "Example: pipit batch openai-community/gpt2 prompts.jsonl --out replies.jsonl"
     add = parser.add_argument
     add("source", metavar="MODEL", help="a hub id or a folder")
     add("requests", type=Path, metavar="IN.jsonl")

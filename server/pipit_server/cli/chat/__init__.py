@@ -9,14 +9,12 @@ from pipit_server.cli.options import add_options
 LOCAL_OPTIONS = ("device", "dtype", "threads", "context_length", "chat_template", "no_weight_cache")
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "chat",
-        help="talk to a model, with a server or without",
-        description="Talk to a model. Ctrl-C stops a reply, and Ctrl-D leaves. From a pipe, each "
-        "line is one message.",
-        epilog="Example: pipit chat HuggingFaceTB/SmolLM2-135M-Instruct",
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Talk to a model. Ctrl-C stops a reply, and Ctrl-D leaves. From a pipe, each line is one "
+        "message."
     )
+    parser.epilog = "Example: pipit chat HuggingFaceTB/SmolLM2-135M-Instruct"
     add = parser.add_argument
     add(
         "source",
@@ -30,7 +28,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add_options(parser, LOCAL_OPTIONS)
     add_sampling_flags(parser)
     remote.add_server_flags(parser, has_json=False)
-    parser.set_defaults(run=run, usage_error=parser.error)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

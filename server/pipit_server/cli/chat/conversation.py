@@ -55,8 +55,8 @@ def _partner(args: argparse.Namespace, local: dict[str, Any]) -> Iterator[_Partn
         from pipit_server.library import LanguageModel
 
         with remote.one_line_errors():
-            own = LanguageModel(args.source, **local)
-            yield _Partner(_one_that_chats([own.describe()]), own.stream, own.tokenize)
+            here = LanguageModel(args.source, **local)
+            yield _Partner(_one_that_chats([here.describe()]), here.stream, here.tokenize)
         return
     with remote.connected(args) as client:
         model = _one_that_chats(remote.models_named(client, args.model))
@@ -65,7 +65,7 @@ def _partner(args: argparse.Namespace, local: dict[str, Any]) -> Iterator[_Partn
 
 
 def _one_that_chats(models: list[Model]) -> Model:
-    if model := next((own for own in models if own.chat), None):
+    if model := next((model for model in models if model.chat), None):
         return model
     raise CommandError(
         f"a chat needs a chat template, and there is none for {', '.join(x.name for x in models)}. "

@@ -6,14 +6,12 @@ from pathlib import Path
 from pipit_server.cli import remote
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "classify",
-        help="classify pictures, texts or the rows of tables",
-        description="Classify pictures, folders of them, texts, or the rows of CSV, .xlsx and "
-        "Parquet files, of any length. Each gets one line.",
-        epilog="Example: pipit classify test.csv --local ./model --keep id --out predictions.csv",
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Classify pictures, folders of them, texts, or the rows of CSV, .xlsx and Parquet files, "
+        "of any length. Each gets one line."
     )
+    parser.epilog = "Example: pipit classify test.csv --local ./model --keep id --out results.csv"
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help="or a folder of pictures; - is standard input")
     add("--text", action="append", default=[], help="a text; may be repeated")
@@ -34,7 +32,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--logits", action="store_true", help="with --json, add the raw outputs")
     add("--no-progress", action="store_true", help="show no progress bar")
     remote.add_server_flags(parser)
-    parser.set_defaults(run=run, usage_error=parser.error)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,8 +12,7 @@ from pipit_server.cli import CommandError
 _TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser("train", help="train a classifier of rows, pictures or texts")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
 
     mlp = kinds.add_parser("mlp", help="an MLP, on a CSV, TSV, .xlsx or Parquet file")

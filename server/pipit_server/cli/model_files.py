@@ -1,29 +1,50 @@
-"""`pipit cache`: lists or removes the packed weights that are kept on disk."""
+"""`pipit pull`, `inspect` and `cache`: the commands on the models' files on this machine."""
 
 import argparse
 import json
 import time
 
+from pipit_model.checkpoint.lora import Adapter
+from pipit_model.checkpoint.source import locating
 from pipit_model.checkpoint.summaries import format_bytes, format_table
 from pipit_model.weight_cache import folder
 from pipit_server.cli import CommandError
 from pipit_server.cli.remote import harmless
+from pipit_server.kinds import checkpoint_type, open_checkpoint
 
 _TITLE_BYTES = 1 << 16
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "cache",
-        help="list or clear the packed weights that make a second start quick",
-        description="List or clear the packed weights that make a second start quick.",
-        epilog="PIPIT_CACHE_DIR moves the cache, and PIPIT_CACHE_GIB sets its size.",
-    )
+def add_pull_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL[@REVISION]")
+    parser.set_defaults(run=pull)
+
+
+def pull(args: argparse.Namespace) -> None:
+    for model in args.models:
+        with locating(model, checkpoint_type, refresh=True) as found:
+            if adapter := Adapter.find(found):
+                adapter.locate_base(checkpoint_type, refresh=True)
+        print(f"{model} is in {found}")
+
+
+def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, a Hugging Face id, or digits")
+    parser.set_defaults(run=inspect)
+
+
+def inspect(args: argparse.Namespace) -> None:
+    _, checkpoint = open_checkpoint(args.model)
+    print(f"{args.model}: " + "\n".join(checkpoint.summary()))
+
+
+def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "PIPIT_CACHE_DIR moves the cache, and PIPIT_CACHE_GIB sets its size."
     parser.add_argument("action", nargs="?", default="list", choices=("list", "clear"))
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=list_or_clear_cache)
 
 
-def run(args: argparse.Namespace) -> None:
+def list_or_clear_cache(args: argparse.Namespace) -> None:
     try:
         where, entries = folder.location(), folder.entries()
         total = format_bytes(sum(entry.size for entry in entries))
