@@ -16,7 +16,7 @@ from transformers import ResNetForImageClassification
 
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.host import keep_freed_blocks
@@ -76,7 +76,7 @@ def main() -> None:
     keep_freed_blocks()  # as the worker does
     start = time.perf_counter()
     checkpoint = ClassifierCheckpoint.open(folder)
-    pipit = load_classifier(checkpoint)
+    pipit = ClassifierNetwork(checkpoint)
     print(f"Pipit loaded in {time.perf_counter() - start:.2f} s; {args.threads} threads")
     model = ResNetForImageClassification.from_pretrained(folder).eval()
     assert isinstance(checkpoint.input, ImageInput)
@@ -84,7 +84,7 @@ def main() -> None:
     x = torch.stack([own.rot90(n, (1, 2)) for own in (photo, photo.flip(2)) for n in range(4)])
     contenders: dict[str, Contender] = {
         "Pipit": pipit,
-        "Pipit, int16": load_classifier(
+        "Pipit, int16": ClassifierNetwork(
             checkpoint, choose_kernels(x.device, "int16", args.threads)
         ),
         "torch eager": lambda x: model(x).logits,

@@ -30,8 +30,10 @@ class EmptyField(InvalidRequest):
 class ContextOverflow(InvalidRequest):
     """A prompt beyond the context. Dialects reword `cause`, since agents look for set phrases."""
 
-    def __init__(self, cause: str, param: str, context: int) -> None:
-        super().__init__(f"{cause}, or set `truncate`", param)
+    def __init__(
+        self, cause: str, param: str, context: int, advice: str = ", or set `truncate`"
+    ) -> None:
+        super().__init__(cause + advice, param)
         self.cause, self.context = cause, context
 
 

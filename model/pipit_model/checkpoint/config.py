@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's JSON files, with errors that name the file and the key."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,6 +70,14 @@ class Config:
             raise self.error(key, "a positive integer")
         return value
 
+    def height_and_width(self, key: str, default: int) -> tuple[int, int]:
+        """Given as one number, as a list of the two, or as an object that names them."""
+        value = self.get(key, default)
+        value = [value.get("height"), value.get("width")] if isinstance(value, dict) else value
+        sizes = value if isinstance(value, list) and len(value) == 2 else [value, value]
+        height, width = (Config(self.path, {key: size}).size(key) for size in sizes)
+        return height, width
+
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 2.0**-126 <= value < 2.0**127:
@@ -87,6 +95,9 @@ class Config:
         if not isinstance(value, str) or value not in choices:
             raise self.error(key, f"one that Pipit implements: {', '.join(choices)}")
         return choices[value]
+
+    def one_of(self, key: str, names: Iterable[T], default: str | None = None) -> T:
+        return self.choice(key, {str(name): name for name in names}, default)
 
     def token_ids(self, key: str) -> list[int]:
         """A key that holds one id, a list of them, or nothing."""

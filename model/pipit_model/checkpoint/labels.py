@@ -7,6 +7,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import CONFIG_FILE
 
 PROVENANCE_KEY = "pipit_training"  # marks a pretrained model whose head `pipit train` fitted
+SINGLE_LABEL = "single_label_classification"  # the usual `problem_type`
 
 
 def peek_config(folder: Path) -> Config:

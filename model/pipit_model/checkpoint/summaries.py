@@ -21,6 +21,11 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
+def format_some(names: tuple[str, ...]) -> str:
+    shown = names if len(names) <= 12 else (*names[:3], "...")
+    return ("; " if any("," in name for name in shown) else ", ").join(shown)
+
+
 def format_parts(parts: Parts) -> list[str]:
     rows, total = [["layer", "weight", "bias", "parameters"]], 0
     for name, part in parts:

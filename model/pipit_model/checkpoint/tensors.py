@@ -112,7 +112,7 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX_FILE).exists():
         index = Config.read(folder / INDEX_FILE)
         names = list(index.section("weight_map").values.values())
-        if not names or not all(_is_file_name(name) for name in names):
+        if not names or not all(is_file_name(name) for name in names):
             raise index.error("weight_map", "a map from tensor names to files in this folder")
         return [folder / name for name in sorted(set(names))]
     for path in sorted(folder.iterdir()):
@@ -167,7 +167,7 @@ def _hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _is_file_name(name: object) -> bool:
+def is_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.labels import peek_config
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
-from pipit_model.checkpoint.summaries import format_memory, format_shape, format_table
+from pipit_model.checkpoint.summaries import format_memory, format_shape, format_some, format_table
 from pipit_model.checkpoint.tensors import TensorIndex, weight_files
 from pipit_model.classifiers.folders import folder_format, resnet
 from pipit_model.classifiers.layers import (
@@ -31,15 +32,12 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ClassifierCheckpoint(Description):
     folder: Path
-    files: tuple[Path, ...]  # all that decides the answers
+    files: tuple[Path, ...]  # every file that the answers depend on
 
     @staticmethod
     def recognises(folder: Path) -> bool:
-        if is_adapter(folder):
-            return False
-        try:
-            config = Config.read(folder / CONFIG_FILE, optional=True)
-        except CheckpointError:
+        config = peek_config(folder)
+        if is_adapter(folder) or (config.path.exists() and not config.values):
             return False
         if config.get("model_type") or _names_a_classifier(config):
             return _names_a_classifier(config)
@@ -52,7 +50,7 @@ class ClassifierCheckpoint(Description):
 
     @staticmethod
     def screen(folder: Path) -> None:
-        resnet.refuse_unsupported(Config.read(folder / CONFIG_FILE))
+        resnet.plan(Config.read(folder / CONFIG_FILE), TensorIndex(folder, {}))
 
     @staticmethod
     def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
@@ -64,8 +62,6 @@ class ClassifierCheckpoint(Description):
 
     @classmethod
     def open(cls, folder: Path) -> "ClassifierCheckpoint":
-        if not folder.is_dir():
-            raise CheckpointError(f"{folder} is not a folder")
         index = TensorIndex.read(folder)
         # Only a torchvision state dict explains itself without a config.
         is_state_dict = resnet.state_dict_prefix(index) is not None
@@ -117,7 +113,7 @@ class ClassifierCheckpoint(Description):
 
     def interface_lines(self) -> list[str]:
         if isinstance(source := self.input, TableInput):
-            takes = f"{len(source.names)} columns: {_some(source.names)}"
+            takes = f"{len(source.names)} columns: {format_some(source.names)}"
         else:
             takes = f"pictures, as {format_shape(source.shape)}"
         threshold = self.threshold
@@ -125,13 +121,8 @@ class ClassifierCheckpoint(Description):
             f"{self.kind} classifier",
             f"input: {takes}",
             f"output: {'softmax' if threshold is None else f'sigmoid above {threshold}'}, "
-            f"{len(self.labels)} labels: {_some(self.labels)}",
+            f"{len(self.labels)} labels: {format_some(self.labels)}",
         ]
-
-
-def _some(names: tuple[str, ...]) -> str:
-    shown = names if len(names) <= 12 else (*names[:3], "...")
-    return ("; " if any("," in name for name in shown) else ", ").join(shown)
 
 
 def _names_a_classifier(config: Config) -> bool:

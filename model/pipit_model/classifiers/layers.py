@@ -20,8 +20,8 @@ class Layer:
     # The numbers of the layers whose results it takes. None at all stands for the one before it.
     inputs: tuple[int, ...] = field(default=(), kw_only=True)
 
-    def sources(self, own_number: int) -> tuple[int, ...]:
-        return self.inputs or (own_number - 1,)
+    def sources(self, number: int) -> tuple[int, ...]:
+        return self.inputs or (number - 1,)
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
         return shape
@@ -126,7 +126,7 @@ class Add(Layer):
 
 @dataclass(frozen=True)
 class Multiply(Layer):
-    """Its inputs are as a sum's."""
+    """Its inputs have the same shapes as those of an Add."""
 
 
 @dataclass(frozen=True)
@@ -147,8 +147,8 @@ class Description:
 
 
 def find_shapes(layers: Sequence[Layer], shape: Shape) -> dict[int, Shape]:
-    """Of each layer's result, and of the INPUT."""
+    """The shape of each layer's result by its number, and that of the INPUT."""
     shapes = {INPUT: shape}
     for number, layer in enumerate(layers):
-        shapes[number] = layer.output_shape(*(shapes[own] for own in layer.sources(number)))
+        shapes[number] = layer.output_shape(*(shapes[at] for at in layer.sources(number)))
     return shapes

@@ -23,7 +23,7 @@ from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.stages import Stages, finished
 
 _FUSED = get_args(definitions.Activation)
-# On the CPU, pictures go one at a time while a result has so many values, and so stay in the cache.
+# On the CPU, layers with results this large run on one picture at a time, to stay in the cache.
 _LARGE = 1 << 18
 
 
@@ -35,14 +35,12 @@ class _Step(NamedTuple):
 class ClassifierNetwork:
     """Between its steps, pictures are [N, height, width, channels]."""
 
-    def __init__(self, layers: Sequence[Layer], shape: Shape, kernels: Kernels[Any]) -> None:
-        self._device, shapes = kernels.device, find_shapes(layers, shape)
-        self._steps = _Builder(layers, shapes, kernels).steps  # by the number of their result
-        last_reader = {own: number for number, step in self._steps.items() for own in step.sources}
-        self._spent = {
-            number: {own for own in step.sources if last_reader[own] == number}
-            for number, step in self._steps.items()
-        }
+    def __init__(self, model: Description, kernels: Kernels[Any] | None = None) -> None:
+        """By default on the CPU, in float32."""
+        kernels = kernels or choose_kernels(torch.device("cpu"), "float32", torch.get_num_threads())
+        self._device, shapes = kernels.device, find_shapes(model.layers, model.input.shape)
+        self._steps = _Builder(model.layers, shapes, kernels).steps  # by the number of their result
+        self._last_reader = {x: at for at, step in self._steps.items() for x in step.sources}
         large = [number for number in self._steps if math.prod(shapes[number]) >= _LARGE]
         last_large = max(large, default=INPUT) if kernels.device.type == "cpu" else INPUT
         self._alone = [number for number in self._steps if number <= last_large]
@@ -53,14 +51,12 @@ class ClassifierNetwork:
 
     def run(self, parts: list[NDArray[np.float32]]) -> Stages[Tensor]:
         """From parts [n, *input shape] to float32 logits [N, outputs], with pauses."""
-        x = _joined([own.transpose(0, 2, 3, 1) if own.ndim == 4 else own for own in parts])
-        pieces = (
-            [{INPUT: own} for own in x.split(1)] if self._alone else [{INPUT: x.to(self._device)}]
-        )
+        x = _joined([part.transpose(0, 2, 3, 1) if part.ndim == 4 else part for part in parts])
+        pieces = [{INPUT: piece} for piece in (x.split(1) if self._alone else [x.to(self._device)])]
         for results in pieces:
             yield from self._advance(results, self._alone)
         if len(pieces) > 1:
-            results = {at: _joined([own[at].numpy() for own in pieces]) for at in results}
+            results = {at: _joined([piece[at].numpy() for piece in pieces]) for at in results}
         del pieces
         yield from self._advance(results, self._together)
         return results[max(results)].float()
@@ -68,9 +64,10 @@ class ClassifierNetwork:
     def _advance(self, results: dict[int, Tensor], numbers: list[int]) -> Stages[None]:
         for number in numbers:
             run, sources = self._steps[number]
-            results[number] = run(*(results[own] for own in sources))
-            for own in self._spent[number]:
-                del results[own]
+            results[number] = run(*(results[source] for source in sources))
+            for source in set(sources):
+                if self._last_reader[source] == number:
+                    del results[source]
             if results[number].dim() == 4:
                 yield
 
@@ -78,22 +75,15 @@ class ClassifierNetwork:
         return finished(self.run([x.numpy()]))
 
 
-def load_classifier(
-    description: Description, kernels: Kernels[Any] | None = None
-) -> ClassifierNetwork:
-    """By default on the CPU, in float32."""
-    kernels = kernels or choose_kernels(torch.device("cpu"), "float32", torch.get_num_threads())
-    return ClassifierNetwork(description.layers, description.input.shape, kernels)
-
-
 class _Builder:
-    """A product takes in the batch norm, activation and sum after it, if only they read it."""
+    """Fuses a batch norm, an activation and a sum into the matrix product before them."""
 
     def __init__(
         self, layers: Sequence[Layer], shapes: dict[int, Shape], kernels: Kernels[Any]
     ) -> None:
         self._layers, self._shapes, self._kernels = layers, shapes, kernels
-        self._readers = Counter(own for at, x in enumerate(layers) for own in x.sources(at))
+        self._readers = Counter(x for at, layer in enumerate(layers) for x in layer.sources(at))
+        self._place = partial(copy_to, kernels)
         self.steps: dict[int, _Step] = {}
         self._at = 0  # the last layer of the step that is being built
         while self._at < len(layers):
@@ -135,10 +125,10 @@ class _Builder:
             packed = kernels.pack(weight, bias)
             return _Step(partial(kernels.linear, layer=packed, activation=activation), sources)
         convolve = kernels.convolution(weight, bias, layer.window, self._shapes[sources[0]])
-        own = self._at
+        product = self._at
         if not (total := self._take_next(self._is_plain_sum)):
             return _Step(lambda x: convolve(x, activation), sources)
-        [other] = {*total.inputs} - {own}
+        [other] = {*total.inputs} - {product}
         rectifies = bool(self._take_activation("relu"))
         return _Step(lambda x, y: convolve(x, activation, y, rectifies), (*sources, other))
 
@@ -175,10 +165,8 @@ class _Builder:
     def _combine(
         self, x: Tensor, factor: Tensor | None = None, addend: Tensor | None = None, **how: Any
     ) -> Tensor:
-        operands = (None if own is None else _by_place(own) for own in (factor, addend))
-        return self._kernels.combine(_by_place(x), next(operands), next(operands), **how).view(
-            x.shape
-        )
+        factor, addend = (None if y is None else _by_place(y) for y in (factor, addend))
+        return self._kernels.combine(_by_place(x), factor, addend, **how).view(x.shape)
 
     def _group_norm(self, layer: kinds.GroupNorm, shape: Shape) -> Callable[[Tensor], Tensor]:
         size = math.prod(shape) // layer.groups
@@ -197,9 +185,6 @@ class _Builder:
     ) -> tuple[Tensor, Tensor | None]:
         gain = self._place(_read(layer.weight) if layer.weight else torch.ones(width))
         return gain, self._place(_read(layer.bias)) if layer.bias else None
-
-    def _place(self, tensor: Tensor) -> Tensor:
-        return copy_to(self._kernels, tensor)
 
 
 def _joined(parts: list[NDArray[np.float32]]) -> Tensor:

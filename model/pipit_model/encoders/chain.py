@@ -10,7 +10,7 @@ from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.parts import PartFinder
 from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE
-from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex
+from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex, is_file_name
 from pipit_model.encoders.layout import (
     Dense,
     HeadLayout,
@@ -52,6 +52,7 @@ _UNSUPPORTED = (
     *("model_args", "config_args", "tokenizer_args", "processing_kwargs"),
     *("query_length", "document_length", "query_expansion"),
 )
+_TASKS = ("feature-extraction", "sequence-classification")
 _VECTOR, _SCORES = "sentence_embedding", "scores"
 
 
@@ -64,7 +65,7 @@ class Chain:
     lowers_text: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
-    dimensions: int | None = None  # to which vectors are cut
+    dimensions: int | None = None  # vectors are cut to this size unless a request gives one
 
     @classmethod
     def read(cls, folder: Path) -> "Chain":
@@ -75,23 +76,19 @@ class Chain:
         body = Config.read(body_folder / _BODY_FILE, optional=True)
         for key in _UNSUPPORTED:
             body.refuse(key)
-        tasks = dict.fromkeys(("feature-extraction", "sequence-classification"))
-        body.choice("transformer_task", tasks, "feature-extraction")
+        body.one_of("transformer_task", _TASKS, _TASKS[0])
         if body.section("modality_config").values.keys() - {"text"}:
             raise body.error("modality_config", "text alone, without messages or pictures")
         whole = Config.read(folder / _PROMPTS_FILE, optional=True)
-        kinds = dict.fromkeys(("SentenceTransformer", "CrossEncoder"))
-        whole.choice("model_type", kinds, "SentenceTransformer")
+        whole.one_of("model_type", ["SentenceTransformer", "CrossEncoder"], "SentenceTransformer")
         prompts = {name: text or "" for name, text in whole.section("prompts").values.items()}
         if not all(isinstance(text, str) for text in prompts.values()):
             raise whole.error("prompts", "a text for each name")
         has_default = whole.get("default_prompt_name") is not None
-        files = [folder / MODULES_FILE, body.path, whole.path]
-        files += (path / name for kind, path in modules for name in _FILES_OF_MODULES[kind])
         return cls(
             body_folder,
             tuple(modules),
-            tuple(path for path in files if path.exists()),
+            tuple(filter(Path.exists, (folder / MODULES_FILE, *_listed_files(folder)))),
             body.size("max_seq_length") if body.get("max_seq_length") is not None else None,
             body.flag("do_lower_case", False),
             prompts,
@@ -105,16 +102,15 @@ class Chain:
 
     @property
     def gives_scores(self) -> bool:
-        """A reranker's last module writes them in place of a vector."""
+        """A reranker's last module writes scores in place of a vector."""
         return bool(self.modules) and self._config(-1).get("module_output_name") == _SCORES
 
     def head(self, width: int) -> HeadLayout:
         head = HeadLayout(_pooling_modes(self._config(0)))
         for at, (kind, folder) in enumerate(self.modules[1:], 1):
             config, is_last = self._config(at), at == len(self.modules) - 1
-            config.choice("module_input_name", {_VECTOR: None}, _VECTOR)
-            outputs = dict.fromkeys((_VECTOR, _SCORES) if is_last else (_VECTOR,))
-            config.choice("module_output_name", outputs, _VECTOR)
+            config.one_of("module_input_name", [_VECTOR], _VECTOR)
+            config.one_of("module_output_name", [_VECTOR, *[_SCORES] * is_last], _VECTOR)
             if step := _read_step(kind, folder, head.outputs(width)):
                 head = HeadLayout(head.pooling, (*head.steps, step))
         return head
@@ -125,38 +121,40 @@ class Chain:
 
 
 def fetch_chain(snapshot: "Snapshot") -> None:
-    if not snapshot.fetch(MODULES_FILE):
-        return
-    modules = _read_modules(snapshot.folder)
+    if snapshot.fetch(MODULES_FILE):
+        for path in _listed_files(snapshot.folder):
+            snapshot.fetch(path.relative_to(snapshot.folder).as_posix())
+
+
+def _listed_files(folder: Path) -> list[Path]:
+    modules = _read_modules(folder)
     paths = [path / name for kind, path in modules for name in _FILES_OF_MODULES[kind]]
-    for path in (modules[0][1] / _BODY_FILE, snapshot.folder / _PROMPTS_FILE, *paths):
-        snapshot.fetch(path.relative_to(snapshot.folder).as_posix())
+    return [modules[0][1] / _BODY_FILE, folder / _PROMPTS_FILE, *paths]
 
 
 def _read_modules(folder: Path) -> list[tuple[str, Path]]:
-    path = folder / MODULES_FILE
+    """Each module's class, such as Pooling, and its folder."""
+    path, modules = folder / MODULES_FILE, []
     try:
-        listed = [(own["type"], own["path"]) for own in json.loads(read_bytes(path))]
-        names = [(kind.partition(".")[0], kind.rpartition(".")[2]) for kind, _ in listed]
-        is_inside = all(
-            Path(name).name == name != ".." and name.isprintable() for _, name in listed
-        )
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+        listed = [(str(entry["type"]), entry["path"]) for entry in json.loads(read_bytes(path))]
+    except (ValueError, RecursionError, LookupError, TypeError) as error:
         raise CheckpointError(
             f"{path} must list modules, each with a `type` and a `path`: {error!r:.80}"
         ) from None
-    if not is_inside:
-        raise CheckpointError(f"{path}: each `path` must name a folder beside this file")
-    for (package, kind), (full_name, _) in zip(names, listed, strict=True):
-        if package != "sentence_transformers" or kind not in _FILES_OF_MODULES:
+    for full_name, name in listed:
+        if not is_file_name(name) or name == "..":
+            raise CheckpointError(f"{path}: each `path` must name a folder beside this file")
+        kind = full_name.rpartition(".")[2]
+        if not full_name.startswith("sentence_transformers.") or kind not in _FILES_OF_MODULES:
             raise CheckpointError(
                 f"{path} has the module {full_name!r:.120}; Pipit implements "
                 f"sentence-transformers' {', '.join(_FILES_OF_MODULES)}"
             )
-    kinds, start = [kind for _, kind in names], ["Transformer", "Pooling"]
+        modules.append((kind, folder / name))
+    kinds, start = [kind for kind, _ in modules], ["Transformer", "Pooling"]
     if kinds[:2] not in (start, start[:1]) or set(start) & set(kinds[2:]):
         raise CheckpointError(f"{path} must begin with its one Transformer, and then one Pooling")
-    return [(kind, folder / name) for kind, (_, name) in zip(kinds, listed, strict=True)]
+    return modules
 
 
 def _pooling_modes(config: Config) -> tuple[PoolingMode, ...]:

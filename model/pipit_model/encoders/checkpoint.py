@@ -17,7 +17,7 @@ from pipit_model.checkpoint.source import (
     fetch_tokenizer,
     is_adapter,
 )
-from pipit_model.checkpoint.summaries import format_memory, format_parts
+from pipit_model.checkpoint.summaries import format_memory, format_parts, format_some
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.decoders import checkpoint as decoders
 from pipit_model.decoders.layout import DecoderLayout
@@ -68,7 +68,7 @@ class EncoderCheckpoint:
     score_function: ScoreFunction = "none"
     padding_id: int | None = None  # a decoder's classifier reads the last token that is not this
     text_column: str | None = None  # of the table that Pipit trained it on
-    files: tuple[Path, ...] = ()  # all that decides the answers
+    files: tuple[Path, ...] = ()  # every file that the answers depend on
 
     @staticmethod
     def recognises(folder: Path) -> bool:
@@ -140,22 +140,14 @@ class EncoderCheckpoint:
         table = None if isinstance(self.body, DecoderBody) else self.body.token_types
         return table.shape[0] if table else 1
 
-    @property
-    def half_dtype(self) -> str:
-        """A decoder that was trained in bfloat16 may overflow float16."""
-        return self.body.layout.half_dtype if isinstance(self.body, DecoderBody) else "float16"
-
     def summary(self) -> list[str]:
         steps = [type(step).__name__ for step in self.head.steps]
-        output = f"{self.outputs} dimensions"
-        if self.labels:
-            output = f"{self.score_function} of {', '.join(self.labels[:12])}"
-            output += ", ..." * (len(self.labels) > 12)
+        scores = f"{self.score_function} of {format_some(self.labels)}"
         return [
             f"{self.kind} model of width {self.body.width}, "
             f"context {self.chain.max_tokens or self.body.context_length:,}",
             f"chain: {', '.join([' + '.join(self.head.pooling) + ' pooling', *steps])}",
-            f"output: {output}",
+            f"output: {scores if self.labels else f'{self.outputs} dimensions'}",
             *([f"prompts: {', '.join(self.chain.prompts)}"] if self.chain.prompts else []),
             *format_parts(self.parts()),
             *format_memory(self.parameters),
@@ -163,7 +155,7 @@ class EncoderCheckpoint:
 
 
 def _check_architecture(config: Config, *, is_chained: bool) -> None:
-    config.choice("model_type", FAMILIES | decoders.FAMILIES)
+    config.one_of("model_type", (*FAMILIES, *decoders.FAMILIES))
     name = config.architecture
     if not (is_chained or name.endswith(_CLASSIFIES) or _HAS_ONLY_STATES.search(name)):
         raise config.error("architectures", f"a plain encoder, or one {_CLASSIFIES}")
@@ -192,7 +184,7 @@ def _with_labels(found: EncoderCheckpoint, config: Config) -> EncoderCheckpoint:
 
 
 def _with_chained_labels(found: EncoderCheckpoint, config: Config) -> EncoderCheckpoint:
-    """Unless Pipit fitted the head, the body's labels are those of some other one."""
+    """The labels in the body's config belong to the chain's head only if Pipit fitted it."""
     if not (column := config.section(PROVENANCE_KEY).get("text_column")):
         return _with_labels(found, Config(config.path, {"num_labels": found.outputs}))
     if len((named := _with_labels(found, config)).labels) != found.outputs:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic, cast
 
 import torch
 from torch import Tensor
@@ -11,12 +11,16 @@ from pipit_model.checkpoint.parts import Part
 from pipit_model.checkpoint.weights import copy_to, load_norm, rotary_tables
 from pipit_model.encoders.layout import EncoderBlock, EncoderLayout
 from pipit_model.kernels.batch import Sequences
+from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary, SelfAttention
-from pipit_model.kernels.stages import Stages
+from pipit_model.kernels.stages import Stages, finished
+
+# Python would take a third of a pass over so few tokens, so its kernel calls are recorded.
+_REPLAYED_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class _Block(Generic[Packed]):
+class _LoadedBlock(Generic[Packed]):
     qkv: Packed
     attention: SelfAttention
     attention_out: Packed
@@ -28,21 +32,39 @@ class _Block(Generic[Packed]):
 
 
 class EncoderBlocks(Generic[Packed]):
-    """It pauses after at most `stage_tokens` rows of half a block, however long a sequence is."""
+    """A pass pauses after each half block of `stage_tokens` rows, however long a sequence is."""
 
     def __init__(self, layout: EncoderLayout, kernels: Kernels[Packed], stage_tokens: int) -> None:
         self._layout, self._kernels, self._stage_tokens = layout, kernels, stage_tokens
         context, table = layout.context_length, layout.distance_bias
         self._bias = copy_to(kernels, _by_distance(table.read()[0], context)) if table else None
-        rotations = {block.rotation for block in layout.blocks}
         self._rotaries = {
-            own: Rotary(*rotary_tables(kernels, own, context)) if own else None for own in rotations
+            rotation: Rotary(*rotary_tables(kernels, rotation, context)) if rotation else None
+            for rotation in {block.rotation for block in layout.blocks}
         }
         self._first_norm, self._final_norm = map(self._load, (layout.first_norm, layout.final_norm))
         self._blocks = list(map(self._block, layout.blocks))
+        self._outputs = SharedOutputs(_REPLAYED_TOKENS)
+        self._embeddings = torch.empty(_REPLAYED_TOKENS, layout.width)
+        self._recordings: dict[tuple[int, int], tuple[Recording, Tensor, Tensor]] = {}
 
     def forward(self, x: Tensor, sequences: Sequences) -> Stages[Tensor]:
-        """From embeddings [T, width] to states of the same shape."""
+        """From embeddings [T, width] to states of the same shape, valid until the next pass."""
+        shape, kernels = (len(x), len(sequences.starts)), cast(Any, self._kernels)
+        if kernels.replay != "recordings" or len(x) > min(_REPLAYED_TOKENS, self._stage_tokens):
+            return (yield from self._compute(x, sequences))
+        x = self._embeddings[: len(x)].copy_(x)
+        if shape not in self._recordings:
+            recording, starts = Recording(self._outputs), sequences.starts.clone()
+            with kernels.recording(recording):
+                states = finished(self._compute(x, Sequences(starts)))
+            self._recordings[shape] = recording, starts, states
+        recording, starts, states = self._recordings[shape]
+        starts.copy_(sequences.starts)
+        recording.play()
+        return states
+
+    def _compute(self, x: Tensor, sequences: Sequences) -> Stages[Tensor]:
         kernels, activation, count = self._kernels, self._layout.activation, len(x)
         size = math.ceil(count / math.ceil(count / self._stage_tokens))
         spans = [range(first, min(first + size, count)) for first in range(0, count, size)]
@@ -77,12 +99,12 @@ class EncoderBlocks(Generic[Packed]):
     def _load(self, part: Part | None) -> Norm | None:
         return load_norm(self._kernels, part, "layer", self._layout.norm_epsilon) if part else None
 
-    def _block(self, block: EncoderBlock) -> _Block[Packed]:
+    def _block(self, block: EncoderBlock) -> _LoadedBlock[Packed]:
         layout, pack = self._layout, self._kernels.pack
         scale = (layout.width // layout.heads) ** -0.5
         reach = layout.context_length if block.reach is None else block.reach
         rotary = self._rotaries[block.rotation]
-        return _Block(
+        return _LoadedBlock(
             qkv=pack(*block.qkv.read()),
             attention=SelfAttention(layout.heads, scale, reach, rotary, self._bias),
             attention_out=pack(*block.attention_out.read()),
@@ -102,7 +124,7 @@ def _by_distance(table: Tensor, context: int) -> Tensor:
     """MPNet's [32, heads] as [heads, 2 * context - 1]. The last 16 are for keys after the query."""
 
     def bucket(distance: int) -> int:
-        # Under 8 each has its own. From there on, a bucket is for twice the square.
+        # Each distance under 8 has a bucket. Beyond that, one begins where the square doubles.
         far = abs(distance)
         return (far if far < 8 else min((far * far).bit_length() + 1, 15)) + 16 * (distance > 0)
 

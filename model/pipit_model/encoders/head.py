@@ -1,6 +1,7 @@
 """From the states of sequences to one row of outputs for each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,7 @@ class OutputHead:
 
 
 def _pool(mode: PoolingMode, states: Tensor, firsts: Ints, ends: Ints, starts: Ints) -> Tensor:
-    def placed(values: Any) -> Tensor:
-        return torch.from_numpy(values).to(states.device)
-
+    placed = partial(torch.as_tensor, device=states.device)
     if mode in ("cls", "lasttoken"):
         return states.index_select(0, placed(firsts if mode == "cls" else ends - 1))
     counts = ends - firsts

@@ -30,18 +30,18 @@ class EncoderLayout:
     context_length: int
     activation: Activation
     norm_epsilon: float
-    norms_after: bool  # each half of a block ends with its norm, and does not begin with it
+    norms_after: bool  # post-norm, as in BERT: each norm follows its residual sum
     tokens: Part  # for pictures, the matrix that turns a patch into a token
-    positions: Part | None
-    token_types: Part | None
-    first_norm: Part | None
     blocks: tuple[EncoderBlock, ...]
+    positions: Part | None = None
+    token_types: Part | None = None
+    first_norm: Part | None = None
     final_norm: Part | None = None
     class_token: Part | None = None
     distance_bias: Part | None = None  # [buckets, heads]
-    # If set, this token has this position, and the others count on from it.
+    # RoBERTa gives its padding token this position, and numbers the others from the next one.
     padding_id: int | None = None
-    has_outliers: bool = False  # so large that the other activations do not survive rounding
+    has_outliers: bool = False  # a few activations are so large that quantisation loses the rest
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Dense:
     matrix: Part
     activation: Activation | None = None
     adds_input: bool = False
-    shortcut: Part | None = None  # which the input passes before it is added
+    shortcut: Part | None = None  # projects the input before it is added
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class NormStep:
 
 @dataclass(frozen=True)
 class Normalize:
-    """To a length of one."""
+    """Scales a vector to a length of one."""
 
 
 Step = Dense | NormStep | Normalize
@@ -70,7 +70,7 @@ Step = Dense | NormStep | Normalize
 class HeadLayout:
     """From a sequence's states to its one row of outputs."""
 
-    pooling: tuple[PoolingMode, ...]  # their results are joined
+    pooling: tuple[PoolingMode, ...]  # the results of several are concatenated
     steps: tuple[Step, ...] = ()
 
     def outputs(self, width: int) -> int:

@@ -29,7 +29,8 @@ class TextEncoder:
     def __init__(
         self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
-        self._encoder, self._head = _fastest(body, kernels, stage_tokens), OutputHead(head, kernels)
+        self._encoder = EncoderBlocks(body, kernels, stage_tokens)
+        self._head = OutputHead(head, kernels)
         self._padding_id, self._device = body.padding_id, kernels.device
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
         self._tokens = body.tokens.read()[0].to(kernels.device, kernels.dtype, copy=True)
@@ -43,7 +44,7 @@ class TextEncoder:
 
     def run(self, parts: list[Texts]) -> Stages[Tensor]:
         texts = Texts.join(parts)
-        starts, by_token = texts.starts, np.vstack([texts.tokens, self._place(texts)])
+        starts, by_token = texts.starts, np.vstack([texts.tokens, self._position_ids(texts)])
         ids, types, positions = torch.from_numpy(by_token).to(self._device)
         x = self._tokens.index_select(0, ids).float()  # [T, width]
         for table, rows in ((self._types, types), (self._positions, positions)):
@@ -52,7 +53,7 @@ class TextEncoder:
         states = yield from self._encoder.forward(x, Sequences(torch.from_numpy(starts)))
         return self._head(states, starts[:-1] + texts.unpooled, starts[1:], starts[:-1])
 
-    def _place(self, texts: Texts) -> Ints:
+    def _position_ids(self, texts: Texts) -> Ints:
         if self._padding_id is None:
             return texts.places
         counts, firsts = texts.tokens[0] != self._padding_id, texts.starts[:-1]
@@ -63,7 +64,7 @@ class TextEncoder:
 
 
 class TextDecoder:
-    """A batch gets a cache of its own, through which a long text goes `stage_tokens` at a time."""
+    """Each batch gets a new KV cache, so that a long text can be prefilled in stages."""
 
     def __init__(
         self, body: DecoderBody, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
@@ -85,11 +86,11 @@ class TextDecoder:
             places = places + np.where(texts.lengths > short, short, 0).repeat(texts.lengths)
         for first in range(0, len(places), self._stage_tokens):
             end = min(first + self._stage_tokens, len(places))
-            own = slice(starts.searchsorted(first, "right") - 1, starts.searchsorted(end))
-            bounds = np.append(starts[own].clip(first), end)
+            span = slice(starts.searchsorted(first, "right") - 1, starts.searchsorted(end))
+            bounds = np.append(starts[span].clip(first), end)
             arrays = (
                 *(texts.tokens[0, first:end], places[first:end], slots[first:end], bounds - first),
-                *(bounds[1:] - starts[own], table[own], np.arange(end - first)),
+                *(bounds[1:] - starts[span], table[span], np.arange(end - first)),
             )
             ids, *rest = (torch.tensor(a, dtype=torch.int32, device=self._device) for a in arrays)
             batch = Batch(*rest, max_query_len=int(np.diff(bounds).max()))  # type: ignore[arg-type, misc]
@@ -103,10 +104,8 @@ class PictureEncoder:
         self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
     ) -> None:
         assert body.positions and body.class_token
-        self._encoder, self._head = (
-            EncoderBlocks(body, kernels, stage_tokens),
-            OutputHead(head, kernels),
-        )
+        self._encoder = EncoderBlocks(body, kernels, stage_tokens)
+        self._head = OutputHead(head, kernels)
         self._kernels, (weight, bias) = kernels, body.tokens.read()
         self._patch, self._projection = weight.shape[2:], kernels.pack(weight.flatten(1), bias)
         self._class_token = copy_to(kernels, body.class_token.read()[0])  # [1, 1, width]
@@ -128,21 +127,18 @@ class PictureEncoder:
 
 
 def kernels_for(
-    own: EncoderCheckpoint | VitCheckpoint,
+    checkpoint: EncoderCheckpoint | VitCheckpoint,
     device: torch.device,
     dtype: str,
     threads: int,
     deterministic: bool = False,
 ) -> Kernels[Any]:
-    half_dtype = "float16" if isinstance(own, VitCheckpoint) else own.half_dtype
-    needs_floats = isinstance(own.body, EncoderLayout) and own.body.has_outliers
-    dtype = half_dtype if dtype == "auto" and needs_floats else dtype
     dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
-    overflows = isinstance(own.body, DecoderBody) and own.body.spec.overflows_float16
-    large_keys = isinstance(own.body, DecoderBody) and has_large_keys(
-        own.body.spec, own.body.layout
-    )
-    return choose_kernels(device, dtype, threads, deterministic, half_dtype, overflows, large_keys)
+    if isinstance(body := checkpoint.body, EncoderLayout):
+        dtype = "float16" if dtype == "auto" and body.has_outliers else dtype
+        return choose_kernels(device, dtype, threads, deterministic)
+    ranges = body.spec.overflows_float16, has_large_keys(body.spec, body.layout)
+    return choose_kernels(device, dtype, threads, deterministic, body.layout.half_dtype, *ranges)
 
 
 def text_network(
@@ -155,16 +151,8 @@ def text_network(
     if isinstance(body, EncoderLayout):
         return TextEncoder(replace(body, context_length=context), head, kernels, stage_tokens)
     body = replace(body, spec=replace(body.spec, context_length=context))
-    # A decoder's stage passes all its layers.
+    # A decoder pauses only after all its layers, so its stages have fewer tokens.
     return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1))
-
-
-def _fastest(body: EncoderLayout, kernels: Any, stage_tokens: int) -> EncoderBlocks[Any]:
-    if not hasattr(kernels, "recording"):
-        return EncoderBlocks(body, kernels, stage_tokens)
-    from pipit_model.encoders.replay import ReplayedEncoder  # it needs the C extension
-
-    return ReplayedEncoder(body, kernels, stage_tokens)
 
 
 def _pages(texts: Texts) -> Ints:

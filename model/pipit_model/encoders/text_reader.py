@@ -1,8 +1,8 @@
 """Turns texts and pairs into a model's tokens, cut where sentence-transformers cuts them."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,14 +36,14 @@ class TooLongError(TextError):
     """A text does not fit, and may not be cut."""
 
 
-class _Plain(NamedTuple):
+class _BareTokens(NamedTuple):
     """One text's tokens, without special ones."""
 
     ids: list[int]  # perhaps only as many as can be kept
     length: int
 
 
-Known = dict[tuple[str, str], _Plain]  # by prompt and text
+Known = dict[tuple[str, str], _BareTokens]  # by prompt and text
 
 
 class _Template(NamedTuple):
@@ -56,12 +56,12 @@ class _Template(NamedTuple):
 
 class TextReader:
     def __init__(self, checkpoint: EncoderCheckpoint, folder: Path, cap: int | None) -> None:
-        own, settings = checkpoint.chain, read_settings(folder)
-        self.tokenizer = build_tokenizer(settings, lowers_text=own.lowers_text)
-        self._checkpoint, self._pools_the_prompt = checkpoint, own.pools_the_prompt
+        chain, settings = checkpoint.chain, read_settings(folder)
+        self.tokenizer = build_tokenizer(settings, lowers_text=chain.lowers_text)
+        self._checkpoint, self._pools_the_prompt = checkpoint, chain.pools_the_prompt
         config = settings.config
         stated = config.get("model_max_length")
-        limit = own.max_tokens or (stated if type(stated) is int and stated > 0 else None)
+        limit = chain.max_tokens or (stated if type(stated) is int and stated > 0 else None)
         self.limit = min(filter(None, (limit, checkpoint.body.context_length, cap)))
         self._cuts_from_left = config.get("truncation_side") == "left"
         usual = ["token_type_ids"] if settings.class_name == "BertTokenizer" else []
@@ -80,7 +80,7 @@ class TextReader:
     ) -> tuple[Texts, list[int], dict[int, TextError]]:
         """The tokens, the items that were cut, and the errors of those that cannot be read.
 
-        One token stands in for such an item. `known` keeps a reranker's query between calls.
+        One token stands in for an unreadable item. `known` keeps a reranker's query between calls.
         """
         if how.from_left is None:
             how = how._replace(from_left=self._cuts_from_left)
@@ -93,7 +93,7 @@ class TextReader:
         with explaining_failure():
             texts = list(map("".join, short))
             found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        known |= {key: _Plain(own.ids, len(own)) for key, own in zip(short, found, strict=True)}
+        known |= {key: _BareTokens(x.ids, len(x)) for key, x in zip(short, found, strict=True)}
         rows, cut, errors = [], [], {}
         for at, group in enumerate(groups):
             try:
@@ -107,7 +107,7 @@ class TextReader:
             cut += [at] * was_cut
         for key in known.keys() - groups[-1][:-1]:
             del known[key]
-        columns = [list(chain.from_iterable(column)) for column in zip(*rows, strict=True)]
+        columns = [list(itertools.chain(*column)) for column in zip(*rows, strict=True)]
         lengths = np.array([len(ids) for ids, _ in rows], np.int32)
         unpooled = np.minimum(lengths - 1, self._count_unpooled(how.prompt))
         return Texts(np.array(columns, np.int32), lengths, unpooled), cut, errors
@@ -127,8 +127,8 @@ class TextReader:
             return stored.replace(_SPACE_MARK, " ")
         return str(self.tokenizer.decode([token], skip_special_tokens=False))
 
-    def _read_long(self, text: str, how: ReadOptions, is_paired: bool, check: Check) -> _Plain:
-        """A window at a time. A refusal and a pair's cut both need the whole length."""
+    def _read_long(self, text: str, how: ReadOptions, is_paired: bool, check: Check) -> _BareTokens:
+        """Stops at the limit, unless a refusal or the cut of a pair needs the whole length."""
         kept, count = deque[int](maxlen=self.limit if how.from_left else None), 0
         parts = in_windows(text, self._locate)
         while count <= self.limit or is_paired or how.from_left or not how.truncates:
@@ -139,14 +139,16 @@ class TextReader:
             if how.from_left or count < self.limit:
                 kept.extend(token for token, _, _ in part)
             count += len(part)
-        return _Plain(list(kept), count)
+        return _BareTokens(list(kept), count)
 
     def _locate(self, text: str) -> list[Located]:
         [found] = self.tokenizer.encode_batch([text], add_special_tokens=False)
         return [(token, *span) for token, span in zip(found.ids, found.offsets, strict=True)]
 
-    def _assemble(self, texts: list[_Plain], how: ReadOptions) -> tuple[list[int], list[int], bool]:
-        template, counts = self._templates[len(texts)], [own.length for own in texts]
+    def _assemble(
+        self, texts: list[_BareTokens], how: ReadOptions
+    ) -> tuple[list[int], list[int], bool]:
+        template, counts = self._templates[len(texts)], [text.length for text in texts]
         room = self.limit - sum(map(len, template.specials))
         if len(texts) == 1:
             wanted, kept = counts, [min(counts[0], room)]
@@ -161,14 +163,14 @@ class TextReader:
                 "or with --truncate"
             )
         ids, types = list(template.specials[0]), list(template.special_types[0])
-        for at, (own, count) in enumerate(zip(texts, kept, strict=True)):
-            ids += own.ids[len(own.ids) - count :] if how.from_left else own.ids[:count]
+        for at, (text, count) in enumerate(zip(texts, kept, strict=True)):
+            ids += text.ids[len(text.ids) - count :] if how.from_left else text.ids[:count]
             ids += template.specials[at + 1]
             types += [template.text_types[at]] * count + template.special_types[at + 1]
         while len(ids) > 1 and ids[-1] == self._checkpoint.padding_id:
             del ids[-1], types[-1]
         if not ids:
-            raise TextError("it has no tokens, and this model adds none of its own")
+            raise TextError("it has no tokens, and this model adds none of its text")
         if (highest := max(ids)) >= self._checkpoint.vocab_size:
             raise TextError(f"its token {highest} is not among the model's, which end before it")
         return ids, types, kept != counts
@@ -180,19 +182,19 @@ class TextReader:
         return len(ids) - bool(ids and ids[-1] in added and added[ids[-1]].special)
 
     def _find_template(self, count: int, has_types: bool) -> _Template:
-        """By trying it, since a tokenizer has several ways to describe one."""
+        """Encodes a sample, since a tokenizer has several ways to describe its template."""
         try:
             found = self.tokenizer.encode("a", "a" if count == 2 else None)
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"the tokenizer is not usable: {error}") from None
         template = _Template([[]], [[]], [])
         for token, kind, text in zip(found.ids, found.type_ids, found.sequence_ids, strict=True):
-            own_type = min(kind, 1) if has_types else 0
+            type_id = min(kind, 1) if has_types else 0
             if text is None:
                 template.specials[-1].append(token)
-                template.special_types[-1].append(own_type)
+                template.special_types[-1].append(type_id)
             elif text == len(template.text_types):
-                template.text_types.append(own_type)
+                template.text_types.append(type_id)
                 template.specials.append([])
                 template.special_types.append([])
         if len(template.text_types) != count:

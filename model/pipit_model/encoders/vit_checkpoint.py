@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.labels import peek_config, read_labels
+from pipit_model.checkpoint.labels import SINGLE_LABEL, peek_config, read_labels
 from pipit_model.checkpoint.parts import Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
 from pipit_model.checkpoint.summaries import format_parts, format_shape
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class VitCheckpoint(ClassifierCheckpoint):
-    """It has these two in place of `layers`."""
+    """Its network is `body` and `head`, so `layers` is empty."""
 
     body: EncoderLayout
     head: HeadLayout
@@ -37,7 +37,7 @@ class VitCheckpoint(ClassifierCheckpoint):
     @classmethod
     def screen(cls, folder: Path) -> None:
         config = Config.read(folder / CONFIG_FILE)
-        config.choice("model_type", dict.fromkeys(("vit", "resnet")))
+        config.one_of("model_type", ["vit", "resnet"])
         if config.architecture not in cls._ARCHITECTURES:
             raise config.error("architectures", " or ".join(cls._ARCHITECTURES))
         _describe(config, AnyTensors(config))
@@ -59,9 +59,8 @@ class VitCheckpoint(ClassifierCheckpoint):
         shape, settings = vit.picture_shape(config), Config.read(folder / PREPROCESSOR_FILE)
         if (image := resnet_inputs.processor(settings, shape[0], "ViT")).shape != shape:
             raise settings.error("size", f"{format_shape(shape[1:])}, as in {CONFIG_FILE}")
-        threshold = None
-        if len(labels) == 1:
-            labels, threshold = (f"not {labels[0]}", labels[0]), 0.5
+        threshold = 0.5 if len(labels) == 1 else None
+        labels = resnet_inputs.with_opposite(labels)
         files = (config.path, settings.path, *weight_files(folder))
         return cls("vit", image, (), labels, threshold, folder, files, body, head)
 
@@ -78,7 +77,7 @@ class VitCheckpoint(ClassifierCheckpoint):
 
 
 class VitBody(VitCheckpoint):
-    """A ViT to fit a new head on, which so needs none of its own."""
+    """A ViT on which a new head is to be fitted, so it may come without one."""
 
     _ARCHITECTURES = ("ViTForImageClassification", "ViTModel")
 
@@ -86,6 +85,5 @@ class VitBody(VitCheckpoint):
 def _describe(config: Config, index: TensorIndex) -> EncoderLayout:
     for key in ("quantization_config", "pruned_heads", "auto_map"):
         config.refuse(key)
-    single = "single_label_classification"
-    config.choice("problem_type", {single: None}, single)
+    config.one_of("problem_type", [SINGLE_LABEL], SINGLE_LABEL)
     return vit.describe(config, index)

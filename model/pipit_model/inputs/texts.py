@@ -44,5 +44,5 @@ class Texts:
 
     @classmethod
     def join(cls, parts: Sequence["Texts"]) -> "Texts":
-        columns = zip(*((own.tokens, own.lengths, own.unpooled) for own in parts), strict=True)
-        return parts[0] if len(parts) == 1 else cls(*(np.hstack(own) for own in columns))
+        columns = zip(*((x.tokens, x.lengths, x.unpooled) for x in parts), strict=True)
+        return parts[0] if len(parts) == 1 else cls(*map(np.hstack, columns))

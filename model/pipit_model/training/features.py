@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
 from pipit_model.encoders.text_reader import ReadOptions, TextReader
@@ -37,7 +37,7 @@ def picture_features(
         run = PictureEncoder(base.body, head, kernels, _STAGE_TOKENS).run
     else:
         headless = replace(base, layers=base.layers[:-1])
-        run = load_classifier(headless, choose_kernels(_CPU, "float32", threads)).run
+        run = ClassifierNetwork(headless, choose_kernels(_CPU, "float32", threads)).run
     features = [
         finished(run([read_file(path, image.decode)[None] for path in paths[part]])).clone()
         for part in _parts(len(paths), _PICTURES_AT_ONCE, "picture", progress)

@@ -24,7 +24,7 @@ def build_or_fall_back(
     kernels: Kernels[Any], sizes: Sizes, build: Callable[[Kernels[Any]], T]
 ) -> T:
     """`build` must run every kernel that a request could need, since that is when they compile."""
-    if not kernels.name.startswith("triton"):
+    if not kernels.compiles_on_demand:
         return build(kernels)
     try:
         compare_with_reference(kernels, sizes._replace(tokens=_TOKENS))

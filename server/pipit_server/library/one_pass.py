@@ -80,9 +80,9 @@ class Encoder:
         """One vector for each text, however many. `progress` shows a bar if there are many."""
         fields, model = encoder_fields(texts, options, EmbedOptions), self._model
 
-        async def work(own: list[Any], call: Call) -> EncoderOutputs:
+        async def work(part: list[Any], call: Call) -> EncoderOutputs:
             tasks.require(model, "embed")
-            return await tasks.embed(call, model, EmbedRequest.parse(fields | {"texts": own}))
+            return await tasks.embed(call, model, EmbedRequest.parse(fields | {"texts": part}))
 
         vectors, were_cut, counts = zip(
             *self._in_parts(fields["texts"], work, progress), strict=True
@@ -112,10 +112,10 @@ class Encoder:
         """One result for each text or pair of texts, however many."""
         fields = encoder_fields(texts, options, ClassifyTextOptions)
 
-        async def work(own: list[Any], call: Call) -> dict[str, Any]:
+        async def work(part: list[Any], call: Call) -> dict[str, Any]:
             tasks.require(self._model, "classify")
             return await native.classify_texts(
-                call, self._model, own, ClassifyOptions.parse(fields)
+                call, self._model, part, ClassifyOptions.parse(fields)
             )
 
         replies = self._in_parts(fields.pop("texts"), work, progress)

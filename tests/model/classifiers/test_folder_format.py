@@ -14,7 +14,7 @@ import torch
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.network import ClassifierNetwork
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
@@ -30,7 +30,7 @@ def test_a_stored_folder_still_gives_its_answers(kind, version):
         x = checkpoint.input.encode(expected["rows"])
     else:
         x = checkpoint.input.decode((VERSION_1 / "cnn.png").read_bytes())[None]
-    scores = checkpoint.score(load_classifier(checkpoint)(torch.from_numpy(x)).numpy())
+    scores = checkpoint.score(ClassifierNetwork(checkpoint)(torch.from_numpy(x)).numpy())
     assert checkpoint.kind == kind
     np.testing.assert_allclose(scores.probabilities, expected["probabilities"], atol=1e-5)
     assert [checkpoint.labels[winner] for winner in scores.winners] == expected["labels"]

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.training.dataset import split
 from pipit_model.training.digits import write_digits
 from pipit_model.training.recipe import MLP
@@ -39,7 +39,7 @@ def pipit_train(*arguments):
 
 
 def predict(checkpoint, x):
-    winners = checkpoint.score(load_classifier(checkpoint)(torch.from_numpy(x)).numpy()).winners
+    winners = checkpoint.score(ClassifierNetwork(checkpoint)(torch.from_numpy(x)).numpy()).winners
     return np.array([int(checkpoint.labels[winner]) for winner in winners])
 
 

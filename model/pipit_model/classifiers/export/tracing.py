@@ -152,15 +152,13 @@ class _Tracer(TorchFunctionMode):
     def _reshape(self, source: int, x: Tensor, y: Tensor) -> int:
         if x.numel() != y.numel() or not y.flatten().equal(x.flatten()):
             raise UnsupportedError("it takes a part of a result, or reorders it")
-        items, *own = shape = self._shapes[source]
+        items, *sizes = shape = self._shapes[source]
         flat = (items, shape.numel() // items)
         if y.shape == flat or (y.shape == (items,) and flat[1] == 1):
-            return (
-                source
-                if len(own) == 1
-                else self._append(({"type": "flatten"}, {}), [source], y.view(flat))
-            )
-        if y.shape == (*flat, 1, 1) and len(own) == 1:
+            if len(sizes) == 1:
+                return source
+            return self._append(({"type": "flatten"}, {}), [source], y.view(flat))
+        if y.shape == (*flat, 1, 1) and len(sizes) == 1:
             return self._append(({"type": "unflatten"}, {}), [source], y)
         if y.shape not in (shape, (*flat, 1)):  # the second is half way between the two forms
             raise UnsupportedError(f"{list(x.shape)} to {list(y.shape)} is no flattening")
@@ -174,14 +172,14 @@ class _Tracer(TorchFunctionMode):
         kwargs: dict[str, Any],
         y: Tensor,
     ) -> int:
-        sources = [self.numbers[id(own)] for own in inputs]
+        sources = [self.numbers[id(x)] for x in inputs]
         if kind == "concatenate":
-            if y.dim() < 2 or y.shape[1] != sum(own.shape[1] for own in inputs):
+            if y.dim() < 2 or y.shape[1] != sum(x.shape[1] for x in inputs):
                 raise UnsupportedError("it must join layers' results, along their channels")
         elif kwargs or len(args) != 2:
             raise UnsupportedError("Pipit does not take these arguments")
         else:
-            sources.sort(key=lambda own: -self._shapes[own].numel())
+            sources.sort(key=lambda source: -self._shapes[source].numel())
         return self._append(({"type": kind}, {}), sources, y)
 
     def _append(self, found: Found, sources: list[int], y: Tensor) -> int:

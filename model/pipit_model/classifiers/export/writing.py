@@ -22,7 +22,7 @@ from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.classifiers.export.tracing import Traced, trace
 from pipit_model.classifiers.folders import folder_format
-from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.classifiers.table_input import TableInput
 from pipit_model.classifiers.tables import Column, NumberColumn
 from pipit_model.inputs.pictures import ImageInput
@@ -109,7 +109,7 @@ def write_classifier(
         (staged / CONFIG_FILE).write_text(text, encoding="ascii")
         (staged / WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
         try:
-            network = load_classifier(ClassifierCheckpoint.open(staged))
+            network = ClassifierNetwork(ClassifierCheckpoint.open(staged))
         except CheckpointError as error:
             cause = str(error).replace(f"{staged}{os.sep}", "")
             raise ExportError(f"the result would not be a valid classifier: {cause}") from None

@@ -1,1 +1,1 @@
-"""The folders that a classifier can come in: Pipit's own, and ResNets."""
+"""The folders that a classifier can come in: Pipit's format, and ResNets."""

@@ -5,7 +5,7 @@ whatever is unknown is refused rather than skipped.
 """
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
@@ -19,7 +19,7 @@ from pipit_model.inputs.pictures import FILTERS, ImageInput
 FORMAT = "pipit-classifier"
 VERSION = 2
 
-_ROUNDINGS: dict[str, Literal["down", "even"]] = {"down": "down", "even": "even"}
+_ROUNDINGS: Final = ("down", "even")
 
 
 def compose(
@@ -57,13 +57,11 @@ def describe(config: Config, index: TensorIndex) -> Description:
         config, "format", "format_version", "metadata", "labels", "output", "layers", "input"
     )
     section = config.section("input")
-    is_table = section.choice("type", {"table": True, "image": False})
+    is_table = section.one_of("type", ["table", "image"]) == "table"
     source = _table(section) if is_table else _image(section)
     layers, shape = layer_entries.read_layers(config, index, source.shape)
-    labels, threshold = (
-        tuple(fields.list_of(config, "labels", str)),
-        _threshold(config.section("output")),
-    )
+    labels = tuple(fields.list_of(config, "labels", str))
+    threshold = _threshold(config.section("output"))
     if len(labels) < 2 or (threshold is not None and len(labels) != 2):
         raise config.error("labels", "two labels for a sigmoid, and two or more for a softmax")
     if shape != (outputs := (len(labels) if threshold is None else 1,)):
@@ -97,20 +95,20 @@ def _column(entry: Config) -> Column:
     name = entry.get("name")
     if not isinstance(name, str) or not name:
         raise entry.error("name", "the column's name")
-    own_key = entry.choice("type", {"number": "unit", "date": "day_first", "category": None})
-    if own_key is None:
+    extra = entry.choice("type", {"number": "unit", "date": "day_first", "category": None})
+    if extra is None:
         return _category(entry, name)
-    fields.allow_only(entry, "type", "name", "mean", "std", "fill", "seen", own_key)
+    fields.allow_only(entry, "type", "name", "mean", "std", "fill", "seen", extra)
     if (seen := fields.reals(entry, "seen", 2)) and seen[0] > seen[1]:
         raise entry.error("seen", "the least value, and then the most")
     fill = None if entry.get("fill") is None else fields.real(entry, "fill")
     mean, std = fields.real(entry, "mean", 0), entry.positive("std", 1)
-    scaled, own = (name, mean, std, fill, (seen[0], seen[1]) if seen else None), entry.get(own_key)
-    if own_key == "day_first":
-        return DateColumn(*scaled, None if own is None else entry.flag(own_key, False))
-    if not isinstance(own, str | None):
-        raise entry.error(own_key, "a string")
-    return NumberColumn(*scaled, own)
+    scaled, value = (name, mean, std, fill, (seen[0], seen[1]) if seen else None), entry.get(extra)
+    if extra == "day_first":
+        return DateColumn(*scaled, None if value is None else entry.flag(extra, False))
+    if not isinstance(value, str | None):
+        raise entry.error(extra, "a string")
+    return NumberColumn(*scaled, value)
 
 
 def _category(entry: Config, name: str) -> CategoryColumn:
@@ -132,9 +130,9 @@ def _image(section: Config) -> ImageInput:
     image = ImageInput(
         (channels, height, width),
         fields.pair(section, "resize") if exact else section.size("resize"),
-        section.choice("filter", {name: name for name in FILTERS}),
+        section.one_of("filter", FILTERS),
         fields.per_channel(section, "mean", channels, 0),
         fields.per_channel(section, "std", channels, 1),
-        section.choice("crop_rounding", _ROUNDINGS, "down"),
+        section.one_of("crop_rounding", _ROUNDINGS, "down"),
     )
     return fields.checked_image(section, image)

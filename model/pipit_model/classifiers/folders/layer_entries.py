@@ -11,8 +11,6 @@ from pipit_model.classifiers.folders import fields
 from pipit_model.classifiers.layers import INPUT, Layer, Shape
 from pipit_model.kernels.picture_windows import Axis, Function, Reduction, Window
 
-_REDUCTIONS: dict[str, Reduction] = {"max": "max", "mean": "mean"}
-_FUNCTIONS: dict[str, Function] = {name: name for name in get_args(Function)}
 # For each type of layer: the numbers of axes that its input may have, and its keys.
 _TYPES = {
     "linear": ((1,), ("outputs", "bias")),
@@ -39,16 +37,16 @@ _PLAIN: dict[str, type[Layer]] = {
 
 
 def read_layers(config: Config, index: TensorIndex, shape: Shape) -> tuple[list[Layer], Shape]:
-    """Also gives the shape of the last one's result."""
+    """The layers, and the shape of the last one's result."""
     layers: list[Layer] = []
     shapes = {INPUT: shape}
     for number, entry in enumerate(fields.sections(config, "layers")):
         axes, keys = entry.choice("type", _TYPES)
         fields.allow_only(entry, "type", "inputs", *keys)
         name, kind, inputs = f"layers.{number}", entry.get("type"), _inputs(entry, number)
-        first, *others = taken = [shapes[own] for own in inputs or (number - 1,)]
+        first, *others = taken = [shapes[at] for at in inputs or (number - 1,)]
         if len(first) not in axes or not _can_join(kind, first, others):
-            listed = " and ".join(str(list(own)) for own in taken)
+            listed = " and ".join(str(list(x)) for x in taken)
             raise CheckpointError(f"{entry.path}: {name} ({kind}) cannot take the shape {listed}")
         layers.append(layer := replace(_layer(entry, index, name, first[0]), inputs=inputs))
         shape = shapes[number] = layer.output_shape(*taken)
@@ -60,7 +58,7 @@ def read_layers(config: Config, index: TensorIndex, shape: Shape) -> tuple[list[
 def _inputs(entry: Config, number: int) -> tuple[int, ...]:
     inputs = entry.get("inputs", [])
     if not isinstance(inputs, list) or not all(
-        type(own) is int and INPUT <= own < number for own in inputs
+        type(source) is int and INPUT <= source < number for source in inputs
     ):
         raise entry.error("inputs", f"numbers of earlier layers, or {INPUT} for the input")
     return tuple(inputs)
@@ -68,7 +66,7 @@ def _inputs(entry: Config, number: int) -> tuple[int, ...]:
 
 def _can_join(kind: str, first: Shape, others: list[Shape]) -> bool:
     if kind == "concatenate":
-        return all(own[1:] == first[1:] for own in others)
+        return all(other[1:] == first[1:] for other in others)
     if kind in ("add", "multiply"):
         return others in ([first], [(first[0], 1, 1)[: len(first)]])
     return not others
@@ -104,14 +102,14 @@ def _layer(entry: Config, index: TensorIndex, name: str, inputs: int) -> Layer:
                 raise entry.error("groups", f"a divisor of {inputs} channels")
             return kinds.GroupNorm(optional("weight"), optional("bias"), epsilon, groups)
         case "activation":
-            if (function := entry.choice("function", _FUNCTIONS)) == "leaky_relu":
+            if (function := entry.one_of("function", get_args(Function))) == "leaky_relu":
                 return kinds.Activation(function, fields.real(entry, "slope", 0.01))
             fields.allow_only(entry, "type", "inputs", "function")
             return kinds.Activation(function)
         case "pool":
             return _pool(entry)
         case "global_pool":
-            return kinds.GlobalPool(entry.choice("reduce", _REDUCTIONS))
+            return kinds.GlobalPool(entry.one_of("reduce", get_args(Reduction)))
     return _PLAIN[kind]()
 
 
@@ -122,6 +120,5 @@ def _pool(entry: Config) -> kinds.WindowPool:
         raise entry.error("padding", f"at most half of the kernel {list(kernel)}")
     down, across = map(Axis, kernel, fields.pair(entry, "stride"), (1, 1), padding, padding)
     window = Window(down, across, entry.flag("round_up", False))
-    return kinds.WindowPool(
-        entry.choice("reduce", _REDUCTIONS), window, entry.flag("count_padding", True)
-    )
+    reduce = entry.one_of("reduce", get_args(Reduction))
+    return kinds.WindowPool(reduce, window, entry.flag("count_padding", True))

@@ -6,6 +6,7 @@ from itertools import count, takewhile
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.labels import SINGLE_LABEL
 from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
 from pipit_model.classifiers.folders import fields, resnet_inputs
 from pipit_model.classifiers.layers import (
@@ -37,17 +38,11 @@ def state_dict_prefix(index: TensorIndex) -> str | None:
     return next((p for p in _WRAPPERS if f"{p}layer1.0.conv1.weight" in index), None)
 
 
-def refuse_unsupported(config: Config) -> None:
-    """What can be told without the weights."""
-    _plan(config, TensorIndex(config.path.parent, {}))
-
-
 def describe(config: Config, index: TensorIndex) -> Description:
     """Widths come from the tensors, which are checked against each other."""
-    stem, blocks, head = _plan(config, index)
-    channels = _stored(index, f"{stem[0]}.weight", 4).shape[1]
+    stem, blocks, head = plan(config, index)
+    width, channels = _stored(index, f"{stem[0]}.weight", 4).shape[:2]
     layers: list[Layer] = [*_conv_and_norm(index, stem, channels, 2), _RELU, _STEM_POOL]
-    width = _stored(index, f"{stem[0]}.weight", 4).shape[0]
     for main, shortcut, strides in blocks:
         width = _add_block(layers, index, main, shortcut, strides, width)
     outputs = _stored(index, f"{head}.weight", 2).shape[0]
@@ -66,17 +61,16 @@ def describe(config: Config, index: TensorIndex) -> Description:
 _Plan = tuple[_Names, list[tuple[list[_Names], _Names, list[int]]], str]
 
 
-def _plan(config: Config, index: TensorIndex) -> _Plan:
+def plan(config: Config, index: TensorIndex) -> _Plan:
+    """Without weights, this still refuses an unsupported config."""
     if config.get("model_type") == "resnet":
         return _transformers(config)
     return _torchvision(config, index)
 
 
 def _transformers(config: Config) -> _Plan:
-    config.choice("hidden_act", {"relu": None}, "relu")
-    config.choice(
-        "problem_type", {"single_label_classification": None}, "single_label_classification"
-    )
+    config.one_of("hidden_act", ["relu"], "relu")
+    config.one_of("problem_type", [SINGLE_LABEL], SINGLE_LABEL)
     convs = config.choice("layer_type", {"basic": 2, "bottleneck": 3}, "bottleneck")
     strided = int(convs == 3 and not config.flag("downsample_in_bottleneck", False))
     listed = config.get("depths")
@@ -100,7 +94,7 @@ def _torchvision(config: Config, index: TensorIndex) -> _Plan:
     if not _PLAIN_TIMM.fullmatch(str(config.get("architecture", "resnet50"))):
         raise config.error("architecture", "a plain ResNet, wide ResNet or ResNeXt, like resnet50")
     config.refuse("model_args")
-    config.choice("global_pool", {"avg": None}, "avg")
+    config.one_of("global_pool", ["avg"], "avg")
     prefix = state_dict_prefix(index) or ""
     convs = 3 if f"{prefix}layer1.0.conv3.weight" in index else 2
     blocks = []
@@ -123,7 +117,7 @@ def _add_block(
     strides: list[int],
     inputs: int,
 ) -> int:
-    """Returns its width."""
+    """Appends a residual block to `layers`, and returns the number of its output channels."""
     start, width = len(layers) - 1, inputs
     for pair, stride in zip(names, strides, strict=True):
         conv, norm = _conv_and_norm(index, pair, width, stride)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import resources
 from typing import Literal
 
@@ -33,11 +32,14 @@ def preprocessing(config: Config, channels: int) -> ImageInput:
 def labels(config: Config, outputs: int) -> tuple[str, ...]:
     key = next((k for k in ("id2label", "label_names", "labels") if config.get(k)), None)
     names = _unnamed(outputs) if key is None else read_labels(config, key)
-    if len(names) == outputs == 1:
-        return f"not {names[0]}", names[0]
-    if len(names) != max(outputs, 2):
+    if len(names) not in (outputs, max(outputs, 2)):
         raise config.error(key or "id2label", f"{outputs} labels, one for each of the outputs")
-    return names
+    return with_opposite(names)
+
+
+def with_opposite(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A model with one output chooses between its label and the opposite."""
+    return (f"not {names[0]}", *names) if len(names) == 1 else names
 
 
 def _unnamed(outputs: int) -> tuple[str, ...]:
@@ -49,17 +51,13 @@ def _unnamed(outputs: int) -> tuple[str, ...]:
 def _timm(settings: Config, channels: int) -> ImageInput:
     _, height, width = fields.integers(settings, "input_size", 3)
     kept = settings.positive("crop_pct", 0.875)
-    scaled = int(height / kept), int(width / kept)
-    if not settings.choice("crop_mode", {"center": False, "squash": True}, "center"):
-        if height != width:
-            raise settings.error("input_size", "square, when `crop_mode` is center")
-        resize: int | tuple[int, int] = scaled[0]
-    else:
-        resize = scaled
+    crops = settings.one_of("crop_mode", ["center", "squash"], "center") == "center"
+    if crops and height != width:
+        raise settings.error("input_size", "square, when `crop_mode` is center")
     image = ImageInput(
         (channels, height, width),
-        resize,
-        settings.choice("interpolation", {name: name for name in FILTERS}, "bicubic"),
+        int(height / kept) if crops else (int(height / kept), int(width / kept)),
+        settings.one_of("interpolation", FILTERS, "bicubic"),
         fields.per_channel(settings, "mean", channels, _IMAGENET.mean),
         fields.per_channel(settings, "std", channels, _IMAGENET.std),
         "even",
@@ -80,16 +78,14 @@ def processor(settings: Config, channels: int, usual: str = "ConvNext") -> Image
     resample = settings.get("resample", int(FILTERS[default_filter]))
     if type(resample) is not int or resample not in filters:
         raise settings.error("resample", "one of Pillow's filters, 0 to 5")
-    image = ImageInput(
-        (channels, height, width), resize, filters[resample], (0.0,) * channels, (1.0,) * channels
-    )
-    mean, std = image.mean, image.std
+    mean, std = (0.0,) * channels, (1.0,) * channels
     if settings.flag("do_normalize", True):
         mean = fields.per_channel(settings, "image_mean", channels, 0.5)
         std = fields.per_channel(settings, "image_std", channels, 0.5)
     rescales = settings.flag("do_rescale", True)
     scale = 255 * (settings.positive("rescale_factor", 1 / 255) if rescales else 1)
-    image = replace(image, mean=tuple(m / scale for m in mean), std=tuple(s / scale for s in std))
+    mean, std = (tuple(value / scale for value in values) for values in (mean, std))
+    image = ImageInput((channels, height, width), resize, filters[resample], mean, std)
     return fields.checked_image(settings, image)
 
 
@@ -108,10 +104,7 @@ def _convnext(settings: Config) -> _Geometry:
 
 def _vit(settings: Config) -> _Geometry:
     settings.refuse("do_center_crop")
-    if isinstance(settings.get("size"), dict):
-        size = settings.section("size").size("height"), settings.section("size").size("width")
-    else:
-        size = settings.size("size", 224), settings.size("size", 224)
+    size = settings.height_and_width("size", 224)
     return size, size, "bilinear"
 
 

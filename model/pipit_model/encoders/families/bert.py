@@ -54,7 +54,7 @@ NAMES = {
 def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     family = config.get("model_type")
     names = NAMES[family]
-    config.choice("position_embedding_type", {"absolute": None}, "absolute")
+    config.one_of("position_embedding_type", ["absolute"], "absolute")
     find, width = PartFinder.of_body(index, names.prefix), config.size(names.width, 768)
     heads, ffn_width = count_heads(config, names.heads, width), config.size(names.ffn_width, 3072)
     positions, padding_id = config.size("max_position_embeddings", 512), None

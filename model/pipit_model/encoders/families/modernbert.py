@@ -1,6 +1,7 @@
 """ModernBERT's config keys and tensor names."""
 
 from dataclasses import replace
+from typing import Final
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
@@ -13,11 +14,11 @@ from pipit_model.encoders.layout import (
     EncoderLayout,
     HeadLayout,
     NormStep,
-    PoolingMode,
     count_heads,
 )
 from pipit_model.kernels.definitions import Rotation
 
+_POOLINGS: Final = ("cls", "mean")
 _THETAS = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 10_000)}
 
 
@@ -34,10 +35,8 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     rotations = {kind: _rotation(config, kind, width // heads, context) for kind in _THETAS}
 
     def block(layer: int) -> EncoderBlock:
-        at, kind = (
-            f"layers.{layer}.",
-            kinds[layer] if kinds else SLIDING if layer % every else FULL,
-        )
+        at = f"layers.{layer}."
+        kind = kinds[layer] if kinds else SLIDING if layer % every else FULL
         both = find.matrix(f"{at}mlp.Wi", 2 * ffn_width, width, bias=ffn_bias)
         return EncoderBlock(
             qkv=find.matrix(f"{at}attn.Wqkv", 3 * width, width, bias=attention_bias),
@@ -60,8 +59,6 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
         norm_epsilon=config.positive("norm_eps", 1e-5),
         norms_after=False,
         tokens=find.matrix("embeddings.tok_embeddings", vocab_size, width, bias=False),
-        positions=None,
-        token_types=None,
         first_norm=find.norm("embeddings.norm", width, bias=norm_bias),
         blocks=tuple(map(block, range(layers))),
         final_norm=find.norm("final_norm", width, bias=norm_bias),
@@ -78,12 +75,11 @@ def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -
         NormStep(norm, config.positive("norm_eps", 1e-5)),
         Dense(find.matrix("classifier", labels, width)),
     )
-    modes: dict[str, PoolingMode] = {"cls": "cls", "mean": "mean"}
-    return HeadLayout((config.choice("classifier_pooling", modes, "cls"),), steps)
+    return HeadLayout((config.one_of("classifier_pooling", _POOLINGS, "cls"),), steps)
 
 
 def _rotation(config: Config, kind: str, head_dim: int, context: int) -> Rotation:
-    own = config.section("rope_parameters").section(kind)
-    own.choice("rope_type", {"default": None}, "default")
-    settings = {"rope_parameters": dict(own.values), "rope_theta": config.positive(*_THETAS[kind])}
+    rope = config.section("rope_parameters").section(kind)
+    rope.one_of("rope_type", ["default"], "default")
+    settings = {"rope_parameters": {**rope.values}, "rope_theta": config.positive(*_THETAS[kind])}
     return read_rope(Config(config.path, settings), head_dim, context).rotation

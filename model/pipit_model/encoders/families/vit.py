@@ -13,13 +13,13 @@ from pipit_model.encoders.layout import (
 
 
 def picture_shape(config: Config) -> tuple[int, int, int]:
-    return config.size("num_channels", 3), *_two_sizes(config, "image_size", 224)
+    return config.size("num_channels", 3), *config.height_and_width("image_size", 224)
 
 
 def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     find, width = PartFinder.of_body(index, "vit."), config.size("hidden_size", 768)
     ffn_width, qkv_bias = config.size("intermediate_size", 3072), config.flag("qkv_bias", True)
-    (channels, *sides), patch = picture_shape(config), _two_sizes(config, "patch_size", 16)
+    (channels, *sides), patch = picture_shape(config), config.height_and_width("patch_size", 16)
     tokens = 1 + (sides[0] // patch[0]) * (sides[1] // patch[1])
 
     def block(at: str) -> EncoderBlock:
@@ -45,8 +45,6 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
         positions=Part(
             (index.require(f"{find.prefix}embeddings.position_embeddings", 1, tokens, width),)
         ),
-        token_types=None,
-        first_norm=None,
         blocks=tuple(block(f"encoder.layer.{layer}.") for layer in range(layers)),
         final_norm=find.norm("layernorm", width),
         class_token=Part((index.require(f"{find.prefix}embeddings.cls_token", 1, 1, width),)),
@@ -55,10 +53,3 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
 
 def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -> HeadLayout:
     return HeadLayout(("cls",), (Dense(PartFinder(index).matrix("classifier", labels, width)),))
-
-
-def _two_sizes(config: Config, key: str, default: int) -> tuple[int, int]:
-    value = config.get(key, default)
-    sizes = value if isinstance(value, list) and len(value) == 2 else [value, value]
-    height, width = (Config(config.path, {key: size}).size(key) for size in sizes)
-    return height, width

@@ -13,7 +13,7 @@ from pipit_server.engine.batch.messages import BatchReport, BatchRequest, Floats
 
 # A step gives way after this long, so that token streams go on beside a heavy network.
 _STEP_SECONDS = 0.005
-_SMALL_SHARE = 8  # a request is small if a batch has room for so many like it
+_SMALL_SHARE = 8  # a request is small if this many like it fit in a batch
 
 
 class Network(Protocol):
@@ -25,7 +25,7 @@ class Network(Protocol):
 
 
 @dataclass
-class _Pending:
+class _QueuedRequest:
     request: BatchRequest
     weights: Sequence[int]
     batched: int = 0  # items that have gone into a batch
@@ -36,16 +36,17 @@ class _Pending:
 @dataclass
 class _Lane:
     # By caller and then by id, both in the order of their turns.
-    waiting: dict[str, dict[int, _Pending]] = field(default_factory=dict)
-    shares: list[tuple[_Pending, int]] = field(default_factory=list)  # whose items run, how many
+    waiting: dict[str, dict[int, _QueuedRequest]] = field(default_factory=dict)
+    # The requests in the running batch, each with its number of items there.
+    shares: list[tuple[_QueuedRequest, int]] = field(default_factory=list)
     stages: Generator[None, None, torch.Tensor] | None = None
 
-    def queue(self, own: _Pending) -> None:
-        self.waiting.setdefault(own.request.caller, {})[own.request.id] = own
+    def queue(self, job: _QueuedRequest) -> None:
+        self.waiting.setdefault(job.request.caller, {})[job.request.id] = job
 
-    def remove(self, own: _Pending, *, had_its_turn: bool) -> None:
-        caller = own.request.caller
-        del self.waiting[caller][own.request.id]
+    def remove(self, job: _QueuedRequest, *, had_its_turn: bool) -> None:
+        caller = job.request.caller
+        del self.waiting[caller][job.request.id]
         if not self.waiting[caller]:
             del self.waiting[caller]
         elif had_its_turn:
@@ -55,13 +56,13 @@ class _Lane:
 class BatchEngine:
     """A batch is whatever has arrived, so an idle server adds no wait.
 
-    Small requests have batches of their own, whose steps alternate with those of the large ones.
+    Small requests have separate batches, whose steps alternate with those of the large ones.
     """
 
     def __init__(self, network: Network, max_running: int, room: int) -> None:
         self._network, self._max_running, self._room = network, max_running, room
         self._small, self._large = self._turns = [_Lane(), _Lane()]
-        self._pending: dict[int, tuple[_Lane, _Pending]] = {}
+        self._pending: dict[int, tuple[_Lane, _QueuedRequest]] = {}
 
     @property
     def has_work(self) -> bool:
@@ -72,33 +73,33 @@ class BatchEngine:
         return len(self._small.shares) + len(self._large.shares)
 
     def add(self, request: BatchRequest) -> None:
-        own = _Pending(request, self._network.weigh(request.inputs))
-        lane = self._small if own.weights[-1] * _SMALL_SHARE <= self._room else self._large
-        self._pending[request.id] = lane, own
-        lane.queue(own)
+        job = _QueuedRequest(request, self._network.weigh(request.inputs))
+        lane = self._small if job.weights[-1] * _SMALL_SHARE <= self._room else self._large
+        self._pending[request.id] = lane, job
+        lane.queue(job)
 
     def abort(self, request_id: int) -> None:
         if request_id not in self._pending:
             return
-        lane, own = self._pending.pop(request_id)
-        own.is_aborted = True
-        if request_id in lane.waiting.get(own.request.caller, ()):
-            lane.remove(own, had_its_turn=False)
+        lane, job = self._pending.pop(request_id)
+        job.is_aborted = True
+        if request_id in lane.waiting.get(job.request.caller, ()):
+            lane.remove(job, had_its_turn=False)
         elif all(sharer.is_aborted for sharer, _ in lane.shares):
             lane.shares, lane.stages = [], None
 
     @torch.inference_mode()
     def step(self) -> BatchReport | None:
-        """None in the middle of a batch, so that the front end is not woken for nothing."""
+        """Returns None in the middle of a batch, so that the front end is not woken for nothing."""
         now, has_room = time.monotonic(), self._running < self._max_running
-        lane = next((own for own in self._turns if own.stages or (own.waiting and has_room)), None)
+        lane = next((x for x in self._turns if x.stages or (x.waiting and has_room)), None)
         if lane is None:
             return BatchReport([], now, [], 0, 0)
-        self._turns.sort(key=lambda own: own is lane)
+        self._turns.sort(key=lambda other: other is lane)
         started, size, results = [], 0, []
         if not (stages := lane.stages):
             lane.stages = stages = self._form_batch(lane)
-            started = [own.request.id for own, count in lane.shares if own.batched == count]
+            started = [job.request.id for job, count in lane.shares if job.batched == count]
             size = sum(count for _, count in lane.shares)
         try:
             next(stages)
@@ -114,29 +115,29 @@ class BatchEngine:
         parts: list[Any] = []
         room = self._room
         while lane.waiting and self._running < self._max_running:
-            own = next(iter(next(iter(lane.waiting.values())).values()))
-            first, taken = own.batched, own.weights[own.batched]
-            end = bisect_right(own.weights, taken + room) - 1
+            job = next(iter(next(iter(lane.waiting.values())).values()))
+            first, taken = job.batched, job.weights[job.batched]
+            end = bisect_right(job.weights, taken + room) - 1
             if end <= first and parts:
                 break
-            own.batched = end = max(end, first + 1)  # an item larger than the room goes alone
-            room -= own.weights[end] - taken
-            lane.remove(own, had_its_turn=True)
-            lane.shares.append((own, end - first))
-            parts.append(own.request.inputs[first:end])
+            job.batched = end = max(end, first + 1)  # an item larger than the room goes alone
+            room -= job.weights[end] - taken
+            lane.remove(job, had_its_turn=True)
+            lane.shares.append((job, end - first))
+            parts.append(job.request.inputs[first:end])
         return self._network.run(parts)
 
     def _share_out(self, lane: _Lane, outputs: Floats) -> list[tuple[int, Floats]]:
         results = []
-        for own, count in lane.shares:
-            own.outputs.append(outputs[:count])
+        for job, count in lane.shares:
+            job.outputs.append(outputs[:count])
             outputs = outputs[count:]
-            if own.is_aborted:
+            if job.is_aborted:
                 continue
-            if own.batched == len(own.request.inputs):
-                results.append((own.request.id, np.concatenate(own.outputs)))
-                del self._pending[own.request.id]
+            if job.batched == len(job.request.inputs):
+                results.append((job.request.id, np.concatenate(job.outputs)))
+                del self._pending[job.request.id]
             else:  # to the back, so that a large request does not hold up the others
-                lane.queue(own)
+                lane.queue(job)
         lane.shares, lane.stages = [], None
         return results

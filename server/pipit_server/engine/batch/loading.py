@@ -9,7 +9,7 @@ import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import load_classifier
+from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
@@ -43,7 +43,7 @@ def load_classifier_engine(
         kernels: Kernels[Any] = torch_kernels(device, FORMATS[recipe.dtype])
     else:
         kernels = choose_kernels(device, recipe.dtype, recipe.threads)
-    network, shape = load_classifier(recipe.checkpoint, kernels), recipe.checkpoint.input.shape
+    network, shape = ClassifierNetwork(recipe.checkpoint, kernels), recipe.checkpoint.input.shape
     room = min(max(_BATCH_VALUES[device.type] // math.prod(shape), 1), _MOST_ITEMS)
     samples = (np.zeros((count, *shape), np.float32) for count in (1, room))
     return _engine(network, kernels, recipe.max_running, room, samples)
@@ -52,26 +52,27 @@ def load_classifier_engine(
 def load_encoder_engine(
     recipe: BatchRecipe[EncoderCheckpoint | VitCheckpoint], wake: object = None
 ) -> tuple[BatchEngine, BatchFacts]:
-    device, own = choose_device(recipe.device), recipe.checkpoint
+    device, model = choose_device(recipe.device), recipe.checkpoint
     usual = _GPU_TOKENS if device.type == "cuda" else _TOKENS_PER_THREAD * recipe.threads
-    room, context = recipe.step_tokens or usual, recipe.context_length or own.body.context_length
-    # Each size of batch may have a tile of its own to compile.
+    room = recipe.step_tokens or usual
+    context = recipe.context_length or model.body.context_length
+    # Each size of batch may need another Triton kernel to be compiled.
     sizes = [min(1 << bits, room) for bits in range(room.bit_length() + 1)]
 
     def build(kernels: Kernels[Any]) -> tuple[BatchEngine, BatchFacts]:
         network: Network
         samples: Iterable[Items]
-        if isinstance(own, VitCheckpoint):
-            network = PictureEncoder(own.body, own.head, kernels, room)
+        if isinstance(model, VitCheckpoint):
+            network = PictureEncoder(model.body, model.head, kernels, room)
             counts = {max(tokens // context, 1) for tokens in sizes}
-            samples = (np.zeros((count, *own.input.shape), np.float32) for count in counts)
+            samples = (np.zeros((count, *model.input.shape), np.float32) for count in counts)
         else:
-            network = text_network(own.body, own.head, kernels, context, room)
+            network = text_network(model.body, model.head, kernels, context, room)
             samples = (_blank_texts(tokens, min(context, _LONGEST_BLANK)) for tokens in set(sizes))
         return _engine(network, kernels, recipe.max_running, room, samples)
 
-    kernels = kernels_for(own, device, recipe.dtype, recipe.threads, recipe.deterministic)
-    return build_or_fall_back(kernels, sizes_of(own.body), build)
+    kernels = kernels_for(model, device, recipe.dtype, recipe.threads, recipe.deterministic)
+    return build_or_fall_back(kernels, sizes_of(model.body), build)
 
 
 def _blank_texts(tokens: int, longest: int) -> Texts:
@@ -88,7 +89,7 @@ def _engine(
 ) -> tuple[BatchEngine, BatchFacts]:
     # On a GPU, an error that first showed under a request would take every model down with it.
     with torch.inference_mode():
-        for items in () if kernels.name.startswith(("c-", "reference")) else samples:
+        for items in samples if kernels.needs_warm_up else ():
             finished(network.run([items])).cpu()
     host.return_freed_memory()
     host.keep_freed_blocks()

@@ -23,7 +23,7 @@ async def classify(
         model = service.catalogue.choose(call, ServedClassifier, options.model)
         return reply(model, await model.classify(call, inputs, options))
     is_images, refusals = isinstance(inputs, Images | Pixels), []
-    candidates = [own for own in service.catalogue.all_of(ServedClassifier) if own.takes(inputs)]
+    candidates = [x for x in service.catalogue.all_of(ServedClassifier) if x.takes(inputs)]
     for model in candidates:
         service.catalogue.assign(call, model)  # now, since one may be replaced as another is tried
     for model in candidates:

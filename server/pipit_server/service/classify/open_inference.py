@@ -66,10 +66,10 @@ def find_model(service: Service, call: Call, name: str, version: str) -> ServedC
 
 
 def model_metadata(model: ServedClassifier) -> dict[str, Any]:
-    own, checkpoint = model.checkpoint.input, model.checkpoint
-    if isinstance(own, TableInput):
-        numeric = all(isinstance(column, NumberColumn) for column in own.columns)
-        takes = ("features", "FP32" if numeric else "BYTES", [-1, len(own.names)])
+    source, checkpoint = model.checkpoint.input, model.checkpoint
+    if isinstance(source, TableInput):
+        numeric = all(isinstance(column, NumberColumn) for column in source.columns)
+        takes = ("features", "FP32" if numeric else "BYTES", [-1, len(source.names)])
     else:
         takes = ("images", "BYTES", [-1])
     widths = {"scores": [len(checkpoint.labels)], "logits": [checkpoint.outputs]}
@@ -103,9 +103,9 @@ def read_inputs(model: ServedClassifier, tensors: Sequence[Tensor]) -> Inputs:
     for name, count in Counter(tensor.name for tensor in tensors).most_common(1):
         if count > 1:
             raise InvalidRequest(f"several inputs are named {name!r:.60}")
-    if isinstance(own := model.checkpoint.input, TableInput) and tensors:
+    if isinstance(source := model.checkpoint.input, TableInput) and tensors:
         shape = tensors[0].shape
-        width = _row_width(shape, len(own.names)) if len(tensors) == 1 else 1
+        width = _row_width(shape, len(source.names)) if len(tensors) == 1 else 1
         check_count(math.prod(shape) // width, MAX_ROWS, "rows")
     return _inputs(model, {tensor.name: _read_tensor(*tensor) for tensor in tensors})
 
@@ -140,15 +140,9 @@ async def infer(
     if "label" in names:
         values["label"] = np.array(model.checkpoint.labels, object)[values["index"]]
     if "warnings" in names:
-        values["warnings"] = await call.run(len(warnings), _joined, warnings, len(values["index"]))
+        texts = ("; ".join(warnings.get(item, ())) for item in range(len(values["index"])))
+        values["warnings"] = await call.run(len(values["index"]), np.fromiter, texts, object)
     return [(name, _ALL_OUTPUTS[name], values[name]) for name in names]
-
-
-def _joined(warnings: Mapping[int, list[str]], items: int) -> Array:
-    texts = np.full(items, "", object)
-    for item, found in warnings.items():
-        texts[item] = "; ".join(found)
-    return texts
 
 
 def _read_tensor(
@@ -220,9 +214,9 @@ def _numbers(elements: list[Any]) -> Array:
 
 
 def _inputs(model: ServedClassifier, tensors: Mapping[str, Array]) -> Inputs:
-    own = model.checkpoint.input
-    if isinstance(own, TableInput):
-        return Rows(_rows(tensors, len(own.names)))
+    source = model.checkpoint.input
+    if isinstance(source, TableInput):
+        return Rows(_rows(tensors, len(source.names)))
     if len(tensors) != 1:
         raise InvalidRequest(f"{model.name} takes one input, but got {len(tensors)}")
     [values] = tensors.values()
@@ -248,7 +242,7 @@ def _rows(tensors: Mapping[str, Array], columns: int) -> Sequence[Any]:
         raise InvalidRequest("send one input, or one for each column, all of one length")
 
     def named(rows: range) -> list[Any]:
-        by_column = (_cells(own.reshape(-1)[rows.start : rows.stop]) for own in tensors.values())
+        by_column = (_cells(x.reshape(-1)[rows.start : rows.stop]) for x in tensors.values())
         return [dict(zip(tensors, row, strict=True)) for row in zip(*by_column, strict=True)]
 
     return piecewise(range(sizes.pop()), named, weight=len(tensors) // 16 + 1)

@@ -44,9 +44,7 @@ _PICTURE_VALUES = {"cpu": 8 * (3 * 224 * 224 + 1000), "cuda": 64 * (3 * 224 * 22
 
 class InputParts(NamedTuple):
     items: int  # in all
-    read: Callable[
-        [int], Awaitable[NetworkInputs]
-    ]  # the next part, given how many items came before
+    read: Callable[[int], Awaitable[NetworkInputs]]  # the next part, from the item at this index
     notes: Sequence[str] = ()
     close: Callable[[], None] = lambda: None  # for a caller that wants no more of them
 
@@ -60,11 +58,11 @@ async def open_parts(
     options: ClassifyOptions,
 ) -> InputParts:
     """The inputs must be of the model's kind. This and `read` raise InputError."""
-    own, skips = checkpoint.input, options.on_error == "skip"
-    width = math.prod(own.shape) + len(checkpoint.labels)
-    part_values = _TABLE_VALUES if isinstance(own, TableInput) else _PICTURE_VALUES[device]
+    source, skips = checkpoint.input, options.on_error == "skip"
+    width = math.prod(source.shape) + len(checkpoint.labels)
+    part_values = _TABLE_VALUES if isinstance(source, TableInput) else _PICTURE_VALUES[device]
     most = max(part_values // width, 1)
-    match own, inputs:
+    match source, inputs:
         case TableInput() as table, Rows(rows):
             check_count(len(rows), MAX_ROWS, "rows")
             size, pieces = max(call.body_bytes // 4, len(rows) * width // 8), pieces_of(rows, most)

@@ -69,10 +69,13 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         return f"/classify --data-binary @{file}"
 
     def describe(self) -> dict[str, Any]:
-        own, kind, labels = self.checkpoint.input, self.checkpoint.kind, self.checkpoint.labels
-        takes: dict[str, Any] = {"image_shape": own.shape}
-        if isinstance(own, TableInput):
-            takes = {"columns": own.names, "column_details": [x.describe() for x in own.columns]}
+        source, kind, labels = self.checkpoint.input, self.checkpoint.kind, self.checkpoint.labels
+        takes: dict[str, Any] = {"image_shape": source.shape}
+        if isinstance(source, TableInput):
+            takes = {
+                "columns": source.names,
+                "column_details": [x.describe() for x in source.columns],
+            }
         return super().describe() | {"kind": kind, **takes, "label_count": len(labels)}
 
     def takes(self, inputs: Inputs) -> bool:
@@ -124,13 +127,13 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                             raise InvalidRequest(f"item {done + at + 1} {cause}")
                         part.errors.setdefault(int(at), Fault(cause, subject="the item"))
                     result.errors |= {done + at: str(fault) for at, fault in part.errors.items()}
-                    result.warnings |= {done + at: own for at, own in part.warnings.items()}
+                    result.warnings |= {done + at: texts for at, texts in part.warnings.items()}
                     arguments = (wanted, options.top_k, logits, scores)
                     kept.append(await call.run(logits.size // 16, _keep, *arguments))
                     done += len(logits)
         result.outputs = kept[0]
         if len(kept) > 1:
-            result.outputs = {name: np.concatenate([own[name] for own in kept]) for name in wanted}
+            result.outputs = {name: np.concatenate([x[name] for x in kept]) for name in wanted}
         return result
 
     def _check_reply(self, items: int, options: ClassifyOptions, wanted: Collection[str]) -> None:
@@ -158,10 +161,10 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
             self._dispatch.withdraw(ticket)
 
     def _results(self, outputs: list[Floats]) -> list[tuple[Floats, LabelScores]]:
-        # Together, since for a row or two numpy's cost is all in the call.
+        # All requests are scored at once, since numpy's overhead dwarfs the work on a row or two.
         scores = self.checkpoint.score(np.concatenate(outputs))
         bounds = pairwise(accumulate(map(len, outputs), initial=0))
-        return [(own, scores[slice(*rows)]) for own, rows in zip(outputs, bounds, strict=True)]
+        return [(x, scores[slice(*rows)]) for x, rows in zip(outputs, bounds, strict=True)]
 
 
 @contextlib.contextmanager

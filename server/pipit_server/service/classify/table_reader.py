@@ -76,7 +76,7 @@ def read_files(
     """The sandbox's job."""
     opened, parts = open_files(unpickled(pickled_input), tables, how)
     for part in parts:
-        places = {row: part.place(row) for row in part.errors}  # its own refers to the whole file
+        places = {row: part.place(row) for row in part.errors}  # without the file, to be pickled
         yield opened, replace(part, place=places.__getitem__)
 
 

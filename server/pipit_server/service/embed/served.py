@@ -37,14 +37,6 @@ _EXAMPLES = {
 Place = Callable[[int], str]  # what the caller calls the item at an index
 
 
-class TextTooLong(ContextOverflow):
-    """Its cause has all the advice already."""
-
-    def __init__(self, cause: str, param: str, context: int) -> None:
-        InvalidRequest.__init__(self, cause, param)
-        self.cause, self.context = cause, context
-
-
 class EncoderOutputs(NamedTuple):
     values: Floats  # [N, ...]
     truncated: NDArray[np.bool_]  # [N]
@@ -101,7 +93,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         place: Place | None = None,
         errors: dict[int, str] | None = None,
     ) -> EncoderOutputs:
-        """The model's outputs, each part through `finish` to `width`. They take one place.
+        """The model's outputs, after `finish` has made them `width` wide. They queue as one.
 
         Given `errors`, a bad item is noted there, and does not fail the others.
         """
@@ -117,7 +109,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
             if errors is None:
                 cause = f"`{name(at)}`: {error}"
                 if isinstance(error, TooLongError):
-                    raise TextTooLong(cause, param, self.context_length)
+                    raise ContextOverflow(cause, param, self.context_length, advice="")
                 raise InvalidRequest(cause, param)
             errors[at] = str(error)
 
@@ -181,7 +173,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         return chain.default_prompt if name is None else chain.prompts[name]
 
     def _parts(self, items: Sequence[Item]) -> Iterator[tuple[slice, int]]:
-        """Each with its size in characters. The first is short, so that the engine starts soon."""
+        """Slices, and their characters. The first is short, so that the engine starts soon."""
         start, size, room, query = 0, 0, INLINE_SIZE // 2, None
         for end, item in enumerate(items, 1):
             first, *second = [item] if isinstance(item, str) else item

@@ -49,7 +49,7 @@ def choose(service: Service, call: Call, name: str | None, task: Task) -> Served
     loaded = {model.checkpoint.kind for model in service.catalogue.all_of(ServedEncoder)}
     best = next((kind for kind in kinds if kind in loaded), None)
     model = service.catalogue.choose(
-        call, ServedEncoder, name, lambda own: own.checkpoint.kind == best, noun
+        call, ServedEncoder, name, lambda model: model.checkpoint.kind == best, noun
     )
     require(model, task, is_named=name is not None)
     return model
@@ -69,11 +69,11 @@ async def embed(
     param: str = "texts",
     place: Place | None = None,
 ) -> EncoderOutputs:
-    own = model.checkpoint
-    if (dimensions := request.dimensions or model.dimensions) > own.outputs:
-        message = f"`dimensions` is {dimensions:,}, but {model.name} has only {own.outputs:,}"
+    outputs, steps = model.checkpoint.outputs, model.checkpoint.head.steps
+    if (dimensions := request.dimensions or model.dimensions) > outputs:
+        message = f"`dimensions` is {dimensions:,}, but {model.name} has only {outputs:,}"
         raise InvalidRequest(message, "dimensions")
-    is_unit = dimensions == own.outputs and own.head.steps[-1:] == (Normalize(),)
+    is_unit = dimensions == outputs and steps[-1:] == (Normalize(),)
 
     def finish(vectors: Floats) -> Floats:
         kept = vectors[:, :dimensions]
