@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import openai
 import psutil
 import pytest
 
@@ -106,6 +107,20 @@ def test_a_killed_run_goes_on_to_the_same_file(command, tiny_folder, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_file_for_openais_batch_api(batch, tiny_folder, server):
+    body = {"model": "gpt-4o-mini", "prompt": "A wren", "max_tokens": 3, "seed": 1}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    wrong = [line | {"body": body | {"top_p": 7}}, line | {"url": "/admin"}, line | {"body": []}]
+    [good, *refused], log = batch(tiny_folder, [line, *wrong])
+    assert (good["custom_id"], good["response"]["status_code"], good["error"]) == ("a", 200, None)
+    [choice] = openai.types.Completion.model_validate(good["response"]["body"]).choices
+    assert choice.text == server.generate(**body | {"model": "tiny"})["text"]
+    assert [(r["response"]["status_code"], r["error"]["param"]) for r in refused] == [
+        (400, param) for param in ("top_p", "url", "url")
+    ]
+    assert "Errors in this run: 3" in log
+
+
 def test_another_run_never_adds_to_an_unfinished_file(tmp_path):
     requests, out = write(tmp_path / "in.jsonl", [{}]), tmp_path / "out.jsonl"
 

@@ -19,8 +19,8 @@ _OPTIONS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Answer a JSON Lines file. Each line is a body for /generate, /embed, /rerank or "
-        "/classify, as suits the model, and may have an `id`. If a run is stopped, the same "
-        "command goes on from there."
+        "/classify, as suits the model, and may have an `id`. A file for OpenAI's Batch API "
+        "works too. If a run is stopped, the same command goes on from there."
     )
     parser.epilog = "Example: pipit batch openai-community/gpt2 prompts.jsonl --out replies.jsonl"
     add = parser.add_argument

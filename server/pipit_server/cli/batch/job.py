@@ -81,7 +81,7 @@ async def _in_order(
             reply = await answer(line)
             data = encode_json(reply).encode() + b"\n"
             held += len(data) - len(line.text)
-            return line.number, data, reply["error"]["message"] if "error" in reply else None
+            return line.number, data, reply["error"]["message"] if reply.get("error") else None
         finally:
             running -= 1
             progressed.set()

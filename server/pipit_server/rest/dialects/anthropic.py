@@ -1,6 +1,7 @@
 """Anthropic's messages."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal
@@ -53,6 +54,8 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+# Claude Code begins its system prompt with this line. It changes, which would defeat the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _EXAMPLE = {"messages": [{"role": "user", "content": "Hi!"}], "max_tokens": 16}
 
 
@@ -114,6 +117,7 @@ class _Prompt(ForeignBody):
         if hosted := [t["type"] for t in self.tools if t.get("type") not in (None, "custom")]:
             raise InvalidRequest(f"`tools` may hold only your own, not {hosted[0]!r:.60}", "tools")
         system = joined_text(self.system, "system")
+        system = _BILLING_LINE.sub("", system) if isinstance(system, str) else system
         messages = [{"role": "system", "content": system}] if system else []
         for role, turns in groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for turn in turns for block in turn.blocks])
@@ -146,6 +150,7 @@ class MessagesBody(_Prompt):
             fields,
             _NAMES | ({"json_schema": "output_format"} if self.output_format else {}),
             begun=begun,
+            stops_at_context=True,
             only_score=not self.max_tokens,
             reasoning_budget=self.thinking.budget_tokens,
         )
@@ -176,7 +181,7 @@ def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
                 function = {"name": block.get("name"), "arguments": arguments}
                 calls.append({"id": block.get("id"), "function": function})
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
-                result = joined_text(block.get("content") or "", "messages[].content[].content")
+                result = _result_text(block.get("content") or "")
                 content = f"Error: {result}" if block.get("is_error") else result
                 yield {"role": "tool", "tool_call_id": call_id, "content": content}
             case _:
@@ -190,9 +195,22 @@ def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
         yield {"role": role, **parts}
 
 
+def _result_text(content: Any) -> Any:
+    """A search for tools answers with references. All the tools are on offer already."""
+
+    def as_text(part: Any) -> Any:
+        match part:
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return {"text": f"You can call the tool {name}."}
+        return part
+
+    parts = list(map(as_text, content)) if isinstance(content, list) else content
+    return joined_text(parts, "messages[].content[].content")
+
+
 class _MessageWriter:
-    def __init__(self, call_id: str, model: str, *, shows_thinking: bool) -> None:
-        self._shows_thinking = shows_thinking
+    def __init__(self, call_id: str, model: str, body: MessagesBody) -> None:
+        self._shows_thinking, self._max_tokens = body.thinking.display != "omitted", body.max_tokens
         self._envelope = {
             "id": f"msg_{call_id}",
             "type": "message",
@@ -225,10 +243,12 @@ class _MessageWriter:
         yield {"type": "message_stop"}
 
     def whole(self, blocks: list[ReplyBlock], finished: Finished) -> Fields:
-        used = finished.usage
+        used, stop_reason = finished.usage, _STOP_REASONS[finished.cause]
+        if stop_reason == "max_tokens" and used.completion_tokens < self._max_tokens:
+            stop_reason = "model_context_window_exceeded"
         return self._envelope | {
             "content": list(map(self._shown, blocks)),
-            "stop_reason": _STOP_REASONS[finished.cause],
+            "stop_reason": stop_reason,
             "stop_sequence": finished.stop_string,
             "usage": {
                 "input_tokens": used.prompt_tokens - used.cached_tokens,
@@ -279,9 +299,7 @@ async def messages(service: Service, call: HttpCall, request: MessagesBody) -> A
     """Anthropic's messages, with tools and thinking."""
     translated = await call.parse(request.translate, await call.json())
     model = choose_decoder(service, call, translated.model, True)
-    writer = _MessageWriter(
-        call.id, model.name, shows_thinking=request.thinking.display != "omitted"
-    )
+    writer = _MessageWriter(call.id, model.name, request)
     return await answer(
         call, await model.generate(call, translated), writer, stream=translated.stream
     )

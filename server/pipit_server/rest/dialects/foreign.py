@@ -1,7 +1,7 @@
 """What the dialects of other servers have in common."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
@@ -95,14 +95,18 @@ def joined_text(content: Any, place: str) -> Any:
     """A list of parts as one text. Anything else is left for the native request to judge."""
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise InvalidRequest(f"`{place}` may hold only parts of type text", place.partition("[")[0])
+    for part in content:
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            kind = reprlib.repr(part.get("type") if isinstance(part, dict) else part)
+            message = f"`{place}` has a part of type {kind} without a text; Pipit reads only text"
+            raise InvalidRequest(message, place.partition("[")[0])
     return "\n".join(part["text"] for part in content)
 
 
 def function_tool(tool: Mapping[str, Any], schema_key: str) -> dict[str, Any]:
     """A tool in the native form, from a dialect that does not wrap it in `function`."""
-    return {"function": pick(tool, "name", "description") | {"parameters": tool.get(schema_key)}}
+    function = pick(tool, "name", "description", "strict")
+    return {"function": function | {"parameters": tool.get(schema_key)}}
 
 
 def switches(fields: Mapping[str, Any], *, thinks: bool) -> dict[str, Any]:
@@ -118,18 +122,24 @@ class _Allowed(ForeignBody):
     tools: list[dict[str, Any]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-def only_allowed(tools: list[dict[str, Any]], allowed: Any) -> dict[str, Any]:
+def _name_of(tool: dict[str, Any]) -> str:
+    function = tool.get("function", tool)
+    return str(function.get("name") if isinstance(function, dict) else function)
+
+
+def only_allowed(
+    tools: list[dict[str, Any]],
+    allowed: Any,
+    names_meant: Callable[[dict[str, Any]], list[str]] = lambda entry: [_name_of(entry)],
+) -> dict[str, Any]:
     """OpenAI's `allowed_tools`, as a shorter list of tools."""
-
-    def name(tool: dict[str, Any]) -> str:
-        function = tool.get("function", tool)
-        return str(function.get("name") if isinstance(function, dict) else function)
-
     choice = _Allowed.parse(allowed)
-    if unknown := (names := set(map(name, choice.tools))) - set(map(name, tools)):
+    names = {name for entry in choice.tools for name in names_meant(entry)}
+    if unknown := names - set(map(_name_of, tools)):
         message = f"`tool_choice` allows {reprlib.repr(min(unknown))}, which is not in `tools`"
         raise InvalidRequest(message, "tool_choice")
-    return {"tools": [tool for tool in tools if name(tool) in names], "tool_choice": choice.mode}
+    kept = [tool for tool in tools if _name_of(tool) in names]
+    return {"tools": kept, "tool_choice": choice.mode}
 
 
 def grammar_fields(kind: str, value: Any, param: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What can be asked of an encoder. `param` is the caller's own name for the texts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -87,12 +87,16 @@ async def embed(
     )
 
 
+def has_search_prompts(names: Collection[str]) -> bool:
+    return any(name in names for name in _QUERY_PROMPTS + _DOCUMENT_PROMPTS)
+
+
 def _prompt_for_type(model: ServedEncoder, request: EmbedRequest) -> str:
     """Many models have a prefix for their queries, and none for their documents."""
     if request.prompt_name is not None:
         raise InvalidRequest("send only one of `input_type` and `prompt_name`", "input_type")
     prompts = model.checkpoint.chain.prompts
-    if prompts.keys().isdisjoint(_QUERY_PROMPTS + _DOCUMENT_PROMPTS):
+    if not has_search_prompts(prompts):
         others = f"set `prompt_name` to one of {', '.join(prompts)}"
         raise InvalidRequest(
             f"{model.name} declares no prefix for queries or documents, so `input_type` has "

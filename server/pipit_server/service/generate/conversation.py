@@ -55,15 +55,14 @@ def _turns(messages: list[Message], param: str, check: Callable[[], None]) -> It
     count = 0
     for message in messages:
         check()
-        calls, answers = [], None
+        calls, whole, texts, answers = [], [], [message.content], None
         for call_id, name, text in message.tool_calls:
-            subject = f"the arguments of the call {reprlib.repr(call_id)} to {name}"
-            arguments = read_object(text.encode() or b"{}", subject, param)
-            try:
-                json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
-            except ValueError as error:
-                raise InvalidRequest(f"{subject} is not JSON: {error}", param) from None
-            calls.append((call_id, PastCall(f"{(count := count + 1):09}", name, arguments)))
+            arguments = _arguments(text, f"the call {reprlib.repr(call_id)} to {name}", param)
+            calls.append((call_id, PastCall(f"{(count := count + 1):09}", name, arguments or {})))
+            if arguments is None:
+                texts.append(f"I called {name} with arguments that are not valid: {text}")
+            else:
+                whole.append(calls[-1][1])
         if message.role == "tool":
             wanted = message.tool_call_id
             fitting = (at for at, (given, _) in enumerate(unanswered) if wanted in (None, given))
@@ -76,5 +75,18 @@ def _turns(messages: list[Message], param: str, check: Callable[[], None]) -> It
                     param,
                 )
         unanswered = calls or unanswered
-        past = tuple(call for _, call in calls)
-        yield Turn(message.role, message.content, message.reasoning, past, answers)
+        content = "\n".join(filter(None, texts))
+        yield Turn(message.role, content, message.reasoning, tuple(whole), answers)
+
+
+def _arguments(text: str, subject: str, param: str) -> dict[str, Any] | None:
+    """None unless they are a JSON object, which those of a call cut by `max_tokens` are not.
+
+    No template can write such a call, so the model is told of it in words, and can try again.
+    """
+    try:
+        arguments = read_object(text.encode() or b"{}", subject, param)
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except (InvalidRequest, ValueError):
+        return None
+    return arguments

@@ -97,16 +97,20 @@ def _fit(
     if request.truncate:
         kept = context - (min(DEFAULT_MAX_TOKENS, context // 2) if asked is None else asked)
         ids = ids[-kept:] if kept > 0 else ids
-    if asked is None:
+    room = context - len(ids)
+    if asked is None or (asked and request.stops_at_context):
+        if room < 1:
+            cause = f"`{param}` has {len(ids)} tokens, which fill the context of {context}"
+            raise ContextOverflow(f"{cause}: shorten it", param, context)
         # A chat or a structured reply is of no use if it is cut off, so it may fill the context.
         default = None if request.messages or request.has_grammar else request.default_max_tokens
-        asked = max(min(default or context, context - len(ids)), 1)
-    if len(ids) + asked > context:
+        return ids, min(asked or default or room, room)
+    if asked > room:
         limit = request.name_of("max_tokens")
         raise ContextOverflow(
             f"`{param}` has {len(ids)} tokens and `{limit}` is {asked}, but together they "
             f"must fit the context of {context}: shorten one",
-            limit if len(ids) < context else param,
+            limit if room > 0 else param,
             context,
         )
     return ids, asked

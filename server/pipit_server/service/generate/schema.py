@@ -145,7 +145,7 @@ class GenerateRequest(SamplingFields, TextInput):
     internal = (
         *TextInput.internal,
         *("copies", "default_max_tokens", "keep_last", "score_prompt", "only_score"),
-        "reasoning_budget",
+        *("reasoning_budget", "stops_at_context"),
     )
     copies: SkipJsonSchema[int] = 1  # replies for each prompt
     default_max_tokens: SkipJsonSchema[int | None] = DEFAULT_MAX_TOKENS  # None fills the context
@@ -153,6 +153,7 @@ class GenerateRequest(SamplingFields, TextInput):
     score_prompt: SkipJsonSchema[bool] = False
     only_score: SkipJsonSchema[bool] = False  # generate nothing
     reasoning_budget: SkipJsonSchema[int | None] = None  # tokens, after which the answer must begin
+    stops_at_context: SkipJsonSchema[bool] = False  # so `max_tokens` need not fit the context
 
     @property
     def has_grammar(self) -> bool:

@@ -113,7 +113,8 @@ def test_responses(settings):
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     for fields, cause in [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "local_shell"),
         ({"input": [*ASK, result]}, f"`input` has a result for the call '{call.call_id[:9]}"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):

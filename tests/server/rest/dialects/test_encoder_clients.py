@@ -1,5 +1,8 @@
 """The clients that people already have, each with only its URL changed."""
 
+import base64
+from functools import partial
+
 import cohere
 import numpy as np
 import openai
@@ -65,6 +68,30 @@ def test_cohere(encoders):
     )
     with pytest.raises(cohere.BadRequestError, match="rank_fields"):
         first.rerank(query=QUERY, documents=documents, rank_fields=["title"])
+
+
+def test_coheres_embed(encoders, vectors):
+    first, second = (
+        kind("unused", base_url=encoders.url) for kind in (cohere.Client, cohere.ClientV2)
+    )
+    embed = partial(second.embed, model="minilm", input_type="search_document")
+    assert embed(texts=TEXTS).embeddings.float_ == first.embed(texts=TEXTS).embeddings == vectors
+    [packed] = embed(texts=TEXTS[:1], embedding_types=["base64"]).embeddings.base64
+    assert np.frombuffer(base64.b64decode(packed), "<f4").tolist() == vectors[0]
+    long = f"Wrens. {LONG} Owls."
+    for end, direction in (("END", "right"), ("START", "left")):
+        cut = embed(texts=[long], truncate=end)
+        how = {"truncate": True, "truncation_direction": direction}
+        assert cut.embeddings.float_ == encoders.post("/embed", {"inputs": long, **how})
+        assert "1 of the texts" in cut.meta.warnings[0]
+    for fields, cause in [
+        ({"texts": [long], "truncate": "NONE"}, "tokens"),
+        ({"texts": TEXTS, "embedding_types": ["int8"]}, "embedding_types"),
+        ({"texts": TEXTS, "output_dimension": 0}, "output_dimension"),
+        ({"images": ["data:"]}, "images"),
+    ]:
+        with pytest.raises(cohere.BadRequestError, match=cause):
+            embed(**fields)
 
 
 def test_teis_shapes_and_errors(encoders):

@@ -206,8 +206,6 @@ def call_of(arguments):
             {},
             "the call 'b'",
         ),
-        (call_of('{"city": '), {}, "arguments of the call 'a' to weather"),
-        (call_of("[]"), {}, "must be a JSON object"),
     ],
 )
 def test_what_is_wrong_is_named_before_any_token(client, messages, options, cause):

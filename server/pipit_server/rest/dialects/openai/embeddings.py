@@ -3,6 +3,7 @@
 import base64
 from typing import Any, Literal
 
+from pipit_server.engine.batch.messages import Floats
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei
@@ -38,6 +39,12 @@ def _translate(body: dict[str, Any]) -> EmbeddingsBody:
     return EmbeddingsBody.parse(body | {"texts": texts}, {"texts": "input"})
 
 
+def encode_vector(kind: str, vector: Floats) -> Any:
+    if kind == "base64":
+        return base64.b64encode(vector.astype("<f4").data).decode()
+    return vector.tolist()
+
+
 @dialect.route("POST /v1/embeddings", "embeddings", _DOCS)
 async def embeddings(service: Service, call: HttpCall) -> Any:
     """OpenAI's embeddings. It also takes the options of /embed."""
@@ -48,8 +55,7 @@ async def embeddings(service: Service, call: HttpCall) -> Any:
     in_base64 = request.encoding_format == "base64"
 
     def entry(at: int) -> dict[str, Any]:
-        vector = vectors[at].astype("<f4")
-        embedding = base64.b64encode(vector.data).decode() if in_base64 else vector.tolist()
+        embedding = encode_vector(request.encoding_format, vectors[at])
         was_cut = bool(truncated[at])
         return {"object": "embedding", "index": at, "embedding": embedding, "truncated": was_cut}
 

@@ -145,7 +145,7 @@ class ChatBody(_Common):
     def translate(self, body: dict[str, Any]) -> GenerateRequest:
         fields = self._native_fields(body, "chat_template_kwargs", "parallel_tool_calls")
         fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
-        fields["tools"] = [_known(tool, "description", "parameters") for tool in self.tools]
+        fields["tools"] = [_known(t, "description", "parameters", "strict") for t in self.tools]
         fields["tool_choice"] = choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))

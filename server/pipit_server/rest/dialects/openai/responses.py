@@ -14,12 +14,11 @@ from pipit_server.rest.dialects.foreign import (
     NOT_IMPLEMENTED_IN_CHATS,
     ONLY_IN_CHAT_COMPLETIONS,
     ForeignBody,
-    function_tool,
     joined_text,
-    only_allowed,
     pick,
     switches,
 )
+from pipit_server.rest.dialects.openai.response_tools import Toolbox, past_call
 from pipit_server.rest.dialects.openai.routes import error_format
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
@@ -81,23 +80,16 @@ class ResponsesBody(ForeignBody):
     reasoning: _Reasoning = _Reasoning.parse({})
     include: list[str] = Field([], max_length=64, fail_fast=True)
 
-    def translate(self, body: Fields) -> GenerateRequest:
+    def translate(self, body: Fields, toolbox: Toolbox) -> GenerateRequest:
         if _LOGPROBS in self.include:
             message = f"Pipit does not implement `include` of {_LOGPROBS}"
             raise InvalidRequest(f"{message}; /v1/chat/completions gives logprobs", "include")
-        if hosted := [tool.get("type") for tool in self.tools if tool.get("type") != "function"]:
-            raise InvalidRequest(f"`tools` may hold only functions, not {hosted[0]!r:.60}", "tools")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         fields = pick(body, *_SAME) | {
             "messages": system + _messages(self.input),
             "max_tokens": self.max_output_tokens,
-            "tools": [function_tool(tool, "parameters") for tool in self.tools],
-            "tool_choice": (choice := self.tool_choice),
+            **toolbox.native_fields(self.tool_choice),
         }
-        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            fields |= only_allowed(fields["tools"], choice)
-        elif isinstance(choice, dict):
-            fields["tool_choice"] = pick(choice, "type") | {"function": pick(choice, "name")}
         if self.text.format.type != "text":
             fields["json_schema"] = self.text.format.definition
         if self.reasoning.effort:
@@ -124,26 +116,31 @@ def _messages(items: Any) -> list[Fields]:
 
 
 def _message(item: Fields, place: str) -> Fields:
-    match item.get("type") or "message":
+    match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
         case "message":
             role = "system" if item.get("role") == "developer" else item.get("role")
             return {"role": role, "content": joined_text(item.get("content"), f"{place}.content")}
         case "reasoning":
             parts = item.get("content") or item.get("summary")
             return {"role": "assistant", "reasoning": joined_text(parts, f"{place}.content")}
-        case "function_call":
-            call = {"id": item.get("call_id"), "function": pick(item, "name", "arguments")}
-            return {"role": "assistant", "tool_calls": [call]}
-        case "function_call_output":
+        case "function_call" | "custom_tool_call":
+            return {"role": "assistant", "tool_calls": [past_call(item)]}
+        case "function_call_output" | "custom_tool_call_output":
             content = joined_text(item.get("output"), f"{place}.output")
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+        case "item_reference":
+            raise InvalidRequest(
+                f"`{place}` refers to a stored item, but Pipit stores none: send whole items. "
+                "With Vercel's AI SDK, set providerOptions: { openai: { store: false } }",
+                "input",
+            )
         case other:
             raise InvalidRequest(f"Pipit does not implement `{place}`, a {other!r:.60}", "input")
 
 
 class _ResponseWriter:
-    def __init__(self, call_id: str, model: str, body: ResponsesBody) -> None:
-        self._id, self._numbers = call_id, itertools.count()
+    def __init__(self, call_id: str, model: str, body: ResponsesBody, toolbox: Toolbox) -> None:
+        self._id, self._numbers, self._toolbox = call_id, itertools.count(), toolbox
         self._envelope = {
             "id": f"resp_{call_id}",
             "object": "response",
@@ -166,14 +163,18 @@ class _ResponseWriter:
             yield self._event("content_part.added", **self._place(block), part=_part(block))
 
     def grow(self, block: ReplyBlock, text: str) -> Iterator[Fields]:
-        yield self._text_event(block, "delta", delta=text)
+        if not self._is_custom(block):
+            yield self._text_event(block, "delta", delta=text)
 
     def close(self, block: ReplyBlock) -> Iterator[Fields]:
-        done = {"name": block.name, "arguments": block.text} if block.name else {"text": block.text}
+        item = self._item(block)
+        if self._is_custom(block):  # its text was written as a JSON string, so it comes whole
+            yield self._text_event(block, "delta", delta=item["input"])
+        done = pick(item, "name", "arguments", "input") or {"text": block.text}
         yield self._text_event(block, "done", **done)
         if block.kind == "text":
             yield self._event("content_part.done", **self._place(block), part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def end(self, blocks: list[ReplyBlock], finished: Finished) -> Iterator[Fields]:
         response = self.whole(blocks, finished)
@@ -199,12 +200,15 @@ class _ResponseWriter:
 
     def _item(self, block: ReplyBlock) -> Fields:
         item = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
-        if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+        if block.name:
+            call = self._toolbox.call_item(block.name, block.text)
+            return item | {"call_id": block.call_id} | call
         if block.kind == "text":
             return {"type": "message", "role": "assistant", **item, "content": [_part(block)]}
         return {"type": "reasoning", "summary": [], **item, "content": [_part(block)]}
+
+    def _is_custom(self, block: ReplyBlock) -> bool:
+        return block.name is not None and self._toolbox.takes_text(block.name)
 
     def _item_id(self, block: ReplyBlock) -> str:
         return f"{_ITEM_PREFIXES[block.kind]}_{self._id}{block.index}"
@@ -215,7 +219,8 @@ class _ResponseWriter:
 
     def _text_event(self, block: ReplyBlock, stage: str, **fields: Any) -> Fields:
         fields |= {"logprobs": []} if block.kind == "text" else {}
-        return self._event(f"{_GROWING[block.kind]}.{stage}", **self._place(block), **fields)
+        growing = "custom_tool_call_input" if self._is_custom(block) else _GROWING[block.kind]
+        return self._event(f"{growing}.{stage}", **self._place(block), **fields)
 
     def _event(self, kind: str, **fields: Any) -> Fields:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -233,9 +238,10 @@ def _part(block: ReplyBlock) -> Fields:
 @dialect.route("POST /v1/responses", "responses", _DOCS)
 async def responses(service: Service, call: HttpCall, request: ResponsesBody) -> Any:
     """OpenAI's responses. Nothing is stored, so send the whole conversation each time."""
-    translated = await call.parse(request.translate, await call.json())
+    toolbox = await call.parse(Toolbox, request.tools)
+    translated = await call.parse(request.translate, await call.json(), toolbox)
     model = choose_decoder(service, call, translated.model, True)
-    writer = _ResponseWriter(call.id, model.name, request)
+    writer = _ResponseWriter(call.id, model.name, request, toolbox)
     return await answer(
         call, await model.generate(call, translated), writer, stream=translated.stream
     )
