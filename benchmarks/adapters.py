@@ -18,22 +18,22 @@ import transformers
 from benchmarks.compare.contenders import MODELS, Contender
 from benchmarks.compare.installation import Installation
 from benchmarks.compare.processes import Server
-from pipit_server.bench.client import Client, Recording
+from pipit_server.bench.client import LoadClient, RecordedReply
 from pipit_server.bench.driver import measure
-from pipit_server.bench.workloads import WORKLOADS, Request
+from pipit_server.bench.workloads import WORKLOADS, LoadRequest
 
 _NAMES = [f"adapter-{number}" for number in range(8)]
 
 
-class _InTurn(Client):
+class _InTurn(LoadClient):
     """Sends each request to the next of the models."""
 
     def __init__(self, url: str, models: list[str]) -> None:
-        self._clients = itertools.cycle([Client(url, model) for model in models])
+        self._clients = itertools.cycle([LoadClient(url, model) for model in models])
 
     async def record(
-        self, request: Request, on_first_event: Callable[[], None] | None = None
-    ) -> Recording:
+        self, request: LoadRequest, on_first_event: Callable[[], None] | None = None
+    ) -> RecordedReply:
         return await next(self._clients).record(request, on_first_event)
 
 

@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from benchmarks.compare.installation import child_environment
-from pipit_server.bench.client import Client
+from pipit_server.bench.client import LoadClient
 from pipit_server.bench.driver import measure
 from pipit_server.bench.errors import BenchError
-from pipit_server.bench.workloads import SAMPLING, WARM_UP, Request, Workload, rng_for
+from pipit_server.bench.workloads import SAMPLING, WARM_UP, LoadRequest, Workload, rng_for
 
 _READY_TIMEOUT_SECONDS = 180
 
@@ -101,7 +101,7 @@ class Server(Running):
         return f"{self._engine} {json.loads(self._get('/props') or '{}').get('build_info', '')}"
 
     def measure(self, name: str, workload: Workload, seed: int) -> dict[str, Any]:
-        return asdict(measure(Client(f"http://127.0.0.1:{self.port}"), name, workload, seed))
+        return asdict(measure(LoadClient(f"http://127.0.0.1:{self.port}"), name, workload, seed))
 
     def _get(self, path: str) -> bytes | None:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
@@ -132,7 +132,7 @@ class Library(Running):
             workload = replace(workload, output=(1, 1))
         return self._run(workload.draw(rng_for(name, seed)), workload.clients)
 
-    def _run(self, requests: list[Request], clients: int) -> dict[str, Any]:
+    def _run(self, requests: list[LoadRequest], clients: int) -> dict[str, Any]:
         drawn = [asdict(request) for request in requests]
         return self.ask({"requests": drawn, "clients": clients, "sampling": SAMPLING})
 

@@ -1,6 +1,7 @@
 """Two replicas on a real Ray. The last test kills one."""
 
 import json
+import pkgutil
 import time
 
 import grpc
@@ -12,6 +13,7 @@ from pipit_proto.kserve import open_inference_pb2, open_inference_pb2_grpc
 from pipit_proto.v1 import inference_pb2 as pb
 from tests.ray_serve.cluster import ENDLESS, metadata, total
 from tests.support.servers import Refused, as_refusal, join, wait_until
+from tests.surface.test_released_surface import RAY_PATHS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray.*")
 
@@ -162,6 +164,19 @@ def test_ray_exports_each_replicas_metrics(cluster, sessions):
         ]
 
     wait_until(lambda: exported() == scraped, 60)
+
+
+def test_the_documented_entry_points_are_those_that_serve_runs(cluster):
+    from ray.serve.context import _get_global_client
+
+    details = _get_global_client().get_serve_details()
+    [application] = details["applications"].values()
+    [services] = details["grpc_options"]["grpc_servicer_functions"]
+    scaling = application["deployments"]["Pipit"]["deployment_config"]["autoscaling_config"]
+    build = application["deployed_app_config"]["import_path"]
+    assert [build, services, scaling["policy"]["policy_function"]] == RAY_PATHS
+    assert application["status"] == "RUNNING"
+    assert all(callable(pkgutil.resolve_name(path)) for path in RAY_PATHS)
 
 
 def test_a_replica_on_a_gpu_is_sent_two_of_its_batches(cluster):

@@ -1,7 +1,5 @@
 """What programs written against a release rely on. docs/api.md lists it."""
 
-import ast
-import importlib.util
 import pkgutil
 from pathlib import Path
 
@@ -25,15 +23,6 @@ def test_nothing_is_lost_and_nothing_is_added_by_accident(server):
     released, present = set(RELEASED.read_text().splitlines()), describe(server)
     assert sorted(released - present) == [], "programs rely on these"
     assert sorted(present - released) == [], "if meant, run: python -m tests.surface.describe"
-
-
-@pytest.mark.parametrize("path", RAY_PATHS)
-def test_the_import_paths_of_ray_configs(path):
-    """By the source, since importing it takes Ray. `make test-ray` deploys this config."""
-    assert path in (ROOT / "deploy/ray/serve.yaml").read_text()
-    module, _, name = path.replace(":", ".").rpartition(".")
-    source = ast.parse(Path(importlib.util.find_spec(module).origin).read_text())
-    assert name in [node.name for node in source.body if isinstance(node, ast.FunctionDef)]
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from pipit_server.bench.errors import BenchError
-from pipit_server.bench.workloads import SAMPLING, Request
+from pipit_server.bench.workloads import SAMPLING, LoadRequest
 
 
 @dataclass
-class Recording:
-    request: Request
+class RecordedReply:
+    request: LoadRequest
     sent_at: float
     packets: list[tuple[float, bytes]] = field(default_factory=list)
 
@@ -30,7 +30,7 @@ class Recording:
 
 
 class _Recorder(asyncio.Protocol):
-    def __init__(self, recording: Recording, on_first_event: Callable[[], None] | None) -> None:
+    def __init__(self, recording: RecordedReply, on_first_event: Callable[[], None] | None) -> None:
         self.closed = asyncio.Event()
         self._packets = recording.packets
         self._on_first_event = on_first_event
@@ -45,7 +45,7 @@ class _Recorder(asyncio.Protocol):
         self.closed.set()  # a reply that was cut short is noticed when it is read
 
 
-class Client:
+class LoadClient:
     def __init__(
         self, url: str, model: str | None = None, api_key: str | None = None, timeout: float = 600
     ) -> None:
@@ -72,10 +72,10 @@ class Client:
         ) + (f"Authorization: Bearer {api_key}\r\n" if api_key else "")
 
     async def record(
-        self, request: Request, on_first_event: Callable[[], None] | None = None
-    ) -> Recording:
+        self, request: LoadRequest, on_first_event: Callable[[], None] | None = None
+    ) -> RecordedReply:
         message = self._encode(request)
-        recording = Recording(request, sent_at=time.perf_counter())
+        recording = RecordedReply(request, sent_at=time.perf_counter())
         recorder = _Recorder(recording, on_first_event)
         try:
             async with asyncio.timeout(self._timeout):
@@ -103,7 +103,7 @@ class Client:
             raise BenchError(f"cannot connect to {self._authority}: {cause}") from None
         return transport
 
-    def _encode(self, request: Request) -> bytes:
+    def _encode(self, request: LoadRequest) -> bytes:
         fields = {
             "prompt": request.prompt,
             "max_tokens": request.max_tokens,

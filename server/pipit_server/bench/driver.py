@@ -4,14 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from pipit_server.bench.client import Client, Recording
+from pipit_server.bench.client import LoadClient, RecordedReply
 from pipit_server.bench.errors import BenchError
 from pipit_server.bench.figures import Figures, Percentiles, first_token_waits, gaps_between_tokens
 from pipit_server.bench.replies import read_reply
-from pipit_server.bench.workloads import WARM_UP, Request, Workload, rng_for
+from pipit_server.bench.workloads import WARM_UP, LoadRequest, Workload, rng_for
 
 
-def measure(client: Client, name: str, workload: Workload, seed: int) -> Figures:
+def measure(client: LoadClient, name: str, workload: Workload, seed: int) -> Figures:
     read_reply(asyncio.run(client.record(WARM_UP)))
     rng = rng_for(name, seed)
     requests = workload.draw(rng)
@@ -49,22 +49,26 @@ def measure(client: Client, name: str, workload: Workload, seed: int) -> Figures
 
 
 async def _undisturbed(
-    client: Client, requests: list[Request], clients: int
-) -> tuple[list[Recording], list[Recording]]:
+    client: LoadClient, requests: list[LoadRequest], clients: int
+) -> tuple[list[RecordedReply], list[RecordedReply]]:
     return await _send_all(client, requests, clients), []
 
 
 async def _interrupt(
-    client: Client, streams: list[Request], clients: int, late: list[Request], late_clients: int
-) -> tuple[list[Recording], list[Recording]]:
+    client: LoadClient,
+    streams: list[LoadRequest],
+    clients: int,
+    late: list[LoadRequest],
+    late_clients: int,
+) -> tuple[list[RecordedReply], list[RecordedReply]]:
     started = asyncio.Semaphore(0)
 
-    async def arrive() -> list[Recording]:
+    async def arrive() -> list[RecordedReply]:
         for _ in range(clients):
             await started.acquire()
         return await _send_all(client, late, late_clients)
 
-    async def stream() -> list[Recording]:
+    async def stream() -> list[RecordedReply]:
         recordings = await _send_all(client, streams, clients, started.release)
         for _ in range(clients):  # a stream without events must not leave `arrive` waiting
             started.release()
@@ -74,11 +78,11 @@ async def _interrupt(
 
 
 async def _send_all(
-    client: Client,
-    requests: list[Request],
+    client: LoadClient,
+    requests: list[LoadRequest],
     clients: int,
     on_first_event: Callable[[], None] | None = None,
-) -> list[Recording]:
+) -> list[RecordedReply]:
     unsent, recordings = iter(requests), []
 
     async def send_in_turn() -> None:

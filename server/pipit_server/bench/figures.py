@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from pipit_server.bench.replies import Reply
+from pipit_server.bench.replies import TimedReply
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Figures:
     client_cpu_seconds: float  # what the load generator itself took
 
 
-def first_token_waits(replies: list[Reply]) -> list[float]:
+def first_token_waits(replies: list[TimedReply]) -> list[float]:
     return [reply.arrivals[0] - reply.sent_at for reply in replies]
 
 
-def gaps_between_tokens(replies: list[Reply], interruptions: list[Reply]) -> list[float]:
+def gaps_between_tokens(replies: list[TimedReply], interruptions: list[TimedReply]) -> list[float]:
     """With `interruptions`, only the gaps during which one of their prompts was pending."""
     pending = [(reply.sent_at, reply.arrivals[0]) for reply in interruptions]
     return [

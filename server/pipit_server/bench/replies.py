@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pipit_server.bench.client import Recording
+from pipit_server.bench.client import RecordedReply
 from pipit_server.bench.errors import BenchError
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     sent_at: float
     arrivals: list[float]  # of the events that carry tokens; one event may carry several
     prompt_tokens: int
@@ -24,7 +24,7 @@ class Reply:
 class _Replay(io.RawIOBase):
     """Stands in for the socket. `now` is when the last byte handed out had arrived."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: RecordedReply) -> None:
         self.now = recording.sent_at
         self._packets = iter(recording.packets)
         self._unread = b""
@@ -43,7 +43,7 @@ class _Replay(io.RawIOBase):
         return len(data)
 
 
-def read_reply(recording: Recording) -> Reply:
+def read_reply(recording: RecordedReply) -> TimedReply:
     """Fails unless the server produced exactly the tokens that were asked for."""
     arrivals: list[float] = []
     usage: dict[str, Any] = {}
@@ -69,10 +69,10 @@ def read_reply(recording: Recording) -> Reply:
     if not arrivals:
         raise BenchError(f"the server counted {produced} tokens but streamed none")
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    return Reply(recording.sent_at, arrivals, usage.get("prompt_tokens", 0), produced, cached)
+    return TimedReply(recording.sent_at, arrivals, usage.get("prompt_tokens", 0), produced, cached)
 
 
-def _events(recording: Recording) -> Iterator[tuple[float, dict[str, Any]]]:
+def _events(recording: RecordedReply) -> Iterator[tuple[float, dict[str, Any]]]:
     replay = _Replay(recording)
     response = http.client.HTTPResponse(cast(socket.socket, replay))
     try:

@@ -17,7 +17,7 @@ Prompt = str | list[int]
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadRequest:
     prompt: Prompt
     max_tokens: int
     seed: int
@@ -67,9 +67,9 @@ class Workload:
         requests = requests or clients * self.requests // self.clients
         return replace(self, clients=min(clients, requests), requests=requests)
 
-    def draw(self, rng: random.Random) -> list[Request]:
+    def draw(self, rng: random.Random) -> list[LoadRequest]:
         return [
-            Request(prompt, rng.randint(*self.output), seed=rng.randrange(2**31))
+            LoadRequest(prompt, rng.randint(*self.output), seed=rng.randrange(2**31))
             for prompt in self.prompts.draw(self.requests, rng)
         ]
 
@@ -107,7 +107,7 @@ WORKLOADS = {
     ),
 }
 
-WARM_UP = Request(prompt=[400, 500, 600], max_tokens=4, seed=0)
+WARM_UP = LoadRequest(prompt=[400, 500, 600], max_tokens=4, seed=0)
 
 
 def rng_for(name: str, seed: int) -> random.Random:

@@ -5,7 +5,7 @@ import json
 import random
 from dataclasses import asdict
 
-from pipit_server.bench.client import Client
+from pipit_server.bench.client import LoadClient
 from pipit_server.bench.driver import measure
 from pipit_server.bench.errors import BenchError
 from pipit_server.bench.figures import Figures, Percentiles
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
             raise BenchError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
     seed = random.randrange(10**6) if args.seed is None else args.seed
     api_key = args.api_key or key_from_environment()
-    client = Client(args.url, args.model, api_key, args.timeout)
+    client = LoadClient(args.url, args.model, api_key, args.timeout)
     for index, name in enumerate(names):
         workload = WORKLOADS[name].resized(args.clients, args.requests)
         figures = measure(client, name, workload, seed)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import zlib
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -12,9 +13,8 @@ from fastapi import Request
 from starlette.requests import empty_send
 from starlette.types import Scope, Send
 
-from pipit_server.errors import TooLarge, TooSlow
+from pipit_server.errors import InvalidRequest, TooLarge, TooSlow
 from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_object, write_json
-from pipit_server.rest.compression import BodyDecoder
 from pipit_server.service.admission.call import Call
 from pipit_server.service.service import Service
 
@@ -74,8 +74,7 @@ class HttpCall(Call):
 
     async def read_body(self, service: Service, limit: int) -> bool:
         """False if the client left in the middle of it."""
-        body, received, seconds = bytearray(), 0, service.settings.slow_client_seconds
-        decoder = BodyDecoder(self.headers.get("content-encoding", ""))
+        body, seconds = bytearray(), service.settings.slow_client_seconds
         declared = self.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
             raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
@@ -83,28 +82,25 @@ class HttpCall(Call):
         try:
             async with nullcontext() if has_arrived else asyncio.timeout(seconds) as slowness:
                 while (message := await self.request.receive())["type"] == "http.request":
-                    data, is_last = message.get("body", b""), not message.get("more_body")
-                    received += len(data)
-                    _check_size(received, limit)
-                    if is_last and not (body or decoder.is_compressed):
-                        service.tracker.hold_body(self, len(data))
-                        self.body = data
-                        return True
-                    async for step in decoder.decode(data, is_last):
-                        body += step
-                        _check_size(len(body), limit)
-                        service.tracker.hold_body(self, len(body))
-                    if is_last:
-                        self.body = bytes(body)
-                        return True
+                    body += (data := message.get("body", b""))
+                    _check_size(len(body), limit)
+                    service.tracker.hold_body(self, len(body))
+                    if not message.get("more_body"):
+                        break
                     if slowness and (deadline := slowness.when()):
                         slowness.reschedule(deadline + len(data) / SLOWEST_BYTES_PER_SECOND)
+                else:
+                    return False
         except TimeoutError:
             raise TooSlow(
-                f"the body stopped at {received:,} bytes; the limit is {seconds:g} s, "
+                f"the body stopped at {len(body):,} bytes; the limit is {seconds:g} s, "
                 f"and a second more for every {SLOWEST_BYTES_PER_SECOND:,} bytes"
             ) from None
-        return False
+        self.body = bytes(body)
+        if encoding := self.headers.get("content-encoding", "").strip().lower():
+            self.body = await self.run(limit, _decompressed, self.body, encoding, limit)
+            service.tracker.hold_body(self, len(self.body))
+        return True
 
     async def send_events(self, events: AsyncIterator[Any], last_line: bytes) -> None:
         async for event in events:
@@ -150,6 +146,23 @@ class HttpCall(Call):
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
+
+
+def _decompressed(body: bytes, encoding: str, limit: int) -> bytes:
+    if encoding in ("br", "zstd", "compress") or "," in encoding:
+        raise InvalidRequest(f"the body is in {encoding!r:.40}; Pipit decodes gzip and deflate")
+    if encoding not in ("gzip", "x-gzip", "deflate"):  # some clients put a charset in this header
+        return body
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # which takes either format
+    try:
+        body = inflater.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise InvalidRequest(f"the body is not valid {encoding}: {error}") from None
+    _check_size(len(body), limit)
+    if inflater.unused_data or not inflater.eof:
+        cause = "goes on after its end" if inflater.eof else "is cut short"
+        raise InvalidRequest(f"the body is not valid {encoding}: it {cause}")
+    return body
 
 
 def _next_chunk(texts: Iterator[str]) -> bytes:

@@ -1,9 +1,9 @@
 import json
 
-from pipit_server.bench.client import Recording
+from pipit_server.bench.client import RecordedReply
 from pipit_server.bench.figures import Percentiles, first_token_waits, gaps_between_tokens
-from pipit_server.bench.replies import Reply, read_reply
-from pipit_server.bench.workloads import Request
+from pipit_server.bench.replies import TimedReply, read_reply
+from pipit_server.bench.workloads import LoadRequest
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -14,7 +14,7 @@ def chunk(**fields):
 
 
 def reply(sent_at, *arrivals):
-    return Reply(sent_at, list(arrivals), prompt_tokens=1, output_tokens=1, cached_tokens=0)
+    return TimedReply(sent_at, list(arrivals), prompt_tokens=1, output_tokens=1, cached_tokens=0)
 
 
 def test_an_event_is_timed_by_the_packet_that_completes_it():
@@ -33,8 +33,8 @@ def test_an_event_is_timed_by_the_packet_that_completes_it():
         (6, chunk(choices=[{"text": "", "finish_reason": "length"}])),
         (7, chunk(choices=[], usage=usage) + b"0\r\n\r\n"),
     ]
-    recording = Recording(Request([1], max_tokens=4, seed=0), sent_at=0.5, packets=packets)
-    assert read_reply(recording) == Reply(0.5, [2, 4, 5, 5], 9, 4, 8)
+    recording = RecordedReply(LoadRequest([1], max_tokens=4, seed=0), sent_at=0.5, packets=packets)
+    assert read_reply(recording) == TimedReply(0.5, [2, 4, 5, 5], 9, 4, 8)
 
 
 def test_waits_are_taken_within_each_reply():

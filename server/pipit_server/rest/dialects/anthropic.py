@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ from pipit_server.rest.dialects.foreign import (
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message
+from pipit_server.service.generate.chat_schema import MAX_TOOLS, ChatTurn
 from pipit_server.service.generate.deltas import Finished
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest, TokenizeRequest
@@ -133,7 +134,7 @@ class _Prompt(ForeignBody):
             "json_schema": form.definition if form else self.json_schema,
         }
         fields |= switches(fields, thinks=self.thinking.type != "disabled")
-        return fields, Message.parse(last).content if is_begun else ""
+        return fields, ChatTurn.parse(last).content if is_begun else ""
 
 
 class MessagesBody(_Prompt):
@@ -209,7 +210,7 @@ def _result_text(content: Any) -> Any:
 
 
 class _MessageWriter:
-    def __init__(self, call_id: str, model: str, body: MessagesBody) -> None:
+    def __init__(self, call_id: str, body: MessagesBody, model: str) -> None:
         self._shows_thinking, self._max_tokens = body.thinking.display != "omitted", body.max_tokens
         self._envelope = {
             "id": f"msg_{call_id}",
@@ -298,11 +299,7 @@ dialect = Dialect("Anthropic", _error, prefix="/v1/messages/")
 async def messages(service: Service, call: HttpCall, request: MessagesBody) -> Any:
     """Anthropic's messages, with tools and thinking."""
     translated = await call.parse(request.translate, await call.json())
-    model = choose_decoder(service, call, translated.model, True)
-    writer = _MessageWriter(call.id, model.name, request)
-    return await answer(
-        call, await model.generate(call, translated), writer, stream=translated.stream
-    )
+    return await answer(service, call, translated, partial(_MessageWriter, call.id, request))
 
 
 @dialect.route(
@@ -314,7 +311,5 @@ async def count_tokens(service: Service, call: HttpCall, request: _Prompt) -> An
     """The length of the prompt that these messages and tools make."""
     fields, begun = await call.parse(request.chat_fields)
     translated = await call.parse(lambda: TokenizeRequest.translated(fields, _NAMES, begun=begun))
-    tokenized = await choose_decoder(service, call, translated.model, True).tokenize(
-        call, translated
-    )
-    return {"input_tokens": len(tokenized.ids)}
+    model = choose_decoder(service, call, translated.model, True)
+    return {"input_tokens": len((await model.tokenize(call, translated)).ids)}

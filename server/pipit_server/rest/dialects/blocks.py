@@ -1,12 +1,14 @@
 """A reply as blocks of reasoning, text and calls, as Anthropic's and the Responses API send it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.service.generate.deltas import Finished, ReplyDelta
-from pipit_server.service.generate.replies import Replies
+from pipit_server.service.generate.native import choose_decoder
+from pipit_server.service.generate.schema import GenerateRequest
+from pipit_server.service.service import Service
 
 Fields = dict[str, Any]
 
@@ -36,9 +38,17 @@ class BlockWriter(Protocol):
     def whole(self, blocks: list[ReplyBlock], finished: Finished) -> Fields: ...
 
 
-async def answer(call: HttpCall, replies: Replies, writer: BlockWriter, *, stream: bool) -> Any:
+async def answer(
+    service: Service,
+    call: HttpCall,
+    request: GenerateRequest,
+    writer_for: Callable[[str], BlockWriter],
+) -> Any:
+    """`writer_for` is given the name of the model that answers."""
+    model = choose_decoder(service, call, request.model, True)
+    replies, writer = await model.generate(call, request), writer_for(model.name)
     blocks: list[ReplyBlock] = []
-    if stream:
+    if request.stream:
         call.names_events = True
         return (sent async for delta in replies.stream() for sent in _follow(delta, blocks, writer))
     [delta] = await replies.wait()

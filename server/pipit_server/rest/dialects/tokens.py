@@ -16,7 +16,7 @@ from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import TokenizeRequest
 from pipit_server.service.generate.served import ServedDecoder
-from pipit_server.service.generate.text_model import Tokenized
+from pipit_server.service.generate.text_model import TokenSpans
 from pipit_server.service.service import Service
 from pipit_server.service.tokens import require_one_at_most
 from pipit_server.validation import Text
@@ -65,7 +65,7 @@ async def tokenize_as_tei(service: Service, call: HttpCall, request: _TeiBody) -
     found = await tokens.tokenize(call, model, texts, "inputs", add_special_tokens=adds_special)
     before, after = map(len, model.reader.special_ids if adds_special else ([], []))
 
-    def listed(text: str, tokenized: Tokenized) -> Any:
+    def listed(text: str, tokenized: TokenSpans) -> Any:
         """TEI counts in the bytes of the text with its prefix."""
         (ids, starts, ends), data = tokenized, text.encode() + b" "
         byte_at = np.flatnonzero(np.frombuffer(data, np.uint8) & 0xC0 != 0x80).astype(np.int32)

@@ -24,7 +24,7 @@ _LIGHT_SIZE = 100_000
 _PAUSE_EVERY_SECONDS = 0.01
 
 
-class Usage(NamedTuple):
+class ReplyUsage(NamedTuple):
     """What one finished reply took. The times are from the call's arrival."""
 
     prompt_tokens: int
@@ -52,7 +52,7 @@ class Call:
     held_bytes: int = 0  # how much of the body counts against the tracker's limit
     has_ended: bool = False
     next_pause: float = math.inf  # when its work on a thread next yields the GIL
-    replies: list[Usage] = field(default_factory=list)  # those that have finished
+    replies: list[ReplyUsage] = field(default_factory=list)  # those that have finished
     # Whatever the call still holds when it ends, in whichever way, is given back through this.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 

@@ -9,7 +9,7 @@ from pipit_model.text.tokenizer import TextError
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call
 from pipit_server.service.embed.served import ITEM_OVERHEAD, ServedEncoder
-from pipit_server.service.generate.text_model import MAX_DECODED_BYTES, MAX_PIECES, Tokenized
+from pipit_server.service.generate.text_model import MAX_DECODED_BYTES, MAX_PIECES, TokenSpans
 from pipit_server.validation import too_long
 
 
@@ -21,10 +21,10 @@ async def tokenize(
     *,
     add_special_tokens: bool,
     for_pieces: bool = True,
-) -> list[Tokenized]:
+) -> list[TokenSpans]:
     """Whole, however long they are. The special tokens around a text lie at (0, 0)."""
 
-    def work() -> list[Tokenized]:
+    def work() -> list[TokenSpans]:
         results, count = [], 0
         shared: dict[int, int] = {}  # one object for each id, which saves most of the memory
         for text in texts:
@@ -37,7 +37,7 @@ async def tokenize(
                 ids += (shared.setdefault(token, token) for token, _, _ in part)
                 starts.extend(start for _, start, _ in part)
                 ends.extend(end for _, _, end in part)
-            results.append(Tokenized(ids, starts, ends))
+            results.append(TokenSpans(ids, starts, ends))
         return results
 
     model.admit_unless_small(call, size := sum(map(len, texts)) + ITEM_OVERHEAD * len(texts))

@@ -69,7 +69,7 @@ def _validate_as_tool_call(_: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
 _PastCall = Annotated[CompactCall, GetPydanticSchema(_validate_as_tool_call)]
 
 
-class Message(Strict):
+class ChatTurn(Strict):
     synonyms = {"reasoning_content": "reasoning"}
 
     role: Literal["system", "user", "assistant", "tool"]

@@ -8,7 +8,7 @@ from typing import Any
 from pipit_model.text.tools.turns import Chat, PastCall, Turn
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.json_text import read_object
-from pipit_server.service.generate.chat_schema import Function, Message
+from pipit_server.service.generate.chat_schema import ChatTurn, Function
 from pipit_server.service.generate.schema import TextInput, grammar_source
 from pipit_server.service.generate.schema_outline import outline
 
@@ -50,7 +50,7 @@ def _describe(function: Function) -> dict[str, Any]:
     }
 
 
-def _turns(messages: list[Message], param: str, check: Callable[[], None]) -> Iterator[Turn]:
+def _turns(messages: list[ChatTurn], param: str, check: Callable[[], None]) -> Iterator[Turn]:
     unanswered: list[tuple[str, PastCall]] = []
     count = 0
     for message in messages:

@@ -5,7 +5,7 @@ from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 from pipit_server.engine.decoder.messages import Logprobs
-from pipit_server.service.admission.call import Usage
+from pipit_server.service.admission.call import ReplyUsage
 
 Cause = Literal["length", "stop_token", "stop_string", "tool_calls"]
 
@@ -58,7 +58,7 @@ class CallDelta(NamedTuple):
 class Finished(NamedTuple):
     cause: Cause
     seed: int
-    usage: Usage
+    usage: ReplyUsage
     stop_string: str | None
     reasoning_tokens: int
 

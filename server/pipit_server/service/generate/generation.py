@@ -9,7 +9,7 @@ from pipit_model.text.tools.reader import Rules, Takeover
 from pipit_server.engine.decoder.messages import Request, Started, Update
 from pipit_server.errors import Internal, InvalidRequest, ServiceError
 from pipit_server.metrics import DecoderMetrics
-from pipit_server.service.admission.call import Usage
+from pipit_server.service.admission.call import ReplyUsage
 from pipit_server.service.generate.deltas import Began, Cause, Finished, PackedLogprobs, ReplyDelta
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.steering import Steering
@@ -139,7 +139,7 @@ class Generation:
         counts = len(self._request.prompt_ids), len(transcript.tokens), self._cached_tokens
         moments = self._started or self._arrived, self._first_token, time.monotonic()
         queued, first, last = (moment - self._arrived for moment in moments)
-        usage = Usage(*counts, self._truncated_tokens, queued, first, last)
+        usage = ReplyUsage(*counts, self._truncated_tokens, queued, first, last)
         self.finished = Finished(
             cause,
             self._request.sampling.seed,

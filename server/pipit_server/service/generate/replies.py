@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from pipit_server.errors import ServiceError
-from pipit_server.service.admission.call import Call, Usage
+from pipit_server.service.admission.call import Call, ReplyUsage
 from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate.deltas import ReplyDelta
 from pipit_server.service.generate.generation import Generation
@@ -48,7 +48,7 @@ class Replies:
         return not self._unfinished
 
     @property
-    def usages(self) -> list[Usage]:
+    def usages(self) -> list[ReplyUsage]:
         return [reply.finished.usage for reply in self._generations if reply.finished]
 
     async def stream(self) -> AsyncIterator[ReplyDelta]:

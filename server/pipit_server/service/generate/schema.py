@@ -11,7 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 from pipit_model.kernels.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
 from pipit_server.config.sampling import SamplingFields
 from pipit_server.errors import InvalidRequest
-from pipit_server.service.generate.chat_schema import MAX_TOOLS, Message, Tool, ToolChoice
+from pipit_server.service.generate.chat_schema import MAX_TOOLS, ChatTurn, Tool, ToolChoice
 from pipit_server.validation import Strict, Text, by_json_type, too_long
 
 MAX_TOKEN_IDS = 1_000_000
@@ -47,7 +47,7 @@ def grammar_source(value: Any, param: str) -> str:
 
 class TextInput(Strict):
     model: Text | None = Field(None, description="Default: the first that can take this input.")
-    messages: list[Message] | None = Field(
+    messages: list[ChatTurn] | None = Field(
         None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
     )
     chat_template_kwargs: dict[Text, bool] = Field(
@@ -80,7 +80,7 @@ class TextInput(Strict):
 
     @field_validator("messages")
     @classmethod
-    def _check_length(cls, messages: list[Message]) -> list[Message]:
+    def _check_length(cls, messages: list[ChatTurn]) -> list[ChatTurn]:
         if (size := sum(message.characters for message in messages)) > MAX_CHAT_CHARACTERS:
             raise too_long("`messages`", size, "characters", MAX_CHAT_CHARACTERS, "messages")
         return messages

@@ -27,7 +27,7 @@ from pipit_server.service.generate.schema import (
     TokenizeRequest,
 )
 from pipit_server.service.generate.steering import Steering
-from pipit_server.service.generate.text_model import TextModel, Tokenized
+from pipit_server.service.generate.text_model import TextModel, TokenSpans
 from pipit_server.service.served_model import ServedModel
 from pipit_server.supervisor.dispatch import Dispatch
 
@@ -144,7 +144,7 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             if generation := self._dispatch.ticket(update.request_id):
                 generation.apply(update, now)
 
-    async def tokenize(self, call: Call, request: TokenizeRequest) -> Tokenized:
+    async def tokenize(self, call: Call, request: TokenizeRequest) -> TokenSpans:
         size = len(request.prompt or "") + _chat_size(call, request) + len(request.begun)
         self.admit_unless_small(call, size)
         return await call.run(size, self.text.tokenize, request, call.check)

@@ -14,7 +14,7 @@ from pipit_model.text.tokenizer import TextError, Tokenizer
 from pipit_model.text.tools.prompt import ChatPrompter
 from pipit_server.config.settings import ModelSettings
 from pipit_server.errors import ContextOverflow, InvalidRequest, TooLarge
-from pipit_server.service.generate.chat_schema import Message
+from pipit_server.service.generate.chat_schema import ChatTurn
 from pipit_server.service.generate.conversation import read_chat
 from pipit_server.service.generate.schema import TextInput, TokenizeRequest
 from pipit_server.validation import too_long
@@ -27,7 +27,7 @@ MAX_DECODED_BYTES = 8_000_000  # the longest text that can be tokenized
 Check = Callable[[], None]  # is called now and then, and may raise to end the work
 
 
-class Tokenized(NamedTuple):
+class TokenSpans(NamedTuple):
     ids: list[int]
     # Of each token, in characters, if pieces were asked for.
     starts: Sequence[int] = ()
@@ -61,7 +61,7 @@ class TextModel:
 
     def encode(
         self,
-        prompt: str | list[Message],
+        prompt: str | list[ChatTurn],
         param: str,
         how: TextInput,
         check: Check,
@@ -83,18 +83,18 @@ class TextModel:
             ids += map(shared.setdefault, part, part) if ids else part
         return ids
 
-    def tokenize(self, request: TokenizeRequest, check: Check = lambda: None) -> Tokenized:
+    def tokenize(self, request: TokenizeRequest, check: Check = lambda: None) -> TokenSpans:
         """A chat's offsets are into the text that its template wrote."""
         if request.messages is not None:
             ids = self.encode(request.messages, "messages", request, check)
             if not request.pieces:
-                return Tokenized(ids)
+                return TokenSpans(ids)
             _check_pieces(len(ids))
             offsets = self.lay_out(ids)
-            return Tokenized(ids, offsets[:-1], offsets[1:])
+            return TokenSpans(ids, offsets[:-1], offsets[1:])
         param = request.name_of("prompt")
         if not request.pieces:
-            return Tokenized(self.encode(request.prompt or "", param, request, check))
+            return TokenSpans(self.encode(request.prompt or "", param, request, check))
         special = request.parse_special, request.add_special_tokens
         parts = self.tokenizer.locate_in_parts(request.prompt or "", *special)
         ids, starts, ends = [], array("i"), array("i")
@@ -104,7 +104,7 @@ class TextModel:
             starts.extend(start for _, start, _ in part)
             ends.extend(end for _, _, end in part)
         self.check_ids(ids, param)
-        return Tokenized(ids, starts, ends)
+        return TokenSpans(ids, starts, ends)
 
     def lay_out(self, ids: list[int]) -> Sequence[int]:
         """Where each token starts in the decoded text, and where the last one ends."""

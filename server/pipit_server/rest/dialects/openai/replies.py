@@ -5,7 +5,7 @@ from typing import Any
 
 from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_server.piecewise.long_lists import mapped
-from pipit_server.service.admission.call import Usage
+from pipit_server.service.admission.call import ReplyUsage
 from pipit_server.service.generate.deltas import PackedLogprobs, ReplyDelta, Token
 from pipit_server.service.generate.text_model import TextModel
 
@@ -85,7 +85,7 @@ def chat_choice(
     }
 
 
-def usage(replies: list[Usage], copies: int) -> dict[str, Any]:
+def usage(replies: list[ReplyUsage], copies: int) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
     prompt = sum(reply.prompt_tokens for reply in replies[::copies])
     completion = sum(reply.completion_tokens for reply in replies)

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
@@ -25,7 +26,6 @@ from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.deltas import Finished
-from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
 from pipit_server.service.service import Service
 from pipit_server.validation import too_long
@@ -139,7 +139,7 @@ def _message(item: Fields, place: str) -> Fields:
 
 
 class _ResponseWriter:
-    def __init__(self, call_id: str, model: str, body: ResponsesBody, toolbox: Toolbox) -> None:
+    def __init__(self, call_id: str, body: ResponsesBody, toolbox: Toolbox, model: str) -> None:
         self._id, self._numbers, self._toolbox = call_id, itertools.count(), toolbox
         self._envelope = {
             "id": f"resp_{call_id}",
@@ -240,8 +240,5 @@ async def responses(service: Service, call: HttpCall, request: ResponsesBody) ->
     """OpenAI's responses. Nothing is stored, so send the whole conversation each time."""
     toolbox = await call.parse(Toolbox, request.tools)
     translated = await call.parse(request.translate, await call.json(), toolbox)
-    model = choose_decoder(service, call, translated.model, True)
-    writer = _ResponseWriter(call.id, model.name, request, toolbox)
-    return await answer(
-        call, await model.generate(call, translated), writer, stream=translated.stream
-    )
+    writer_for = partial(_ResponseWriter, call.id, request, toolbox)
+    return await answer(service, call, translated, writer_for)
