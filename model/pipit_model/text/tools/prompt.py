@@ -39,6 +39,10 @@ class ChatPrompter:
         self._system_goes_last = "probe_a" in text.partition("probe_b")[2]
         # A template's own instructions are of no use if they ask for a syntax that we cannot read.
         self._repairs = self._needed_for_tools() if known else Repair.TOOLS_AS_TEXT | _PAST_AS_TEXT
+        # Some templates take a later system turn only while it is the last. Always moving it
+        # keeps each prompt of a chat a prefix of the next, which the cache can then serve.
+        if not self._try(Chat([question, Turn("system", "probe_a"), answer, question]), _NONE):
+            self._repairs |= Repair.SYSTEM_FIRST
 
     @property
     def is_built_in(self) -> bool:

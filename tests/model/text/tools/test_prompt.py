@@ -162,6 +162,16 @@ def test_a_chat_is_changed_no_more_than_its_template_needs(build):
     assert prompter.text(conversation("suau")[0]).startswith("(user:Word0.\n\nWord1.)")
 
 
+def test_a_system_turn_after_the_question_stays_in_one_place_as_the_chat_grows(build):
+    prompter = build(
+        "{% for m in messages[(messages[0].role == 'system') | int :] %}"
+        "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('take turns') }}"
+        "{% endif %}{% endfor %}{% for m in messages %}({{ m.role }}:{{ m.content }}){% endfor %}"
+    )
+    first, second = (prompter.text(conversation(shape)[0]) for shape in ("sus", "susau"))
+    assert second.startswith(first)
+
+
 @pytest.mark.parametrize("name", CARELESS)
 def test_a_long_chat_takes_no_more_renderings_than_a_short_one(build, name):
     prompter, counts = build(CARELESS[name]), []
