@@ -19,6 +19,10 @@ _SECONDS = 540  # which leaves time to clear up within ten minutes
 # The shares of that time by which the weights are written and the checks are over.
 _WEIGHTS_BY, _CHECKS_BY = 0.25, 0.7
 _MOST_LANES = 16
+_KERNELS = (
+    *("embed", "norm", "rotate_and_store", "linear"),
+    *("attention", "self_attention", "adapters"),
+)
 _FAMILIES = (
     *("gemma", "phi-4-mini", "granite", "smollm3", "pythia", "mistral"),
     *("qwen2", "qwen3"),
@@ -30,7 +34,6 @@ _ONE_PASS = (
 )
 _PIPIT_RUNS = {
     report.DEFAULT: ("default", False),
-    report.FIXED: ("fixed-order", False),
     report.CUBLAS: ("cuBLAS", False),
     report.TORCH: ("torch", False),
     "Pipit, top-k and top-p": ("default", True),
@@ -99,15 +102,13 @@ class Session:
 def _kernel_jobs(device: str) -> dict[object, list[Job]]:
     jobs: dict[object, list[Job]] = {}
     for dtype in ("float16", "bfloat16", "float32", "int8") if device == "cuda" else ("float16",):
-        own = [Job(f"self-check, {dtype}", ".kernel_checks.check_start_up", (device, dtype))]
-        for kernel in ("embed", "norm", "rotate_and_store", "linear", "attention"):
-            has_two_orders = kernel in ("linear", "attention") and dtype != "float32"
-            for fixed in (False, True) if has_two_orders else (False,):
-                title = f"kernel {kernel}, {dtype}" + ", fixed order" * fixed
-                own.append(
-                    Job(title, ".kernel_checks.check_kernel", (kernel, device, dtype, fixed))
-                )
-        jobs[dtype] = own
+        jobs[dtype] = [
+            Job(f"self-check, {dtype}", ".kernel_checks.check_start_up", (device, dtype)),
+            *(
+                Job(f"kernel {name}, {dtype}", ".kernel_checks.check_kernel", (name, device, dtype))
+                for name in _KERNELS
+            ),
+        ]
     jobs["sampler"] = [
         Job("kernel sample", ".kernel_checks.check_sampler", (device,)),
         Job("self-check, cuBLAS products", ".kernel_checks.check_yardstick", (device,)),
@@ -146,7 +147,9 @@ def _kind_jobs(device: str, root: Path) -> dict[object, list[Job]]:
 def _model_jobs(subject: Subject) -> dict[object, list[Job]]:
     name, compare = subject.name, ".engine_checks.against_transformers"
     dtypes = [subject.dtype, "float32", "int8"] if subject.family == "gpt2" else [subject.dtype]
-    own, *others = (Job(f"{name} against transformers, {d}", compare, (subject, d)) for d in dtypes)
+    usual, *others = (
+        Job(f"{name} against transformers, {d}", compare, (subject, d)) for d in dtypes
+    )
     fallback = [
         Job(
             f"self-check on torch, {subject.dtype}",
@@ -156,10 +159,14 @@ def _model_jobs(subject: Subject) -> dict[object, list[Job]]:
         Job(f"{name} on torch", ".engine_checks.fallback_against_transformers", (subject,)),
     ]
     return {
-        (name, "transformers"): [own, *fallback, *others],
+        (name, "transformers"): [usual, *fallback, *others],
         (name, "engines"): [
             Job(f"{name}: {check.replace('_', ' ')}", f".engine_checks.{check}", (subject,))
             for check in _ENGINE_CHECKS
+        ],
+        (name, "formats"): [
+            Job(f"{name}: invariance, {dtype}", ".engine_checks.invariance", (subject, dtype))
+            for dtype in dtypes[1:]
         ],
     }
 
@@ -217,13 +224,13 @@ def _check_and_time(session: Session, root: Path) -> None:
 
     # What a user meets first comes first.
     jobs: dict[object, list[Job]] = {}
-    for own in (
+    for group in (
         *map(_model_jobs, models),
         _kind_jobs(device, root),
         _kernel_jobs(device),
         *map(_baseline_jobs, models),
     ):
-        jobs |= own
+        jobs |= group
     results = session.run_side_by_side(jobs, _CHECKS_BY)
     baselines = [(s.name, load) for s in models for load in s.workloads]
     compiled: list[object] = [lane for lane in baselines if results[lane][0]]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from pipit_model.kernels.batch import Adapters
 from pipit_model.kernels.cuda.backend import CudaKernels
+from pipit_model.kernels.cuda.low_rank import compute_change
 from pipit_model.kernels.cuda.matrix import Matrix
 from pipit_model.kernels.definitions import Activation
 from pipit_model.kernels.formats.role import ORDINARY, Role
@@ -36,7 +37,7 @@ class CublasKernels(CudaKernels):
         x = x.to(self.dtype)
         y = functional.linear(x, layer.weight, layer.bias)
         if adapters:
-            y = layer.changes.added_to(y.float(), x, adapters)
+            y = y + compute_change(x, layer, adapters)
         if activation and gate:
             y = y * _ACTIVATIONS[activation](functional.linear(x, gate.weight, gate.bias))
         elif activation:

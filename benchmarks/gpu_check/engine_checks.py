@@ -93,7 +93,7 @@ def _score(subject: Subject, engine: Engine, tolerance: float) -> str:
             logits = model(ids, logits_to_keep=len(output.token_ids)).logits[0]
         rows = logits.log_softmax(-1).cpu()
         for row, token, entry in zip(rows, output.token_ids, output.logprobs, strict=True):
-            errors += [row[own] - value for own, value in [(token, entry.chosen), *entry.top]]
+            errors += [row[id_] - value for id_, value in [(token, entry.chosen), *entry.top]]
             errors.append(row.max() - entry.top[0][1])
     worst = float(torch.stack(errors).abs().max())
     assert worst <= tolerance, f"a logprob is off by {worst:.3g}"
@@ -108,8 +108,8 @@ def graphs_against_eager(subject: Subject) -> str:
 
 
 def overlap_against_synchronous(subject: Subject) -> str:
-    """With stops and preemption. Overlap changes the batches, so this needs the fixed order."""
-    decoder = load_decoder(subject, "fixed-order")
+    """With stops and preemption."""
+    decoder = load_decoder(subject, "default")
     limits = replace(_limits(subject), pages=8, context_length=8 * 16)
     stops = frozenset(range(0, decoder.spec.vocab_size, 40))
     requests = [
@@ -122,9 +122,10 @@ def overlap_against_synchronous(subject: Subject) -> str:
     return f"{_assert_same_bits(outputs, expected)}, {outputs.preemptions} preemptions"
 
 
-def invariance(subject: Subject) -> str:
+def invariance(subject: Subject, dtype: str = "") -> str:
     """In a crowd with graphs, against alone with neither graphs, padding nor the same chunks."""
-    decoder, limits = load_decoder(subject, "fixed-order"), _limits(subject)
+    subject = replace(subject, dtype=dtype or subject.dtype)
+    decoder, limits = load_decoder(subject, "default"), _limits(subject)
     requests = _traffic(subject, decoder.spec.vocab_size)
     lonely = replace(limits, max_running=1, step_tokens=limits.step_tokens // 3)
     engine = Engine(Runner(decoder, lonely, decoder.spec.vocab_size), lonely)
@@ -156,7 +157,7 @@ def _forbid_waiting(subject: Subject, forbidden: bool) -> None:
 
 def capture_while_serving(subject: Subject) -> str:
     """As in the worker, one thread builds an engine while another steps one."""
-    decoder, limits = load_decoder(subject, "fixed-order"), _limits(subject)
+    decoder, limits = load_decoder(subject, "default"), _limits(subject)
     requests, serving = _traffic(subject, decoder.spec.vocab_size), new_engine(decoder, limits)
     expected = run(serving, *requests)
     with ThreadPoolExecutor(1) as pool:

@@ -37,6 +37,8 @@ _CASES: dict[str, tuple[Callable[..., None], list[tuple[Any, ...]]]] = {
         cases.check_rotate_and_store,
         [(2, 1, 10, True, True), (12, 12, 64, False, False), (32, 8, 64, True, False)],
     ),
+    "self_attention": (cases.check_self_attention, [()]),
+    "adapters": (cases.check_adapters, [()]),
     "attention": (
         cases.check_attention,
         [
@@ -44,14 +46,16 @@ _CASES: dict[str, tuple[Callable[..., None], list[tuple[Any, ...]]]] = {
             *(([(0, 333), *_DECODES, (14, 70)], *heads) for heads in _HEADS),
             *((_DECODES, *heads) for heads in _HEADS),
             ([(2999, 3000), (4, 5)], 32, 8, 64),  # split among programs
+            ([(2999, 3000), (700, 701)], 4, 1, 256, 512),
+            ([(0, 700), (999, 1000)], 4, 1, 256, 512),
             ([(end - 1, end) for end in range(1, 301)], 12, 12, 64),
         ],
     ),
 }
 
 
-def check_kernel(kernel: str, device: str, dtype: str, fixed_order: bool) -> str:
-    kernels = CudaKernels(choose_device(device), FORMATS[dtype], fixed_order)
+def check_kernel(kernel: str, device: str, dtype: str) -> str:
+    kernels = CudaKernels(choose_device(device), FORMATS[dtype])
     case, every = _CASES[kernel]
     chosen = every if device == "cuda" else every[:1]
     return _run_all([(case, kernels, _TOLERANCE[dtype], *arguments) for arguments in chosen])

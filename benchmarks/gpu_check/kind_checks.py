@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -48,7 +49,10 @@ def check_adapter(device: str, root: Path) -> str:
     model = save_adapter(root / "adapter", base, target_modules="all-linear")
     engine = open_engine(root / "adapter", device=device, dtype="float16", max_running=2)
     assert engine.runner.decoder.adapters, "it was merged into its base"
-    return _compare(run(engine, Request(0, _PROMPT, 20, _SCORED))[0], model, "float16")
+    requests = [Request(n, _PROMPT, 20, _SCORED, model=n) for n in (0, 1)]  # 1 is the base
+    alone = {r.id: run(engine, replace(r, caller="alone"))[r.id] for r in requests}
+    assert run(engine, *requests) == alone, "the adapter and its base change each other's bits"
+    return _compare(alone[0], model, "float16")
 
 
 def check_four_bits(device: str, root: Path) -> str:
@@ -78,10 +82,20 @@ def check_one_pass(name: str, dtype: str, device: str, root: Path) -> str:
     engine, facts = resolve_name(kind_of(root / f"{name}, {dtype}").engine)(recipe)
     if recipe.step_tokens:
         require_own_kernels(facts.kernels, device)
-    engine.add(BatchRequest(0, items))
-    while not ((report := engine.step()) and report.results):
-        pass
-    return _within(np.abs(report.results[0][1] - expected).max() / np.abs(expected).max(), dtype)
+
+    def outputs_for(batch: Any) -> Any:
+        engine.add(BatchRequest(0, batch))
+        while not ((report := engine.step()) and report.results):
+            pass
+        return report.results[0][1]
+
+    outputs = outputs_for(items)
+    verdict = _within(np.abs(outputs - expected).max() / np.abs(expected).max(), dtype)
+    if not facts.deterministic:
+        return verdict
+    alone = np.concatenate([outputs_for(items[at : at + 1]) for at in range(len(outputs))])
+    assert np.array_equal(alone, outputs), "an item gets other bits alone than in a batch"
+    return f"{verdict}, and the same bits alone"
 
 
 @torch.no_grad()
@@ -95,10 +109,10 @@ def _one_pass_case(name: str, dtype: str, device: str, folder: Path) -> tuple[An
         expected, inputs = getattr(outputs, "logits", outputs), items.numpy()
     else:
         expected, inputs = _save_text_model(*name.split(), folder)
-    _, own = open_checkpoint(str(folder))
+    _, checkpoint = open_checkpoint(str(folder))
     if name in ("mlp", "cnn", "resnet"):
-        return BatchRecipe(own, device, dtype, None, 1), inputs, expected.numpy()
-    recipe = BatchRecipe(own, device, dtype, None, 1, False, 256)
+        return BatchRecipe(checkpoint, device, dtype, None, 1), inputs, expected.numpy()
+    recipe = BatchRecipe(checkpoint, device, dtype, None, 1, False, 256)
     return recipe, inputs, expected.numpy()
 
 
@@ -135,10 +149,10 @@ def _save_text_model(family: str, task: str, folder: Path) -> tuple[torch.Tensor
     model = kind.from_config(library.AutoConfig.for_model(family, **sizes)).eval()
     model.save_pretrained(folder)
     texts = [torch.randint(5, TINY_VOCAB, (1, length)) for length in (3, 100, 17)]
-    outputs = [model(own) for own in texts]
-    rows = [own.logits if task != "embedding" else own.last_hidden_state.mean(1) for own in outputs]
+    outputs = [model(ids) for ids in texts]
+    rows = [out.logits if task != "embedding" else out.last_hidden_state.mean(1) for out in outputs]
     ids = torch.cat(texts, 1).int().numpy()
-    lengths = np.array([own.shape[1] for own in texts], np.int32)
+    lengths = np.array([ids.shape[1] for ids in texts], np.int32)
     return torch.cat(rows), Texts(np.vstack([ids, 0 * ids]), lengths, 0 * lengths)
 
 
@@ -148,8 +162,8 @@ def check_worker(device: str, root: Path) -> str:
     model = save_tiny_model(root / "served", "llama")
     classifier, rows, expected = _one_pass_case("mlp", "float32", device, root / "served mlp")
     options = EngineOptions(device, "float16", 1, max_running=2)
-    own = DecoderCheckpoint.open(root / "served")
-    recipes = DecoderRecipe(own, options, "", TINY_VOCAB, b"", frozenset()), classifier
+    checkpoint = DecoderCheckpoint.open(root / "served")
+    recipes = DecoderRecipe(checkpoint, options, "", TINY_VOCAB, b"", frozenset()), classifier
     kinds = map(kind_of, (root / "served", root / "served mlp"))
     loads = list(map(messages.Load, (0, 1), kinds, recipes))
     requests = Request(0, _PROMPT, 20, _SCORED), BatchRequest(1, rows)

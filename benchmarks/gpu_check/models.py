@@ -49,7 +49,7 @@ def load_in_transformers(subject: Subject, dtype: str) -> Any:
 
 
 def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
-    """`variant` is default, fixed-order, cuBLAS or torch. No self-check can hide them."""
+    """`variant` is default, cuBLAS or torch. No self-check can hide them."""
     device, weights = choose_device(subject.device), FORMATS[subject.dtype]
     if variant == "torch":
         return torch_kernels(device, weights)
@@ -59,7 +59,7 @@ def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
     from pipit_model.kernels.cuda.backend import CudaKernels
 
     backend = CublasKernels if variant == "cuBLAS" else CudaKernels
-    return backend(device, weights, fixed_order=variant == "fixed-order")
+    return backend(device, weights)
 
 
 @cache

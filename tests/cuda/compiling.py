@@ -6,16 +6,16 @@ import random
 import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
-from pipit_model.decoders.decoder import Decoder
+from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.formats.floats import FLOAT16
-from pipit_model.kernels.interface import Norm, Rotary
+from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
 from tests.cuda.interpreter import backend
 from tests.cuda.offline_triton import build, record_launches
-from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner
+from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner, watched_decoder
 from tests.support import kernel_cases as cases
 from tests.support.engines import run
 from tests.support.sampling_cases import random_params, sample_rows
@@ -43,6 +43,8 @@ def build_every_kernel(capability, dtype):
         queries = kernels.rotate_and_store(qkv, pages, batch, rotary)
         for window in (None, 512):
             kernels.attention(queries, pages, batch, 0.1, window)
+    how = SelfAttention(2, 0.1, 64, bias=torch.empty(2, 127))
+    kernels.self_attention(torch.empty(5, 6 * 128), Sequences(cases.ints([0, 5])), range(5), how)
     sample_rows(kernels, torch.empty(1, 50257), [SamplingParams()])
     return [build(*variant) for variant in variants.values()]
 
@@ -70,7 +72,7 @@ def count_compilations(folder):
 
     SimulatedQueue.capture = watched_capture
     checkpoint = DecoderCheckpoint.open(folder)
-    decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(FLOAT16))
+    decoder = watched_decoder(checkpoint, backend(FLOAT16))
     limits = EngineLimits(max_running=35, step_tokens=150, pages=400, context_length=1200)
     engine = Engine(SimulatedRunner(decoder, limits), limits, overlap=True)
     at_load, rng = len(variants), random.Random(0)

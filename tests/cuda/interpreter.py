@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
-from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
@@ -15,7 +14,7 @@ from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
-from tests.cuda.simulated_queue import SimulatedRunner
+from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
 from tests.support import kernel_cases as cases
 from tests.support.engines import run
 
@@ -26,26 +25,26 @@ DTYPES = [name for name in FORMATS if name not in ("int16", "int4")]
 def switch_on():
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
     np.seterr(all="ignore")  # a GPU overflows quietly too, and the kernels count on it
     torch.set_num_threads(1)
     # It would repeat all integer arithmetic in 64 bits, for assertions that are switched off.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-    multiply = InterpreterBuilder.create_dot
 
-    def widen_and_multiply(builder, left, right, *rest):
-        # The interpreter keeps bfloat16 in integers, and would multiply those.
-        left, right = (builder.cast_impl(side, tl.float32) for side in (left, right))
-        return multiply(builder, left, right, *rest)
+    def widen_and_multiply(builder, left, right, sums, *_):
+        # The interpreter keeps bfloat16 in integers, and would multiply those. And in float32,
+        # numpy rounds a row by its place in the tile, which tensor cores do not.
+        left, right = (builder.cast_impl(s, tl.float32).data.astype(float) for s in (left, right))
+        return TensorHandle((left @ right + sums.data).astype(np.float32), tl.float32)
 
     InterpreterBuilder.create_dot = widen_and_multiply
 
 
-def backend(dtype, fixed_order=False):
+def backend(dtype):
     from pipit_model.kernels.cuda.backend import CudaKernels
 
-    return CudaKernels(cases.CPU, dtype, fixed_order)
+    return CudaKernels(cases.CPU, dtype)
 
 
 def check(case, dtype, *arguments):
@@ -56,7 +55,7 @@ def linear_with_large_tiles(kernels, tolerance):
     from pipit_model.kernels.cuda.linear import choose_tile
 
     rows, outputs = 130, 48 * 128 - 7
-    assert choose_tile(rows, outputs, kernels.dtype, False).rows == 128
+    assert choose_tile(rows, kernels.pack(torch.zeros(outputs, 8), None), False).rows == 128
     cases.check_linear(kernels, tolerance, rows, 8, outputs)
 
 
@@ -109,13 +108,13 @@ def empty_batch_shapes():
 
 
 def fixed_order_attention(spans):
-    return attend(backend(FLOAT16, fixed_order=True), spans, 2, 1, 16)
+    return attend(backend(FLOAT16), spans, 2, 1, 16)
 
 
 def generate(folder, dtype, requests):
     """Through the Triton kernels, the graph runner and the overlapped loop."""
     checkpoint = DecoderCheckpoint.open(folder)
-    decoder = Decoder(checkpoint.spec, checkpoint.layout, backend(dtype))
+    decoder = watched_decoder(checkpoint, backend(dtype))
     limits = EngineLimits(max_running=2, step_tokens=12, pages=6, context_length=48)
     limits = replace(limits, short_length=checkpoint.spec.short_length)
     return dict(run(Engine(_ColdRunner(decoder, limits), limits, overlap=True), *requests))

@@ -38,7 +38,8 @@ def record_launches(capability):
             fn.jit_function, compile["signature"], compile["constants"], compile["configs"][0]
         )
         chosen = json.loads(compile["specialization_data"])["options"]
-        options = {name: chosen[name] for name in ("num_warps", "num_stages", "maxnreg")}
+        names = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "launch_pdl")
+        options = {name: chosen[name] for name in names}
         variants[fn.name, key] = (source, target, options)
         return True
 

@@ -5,11 +5,13 @@ made them. Copies from and to the host, and replays, happen as late as the queue
 """
 
 from collections import deque
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from pipit_model.decoders.decoder import Decoder
 from pipit_server.engine.runners.graphs import GraphRunner
 
 _KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "draw")
@@ -18,10 +20,10 @@ _GARBAGE = 0x7F7F7F7F
 
 class SimulatedQueue:
     def __init__(self, decoder):
-        self.replays = []  # the bucket of each graph that was launched
+        self.replays = []  # the layout of each graph that was launched
         self._queued, self._done = deque(), 0
         self._tape = None
-        decoder.kernels = _Watched(decoder.kernels, self)
+        decoder.kernels.queue = self
 
     def host_buffer(self, words):
         return torch.full((words,), _GARBAGE, dtype=torch.int32)
@@ -79,20 +81,41 @@ class SimulatedRunner(GraphRunner):
         self.queue.drain()
         return super()._compute(*arguments)
 
-    def _decode(self, bucket):
+    def _run_layout(self, layout):
         self.queue.drain()
-        super()._decode(bucket)
+        super()._run_layout(layout)
+
+
+def watched_decoder(checkpoint, kernels):
+    """A decoder whose calls of kernels a `SimulatedQueue` can record."""
+    return Decoder(checkpoint.spec, checkpoint.layout, _Watched(kernels))
 
 
 class _Watched:
-    def __init__(self, kernels, queue):
-        self._kernels, self._queue = kernels, queue
+    def __init__(self, kernels):
+        self._kernels, self.queue = kernels, None
 
     def __getattr__(self, name):
         found = getattr(self._kernels, name)
-        if name not in _KERNELS:
+        if name not in _KERNELS or not self.queue:
             return found
-        return lambda *arguments, **keywords: self._queue.call(found, *arguments, **keywords)
+        if name == "attention" and self._kernels.name != "triton":
+            found = partial(_attend_without_padding, found)
+        return lambda *arguments, **keywords: self.queue.call(found, *arguments, **keywords)
+
+
+def _attend_without_padding(attention, queries, pages, batch, *rest):
+    """The C kernels refuse padding. A GPU's leave whatever was in memory as its result."""
+    count, tokens = int((batch.query_start.diff() > 0).sum()), int(batch.query_start[-1])
+    real = replace(
+        batch,
+        query_start=batch.query_start[: count + 1],
+        kv_len=batch.kv_len[:count],
+        block_table=batch.block_table[:count],
+    )
+    out = torch.full_like(queries, torch.nan)
+    out[:tokens] = attention(queries[:tokens], pages, real, *rest)
+    return out
 
 
 class _Recorder(TorchDispatchMode):

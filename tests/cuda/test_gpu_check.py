@@ -71,11 +71,11 @@ def test_a_lane_outlives_an_error_a_crash_and_a_hang():
     assert last != first
 
 
-def test_the_table_gives_the_share_of_bandwidth_and_the_cost_of_fixed_order():
+def test_the_table_gives_the_share_of_bandwidth_and_the_ratio_to_cublas():
     subject = subjects(Path(), "cuda")[0]
     solo = subject.workloads[0]
-    rates = {report.DEFAULT: {solo: 2000}, report.FIXED: {solo: 1500}}
+    rates = {report.DEFAULT: {solo: 2000}, report.CUBLAS: {solo: 1600}}
     table = report.speed_table(subject, rates, {solo: 250e6}, 2e12)
     cells = {line[:42].strip(): line[42:].split() for line in table.splitlines()}
     assert cells["share of bandwidth, Pipit"] == ["25%", "-", "-", "-"]
-    assert cells["cost of fixed order against the default"][0] == "+25%"
+    assert cells["Pipit's ratio to cuBLAS products"][0] == "1.25"

@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
-from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
+from pipit_server.engine.runners import graphs
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import bucket_sizes
-from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner
+from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner, watched_decoder
 from tests.support.engines import Outputs, run
 from tests.support.kernel_cases import CPU
 from tests.support.sampling_cases import random_params
@@ -33,7 +33,7 @@ ROOMY = EngineLimits(max_running=6, step_tokens=40, pages=48, context_length=128
 def new_decoder(request, models):
     checkpoint = DecoderCheckpoint.open(models[request.param][0])
     kernels = choose_kernels(CPU, "float32", 1)
-    return lambda: Decoder(checkpoint.spec, checkpoint.layout, kernels)
+    return lambda: watched_decoder(checkpoint, kernels)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,15 @@ def test_each_batch_size_is_padded_to_its_bucket(new_decoder, plain):
     engine = overlapped(new_decoder())
     requests = [request_of(n, max_tokens=2 + n) for n in range(6)]
     assert run(engine, *requests) == {r.id: plain(r) for r in requests}
-    assert engine.runner.queue.replays == [6, 6, 4, 4, 2, 1]
+    prompts, *decodes = engine.runner.queue.replays
+    assert (prompts.tokens, [layout.sequences for layout in decodes]) == (32, [6, 6, 4, 4, 2, 1])
+
+
+def test_a_sequence_moves_on_to_the_graphs_with_a_wide_table(new_decoder, plain, monkeypatch):
+    monkeypatch.setattr(graphs, "SHORT_TABLE_PAGES", 1)
+    engine, request = overlapped(new_decoder()), request_of(0, prompt_length=14, max_tokens=5)
+    assert run(engine, request) == {0: plain(request)}
+    assert [layout.pages for layout in engine.runner.queue.replays[1:]] == [1, 1, 8, 8]
 
 
 def test_padding_writes_only_to_the_spare_page(new_decoder):
@@ -114,7 +122,7 @@ def test_a_stop_drops_the_token_in_flight_and_frees_its_row(new_decoder, plain):
     outputs = run(engine, stopping, waiting)
     assert (outputs[0].token_ids, outputs[0].finish) == (tokens[:4], "stop")
     assert outputs[1] == plain(waiting)
-    assert len(engine.runner.queue.replays) == (3 + 1) + 7
+    assert len(engine.runner.queue.replays) == (4 + 1) + 8
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])
@@ -162,6 +170,7 @@ def test_a_constraint_sees_each_token_before_it_gives_a_mask(new_decoder, plain)
     step(engine, outputs, 14)
     assert [token // 32 for token in outputs[1].token_ids] == list(range(8))
     assert outputs == {0: plain(free), 1: plain(bound, Rising())}
+    assert len(engine.runner.queue.replays) == 14  # every step
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ import torch
 
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.decoders.decoder import Decoder
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.kernels import devices, selection
 from pipit_model.kernels.devices import DeviceError
@@ -87,14 +86,14 @@ def test_an_older_gpu_gets_torchs_operations(caplog, gpu, asked, overflows, give
 
 
 class WrongOnLongSequences(TorchKernels):
-    name = "triton"
+    name, compiles_on_demand = "triton", True
 
     def attention(self, queries, pages, batch, scale, window=None):
         return super().attention(queries, pages, batch, scale, window or 128)
 
 
 class FailsToCompile(TorchKernels):
-    name = "triton"
+    name, compiles_on_demand = "triton", True
 
     def norm(self, x, norm):
         if len(x) == 1:  # which the self-check never has
@@ -141,13 +140,12 @@ def test_cuda_without_a_gpu_is_a_clear_error(models, monkeypatch):
         open_engine(models["gpt2"][0], device="cuda")
 
 
-@pytest.mark.parametrize(("asked", "name"), [(False, "triton"), (True, "triton-fixed-order")])
-def test_triton_is_chosen_and_promises_no_invariance(monkeypatch, asked, name):
+def test_triton_is_chosen_and_promises_invariance(monkeypatch):
     pytest.importorskip("triton")
     checked = []
     monkeypatch.setattr(selection, "compare_with_reference", checked.append)
-    kernels = choose_kernels(CUDA, "float16", 1, deterministic=asked)
-    assert (kernels.name, kernels.deterministic, checked) == (name, False, [kernels])
+    kernels = choose_kernels(CUDA, "float16", 1)
+    assert (kernels.name, kernels.deterministic, checked) == ("triton", True, [kernels])
 
 
 @pytest.mark.parametrize(
@@ -182,9 +180,7 @@ def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
             return super().attention(queries, pages, batch, 0.0)
 
     pytest.importorskip("triton")
-    monkeypatch.setattr(
-        "pipit_model.kernels.cuda.backend.CudaKernels", lambda _, d, __: Blind(CPU, d)
-    )
+    monkeypatch.setattr("pipit_model.kernels.cuda.backend.CudaKernels", lambda _, d: Blind(CPU, d))
     with caplog.at_level(logging.WARNING):
         assert type(choose_kernels(CUDA, "bfloat16", 1)) is TorchKernels
     assert "attention is off by" in caplog.text
@@ -214,15 +210,21 @@ def test_the_pool_follows_the_limits_and_the_free_memory():
 @pytest.mark.parametrize(
     ("failing", "message"),
     [
-        ("_matrix", "it had 900 MiB free, but the weights take 0 MiB in int16$"),
-        ("new_cache", "it had 900 MiB free, .* the KV cache takes 28 MiB, .* --kv-cache-tokens"),
+        (
+            "blocks.Loader.matrix",
+            "it had 900 MiB free, but the weights take 0 MiB in int16$",
+        ),
+        (
+            "decoder.Decoder.new_cache",
+            "it had 900 MiB free, .* the KV cache takes 28 MiB, .* --kv-cache-tokens",
+        ),
     ],
 )
 def test_running_out_of_memory_gives_the_numbers(models, monkeypatch, failing, message):
     def allocate(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(Decoder, failing, allocate)
+    monkeypatch.setattr(f"pipit_model.decoders.{failing}", allocate)
     monkeypatch.setattr(loading, "_free_bytes", lambda device: 900 << 20)
     with pytest.raises(DeviceError, match=message):
         open_engine(models["gpt2"][0], kv_cache_tokens=65536)

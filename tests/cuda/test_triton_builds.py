@@ -18,7 +18,7 @@ SHARED_BYTES = {90: 227 << 10, 80: 99 << 10}
 REGISTERS = 64 << 10
 KERNELS = {
     *("_embed", "_normalise", "_linear", "_rotate_and_store", "_attend", "_merge"),
-    *("_score", "_draw", "_report"),
+    *("_score", "_draw", "_report", "_attend_both_ways"),
 }
 
 

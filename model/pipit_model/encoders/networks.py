@@ -131,14 +131,13 @@ def kernels_for(
     device: torch.device,
     dtype: str,
     threads: int,
-    deterministic: bool = False,
 ) -> Kernels[Any]:
     dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
     if isinstance(body := checkpoint.body, EncoderLayout):
         dtype = "float16" if dtype == "auto" and body.has_outliers else dtype
-        return choose_kernels(device, dtype, threads, deterministic)
+        return choose_kernels(device, dtype, threads)
     ranges = body.spec.overflows_float16, has_large_keys(body.spec, body.layout)
-    return choose_kernels(device, dtype, threads, deterministic, body.layout.half_dtype, *ranges)
+    return choose_kernels(device, dtype, threads, body.layout.half_dtype, *ranges)
 
 
 def text_network(

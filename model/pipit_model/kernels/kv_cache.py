@@ -7,6 +7,9 @@ from torch import Tensor
 
 from pipit_model.kernels.definitions import PAGE_TOKENS
 
+# A GPU shares one sequence's keys among programs only under a wider table of pages than this.
+SHORT_TABLE_PAGES = 24
+
 
 @dataclass(frozen=True)
 class KVPages:

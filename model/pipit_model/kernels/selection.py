@@ -28,15 +28,11 @@ def choose_kernels(
     device: torch.device,
     dtype: str,
     threads: int,
-    deterministic: bool = False,
     half_dtype: str = "float16",
     overflows_float16: bool = False,
     has_large_keys: bool = False,
 ) -> Kernels[Any]:
-    """`dtype` is a format's name or `auto`. Where int16 would gain nothing, `half_dtype` is used.
-
-    `deterministic` asks for a fixed order of summation where that is not the default.
-    """
+    """`dtype` is a format's name or `auto`. Where int16 gains nothing, `half_dtype` is used."""
     formats = suited_formats(overflows_float16, has_large_keys)
     if overflows_float16:
         half_dtype = BFLOAT16.name
@@ -46,7 +42,7 @@ def choose_kernels(
         if not overflows_float16 and _lacks_bfloat16(device):
             half_dtype = "float16"
         weights = formats[half_dtype if dtype in ("auto", "int16") else dtype]
-        return _triton_or_torch(device, weights, deterministic)
+        return _triton_or_torch(device, weights)
     weights = formats[half_dtype if dtype == "auto" else dtype]
     for build in _cpu_candidates(formats["int16"] if dtype == "auto" else weights, threads):
         try:
@@ -66,7 +62,7 @@ def fall_back_to_torch(device: torch.device, weights: WeightFormat, cause: str) 
     kernels = torch_kernels(device, weights)
     logger.warning(
         "FALLING BACK TO TORCH'S OWN OPERATIONS, in %s, because %s. They are slower, most of all "
-        "for few streams, and --deterministic has no effect on them.",
+        "for few streams, and a seeded request may get different answers under different load.",
         kernels.weights.name,
         cause,
     )
@@ -83,9 +79,7 @@ def _lacks_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
-def _triton_or_torch(
-    device: torch.device, weights: WeightFormat, fixed_order: bool
-) -> Kernels[Any]:
+def _triton_or_torch(device: torch.device, weights: WeightFormat) -> Kernels[Any]:
     if (capability := torch.cuda.get_device_capability(device)) < _TRITON_FROM:
         cause = "the Triton kernels need compute capability 8.0, and this GPU has {}.{}"
         return fall_back_to_torch(device, weights, cause.format(*capability))
@@ -94,7 +88,7 @@ def _triton_or_torch(
     except ImportError as error:
         return fall_back_to_torch(device, weights, f"the CUDA kernels need Triton ({error})")
     try:
-        compare_with_reference(kernels := CudaKernels(device, weights, fixed_order))
+        compare_with_reference(kernels := CudaKernels(device, weights))
     except Exception as error:
         return fall_back_to_torch(device, weights, f"the Triton kernels failed: {error}")
     return kernels

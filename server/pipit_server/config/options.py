@@ -95,7 +95,7 @@ class ModelOptions(Options):
         "auto", description="guess tokens from the text so far, on the CPU; replies stay the same"
     )
     deterministic: bool = Field(
-        False, description="on a GPU, sum in an order that does not depend on the batch"
+        False, description="refuse to load a transformer on kernels whose bits depend on the load"
     )
     no_weight_cache: bool = Field(
         False, description="pack the weights at every start, and keep no copy of them on disk"

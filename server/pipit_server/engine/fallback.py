@@ -21,11 +21,11 @@ _TOKENS = 300  # several turns of attention's loops, and rows for the largest ti
 
 
 def build_or_fall_back(
-    kernels: Kernels[Any], sizes: Sizes, build: Callable[[Kernels[Any]], T]
+    kernels: Kernels[Any], sizes: Sizes, build: Callable[[Kernels[Any]], T], deterministic: bool
 ) -> T:
     """`build` must run every kernel that a request could need, since that is when they compile."""
     if not kernels.compiles_on_demand:
-        return build(kernels)
+        return build(_accepted(kernels, deterministic))
     try:
         compare_with_reference(kernels, sizes._replace(tokens=_TOKENS))
         torch.cuda.empty_cache()  # or the KV cache would be sized as if that memory were taken
@@ -36,7 +36,17 @@ def build_or_fall_back(
         cause = f"the Triton kernels failed at this model's sizes: {type(error).__name__}: {error}"
     gc.collect()
     torch.cuda.empty_cache()
-    return build(fall_back_to_torch(kernels.device, kernels.weights, cause))
+    slower = fall_back_to_torch(kernels.device, kernels.weights, cause)
+    return build(_accepted(slower, deterministic))
+
+
+def _accepted(kernels: Kernels[Any], deterministic: bool) -> Kernels[Any]:
+    if deterministic and not kernels.deterministic:
+        raise DeviceError(
+            f"--deterministic was asked for, but only the {kernels.name} kernels work here, and "
+            "their results depend on the load. The log says why the usual kernels do not."
+        )
+    return kernels
 
 
 def sizes_of(body: EncoderLayout | DecoderBody) -> Sizes:

@@ -50,13 +50,14 @@ def load_engine(
         device,
         options.dtype,
         threads,
-        options.deterministic,
         checkpoint.half_dtype,
         spec.overflows_float16,
         has_large_keys(spec, checkpoint.layout),
     )
     build = partial(_load_on, replace(checkpoint, spec=spec), options, drawable or spec.vocab_size)
-    return build_or_fall_back(kernels, sizes_of(DecoderBody(spec, checkpoint.layout)), build)
+    return build_or_fall_back(
+        kernels, sizes_of(DecoderBody(spec, checkpoint.layout)), build, options.deterministic
+    )
 
 
 def _load_on(

@@ -6,7 +6,9 @@ import pytest
 
 import pipit_model.kernels.cpu
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.selection import choose_kernels
+from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import save_tiny_model
@@ -36,6 +38,14 @@ def test_a_backend_that_is_wrong_is_not_used(monkeypatch, caplog):
     assert (kernels.name, kernels.deterministic) == ("reference", False)
     assert "attention is off" in caplog.text
     assert "FALLING BACK" in caplog.text
+
+
+def test_deterministic_refuses_the_fallback(monkeypatch, tmp_path):
+    save_tiny_model(tmp_path, "qwen3")
+    assert open_engine(tmp_path, deterministic=True).runner.decoder.kernels.deterministic
+    monkeypatch.setattr("pipit_model.kernels.cpu.backend.variants", list)
+    with pytest.raises(DeviceError, match="only the reference kernels work here"):
+        open_engine(tmp_path, deterministic=True)
 
 
 def test_without_the_extension_a_model_still_runs(monkeypatch, caplog, tmp_path):

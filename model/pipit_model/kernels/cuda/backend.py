@@ -7,18 +7,18 @@ from torch import Tensor
 
 from pipit_model.kernels import torch_ops
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.cuda import rowwise
+from pipit_model.kernels.cuda import low_rank, rowwise
 from pipit_model.kernels.cuda.attention import attention
 from pipit_model.kernels.cuda.draw import draw_tokens
 from pipit_model.kernels.cuda.linear import linear
 from pipit_model.kernels.cuda.logprobs import report_logprobs
 from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
+from pipit_model.kernels.cuda.self_attention import self_attention
 from pipit_model.kernels.definitions import Activation
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.fused_attention import fused_self_attention
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.kernels.low_rank import LowRank
@@ -27,32 +27,29 @@ from pipit_model.kernels.torch_pictures import TorchPictures
 
 
 class CudaKernels(TorchPictures):
-    """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`.
+    """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`."""
 
-    With `fixed_order`, no kernel's tiles or order of summation depend on the batch.
-    """
-
-    # `fixed_order` is built to be invariant, but that has not been seen on a GPU.
-    deterministic = False
+    name = "triton"
+    deterministic = True
     compiles_on_demand = needs_warm_up = True
     replay: Replay = "graphs"
     pace = 1
 
-    def __init__(
-        self, device: torch.device, weights: WeightFormat, fixed_order: bool = False
-    ) -> None:
-        self.name = "triton-fixed-order" if fixed_order else "triton"
+    def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         if isinstance(weights, IntegerFormat):  # they are widened, so rotating would gain nothing
             weights = replace(weights, is_rotated=False, finer=None, attention_bits=0)
         self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
-        self.product_dtype, self._fixed_order = self.dtype, fixed_order
+        self.product_dtype = self.dtype
         torch_ops.restrain_cudnn()
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
         return pack(weight, bias, self.weights, self.device)
 
     def adapt(self, layer: Matrix, adapter: int, change: LowRank | None) -> None:
-        layer.changes.set(adapter, change, self.device)
+        if change is None:
+            layer.changes.pop(adapter, None)
+        else:
+            layer.changes[adapter] = low_rank.pack_factors(change, self.weights.cache, self.device)
 
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
@@ -70,15 +67,11 @@ class CudaKernels(TorchPictures):
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
-        def product(matrix: Matrix) -> Tensor:
-            plain = linear(x, matrix, None, None, None, self._fixed_order)
-            return matrix.changes.added_to(plain, x, adapters)
-
-        is_adapted = adapters and (layer.changes or (gate and gate.changes))
-        if is_adapted or activation == "tanh":  # only a model's head has that
-            gated = product(gate) if gate else None
-            return torch_ops.finish_product(product(layer), activation, gated, residual)
-        return linear(x, layer, activation, gate, residual, self._fixed_order)
+        changes = None
+        if adapters and (layer.changes or (gate and gate.changes)):
+            change = low_rank.compute_change(x, layer, adapters)
+            changes = change, low_rank.compute_change(x, gate, adapters) if gate else change
+        return linear(x, layer, activation, gate, residual, changes)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalise(x, norm, self.dtype)
@@ -94,12 +87,12 @@ class CudaKernels(TorchPictures):
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        return attention(queries, pages, batch, scale, window, self._fixed_order)
+        return attention(queries, pages, batch, scale, window)
 
     def self_attention(
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
     ) -> Tensor:
-        return fused_self_attention(qkv.to(self.dtype), sequences, how)[rows.start : rows.stop]
+        return self_attention(qkv, sequences, how, self.dtype)[rows.start : rows.stop]
 
     def draw(self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws) -> Samples:
         return self.sample(self.linear(x, head), state, draws)

@@ -1,17 +1,20 @@
 # mypy: allow-untyped-decorators
 """The second stage of sampling: one program draws one row's token, with nothing sorted.
 
-Top-k finds its cut-off by bisection. Top-p needs none: the tokens race, and if too much mass lies
-above the winner, the race is run again among the tokens above it. Each token keeps its waiting
-time, so the first winner that is allowed is the one that the reference finds.
+The k best tokens lie in the k groups with the best leaders, so top-k first lists
+those groups, and then finds its cut-off there by bisection. Top-p needs no cut-off: the tokens
+race, and if too much mass lies above the winner, the race is run again among the tokens above it.
+Each token keeps its waiting time, so the first winner that is allowed is the reference's.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.cuda.rowwise import block_for
-from pipit_model.kernels.cuda.scores import Scores
+from pipit_model.kernels.cuda.scores import GROUP, Scores
 from pipit_model.kernels.sampling import NO_TOKEN
 from pipit_model.kernels.sampling_state import Draws, Real, SamplingState, Whole
 
@@ -29,6 +32,7 @@ def draw_tokens(scores: Scores, state: SamplingState, draws: Draws, tokens: Tens
     count, chunks = scores.chunk_best.shape
     _draw[(count,)](
         *scores,
+        torch.empty_like(scores.group_best, dtype=torch.int32),
         draws.rows,
         draws.positions,
         state.tokens,
@@ -39,9 +43,8 @@ def draw_tokens(scores: Scores, state: SamplingState, draws: Draws, tokens: Tens
         chunks,
         block_for(chunks),
         scores.values.shape[1] // chunks,
-        num_warps=16,
+        **launch_options(warps=16),
         num_stages=1,
-        maxnreg=128,  # all that 16 warps can have; left alone, the assembler spills for sm_80
     )
 
 
@@ -50,6 +53,8 @@ def _draw(
     scores: tl.tensor,
     chunk_best: tl.tensor,
     chunk_best_id: tl.tensor,
+    group_best: tl.tensor,
+    listed: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     history: tl.tensor,
@@ -60,7 +65,9 @@ def _draw(
     chunks: tl.tensor,
     CHUNKS_BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     draw = tl.program_id(0).to(tl.int64)
     row, position = tl.load(rows + draw).to(tl.int64), tl.load(positions + draw)
     scores += draw * chunks * CHUNK
@@ -79,15 +86,46 @@ def _draw(
         token = tl.load(recorded)
     else:
         if tl.load(reals + _TEMPERATURE) > 0:
-            token = _sample(scores, chunks, best, reals, wholes, position, CHUNK)
+            groups, top_k = chunks * (CHUNK // GROUP), tl.load(wholes + _TOP_K).to(tl.int32)
+            group_best, listed = group_best + draw * groups, listed + draw * groups
+            count = _list_groups(group_best, groups, top_k, listed, CHUNKS_BLOCK * CHUNK // GROUP)
+            token = _sample((scores, listed, count), best, reals, wholes, position, CHUNK)
         tl.store(recorded, token)
     tl.store(tokens + draw, token)
 
 
 @triton.jit
+def _list_groups(
+    group_best: tl.tensor, groups: tl.tensor, k: tl.tensor, listed: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Lists in order the groups that may hold one of the k best tokens, and says how many."""
+    group = tl.arange(0, BLOCK)
+    rank = _rank(tl.load(group_best + group, group < groups, other=-float("inf")))
+    low, high = tl.full((), 1 - _TOP_RANK, tl.int32), tl.max(rank)
+    # At least k groups reach `low`, or it lets all in. A few too many cost less than more turns.
+    while (k > 0) & (low < high):
+        middle = _midpoint(low, high)
+        count = tl.sum((rank >= middle).to(tl.int32))
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count < k, middle - 1, tl.where(count <= k + k // 2, middle, high))
+    is_listed = (rank >= low).to(tl.int32)
+    tl.store(listed + tl.cumsum(is_listed) - 1, group, is_listed != 0)
+    tl.debug_barrier()  # other threads read the list
+    return tl.sum(is_listed)
+
+
+@triton.jit
+def _read(candidates: tl.tuple, first: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The ids and scores, each [CHUNK / GROUP, GROUP], of the listed groups from `first` on."""
+    scores, listed, count = candidates
+    entry = first + tl.arange(0, CHUNK // GROUP)[:, None]
+    token = tl.load(listed + entry, entry < count, other=0) * GROUP + tl.arange(0, GROUP)[None, :]
+    return token, tl.load(scores + token, entry < count, other=-float("inf"))
+
+
+@triton.jit
 def _sample(
-    scores: tl.tensor,
-    chunks: tl.tensor,
+    candidates: tl.tuple,  # the row's scores, its list of groups, and the length of that
     best: tl.tensor,
     reals: tl.tensor,
     wholes: tl.tensor,
@@ -102,13 +140,13 @@ def _sample(
 
     cut_off = tl.full((), -_TOP_RANK, tl.int32)
     if top_k > 0:
-        cut_off = _kth_rank(scores, chunks, top_k, _rank(best), CHUNK)
+        cut_off = _kth_rank(candidates, top_k, _rank(best), CHUNK)
     floor, winner = cut_off, tl.full((), _NO_TOKEN, tl.int32)
     while winner == _NO_TOKEN:  # the floor rises every time, and the best token is always allowed
-        winner = _race(scores, chunks, best, temperature, min_p, floor, key, CHUNK)
+        winner = _race(candidates, best, temperature, min_p, floor, key, CHUNK)
         if top_p < 1:
-            floor = _rank(tl.load(scores + winner)) + 1
-            above, total = _masses(scores, chunks, best, temperature, floor, cut_off, CHUNK)
+            floor = _rank(tl.load(candidates[0] + winner)) + 1
+            above, total = _masses(candidates, best, temperature, floor, cut_off, CHUNK)
             winner = tl.where((above > 0) & (above >= top_p * total), _NO_TOKEN, winner)
     return winner
 
@@ -121,18 +159,22 @@ def _rank(score: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return ((low.to(tl.int64) + high.to(tl.int64) + 1) >> 1).to(tl.int32)
+
+
+@triton.jit
 def _kth_rank(
-    scores: tl.tensor, chunks: tl.tensor, k: tl.tensor, high: tl.tensor, CHUNK: tl.constexpr
+    candidates: tl.tuple, k: tl.tensor, high: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """The rank of the k-th best score, in at most 32 passes: the bounds jump to actual scores."""
     low = tl.full((), -_TOP_RANK, tl.int32)
     while low < high:
-        middle = ((low.to(tl.int64) + high.to(tl.int64) + 1) >> 1).to(tl.int32)
-        passed = tl.zeros((CHUNK,), tl.int32)
-        worst_in = tl.full((CHUNK,), _TOP_RANK, tl.int32)
-        best_out = tl.full((CHUNK,), -_TOP_RANK, tl.int32)
-        for chunk in range(chunks):
-            rank = _rank(tl.load(scores + chunk * CHUNK + tl.arange(0, CHUNK)))
+        middle = _midpoint(low, high)
+        passed = tl.zeros((CHUNK // GROUP, GROUP), tl.int32)
+        worst_in, best_out = passed + _TOP_RANK, passed - _TOP_RANK
+        for first in range(0, candidates[2], CHUNK // GROUP):
+            rank = _rank(_read(candidates, first, CHUNK)[1])
             is_in = rank >= middle
             passed += is_in.to(tl.int32)
             worst_in = tl.where(is_in, tl.minimum(worst_in, rank), worst_in)
@@ -148,28 +190,27 @@ def _kth_rank(
 
 @triton.jit
 def _masses(
-    scores: tl.tensor,
-    chunks: tl.tensor,
+    candidates: tl.tuple,
     best: tl.tensor,
     temperature: tl.tensor,
-    first_floor: tl.tensor,
-    second_floor: tl.tensor,
+    high_floor: tl.tensor,
+    low_floor: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The total weight of the tokens from each of two ranks up."""
-    first, second = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
-    for chunk in range(chunks):
-        score = tl.load(scores + chunk * CHUNK + tl.arange(0, CHUNK))
+    above = tl.zeros((CHUNK // GROUP, GROUP), tl.float32)
+    total = tl.zeros((CHUNK // GROUP, GROUP), tl.float32)
+    for first in range(0, candidates[2], CHUNK // GROUP):
+        _, score = _read(candidates, first, CHUNK)
         weight, rank = tl.exp((score - best) / temperature), _rank(score)
-        first += tl.where(rank >= first_floor, weight, 0.0)
-        second += tl.where(rank >= second_floor, weight, 0.0)
-    return tl.sum(first), tl.sum(second)
+        above += tl.where(rank >= high_floor, weight, 0.0)
+        total += tl.where(rank >= low_floor, weight, 0.0)
+    return tl.sum(above), tl.sum(total)
 
 
 @triton.jit
 def _race(
-    scores: tl.tensor,
-    chunks: tl.tensor,
+    candidates: tl.tuple,
     best: tl.tensor,
     temperature: tl.tensor,
     min_p: tl.tensor,
@@ -177,16 +218,16 @@ def _race(
     key: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    lead, leader = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.int32)
-    for chunk in range(chunks):
-        token = chunk * CHUNK + tl.arange(0, CHUNK)
-        score = tl.load(scores + token)
+    lead = tl.zeros((CHUNK // GROUP, GROUP), tl.float32)
+    leader = tl.zeros((CHUNK // GROUP, GROUP), tl.int32)
+    for first in range(0, candidates[2], CHUNK // GROUP):
+        token, score = _read(candidates, first, CHUNK)
         weight = tl.exp((score - best) / temperature)
         runs = (_rank(score) >= floor) & ((weight >= min_p) | (score == best))
         speed = tl.where(runs, weight / _waiting_time(key, token), 0.0)
         leader = tl.where(speed > lead, token, leader)
         lead = tl.maximum(lead, speed)
-    return tl.min(tl.where(lead == tl.max(lead), leader, chunks * CHUNK))
+    return tl.min(tl.where(lead == tl.max(lead), leader, 0x7FFFFFFF))
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState, Whole
 
@@ -26,7 +27,7 @@ def report_logprobs(logits: Tensor, state: SamplingState, draws: Draws, samples:
         samples.top_logprobs,
         vocab,
         state.drawable,
-        num_warps=16,
+        **launch_options(warps=16),
         num_stages=1,
     )
 
@@ -42,7 +43,9 @@ def _report(
     top_logprobs: tl.tensor,
     vocab: tl.tensor,
     drawable: tl.tensor,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     draw = tl.program_id(0).to(tl.int64)
     wanted = tl.load(wholes + tl.load(rows + draw) * _WHOLES + _LOGPROBS).to(tl.int32)
     chosen = tl.load(tokens + draw)

@@ -12,7 +12,6 @@ from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.packer import BLOCK
 from pipit_model.kernels.formats.quantise import quantise
-from pipit_model.kernels.torch_ops import LowRanks
 
 _BLOCK = tl.constexpr(BLOCK)
 
@@ -24,7 +23,8 @@ class Matrix:
     bias: Tensor | None  # [outputs] float32
     # For int8 weights, end to end in float32: the centre, the spread, and the scales.
     scalings: Tensor | None = None
-    changes: LowRanks = field(default_factory=LowRanks)
+    # By adapter, the two factors of its low-rank change: down and then up.
+    changes: dict[int, tuple["Matrix", "Matrix"]] = field(default_factory=dict)
 
 
 def pack(

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pipit_model.kernels.batch import Batch
+from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.cuda.matrix import Matrix, restore
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.interface import Norm, Rotary
@@ -28,7 +29,16 @@ def embed(table: Matrix, ids: Tensor, residual: Tensor | None) -> Tensor:
     tokens, width = ids.shape[0], table.weight.shape[1]
     out = ids.new_empty((tokens, width), dtype=torch.float32)
     if tokens:
-        _embed[(tokens,)](table.weight, table.scalings, ids, residual, out, width, block_for(width))
+        _embed[(tokens,)](
+            table.weight,
+            table.scalings,
+            ids,
+            residual,
+            out,
+            width,
+            block_for(width),
+            **launch_options(),
+        )
     return out
 
 
@@ -41,7 +51,9 @@ def _embed(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     row = tl.load(ids + token).to(tl.int64)
@@ -66,7 +78,7 @@ def normalise(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
             norm.kind == "layer",
             width,
             block_for(width),
-            num_warps=_warps_for(width),
+            **launch_options(warps=_warps_for(width)),
         )
     return out
 
@@ -81,16 +93,20 @@ def _normalise(
     CENTRE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    y = tl.load(x + at, inside, other=0.0).to(tl.float32)
     scale = tl.load(weight + column, inside)
+    if bias is not None:
+        shift = tl.load(bias + column, inside)
+    await_inputs(CHAINED)
+    y = tl.load(x + at, inside, other=0.0).to(tl.float32)
     if CENTRE:
         y = tl.where(inside, y - tl.sum(y) / WIDTH, 0.0)
     y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + epsilon) * scale
     if bias is not None:
-        y += tl.load(bias + column, inside)
+        y += shift
     tl.store(out + at, y, inside)
 
 
@@ -119,7 +135,7 @@ def rotate_and_store(qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary |
         block_for(heads),
         block_for(kv_heads),
         block_for(head_dim),
-        num_warps=_warps_for(heads * head_dim),
+        **launch_options(warps=_warps_for(heads * head_dim)),
     )
     return queries
 
@@ -145,15 +161,17 @@ def _rotate_and_store(
     HEAD_BLOCK: tl.constexpr,
     KV_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     position, slot = tl.load(positions + token), tl.load(slots + token).to(tl.int64)
     head, kv_head = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, KV_BLOCK)[:, None]
     dim = tl.arange(0, DIM_BLOCK)[None, :]
     is_query, is_kv = (head < HEADS) & (dim < DIM), (kv_head < KV_HEADS) & (dim < DIM)
-    own = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
+    row = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
 
-    query_heads, key_heads = own + head * DIM, own + (HEADS + kv_head) * DIM
+    query_heads, key_heads = row + head * DIM, row + (HEADS + kv_head) * DIM
     query = _turn(
         query_heads, dim, is_query, position, cos, sin, query_scale, query_epsilon, DIM, PAIRS
     )

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.sampling import MAX_LOGIT_BIASES
 from pipit_model.kernels.sampling_state import Draws, Real, SamplingState, Whole
 
 _CHUNK = 4096
+GROUP = tl.constexpr(64)  # neighbouring tokens, which top-k can rule out together by their best
 _LIST_BLOCK = tl.constexpr(256)
 _REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))
 _BIASES = tl.constexpr(MAX_LOGIT_BIASES)
@@ -26,6 +28,7 @@ class Scores(NamedTuple):
     values: Tensor  # [S, chunks * chunk size] float32, -inf for a token that cannot be drawn
     chunk_best: Tensor  # [S, chunks] float32, +inf if one of the chunk's logits is not finite
     chunk_best_id: Tensor  # [S, chunks] int32, the lowest of any that tie
+    group_best: Tensor  # [S, chunks * chunk size / GROUP] float32
 
 
 def compute_scores(logits: Tensor, state: SamplingState, draws: Draws) -> Scores:
@@ -35,6 +38,7 @@ def compute_scores(logits: Tensor, state: SamplingState, draws: Draws) -> Scores
         logits.new_empty((count, chunks * _CHUNK)),
         logits.new_empty((count, chunks)),
         logits.new_empty((count, chunks), dtype=torch.int32),
+        logits.new_empty((count, chunks * _CHUNK // GROUP.value)),
     )
     _score[count, chunks](
         logits,
@@ -54,7 +58,7 @@ def compute_scores(logits: Tensor, state: SamplingState, draws: Draws) -> Scores
         vocab,
         state.drawable,
         _CHUNK,
-        num_warps=8,
+        **launch_options(warps=8),
         num_stages=1,
     )
     return scores
@@ -75,12 +79,15 @@ def _score(
     scores: tl.tensor,
     chunk_best: tl.tensor,
     chunk_best_id: tl.tensor,
+    group_best: tl.tensor,
     mask_words: tl.tensor,
     history_width: tl.tensor,
     vocab: tl.tensor,
     drawable: tl.tensor,
     CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     draw, chunk, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, position = tl.load(rows + draw).to(tl.int64), tl.load(positions + draw)
     reals += row * _REALS
@@ -97,8 +104,8 @@ def _score(
     is_finite = tl.abs(score) < float("inf")
     if position >= prompt_length:
         if biases > 0:
-            own = row * _BIASES
-            score += _spread_biases(bias_ids + own, bias_values + own, biases, scores, CHUNK)
+            first = row * _BIASES
+            score += _spread_biases(bias_ids + first, bias_values + first, biases, scores, CHUNK)
         if (repetition != 1) | (presence != 0) | (frequency != 0):
             tally = _tally(history + row * history_width, position, prompt_length, tallies, CHUNK)
             repeated = tl.where(score > 0, tl.div_rn(score, repetition), score * repetition)
@@ -111,7 +118,10 @@ def _score(
     score = tl.where(is_finite & (score == score), score, float("inf"))
 
     tl.store(scores + token, score)
-    best = tl.max(score)
+    groups: tl.constexpr = CHUNK // GROUP
+    bests = tl.max(tl.reshape(score, (groups, GROUP)), 1)
+    tl.store(group_best + (draw * chunks + chunk) * groups + tl.arange(0, groups), bests)
+    best = tl.max(bests)
     tl.store(chunk_best + draw * chunks + chunk, best)
     tl.store(chunk_best_id + draw * chunks + chunk, tl.min(tl.where(score == best, token, vocab)))
 
@@ -126,8 +136,8 @@ def _spread_biases(
 ) -> tl.tensor:
     """[CHUNK]: each token's bias."""
     chunk = tl.program_id(1)
-    own = scratch + chunk * CHUNK + tl.arange(0, CHUNK)
-    tl.store(own, 0.0)
+    cells = scratch + chunk * CHUNK + tl.arange(0, CHUNK)
+    tl.store(cells, 0.0)
     tl.debug_barrier()
     for first in range(0, count, _LIST_BLOCK):
         entry = first + tl.arange(0, _LIST_BLOCK)
@@ -137,7 +147,7 @@ def _spread_biases(
             scratch + token, tl.load(values + entry, listed), listed & (token // CHUNK == chunk)
         )
     tl.debug_barrier()
-    spread = tl.load(own, volatile=True)
+    spread = tl.load(cells, volatile=True)
     tl.debug_barrier()  # the caller overwrites the scratch
     return spread
 
@@ -152,8 +162,8 @@ def _tally(
 ) -> tl.tensor:
     """[CHUNK]: twice a token's count in the output, plus one if it is in the prompt."""
     chunk = tl.program_id(1)
-    own = scratch + chunk * CHUNK + tl.arange(0, CHUNK)
-    tl.store(own, 0)
+    cells = scratch + chunk * CHUNK + tl.arange(0, CHUNK)
+    tl.store(cells, 0)
     tl.debug_barrier()
     for first in range(0, length, _LIST_BLOCK):
         place = first + tl.arange(0, _LIST_BLOCK)
@@ -162,4 +172,4 @@ def _tally(
         tl.atomic_or(scratch + token, 1, is_own & (place < prompt_length), sem="relaxed")
         tl.atomic_add(scratch + token, 2, is_own & (place >= prompt_length), sem="relaxed")
     tl.debug_barrier()
-    return tl.load(own, volatile=True)
+    return tl.load(cells, volatile=True)

@@ -10,10 +10,10 @@ from pipit_model.kernels import torch_ops
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.formats.floats import FloatFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.fused_attention import fused_self_attention
 from pipit_model.kernels.interface import Norm, SelfAttention
 from pipit_model.kernels.kv_cache import KVPages
 from pipit_model.kernels.plain import attention, sampling
+from pipit_model.kernels.plain.self_attention import fused_self_attention
 from pipit_model.kernels.reference import Matrix, ReferenceKernels
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 

@@ -71,8 +71,8 @@ def load_encoder_engine(
             samples = (_blank_texts(tokens, min(context, _LONGEST_BLANK)) for tokens in set(sizes))
         return _engine(network, kernels, recipe.max_running, room, samples)
 
-    kernels = kernels_for(model, device, recipe.dtype, recipe.threads, recipe.deterministic)
-    return build_or_fall_back(kernels, sizes_of(model.body), build)
+    kernels = kernels_for(model, device, recipe.dtype, recipe.threads)
+    return build_or_fall_back(kernels, sizes_of(model.body), build, recipe.deterministic)
 
 
 def _blank_texts(tokens: int, longest: int) -> Texts:

@@ -1,4 +1,4 @@
-"""Runs steps on a GPU: decode as one graph with sampling inside, the rest kernel by kernel."""
+"""Runs steps on a GPU, each as one graph with sampling inside, unless it is huge or adapted."""
 
 import logging
 from bisect import bisect_left
@@ -13,24 +13,26 @@ import torch
 from torch import Tensor
 
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
+from pipit_model.kernels.kv_cache import SHORT_TABLE_PAGES
 from pipit_model.kernels.sampling import MAX_LOGPROBS, SamplingParams
-from pipit_model.kernels.sampling_state import Draws, Samples
+from pipit_model.kernels.sampling_state import Samples
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Chunk, Plan
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, DeviceQueue
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.flat_step import FlatStep, Ints, build_masks, flatten, padding_step
+from pipit_server.engine.runners.graph_inputs import DecodeLayout, PromptLayout, Spares, aligned
 from pipit_server.engine.runners.transfers import Transfers
 
 logger = logging.getLogger(__name__)
 
+Layout = DecodeLayout | PromptLayout
+
 _BUCKET_STEP = 32
-# A graph's input has a column for each sequence: its state row, place, position, slot and length,
-# and then its pages. That way, the pages in use come first, and the rest need not be sent.
-_HEADER_ROWS = 5
+# A step of more tokens keeps the GPU busy for as long as the host takes to launch its kernels.
+_PROMPT_BUCKETS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
 _RESULT_WORDS = 2 + 2 * MAX_LOGPROBS
 
 
@@ -46,26 +48,37 @@ class GraphRunner(Runner):
     def __init__(
         self, decoder: Decoder[Any], limits: EngineLimits, drawable: int, queue: DeviceQueue
     ) -> None:
-        # Padding works on a state row and a page that the scheduler does not know of.
-        self._spare_row, self._spare_page = limits.max_running, limits.pages
+        self._spares = Spares(limits.max_running, limits.pages)
         with_spares = replace(limits, max_running=limits.max_running + 1, pages=limits.pages + 1)
         super().__init__(decoder, with_spares, drawable)
         # Position 1 is inside this prompt, so padding draws nothing and records nothing.
-        self.state.assign(self._spare_row, SamplingParams(), [0, 0], prompt_length=2)
+        self.state.assign(self._spares.row, SamplingParams(), [0, 0], prompt_length=2)
         # By state row, so that a step need not gather them from its sequences.
-        shape = with_spares.max_running, pages_for(limits.context_length)
-        self._pages = np.full(shape, self._spare_page, np.int32)
+        self._width = pages_for(limits.context_length)
+        self._pages = np.full((with_spares.max_running, self._width), limits.pages, np.int32)
         self._shifts = np.zeros(with_spares.max_running, np.int32)
 
         largest = min(limits.max_running, limits.step_tokens)
-        self.buckets = bucket_sizes(largest)
+        self.buckets, self._short_width = bucket_sizes(largest), min(SHORT_TABLE_PAGES, self._width)
+        self._prompt_layouts = [
+            PromptLayout(tokens, min(tokens - 1, largest), self._width)
+            for tokens in _PROMPT_BUCKETS[: bisect_left(_PROMPT_BUCKETS, limits.step_tokens) + 1]
+        ]
+        layouts: list[Layout] = [
+            DecodeLayout(bucket, width)
+            for bucket in self.buckets
+            for width in sorted({self._short_width, self._width})
+        ]
+        layouts += self._prompt_layouts
         self._transfers = Transfers(queue)
-        self._input_rows = _HEADER_ROWS + pages_for(limits.context_length)
-        self._inputs = self._device_words(self._input_rows * _aligned(largest))
+        self._inputs = self._device_words(max(layout.words for layout in layouts))
         self._results = self._device_words(largest * _RESULT_WORDS).view(largest, -1)
         self._counting = torch.arange(largest + 1, dtype=torch.int32, device=self.device)
+        # Every graph reads these masks. Only the first `_masked_rows` can forbid anything.
+        self._masks = self._device_words(largest * -(-drawable // 32)).view(largest, -1).fill_(-1)
+        self._masked_rows = 0
         self._warm_up_prefill(limits.step_tokens)
-        self._graphs = self._capture_graphs(queue)
+        self._graphs = self._capture_graphs(queue, layouts)
 
     @property
     def has_graphs(self) -> bool:
@@ -76,20 +89,43 @@ class GraphRunner(Runner):
         for sequence, *_ in plan.unusual:
             self._pages[sequence.row, : len(sequence.pages)] = sequence.pages
             self._shifts[sequence.row] = sequence.position_shift
-        adapters = self._adapters_in(plan)
-        is_decode = all(
-            end - start == len(draws) == 1 and not sequence.constraint
-            for sequence, start, end, draws, _ in plan.unusual
-        )
-        if self.has_graphs and is_decode and not adapters:
-            bucket = self.buckets[bisect_left(self.buckets, len(plan.chunks))]
-            self._send_decode(plan.chunks, bucket)
-            self._graphs[bucket]()
-            read = self._transfers.fetch(self._results[: len(plan.chunks)])
-        else:
-            step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
-            read = self._launch_kernels(step, masks, step.max_query_len, adapters)
+        read = self._launch(plan)
         return lambda: _unpack(read())
+
+    def _launch(self, plan: Plan) -> Callable[[], Ints]:
+        adapters, chunks = self._adapters_in(plan), plan.chunks
+        may_replay = self.has_graphs and not adapters
+        is_constrained = any(chunk.sequence.constraint for chunk in plan.unusual)
+        masks = build_masks(chunks, self.drawable) if is_constrained else None
+        if may_replay and all(c.end - c.start == len(c.draws) == 1 for c in plan.unusual):
+            return self._replay(*self._lay_out_decode(chunks), masks, len(chunks))
+        step = flatten(chunks)
+        for layout in self._prompt_layouts if may_replay else ():
+            if layout.fits(step):
+                words = layout.write(step, self._spares)
+                return self._replay(layout, words, masks, len(step.sample_at))
+        return self._launch_kernels(step, masks, step.max_query_len, adapters)
+
+    def _lay_out_decode(self, chunks: list[Chunk]) -> tuple[DecodeLayout, Ints]:
+        rows, places = [chunk[0].row for chunk in chunks], [chunk[1] for chunk in chunks]
+        is_short = max(places) < self._short_width * PAGE_TOKENS
+        bucket = self.buckets[bisect_left(self.buckets, len(chunks))]
+        layout = DecodeLayout(bucket, self._short_width if is_short else self._width)
+        return layout, layout.write(rows, places, self._pages, self._shifts, self._spares)
+
+    def _replay(
+        self, layout: Layout, words: Ints, masks: Ints | None, draws: int
+    ) -> Callable[[], Ints]:
+        parcels, masked_rows = [(words, self._inputs)], 0 if masks is None else len(masks)
+        if rows := max(masked_rows, self._masked_rows):
+            allowed = np.full((rows, self._masks.shape[1]), -1, np.int32)
+            if masks is not None:
+                allowed[:masked_rows] = masks
+            parcels.append((allowed.ravel(), self._masks.view(-1)))
+        self._masked_rows = masked_rows
+        self._transfers.send(*parcels)
+        self._graphs[layout]()
+        return self._transfers.fetch(self._results[:draws])
 
     def _launch_kernels(
         self, step: FlatStep, masks: Ints | None, max_query_len: int, adapters: tuple[int, ...] = ()
@@ -100,50 +136,38 @@ class GraphRunner(Runner):
         return self._transfers.fetch(torch.cat([_pack(part) for part in parts]))
 
     def _send_arrays(self, arrays: list[Ints]) -> list[Tensor]:
-        *starts, total = accumulate((_aligned(array.size) for array in arrays), initial=0)
+        *starts, total = accumulate((aligned(array.size) for array in arrays), initial=0)
         words, target = np.zeros(total, np.int32), self._device_words(total)
         views = []
         for start, array in zip(starts, arrays, strict=True):
             words[start : start + array.size] = array.ravel()
             views.append(target[start : start + array.size].view(array.shape))
-        self._transfers.send(words, target)
+        self._transfers.send((words, target))
         return views
 
-    def _send_decode(self, chunks: list[Chunk], bucket: int) -> None:
-        padding = _aligned(bucket) - len(chunks)
-        rows = np.array([chunk[0].row for chunk in chunks] + [self._spare_row] * padding, np.intp)
-        places = np.array([chunk[1] for chunk in chunks] + [0] * padding, np.intp)
-        pages, offsets = np.divmod(places, PAGE_TOKENS)
-        slots = self._pages[rows, pages] * PAGE_TOKENS + offsets
-        table = np.empty((_HEADER_ROWS + pages.max() + 1, len(rows)), np.int32)
-        table[:_HEADER_ROWS] = rows, places, places + self._shifts[rows], slots, places + 1
-        table[_HEADER_ROWS:] = self._pages[rows, : len(table) - _HEADER_ROWS].T
-        self._transfers.send(table.ravel(), self._inputs)
-
-    def _decode(self, bucket: int) -> None:
-        """What a graph holds. All that differs between its runs must come from `_inputs`."""
-        columns = _aligned(bucket)
-        table = self._inputs[: self._input_rows * columns].view(-1, columns)[:, :bucket]
-        rows, places, positions, slots, kv_len = table[:_HEADER_ROWS]
-        starts, every = self._counting[: bucket + 1], self._counting[:bucket]
-        block_table = table[_HEADER_ROWS:].T.contiguous()
-        batch = Batch(positions, slots, starts, kv_len, block_table, every, max_query_len=1)
+    def _run_layout(self, layout: Layout) -> None:
+        """What a graph holds. All that differs between its runs is in `_inputs` and `_masks`."""
+        rows, places, batch, draws = layout.read(self._inputs, self._counting, self._masks)
         states = self.decoder.forward(self.state.tokens[rows, places], batch, self.cache)
-        _pack(self._draw(states, Draws(rows, kv_len)), out=self._results[:bucket])
+        _pack(self._draw(states, draws), out=self._results[: layout.sequences])
 
     def _warm_up_prefill(self, step_tokens: int) -> None:
-        """Compiles the kernels that prompts of any size will need, so that no request waits."""
+        """Compiles the kernels that steps outside the graphs need, so that no request waits."""
         for tokens in {min(1 << bits, step_tokens) for bits in range(step_tokens.bit_length() + 1)}:
-            self._launch_kernels(self._padding(tokens), None, max_query_len=2)()
+            self._launch_kernels(padding_step(tokens, *self._spares), None, max_query_len=2)()
 
-    def _capture_graphs(self, queue: DeviceQueue) -> dict[int, Action]:
+    def _capture_graphs(self, queue: DeviceQueue, layouts: list[Layout]) -> dict[Layout, Action]:
         graphs = {}
-        for bucket in reversed(self.buckets):  # so that the others fit in the largest's memory
-            self._send_decode([], bucket)
-            self._decode(bucket)  # compiles its kernels, which a capture must not do
+        for layout in reversed(layouts):  # so that the others fit in the largest's memory
+            if isinstance(layout, DecodeLayout):
+                words = layout.write([], [], self._pages, self._shifts, self._spares)
+            else:
+                words = layout.write(padding_step(1, *self._spares), self._spares)
+            self._transfers.send((words, self._inputs))
+            self._run_layout(layout)  # compiles its kernels, which a capture must not do
             self._transfers.fetch(self._results)()
             try:
-                graphs[bucket] = queue.capture(partial(self._decode, bucket))
+                graphs[layout] = queue.capture(partial(self._run_layout, layout))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -155,16 +179,8 @@ class GraphRunner(Runner):
                 return {}
         return graphs
 
-    def _padding(self, count: int) -> FlatStep:
-        return padding_step(count, self._spare_row, self._spare_page)
-
     def _device_words(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self.device)
-
-
-def _aligned(words: int) -> int:
-    """Triton would compile a kernel again for an array that does not start on 16 bytes."""
-    return -(-words // 4) * 4
 
 
 def _pack(samples: Samples, out: Tensor | None = None) -> Tensor:

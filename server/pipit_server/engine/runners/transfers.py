@@ -27,27 +27,29 @@ class Transfers:
         self._queue = queue
         self._turns = [_Buffers(queue.host_buffer(1), queue.host_buffer(1)) for _ in range(2)]
 
-    def send(self, words: Ints, target: Tensor) -> None:
-        """Copy words [N] to the start of `target`."""
-        own, count = self._turns[0], len(words)
-        if own.is_in_flight:
+    def send(self, *parcels: tuple[Ints, Tensor]) -> None:
+        """Copy each parcel's words [N] to the start of its target."""
+        buffers, end = self._turns[0], 0
+        if buffers.is_in_flight:
             raise RuntimeError("two steps are in flight: read the older one before launching more")
-        own.inputs = self._with_room(own.inputs, count)
-        own.inputs.numpy()[:count] = words
-        self._queue.copy(target[:count], own.inputs[:count])
+        buffers.inputs = self._with_room(buffers.inputs, sum(len(words) for words, _ in parcels))
+        for words, target in parcels:
+            start, end = end, end + len(words)
+            buffers.inputs.numpy()[start:end] = words
+            self._queue.copy(target[: len(words)], buffers.inputs[start:end])
 
     def fetch(self, source: Tensor) -> Callable[[], Ints]:
         """Start to copy a contiguous int32 tensor. The result waits for it and returns it."""
-        own, count, shape = self._turns[0], source.numel(), source.shape
+        buffers, count, shape = self._turns[0], source.numel(), source.shape
         self._turns.reverse()
-        own.results, own.is_in_flight = self._with_room(own.results, count), True
-        arriving = own.results[:count].view(shape)
+        buffers.results, buffers.is_in_flight = self._with_room(buffers.results, count), True
+        arriving = buffers.results[:count].view(shape)
         self._queue.copy(arriving, source)
         wait = self._queue.mark()
 
         def read() -> Ints:
             wait()
-            own.is_in_flight = False
+            buffers.is_in_flight = False
             words: Ints = arriving.numpy().copy()
             return words
 
