@@ -23,8 +23,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
-IN_A_BLOCK = re.compile(r"(^|\.)(h|layers?)\.\d+\.")
-_BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
+IN_A_BLOCK = re.compile(r"(^|\.)(h|layers?|trf_blocks)\.\d+\.")
+_BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|att\.mask|rotary_emb\.inv_freq)$")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def refuse_unused(index: TensorIndex, parts: Parts, *others: str) -> None:
     """A block weight that we would skip means that we would compute some other model."""
     used = {tensor for _, part in parts for tensor in part.tensors}
     for name, tensor in index.tensors.items():
-        matters = name in others or (IN_A_BLOCK.search(name) and not _BUFFER.search(name))
+        matters = (name in others or IN_A_BLOCK.search(name)) and not _BUFFER.search(name)
         if matters and tensor not in used and not NOT_FOR_TEXT.match(name):
             raise CheckpointError(
                 f"{tensor.path} holds `{name}`, which the model in config.json has no place for"

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError, HubDown
+from pipit_model.checkpoint.other_formats import gguf_error, refuse_other_formats
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
 
 if TYPE_CHECKING:
@@ -144,7 +146,10 @@ def _local_folder(source: str) -> Path | None:
         return digits_folder()
     if path.is_dir():
         return path.absolute()
+    if re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):  # a file, or llama.cpp's REPO:QUANT
+        raise gguf_error(name)
     if path.exists():
+        refuse_other_formats(path)
         raise CheckpointError(f"{path} is a file: name the folder that holds {CONFIG_FILE}")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"the folder {path} does not exist")
@@ -185,6 +190,9 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
 
 def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
     """The weights come last, so that a refusal is quick and they show that the rest is there."""
+    suffixes = {Path(name).suffix for name in snapshot.hub_files or ()}
+    if kind_of and ".gguf" in suffixes and ".safetensors" not in suffixes:
+        raise gguf_error(snapshot.repo)
     if not (snapshot.fetch(CONFIG_FILE) or snapshot.offers(ADAPTER_CONFIG_FILE)):
         raise CheckpointError(f"cannot fetch {snapshot.repo}: it has no {CONFIG_FILE}")
     if not kind_of:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.other_formats import pickle_error, refuse_other_formats
 from pipit_model.weight_cache import folder as cache_folder
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _OTHER_NAMES = {
 NOT_FOR_TEXT = re.compile(
     r"^(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
 )
+_TORCH_SAVE_START = b"PK\x03\x04"  # a zip file's. As a header's length, it would be 67 MB.
 _READ_BYTES = 1 << 20
 SLOW_TO_HASH_BYTES = 64 << 20
 
@@ -115,17 +117,15 @@ def weight_files(folder: Path) -> list[Path]:
         if not names or not all(is_file_name(name) for name in names):
             raise index.error("weight_map", "a map from tensor names to files in this folder")
         return [folder / name for name in sorted(set(names))]
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and path.name != "training_args.bin":
-            raise CheckpointError(
-                f"{path} holds pickled weights, which can run code when loaded. Convert them to "
-                f"{WEIGHTS_FILE}, for example with transformers' `save_pretrained`"
-            )
-    raise CheckpointError(f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}")
+    refuse_other_formats(*sorted(folder.iterdir()))
+    others = sorted(path.name for path in folder.glob("*.safetensors"))
+    advice = f": if {others[0]} holds all the weights, rename it to the first" if others else ""
+    raise CheckpointError(f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}{advice}")
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    read_bytes(path, 64)  # names a missing file or a Git LFS pointer
+    if read_bytes(path, 64).startswith(_TORCH_SAVE_START):
+        raise pickle_error(path)
     try:
         with safe_open(path, "numpy") as file:
             parts = {name: file.get_slice(name) for name in list(file.keys())}

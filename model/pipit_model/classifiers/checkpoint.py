@@ -39,7 +39,7 @@ class ClassifierCheckpoint(Description):
         config = peek_config(folder)
         if is_adapter(folder) or (config.path.exists() and not config.values):
             return False
-        if config.get("model_type") or _names_a_classifier(config):
+        if config.get("model_type") or config.get("vocab_size") or _names_a_classifier(config):
             return _names_a_classifier(config)
         try:
             return resnet.state_dict_prefix(TensorIndex.read(folder)) is not None

@@ -24,6 +24,7 @@ from pipit_model.decoders.families import (
     gpt2,
     gpt_neox,
     granite,
+    homemade_gpt,
     llama,
     mistral,
     phi3,
@@ -69,6 +70,7 @@ class DecoderCheckpoint:
     pairs: LowRankPairs | None
     base_files: tuple[Path, ...]
     generation: Config  # its publisher's settings for sampling; empty if there are none
+    is_homemade: bool = False
 
     @staticmethod
     def recognises(folder: Path) -> bool:
@@ -93,6 +95,10 @@ class DecoderCheckpoint:
         """`folder` holds a model, or a LoRA adapter that names its base."""
         adapter = Adapter.find(folder)
         base = adapter.locate_base(lambda _: cls) if adapter else folder
+        config = Config.read(base / CONFIG_FILE, optional=True)
+        if not (config.get("model_type") or homemade_gpt.recognises(config)):
+            problem = "does not give the model's sizes" if config.path.exists() else "is missing"
+            homemade_gpt.explain_config(TensorIndex.read(base), problem)
         config = text_config(Config.read(base / CONFIG_FILE))
         describe = _choose_family(config)
         index, files = TensorIndex.read(base), (config.path, *weight_files(base))
@@ -109,7 +115,14 @@ class DecoderCheckpoint:
         tokenizer_folder = folder if has_tokenizer(folder) else base
         if adapter and (folder / _GENERATION_FILE).exists():
             generation = Config.read(folder / _GENERATION_FILE)
-        return cls(tokenizer_folder, spec, layout, eos, files, pairs, base_files, generation)
+        found = tokenizer_folder, spec, layout, eos, files, pairs, base_files, generation
+        return cls(*found, is_homemade=homemade_gpt.recognises(config))
+
+    def locate_tokenizer(self) -> Path:
+        """Apart from `open`, since it may download one, and --tokenizer makes that needless."""
+        if self.is_homemade and not has_tokenizer(self.tokenizer_folder):
+            return homemade_gpt.usual_tokenizer(self.tokenizer_folder, self.spec.vocab_size)
+        return self.tokenizer_folder
 
     @property
     def parameters(self) -> int:
@@ -148,6 +161,8 @@ class DecoderCheckpoint:
 
 
 def _choose_family(config: Config) -> Family:
+    if homemade_gpt.recognises(config):
+        return homemade_gpt.describe
     nested = {outer: FAMILIES[inner] for outer, inner in NESTED.items()}  # for the refusal to list
     describe = config.choice("model_type", FAMILIES | nested)
     if not _TEXT_ARCHITECTURE.search(config.architecture or "ForCausalLM"):

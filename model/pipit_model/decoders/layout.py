@@ -50,10 +50,14 @@ class DecoderLayout:
 
 
 def find_tokens_and_head(
-    index: TensorIndex, tokens_name: str, shape: tuple[int, int], *, tied: bool
+    index: TensorIndex,
+    tokens_name: str,
+    shape: tuple[int, int],
+    *,
+    tied: bool,
+    head_name: str = "lm_head.weight",
 ) -> tuple[Part, Part | None]:
     """A tied matrix may be stored under either of its names, or under both."""
-    head_name = "lm_head.weight"
     if tied and head_name not in index:
         return Part((index.require(tokens_name, *shape),)), None
     head = index.require(head_name, *shape)

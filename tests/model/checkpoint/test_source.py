@@ -6,7 +6,7 @@ import pytest
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
-from pipit_server.kinds import checkpoint_type
+from pipit_server.kinds import checkpoint_type, open_checkpoint
 from tests.support.mock_hub import mock_hub
 from tests.support.servers import PIPIT, clean_environment
 from tests.support.tiny_models import tiny_model
@@ -45,7 +45,7 @@ def test_the_template_for_tools_is_fetched(hub, tmp_path):
 
 
 def test_pull_names_what_is_wrong(hub, tmp_path):
-    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     hub.publish("org/pickled", tmp_path)
     assert "safetensors only" in pull(hub, "org/pickled").stderr
     assert "no such folder or hub model" in pull(hub, "org/absent").stderr
@@ -63,3 +63,26 @@ def test_paths_that_are_not_model_folders(tmp_path):
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(CheckpointError, match="name the folder"):
         locate(str(tmp_path / "model.safetensors"), checkpoint_type)
+
+
+def test_gguf_is_named_with_what_to_give_instead(hub, tmp_path):
+    (folder := tmp_path / "quantised").mkdir()
+    (file := folder / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    hub.publish("org/model-GGUF", folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    hub.publish("org/with-config", folder)
+    (folder / "config.json").unlink()
+    on_the_hub = "org/model-GGUF", "org/with-config", "org/model-GGUF:Q4_K_M", "org/x/model.gguf"
+    for source in (file, folder, *on_the_hub):
+        with pytest.raises(CheckpointError, match=r"is in GGUF.*original model.*--dtype int4"):
+            open_checkpoint(str(source))
+    assert {name for _, name in hub.requests} == {""}  # only the lists of files
+
+
+def test_an_unknown_model_without_a_type_is_refused_before_its_weights(hub, tmp_path):
+    tiny_model().save_pretrained(folder := tmp_path / "model")
+    (folder / "config.json").write_text('{"d_model": 768, "vocab_size": 50277}')
+    hub.publish("org/model", folder)
+    with pytest.raises(CheckpointError, match="`model_type` is missing"):
+        locate("org/model", checkpoint_type)
+    assert "model.safetensors" not in {name for _, name in hub.requests}

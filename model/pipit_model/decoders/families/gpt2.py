@@ -3,6 +3,7 @@
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, Part
 from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.homemade_gpt import explain_config
 from pipit_model.decoders.layout import (
     AttentionLayout,
     BlockLayout,
@@ -22,6 +23,10 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     vocab_size, context = config.size("vocab_size", 50257), config.size("n_positions", 1024)
     wide = config.size("n_inner", 4 * width)
     prefix = "transformer." if "transformer.ln_f.weight" in index else ""
+
+    first = "h.0.attn.c_attn.weight"
+    if any(n.endswith(first) and t.shape == (3 * width, width) for n, t in index.tensors.items()):
+        explain_config(index, "is for transformers' GPT-2, which stores its matrices transposed")
 
     def part(name: str, *shape: int) -> Part:
         weight = index.require(f"{prefix}{name}.weight", *shape)

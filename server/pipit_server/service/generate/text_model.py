@@ -38,7 +38,7 @@ class TextModel:
     def __init__(self, checkpoint: DecoderCheckpoint, settings: ModelSettings) -> None:
         self._name = settings.name
         named = locate(settings.tokenizer, None) if settings.tokenizer else None
-        folder = named or checkpoint.tokenizer_folder
+        folder = named or checkpoint.locate_tokenizer()
         self.tokenizer = tokenizer = Tokenizer.shared(folder)
         template_file = Path(settings.chat_template) if settings.chat_template else None
         template = ChatTemplate.find(tokenizer, template_file, folder)
@@ -46,7 +46,8 @@ class TextModel:
         # A model's vocabulary may be padded beyond its tokenizer, or fall short of it.
         self.vocab_size = min(len(tokenizer), checkpoint.spec.vocab_size)
         # A chat fine-tune often names its end-of-turn token in the tokenizer's files alone.
-        named_eos = tokenizer.special.get(tokenizer.named_tokens.get("eos_token", ""), -1)
+        usual_eos = "<|endoftext|>" if checkpoint.is_homemade else ""
+        named_eos = tokenizer.special.get(tokenizer.named_tokens.get("eos_token", usual_eos), -1)
         eos_ids = checkpoint.eos_token_ids | {named_eos}
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < self.vocab_size)
 

@@ -1,0 +1,146 @@
+"""A GPT that its user trained with nanoGPT or with the code of Raschka's book.
+
+Its config is the dict that built it, which names no `model_type`. Its weights are the state dict,
+with matrices as `nn.Linear` keeps them.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.parts import Part, PartFinder, refuse_unused
+from pipit_model.checkpoint.source import CONFIG_FILE, locate
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.layout import (
+    AttentionLayout,
+    BlockLayout,
+    DecoderLayout,
+    FeedForwardLayout,
+    find_tokens_and_head,
+)
+from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
+from pipit_model.kernels.definitions import Activation
+
+_GPT2 = "openai-community/gpt2"
+_GPT2_VOCAB_SIZES = range(50_257, 51_201)  # as it is, or padded to a round number
+_NORM_EPSILON = 1e-5
+
+
+class _Dialect(NamedTuple):
+    """What one code base calls things."""
+
+    author: str
+    config_name: str  # of the dict, in that code
+    size_keys: tuple[str, str, str, str]  # the width, heads, layers and context
+    tables: tuple[str, str, str]  # of tokens, of positions, and the head
+    activation: Activation
+
+
+_NANOGPT = _Dialect(
+    "nanoGPT",
+    "`model_args`",
+    ("n_embd", "n_head", "n_layer", "block_size"),
+    ("transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"),
+    "gelu",
+)
+_RASCHKA = _Dialect(
+    "Raschka's book",
+    "such as `GPT_CONFIG_124M`",
+    ("emb_dim", "n_heads", "n_layers", "context_length"),
+    ("tok_emb.weight", "pos_emb.weight", "out_head.weight"),
+    "gelu_tanh",
+)
+
+
+def recognises(config: Config) -> bool:
+    return config.get("model_type") is None and bool({"n_embd", "emb_dim"} & config.values.keys())
+
+
+def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    dialect = _RASCHKA if "emb_dim" in config.values else _NANOGPT
+    width, heads, layers, context = map(config.size, dialect.size_keys)
+    if width % heads:
+        raise config.error(dialect.size_keys[1], f"a divisor of {dialect.size_keys[0]}, {width}")
+    vocab_size, prefix = config.size("vocab_size"), _prefix(index, dialect) or ""
+    tokens_name, positions_name, head_name = (prefix + name for name in dialect.tables)
+    find = PartFinder(index, prefix)
+    has_bias = dialect is _RASCHKA or config.flag("bias", True)
+
+    def matrix(name: str, outputs: int, inputs: int) -> Part:
+        stored = index.tensors.get(f"{prefix}{name}.weight")
+        if stored and outputs != inputs and stored.shape == (inputs, outputs):
+            raise CheckpointError(
+                f"{stored.path}: `{stored.name}` is stored as [inputs, outputs], the other way "
+                f"round from {dialect.author}. Save the state dict as it is, with no matrix "
+                "transposed. For a model from transformers, use its `save_pretrained`"
+            )
+        return find.matrix(name, outputs, inputs, bias=has_bias)
+
+    def norm(name: str) -> Part:
+        if dialect is _NANOGPT:
+            return find.norm(name, width, bias=has_bias)
+        scale, shift = (index.require(f"{prefix}{name}.{end}", width) for end in ("scale", "shift"))
+        return Part((scale,), (shift,))
+
+    def feed_forward(up: str, down: str) -> FeedForwardLayout:
+        return FeedForwardLayout(matrix(up, 4 * width, width), matrix(down, width, 4 * width))
+
+    def nanogpt_block(at: str) -> BlockLayout:
+        qkv = matrix(f"{at}attn.c_attn", 3 * width, width)
+        mixer = AttentionLayout(qkv, matrix(f"{at}attn.c_proj", width, width))
+        ffn = feed_forward(f"{at}mlp.c_fc", f"{at}mlp.c_proj")
+        return BlockLayout(norm(f"{at}ln_1"), mixer, norm(f"{at}ln_2"), ffn)
+
+    def raschka_block(at: str) -> BlockLayout:
+        names = [f"{at}att.W_{name}" for name in ("query", "key", "value")]
+        qkv = find.matrix(names, width, width, bias=config.flag("qkv_bias", False))
+        mixer = AttentionLayout(qkv, matrix(f"{at}att.out_proj", width, width))
+        ffn = feed_forward(f"{at}ff.layers.0", f"{at}ff.layers.2")
+        return BlockLayout(norm(f"{at}norm1"), mixer, norm(f"{at}norm2"), ffn)
+
+    if dialect is _NANOGPT:
+        blocks = tuple(nanogpt_block(f"transformer.h.{n}.") for n in range(layers))
+    else:
+        blocks = tuple(raschka_block(f"trf_blocks.{n}.") for n in range(layers))
+    final_norm = norm("transformer.ln_f" if dialect is _NANOGPT else "final_norm")
+    tokens, head = find_tokens_and_head(
+        index, tokens_name, (vocab_size, width), tied=True, head_name=head_name
+    )
+    positions = Part((index.require(positions_name, context, width),))
+    layout = DecoderLayout(tokens, positions, blocks, final_norm, head)
+    # People change these models, so any weight that is left over means another computation.
+    weights = index.tensors.keys() - {tokens_name, head_name}
+    refuse_unused(index, layout.parts(), *weights)
+    mixer = Attention(heads, heads, width // heads, (width // heads) ** -0.5)
+    block_specs = (BlockSpec(mixer, FeedForward(dialect.activation)),) * layers
+    return DecoderSpec(vocab_size, context, width, "layer", _NORM_EPSILON, block_specs), layout
+
+
+def explain_config(index: TensorIndex, problem: str) -> None:
+    """If these are such a model's weights, says how to write its config."""
+    for dialect in (_NANOGPT, _RASCHKA):
+        if _prefix(index, dialect) is not None:
+            keys = ", ".join([*dialect.size_keys, "vocab_size"])
+            raise CheckpointError(
+                f"{index.folder / CONFIG_FILE} {problem}. For a model from {dialect.author}, leave "
+                f"the weights as they are, and save the dict that built it ({dialect.config_name}) "
+                f"as that file, with `json.dump` and nothing added. It has {keys}"
+            )
+
+
+def usual_tokenizer(folder: Path, vocab_size: int) -> Path:
+    """GPT-2's, which both code bases use unless they are told otherwise."""
+    if vocab_size not in _GPT2_VOCAB_SIZES:
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, and its {vocab_size:,} tokens are not GPT-2's "
+            f"{_GPT2_VOCAB_SIZES.start:,}. Save its tokenizer there, or name a model that has the "
+            "same one with --tokenizer. docs/your-gpt.md shows how to write one for characters"
+        )
+    return locate(_GPT2, None)
+
+
+def _prefix(index: TensorIndex, dialect: _Dialect) -> str | None:
+    """What `torch.compile` or DistributedDataParallel put before each name. None: another model."""
+    marker = dialect.tables[1]
+    return next((n.removesuffix(marker) for n in index.tensors if n.endswith(marker)), None)
