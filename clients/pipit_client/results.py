@@ -169,6 +169,8 @@ class Model:
     # A language model's sampling, where a call with a prompt, or with a chat, sets nothing.
     prompt_defaults: dict[str, float] = field(default_factory=dict)
     chat_defaults: dict[str, float] = field(default_factory=dict)
+    draft: str | None = None  # the model that guesses tokens for it
+    draft_acceptance: float | None = None  # the share of guessed tokens that were right
 
 
 def read_delta(fields: Fields) -> Delta:
@@ -226,7 +228,8 @@ def read_model(fields: Fields) -> Model:
     """REST leaves out what does not apply to a model's kind, and gRPC sends it as 0 or empty."""
     known = {"chat": False, "columns": [], "image_shape": [], **fields}
     known |= {name: dict(fields.get(name, {})) for name in ("prompt_defaults", "chat_defaults")}
-    unset = {x: fields.get(x) or None for x in ("context_length", "dimensions", "text_column")}
+    optional = "context_length", "dimensions", "text_column", "draft"
+    unset = {name: fields.get(name) or None for name in optional}
     plain: Fields = {"categories": [], "least": None, "most": None}
     details = [_read(Column, {**plain, **column}) for column in fields.get("column_details", ())]
     return _read(Model, known | unset, parameters=int(fields["parameters"]), column_details=details)

@@ -21,6 +21,7 @@ class Outputs(dict):
 
     preemptions = 0
     steps = 0
+    guessed = 0
 
     def __missing__(self, request_id):
         self[request_id] = Output()
@@ -38,14 +39,21 @@ class Outputs(dict):
             output.logprobs += update.logprobs
             output.prompt_logprobs += update.prompt_logprobs
             output.finish = update.finish
+            self.guessed += update.guessed
 
 
-def open_engine(folder, **options):
+def open_engine(folder, draft=None, **options):
     checkpoint = DecoderCheckpoint.open(folder)
-    engine, _ = load_engine(checkpoint, EngineOptions(**{"device": "cpu"} | options))
+    options = EngineOptions(**{"device": "cpu"} | options)
+    engine, _ = load_engine(checkpoint, options, draft=draft and DecoderCheckpoint.open(draft))
     if checkpoint.pairs:
         engine.runner.decoder.add_adapter(0, checkpoint.pairs)
     return engine
+
+
+def drafter_of(guess):
+    """An engine's drafter, from a function of one sequence and the most that it may guess."""
+    return lambda rooms: {sequence: guess(sequence, room) for sequence, room in rooms.items()}
 
 
 def run(engine, *requests):

@@ -9,7 +9,7 @@ waiting times depend only on (seed, position, token id), so no other request can
 import torch
 from torch import Tensor
 
-from pipit_model.kernels.sampling import NO_TOKEN
+from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN
 from pipit_model.kernels.sampling_state import Draws, Real, Samples, SamplingState, Whole
 
 # SplitMix64's constants, as signed integers.
@@ -33,6 +33,8 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
                 ids = torch.arange(state.drawable, device=logits.device)
                 scores[(draws.masks[index, ids // 32] >> ids % 32) & 1 == 0] = -torch.inf
             token = _draw(scores, state.reals[row].tolist(), wholes, position)
+            if wholes[Whole.LOGPROBS] == ESTIMATED_LOGPROB:
+                out.logprobs[index] = scores.log_softmax(0)[token]
         out.tokens[index] = token
         if token != NO_TOKEN and wholes[Whole.LOGPROBS] >= 0:
             logprobs = logits[index].log_softmax(0)

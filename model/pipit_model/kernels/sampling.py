@@ -9,6 +9,9 @@ MAX_SEED = 2**63 - 1
 GREEDY_BELOW = 1e-10
 # In place of a token: the logits were not finite, or a mask allowed nothing.
 NO_TOKEN = -1
+# In place of `logprobs`, on the CPU: report only the drawn token's, after penalties, and among
+# the short head's candidates if there are such. A draft needs no more, and it costs no whole head.
+ESTIMATED_LOGPROB = -2
 
 
 @dataclass(frozen=True)

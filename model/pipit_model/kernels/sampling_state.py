@@ -31,7 +31,7 @@ class Whole(IntEnum):
 
     SEED = 0
     TOP_K = 1  # 0 is off
-    LOGPROBS = 2  # -1 is off
+    LOGPROBS = 2  # -1 is off, and -2 is ESTIMATED_LOGPROB
     PROMPT_LENGTH = 3
     BIAS_COUNT = 4
 

@@ -1802,6 +1802,8 @@ class Model(_message.Message):
     TRUNCATE_FIELD_NUMBER: _builtins.int
     PROMPT_DEFAULTS_FIELD_NUMBER: _builtins.int
     CHAT_DEFAULTS_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    DRAFT_ACCEPTANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
     """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker" or "text-classifier"."""
@@ -1836,6 +1838,10 @@ class Model(_message.Message):
     """For a text classifier that Pipit trained: the column that held its texts."""
     truncate: _builtins.bool
     """Whether an encoder cuts a text that is too long, if the request does not say."""
+    draft: _builtins.str
+    """The hub id or folder of the model that guesses tokens for this one."""
+    draft_acceptance: _builtins.float
+    """The share of guessed tokens that were right, once there have been any."""
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1886,12 +1892,16 @@ class Model(_message.Message):
         truncate: _builtins.bool = ...,
         prompt_defaults: Global___SamplingDefaults | None = ...,
         chat_defaults: Global___SamplingDefaults | None = ...,
+        draft: _builtins.str = ...,
+        draft_acceptance: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_defaults", b"chat_defaults", "prompt_defaults", b"prompt_defaults"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance", "chat_defaults", b"chat_defaults", "draft_acceptance", b"draft_acceptance", "prompt_defaults", b"prompt_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_version", b"base_version", "chat", b"chat", "chat_defaults", b"chat_defaults", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_defaults", b"prompt_defaults", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "truncate", b"truncate", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance", "base_version", b"base_version", "chat", b"chat", "chat_defaults", b"chat_defaults", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "draft", b"draft", "draft_acceptance", b"draft_acceptance", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_defaults", b"prompt_defaults", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "truncate", b"truncate", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__draft_acceptance: _TypeAlias = _typing.Literal["draft_acceptance"]  # noqa: Y015
+    _WhichOneofArgType__draft_acceptance: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_acceptance) -> _WhichOneofReturnType__draft_acceptance | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
 

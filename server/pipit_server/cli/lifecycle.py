@@ -121,7 +121,8 @@ def _banner(service: Service, port: int, grpc_port: int) -> str:
 
 def _describe(model: dict[str, object]) -> str:
     context = f", context {model['context_length']}" if model.get("context_length") else ""
-    return f"{model['name']}: {model['parameters']:,} parameters, {model['dtype']}{context}"
+    draft = f", draft {model['draft']}" if model.get("draft") else ""
+    return f"{model['name']}: {model['parameters']:,} parameters, {model['dtype']}{context}{draft}"
 
 
 async def _listen(

@@ -92,7 +92,12 @@ class ModelOptions(Options):
         False, description="cut a text that is too long for an encoder, unless its request says not"
     )
     speculation: Literal["auto", "off"] = Field(
-        "auto", description="guess tokens from the text so far, on the CPU; replies stay the same"
+        "auto", description="guess tokens ahead, on the CPU; replies stay the same"
+    )
+    draft: str | None = Field(
+        None,
+        min_length=1,
+        description="hub id or folder of a smaller model with the same vocabulary, to guess with",
     )
     deterministic: bool = Field(
         False, description="refuse to load a transformer on kernels whose bits depend on the load"

@@ -23,7 +23,10 @@ from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request
+from pipit_server.engine.decoder.scheduler import MOST_GUESSING_TOKENS
 from pipit_server.engine.decoder.speculation import LookupDrafter
+from pipit_server.engine.drafting.draft_model import DraftModel
+from pipit_server.engine.drafting.drafter import ModelDrafter
 from pipit_server.engine.fallback import build_or_fall_back, sizes_of
 from pipit_server.engine.limits import EngineLimits, EngineOptions, resolve_limits
 from pipit_server.engine.runners.device_queue import CudaQueue
@@ -33,48 +36,65 @@ from pipit_server.engine.shared import SharedEngine
 
 
 def load(recipe: DecoderRecipe, wake: Callable[[], None]) -> tuple[SharedEngine, DecoderFacts]:
-    engine, facts = load_engine(recipe.checkpoint, recipe.options, drawable=recipe.drawable)
+    engine, facts = load_engine(
+        recipe.checkpoint, recipe.options, drawable=recipe.drawable, draft=recipe.draft
+    )
     return SharedEngine(engine, cast(Runner, engine.runner).decoder, wake), facts
 
 
 def load_engine(
-    checkpoint: DecoderCheckpoint, options: EngineOptions, *, drawable: int | None = None
+    checkpoint: DecoderCheckpoint,
+    options: EngineOptions,
+    *,
+    drawable: int | None = None,
+    draft: DecoderCheckpoint | None = None,
 ) -> tuple[Engine, DecoderFacts]:
-    """Without the checkpoint's `pairs`."""
-    device, spec = choose_device(options.device), checkpoint.spec
-    threads = options.threads or host.default_threads()
-    spec = replace(
-        spec, context_length=min(spec.context_length, options.context_length or spec.context_length)
-    )
-    kernels = choose_kernels(
-        device,
+    """An adapter's `pairs` are left for the caller to add."""
+    checkpoint = _capped(checkpoint, options.context_length)
+    kernels, spec = _choose_kernels(checkpoint, options), checkpoint.spec
+    if draft and kernels.device.type != "cpu":
+        raise DeviceError("--draft runs only on the CPU: leave it out, or add --device cpu")
+    if draft and isinstance(kernels, ReferenceKernels):
+        raise DeviceError("--draft needs the C kernels, which cannot be used here")
+    build = partial(_load_on, checkpoint, options, drawable or spec.vocab_size, draft)
+    sizes = sizes_of(DecoderBody(spec, checkpoint.layout))
+    return build_or_fall_back(kernels, sizes, build, options.deterministic)
+
+
+def _capped(checkpoint: DecoderCheckpoint, *lengths: int | None) -> DecoderCheckpoint:
+    context_length = min(filter(None, (checkpoint.spec.context_length, *lengths)))
+    return replace(checkpoint, spec=replace(checkpoint.spec, context_length=context_length))
+
+
+def _choose_kernels(checkpoint: DecoderCheckpoint, options: EngineOptions) -> Kernels[Any]:
+    return choose_kernels(
+        choose_device(options.device),
         options.dtype,
-        threads,
+        options.threads or host.default_threads(),
         checkpoint.half_dtype,
-        spec.overflows_float16,
-        has_large_keys(spec, checkpoint.layout),
-    )
-    build = partial(_load_on, replace(checkpoint, spec=spec), options, drawable or spec.vocab_size)
-    return build_or_fall_back(
-        kernels, sizes_of(DecoderBody(spec, checkpoint.layout)), build, options.deterministic
+        checkpoint.spec.overflows_float16,
+        has_large_keys(checkpoint.spec, checkpoint.layout),
     )
 
 
 def _load_on(
-    checkpoint: DecoderCheckpoint, options: EngineOptions, drawable: int, kernels: Kernels[Any]
+    checkpoint: DecoderCheckpoint,
+    options: EngineOptions,
+    drawable: int,
+    draft: DecoderCheckpoint | None,
+    kernels: Kernels[Any],
 ) -> tuple[Engine, DecoderFacts]:
     spec, device = checkpoint.spec, kernels.device
     free_at_first, limits = _free_bytes(device), None
     dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.weights.kv_bytes)
     try:
         decoder = load_decoder(checkpoint, kernels, options)
-        host.return_freed_memory()
-        free = _free_bytes(device)
-        has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
-        pace = 2 if has_vnni or isinstance(kernels.weights, NibbleFormat) else 1
-        limits = resolve_limits(options, device.type, spec.context_length, token_bytes, free, pace)
-        limits = replace(limits, short_length=spec.short_length)
-        engine = _build_engine(decoder, limits, drawable, options.speculation)
+        limits = _find_limits(decoder, options)
+        if draft:
+            reserved = limits.pages * PAGE_TOKENS * token_bytes
+            engine = _build_with_draft(decoder, limits, drawable, draft, options, reserved)
+        else:
+            engine = _build_engine(decoder, limits, drawable, options.speculation)
     except torch.OutOfMemoryError as error:
         weight_bytes = checkpoint.weight_bytes(kernels.weights)
         need = f"the weights take {weight_bytes >> 20:,} MiB in {dtype}"
@@ -102,6 +122,42 @@ def load_decoder(
         kernels, files, model, threads, is_on=not options.no_weight_cache
     ) as packing:
         return Decoder(spec, layout, kernels, packing=packing)
+
+
+def _find_limits(decoder: Decoder[Any], options: EngineOptions, reserved: int = 0) -> EngineLimits:
+    """`reserved` bytes look free, but belong to a KV cache that has not been written yet."""
+    spec, kernels = decoder.spec, decoder.kernels
+    host.return_freed_memory()
+    free = _free_bytes(kernels.device) - reserved
+    token_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes)
+    has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
+    pace = 2 if has_vnni or isinstance(kernels.weights, NibbleFormat) else 1
+    limits = resolve_limits(
+        options, kernels.device.type, spec.context_length, token_bytes, free, pace
+    )
+    return replace(limits, short_length=spec.short_length)
+
+
+def _build_with_draft(
+    decoder: Decoder[Any],
+    limits: EngineLimits,
+    drawable: int,
+    draft: DecoderCheckpoint,
+    options: EngineOptions,
+    reserved: int,
+) -> Engine:
+    from pipit_server.engine.drafting.timed_runner import TimedRunner  # it needs the C extension
+
+    draft = _capped(draft, limits.context_length, draft.spec.short_length)
+    options = replace(
+        options, dtype="int4", max_running=MOST_GUESSING_TOKENS // 2, kv_cache_tokens=None
+    )
+    small = load_decoder(draft, _choose_kernels(draft, options), options)
+    small_limits = _find_limits(small, options, reserved)
+    small_runner = TimedRunner(small, small_limits, drawable)
+    runner = TimedRunner(decoder, limits, drawable)
+    drafter = ModelDrafter(DraftModel(small_runner, small_limits), runner.cost, small_runner.cost)
+    return Engine(runner, limits, drafter=drafter)
 
 
 def _build_engine(

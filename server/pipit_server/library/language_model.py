@@ -37,6 +37,7 @@ class LanguageModel:
         *,
         device: Literal["auto", "cpu", "cuda"] = "auto",
         dtype: Dtype = "auto",
+        draft: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         max_running: int | None = None,
         kv_cache_tokens: int | None = None,
@@ -50,6 +51,7 @@ class LanguageModel:
         flags = {
             "device": device,
             "dtype": dtype,
+            "draft": None if draft is None else os.fspath(draft),
             "threads": threads,
             "max_running": max_running,
             "kv_cache_tokens": kv_cache_tokens,

@@ -12,12 +12,13 @@ import torch
 from benchmarks.divergence import load_decoder
 from benchmarks.short_head import count_differences
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.kernels import reference_sampling
 from pipit_model.kernels.cpu import backend
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.integers import INT16
 from pipit_model.kernels.formats.role import Role
-from pipit_model.kernels.sampling import NO_TOKEN, SamplingParams
+from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN, SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 from pipit_server.bench.passages import PASSAGES
 from tests.support.kernel_cases import CPU, ints, noise
@@ -107,3 +108,15 @@ def test_real_models_draw_the_same(request, model):
     ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PASSAGES[0]).ids
     decoder = load_decoder(DecoderCheckpoint.open(folder), "int16")
     assert count_differences(decoder, [ids]).total() == 0
+
+
+def test_an_estimated_logprob_is_near_the_references_and_changes_no_token(kernels):
+    x, (short, whole) = noise(20, WIDTH) * 2, both_heads(kernels, BIAS)
+    plain = [SamplingParams(seed=7 * n, temperature=n % 2, top_k=40) for n in range(len(x))]
+    estimating = [replace(params, logprobs=ESTIMATED_LOGPROB) for params in plain]
+    with mock.patch.object(kernels, "sample", reference_sampling.sample):
+        expected = draw(kernels, whole, x, estimating).logprobs
+    torch.testing.assert_close(draw(kernels, whole, x, estimating).logprobs, expected)
+    estimated = draw(kernels, short, x, estimating)
+    assert estimated.tokens.equal(draw(kernels, short, x, plain).tokens)
+    torch.testing.assert_close(estimated.logprobs, expected, atol=0.1, rtol=0)

@@ -6,7 +6,15 @@ from pipit_server.cli import remote
 from pipit_server.cli.generate import add_sampling_flags
 from pipit_server.cli.options import add_options
 
-LOCAL_OPTIONS = ("device", "dtype", "threads", "context_length", "chat_template", "no_weight_cache")
+LOCAL_OPTIONS = (
+    "device",
+    "dtype",
+    "draft",
+    "threads",
+    "context_length",
+    "chat_template",
+    "no_weight_cache",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

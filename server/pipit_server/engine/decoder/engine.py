@@ -54,13 +54,13 @@ class Engine:
         if overlap and drafter:
             raise ValueError("guessing needs each step's tokens, so it cannot overlap steps")
         self.runner, self.limits = runner, limits
-        self._overlap, self._drafter = overlap, drafter
+        self._overlap, self.drafter = overlap, drafter
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         limits = self.limits
         pool = StatePool(limits)
-        self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, self._drafter)
+        self.scheduler = Scheduler(pool, limits.max_running, limits.step_tokens, self.drafter)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: tuple[Plan, Callable[[], Drawn]] | None = None
 
@@ -144,7 +144,7 @@ class Engine:
             else:
                 finish = sequence.accept(token)
                 update = new(
-                    Update, (sequence.request.id, [token], _UNSCORED, _UNSCORED, finish, "")
+                    Update, (sequence.request.id, [token], _UNSCORED, _UNSCORED, finish, "", 0)
                 )
             updates.append(update)
             if finish:
@@ -177,7 +177,9 @@ class Engine:
         scores: list[Logprobs] = []
         if accepted:
             scores, sequence.prompt_logprobs = sequence.prompt_logprobs, scores
-        return Update(sequence.request.id, accepted, logprobs, scores, finish)
+        return Update(
+            sequence.request.id, accepted, logprobs, scores, finish, guessed=len(chunk.guesses)
+        )
 
 
 def _read_logprobs(drawn: Drawn, index: int, count: int) -> Logprobs:

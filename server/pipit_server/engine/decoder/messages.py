@@ -23,11 +23,12 @@ class DecoderRecipe(NamedTuple):
     drawable: int  # the size of the tokenizer, beyond which a model's vocabulary may be padded
     pickled_tokenizer: bytes  # only for grammars
     eos_token_ids: frozenset[int]
+    draft: "DecoderCheckpoint | None"
 
     @property
     def shared_as(self) -> Hashable:
         """Models for which this is equal share one engine."""
-        return self.base_version, self.options, self.drawable
+        return self.base_version, self.options, self.drawable, self.draft and self.draft.files
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Update(NamedTuple):
     prompt_logprobs: list[Logprobs]  # of the whole prompt, in the update that has the first token
     finish: Finish | None
     reason: str = ""  # for an error or a rejection
+    guessed: int = 0  # how many guesses the step checked; each right one adds to `token_ids`
 
 
 class StepReport(NamedTuple):

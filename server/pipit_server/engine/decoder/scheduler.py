@@ -1,6 +1,6 @@
 """Decides what each step computes. It has no phases and knows no tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,13 +8,14 @@ from pipit_server.engine.decoder.sequence import NO_ROW, Sequence
 from pipit_server.engine.decoder.state import StatePool
 from pipit_server.engine.decoder.waiting import WaitingLine
 
-# Up to about this many tokens, a CPU step waits for the weights and not for the arithmetic.
-_CHEAP_TOKENS = 8
+# Guesses never make a step larger than this. By then, arithmetic is most of a CPU step's time.
+MOST_GUESSING_TOKENS = 16
 _NO_GUESSES: list[int] = []
 _new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
-# Guesses at most so many of the sequence's next tokens. The step keeps those that are right.
-Drafter = Callable[[Sequence, int], list[int]]
+# Is given every running sequence with how many of its next tokens may be guessed, and returns
+# guesses for any of them. The step keeps those that are right.
+Drafter = Callable[[Mapping[Sequence, int]], dict[Sequence, list[int]]]
 
 
 class Chunk(NamedTuple):
@@ -64,11 +65,11 @@ class Scheduler:
         """The plan counts as done at once, so it must be run."""
         plan, budget, index = Plan(), self._step_tokens, 0
         running, add = self.running, plan.chunks.append
-        may_guess = self._drafter is not None and len(running) <= _CHEAP_TOKENS // 2
+        guessed = self._ask_drafter()
         while index < len(running) and budget > 0:
             sequence = running[index]
             # The usual case, without a call: hundreds of streams wait for this loop on a GPU.
-            if (end := sequence.next_draw) <= sequence.routine_end and not may_guess:
+            if (end := sequence.next_draw) <= sequence.routine_end and sequence not in guessed:
                 sequence.computed, sequence.next_draw = end, end + 1
                 add(_new(Chunk, (sequence, end - 1, end, range(end, end + 1), _NO_GUESSES)))
                 index += 1
@@ -81,7 +82,7 @@ class Scheduler:
             count = min(sequence.uncomputed, budget)
             if count and self._make_room(sequence, count, plan):
                 spare = budget - count - (len(self.running) - index)
-                guesses = self._guess(sequence, spare)
+                guesses = self._fit(sequence, guessed.get(sequence, _NO_GUESSES), spare)
                 self._schedule(sequence, count, guesses, plan)
                 budget -= count + len(guesses)
         # After a preemption memory is short, and the victim may still have a token in flight.
@@ -111,15 +112,24 @@ class Scheduler:
         self.waiting.put_back(sequence)
         plan.preempted.append(sequence.request.id)
 
-    def _guess(self, sequence: Sequence, spare_budget: int) -> list[int]:
+    def _ask_drafter(self) -> dict[Sequence, list[int]]:
+        running, tokens = self.running, min(MOST_GUESSING_TOKENS, self._step_tokens)
+        if self._drafter is None or not 0 < len(running) <= tokens // 2:
+            return {}
+        rooms = dict.fromkeys(running, 0)
+        for sequence in running:
+            if sequence.uncomputed == 1 and not sequence.constraint:
+                rooms[sequence] = self._room_to_guess(sequence, tokens // len(running) - 1)
+        return self._drafter(rooms)
+
+    def _room_to_guess(self, sequence: Sequence, budget: int) -> int:
+        left = sequence.steady_length - len(sequence.tokens)
+        return max(min(budget, left, self.pool.most_guesses), 0)
+
+    def _fit(self, sequence: Sequence, guesses: list[int], spare_budget: int) -> list[int]:
         """Guesses use only the budget and the pages that nobody needs."""
-        if self._drafter is None or sequence.constraint or sequence.uncomputed != 1:
-            return []
-        known = len(sequence.tokens)
-        share = _CHEAP_TOKENS // len(self.running) - 1
-        room = min(share, spare_budget, sequence.steady_length - known, self.pool.most_guesses)
-        guesses = self._drafter(sequence, room) if room > 0 else []
-        return guesses if self.pool.grow(sequence, known + len(guesses)) else []
+        guesses = guesses[: self._room_to_guess(sequence, spare_budget)]
+        return guesses if self.pool.grow(sequence, len(sequence.tokens) + len(guesses)) else []
 
     def _schedule(self, sequence: Sequence, count: int, guesses: list[int], plan: Plan) -> Chunk:
         start, end = sequence.computed, sequence.computed + count + len(guesses)

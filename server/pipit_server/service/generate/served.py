@@ -17,6 +17,7 @@ from pipit_server.metrics import DecoderMetrics, Metrics
 from pipit_server.service.admission.call import Call, too_late
 from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate.defaults import SamplingDefaults
+from pipit_server.service.generate.drafts import open_draft
 from pipit_server.service.generate.generation import Generation
 from pipit_server.service.generate.prompts import engine_requests
 from pipit_server.service.generate.replies import Replies
@@ -44,6 +45,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
         self.text, self._usable = TextModel(checkpoint, settings), deque[bytes](maxlen=1024)
+        self._draft = open_draft(settings, self.text)
+        self._guesses = self._right_guesses = 0
         self._defaults = SamplingDefaults(checkpoint.generation, settings.sampling)
         self._base_version = (
             fingerprint(checkpoint.base_files) if checkpoint.pairs else self.version
@@ -58,7 +61,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             "speculation": settings.speculation == "auto",
         }
         tokens = text.vocab_size, text.tokenizer.pickled, text.eos_ids
-        return DecoderRecipe(self.checkpoint, EngineOptions(**same), self._base_version, *tokens)
+        options = EngineOptions(**same)
+        return DecoderRecipe(self.checkpoint, options, self._base_version, *tokens, self._draft)
 
     def attach(self, facts: DecoderFacts, *, is_shared: bool = False) -> None:
         super().attach(facts, is_shared=is_shared)
@@ -88,6 +92,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             "context_length": self.context_length,
             "kv_cache_tokens": self.facts.limits.pages * PAGE_TOKENS,
             "base_version": self._base_version,
+            "draft": self.settings.draft if self._draft else None,
+            "draft_acceptance": self._right_guesses / self._guesses if self._guesses else None,
             "prompt_defaults": self._defaults.describe(is_chat=False),
             "chat_defaults": self._defaults.describe(is_chat=True),
             **tools,
@@ -141,8 +147,15 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
             if generation := self._dispatch.ticket(started.request_id):
                 generation.note_started(started)
         for update in report.updates:
+            if update.guessed:
+                self._count_guesses(update.guessed, max(len(update.token_ids) - 1, 0))
             if generation := self._dispatch.ticket(update.request_id):
                 generation.apply(update, now)
+
+    def _count_guesses(self, made: int, right: int) -> None:
+        self._guesses, self._right_guesses = self._guesses + made, self._right_guesses + right
+        self._series.draft_tokens.inc(made)
+        self._series.accepted_draft_tokens.inc(right)
 
     async def tokenize(self, call: Call, request: TokenizeRequest) -> TokenSpans:
         size = len(request.prompt or "") + _chat_size(call, request) + len(request.begun)

@@ -7,7 +7,7 @@ import pytest
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
-from tests.support.engines import open_engine, run
+from tests.support.engines import drafter_of, open_engine, run
 from tests.support.kernel_cases import poison
 from tests.support.tiny_models import TINY_VOCAB, save_tiny_model
 
@@ -88,6 +88,7 @@ def test_free_pages_full_of_nan(folder, alone):
 def test_guesses_right_or_wrong_change_nothing(folder, alone):
     truth = REQUEST.prompt_ids + alone.token_ids
 
+    @drafter_of
     def drafter(sequence, room):
         ahead = range(len(truth))[len(sequence.tokens) :][: min(room, 5)]
         return [truth[at] if at % 7 else (truth[at] + 1) % TINY_VOCAB for at in ahead]

@@ -9,7 +9,7 @@ from pipit_server.engine.decoder.engine import Drawn, Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.flat_step import flatten
-from tests.support.engines import Outputs, run
+from tests.support.engines import Outputs, drafter_of, run
 
 VOCAB = 5
 
@@ -60,6 +60,7 @@ def expected_output(request):
     return tokens[len(request.prompt_ids) :]
 
 
+@drafter_of
 def half_right_drafter(sequence, room):
     tokens = list(sequence.tokens)
     for _ in range(min(room, 4)):

@@ -39,7 +39,7 @@ def test_a_full_batch_is_not_guessed_for(engines):
 def test_longer_matches_give_longer_guesses():
     passage = list(range(20))
     guesses = [
-        LookupDrafter()(Sequence(Request(0, [*passage, 99, *passage[:length]], 9)), 7)
+        LookupDrafter().guess(Sequence(Request(0, [*passage, 99, *passage[:length]], 9)), 7)
         for length in (2, 3, 4, 10)
     ]
     assert guesses == [[], [3], [4, 5, 6], [10, 11, 12, 13, 14, 15, 16]]
@@ -49,6 +49,6 @@ def test_it_backs_off_while_guesses_miss():
     drafter, sequence, guessed = LookupDrafter(), Sequence(Request(0, [1, 2, 3, 100], 999)), []
     for surprise in range(101, 120):
         sequence.tokens += [1, 2, 3]
-        guessed.append(bool(drafter(sequence, 7)))
+        guessed.append(bool(drafter.guess(sequence, 7)))
         sequence.tokens.append(surprise)
     assert guessed == [True] + [False] * 18

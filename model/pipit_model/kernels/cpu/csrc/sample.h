@@ -3,6 +3,8 @@
 
 #include "select.h"
 
+enum { ESTIMATED_LOGPROB = -2 };  // as in sampling.py
+
 typedef struct {
     float *scores;   // [padded vocab]
     float *weights;  // one for each token of the shortlist
@@ -172,6 +174,11 @@ static void end_draw(const sample_job *job, int64_t draw, const float *logits, s
     } else {
         constrain(job, draw, s);
         token = draw_token(job, draw, s);
+        if (token != NO_TOKEN && job->wholes[row].logprobs == ESTIMATED_LOGPROB) {
+            const float best = row_max(s->scores, job->drawable);
+            job->logprobs[draw] = (float)(s->scores[token] - best - log_total(s->scores, job->drawable, best));
+            logits = NULL;
+        }
     }
     if (token != NO_TOKEN && logits) job->logprobs[draw] = (float)(logits[token] - s->normaliser);
     job->tokens[draw] = token;
