@@ -148,7 +148,8 @@ def _translate(method: str, name: str, value: Any) -> Fields:
 
 
 def _tool(name: str, description: str = "", parameters: Any = None, strict: Any = None) -> pb.Tool:
-    return pb.Tool(name=name, description=description, parameters=json.dumps(parameters or {}))
+    schema = json.dumps(parameters or {})
+    return pb.Tool(name=name, description=description, parameters=schema, strict=bool(strict))
 
 
 def _text_item(item: Any) -> pb.TextItem:

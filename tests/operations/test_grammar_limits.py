@@ -7,9 +7,9 @@ from tests.support.servers import Refused, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
-# Each link combines with all those after it, which takes time and little memory.
-_LINKS = {str(n): {"$ref": f"#/$defs/{n + 1}", "enum": []} for n in range(5500)}
-SLOW = {"prompt": "a", "json_schema": {"$ref": "#/$defs/0", "$defs": _LINKS | {"5500": {}}}}
+# Each link is tried twice for each try of the one before it, which takes time and little memory.
+_LINKS = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+SLOW = {"prompt": "a", "json_schema": {"$ref": "#/$defs/0", "$defs": _LINKS | {"40": False}}}
 
 
 def test_another_key_is_served_while_one_runs_into_the_limit(keyed, pool):

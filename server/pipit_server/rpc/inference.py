@@ -68,7 +68,8 @@ def _turn(turn: pb.Message) -> Fields:
 def _tool(tool: pb.Tool) -> Fields:
     subject = f"the schema of the tool {tool.name:.128}"
     schema = read_json(tool.parameters.encode() or b"{}", subject, "tools")
-    return {"function": {"name": tool.name, "description": tool.description, "parameters": schema}}
+    function = {"name": tool.name, "description": tool.description, "strict": tool.strict}
+    return {"function": function | {"parameters": schema}}
 
 
 def _generate_request(message: Any) -> GenerateRequest:

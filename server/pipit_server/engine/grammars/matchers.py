@@ -9,12 +9,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pipit_model.text.tokenizer import Tokenizer
 from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Spelling
-from pipit_server.engine.grammars.schemas import enforceable
+from pipit_server.engine.grammars.schemas import SchemaError, enforceable
 from pipit_server.engine.grammars.usual_tokens import UsualTokens
 
 # JSON allows endless whitespace, and a small model will happily fill its reply with it.
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_from_schema = partial(LLMatcher.grammar_from_json_schema, defaults=_LAYOUT)
 _LIMITS = LLParserLimits(verbose_errors=False)
 # SentencePiece adds a space at the start of a text. To avoid that, forced text is tokenized after
 # this character, which merges with nothing.
@@ -93,21 +92,14 @@ def _translate(kind: str, source: str) -> str:
         return LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {texts}")
     if kind == "tools":
         return _from_calls(CallGrammar(*json.loads(source)))
-    return _from_schema(_closed(source))
+    return LLMatcher.grammar_from_json_schema(_held(json.loads(source), strict=True))
 
 
-def _closed(source: str) -> str:
+def _held(schema: Any, *, strict: bool, owner: str = "") -> str:
     try:
-        as_given, closed = enforceable(source)
-        # Alternatives must exclude each other as they were written, not only once they are closed.
-        if '"oneOf"' in source and (
-            fault := LLMatcher.validate_grammar(_from_schema(as_given), limits=_LIMITS)
-        ):
-            raise GrammarError(fault)
-        _from_schema(closed)
-        return closed
-    except (ValueError, RecursionError) as error:  # JSON that is too deep, or has a lone surrogate
-        raise GrammarError(str(error)) from None
+        return json.dumps(enforceable(schema, strict=strict) | {"x-guidance": _LAYOUT})
+    except SchemaError as error:
+        raise GrammarError(f"the schema of {owner}: {error}" if owner else str(error)) from None
 
 
 def _special_ids(calls: CallGrammar) -> list[int]:
@@ -119,22 +111,14 @@ def _from_calls(calls: CallGrammar) -> str:
     def spelled(parts: Spelling) -> str:
         return " ".join(f"<[{p}]>" if isinstance(p, int) else json.dumps(p) for p in parts)
 
-    def value(schema: dict[str, Any], owner: str) -> str:
-        try:
-            closed = json.dumps(json.loads(_closed(json.dumps(schema))) | {"x-guidance": _LAYOUT})
-            if fault := LLMatcher.validate_grammar(_from_schema(closed), limits=_LIMITS):
-                raise GrammarError(fault)
-        except GrammarError as error:
-            raise GrammarError(f"the schema of {owner}: {error}") from None
-        return f"%json {closed}"
-
     rules, each = [], []
     for at, (name, schema) in enumerate(calls.schemas.items()):
         each.append(f"{spelled([name, *calls.middle])} arguments{at} {spelled(calls.close)}")
-        rules.append(f"arguments{at}: {value(schema, f'the tool {name}')}")
+        arguments = _held(schema, strict=name in calls.strict, owner=f"the tool {name}")
+        rules.append(f"arguments{at}: %json {arguments}")
     more = "" if calls.separator is None else f"({spelled(calls.separator)} call)*"
     start = f"start: {spelled(calls.lead)} call {more} {spelled(calls.end)}"
     if calls.answer is not None:
         start += " | answer"
-        rules.append(f"answer: {value(calls.answer, 'the answer')}")
+        rules.append(f"answer: %json {_held(calls.answer, strict=True, owner='the answer')}")
     return LLMatcher.grammar_from_lark("\n".join([start, f"call: {' | '.join(each)}", *rules]))

@@ -3,6 +3,7 @@
 A grammar's process is sent the arguments of its `Matchers`, and then one `Question` at a time.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 CPU_SECONDS = 5  # for compiling, and for each mask
@@ -21,6 +22,7 @@ class CallGrammar(NamedTuple):
     separator: Spelling | None
     end: Spelling
     answer: Any  # the schema of an answer that may stand in place of the calls; or None
+    strict: Sequence[str] = ()  # the tools whose schemas must be held whole
 
 
 class Question(NamedTuple):

@@ -16,7 +16,7 @@ class Function(Strict):
     name: Name
     description: Text = ""
     parameters: dict[str, Any] = Field({}, description="A JSON schema of an object.")
-    strict: bool = Field(False, description="Ignored, since every call is held to its schema.")
+    strict: bool = Field(False, description="Refuse a schema that cannot be held in full.")
 
 
 class Tool(Strict):

@@ -6,8 +6,9 @@ A malformed keyword is skipped here, since compiling the grammar reports it.
 
 import json
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from pipit_server.engine.grammars.schemas import Node, listed, mapped, target
+Node = dict[str, Any]
 
 _DEEPEST = 40  # counting references and alternatives
 _MOST_CHOICES = 100  # of an enum, which the grammar holds whole
@@ -44,15 +45,18 @@ class _Outliner:
         self._first_names[id(node)] = name
 
         def inner(*keywords: str) -> list[_Value]:
-            parts = (part for keyword in keywords for part in listed(node, keyword))
+            parts = (part for keyword in keywords for part in _listed(node, keyword))
             return [self.read(part, name, depth + 1) for part in parts]
 
-        fields, required = [], {key for key in listed(node, "required") if isinstance(key, str)}
-        for key, part in mapped(node, "properties").items():
+        fields, required = [], {key for key in _listed(node, "required") if isinstance(key, str)}
+        for key, part in _mapped(node, "properties").items():
             value = self.read(part, key, depth + 1)
             value.facts.extend([] if key in required else ["optional"])
             fields += _entry(key, value)
-        for part in (*mapped(node, "patternProperties").values(), node.get("additionalProperties")):
+        for part in (
+            *_mapped(node, "patternProperties").values(),
+            node.get("additionalProperties"),
+        ):
             if isinstance(part, dict):
                 fields += _entry("any key", self.read(part, name, depth + 1))
         items = _one_of(inner("prefixItems", "items"))
@@ -62,7 +66,7 @@ class _Outliner:
         parts = [
             _Value(facts, [description] if isinstance(description, str) else [], fields),
             items._replace(facts=[]),
-            self.read(target(self._root, node), name, depth + 1),
+            self.read(_target(self._root, node), name, depth + 1),
             *inner("allOf"),
             _one_of(inner("anyOf", "oneOf")),
         ]
@@ -74,11 +78,11 @@ class _Outliner:
 
 
 def _type_of(node: Node, of_items: str) -> str:
-    if choices := listed(node, "enum") + ([node["const"]] if "const" in node else []):
+    if choices := _listed(node, "enum") + ([node["const"]] if "const" in node else []):
         shown = " or ".join(map(_json, choices[:_MOST_CHOICES]))
         return shown + (" or others" if len(choices) > _MOST_CHOICES else "")
     as_list = f"list of {of_items}" if of_items else "list"
-    kinds = dict.fromkeys(kind for kind in listed(node, "type") if isinstance(kind, str))
+    kinds = dict.fromkeys(kind for kind in _listed(node, "type") if isinstance(kind, str))
     return " or ".join(as_list if kind == "array" else kind for kind in kinds)
 
 
@@ -99,3 +103,28 @@ def _entry(name: str, value: _Value) -> list[str]:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _target(root: Node, node: Node) -> Any:
+    """What the node's `$ref` points to, if that is inside the schema."""
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            found = found[int(key) if isinstance(found, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return found
+
+
+def _listed(node: Node, keyword: str) -> list[Any]:
+    value = node.get(keyword, [])
+    return value if isinstance(value, list) else [value]
+
+
+def _mapped(node: Node, keyword: str) -> Node:
+    value = node.get(keyword)
+    return value if isinstance(value, dict) else {}

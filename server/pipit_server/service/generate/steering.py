@@ -72,6 +72,7 @@ class Steering:
             None if separator is None else self._spell(separator),
             self._spell(syntax.end),
             None if asked.must_call else asked.json_schema,
+            [tool.function.name for tool in asked.callable_tools if tool.function.strict],
         )
         return Grammar("tools", json.dumps(calls))
 

@@ -1,4 +1,4 @@
-"""Schemas as pydantic and zod write them, and what rewriting them for generation may change."""
+"""Schemas as pydantic and zod write them, through a server."""
 
 import enum
 import json
@@ -9,12 +9,10 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from openai import OpenAI
 
-from pipit_server.engine.grammars.schemas import ENFORCED_FORMATS, enforceable
-from tests.support.servers import Refused
+from pipit_client import Client, InvalidRequest
+from pipit_server.engine.grammars.schemas.scalars import ENFORCED_FORMATS
 
 FLAG = {"type": "boolean"}
 END_OF_STRING = {"1": 10}  # GPT-2's quote, or random weights would go on for ever
@@ -65,6 +63,8 @@ def having(*names, **rest):
         dict[Annotated[str, pydantic.Field(min_length=1, max_length=2)], bool],
         Pet | Toy,
         tuple[Toy, Pet],
+        set[Colour],
+        Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)],
     ],
     ids=lambda kind: str(kind)[:60],
 )
@@ -114,78 +114,25 @@ def test_a_schema_may_ask_for_more_keys(server):
     assert max(map(len, values)) > 1
 
 
-def test_a_member_that_two_schemas_describe_gets_the_keys_of_both():
-    parts = [{"properties": {"m": having(name)}} for name in "ab"]
-    closed = json.loads(enforceable(json.dumps({"allOf": parts}))[1])
-    jsonschema.validate({"m": {"a": True, "b": True}}, closed)
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"oneOf": [having("a", "b"), having("b")]}, "oneOf"),  # the first fits both
-        ({"propertyNames": {"format": "date"}}, "propertyNames"),
-    ],
-)
-def test_what_cannot_be_enforced_is_still_refused(server, schema, cause):
-    with pytest.raises(Refused, match=f"400.*{cause}"):
-        server.generate(model="tiny", prompt="a", json_schema=schema)
-
-
 def test_the_formats_that_are_kept_can_be_enforced(server):
     formats = [{"type": "string", "format": name} for name in ENFORCED_FORMATS]
     how = {"model": "tiny", "prompt": "a", "max_tokens": 1}
     assert server.generate(json_schema={"anyOf": formats}, **how)["text"].startswith('"')
 
 
-NAMES = st.sampled_from("abc")
-VALUES = st.recursive(st.booleans(), lambda inner: st.dictionaries(NAMES, inner), max_leaves=5)
-KEY_RULES = st.sampled_from([{}, {"enum": ["a", "b"]}, {"pattern": "^c"}, {"minLength": 2}])
-SCHEMAS = st.recursive(
-    st.sampled_from([{}, FLAG]),
-    lambda inner: st.fixed_dictionaries(
-        {},
-        optional={
-            "properties": st.dictionaries(NAMES, inner),
-            "required": st.lists(NAMES, unique=True, max_size=1),
-            "additionalProperties": inner,
-            "propertyNames": KEY_RULES,
-            "allOf": st.lists(inner, min_size=1, max_size=2),
-            "anyOf": st.lists(inner, min_size=1, max_size=2),
-        },
-    ),
-    max_leaves=6,
-)
+@pytest.mark.parametrize("transport", ["rest", "grpc"])
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_holds(server, transport):
+    class Tagging(pydantic.BaseModel):
+        tags: set[Annotated[str, pydantic.Field(max_length=8)]] = pydantic.Field(max_length=2)
+        colour: Colour
 
+    def call(**strict):
+        tool = {"name": "tag", "parameters": Tagging.model_json_schema(), **strict}
+        how = {"model": "smol", "tool_choice": "required", "temperature": 0, "max_tokens": 80}
+        with Client(server.url if transport == "rest" else f"grpc://{server.grpc_address}") as c:
+            chat = [{"role": "user", "content": "Tag this: a red apple"}]
+            return c.chat(chat, tools=[{"function": tool}], **how).tool_calls[0]
 
-@settings(max_examples=150)
-@given(SCHEMAS, st.lists(VALUES, min_size=4, max_size=4))
-def test_rewriting_keeps_the_meaning_and_closing_only_narrows_it(schema, values):
-    versions = [schema, *map(json.loads, enforceable(json.dumps(schema)))]
-    for value in values:
-        fits = [jsonschema.Draft202012Validator(each).is_valid(value) for each in versions]
-        assert fits[0] == fits[1] >= fits[2]
-
-
-@settings(max_examples=100)
-@given(
-    st.recursive(
-        st.sampled_from([None, True, 1, "a", "#", "#/allOf/0", "#/properties/x/y"]),
-        lambda inner: (
-            st.lists(inner, max_size=2)
-            | st.dictionaries(
-                st.sampled_from(
-                    [
-                        *("$ref", "$defs", "allOf", "enum", "format", "maxLength", "pattern"),
-                        *("properties", "patternProperties", "propertyNames", "required", "type"),
-                    ]
-                ),
-                inner,
-                max_size=4,
-            )
-        ),
-    )
-)
-def test_a_malformed_schema_is_passed_on_to_be_refused_by_name(member):
-    closed = json.loads(enforceable(json.dumps({"allOf": [member, having("a")]}))[1])
-    assert closed["allOf"][1] == having("a")
+    Tagging.model_validate_json(call().arguments)
+    with pytest.raises(InvalidRequest, match="the tool tag: `uniqueItems` at #/properties/tags"):
+        call(strict=True)

@@ -186,8 +186,8 @@ def call_of(arguments):
         (ASK, {"tools": [WEATHER, function("bad", a={"type": "text"})]}, "the tool bad"),
         (
             ASK,
-            {"tools": [function("set", a={"type": "array", "uniqueItems": True})]},
-            "set.*uniqueItems",
+            {"tools": [{"function": {"name": "none", "parameters": {"not": {}}, "strict": True}}]},
+            "the tool none: no value fits it",
         ),
         (
             ASK,
