@@ -14,7 +14,7 @@ from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.selection import DTYPES, choose_kernels, torch_kernels
+from pipit_model.kernels.selection import choose_kernels, torch_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
@@ -39,13 +39,17 @@ def save_random_model(subject: Subject) -> str:
     for parameter in model.parameters():
         if parameter.ndim == 1:  # or a skipped bias or scale would not show
             parameter.data += torch.randn_like(parameter) * 0.05
-    model.to(DTYPES[subject.dtype]).save_pretrained(subject.folder)
+    model.to(getattr(torch, subject.dtype)).save_pretrained(subject.folder)
     return f"{DecoderCheckpoint.open(subject.folder).parameters:,} parameters"
 
 
 def load_in_transformers(subject: Subject, dtype: str) -> Any:
     loader = import_transformers().AutoModelForCausalLM
-    return loader.from_pretrained(subject.folder, dtype=DTYPES[dtype]).to(subject.device).eval()
+    return (
+        loader.from_pretrained(subject.folder, dtype=getattr(torch, dtype))
+        .to(subject.device)
+        .eval()
+    )
 
 
 def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:

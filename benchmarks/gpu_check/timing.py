@@ -17,7 +17,6 @@ from pipit_model.kernels.definitions import pages_for
 from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.sampling import SamplingParams
-from pipit_model.kernels.selection import DTYPES
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import DEFAULTS, EngineLimits
@@ -50,7 +49,10 @@ def copy_bandwidth(device: str) -> float:
 
 def bytes_per_token(subject: Subject) -> dict[Workload, float]:
     """The least that decoding reads: the weights once a step, and each stream's own cache."""
-    checkpoint, size = DecoderCheckpoint.open(subject.folder), DTYPES[subject.dtype].itemsize
+    checkpoint, size = (
+        DecoderCheckpoint.open(subject.folder),
+        FORMATS[subject.dtype].cache.dtype.itemsize,
+    )
     positions = checkpoint.layout.positions
     weights = (checkpoint.parameters - (positions.parameters if positions else 0)) * size
     cached = checkpoint.spec.kv_bytes_per_token(FORMATS[subject.dtype].kv_bytes)

@@ -26,7 +26,6 @@ from pipit_model.decoders.families import (
     granite,
     homemade_gpt,
     llama,
-    mistral,
     phi3,
     smollm3,
 )
@@ -47,7 +46,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_neox": gpt_neox.describe,
     "granite": granite.describe,
     "llama": llama.describe,
-    "mistral": mistral.describe,
+    "mistral": llama.describe_mistral,
     "phi3": phi3.describe,
     "qwen2": llama.describe,
     "qwen3": llama.describe,

@@ -69,7 +69,7 @@ def _why_failing(error: RuntimeError) -> str:
     cause = f"{_torch()} fails on it ({str(error).partition(chr(10))[0]})"
     with contextlib.suppress(RuntimeError):
         major, minor = torch.cuda.get_device_capability()
-        if not {f"sm_{major}{own}" for own in range(minor + 1)} & set(torch.cuda.get_arch_list()):
+        if not {f"sm_{major}{n}" for n in range(minor + 1)} & set(torch.cuda.get_arch_list()):
             build = "an older CUDA, such as cu126" if major < 8 else "a newer CUDA"
             return f"{_torch()} has no kernels for sm_{major}{minor}: install its build for {build}"
     return cause

@@ -10,4 +10,4 @@ class LowRank(NamedTuple):
     """It adds up @ down. Both are float32."""
 
     down: "Tensor"  # [rank, inputs]
-    up: "Tensor"  # [outputs, rank]; of stacked tensors, each has zeros in the others' ranks
+    up: "Tensor"  # [outputs, rank]; block-diagonal if the matrix stacks several adapted tensors

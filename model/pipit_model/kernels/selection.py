@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.kernels.formats import FORMATS, suited_formats
-from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT32, FloatFormat
+from pipit_model.kernels.formats import suited_formats
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT32
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.plain.backend import TorchKernels
@@ -17,9 +17,6 @@ from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.self_check import compare_with_reference
 
 logger = logging.getLogger(__name__)
-
-DTYPES = {name: each.dtype for name, each in FORMATS.items() if isinstance(each, FloatFormat)}
-
 
 _TRITON_FROM = (8, 0)  # before this, its products miss the tensor cores and spill registers
 

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-Stages = Generator[None, None, T]  # pauses between them, and returns a T
+Stages = Generator[None, None, T]  # it yields between two stages, and returns a T
 
 
 def finished(stages: Stages[T]) -> T:
-    """Runs them without a pause."""
+    """Runs all the stages without a pause."""
     try:
         while True:
             next(stages)

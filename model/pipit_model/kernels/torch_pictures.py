@@ -57,7 +57,7 @@ class TorchPictures:
         by_tap = weight.movedim(1, 3)
         rounded = self.weights.rounded(by_tap.flatten(1)).reshape(by_tap.shape).movedim(3, 1)
         weight, bias = (
-            own.to(self.device, self.product_dtype, copy=True) for own in (rounded, bias)
+            tensor.to(self.device, self.product_dtype, copy=True) for tensor in (rounded, bias)
         )
         return _Convolution(weight, bias, window)
 

@@ -13,10 +13,7 @@ from pipit_model.decoders.families.sliding_window import (
     read_layer_types,
     read_window,
 )
-from pipit_model.decoders.layout import (
-    BlockLayout,
-    DecoderLayout,
-)
+from pipit_model.decoders.layout import BlockLayout, DecoderLayout
 from pipit_model.decoders.spec import BlockSpec, DecoderSpec, FeedForward
 
 _ROPES = {name: name for name in ("default", "linear", "llama3", "yarn")}

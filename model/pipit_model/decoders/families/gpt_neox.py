@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
+from pipit_model.checkpoint.parts import PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import read_rope
 from pipit_model.decoders.layout import (
     AttentionLayout,
@@ -13,16 +14,24 @@ from pipit_model.decoders.layout import (
     FeedForwardLayout,
     find_tokens_and_head,
 )
-from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
+from pipit_model.decoders.spec import DecoderSpec
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     if width % heads:
         raise config.error("num_attention_heads", f"a divisor of hidden_size, {width}")
-    wide, vocab_size = config.size("intermediate_size"), config.size("vocab_size")
-    context, head_dim = config.size("max_position_embeddings", 2048), width // heads
-    has_bias = config.flag("attention_bias", True)
+    # Some settings have other names than Llama's, and every head has keys and values.
+    as_llama = {
+        "num_key_value_heads": heads,
+        "head_dim": width // heads,
+        "hidden_act": config.get("hidden_act", "gelu"),
+        "rms_norm_eps": config.positive("layer_norm_eps", 1e-5),
+        "rope_theta": config.positive("rotary_emb_base", 10_000),
+        "partial_rotary_factor": config.positive("rotary_pct", 0.25),
+    }
+    model = LlamaLike(Config(config.path, {**config.values, **as_llama}), index)
+    wide, has_bias = model.ffn_width, config.flag("attention_bias", True)
     find = PartFinder(index, "" if "embed_in.weight" in index else "gpt_neox.")
 
     def block(at: str) -> BlockLayout:
@@ -36,29 +45,14 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
             FeedForwardLayout(up, find.matrix(f"{at}mlp.dense_4h_to_h", width, wide)),
         )
 
-    blocks = tuple(block(f"layers.{n}.") for n in range(config.size("num_hidden_layers")))
+    blocks = tuple(block(f"layers.{n}.") for n in range(model.layers))
     tied = config.flag("tie_word_embeddings", False)
     tokens, head = find_tokens_and_head(
-        index, f"{find.prefix}embed_in.weight", (vocab_size, width), tied=tied
+        index, f"{find.prefix}embed_in.weight", (model.vocab_size, width), tied=tied
     )
-    # Older files name the base and the rotated share of a head differently.
-    theta, share = config.positive("rotary_emb_base", 10_000), config.positive("rotary_pct", 0.25)
-    usual = Config(
-        config.path, {**config.values, "rope_theta": theta, "partial_rotary_factor": share}
+    spec = model.spec(
+        rope=read_rope(model.config, model.head_dim, model.context, may_be_partial=True)
     )
-    rope = read_rope(usual, head_dim, context, may_be_partial=True)
-    layer = BlockSpec(
-        Attention(heads, heads, head_dim, head_dim**-0.5, rope.rotation),
-        FeedForward(config.choice("hidden_act", ACTIVATIONS, "gelu")),
-        is_parallel=config.flag("use_parallel_residual", True),
-    )
-    spec = DecoderSpec(
-        vocab_size=vocab_size,
-        context_length=context,
-        width=width,
-        norm="layer",
-        norm_epsilon=config.positive("layer_norm_eps", 1e-5),
-        layers=(layer,) * len(blocks),
-        short_length=rope.short_length,
-    )
+    layer = replace(spec.layers[0], is_parallel=config.flag("use_parallel_residual", True))
+    spec = replace(spec, norm="layer", layers=(layer,) * model.layers)
     return spec, DecoderLayout(tokens, None, blocks, find.norm("final_layer_norm", width), head)

@@ -1,9 +1,9 @@
-"""Llama, and Qwen2 and Qwen3, which differ from it in details."""
+"""Llama, and Mistral, Qwen2 and Qwen3, which differ from it in details."""
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
-from pipit_model.decoders.families.sliding_window import FULL
+from pipit_model.decoders.families.sliding_window import FULL, read_window
 from pipit_model.decoders.layout import BlockLayout, DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 
@@ -22,6 +22,15 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     blocks = {"qwen2": qwen2_block, "qwen3": model.qwen3_block}
     layout = model.layout(blocks.get(family, model.llama_block))
     return model.spec(), layout
+
+
+def describe_mistral(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    """Every layer has the sliding window."""
+    config.refuse("layer_types")
+    defaults = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
+    model = LlamaLike(config.with_defaults(**defaults), index)
+    layout = model.layout(lambda at: model.block(at, model.attention(at), model.feed_forward(at)))
+    return model.spec(read_window(model.config)), layout
 
 
 def describe_qwen3_vl(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:

@@ -11,9 +11,7 @@ from pipit_model.decoders.families.sliding_window import (
     read_layer_types,
     read_window,
 )
-from pipit_model.decoders.layout import (
-    DecoderLayout,
-)
+from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 
 

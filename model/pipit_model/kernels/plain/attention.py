@@ -12,8 +12,8 @@ from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.kv_cache import KVPages
 
-MOST_SCORES = 1 << 26  # at once, in case torch falls back to a kernel that builds them all
-MOST_GATHERED = 1 << 25  # values of keys, unless one sequence has more
+MOST_SCORES = 1 << 26  # how many scores one call may need, in case torch builds them all
+MOST_GATHERED = 1 << 25  # how many values of keys a group copies, unless it is one sequence
 
 
 class Group(NamedTuple):
@@ -22,27 +22,32 @@ class Group(NamedTuple):
     tokens: Tensor  # [B, Q] where the queries are in the batch
     places: Tensor  # [B, Q] and in their sequences, counted from the first page that is read
     pages: Tensor  # [B, L / PAGE_TOKENS]
-    is_unseen: Tensor  # [B, 1, L, 1] by any query; such a slot may hold anything
+    is_unseen: Tensor  # [B, 1, L, 1] the slots that no query sees, which may hold anything
 
 
 def plan(batch: Batch, window: int | None, page_values: int) -> list[Group]:
     """A prompt is a group by itself. Decoding sequences go with those of about their length."""
     starts, lengths = (
-        own.cpu().numpy().astype(np.int64) for own in (batch.query_start, batch.kv_len)
+        column.cpu().numpy().astype(np.int64) for column in (batch.query_start, batch.kv_len)
     )
     counts = np.diff(starts)
     oldest = np.maximum(lengths - counts + 1 - window, 0) if window else np.zeros_like(lengths)
     first_pages = oldest // PAGE_TOKENS
     widths = -(-lengths // PAGE_TOKENS) - first_pages
 
-    def group(own: NDArray[np.intp]) -> Group:
-        steps, origin = np.arange(counts[own[0]]), first_pages[own, None] * PAGE_TOKENS
-        columns = first_pages[own, None] + np.arange(widths[own].max()).clip(
-            max=widths[own, None] - 1
+    def group(members: NDArray[np.intp]) -> Group:
+        steps, origin = np.arange(counts[members[0]]), first_pages[members, None] * PAGE_TOKENS
+        columns = first_pages[members, None] + np.arange(widths[members].max()).clip(
+            max=widths[members, None] - 1
         )
         arrays = (
-            *(starts[own, None] + steps, (lengths - counts)[own, None] + steps - origin),
-            *(own[:, None], columns, oldest[own, None] - origin, lengths[own, None] - origin),
+            *(starts[members, None] + steps, (lengths - counts)[members, None] + steps - origin),
+            *(
+                members[:, None],
+                columns,
+                oldest[members, None] - origin,
+                lengths[members, None] - origin,
+            ),
         )
         device = batch.kv_len.device
         tokens, places, rows, column, low, high = (torch.from_numpy(x).to(device) for x in arrays)
@@ -50,7 +55,7 @@ def plan(batch: Batch, window: int | None, page_values: int) -> list[Group]:
         is_unseen = ((slots < low) | (slots >= high))[:, None, :, None]
         return Group(tokens, places, batch.block_table[rows, column], is_unseen)
 
-    groups = [group(np.array([own])) for own in np.flatnonzero(counts > 1)]
+    groups = [group(np.array([prompt])) for prompt in np.flatnonzero(counts > 1)]
     decoding = np.flatnonzero(counts == 1)
     decoding = decoding[np.argsort(-widths[decoding], kind="stable")]
     while len(decoding):
@@ -81,10 +86,10 @@ def attend(
             if window:
                 is_seen &= slots > places[:, :, None] - window
             # The heads that share keys go as further queries, which every fused kernel takes.
-            own = queries[tokens].unflatten(2, (kv_heads, -1, head_dim)).permute(0, 2, 3, 1, 4)
+            grouped = queries[tokens].unflatten(2, (kv_heads, -1, head_dim)).permute(0, 2, 3, 1, 4)
             mask = is_seen.repeat(1, heads // kv_heads, 1)[:, None]
             mixed = functional.scaled_dot_product_attention(
-                own.flatten(2, 3), keys, values, mask, scale=scale
+                grouped.flatten(2, 3), keys, values, mask, scale=scale
             )
-            out[tokens] = mixed.unflatten(2, own.shape[2:4]).permute(0, 3, 1, 2, 4).flatten(2)
+            out[tokens] = mixed.unflatten(2, grouped.shape[2:4]).permute(0, 3, 1, 2, 4).flatten(2)
     return out

@@ -27,12 +27,10 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
 
     best, tokens = scores.max(1)
     drawing = asked[:, Real.TEMPERATURE].nonzero()[:, 0]
-    for own in drawing.split(_VALUES_AT_ONCE // state.drawable + 1) if len(drawing) else ():
-        cuts = bool(counted[own, Whole.TOP_K].any() or (asked[own, Real.TOP_P] < 1).any())
-        own = own.to(logits.device)
-        tokens[own] = _race(
-            scores[own] - best[own, None], reals[own], wholes[own], positions[own], cuts
-        )
+    for part in drawing.split(_VALUES_AT_ONCE // state.drawable + 1) if len(drawing) else ():
+        cuts = bool(counted[part, Whole.TOP_K].any() or (asked[part, Real.TOP_P] < 1).any())
+        at = part.to(logits.device)
+        tokens[at] = _race(scores[at] - best[at, None], reals[at], wholes[at], positions[at], cuts)
     tokens = torch.where(best.isfinite(), tokens, NO_TOKEN)
     stored = state.tokens[rows, positions]
     tokens = torch.where(positions < wholes[:, Whole.PROMPT_LENGTH], stored, tokens)
@@ -50,7 +48,7 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
 
 
 def _race(scores: Tensor, reals: Tensor, wholes: Tensor, positions: Tensor, cuts: bool) -> Tensor:
-    """Of scores [S, V] whose best is 0. `cuts` says whether any row has a top-k or a top-p."""
+    """Draws from scores [S, V] whose best is 0. `cuts` says if any row has top-k or top-p."""
     weights = (scores / reals[:, Real.TEMPERATURE, None]).exp().double()
     if cuts:
         ranked, order = scores.sort(dim=1, descending=True)
