@@ -30,7 +30,7 @@ _FAMILIES = (
 _ONE_PASS = (
     *("resnet", "bert embedding", "mlp", "cnn", "vit", "bert reranker", "distilbert classifier"),
     *("roberta classifier", "xlm-roberta embedding", "mpnet embedding", "modernbert classifier"),
-    "llama classifier",
+    *("llama classifier", "nomic_bert embedding", "gemma3_text embedding", "bert entities"),
 )
 _PIPIT_RUNS = {
     report.DEFAULT: ("default", False),

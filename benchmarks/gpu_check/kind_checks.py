@@ -30,6 +30,13 @@ _PROMPT = [(7 * n) % TINY_VOCAB for n in range(60)]
 _SCORED = SamplingParams(temperature=0, logprobs=0)
 _SMALL = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
 _TEXT = _SMALL | {"intermediate_size": 96, "vocab_size": TINY_VOCAB, "pad_token_id": 1}
+_EMBEDDING_GEMMA = {
+    "use_bidirectional_attention": True,
+    "sliding_window": 20,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 _TOLERANCE = {"float32": 2e-3, "float16": 5e-2, "bfloat16": 3e-1, "int16": 5e-2, "int8": 3e-1}
 
 
@@ -145,7 +152,9 @@ def _save_text_model(family: str, task: str, folder: Path) -> tuple[torch.Tensor
     library = import_transformers()
     sizes = _TEXT | {"num_labels": 1 if task == "reranker" else 3, "max_position_embeddings": 130}
     sizes |= {"num_key_value_heads": 1} if family == "llama" else {"initializer_range": 0.1}
-    kind = library.AutoModel if task == "embedding" else library.AutoModelForSequenceClassification
+    sizes |= _EMBEDDING_GEMMA if family == "gemma3_text" else {}
+    heads = {"embedding": "", "entities": "ForTokenClassification"}
+    kind = getattr(library, "AutoModel" + heads.get(task, "ForSequenceClassification"))
     model = kind.from_config(library.AutoConfig.for_model(family, **sizes)).eval()
     model.save_pretrained(folder)
     texts = [torch.randint(5, TINY_VOCAB, (1, length)) for length in (3, 100, 17)]
@@ -153,7 +162,8 @@ def _save_text_model(family: str, task: str, folder: Path) -> tuple[torch.Tensor
     rows = [out.logits if task != "embedding" else out.last_hidden_state.mean(1) for out in outputs]
     ids = torch.cat(texts, 1).int().numpy()
     lengths = np.array([ids.shape[1] for ids in texts], np.int32)
-    return torch.cat(rows), Texts(np.vstack([ids, 0 * ids]), lengths, 0 * lengths)
+    expected = torch.cat([row.flatten(0, -2) for row in rows])
+    return expected, Texts(np.vstack([ids, 0 * ids]), lengths, 0 * lengths)
 
 
 def check_worker(device: str, root: Path) -> str:

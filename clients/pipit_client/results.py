@@ -111,6 +111,15 @@ class ScoredLabel:
 
 
 @dataclass(frozen=True)
+class Entity:
+    label: str
+    score: float
+    text: str
+    start: int  # in characters
+    end: int
+
+
+@dataclass(frozen=True)
 class Classification(ScoredLabel):
     top: list[ScoredLabel]
     logits: list[float]  # empty unless they were asked for
@@ -120,6 +129,8 @@ class Classification(ScoredLabel):
     warnings: list[str] = field(default_factory=list)  # about cells unlike those of training
     notes: list[str] = field(default_factory=list)  # about the item's whole file
     error: str | None = None  # why it was skipped; then its label is empty and its index -1
+    # A token classifier gives these in place of a label, which is then empty too.
+    entities: list[Entity] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -153,7 +164,7 @@ class Column:
 @dataclass(frozen=True)
 class Model:
     name: str
-    kind: str  # decoder, mlp, cnn, resnet, vit, embedding, reranker or text-classifier
+    kind: str  # decoder, mlp, cnn, resnet, vit, embedding, reranker, text- or token-classifier
     source: str
     version: str
     parameters: int
@@ -204,6 +215,10 @@ def read_classifications(fields: Fields) -> list[Classification]:
     def read(result: Fields) -> Classification:
         if error := result.get("error"):
             return Classification("", -1, 0, [], [], **shared, error=error["message"])
+        if not (result.get("label") or result.get("score")):  # protobuf sends them empty
+            entities = [_read(Entity, entity) for entity in result.get("entities", ())]
+            was_cut = result.get("truncated", False)
+            return Classification("", -1, 0, [], [], **shared, truncated=was_cut, entities=entities)
         top = [ScoredLabel(x["label"], x["index"], x["score"]) for x in result["top"]]
         return _read(Classification, {"logits": [], **result, **shared}, top=top)
 

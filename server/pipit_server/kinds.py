@@ -4,6 +4,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.source import Checkpoint, locate
 
 
@@ -45,6 +46,16 @@ KINDS = (
 
 
 def kind_of(folder: Path) -> Kind:
+    """An adapter whose files do not tell its kind is of the same kind as its base."""
+    kind = _first_to_recognise(folder)
+    adapter = Adapter.find(folder) if kind is KINDS[-1] else None
+    if adapter is None or adapter.config.get("task_type") == "CAUSAL_LM":
+        return kind
+    base = adapter.locate_base(lambda base: resolve_name(_first_to_recognise(base).checkpoint))
+    return _first_to_recognise(base)
+
+
+def _first_to_recognise(folder: Path) -> Kind:
     return next(kind for kind in KINDS if resolve_name(kind.checkpoint).recognises(folder))
 
 

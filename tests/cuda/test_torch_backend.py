@@ -78,7 +78,10 @@ def test_every_family(tmp_path, monkeypatch, case):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["mlp", "cnn", "resnet", "vit", "bert embedding", "modernbert classifier", "llama reranker"],
+    [
+        *("mlp", "cnn", "resnet", "vit", "bert embedding", "modernbert classifier"),
+        *("llama reranker", "gemma3_text embedding", "bert entities"),
+    ],
 )
 def test_every_other_kind_in_16_bits(tmp_path, monkeypatch, name):
     for chooser in ("choose_kernels", "kernels_for"):

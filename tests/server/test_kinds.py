@@ -110,7 +110,8 @@ def test_and_for_the_commands(folder, capsys):
 
 @pytest.mark.parametrize("kind", kinds.KINDS, ids=lambda kind: kind.served.partition(":")[2])
 def test_every_entry_names_what_exists(kind):
-    checkpoint, served, engine = map(resolve_name, kind)
+    checkpoint, served, engine = map(resolve_name, kind[:3])
+    assert not kind.classifier or hasattr(resolve_name(kind.classifier), "describe")
     assert {"recognises", "screen", "fetch_side_files", "open", "summary"} <= {*dir(checkpoint)}
     assert issubclass(served, ServedModel) and not served.__abstractmethods__
     assert callable(engine)

@@ -7,6 +7,7 @@ REAL_ENCODERS = {
     "marco": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "sst": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 }
+ENTITY_LABELS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 LONG = " ".join(PASSAGES * 3)
 TEXTS = [
     "A pipit is a small bird.",

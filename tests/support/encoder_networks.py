@@ -10,9 +10,9 @@ from tests.support.kernel_cases import assert_agrees
 
 
 def outputs(folder, items, kernels, stage_tokens, apart=False):
-    own = EncoderCheckpoint.open(folder)
-    reader = TextReader(own, folder, None)
-    network = text_network(own.body, own.head, kernels, reader.limit, stage_tokens)
+    model = EncoderCheckpoint.open(folder)
+    reader = TextReader(model, model.tokenizer_folder, None)
+    network = text_network(model.body, model.head, kernels, reader.limit, stage_tokens)
     texts, _, errors = reader.read(items, ReadOptions(), {})
     assert not errors
     parts = [texts[at : at + 1] for at in range(len(texts))] if apart else [texts]

@@ -10,12 +10,12 @@ PROVENANCE_KEY = "pipit_training"  # marks a pretrained model whose head `pipit 
 SINGLE_LABEL = "single_label_classification"  # the usual `problem_type`
 
 
-def peek_config(folder: Path) -> Config:
+def peek_config(folder: Path, name: str = CONFIG_FILE) -> Config:
     """For telling a model's kind. A missing or broken file is empty; opening it says why."""
     try:
-        return Config.read(folder / CONFIG_FILE)
+        return Config.read(folder / name)
     except CheckpointError:
-        return Config(folder / CONFIG_FILE, {})
+        return Config(folder / name, {})
 
 
 def read_labels(config: Config, key: str = "id2label") -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    CONFIG_FILE,
     KindOf,
     is_adapter,
     locate,
@@ -38,7 +39,33 @@ _IN_A_TABLE = re.compile(r"\b(lm_head|wte|embed_tokens|embed_in)\.")
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _WRAPPER = "base_model.model."
 _HEAD = "lm_head.weight"
-_BODIES = ("transformer.", "model.", "gpt_neox.")
+_BODIES = (
+    *("transformer.", "model.", "gpt_neox."),
+    *("bert.", "distilbert.", "roberta.", "mpnet.", "nomic_bert.", "vit."),
+)
+# A base that was saved without a classifier lacks these, so an adapter brings them whole.
+_IN_A_CLASSIFIER = re.compile(r"(pre_classifier|classifier|score|head|(\w+\.)?pooler)\.")
+# An adapter has the names of the modules in memory, where some families' files have older ones.
+_STORED_SPELLINGS = (
+    {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"},
+    {  # ViT
+        "layers.": "encoder.layer.",
+        "q_proj": "attention.query",
+        "k_proj": "attention.key",
+        "v_proj": "attention.value",
+        "o_proj": "output.dense",
+        "mlp.fc1": "intermediate.dense",
+        "mlp.fc2": "output.dense",
+    },
+    {  # nomic-embed-text, whose query, key and value are the thirds of one matrix
+        "layers.": "encoder.layers.",
+        **{f"self_attn.{third}_proj": "attn.Wqkv" for third in "qkv"},
+        "self_attn.o_proj": "attn.out_proj",
+        "up_proj": "fc11",
+        "gate_proj": "fc12",
+        "down_proj": "fc2",
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +75,15 @@ class MergedTensor(StoredTensor):
     scale: float
     transposed: bool  # the base is [in, out]
     base: StoredTensor
+    first_output: int = 0  # where the change begins, if it is to only some of the outputs
 
     def read(self) -> "Tensor":
         # In float64, so that torch's order of summation cannot show in the rounded weights.
         change = self.up.read().double() @ self.down.read().double() * self.scale
-        return (change.T if self.transposed else change).add_(self.base.read()).float()
+        merged = self.base.read().double().clone()
+        by_output = merged.T if self.transposed else merged
+        by_output[self.first_output : self.first_output + len(change)] += change
+        return merged.float()
 
     def digest(self) -> bytes:
         return self.base.digest() + self.down.digest() + self.up.digest()
@@ -75,6 +106,12 @@ class Adapter:
             known = ", ".join(_LEAVES_BASE_ALONE)
             raise config.error("init_lora_weights", f"one that leaves the base unchanged: {known}")
         return cls(config, folder / ADAPTER_WEIGHTS_FILE)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """With any config.json beside it, which may name a classifier's labels."""
+        paths = self.config.path, self.weights, self.weights.with_name(CONFIG_FILE)
+        return tuple(filter(Path.exists, paths))
 
     def locate_base(self, kind_of: KindOf, *, refresh: bool = False) -> Path:
         base, revision = self.config.get("base_model_name_or_path"), self.config.get("revision")
@@ -101,7 +138,7 @@ class Adapter:
             if found := _FACTOR.fullmatch(name):
                 factors.setdefault(found[1], {})[found[2] or found[3]] = tensor
             else:  # a module that was trained whole
-                tensors[self._base_name(name.replace(".base_layer", ""), tensors)] = tensor
+                tensors[self._base_name(name.replace(".base_layer", ""), tensors, True)] = tensor
         for module, pair in factors.items():
             name = self._base_name(f"{module}.weight", tensors)
             tensors[name] = self._merged(module, tensors[name], pair)
@@ -121,10 +158,23 @@ class Adapter:
             return config
         return replace(config, values={**config.values, "vocab_size": tokens.shape[0]})
 
-    def _base_name(self, name: str, tensors: dict[str, StoredTensor]) -> str:
-        for candidate in (name, name.partition(".")[2], *(body + name for body in _BODIES)):
-            if candidate in tensors:
-                return candidate
+    def _base_name(
+        self, name: str, tensors: dict[str, StoredTensor], is_whole: bool = False
+    ) -> str:
+        for spellings in ({}, *_STORED_SPELLINGS):
+            spelled = name
+            for usual, stored in spellings.items():
+                spelled = spelled.replace(usual, stored)
+            prefixed = (body + spelled for body in _BODIES)
+            for candidate in (spelled, spelled.partition(".")[2], *prefixed):
+                if candidate in tensors:
+                    return candidate
+        if (
+            is_whole
+            and _IN_A_CLASSIFIER.match(name)
+            and self.config.get("task_type") != "CAUSAL_LM"
+        ):
+            return name
         raise CheckpointError(f"{self.weights} adapts `{name}`, which its base model lacks")
 
     def _merged(
@@ -135,7 +185,10 @@ class Adapter:
         down, up = pair["A"], pair["B"]
         transposed = "embedding" in down.name or module.endswith(("c_attn", "c_proj", "c_fc"))
         shape = base.shape[::-1] if transposed else base.shape  # [out, in]
-        rank = down.shape[0] if down.shape else 0
+        rank, first = down.shape[0] if down.shape else 0, 0
+        if base.name.endswith("Wqkv.weight") and module.endswith("_proj"):
+            shape = (shape[0] // 3, *shape[1:])
+            first = "qkv".index(module.removesuffix("_proj")[-1]) * shape[0]
         if not rank or (up.shape, down.shape) != ((*shape[:1], rank), (rank, *shape[1:])):
             raise CheckpointError(
                 f"{self.weights}: the factors of `{module}`, {list(up.shape)} and "
@@ -144,7 +197,7 @@ class Adapter:
         alpha = self._alpha(down.name.removeprefix(_WRAPPER).rpartition(".lora_")[0])
         scale = alpha / rank ** (0.5 if self.config.flag("use_rslora", False) else 1)
         stored = (base.name, base.path, base.dtype, base.shape)
-        return MergedTensor(*stored, down, up, scale, transposed, base)
+        return MergedTensor(*stored, down, up, scale, transposed, base, first)
 
     def _alpha(self, module: str) -> float:
         patterns = self.config.section("alpha_pattern")

@@ -1,4 +1,4 @@
-"""Opens the folder of an embedding model, a reranker or a text classifier, and checks all of it."""
+"""Opens the folder of an embedding model, a reranker or a classifier of texts or tokens."""
 
 import re
 from dataclasses import dataclass, replace
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Literal
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.labels import PROVENANCE_KEY, peek_config, read_labels
+from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.parts import PartFinder, Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
     MODULES_FILE,
     fetch_token_lists,
     fetch_tokenizer,
+    has_tokenizer,
     is_adapter,
 )
 from pipit_model.checkpoint.summaries import format_memory, format_parts, format_some
@@ -22,18 +24,20 @@ from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.decoders import checkpoint as decoders
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
+from pipit_model.encoders import adapters
 from pipit_model.encoders.chain import Chain, fetch_chain
-from pipit_model.encoders.families import bert, modernbert
-from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout
+from pipit_model.encoders.families import bert, embedding_gemma, modernbert, nomic_bert
+from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout, Step
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot
 
 ScoreFunction = Literal["softmax", "sigmoid", "none"]
 
-FAMILIES = dict.fromkeys(bert.NAMES, bert) | {"modernbert": modernbert}
+FAMILIES = dict.fromkeys(bert.NAMES, bert) | {"modernbert": modernbert, "nomic_bert": nomic_bert}
 
-_CLASSIFIES = "ForSequenceClassification"
+_LABELS_TOKENS = "ForTokenClassification"
+_CLASSIFIES = ("ForSequenceClassification", _LABELS_TOKENS)
 _HAS_ONLY_STATES = re.compile(r"(^|Model|ForMaskedLM|ForPreTraining|ForCausalLM)$")
 _ANY_ENCODER = re.compile(r"For(MaskedLM|PreTraining|(Sequence|Token)Classification|Question\w+)$")
 _PROBLEMS: dict[str, ScoreFunction] = {
@@ -62,6 +66,7 @@ class DecoderBody:
 @dataclass(frozen=True)
 class EncoderCheckpoint:
     chain: Chain
+    tokenizer_folder: Path
     body: EncoderLayout | DecoderBody
     head: HeadLayout
     labels: tuple[str, ...] = ()  # one for each output; an embedding model has none
@@ -72,18 +77,24 @@ class EncoderCheckpoint:
 
     @staticmethod
     def recognises(folder: Path) -> bool:
+        """Also any other encoder, so that its refusal lists the families of encoders."""
+        if (folder / MODULES_FILE).exists() or adapters.added_head(folder) in _CLASSIFIES:
+            return True
         config = peek_config(folder)
         return not is_adapter(folder) and (
-            (folder / MODULES_FILE).exists()
-            or str(config.get("model_type")) in FAMILIES
+            str(config.get("model_type")) in FAMILIES
+            or embedding_gemma.recognises(config)
             or _ANY_ENCODER.search(config.architecture) is not None
+            or "type_vocab_size" in config.values  # which BERT's relatives have, and no decoder
+            or "bert" in str(config.get("model_type"))
         )
 
     @staticmethod
     def screen(folder: Path) -> None:
-        config = Config.read(folder / CONFIG_FILE)
-        _check_architecture(config, is_chained=(folder / MODULES_FILE).exists())
-        _describe_body(config, AnyTensors(config))
+        if not Adapter.find(folder):
+            config = Config.read(folder / CONFIG_FILE)
+            _check_architecture(config, is_chained=(folder / MODULES_FILE).exists())
+            _describe_body(config, AnyTensors(config))
 
     @staticmethod
     def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
@@ -91,26 +102,39 @@ class EncoderCheckpoint:
             fetch_chain(snapshot)
             snapshot.fetch("tokenizer_config.json")  # which says whether text is lowered
             Chain.read(snapshot.folder)  # to refuse it before the weights come
-        else:
+        if essential and is_adapter(snapshot.folder):  # or the base's would be used
+            snapshot.fetch(CONFIG_FILE)
+            fetch_tokenizer(snapshot, or_word_pieces=True)
+        if not essential:
             fetch_tokenizer(snapshot, or_word_pieces=True)
             fetch_token_lists(snapshot)
 
     @classmethod
     def open(cls, folder: Path) -> "EncoderCheckpoint":
-        chain = Chain.read(folder)
-        config = Config.read(chain.body_folder / CONFIG_FILE)
-        _check_architecture(config, is_chained=bool(chain.modules))
-        index = TensorIndex.read(chain.body_folder)
-        body = _describe_body(config, index)
-        if chain.files and not (chain.modules or config.architecture.endswith(_CLASSIFIES)):
-            raise CheckpointError(f"{folder / MODULES_FILE} has no Pooling, so it gives no vector")
-        found = cls(chain, body, chain.head(body.width) if chain.modules else HeadLayout(("mean",)))
+        """`folder` holds a model, or a LoRA adapter that names its base."""
+        adapter = Adapter.find(folder)
+        base = Chain.read(adapter.locate_base(lambda _: cls) if adapter else folder)
+        config, chain = Config.read(base.body_folder / CONFIG_FILE), base
+        if adapter and (adapters.added_head(folder) or (folder / MODULES_FILE).exists()):
+            chain = Chain.read(folder)
+        _check_architecture(config, is_chained=bool(base.modules))
+        index = TensorIndex.read(base.body_folder)
+        files = (config.path, *chain.files, *weight_files(base.body_folder))
+        has_its_tokenizer = adapter and (has_tokenizer(folder) or (folder / "vocab.txt").exists())
+        if adapter:
+            config, index = adapters.merge(adapter, config, index)
+            files = (*files, *adapter.files)
+        body, has_head = _describe_body(config, index), config.architecture.endswith(_CLASSIFIES)
+        if chain.files and not (chain.modules or has_head):
+            raise CheckpointError(f"{chain.files[0]} has no Pooling, so it gives no vector")
+        head = chain.head(body.width) if chain.modules else HeadLayout(("mean",))
+        found = cls(chain, folder if has_its_tokenizer else base.body_folder, body, head)
         if chain.gives_scores:
             found = _with_chained_labels(found, config)
-        elif config.architecture.endswith(_CLASSIFIES) and not chain.modules:
+        elif has_head and not chain.modules:
             found = _with_stored_head(_with_labels(found, config), config, index)
         refuse_unused(index, found.parts())
-        return replace(found, files=(config.path, *chain.files, *weight_files(chain.body_folder)))
+        return replace(found, files=files)
 
     def parts(self) -> Parts:
         yield from named_parts(
@@ -127,7 +151,9 @@ class EncoderCheckpoint:
         return self.head.outputs(self.body.width)
 
     @property
-    def kind(self) -> Literal["embedding", "reranker", "text-classifier"]:
+    def kind(self) -> Literal["embedding", "reranker", "text-classifier", "token-classifier"]:
+        if not self.head.pooling:
+            return "token-classifier"
         return "text-classifier" if self.labels[1:] else "reranker" if self.labels else "embedding"
 
     @property
@@ -142,11 +168,12 @@ class EncoderCheckpoint:
 
     def summary(self) -> list[str]:
         steps = [type(step).__name__ for step in self.head.steps]
+        pooling = " + ".join(self.head.pooling) or "no"
         scores = f"{self.score_function} of {format_some(self.labels)}"
         return [
             f"{self.kind} model of width {self.body.width}, "
             f"context {self.chain.max_tokens or self.body.context_length:,}",
-            f"chain: {', '.join([' + '.join(self.head.pooling) + ' pooling', *steps])}",
+            f"chain: {', '.join([f'{pooling} pooling', *steps])}",
             f"output: {scores if self.labels else f'{self.outputs} dimensions'}",
             *([f"prompts: {', '.join(self.chain.prompts)}"] if self.chain.prompts else []),
             *format_parts(self.parts()),
@@ -155,15 +182,24 @@ class EncoderCheckpoint:
 
 
 def _check_architecture(config: Config, *, is_chained: bool) -> None:
-    config.one_of("model_type", (*FAMILIES, *decoders.FAMILIES))
+    if str(config.get("model_type")) not in (*FAMILIES, *decoders.FAMILIES):
+        raise config.error(
+            "model_type",
+            f"an encoder that Pipit implements: {', '.join(FAMILIES)} or EmbeddingGemma. With a "
+            f"head or a chain of modules, it may also be a decoder: {', '.join(decoders.FAMILIES)}",
+        )
     name = config.architecture
     if not (is_chained or name.endswith(_CLASSIFIES) or _HAS_ONLY_STATES.search(name)):
-        raise config.error("architectures", f"a plain encoder, or one {_CLASSIFIES}")
+        raise config.error("architectures", f"a plain encoder, or one {' or '.join(_CLASSIFIES)}")
 
 
 def _describe_body(config: Config, index: TensorIndex) -> EncoderLayout | DecoderBody:
-    for key in ("quantization_config", "pruned_heads", "add_cross_attention", "auto_map"):
+    for key in ("quantization_config", "pruned_heads", "add_cross_attention"):
         config.refuse(key)
+    if config.get("model_type") != "nomic_bert":  # whose code is the one that Pipit implements
+        config.refuse("auto_map")
+    if embedding_gemma.recognises(config):
+        return embedding_gemma.describe(config, index)
     if family := FAMILIES.get(config.get("model_type")):
         config.refuse("is_decoder")
         layout: EncoderLayout = family.describe(config, index)
@@ -196,8 +232,17 @@ def _with_stored_head(
     found: EncoderCheckpoint, config: Config, index: TensorIndex
 ) -> EncoderCheckpoint:
     width, labels = found.body.width, len(found.labels)
-    if family := FAMILIES.get(config.get("model_type")):
+    family = FAMILIES.get(config.get("model_type"))
+    if config.architecture.endswith(_LABELS_TOKENS):
+        name = "score" if "score.weight" in index else "classifier"
+        last = PartFinder(index).matrix(name, labels, width, bias=f"{name}.bias" in index)
+        steps: tuple[Step, ...] = (Dense(last),)
+        if family is modernbert:  # whose head is the same for tokens as for texts
+            steps = modernbert.describe_head(config, index, width, labels).steps
+        return replace(found, head=HeadLayout((), steps), score_function="softmax")
+    if family:
         return replace(found, head=family.describe_head(config, index, width, labels))
     score = Dense(PartFinder(index).matrix("score", labels, width, bias=False))
-    padding_id = next(iter(config.token_ids("pad_token_id")), None)
+    is_causal = isinstance(found.body, DecoderBody)  # so that padding can simply be left off
+    padding_id = next(iter(config.token_ids("pad_token_id")), None) if is_causal else None
     return replace(found, head=HeadLayout(("lasttoken",), (score,)), padding_id=padding_id)

@@ -29,6 +29,10 @@ class _LoadedBlock(Generic[Packed]):
     ffn_up: Packed
     ffn_down: Packed
     ffn_norm: Norm | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+    attention_out_norm: Norm | None
+    ffn_out_norm: Norm | None
 
 
 class EncoderBlocks(Generic[Packed]):
@@ -44,6 +48,9 @@ class EncoderBlocks(Generic[Packed]):
         }
         self._first_norm, self._final_norm = map(self._load, (layout.first_norm, layout.final_norm))
         self._blocks = list(map(self._block, layout.blocks))
+        # A recording holds only kernel calls, and arranging the heads takes torch's as well.
+        can_replay = kernels.replay == "recordings" and not layout.blocks[0].query_norm
+        self._most_replayed = min(_REPLAYED_TOKENS, stage_tokens) if can_replay else 0
         self._outputs = SharedOutputs(_REPLAYED_TOKENS)
         self._embeddings = torch.empty(_REPLAYED_TOKENS, layout.width)
         self._recordings: dict[tuple[int, int], tuple[Recording, Tensor, Tensor]] = {}
@@ -51,7 +58,7 @@ class EncoderBlocks(Generic[Packed]):
     def forward(self, x: Tensor, sequences: Sequences) -> Stages[Tensor]:
         """From embeddings [T, width] to states of the same shape, valid until the next pass."""
         shape, kernels = (len(x), len(sequences.starts)), cast(Any, self._kernels)
-        if kernels.replay != "recordings" or len(x) > min(_REPLAYED_TOKENS, self._stage_tokens):
+        if len(x) > self._most_replayed:
             return (yield from self._compute(x, sequences))
         x = self._embeddings[: len(x)].copy_(x)
         if shape not in self._recordings:
@@ -72,20 +79,38 @@ class EncoderBlocks(Generic[Packed]):
         for block in self._blocks:
             projected = []
             for x in pieces:
-                projected.append(kernels.linear(self._before(x, block.attention_norm), block.qkv))
+                qkv = kernels.linear(self._before(x, block.attention_norm), block.qkv)
+                projected.append(self._arrange_heads(qkv, block) if block.query_norm else qkv)
                 yield
-            qkv = _joined(projected)  # [T, 3 * width]
+            qkv = _joined(projected)  # [T, 3 * heads * head_dim]
             for at, rows in enumerate(spans):
                 mixed = kernels.self_attention(qkv, sequences, rows, block.attention)
-                x = kernels.linear(mixed, block.attention_out, residual=pieces[at])
+                x = self._add(pieces[at], mixed, block.attention_out, block.attention_out_norm)
                 x = self._after(x, block.attention_norm)
                 yield
                 normed, gate = self._before(x, block.ffn_norm), block.ffn_gate
                 wide = kernels.linear(normed, block.ffn_up, activation=activation, gate=gate)
-                x = kernels.linear(wide, block.ffn_down, residual=x)
+                x = self._add(x, wide, block.ffn_down, block.ffn_out_norm)
                 pieces[at] = self._after(x, block.ffn_norm)
                 yield
         return _joined([self._norm(x, self._final_norm) for x in pieces])
+
+    def _arrange_heads(self, qkv: Tensor, block: _LoadedBlock[Packed]) -> Tensor:
+        """Normalises the queries and keys, and gives each head its copy of a shared KV head."""
+        heads, size = self._layout.heads, self._layout.head_dim
+        kv_heads = self._layout.kv_heads or heads
+        parts = qkv.unflatten(1, (-1, size)).split([heads, kv_heads, kv_heads], 1)
+        arranged = qkv.new_empty(len(qkv), 3, kv_heads, heads // kv_heads, size)
+        for at, norm in enumerate((block.query_norm, block.key_norm, None)):
+            rows = self._norm(parts[at].contiguous().view(-1, size), norm)
+            arranged[:, at] = rows.view(len(qkv), kv_heads, -1, size)
+        return arranged.flatten(1)
+
+    def _add(self, residual: Tensor, x: Tensor, matrix: Packed, norm: Norm | None) -> Tensor:
+        kernels = self._kernels
+        if norm is None:
+            return kernels.linear(x, matrix, residual=residual)
+        return kernels.scale(kernels.norm(kernels.linear(x, matrix), norm), 1, residual)
 
     def _before(self, x: Tensor, norm: Norm | None) -> Tensor:
         return x if self._layout.norms_after else self._norm(x, norm)
@@ -97,11 +122,12 @@ class EncoderBlocks(Generic[Packed]):
         return x if norm is None else self._kernels.norm(x, norm)
 
     def _load(self, part: Part | None) -> Norm | None:
-        return load_norm(self._kernels, part, "layer", self._layout.norm_epsilon) if part else None
+        how = self._layout.norm, self._layout.norm_epsilon, self._layout.norm_offset
+        return load_norm(self._kernels, part, *how) if part else None
 
     def _block(self, block: EncoderBlock) -> _LoadedBlock[Packed]:
         layout, pack = self._layout, self._kernels.pack
-        scale = (layout.width // layout.heads) ** -0.5
+        scale = layout.score_scale or layout.head_dim**-0.5
         reach = layout.context_length if block.reach is None else block.reach
         rotary = self._rotaries[block.rotation]
         return _LoadedBlock(
@@ -113,6 +139,10 @@ class EncoderBlocks(Generic[Packed]):
             ffn_up=pack(*block.ffn_up.read()),
             ffn_down=pack(*block.ffn_down.read()),
             ffn_norm=self._load(block.ffn_norm),
+            query_norm=self._load(block.query_norm),
+            key_norm=self._load(block.key_norm),
+            attention_out_norm=self._load(block.attention_out_norm),
+            ffn_out_norm=self._load(block.ffn_out_norm),
         )
 
 

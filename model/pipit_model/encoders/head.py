@@ -1,4 +1,4 @@
-"""From the states of sequences to one row of outputs for each."""
+"""From the states of sequences to a row of outputs for each sequence, or for each token."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,9 +22,9 @@ class OutputHead:
 
     def __call__(self, states: Tensor, firsts: Ints, ends: Ints, starts: Ints) -> Tensor:
         """Sequence b starts at starts[b], and states firsts[b] to ends[b] are pooled."""
-        x = torch.cat(
-            [_pool(mode, states.float(), firsts, ends, starts) for mode in self._modes], 1
-        )
+        x = states.float()
+        if self._modes:
+            x = torch.cat([_pool(mode, x, firsts, ends, starts) for mode in self._modes], 1)
         for step in self._steps:
             x = step(x).float()
         return x

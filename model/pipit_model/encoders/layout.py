@@ -5,7 +5,7 @@ from typing import Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import Part
-from pipit_model.kernels.definitions import Activation, Rotation
+from pipit_model.kernels.definitions import Activation, NormKind, Rotation
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -21,6 +21,11 @@ class EncoderBlock:
     ffn_gate: Part | None = None
     reach: int | None = None  # how many tokens to each side a token sees; None for all
     rotation: Rotation | None = None
+    # Gemma also normalises each head's query and key, and each branch before the residual sum.
+    query_norm: Part | None = None
+    key_norm: Part | None = None
+    attention_out_norm: Part | None = None
+    ffn_out_norm: Part | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,16 @@ class EncoderLayout:
     # RoBERTa gives its padding token this position, and numbers the others from the next one.
     padding_id: int | None = None
     has_outliers: bool = False  # a few activations are so large that quantisation loses the rest
+    overflows_float16: bool = False
+    kv_heads: int | None = None  # if several heads share their keys and values
+    score_scale: float | None = None  # if it is not one over the root of a head's size
+    embedding_scale: float = 1
+    norm: NormKind = "layer"
+    norm_offset: float = 0  # added to every norm's stored scale
+
+    @property
+    def head_dim(self) -> int:
+        return self.blocks[0].attention_out.shape[1] // self.heads
 
 
 @dataclass(frozen=True)
@@ -68,7 +83,7 @@ Step = Dense | NormStep | Normalize
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """From a sequence's states to its one row of outputs."""
+    """From a sequence's states to one row of outputs or, without pooling, to one per token."""
 
     pooling: tuple[PoolingMode, ...]  # the results of several are concatenated
     steps: tuple[Step, ...] = ()

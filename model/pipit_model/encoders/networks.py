@@ -1,4 +1,4 @@
-"""Whole models: from a batch of texts or pictures to a row of float32 outputs for each."""
+"""Whole models: from a batch of texts or pictures to rows of float32 outputs."""
 
 from collections.abc import Sized
 from dataclasses import replace
@@ -32,6 +32,7 @@ class TextEncoder:
         self._encoder = EncoderBlocks(body, kernels, stage_tokens)
         self._head = OutputHead(head, kernels)
         self._padding_id, self._device = body.padding_id, kernels.device
+        self._scale = body.embedding_scale
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
         self._tokens = body.tokens.read()[0].to(kernels.device, kernels.dtype, copy=True)
         self._types, self._positions = (
@@ -47,6 +48,8 @@ class TextEncoder:
         starts, by_token = texts.starts, np.vstack([texts.tokens, self._position_ids(texts)])
         ids, types, positions = torch.from_numpy(by_token).to(self._device)
         x = self._tokens.index_select(0, ids).float()  # [T, width]
+        if self._scale != 1:
+            x *= self._scale
         for table, rows in ((self._types, types), (self._positions, positions)):
             if table is not None:
                 x += table.index_select(0, rows)
@@ -134,8 +137,11 @@ def kernels_for(
 ) -> Kernels[Any]:
     dtype = "int8" if dtype == "int4" else dtype  # four bits would change its answers
     if isinstance(body := checkpoint.body, EncoderLayout):
-        dtype = "float16" if dtype == "auto" and body.has_outliers else dtype
-        return choose_kernels(device, dtype, threads)
+        # On the CPU, float16 is only how weights are stored, so no activation can overflow it.
+        if dtype == "auto" and body.has_outliers and device.type == "cpu":
+            dtype = "float16"
+        ranges = body.overflows_float16, bool(body.blocks[0].key_norm)
+        return choose_kernels(device, dtype, threads, "float16", *ranges)
     ranges = body.spec.overflows_float16, has_large_keys(body.spec, body.layout)
     return choose_kernels(device, dtype, threads, body.layout.half_dtype, *ranges)
 

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.labels import PROVENANCE_KEY
-from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE, PREPROCESSOR_FILE, locate
+from pipit_model.checkpoint.source import (
+    CONFIG_FILE,
+    MODULES_FILE,
+    PREPROCESSOR_FILE,
+    is_adapter,
+    locate,
+)
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.export.destination import staged_folder
@@ -34,7 +40,7 @@ _OUTDATED = ("label_names", "label_descriptions", "labels", "num_labels", "probl
 def open_picture_model(source: str) -> ClassifierCheckpoint:
     def kind_of(folder: Path) -> type[ClassifierCheckpoint]:
         for kind in (ClassifierCheckpoint, VitBody):
-            if kind.recognises(folder):
+            if kind.recognises(folder) and not is_adapter(folder):
                 return kind
         raise TrainingError(f"{source} is not a ResNet or a ViT")
 
@@ -46,7 +52,7 @@ def open_picture_model(source: str) -> ClassifierCheckpoint:
 
 def open_text_model(source: str) -> EncoderCheckpoint:
     def kind_of(folder: Path) -> type[EncoderCheckpoint]:
-        if not EncoderCheckpoint.recognises(folder):
+        if is_adapter(folder) or not EncoderCheckpoint.recognises(folder):
             raise TrainingError(f"{source} is not an embedding model or a plain text encoder")
         return EncoderCheckpoint
 

@@ -1356,7 +1356,7 @@ Global___ClassifyResponse: _TypeAlias = ClassifyResponse  # noqa: Y015
 
 @_typing.final
 class Classification(_message.Message):
-    """The winning label of one item."""
+    """The winning label of one item. A token classifier sets only `entities` and `truncated`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1368,6 +1368,7 @@ class Classification(_message.Message):
     TRUNCATED_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ENTITIES_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     index: _builtins.int
     score: _builtins.float
@@ -1390,6 +1391,10 @@ class Classification(_message.Message):
     def error(self) -> Global___ItemError:
         """If the item was skipped. The other fields are then unset."""
 
+    @_builtins.property
+    def entities(self) -> _containers.RepeatedCompositeFieldContainer[Global___Entity]:
+        """From a token classifier, in the order of the text."""
+
     def __init__(
         self,
         *,
@@ -1401,16 +1406,53 @@ class Classification(_message.Message):
         truncated: _builtins.bool | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         error: Global___ItemError | None = ...,
+        entities: _abc.Iterable[Global___Entity] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "error", b"error", "truncated", b"truncated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "error", b"error", "index", b"index", "label", b"label", "logits", b"logits", "score", b"score", "top", b"top", "truncated", b"truncated", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated", b"_truncated", "entities", b"entities", "error", b"error", "index", b"index", "label", b"label", "logits", b"logits", "score", b"score", "top", b"top", "truncated", b"truncated", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__truncated: _TypeAlias = _typing.Literal["truncated"]  # noqa: Y015
     _WhichOneofArgType__truncated: _TypeAlias = _typing.Literal["_truncated", b"_truncated"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated) -> _WhichOneofReturnType__truncated | None: ...
 
 Global___Classification: _TypeAlias = Classification  # noqa: Y015
+
+@_typing.final
+class Entity(_message.Message):
+    """A stretch of a text that a token classifier has labelled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    label: _builtins.str
+    """Without the prefix that gives a token's place, such as B- or I-."""
+    score: _builtins.float
+    """The mean of its words' probabilities."""
+    text: _builtins.str
+    start: _builtins.int
+    """In Unicode characters, from 0. The end is not included."""
+    end: _builtins.int
+    def __init__(
+        self,
+        *,
+        label: _builtins.str = ...,
+        score: _builtins.float = ...,
+        text: _builtins.str = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "label", b"label", "score", b"score", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Entity: _TypeAlias = Entity  # noqa: Y015
 
 @_typing.final
 class ItemError(_message.Message):
@@ -1810,7 +1852,9 @@ class Model(_message.Message):
     DRAFT_ACCEPTANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
-    """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker" or "text-classifier"."""
+    """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker", "text-classifier" or
+    "token-classifier".
+    """
     source: _builtins.str
     """The hub id or folder."""
     version: _builtins.str

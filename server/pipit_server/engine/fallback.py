@@ -52,7 +52,7 @@ def _accepted(kernels: Kernels[Any], deterministic: bool) -> Kernels[Any]:
 def sizes_of(body: EncoderLayout | DecoderBody) -> Sizes:
     if isinstance(body, EncoderLayout):
         heads, ffn_width = body.heads, body.blocks[0].ffn_up.shape[0]
-        return Sizes(body.width, heads, heads, body.width // heads, ffn_width)
+        return Sizes(body.width, heads, heads, body.head_dim, ffn_width)
     spec, ffn_width = body.spec, body.layout.blocks[0].feed_forward.up.shape[0]
     mixer = spec.attentions[0]
     return Sizes(

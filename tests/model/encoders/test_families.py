@@ -13,11 +13,13 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import FLOAT32
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server import Classifier, Encoder
 from pipit_server.cli.main import main
+from pipit_server.kinds import open_checkpoint
 from tests.support.encoder_cases import LONG, REAL_ENCODERS, TEXTS
 from tests.support.encoder_networks import outputs
 from tests.support.tiny_encoders import TOKENIZERS, randomise, save_tiny_encoder
@@ -37,7 +39,8 @@ PAIRS = [("A bird?", "Yes."), (LONG, "Short."), ("Short.", LONG), (LONG, LONG[9:
 def test_logits_are_transformers_and_the_same_in_any_batch(tmp_path, family, settings):
     model, tokenizer = save_tiny_encoder(tmp_path, family, CLASSIFIES, num_labels=3, **settings)
     items = [text for text in TEXTS if tokenizer(text)["input_ids"]] + PAIRS
-    items.append(f"It ends in padding{tokenizer.pad_token}")
+    if family != "gemma3_text":  # whose real tokenizer ends every text with <eos>
+        items.append(f"It ends in padding{tokenizer.pad_token}")
     encoded = (tokenizer([item], truncation=True, return_tensors="pt") for item in items)
     with torch.no_grad():
         expected = torch.cat([model(**own).logits for own in encoded])
@@ -49,6 +52,58 @@ def test_logits_are_transformers_and_the_same_in_any_batch(tmp_path, family, set
     assert torch.equal(
         together, outputs(tmp_path, items, choose_kernels(CPU, "auto", 1), 999, True)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["nomic_bert", "gemma3_text"])
+def test_every_weight_format_is_near_and_the_same_in_any_batch(tmp_path, family):
+    sizes = {"hidden_size": 64, "intermediate_size": 96}
+    model, tokenizer = save_tiny_encoder(tmp_path, family, **sizes)
+    texts = [text for text in TEXTS if text]
+    encoded = (tokenizer(text, truncation=True, return_tensors="pt") for text in texts)
+    expected = torch.cat([model(**text).last_hidden_state.mean(1).detach() for text in encoded])
+    for dtype in ("auto", *FORMATS):
+        encoder = Encoder(tmp_path, dtype=dtype, truncate=True, threads=1)
+        vectors = encoder.embed(texts).vectors
+        cosines = torch.cosine_similarity(torch.from_numpy(vectors), expected)
+        assert cosines.min() > (0.98 if dtype in ("int8", "int4") else 0.999), dtype
+        assert [encoder.embed(text).vectors[0].tolist() for text in texts] == vectors.tolist()
+
+
+def test_a_config_with_only_nomics_keys(tmp_path):
+    save_tiny_encoder(tmp_path, "nomic_bert", rope_parameters={"rope_theta": 500.0})
+    kernels = choose_kernels(CPU, "float32", 1)
+    expected = outputs(tmp_path, TEXTS, kernels, 100)
+    config = {
+        "model_type": "nomic_bert",
+        "architectures": ["NomicBertModel"],
+        "vocab_size": 30522,
+        "n_embd": 24,
+        "n_head": 2,
+        "n_layer": 2,
+        "n_inner": 40,
+        "n_positions": 8192,
+        "activation_function": "swiglu",
+        "rotary_emb_base": 500,
+        "rotary_scaling_factor": 2,
+        "auto_map": {"AutoModel": "modeling_hf_nomic_bert.NomicBertModel"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert torch.equal(outputs(tmp_path, TEXTS, kernels, 100), expected)
+    assert EncoderCheckpoint.open(tmp_path).body.context_length == 2048
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "deberta-v2"},
+        {"model_type": "electra", "type_vocab_size": 2, "architectures": ["ElectraModel"]},
+    ],
+)
+def test_an_unknown_encoder_is_told_the_families_of_encoders(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match="an encoder that Pipit implements: bert, distilbert"):
+        open_checkpoint(str(tmp_path))
 
 
 def test_an_old_checkpoint_without_a_chain_gives_the_mean(tmp_path):
@@ -110,7 +165,10 @@ def test_vit(tmp_path, settings, capsys):
     "change",
     [
         {"model_type": "deberta-v2", "architectures": ["DebertaV2ForSequenceClassification"]},
-        {"architectures": ["BertForTokenClassification"]},
+        {"architectures": ["BertForQuestionAnswering"]},
+        {"prenorm": True, "model_type": "nomic_bert"},
+        {"moe_every_n_layers": 2, "model_type": "nomic_bert"},
+        {"rotary_emb_fraction": 0.5, "model_type": "nomic_bert"},
         {"position_embedding_type": "relative_key"},
         {"auto_map": {"AutoModel": "modeling.JinaBertModel"}},
         {"is_decoder": True},

@@ -12,6 +12,7 @@ from pipit_model.encoders.layout import (
     HeadLayout,
     count_heads,
 )
+from pipit_model.kernels.definitions import Activation
 
 
 class _Names(NamedTuple):
@@ -27,7 +28,7 @@ class _Names(NamedTuple):
     qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
     attention: tuple[str, str] = ("attention.output.dense", "attention.output.LayerNorm")
     ffn: tuple[str, str, str] = ("intermediate.dense", "output.dense", "output.LayerNorm")
-    head: tuple[str, str] = ("bert.pooler.dense", "classifier")
+    head: tuple[str, str] = ("pooler.dense", "classifier")
 
 
 _ROBERTA = _Names("roberta.", head=("classifier.dense", "classifier.out_proj"))
@@ -101,5 +102,7 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
 def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -> HeadLayout:
     family, find = config.get("model_type"), PartFinder(index)
     first, last = NAMES[family].head
-    hidden = Dense(find.matrix(first, width, width), "relu" if family == "distilbert" else "tanh")
+    find_first = PartFinder.of_body(index, "bert.") if family == "bert" else find
+    activation: Activation = "relu" if family == "distilbert" else "tanh"
+    hidden = Dense(find_first.matrix(first, width, width), activation)
     return HeadLayout(("cls",), (hidden, Dense(find.matrix(last, labels, width))))

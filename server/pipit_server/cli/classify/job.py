@@ -36,11 +36,14 @@ class _BadItemError(Exception):
 def classify_all(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         paths = {name: _spooled(stack) if name == "-" else Path(name) for name in args.files}
-        write = None
+        header, write = _header(args, paths) if args.out else [], None
+        targets = stack.enter_context(open_targets(args))
         if args.out:
-            header = _header(args, paths)
-            write = stack.enter_context(predictions_file(args.out, header, args.overwrite))
-        job = _Job(args, stack.enter_context(open_targets(args)), write)
+            for_texts = [x for x in targets if x.takes_texts and (args.text or args.column)]
+            has_entities = bool(for_texts) and for_texts[0].finds_entities
+            file = predictions_file(args.out, header, args.overwrite, has_entities=has_entities)
+            write = stack.enter_context(file)
+        job = _Job(args, targets, write)
         stack.callback(job.bar.close)
         if args.text:
             job.run("--text", chunks.text_chunks(args.text, job.targets))
@@ -141,15 +144,18 @@ class _Job:
             if self._write:
                 self._write(item.kept, result)
             else:
-                self._show(result, item)
+                self._show(result, item, target)
         self._done += len(items)
         self.bar.update(len(items))
 
-    def _show(self, result: Classification, item: Item) -> None:
+    def _show(self, result: Classification, item: Item, target: Target) -> None:
         if self._args.json:
             print(json.dumps(item.source | asdict(result)))
             return
         scores = " | ".join(f"{own.label} {own.score:.1%}" for own in result.top or [result])
+        if target.finds_entities:
+            found = (f"{x.text} ({x.label} {x.score:.1%})" for x in result.entities)
+            scores = " | ".join(found) or "no entities"
         warnings = f" ({'; '.join(result.warnings)})" if result.warnings else ""
         outcome = f"error: {result.error}" if result.error else scores + warnings
         print(remote.one_line(f"{item.title}{' (cut to fit)' * result.truncated}: {outcome}"))

@@ -19,7 +19,11 @@ class Target(NamedTuple):
 
     @property
     def takes_texts(self) -> bool:
-        return self.model.kind in ("text-classifier", "reranker")
+        return self.model.kind in ("text-classifier", "token-classifier", "reranker")
+
+    @property
+    def finds_entities(self) -> bool:
+        return self.model.kind == "token-classifier"
 
 
 @contextlib.contextmanager

@@ -16,13 +16,14 @@ from pipit_server.cli import CommandError
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[+-]\d[\d.,]*(e[+-]?\d+)?%?", re.IGNORECASE)
 _RESULT_COLUMNS = ("label", "score", "error", "warnings")
+_ENTITY_COLUMNS = ("label", "score", "entity", "start", "end", "error", "warnings")
 
 
 @contextlib.contextmanager
 def predictions_file(
-    path: Path, kept: list[str], overwrite: bool
+    path: Path, kept: list[str], overwrite: bool, *, has_entities: bool = False
 ) -> Iterator[Callable[[list[str], Classification], None]]:
-    """Gives a function that writes one row. The file appears if the block ends without an error."""
+    """Gives a function that writes one result. The file appears if the block ends well."""
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
         raise CommandError(f"--out writes CSV, so {path} would be misnamed")
     if path.exists() and not path.is_file():
@@ -36,13 +37,15 @@ def predictions_file(
             partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-            names = (f"input_{name}" if name.lower() in _RESULT_COLUMNS else name for name in kept)
-            writer.writerow([*map(_as_text, names), *_RESULT_COLUMNS])
+            columns = _ENTITY_COLUMNS if has_entities else _RESULT_COLUMNS
+            names = (f"input_{name}" if name.lower() in columns else name for name in kept)
+            writer.writerow([*map(_as_text, names), *columns])
 
             def write(cells: list[str], result: Classification) -> None:
                 score = "" if result.error else f"{result.score:.6f}"
                 remarks = result.error or "", "; ".join(warnings_of(result))
-                writer.writerow(map(_as_text, [*cells, result.label, score, *remarks]))
+                for row in _entity_rows(result) if has_entities else [[result.label, score]]:
+                    writer.writerow(map(_as_text, [*cells, *row, *remarks]))
 
             yield write
             file.flush()
@@ -53,6 +56,12 @@ def predictions_file(
         raise CommandError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _entity_rows(result: Classification) -> list[list[str]]:
+    """A text without entities still gets a row, so that none goes missing."""
+    rows = [[x.label, f"{x.score:.6f}", x.text, str(x.start), str(x.end)] for x in result.entities]
+    return rows or [[""] * 5]
 
 
 def warnings_of(result: Classification) -> list[str]:

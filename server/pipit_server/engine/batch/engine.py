@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ class Network(Protocol):
         """The room that the first n items take, for each n from 0 to all of them."""
 
     def run(self, parts: list[Any]) -> Generator[None, None, torch.Tensor]:
-        """Pauses between its stages, and returns a row of outputs for each item."""
+        """Pauses between its stages, and returns the rows of outputs, in the items' order."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _QueuedRequest:
 class _Lane:
     # By caller and then by id, both in the order of their turns.
     waiting: dict[str, dict[int, _QueuedRequest]] = field(default_factory=dict)
-    # The requests in the running batch, each with its number of items there.
+    # The requests in the running batch, each with its number of output rows there.
     shares: list[tuple[_QueuedRequest, int]] = field(default_factory=list)
     stages: Generator[None, None, torch.Tensor] | None = None
 
@@ -59,7 +59,11 @@ class BatchEngine:
     Small requests have separate batches, whose steps alternate with those of the large ones.
     """
 
-    def __init__(self, network: Network, max_running: int, room: int) -> None:
+    def __init__(
+        self, network: Network, max_running: int, room: int, count_rows: Callable[[Any], int] = len
+    ) -> None:
+        """`count_rows` says how many rows of outputs the network gives for some items."""
+        self._count_rows = count_rows
         self._network, self._max_running, self._room = network, max_running, room
         self._small, self._large = self._turns = [_Lane(), _Lane()]
         self._pending: dict[int, tuple[_Lane, _QueuedRequest]] = {}
@@ -98,9 +102,10 @@ class BatchEngine:
         self._turns.sort(key=lambda other: other is lane)
         started, size, results = [], 0, []
         if not (stages := lane.stages):
-            lane.stages = stages = self._form_batch(lane)
-            started = [job.request.id for job, count in lane.shares if job.batched == count]
-            size = sum(count for _, count in lane.shares)
+            parts = self._form_batch(lane)
+            lane.stages = stages = self._network.run(parts)
+            started = [job.request.id for job, _ in lane.shares if not job.outputs]
+            size = sum(map(len, parts))
         try:
             next(stages)
             while time.monotonic() < now + _STEP_SECONDS:
@@ -111,7 +116,7 @@ class BatchEngine:
             return None
         return BatchReport(started, now, results, size, self._running)
 
-    def _form_batch(self, lane: _Lane) -> Generator[None, None, torch.Tensor]:
+    def _form_batch(self, lane: _Lane) -> list[Any]:
         parts: list[Any] = []
         room = self._room
         while lane.waiting and self._running < self._max_running:
@@ -123,9 +128,9 @@ class BatchEngine:
             job.batched = end = max(end, first + 1)  # an item larger than the room goes alone
             room -= job.weights[end] - taken
             lane.remove(job, had_its_turn=True)
-            lane.shares.append((job, end - first))
             parts.append(job.request.inputs[first:end])
-        return self._network.run(parts)
+            lane.shares.append((job, self._count_rows(parts[-1])))
+        return parts
 
     def _share_out(self, lane: _Lane, outputs: Floats) -> list[tuple[int, Floats]]:
         results = []

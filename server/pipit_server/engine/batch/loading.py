@@ -1,7 +1,7 @@
 """Builds the engine of a classifier or an encoder."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -69,10 +69,15 @@ def load_encoder_engine(
         else:
             network = text_network(model.body, model.head, kernels, context, room)
             samples = (_blank_texts(tokens, min(context, _LONGEST_BLANK)) for tokens in set(sizes))
-        return _engine(network, kernels, recipe.max_running, room, samples)
+        count_rows = len if model.head.pooling else _count_tokens
+        return _engine(network, kernels, recipe.max_running, room, samples, count_rows)
 
     kernels = kernels_for(model, device, recipe.dtype, recipe.threads)
     return build_or_fall_back(kernels, sizes_of(model.body), build, recipe.deterministic)
+
+
+def _count_tokens(texts: Texts) -> int:
+    return int(texts.tokens.shape[1])
 
 
 def _blank_texts(tokens: int, longest: int) -> Texts:
@@ -86,6 +91,7 @@ def _engine(
     max_running: int | None,
     room: int,
     samples: Iterable[Items],
+    count_rows: Callable[[Any], int] = len,
 ) -> tuple[BatchEngine, BatchFacts]:
     # On a GPU, an error that first showed under a request would take every model down with it.
     with torch.inference_mode():
@@ -95,5 +101,5 @@ def _engine(
     host.keep_freed_blocks()
     max_running = max_running or _MAX_RUNNING[kernels.device.type]
     facts = kernels.device.type, kernels.weights.name, max_running
-    engine = BatchEngine(network, max_running, room)
+    engine = BatchEngine(network, max_running, room, count_rows)
     return engine, BatchFacts(*facts, kernels.name, kernels.deterministic, room)

@@ -43,6 +43,6 @@ class BatchRequest(NamedTuple):
 class BatchReport(NamedTuple):
     started: list[int]  # requests that have left the queue
     at: float  # when, on time.monotonic()
-    results: list[tuple[int, Floats]]  # a request's id and its outputs [N, outputs]
+    results: list[tuple[int, Floats]]  # a request's id and its outputs [items or tokens, outputs]
     batch_size: int  # items in a batch that this step began
     running: int

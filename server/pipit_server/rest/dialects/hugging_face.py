@@ -1,5 +1,6 @@
 """Hugging Face's `InferenceClient(url)`, which sends every task to that very URL."""
 
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
@@ -16,7 +17,14 @@ from pipit_server.rest.routing import Dialect
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes
 from pipit_server.service.classify.native import classify
 from pipit_server.service.embed import tasks
-from pipit_server.service.embed.schema import EmbedRequest, ScoreRequest, TextOptions, Texts
+from pipit_server.service.embed.entities import find_entities
+from pipit_server.service.embed.schema import (
+    EmbedRequest,
+    EntitiesRequest,
+    ScoreRequest,
+    TextOptions,
+    Texts,
+)
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.service import Service
@@ -46,7 +54,12 @@ class _PictureBody(ForeignBody):
 
 
 class _TextsBody(TextOptions, tei.EncoderBody):
-    unsupported = {**tei.EncoderBody.unsupported, **_OF_OTHER_TASKS}
+    unsupported = {
+        **tei.EncoderBody.unsupported,
+        **_OF_OTHER_TASKS,
+        "aggregation_strategy": ("first",),
+        "ignore_labels": (["O"],),
+    }
 
     inputs: Any
     top_k: int | None = Field(None, ge=1)
@@ -118,8 +131,8 @@ async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
     if is_hinted or not isinstance(body.get("inputs"), str):
         return True
     parameters = body.get("parameters") or {}
-    rivals = [model for model in encoders if model.checkpoint.kind == _likely_kind(body)]
-    if rivals and not body.get("stream") and parameters.keys() <= {"top_k"}:
+    rivals = [model for model in encoders if model.checkpoint.kind in _likely_kinds(body)]
+    if rivals and not body.get("stream") and parameters.keys() <= {"top_k", "aggregation_strategy"}:
         names = " or ".join(f"?model={model.name}" for model in (decoders[0], rivals[0]))
         raise InvalidRequest(f"two tasks could be meant: end the URL in {names}", "model")
     return False
@@ -135,9 +148,9 @@ def _hinted_task(fields: dict[str, Any]) -> tasks.Task | None:
     return "classify" if "function_to_apply" in fields else None
 
 
-def _likely_kind(body: dict[str, Any]) -> str:
+def _likely_kinds(body: dict[str, Any]) -> tuple[str, ...]:
     """The client sends `parameters` to classify or generate, even if empty, but never to embed."""
-    return "text-classifier" if "parameters" in body else "embedding"
+    return ("text-classifier", "token-classifier") if "parameters" in body else ("embedding",)
 
 
 @at_classify.route("POST /classify", "classify", claim=_has_texts)
@@ -146,12 +159,27 @@ async def classify_texts(service: Service, call: HttpCall) -> Any:
     request = await call.parse(_TextsBody.parse, await _flattened(call))
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     fields = pick(dict(request), *TextOptions.model_fields)
+    model = tasks.choose(service, call, request.model, "classify")
+    if model.checkpoint.kind == "token-classifier":
+        return await _entities(call, model, request, fields | {"texts": texts})
     fields |= {"texts": texts, "function": request.function_to_apply}
     asked = await call.parse(ScoreRequest.parse, fields, {"texts": "inputs"})
-    model = tasks.choose(service, call, asked.model, "classify")
     scored = await tasks.score(call, model, asked, "inputs")
     tei.note(call, scored.encoded)
     return tei.labelled(model, scored, request.top_k)
+
+
+async def _entities(
+    call: HttpCall, model: ServedEncoder, body: _TextsBody, fields: dict[str, Any]
+) -> Any:
+    for name in ("top_k", "function_to_apply"):
+        if getattr(body, name):
+            raise InvalidRequest(f"{model.name} finds entities, so leave out `{name}`", name)
+    request = await call.parse(EntitiesRequest.parse, fields, {"texts": "inputs"})
+    found = await find_entities(call, model, request, "inputs")
+    tei.note(call, found.encoded)
+    describe = partial(found.of, label="entity_group", text="word")
+    return describe(0) if isinstance(body.inputs, str) else found.by_text(describe)
 
 
 @at_classify.route("POST /classify", "classify", claim=_has_inputs)
@@ -174,7 +202,7 @@ async def encode(service: Service, call: HttpCall) -> Any:
     encoders = service.catalogue.all_of(ServedEncoder)
     if name := _named_model(call, body):
         encoders = [model for model in encoders if model is service.catalogue.find(name)]
-    encoders.sort(key=lambda model: model.checkpoint.kind != _likely_kind(body))
+    encoders.sort(key=lambda model: model.checkpoint.kind not in _likely_kinds(body))
     usual = "classify" if encoders[0].checkpoint.labels else "embed"
     if (_hinted_task(fields) or usual) == "classify":
         call.endpoint = "classify"

@@ -196,7 +196,7 @@ async def predict(service: Service, call: HttpCall, request: _PredictBody) -> An
         texts=[inputs] if is_one else inputs,
         function="none" if request.raw_scores else None,
     )
-    model = choose(service, call, asked.model, "classify")
+    model = choose(service, call, asked.model, "score")
     scored = await tasks.score(call, model, asked, "inputs")
     note(call, scored.encoded)
     return labelled(model, scored)[0] if is_one else labelled(model, scored)

@@ -10,7 +10,8 @@ from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Pixels
 from pipit_server.service.classify.served import Classified, Outputs, ServedClassifier
 from pipit_server.service.embed import tasks
-from pipit_server.service.embed.schema import ScoreRequest
+from pipit_server.service.embed.entities import find_entities
+from pipit_server.service.embed.schema import EntitiesRequest, ScoreRequest
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.service import Service
 
@@ -45,14 +46,35 @@ async def classify_texts(
     call: Call, model: ServedEncoder, texts: object, options: ClassifyOptions
 ) -> dict[str, Any]:
     fields = {"texts": texts, "truncate": options.truncate, "timeout": options.timeout}
-    request = await call.parse(ScoreRequest.parse, fields)
     errors: dict[int, str] | None = {} if options.on_error == "skip" else None
+    if model.checkpoint.kind == "token-classifier":
+        if options.logits:
+            raise InvalidRequest(f"{model.name} finds entities, which have no `logits`", "logits")
+        return await _entities(call, model, await call.parse(EntitiesRequest.parse, fields), errors)
+    request = await call.parse(ScoreRequest.parse, fields)
     encoded, scores, order = await tasks.score(call, model, request, errors=errors)
     ranked = np.hstack([order[:, :1], order[:, : options.top_k]])
     outputs: Outputs = {"ranked": ranked, "truncated": encoded.truncated}
     outputs["ranked_scores"] = np.take_along_axis(scores, ranked, axis=1)
     outputs |= {"logits": encoded.values} if options.logits else {}
     return reply(model, Classified(outputs, errors or {}))
+
+
+async def _entities(
+    call: Call, model: ServedEncoder, request: EntitiesRequest, errors: dict[int, str] | None
+) -> dict[str, Any]:
+    found = await find_entities(call, model, request, errors=errors)
+
+    def describe(item: int) -> dict[str, Any]:
+        if errors and item in errors:
+            return _skipped(errors[item])
+        return {"entities": found.of(item), "truncated": bool(found.encoded.truncated[item])}
+
+    return {"model": model.name, "model_version": model.version, "results": found.by_text(describe)}
+
+
+def _skipped(cause: str) -> dict[str, Any]:
+    return {"error": {"message": cause, "type": InvalidRequest.type}}
 
 
 def reply(model: ServedClassifier | ServedEncoder, result: Classified) -> dict[str, Any]:
@@ -62,7 +84,7 @@ def reply(model: ServedClassifier | ServedEncoder, result: Classified) -> dict[s
 
     def describe(item: int) -> dict[str, Any]:
         if item in result.errors:
-            return {"error": {"message": result.errors[item], "type": InvalidRequest.type}}
+            return _skipped(result.errors[item])
         scored = zip(ranked[item].tolist(), outputs["ranked_scores"][item].tolist(), strict=True)
         best, *top = ({"label": labels[i], "index": i, "score": score} for i, score in scored)
         others = {name: outputs[name][item].tolist() for name in extras}

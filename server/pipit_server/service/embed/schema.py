@@ -51,3 +51,8 @@ class RerankRequest(TextOptions):
 class ScoreRequest(TextOptions):
     texts: Items
     function: Literal["softmax", "sigmoid", "none"] | None = None  # default: the model's own
+
+
+class EntitiesRequest(TextOptions):
+    texts: Texts
+    truncation_direction: Literal["right", "Right"] | None = None

@@ -1,9 +1,9 @@
-"""One embedding model, reranker or text classifier, as the front end sees it."""
+"""One embedding model, reranker, or classifier of texts or tokens, as the front end sees it."""
 
 import json
 import reprlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ ITEM_OVERHEAD = 30  # in characters
 _EXAMPLES = {
     "embedding": ("/embed", {"inputs": "Pipits nest on the ground."}),
     "reranker": ("/rerank", {"query": "What do pipits eat?", "texts": ["Pipits eat insects."]}),
+    "token-classifier": ("/classify", {"texts": ["Ada Lovelace lived in London."]}),
     "text-classifier": ("/classify", {"texts": ["What a lovely bird!"]}),
 }
 
@@ -56,7 +57,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
     ) -> None:
         super().__init__(settings, checkpoint, dispatch, metrics)
         named = locate(settings.tokenizer, None) if settings.tokenizer else None
-        folder = named or checkpoint.chain.body_folder
+        folder = named or checkpoint.tokenizer_folder
         self.reader = TextReader(checkpoint, folder, settings.context_length)
         self.context_length = self.reader.limit
         # A head that Pipit trained learnt from cut texts, so it is served in the same way.
@@ -93,15 +94,34 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         place: Place | None = None,
         errors: dict[int, str] | None = None,
     ) -> EncoderOutputs:
-        """The model's outputs, after `finish` has made them `width` wide. They queue as one.
+        """A row of outputs for each item, after `finish` has made it `width` wide."""
+        values = np.empty((len(items), width or self.checkpoint.outputs), np.float32)
+
+        async def keep(part: slice, texts: Texts, outputs: Floats) -> None:
+            values[part] = finish(outputs)
+
+        read = await self.run(call, items, options, param, keep, how, place, errors)
+        return EncoderOutputs(values, *read)
+
+    async def run(
+        self,
+        call: Call,
+        items: Sequence[Item],
+        options: TextOptions,
+        param: str,
+        keep: Callable[[slice, Texts, Floats], Awaitable[None]],
+        how: ReadOptions | None = None,
+        place: Place | None = None,
+        errors: dict[int, str] | None = None,
+    ) -> tuple[NDArray[np.bool_], int]:
+        """Gives `keep` each part's outputs. Returns which items were cut, and the tokens read.
 
         Given `errors`, a bad item is noted there, and does not fail the others.
         """
         reading, name = how or self.reading(options), place or f"{param}[{{}}]".format
         self.queue.reserve(call)
-        width = width or self.checkpoint.outputs
-        values, truncated = np.empty((len(items), width), np.float32), np.zeros(len(items), bool)
-        sent: deque[tuple[slice, OnePassTicket]] = deque()
+        truncated = np.zeros(len(items), bool)
+        sent: deque[tuple[slice, Texts, OnePassTicket]] = deque()
         known: Known = {}
         tokens, may_be_refused = 0, not reading.truncates and errors is None
 
@@ -125,12 +145,15 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
             return texts
 
         async def receive() -> None:
-            part, ticket = sent[0]
+            part, texts, ticket = sent[0]
             outputs = await ticket.result
-            for at in np.flatnonzero(~np.isfinite(outputs).all(axis=1)).tolist():
+            overflows = ~np.isfinite(outputs).all(axis=1)
+            if not self.checkpoint.head.pooling:  # a row for each token
+                overflows = np.logical_or.reduceat(overflows, texts.starts[:-1])
+            for at in np.flatnonzero(overflows).tolist():
                 cause = f"it makes {self.name} overflow in {self.facts.dtype}"
                 reject(part.start + at, TextError(f"{cause}, or the weights are not finite"))
-            values[part] = finish(outputs if errors is None else np.nan_to_num(outputs))
+            await keep(part, texts, outputs if errors is None else np.nan_to_num(outputs))
             sent.popleft()
 
         try:
@@ -138,7 +161,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
                 for part, size in self._parts(items):
                     texts = await read(part, size, known)
                     tokens += texts.tokens.shape[1]
-                    sent.append((part, self._submit(call, texts, is_first=not part.start)))
+                    sent.append((part, texts, self._submit(call, texts, is_first=not part.start)))
                     if len(sent) > _PARTS_AHEAD:
                         # The longest is tried before any wait, so that a refusal wastes little.
                         if may_be_refused:
@@ -149,11 +172,11 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
                 while sent:
                     await receive()
         finally:
-            for _, ticket in sent:
+            for *_, ticket in sent:
                 self._dispatch.withdraw(ticket)
         self._metrics.prompt_tokens.labels(self.name).inc(tokens)
         self._metrics.truncated_texts.labels(self.name).inc(int(truncated.sum()))
-        return EncoderOutputs(values, truncated, tokens)
+        return truncated, tokens
 
     def reading(self, options: TextOptions) -> ReadOptions:
         """The request's choices, and the model's where it has made none."""

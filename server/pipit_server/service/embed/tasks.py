@@ -18,13 +18,14 @@ from pipit_server.service.embed.served import EncoderOutputs, Place, ServedEncod
 from pipit_server.service.one_pass import MOST_SCORES
 from pipit_server.service.service import Service
 
-Task = Literal["embed", "rerank", "classify"]
+Task = Literal["embed", "rerank", "classify", "score"]
 Fields = dict[str, Any]
 
 _NEEDS: dict[Task, tuple[str, tuple[str, ...]]] = {
     "embed": ("an embedding model", ("embedding",)),
     "rerank": ("a reranker", ("reranker",)),
-    "classify": ("a text classifier", ("text-classifier", "reranker")),
+    "classify": ("a text classifier", ("text-classifier", "token-classifier", "reranker")),
+    "score": ("a classifier of whole texts", ("text-classifier", "reranker")),
 }
 _QUERY_PROMPTS = ("query", "search_query")
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus", "search_document")
