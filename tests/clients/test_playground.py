@@ -194,11 +194,11 @@ def test_a_dark_phone_tokenizes_and_classifies(visit, server):
 
     held = []
     page.route("**/classify*", lambda route: held.append(route), times=1)
-    page.set_input_files("[name=file]", Path(__file__))
+    page.set_input_files("[name=file]", {"name": "a", "mimeType": "image/png", "buffer": b"a,b"})
     expect(page.locator("#classify .summary")).to_have_text("Classifying…")
     assert page.locator(".scores .bar").count() == 0
     held[0].continue_()
-    expect(page.locator("#classify .error")).to_contain_text("classifies images")
+    expect(page.locator("#classify .error")).to_contain_text("not an image")
     expect(page.locator("#classify .error")).to_be_in_viewport()
 
     page.select_option("[name=model]", "digits")
@@ -304,7 +304,7 @@ def test_each_tab_keeps_its_model_and_cells_through_an_outage(visit, server):
     header, row = (SAMPLES / "digit.csv").read_text().splitlines()
     rows = "\n".join([header, *[row] * 60]).encode()
     page.set_input_files("[name=file]", {"name": "a.csv", "mimeType": "text/csv", "buffer": rows})
-    expect(page.locator("#classify .summary")).to_contain_text("first 50 of 60 rows")
+    expect(page.locator("#classify .summary")).to_contain_text("60 rows")
     page.locator(".cells input").first.fill("7")
     page.click("#tab-chat")
     expect(page.locator("[name=model]")).to_have_value("smol")

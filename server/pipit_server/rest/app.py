@@ -20,6 +20,7 @@ def create_app(service: Service) -> FastAPI:
         title="Pipit",
         version=service.version,
         summary="A fast, reproducible inference server for small models.",
+        servers=[{"url": "."}],  # beside the document, so that /docs works under a path prefix
         docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},

@@ -8,7 +8,7 @@ export const apiKey = () => find("#key").value.trim();
 
 /** `body` is a file or a value for JSON. Without one, this is a GET. */
 export async function call(route, body, signal) {
-  if (/[^ -~]/.test(apiKey())) throw new Error("An API key has only plain ASCII characters.");
+  if (/[^ -~]/.test(apiKey())) throw outage("An API key has only plain ASCII characters.");
   const request = { signal, headers: apiKey() ? { authorization: `Bearer ${apiKey()}` } : {} };
   if (body) {
     request.method = "POST";
@@ -20,11 +20,9 @@ export async function call(route, body, signal) {
   const keyTrouble = apiKey() ? "The server refused this API key." : "This server needs its API key. Enter it above.";
   const cause = reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`;
   const message = response.status === 401 ? keyTrouble : cause;
-  throw Object.assign(new Error(message), { status: response.status });
+  const isKeyOrProxy = response.status === 401 || (response.status > 500 && !reply);
+  throw Object.assign(new Error(message), { status: response.status, canPass: isKeyOrProxy });
 }
-
-/** An encoder advises a field and a flag, for which this page has a box. */
-export const withOurAdvice = (message) => message.replace(/allow a cut with .*/, "tick Truncate.");
 
 /** A GET that should be answered at once. */
 export const probe = (route) => call(route, undefined, AbortSignal.timeout(PROBE_MS));
@@ -36,7 +34,7 @@ export async function* events(route, body, signal) {
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read().catch(explain);
-    if (done) throw new Error("The connection ended before the reply was finished.");
+    if (done) throw outage("The connection ended before the reply was finished.");
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
@@ -48,7 +46,10 @@ export async function* events(route, body, signal) {
   }
 }
 
+/** `canPass` marks the errors that are out of date once the server answers again. */
+const outage = (message) => Object.assign(new Error(message), { canPass: true });
+
 function explain(error) {
-  if (error.name === "TimeoutError") throw new Error("The server is not answering. It may be paused or overloaded.");
-  throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+  if (error.name === "TimeoutError") throw outage("The server is not answering. It may be paused or overloaded.");
+  throw error.name === "AbortError" ? error : outage("The server cannot be reached.");
 }

@@ -3,7 +3,7 @@
 import { apiKey, probe } from "./api.js";
 import { chat } from "./chat.js";
 import { classify } from "./classify.js";
-import { find, say } from "./dom.js";
+import { alarm, find, say } from "./dom.js";
 import { refreshGauges } from "./gauges.js";
 import { generate } from "./generate.js";
 import { rank } from "./rank.js";
@@ -12,15 +12,16 @@ import { tokenize } from "./tokenize.js";
 
 const POLL_MS = 1000;
 
-// Each has its `form`, says which models it `takes`, and may `use` the chosen one at once.
+// Each has its `form` and says which models it `takes`. It may `use` the chosen one, or `takeFiles`.
 const tasks = [generate, chat, tokenize, classify, rank];
 const tabOf = (task) => find(`#tab-${task.form.id}`);
-const currentTask = () => tasks.find((task) => location.hash === `#/${task.form.id}`) ?? generate;
 let models = [];
 let trouble = "";
-let wasLockedOut = false;
+let firstTask = null; // for an address that names no tab
+const currentTask = () => tasks.find((task) => location.hash === `#/${task.form.id}`) ?? firstTask ?? generate;
 
 function show() {
+  firstTask ??= [generate, classify, rank].find((task) => models.some(task.takes));
   const current = currentTask();
   offerModels(current.form.id, models.filter(current.takes));
   for (const task of tasks) {
@@ -43,11 +44,22 @@ function open(task) {
   tabOf(task).focus();
 }
 
+/** The server has just answered, so what the tabs say about an outage or a key is out of date. */
+function withdrawPassingErrors() {
+  for (const task of tasks) {
+    const error = find(".error.passing:not([hidden])", task.form);
+    if (!error) continue;
+    say(error);
+    find(".summary", task.form).textContent = "The last request failed, but the server answers now. Try again.";
+    if (task === tokenize && !task.form.hidden) task.use();
+  }
+}
+
 async function refreshModels() {
+  let isLockedOut = false;
   try {
     const info = await (await probe("info")).json();
-    if (wasLockedOut) for (const error of document.querySelectorAll(".error")) say(error);
-    wasLockedOut = false;
+    withdrawPassingErrors();
     trouble = info.models.length ? "" : "No model is loaded yet.";
     find("#build").textContent = `Pipit ${info.version} · ${info.device ?? "loading"} ·`;
     if (JSON.stringify(info.models) !== JSON.stringify(models)) {
@@ -55,10 +67,10 @@ async function refreshModels() {
       show();
     }
   } catch (failure) {
-    wasLockedOut = failure.status === 401;
+    isLockedOut = failure.status === 401;
     trouble = failure.message;
   }
-  find("#key").ariaInvalid = String(wasLockedOut && Boolean(apiKey()));
+  find("#key").ariaInvalid = String(isLockedOut && Boolean(apiKey()));
   showNotice();
 }
 
@@ -79,7 +91,25 @@ for (const [at, task] of tasks.entries()) {
 addEventListener("hashchange", show);
 addEventListener("keydown", (event) => {
   const isShortcut = event.key === "Enter" && (event.ctrlKey || event.metaKey);
-  if (isShortcut && !event.defaultPrevented && chosenModel()) currentTask().form.requestSubmit();
+  if (!isShortcut || event.defaultPrevented || find("dialog[open]")) return;
+  if (chosenModel()) currentTask().form.requestSubmit();
+});
+
+// On the whole page, because a file that missed its target would replace the page.
+const holdsFiles = (event) => event.dataTransfer.types.includes("Files");
+addEventListener("dragover", (event) => {
+  if (!holdsFiles(event)) return;
+  event.preventDefault();
+  document.body.classList.add("dragging");
+});
+addEventListener("dragleave", () => document.body.classList.remove("dragging"));
+addEventListener("drop", (event) => {
+  if (!holdsFiles(event)) return;
+  event.preventDefault();
+  document.body.classList.remove("dragging");
+  const { form, takeFiles } = currentTask();
+  if (!takeFiles) alarm(find(".error", form), "This tab reads text, not files. Pictures and tables go in Classify.");
+  else if (chosenModel()) takeFiles(event.dataTransfer.files);
 });
 onModelChange(() => currentTask().use?.());
 find("#access").addEventListener("submit", (event) => {

@@ -1,16 +1,21 @@
 // The Classify tab.
 
-import { call, withOurAdvice } from "./api.js";
 import { copyAsCurl } from "./curl.js";
-import { alarm, bar, element, find, say } from "./dom.js";
+import { element, find, say } from "./dom.js";
 import { Pad } from "./pad.js";
+import { pastedRow } from "./pasted.js";
+import { Results } from "./results.js";
+import { renderScores } from "./scores.js";
 import { chosenModel } from "./settings.js";
 
-const MOST_ROWS_SHOWN = 50;
+const EXAMPLES = {
+  "text-classifier": "What a lovely little bird!",
+  "token-classifier": "Ada Lovelace saw a pipit near London.",
+};
 
 const form = find("#classify");
-const parts = [".output", ".summary", ".error", ".cells", ".drop img"];
-const [output, summary, error, cells, preview] = parts.map((name) => find(name, form));
+const results = new Results(form);
+const [cells, preview, padAnswer] = [".cells", ".drop img", ".pad output"].map((name) => find(name, form));
 const inputs = () => [...cells.querySelectorAll("input")];
 const pad = new Pad(find("canvas", form), (pixels) => {
   fillRow(pixels);
@@ -19,10 +24,9 @@ const pad = new Pad(find("canvas", form), (pixels) => {
 const typed = new Map(); // the cells of each model that was left
 let model = null;
 let file = null;
-let latest = null;
 
 const rowKind = () => JSON.stringify([model.name, model.columns]);
-const takesText = () => model.kind === "text-classifier";
+const takesText = () => model.kind in EXAMPLES;
 
 function use() {
   if (model?.name === chosenModel().name && model.version === chosenModel().version) return;
@@ -33,6 +37,8 @@ function use() {
   find(".text", form).hidden = !takesText();
   find(".truncate", form).hidden = !takesText();
   form.elements.truncate.checked = Boolean(model.truncate);
+  // The box shows this until its user types in it.
+  form.elements.text.defaultValue = EXAMPLES[model.kind] ?? "";
   find(".drop", form).hidden = takesText();
   find(".pad", form).hidden = !isDigits;
   find(".drop", form).classList.toggle("tall", !model.columns);
@@ -51,15 +57,11 @@ function use() {
 function clear() {
   fillRow(inputs().map(() => (model.source === "digits" ? 0 : "")));
   pad.clear();
-  clearResults();
 }
 
-function clearResults(status = "") {
-  latest?.abort();
-  output.replaceChildren();
-  output.ariaBusy = String(Boolean(status));
-  summary.textContent = status;
-  say(error);
+function clearAnswer(status) {
+  results.clear(status);
+  say(padAnswer);
 }
 
 function fillRow(values) {
@@ -76,6 +78,7 @@ function noteRowChange() {
 
 function holdFile(chosen) {
   file = chosen;
+  clearAnswer();
   form.elements.file.value = ""; // so that choosing the same file again counts as a change
   URL.revokeObjectURL(preview.src);
   preview.hidden = true;
@@ -99,36 +102,48 @@ function request() {
   return ["classify", { model: model.name, features: [inputs().map((input) => input.value.trim() || null)] }];
 }
 
-async function classifyNow() {
-  clearResults("Classifying…");
-  const { signal } = (latest = new AbortController());
-  try {
-    const { model: name, results, notes = [] } = await (await call(...request(), signal)).json();
-    const many = `the first ${MOST_ROWS_SHOWN} of ${results.length} rows are shown; pipit classify --out writes them all`;
-    clearResults();
-    const failed = results.filter((result) => result.error).length;
-    const counts = [results.length > MOST_ROWS_SHOWN && many, failed && `${failed} without a result`];
-    summary.textContent = [name, ...counts.filter(Boolean), ...notes].join(" · ");
-    output.replaceChildren(
-      ...results.slice(0, MOST_ROWS_SHOWN).flatMap(({ top = [], index, truncated, warnings = [], error: fault }, at) => [
-        ...(truncated ? [element("p", "hint", "The text was cut to fit the model.")] : []),
-        ...(results.length > 1 ? [element("p", "hint", `Row ${at + 1} of ${results.length}`)] : []),
-        ...(fault ? [element("p", "notice", `No result: ${fault.message}`)] : []),
-        ...warnings.map((warning) => element("p", "notice", warning)),
-        ...top.map((own) => bar(own.label, own.score, own.index === index)),
-      ]),
-    );
-  } catch (failure) {
-    if (signal.aborted) return;
-    clearResults();
-    alarm(error, withOurAdvice(failure.message));
+/** Even an empty input would get a label, and often a confident one. */
+function whatIsMissing() {
+  if (takesText()) return form.elements.text.value.trim() ? "" : "Enter a text first.";
+  if (file) return "";
+  if (model.source === "digits") return inputs().some((input) => Number(input.value) !== 0) ? "" : "Draw a digit first.";
+  return inputs().some((input) => input.value.trim()) ? "" : "Fill in a row, or choose a table.";
+}
+
+function classifyNow() {
+  if (whatIsMissing()) return results.refuse(whatIsMissing());
+  const asked = { text: form.elements.text.value, fileName: file?.name };
+  const isDrawn = pad.hasStrokes;
+  clearAnswer("Classifying…");
+  return results.ask(request(), (reply) => {
+    const [{ label, score }] = reply.results;
+    // The pad must not scroll away between two strokes, so it shows the answer itself.
+    if (isDrawn) say(padAnswer, `${label} · ${(100 * score).toFixed()}%`);
+    else requestAnimationFrame(() => results.reveal());
+    return renderScores(reply, asked);
+  });
+}
+
+/** Why the model cannot read this file, where its name or type tells. */
+function whatIsWrongWith({ name, type }) {
+  if (takesText()) return `${model.name} reads text, not files. Type or paste a text, or choose another model.`;
+  const isDocument = /\.(jsonl?|svg|xml|html?|pdf|docx?)$/i.test(name);
+  if (model.columns && (isDocument || type.startsWith("image/"))) {
+    return `${model.name} cannot read ${name}. Choose a table: a CSV, TSV, Excel (.xlsx) or Parquet file.`;
   }
+  if (!model.columns && (isDocument || type.startsWith("text/"))) {
+    return `${model.name} cannot read ${name}. Choose a picture, such as a JPEG, PNG or WebP file.`;
+  }
+  return "";
 }
 
 function classifyFile([chosen]) {
-  if (!chosen || form.hidden || takesText()) return;
-  holdFile(chosen);
-  classifyNow();
+  if (!chosen) return;
+  const fault = whatIsWrongWith(chosen);
+  pad.clear();
+  holdFile(fault ? null : chosen);
+  if (fault) results.refuse(fault);
+  else classifyNow();
 }
 
 form.addEventListener("submit", (event) => {
@@ -137,38 +152,35 @@ form.addEventListener("submit", (event) => {
   else form.elements.file.click();
 });
 form.elements.file.addEventListener("change", (event) => classifyFile(event.target.files));
-form.elements.clear.addEventListener("click", clear);
+form.elements.clear.addEventListener("click", () => {
+  if (takesText()) form.elements.text.value = "";
+  clear();
+});
 form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
-preview.addEventListener("load", () => (preview.hidden = !file));
-cells.addEventListener("input", noteRowChange);
+form.elements.text.addEventListener("input", () => clearAnswer());
+form.elements.truncate.addEventListener("input", () => clearAnswer());
+preview.addEventListener("load", () => {
+  preview.hidden = !file;
+  results.reveal();
+});
+cells.addEventListener("input", () => {
+  pad.clear();
+  noteRowChange();
+});
 cells.addEventListener("paste", (event) => {
-  // A whole row, as a spreadsheet or a CSV file has it, is spread over the cells.
-  const text = event.clipboardData.getData("text").replace(/[\r\n]+$/, "");
-  const values = text.split(["\t", ";"].find((mark) => text.includes(mark)) ?? ",");
-  if (values.length < 2 || values.length !== inputs().length) return;
+  const row = pastedRow(event.clipboardData.getData("text"), model.column_details);
+  if (!row) return;
   event.preventDefault();
-  fillRow(values);
+  pad.clear();
+  fillRow(row.cells);
+  if (row.extra.length) results.summary.textContent = `Left out, since no column takes it: ${row.extra.join(", ")}`;
 });
-
-// On the whole page, because a file that missed its target would replace the page.
-const holdsFiles = (event) => event.dataTransfer.types.includes("Files");
-addEventListener("dragover", (event) => {
-  if (!holdsFiles(event)) return;
-  event.preventDefault();
-  form.classList.add("dragging");
-});
-addEventListener("dragleave", () => form.classList.remove("dragging"));
-addEventListener("drop", (event) => {
-  if (!holdsFiles(event)) return;
-  event.preventDefault();
-  form.classList.remove("dragging");
-  classifyFile(event.dataTransfer.files);
-});
-addEventListener("paste", (event) => model?.image_shape && classifyFile(event.clipboardData.files));
+addEventListener("paste", (event) => !form.hidden && model.image_shape && classifyFile(event.clipboardData.files));
 
 export const classify = {
   form,
   takes: (model) => model.label_count && model.kind !== "reranker",
   lacking: "This server has no classifier. Try: pipit serve microsoft/resnet-50 digits",
   use,
+  takeFiles: classifyFile,
 };

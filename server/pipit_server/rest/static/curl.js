@@ -13,6 +13,7 @@ export async function copyAsCurl(route, body) {
   lines.push(isFile ? `--data-binary ${quoted(`@${body.name}`)}` : `-d ${quoted(JSON.stringify(body))}`);
   const command = lines.join(" \\\n  ");
 
+  find("#curl .hint").hidden = !apiKey();
   const text = find("#curl pre");
   text.textContent = command;
   // Before the clipboard answers, which can take long: until it is open, Esc would miss it.

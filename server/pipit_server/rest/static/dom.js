@@ -22,8 +22,12 @@ export function bar(label, share, isWinner, figure) {
   );
 }
 
-export function withVisibleSpaces(text) {
-  return text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
+const SIGNS = { " ": "·", "\n": "↵", "\t": "→" };
+
+/** Every character that has no ink is shown as a sign, or by its number. */
+export function madeVisible(text) {
+  const numbered = (character) => `‹U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}›`;
+  return text.replace(/[\p{C}\p{Z}\p{DI}\u2800]/gu, (character) => SIGNS[character] ?? numbered(character));
 }
 
 /** Shows a message in an element, which is hidden while there is none. */
@@ -33,7 +37,8 @@ export function say(target, message = "") {
 }
 
 /** Shows an error, which on a small screen may be far from what caused it. */
-export function alarm(target, message) {
+export function alarm(target, message, { canPass = false } = {}) {
   say(target, message);
+  target.classList.toggle("passing", canPass);
   target.scrollIntoView({ block: "nearest" });
 }

@@ -31,6 +31,6 @@ export async function refreshGauges() {
   find("#waiting").textContent = total("requests_waiting");
   find("#kv").textContent = `${fullest.toFixed(fullest > 0 && fullest < 10 ? 1 : 0)}%`;
   const highest = Math.max(...rates, 1);
-  const points = rates.map((own, at) => `${at},${20 - (20 * own) / highest}`);
+  const points = rates.map((height, at) => `${at},${20 - (20 * height) / highest}`);
   find("#trend polyline").setAttribute("points", points.join(" "));
 }

@@ -26,6 +26,10 @@ export class Pad {
     canvas.addEventListener("pointerup", () => this.#strokes.length && onDrawn(this.#pixels()));
   }
 
+  get hasStrokes() {
+    return this.#strokes.length > 0;
+  }
+
   clear() {
     this.#strokes = [];
     this.#paint();

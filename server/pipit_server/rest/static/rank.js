@@ -1,14 +1,13 @@
 // The Rank tab.
 
-import { call, withOurAdvice } from "./api.js";
 import { copyAsCurl } from "./curl.js";
-import { alarm, bar, find, say } from "./dom.js";
+import { bar, find } from "./dom.js";
+import { Results } from "./results.js";
 import { chosenModel } from "./settings.js";
 
 const form = find("#rank");
-const [output, summary, error] = [".output", ".summary", ".error"].map((name) => find(name, form));
+const results = new Results(form);
 const texts = () => form.elements.texts.value.split("\n").filter((line) => line.trim());
-let latest = null;
 let modelName = null;
 
 /** The route and the body. */
@@ -32,35 +31,31 @@ function byCosine([query, ...others]) {
   return others.map((vector, index) => ({ index, score: score(vector) })).sort((a, b) => b.score - a.score);
 }
 
-async function rankNow() {
-  use();
-  const [{ signal }, [route, body], ranked] = [(latest = new AbortController()), request(), texts()];
-  try {
-    const response = await call(route, body, signal);
-    const results = route === "embed" ? byCosine(await response.json()) : await response.json();
-    const label = ({ index, truncated }) => (truncated ? `(cut to fit) ${ranked[index]}` : ranked[index]);
-    output.replaceChildren(...results.map((result, at) => bar(label(result), result.score, !at, result.score.toFixed(3))));
-    const cut = Number(response.headers.get("x-truncated-texts"));
-    const measure = route === "embed" ? "by cosine" : "by relevance";
-    summary.textContent = `${body.model} · ${measure}${cut ? ` · ${cut} cut to fit` : ""}`;
-  } catch (failure) {
-    if (!signal.aborted) alarm(error, withOurAdvice(byLine(failure.message)));
-  }
+function rankNow() {
+  const [[route, body], ranked] = [request(), texts()];
+  const label = ({ index, truncated }) => (truncated ? `(cut to fit) ${ranked[index]}` : ranked[index]);
+  const render = (reply, headers) => {
+    const [scores, measure] = route === "embed" ? [byCosine(reply), "by cosine"] : [reply, "by relevance"];
+    const cut = Number(headers.get("x-truncated-texts"));
+    const bars = scores.map((result, at) => bar(label(result), result.score, !at, result.score.toFixed(3)));
+    return [[body.model, measure, cut && `${cut} cut to fit`], bars];
+  };
+  if (!ranked.length || !form.elements.query.value.trim()) return results.refuse("Enter a query and some texts first.");
+  results.clear("Ranking…");
+  return results.ask([route, body], render, byLine).then(() => results.reveal());
 }
 
 function use() {
   if (modelName !== chosenModel().name) form.elements.truncate.checked = chosenModel().truncate;
   modelName = chosenModel().name;
-  latest?.abort();
-  output.replaceChildren();
-  summary.textContent = "";
-  say(error);
+  results.clear();
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   rankNow();
 });
+form.addEventListener("input", () => results.clear());
 form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
 
 export const rank = {

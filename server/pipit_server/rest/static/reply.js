@@ -1,6 +1,6 @@
 // A reply's tokens, shaded by probability, with the alternatives for the one that is pointed at.
 
-import { bar, element, find, withVisibleSpaces } from "./dom.js";
+import { bar, element, find, madeVisible } from "./dom.js";
 
 const rivals = find("#rivals");
 const scoresOf = new WeakMap();
@@ -8,12 +8,13 @@ let chosen = null;
 
 export class Reply {
   text = "";
-  #thoughts = element("span", "thoughts");
+  reasoning = "";
+  #thoughts = Object.assign(element("details", "thoughts", element("summary", "", "Thoughts")), { open: true });
   #unplacedText = "";
   #unplacedTokens = [];
 
   constructor(prompt = "") {
-    this.view = element("div", "reply", element("span", "prompt", prompt), this.#thoughts);
+    this.view = element("div", "reply", element("span", "prompt", prompt));
     Object.assign(this.view, { tabIndex: 0, role: "group", ariaBusy: "true" });
     this.view.ariaLabel = "Reply. The arrow keys show each token's alternatives.";
     this.view.addEventListener("pointerover", (event) => choose(event.target));
@@ -29,12 +30,16 @@ export class Reply {
    * and the server holds text back while it could be the start of a stop string.
    */
   add({ text, logprobs, reasoning }) {
-    if (reasoning) this.#thoughts.append(reasoning);
-    if (reasoning && !text) return;
-    this.text += text;
-    this.#unplacedText += text;
+    if (reasoning) {
+      if (!this.reasoning) this.view.append(this.#thoughts);
+      this.reasoning += reasoning;
+      this.#thoughts.append(reasoning);
+    }
     const tokens = this.#unplacedTokens;
     tokens.push(...logprobs);
+    if (text && !this.text) this.#dropTokensBefore(text);
+    this.text += text;
+    this.#unplacedText += text;
     while (this.#unplacedText && tokens.length) {
       const [rest, first] = [this.#unplacedText, tokens[0].text];
       if (rest.startsWith(first)) this.#place(first.length, 1);
@@ -46,6 +51,14 @@ export class Reply {
   finish() {
     if (this.#unplacedText) this.#place(this.#unplacedText.length, 1);
     this.view.ariaBusy = "false";
+  }
+
+  /** The tokens of the reasoning and of its markers are no part of the text. */
+  #dropTokensBefore(text) {
+    const tokens = this.#unplacedTokens;
+    const closing = tokens.findLastIndex((token) => /^(<\/think>|\[\/THINK\]|<channel\|>|<response>)$/.test(token.text));
+    const begins = (token, at) => at > closing && token.text.trim() && text.startsWith(token.text.trimStart());
+    if (this.reasoning || closing >= 0) tokens.splice(0, Math.max(tokens.findIndex(begins), closing + 1));
   }
 
   /** Tokens that spell nothing by themselves share the text up to the next one that does. */
@@ -78,6 +91,9 @@ export class Reply {
   }
 }
 
+/** A token may hold only some of a character's bytes, and then only its id tells it from others. */
+const labelOf = ({ id, text }) => madeVisible(text).replace(/\ufffd+/g, `‹bytes #${id}›`);
+
 function choose(span) {
   chosen?.classList.remove("chosen");
   const token = span && scoresOf.get(span);
@@ -87,7 +103,7 @@ function choose(span) {
   span.classList.add("chosen");
   const listed = token.top.some(({ id }) => id === token.id) ? token.top : [...token.top, token];
   rivals.replaceChildren(
-    ...listed.map(({ id, text, logprob }) => bar(withVisibleSpaces(text), Math.exp(logprob), id === token.id)),
+    ...listed.map((rival) => bar(labelOf(rival), Math.exp(rival.logprob), rival.id === token.id)),
   );
   const box = span.getBoundingClientRect();
   const left = Math.min(box.left, document.documentElement.clientWidth - rivals.offsetWidth - 8);
@@ -98,5 +114,9 @@ function choose(span) {
 }
 
 addEventListener("pointerdown", (event) => choose(event.target));
-addEventListener("keydown", (event) => event.key === "Escape" && choose(null));
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || !chosen) return;
+  event.preventDefault(); // or it would stop the reply too
+  choose(null);
+});
 addEventListener("hashchange", () => choose(null));

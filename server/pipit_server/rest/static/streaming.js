@@ -13,7 +13,7 @@ export function repeatable(form, body) {
 }
 
 /** Streams a request into `reply`, until it ends, fails or is stopped. */
-export async function streamInto(form, body, reply, onGrowth = () => {}) {
+export async function streamInto(form, body, reply, follower) {
   const { run, stop } = form.elements;
   const [summary, error] = [find(".summary", form), find(".error", form)];
   const request = new AbortController();
@@ -23,19 +23,20 @@ export async function streamInto(form, body, reply, onGrowth = () => {}) {
   const { context_length } = chosenModel();
   const listening = { signal: request.signal };
   stop.addEventListener("click", () => request.abort(), listening);
-  addEventListener("keydown", (event) => meansStop(event) && request.abort(), listening);
+  addEventListener("keydown", (event) => meansStop(event, form) && request.abort(), listening);
   summary.textContent = "";
   say(error);
   handOver(run, stop);
+  follower.start();
   try {
     for await (const event of events("generate", { ...body, seed, logprobs: 5, stream: true }, request.signal)) {
       reply.add(event);
-      onGrowth();
+      follower.follow();
       if (event.finish_reason) summary.textContent = describe(event);
     }
   } catch (failure) {
     if (request.signal.aborted) summary.textContent = `${body.model} · Stopped`;
-    else alarm(error, inOurTerms(failure.message, body, context_length));
+    else alarm(error, inOurTerms(failure.message, body, context_length), failure);
   } finally {
     request.abort();
     reply.finish();
@@ -45,8 +46,36 @@ export async function streamInto(form, body, reply, onGrowth = () => {}) {
 
 export const isStreaming = (form) => !form.elements.stop.disabled;
 
-/** Esc in a dialog only closes it, even if the key is held a little long. */
-const meansStop = (event) => event.key === "Escape" && !event.repeat && !find("dialog[open]");
+/** Esc only closes a dialog or a popup, if one is open, even if the key is held a little long. */
+function meansStop(event, form) {
+  return event.key === "Escape" && !event.repeat && !event.defaultPrevented && !form.hidden && !find("dialog[open]");
+}
+
+/** Keeps the end of a scrolling box in view, until its reader scrolls up. */
+export class Follower {
+  #box;
+  #isFollowing = true;
+
+  constructor(box) {
+    this.#box = box;
+    let lastTop = 0;
+    box.addEventListener("scroll", () => {
+      if (!box.clientHeight) return; // its tab is hidden
+      const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+      this.#isFollowing = isAtEnd || (this.#isFollowing && box.scrollTop >= lastTop);
+      lastTop = box.scrollTop;
+    });
+  }
+
+  start() {
+    this.#isFollowing = true;
+    this.follow();
+  }
+
+  follow = () => {
+    if (this.#isFollowing) this.#box.scrollTop = this.#box.scrollHeight;
+  };
+}
 
 /** A button that is disabled would drop the keyboard's focus. */
 function handOver(from, to) {

@@ -1,0 +1,152 @@
+"""The playground's Classify and Rank tabs, in headless Chromium."""
+
+import csv
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from pipit_server.cli.main import main
+from tests.clients import test_playground
+from tests.clients.test_playground import SAMPLES, draw
+from tests.support.servers import serving
+
+pytestmark = pytest.mark.slow
+
+browser, visit = test_playground.browser, test_playground.visit
+
+TRANSFER = """([kind, content, name, type]) => {
+    const transfer = new DataTransfer();
+    if (name) transfer.items.add(new File([content], name, { type }));
+    else transfer.setData("text/plain", content);
+    const event = kind === "drop"
+        ? new DragEvent(kind, { dataTransfer: transfer, bubbles: true, cancelable: true })
+        : new ClipboardEvent(kind, { clipboardData: transfer, bubbles: true, cancelable: true });
+    (document.querySelector(".cells input") ?? document.body).dispatchEvent(event);
+}"""
+
+
+@pytest.fixture(scope="module")
+def birds(tmp_path_factory):
+    """A server with no language model. One of its classifier's labels looks like a formula."""
+    folder = tmp_path_factory.mktemp("birds")
+    rows = [
+        f'{"pipit" if size < 50 else "=raven()"},{size},"{home}",{size + 200}'
+        for size in range(0, 100, 5)
+        for home in ("moor", "coast, rocky")
+    ]
+    (folder / "birds.csv").write_text("\n".join(["species,size,home,wing", *rows * 3]))
+    how = ["--label", "species", "--out", str(folder / "birds")]
+    assert main(["train", "mlp", str(folder / "birds.csv"), *how]) == 0
+    with serving(folder / "birds", "digits") as server:
+        yield server
+
+
+def test_it_opens_on_a_tab_that_has_a_model(visit, birds):
+    page = visit(birds.url, "")
+    expect(page.locator("#classify")).to_be_visible()
+    expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_every_row_of_a_table_is_counted_and_can_be_saved(visit, birds):
+    page = visit(birds.url, "classify")
+    rows = ["size,home,wing", *["10,moor,210"] * 55, "90,moor,290", "90,town,290", "big,moor,1"]
+    file = {"name": "new.csv", "mimeType": "text/csv", "buffer": "\n".join(rows).encode()}
+    expect(page.locator("#classify")).to_be_visible()
+    page.set_input_files("[name=file]", file)
+    counts = "birds · 58 rows · 1 without a result · 1 with warnings"
+    expect(page.locator("#classify .summary")).to_contain_text(counts)
+    expect(page.locator(".totals .bar")).to_have_text(["pipit55", "=raven()2"])
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="Download all 58 rows").click()
+    assert saved.value.suggested_filename == "new-labels.csv"
+    *_, plain, warned, failed = lines = list(
+        csv.DictReader(saved.value.path().read_text("utf-8-sig").splitlines())
+    )
+    assert (len(lines), plain["row"], plain["label"]) == (58, "56", "'=raven()")
+    assert "town" in warned["warnings"] and "big" in failed["error"] and not failed["label"]
+
+
+@pytest.mark.parametrize(
+    ("line", "left_out"),
+    [
+        ('pipit,10,"coast, rocky",210', "pipit"),
+        ("10\tcoast, rocky\t210\tpipit\n", "pipit"),
+        ("812;10;coast, rocky;pipit;210", "812, pipit"),
+        ("wing\thome\tsize\tnote\n210\tcoast, rocky\t10\t7\n", "7"),
+    ],
+)
+def test_a_pasted_line_may_include_the_label(visit, birds, line, left_out):
+    page = visit(birds.url, "classify")
+    expect(page.locator(".cells input")).to_have_count(3)
+    page.evaluate(TRANSFER, ["paste", line])
+    values = page.locator(".cells input").evaluate_all("cells => cells.map(cell => cell.value)")
+    assert values == ["10", "coast, rocky", "210"]
+    expect(page.locator("#classify .summary")).to_have_text(re.compile(f": {left_out}$"))
+
+
+def test_empty_or_changed_input_has_no_answer(visit, birds, encoders):
+    page = visit(birds.url, "classify")
+    error, bars = page.locator("#classify .error"), page.locator("#classify .bar")
+    for model, advice in (("birds", "Fill in a row"), ("digits", "Draw a digit")):
+        page.select_option("[name=model]", model)
+        page.click("#classify [name=run]")
+        expect(error).to_contain_text(advice)
+    draw(page, (130, 40), (130, 200))
+    expect(bars).to_have_count(5)
+    page.locator(".cells input").first.fill("9")
+    expect(bars).to_have_count(0)
+
+    page = visit(encoders.url, "classify")
+    error, bars = page.locator("#classify .error"), page.locator("#classify .bar")
+    page.click("#classify [name=run]")
+    expect(bars).to_have_count(2)
+    page.fill("#classify [name=text]", "Something else")
+    expect(bars).to_have_count(0)
+    page.click("#classify [name=clear]")
+    expect(page.locator("#classify [name=text]")).to_have_value("")
+    page.click("#classify [name=run]")
+    expect(error).to_contain_text("Enter a text")
+
+
+def test_a_file_of_the_wrong_kind_gets_plain_advice(visit, server, encoders):
+    pictures, texts = visit(server.url, "classify"), visit(encoders.url, "classify")
+    for page, model, name, kind, advice in [
+        (pictures, "resnet-50", "a.svg", "image/svg+xml", "cannot read a.svg. Choose a picture"),
+        (pictures, "resnet-50", "a.json", "application/json", "Choose a picture"),
+        (pictures, "digits", "a.json", "application/json", "cannot read a.json. Choose a table"),
+        (pictures, "digits", "a.png", "image/png", "Choose a table"),
+        (texts, "sst", "a.png", "image/png", "sst reads text, not files"),
+    ]:
+        page.select_option("[name=model]", model)
+        page.evaluate(TRANSFER, ["drop", "{}", name, kind])
+        expect(page.locator("#classify .error")).to_contain_text(advice)
+    texts.click("#tab-generate")
+    expect(texts.locator("#generate")).to_be_visible()
+    texts.evaluate(TRANSFER, ["drop", "{}", "a.png", "image/png"])
+    expect(texts.locator("#generate .error")).to_contain_text("go in Classify")
+
+
+def test_a_phone_shows_the_answer_without_scrolling(visit, birds):
+    page = visit(birds.url, "classify", viewport={"width": 360, "height": 640})
+    page.select_option("[name=model]", "digits")
+    draw(page, (70, 50), (190, 50), (120, 210))
+    expect(page.locator(".pad output")).to_contain_text("7 · ")
+    expect(page.locator(".pad output")).to_be_in_viewport()
+    page.set_input_files("[name=file]", SAMPLES / "digit.csv")
+    expect(page.locator(".scores .winner")).to_be_in_viewport()
+    expect(page.locator(".pad output")).to_be_hidden()
+
+
+def test_rank_says_that_it_is_working_and_its_example_has_a_clear_winner(visit, encoders):
+    page, held = visit(encoders.url, "rank"), []
+    page.select_option("[name=model]", "marco")
+    page.route("**/rerank", lambda route: held.append(route), times=1)
+    page.click("#rank [name=run]")
+    expect(page.locator("#rank .summary")).to_have_text("Ranking…")
+    while not held:
+        page.wait_for_timeout(10)
+    held[0].continue_()
+    expect(page.locator("#rank .winner")).to_have_text(re.compile(r"insects.*0\.9\d\d$"))
+    page.fill("[name=query]", "When is the ferry?")
+    expect(page.locator("#rank .bar")).to_have_count(0)
