@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
@@ -45,6 +47,19 @@ def backend(dtype):
     from pipit_model.kernels.cuda.backend import CudaKernels
 
     return CudaKernels(cases.CPU, dtype)
+
+
+def choose_for_a_gpu(dtype, half_dtype):
+    """The real choice, self-check included, on an H100 that holds its tensors on the host."""
+    from pipit_model.kernels.cuda import backend as module
+
+    on_device = module.CudaKernels
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(module, "CudaKernels", lambda _, weights: on_device(cases.CPU, weights)),
+    ):
+        kernels = choose_kernels(torch.device("cuda", 0), dtype, 1, half_dtype=half_dtype)
+    return kernels.name, kernels.deterministic, kernels.weights.name
 
 
 def check(case, dtype, *arguments):

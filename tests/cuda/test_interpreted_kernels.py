@@ -7,7 +7,6 @@ from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.formats.integers import INT8
 from pipit_model.kernels.sampling import SamplingParams
-from pipit_model.kernels.self_check import compare_with_reference
 from pipit_server.engine.decoder.messages import Request
 from tests.cuda import interpreter
 from tests.support import encoder_networks, sampling_cases
@@ -33,11 +32,6 @@ def check(request, interpreted):
 @pytest.fixture
 def check_sampler(interpreted):
     return lambda case, *rest: interpreted(interpreter.check, case, FLOAT32, *rest)
-
-
-@pytest.mark.parametrize("dtype", interpreter.DTYPES)
-def test_the_self_check_passes(interpreted, dtype):
-    interpreted(interpreter.check, compare_with_reference, FORMATS[dtype])
 
 
 def test_linear(check):

@@ -23,6 +23,7 @@ from pipit_server.engine import loading
 from pipit_server.engine.batch import loading as batch_loading
 from pipit_server.engine.batch.messages import BatchRecipe
 from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, resolve_limits
+from tests.cuda import interpreter
 from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
 from tests.support.references import assert_matches_transformers
@@ -35,10 +36,10 @@ GPT2_TOKEN_BYTES = 2 * 12 * 768 * 2
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     """An H100 that holds its tensors on the host."""
-    own = SimpleNamespace(capability=(9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: own.capability)
+    card = SimpleNamespace(capability=(9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card.capability)
     monkeypatch.setattr(selection, "TorchKernels", lambda _, weights: TorchKernels(CPU, weights))
-    return own
+    return card
 
 
 @pytest.mark.parametrize(
@@ -140,21 +141,18 @@ def test_cuda_without_a_gpu_is_a_clear_error(models, monkeypatch):
         open_engine(models["gpt2"][0], device="cuda")
 
 
-def test_triton_is_chosen_and_promises_invariance(monkeypatch):
-    pytest.importorskip("triton")
-    checked = []
-    monkeypatch.setattr(selection, "compare_with_reference", checked.append)
-    kernels = choose_kernels(CUDA, "float16", 1)
-    assert (kernels.name, kernels.deterministic, checked) == ("triton", True, [kernels])
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("asked", "given"), [("auto", "bfloat16"), ("int16", "bfloat16"), ("int8", "int8")]
+    ("asked", "half", "given"),
+    [
+        ("auto", "bfloat16", "bfloat16"),
+        ("int16", "float16", "float16"),
+        ("int8", "float16", "int8"),
+        ("float32", "float16", "float32"),
+    ],
 )
-def test_a_gpu_serves_int16_as_floats(monkeypatch, asked, given):
-    pytest.importorskip("triton")
-    monkeypatch.setattr(selection, "compare_with_reference", lambda kernels: None)
-    assert choose_kernels(CUDA, asked, 1, half_dtype="bfloat16").weights.name == given
+def test_triton_passes_its_self_check_and_is_chosen(interpreted, asked, half, given):
+    assert interpreted(interpreter.choose_for_a_gpu, asked, half) == ("triton", True, given)
 
 
 @pytest.mark.parametrize(
