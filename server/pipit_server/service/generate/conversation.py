@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipit_model.text.tools.turns import Chat, PastCall, Turn
-from pipit_server.errors import InvalidRequest
+from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.piecewise.json_text import read_object
 from pipit_server.service.generate.chat_schema import ChatTurn, Function
 from pipit_server.service.generate.schema import TextInput, grammar_source
@@ -17,7 +17,7 @@ def read_chat(request: TextInput, check: Callable[[], None]) -> Chat:
     """With `tool_choice: none` the model is not shown the tools, or a small one would call them."""
     shown = [] if request.tool_choice == "none" else request.tools
     tools = [{"type": "function", "function": _describe(tool.function)} for tool in shown]
-    grammar_source(tools, "tools")
+    grammar_source(tools, "tools", TooLarge)
     turns = list(_turns(request.messages or [], request.name_of("messages"), check))
     if shown_schema := _shown_schema(request):
         given = [turns.pop(0).content] if turns[0].role == "system" else []

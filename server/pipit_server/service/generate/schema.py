@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from pipit_model.kernels.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEED
 from pipit_server.config.sampling import SamplingFields
-from pipit_server.errors import InvalidRequest
+from pipit_server.errors import InvalidRequest, ServiceError
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, ChatTurn, Tool, ToolChoice
 from pipit_server.validation import Strict, Text, by_json_type, too_long
 
@@ -32,7 +32,7 @@ _Biases = dict[
 ]
 
 
-def grammar_source(value: Any, param: str) -> str:
+def grammar_source(value: Any, param: str, refusal: type[ServiceError] = InvalidRequest) -> str:
     """A pattern as it is, or anything else as JSON. Refuses what is too long to compile."""
     try:
         is_text = isinstance(value, str)
@@ -40,8 +40,9 @@ def grammar_source(value: Any, param: str) -> str:
         source.encode()
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"`{param}` is not JSON: {error}", param) from None
-    if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise too_long(f"`{param}`", len(source), "characters", MAX_GRAMMAR_CHARACTERS, param)
+    if (size := len(source)) > MAX_GRAMMAR_CHARACTERS:
+        limit = f"the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+        raise refusal(f"`{param}` has {size:,} characters; {limit}", param)
     return str(source)
 
 

@@ -71,7 +71,7 @@ def test_each_kind_on_each_transport(server, transport):
         ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ("json_schema", {"$ref": "file:///schema.json"}, "schema.json"),
-        ("json_schema", {"const": "\ud800"}, "escape"),
+        ("json_schema", {"const": "\ud800"}, "surrogate"),
         ("json_schema", chain_of_arrays(2000), "nested too deeply"),
         ("allowed_texts", ["x" * 1000] * 300, "the limit is 262,144"),
     ],
