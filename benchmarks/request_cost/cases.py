@@ -533,6 +533,7 @@ case(
     within_limit=_EITHER,
 )
 case("past-calls", (10, 80_000), lambda n: past_calls(n, "{}"))
+case("past-calls-cut", (10, 80_000), lambda n: past_calls(n, "{"), within_limit=_EITHER)
 case("past-call-near-names", (100, 3_900_000), near_names, within_limit=_EITHER)
 case(
     "past-arguments",
@@ -553,6 +554,24 @@ case(
     lambda n: post("/v1/responses", input=chat(n, "a"), max_output_tokens=1),
     within_limit=_EITHER,
 )
+case(
+    "responses-namespace",
+    (10, 512, 50_000),
+    lambda n: post(
+        "/v1/responses",
+        input="Hi",
+        max_output_tokens=1,
+        tools=[
+            {
+                "type": "namespace",
+                "name": "space",
+                "description": prose(100_000),
+                "tools": [{"type": "custom", "name": f"f{at}"} for at in range(n)],
+            }
+        ],
+    ),
+    within_limit=_EITHER,
+)
 
 # Encoders
 
@@ -563,6 +582,7 @@ case(
     (32, 10_000),
     lambda n: post("/v1/embeddings", input=[prose(3000)] * n, truncate=True),
 )
+case("cohere-embed", (1, 15), lambda n: post("/v2/embed", texts=[prose(2_000_000)] * n))
 case("embed-text", _CHARACTERS, lambda n: post("/embed", inputs=prose(n), truncate=True))
 case(
     "embed-left",
