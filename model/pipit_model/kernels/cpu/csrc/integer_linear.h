@@ -19,6 +19,7 @@ enum {
     LARGEST_SHORT_INPUT = INT32_MAX / BLOCK / 2048,  // beside weights of 12 bits
     UNPACK_FROM_TILES = 8,  // from so many, unpacking a block once beats unpacking it in each
     UNPACK_NIBBLES_FROM_ROWS = 7,
+    ONE_TILE_AHEAD = 4096,  // bytes, which a lone tile prefetches ahead of those that it reads
 };
 
 typedef struct {
@@ -89,8 +90,9 @@ static bool integer_patch(const void *context, int64_t task) {
     const patch p = find_patch(x->job, x->row_blocks, task);
     const int64_t bytes = bundle_bytes(layer->bits);
     const bool unpacks = layer->bits == 4
-                             ? p.rows >= UNPACK_NIBBLES_FROM_ROWS
+                             ? p.rows >= UNPACK_NIBBLES_FROM_ROWS && (p.tiles >= UNPACK_FROM_TILES || !SHIFTS_ARE_FREE)
                              : layer->bits == 12 && p.tiles >= UNPACK_FROM_TILES && !SHIFTS_ARE_FREE;
+    const int64_t distance = p.tiles > 1 || layer->bits == 4 ? BLOCK / BUNDLE * bytes : ONE_TILE_AHEAD;
     const byte_weights kind = layer->bits == 8 ? BYTES_OF_8_BITS : unpacks ? BYTES_OF_4_BITS : NIBBLES;
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * GROUP];
     _Alignas(CACHE_LINE) int16_t unpacked[BLOCK * GROUP];
@@ -107,7 +109,7 @@ static bool integer_patch(const void *context, int64_t task) {
         t.bundles = stored_inputs(layer, k) / BUNDLE;
         t.weights = bundle_at(layer, p.group, k);
         t.scales = scales_at(layer, p.group, k);
-        t.ahead = (uintptr_t)t.weights + (p.rows == 1 ? STREAM_AHEAD : BLOCK / BUNDLE * bytes);
+        t.ahead = (uintptr_t)t.weights + distance;
         fetch(t.scales + GROUP, GROUP * sizeof(float), false);
         if (layer->is_row_major) {
             gather_block(x->job, p.group, k, gathered, gathered_scales);
