@@ -50,10 +50,10 @@ def build_every_kernel(capability, dtype):
 
 
 class _AnyToken:
-    is_ready = True
+    is_ready, forced = True, ()
 
-    def fill_mask(self, mask):
-        mask[:] = 1
+    def fill_masks(self, masks):
+        masks[:] = 1
 
     def advance(self, token):
         pass

@@ -152,10 +152,10 @@ def test_a_scored_prompt_comes_back_whole(new_decoder, plain):
 class Rising:
     """Each token lies in the word of the mask after that of the token before it."""
 
-    word, is_ready = 0, True
+    word, is_ready, forced = 0, True, ()
 
-    def fill_mask(self, mask):
-        mask[:] = np.where(np.arange(len(mask)) == self.word, -1, 0)
+    def fill_masks(self, masks):
+        masks[:] = np.where(np.arange(masks.shape[1]) == self.word, -1, 0)
 
     def advance(self, token):
         self.word = token // 32 + 1
@@ -171,6 +171,29 @@ def test_a_constraint_sees_each_token_before_it_gives_a_mask(new_decoder, plain)
     assert [token // 32 for token in outputs[1].token_ids] == list(range(8))
     assert outputs == {0: plain(free), 1: plain(bound, Rising())}
     assert len(engine.runner.queue.replays) == 14  # every step
+
+
+class Foreseeing(Rising):
+    """It allows one token of each word, and gives the next three as forced."""
+
+    @property
+    def forced(self):
+        return [32 * word for word in range(self.word, self.word + 3)]
+
+    def fill_masks(self, masks):
+        masks[:] = np.eye(*masks.shape, self.word, np.int32)
+
+
+def test_forced_tokens_go_through_together_beside_a_free_stream(new_decoder, plain):
+    engine, free, bound = overlapped(new_decoder()), request_of(0, max_tokens=14), request_of(1)
+    outputs = Outputs()
+    engine.add(free)
+    step(engine, outputs, 2)
+    engine.add(bound, Foreseeing())
+    step(engine, outputs, 2)
+    assert outputs[1].token_ids == list(range(0, 256, 32))
+    step(engine, outputs, 12)
+    assert outputs == {0: plain(free), 1: plain(bound, Foreseeing())}
 
 
 @pytest.mark.slow

@@ -177,9 +177,8 @@ class Engine:
         scores: list[Logprobs] = []
         if accepted:
             scores, sequence.prompt_logprobs = sequence.prompt_logprobs, scores
-        return Update(
-            sequence.request.id, accepted, logprobs, scores, finish, guessed=len(chunk.guesses)
-        )
+        guessed = 0 if sequence.constraint else len(chunk.guesses)  # forced text is not counted
+        return Update(sequence.request.id, accepted, logprobs, scores, finish, guessed=guessed)
 
 
 def _read_logprobs(drawn: Drawn, index: int, count: int) -> Logprobs:

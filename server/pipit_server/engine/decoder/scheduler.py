@@ -82,7 +82,7 @@ class Scheduler:
             count = min(sequence.uncomputed, budget)
             if count and self._make_room(sequence, count, plan):
                 spare = budget - count - (len(self.running) - index)
-                guesses = self._fit(sequence, guessed.get(sequence, _NO_GUESSES), spare)
+                guesses = self._fit(sequence, count, guessed.get(sequence, _NO_GUESSES), spare)
                 self._schedule(sequence, count, guesses, plan)
                 budget -= count + len(guesses)
         # After a preemption memory is short, and the victim may still have a token in flight.
@@ -94,7 +94,9 @@ class Scheduler:
             sequence.row = self._free_rows.pop()
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            chunk = self._schedule(sequence, min(sequence.uncomputed, budget), [], plan)
+            count = min(sequence.uncomputed, budget)
+            forced = self._fit(sequence, count, _NO_GUESSES, budget - count)
+            chunk = self._schedule(sequence, count, forced, plan)
             plan.admitted.append(chunk)
             budget -= chunk.end - chunk.start
         return plan
@@ -126,9 +128,13 @@ class Scheduler:
         left = sequence.steady_length - len(sequence.tokens)
         return max(min(budget, left, self.pool.most_guesses), 0)
 
-    def _fit(self, sequence: Sequence, guesses: list[int], spare_budget: int) -> list[int]:
-        """Guesses use only the budget and the pages that nobody needs."""
-        guesses = guesses[: self._room_to_guess(sequence, spare_budget)]
+    def _fit(self, sequence: Sequence, count: int, guesses: list[int], budget: int) -> list[int]:
+        """The guesses or forced tokens that can follow `count` tokens without preempting anyone."""
+        if sequence.constraint:
+            guesses = sequence.constraint.forced
+        guesses = guesses[: self._room_to_guess(sequence, budget)]
+        if not guesses or count < sequence.uncomputed:
+            return _NO_GUESSES
         return guesses if self.pool.grow(sequence, len(sequence.tokens) + len(guesses)) else []
 
     def _schedule(self, sequence: Sequence, count: int, guesses: list[int], plan: Plan) -> Chunk:

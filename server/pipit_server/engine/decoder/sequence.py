@@ -20,8 +20,12 @@ class Constraint(Protocol):
     def is_ready(self) -> bool:
         """Whether it has the next token's mask. Steps leave the sequence out until it does."""
 
-    def fill_mask(self, mask: NDArray[np.int32]) -> None:
-        """Write one row of `Draws.masks`."""
+    @property
+    def forced(self) -> list[int]:
+        """Tokens that almost surely come next. A step feeds them as guesses."""
+
+    def fill_masks(self, masks: NDArray[np.int32]) -> None:
+        """Write rows of `Draws.masks`: the next token's, and one after each forced token fed."""
 
     def advance(self, token: int) -> None: ...
 

@@ -12,12 +12,13 @@ import psutil
 from llguidance import LLTokenizer
 
 from pipit_server.engine.grammars.matchers import GrammarError, Matchers, index_vocabulary
-from pipit_server.engine.grammars.protocol import CPU_SECONDS, MEMORY_MIB, Failure
+from pipit_server.engine.grammars.protocol import CPU_SECONDS, MEMORY_MIB, Failure, Outlook
 from pipit_server.engine.host import return_freed_memory
 from pipit_server.logs import trace_without_message
 from pipit_server.sandbox.limits import limit_memory, limit_time
 
 _CACHE_BYTES = 32 << 20
+_MOST_FORCED, _MOST_MASKS = 32, 256  # how far one sequence looks ahead, and all of them together
 # An ordinary mask takes well under a millisecond. A process that takes more than this allowance
 # lowers its priority, so that it cannot slow the models' steps.
 _SECONDS_FOR_FREE, _SECONDS_PER_MASK = 0.25, 0.003
@@ -53,14 +54,15 @@ def _answer_questions(link: socket.socket, index: LLTokenizer) -> None:
         tokens, ended = pickle.load(stream)
         for sequence in ended:
             matchers.end(sequence)
-        answer = {}
+        answer, masks, most_forced = {}, 0, min(_MOST_FORCED, _MOST_MASKS // len(tokens))
         for sequence, new in tokens.items():
             limit_time(CPU_SECONDS)
-            answer[sequence] = matchers.mask_after(sequence, new)
+            answer[sequence] = outlook = matchers.look_ahead(sequence, new, most_forced)
+            masks += len(outlook.masks) if isinstance(outlook, Outlook) else 1
             if process.memory_info().vms > most_bytes:
                 matchers.drop_caches()
                 most_bytes = max(most_bytes, process.memory_info().vms)  # malloc may keep it
-        fair_seconds += _SECONDS_PER_MASK * len(tokens)
+        fair_seconds += _SECONDS_PER_MASK * masks
         if time.process_time() > fair_seconds:
             os.nice(19)
         link.sendall(pickle.dumps(answer))

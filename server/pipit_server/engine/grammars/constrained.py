@@ -29,20 +29,22 @@ class _Masks:
 
     def __init__(self, request: Request) -> None:
         self.request, self.is_in_engine = request, False
-        self.mask: bytes | None = None
-        # The tokens that the grammar's process has yet to see, or None if no mask is wanted.
-        self.unsent: list[int] | None = request.output_ids[request.free_tokens :]
+        self.forced: list[int] = []
+        self.ahead: list[bytes] = []  # `Outlook.masks`
+        self.unsent = request.output_ids[request.free_tokens :]  # to the grammar's process
 
     @property
     def is_ready(self) -> bool:
-        return self.mask is not None
+        return bool(self.ahead)
 
-    def fill_mask(self, mask: NDArray[np.int32]) -> None:
-        assert self.mask is not None
-        mask[:] = np.frombuffer(self.mask, np.int32, len(mask))
+    def fill_masks(self, masks: NDArray[np.int32]) -> None:
+        for row, mask in zip(masks, self.ahead, strict=False):
+            row[:] = np.frombuffer(mask, np.int32, len(row))
 
     def advance(self, token: int) -> None:
-        self.mask, self.unsent = None, [token]
+        self.unsent.append(token)
+        was_foreseen = self.forced[:1] == [token]
+        self.forced, self.ahead = (self.forced[1:], self.ahead[1:]) if was_foreseen else ([], [])
 
 
 class _Group:
@@ -131,8 +133,8 @@ class ConstrainedEngine:
                     continue
                 tokens = {}
                 for request_id, masks in islice(group.members.items(), most):
-                    if masks.unsent is not None:
-                        tokens[request_id], masks.unsent = masks.unsent, None
+                    if not masks.is_ready:
+                        tokens[request_id], masks.unsent = masks.unsent, []
                 if tokens:
                     is_compiled = group.process.compiled_bytes is not None
                     group.answer, group.ended = group.process.ask(Question(tokens, group.ended)), []
@@ -161,13 +163,13 @@ class ConstrainedEngine:
         if isinstance(answer, Failure):
             return self._fail(list(group.members), answer)
         ended = []
-        for request_id, mask in answer.items():
+        for request_id, outlook in answer.items():
             if (masks := group.members.get(request_id)) is None:
                 continue  # it was aborted meanwhile
-            if isinstance(mask, Failure):
-                ended += self._fail([request_id], mask)
+            if isinstance(outlook, Failure):
+                ended += self._fail([request_id], outlook)
                 continue
-            masks.mask = mask
+            masks.forced, masks.ahead = outlook
             if not masks.is_in_engine:
                 ended += self._enter(masks)
         return ended

@@ -1,6 +1,7 @@
 """llguidance: a grammar, and where each of its sequences stands in it."""
 
 import json
+import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pipit_model.text.tokenizer import Tokenizer
-from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Spelling
+from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Outlook, Spelling
 from pipit_server.engine.grammars.schemas import SchemaError, enforceable
 from pipit_server.engine.grammars.usual_tokens import UsualTokens
 
@@ -18,6 +19,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # SentencePiece adds a space at the start of a text. To avoid that, forced text is tokenized after
 # this character, which merges with nothing.
 _LEAD = "\x02"
+_LOOK_AHEAD_SECONDS = 0.05  # so that slow masks do not add up to the limit for one
 
 
 class GrammarError(ValueError):
@@ -74,6 +76,25 @@ class Matchers:
         matcher.consume_tokens(tokens)
         mask = self._usual.narrow(matcher, matcher.compute_bitmask())
         return Failure("rejected", matcher.get_error()) if matcher.is_error() else mask
+
+    def look_ahead(self, sequence: int, tokens: list[int], most: int) -> Outlook | Failure:
+        """As `mask_after`, and also through at most so many tokens of forced text."""
+        deadline = time.process_time() + _LOOK_AHEAD_SECONDS
+        if isinstance(mask := self.mask_after(sequence, tokens), Failure):
+            return mask
+        matcher, outlook = self._copies[sequence], Outlook([], [mask])
+        while len(outlook.forced) < most and time.process_time() < deadline:
+            if (token := self._usual.forced_token(matcher, mask)) is None:
+                break
+            matcher.consume_token(token)
+            mask = self._usual.narrow(matcher, matcher.compute_bitmask())
+            if matcher.is_error():  # it is reported if the reply ever gets there
+                del self._copies[sequence]
+                return outlook
+            outlook.forced.append(token)
+            outlook.masks.append(mask)
+        matcher.rollback(len(outlook.forced))
+        return outlook
 
     def end(self, sequence: int) -> None:
         self._tokens.pop(sequence, None)

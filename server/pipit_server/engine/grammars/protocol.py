@@ -30,10 +30,19 @@ class Question(NamedTuple):
     ended: list[int]
 
 
+class Outlook(NamedTuple):
+    """What a sequence's grammar says of its next tokens."""
+
+    # The usual spelling of any text that is forced next. The model may yet choose another, such as
+    # a token that goes on past the end of that text.
+    forced: list[int]
+    masks: list[bytes]  # for the next token, and for the one after each of `forced`
+
+
 class Failure(NamedTuple):
     finish: Literal["rejected", "error"]
     reason: str  # a rejection's is for the caller, and an error's for the log
 
 
-# A mask for each sequence in the question. After a failure of the whole answer, the process ends.
-Answer = dict[int, bytes | Failure] | Failure
+# It covers each sequence in the question. After a failure of the whole answer, the process ends.
+Answer = dict[int, Outlook | Failure] | Failure

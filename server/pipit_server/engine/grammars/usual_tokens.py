@@ -40,6 +40,17 @@ class UsualTokens:
             allowed &= ~(1 << token)
         return allowed.to_bytes(len(mask), "little") if dropped else mask
 
+    def forced_token(self, matcher: LLMatcher, mask: bytes) -> int | None:
+        """The first token of the text that must come next, if any must. `mask` is narrowed."""
+        allowed = int.from_bytes(mask, "little")
+        if allowed.bit_count() == 1:
+            token = allowed.bit_length() - 1
+        elif forced := _forced(matcher):
+            token = self._index.tokenize_bytes(forced)[0]
+        else:
+            return None
+        return token if allowed >> token & 1 and token != self._index.eos_token else None
+
     def _within(self, forced: bytes) -> list[int]:
         """The tokens that spell a start of the forced text."""
         starts = (self._index.tokenize_bytes(forced[: end + 1]) for end in range(len(forced)))

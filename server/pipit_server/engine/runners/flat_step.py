@@ -80,8 +80,8 @@ def build_masks(chunks: list[Chunk], drawable: int) -> Ints | None:
         return None
     masks = np.full((sum(len(c.draws) for c in chunks), -(-drawable // 32)), -1, np.int32)
     end = 0
-    for sequence, _, _, draws, _ in chunks:
+    for sequence, _, _, draws, guesses in chunks:
         end += len(draws)
         if sequence.constraint and len(sequence.tokens) in draws:
-            sequence.constraint.fill_mask(masks[end - 1])
+            sequence.constraint.fill_masks(masks[end - len(guesses) - 1 : end])
     return masks

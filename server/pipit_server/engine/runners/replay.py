@@ -21,7 +21,7 @@ from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.eager import Runner, batch_of
-from pipit_server.engine.runners.flat_step import FlatStep, flatten
+from pipit_server.engine.runners.flat_step import FlatStep, build_masks, flatten
 
 _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
 
@@ -39,36 +39,36 @@ class ReplayRunner(Runner):
         columns = np.zeros((len(FlatStep._fields), _MOST_TOKENS + 1), np.int32)
         self._inputs = FlatStep(*columns)._replace(block_table=table)
         self._token_ids = np.zeros(_MOST_TOKENS, np.int32)
+        self._masks = np.zeros((_MOST_TOKENS, -(-drawable // 32)), np.int32)
         self._outputs = SharedOutputs(_MOST_TOKENS)
-        self._recordings: dict[tuple[int, int], tuple[Recording, Drawn]] = {}
+        self._recordings: dict[tuple[int, int, bool], tuple[Recording, Drawn]] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
         tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
-        if tokens > _MOST_TOKENS or any(
-            len(draws) != end - start or sequence.constraint
-            for sequence, start, end, draws, _ in plan.chunks
-        ):
+        if tokens > _MOST_TOKENS or sum(len(chunk.draws) for chunk in plan.chunks) < tokens:
             return super().launch(plan)
         self._write_state(plan)
-        step, shape = flatten(plan.chunks), (tokens, len(plan.chunks))
+        step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
+        shape = tokens, len(plan.chunks), masks is not None
+        if masks is not None:
+            self._masks[:tokens] = masks
         self._token_ids[:tokens] = self._history[step.token_rows, step.places]
         for buffer, array in zip(self._inputs, step, strict=True):
             buffer[tuple(map(slice, array.shape))] = array
         if shape not in self._recordings:
-            self._recordings[shape] = self._record(step)
+            self._recordings[shape] = self._record(step, has_masks=masks is not None)
         recording, drawn = self._recordings[shape]
         recording.play()
         return lambda: drawn
 
-    def _record(self, step: FlatStep) -> tuple[Recording, Drawn]:
+    def _record(self, step: FlatStep, *, has_masks: bool) -> tuple[Recording, Drawn]:
         inputs = [torch.from_numpy(a[: len(b)]) for a, b in zip(self._inputs, step, strict=True)]
-        ids, recording = (
-            torch.from_numpy(self._token_ids[: len(step.places)]),
-            Recording(self._outputs),
-        )
+        ids = torch.from_numpy(self._token_ids[: len(step.places)])
+        masks = torch.from_numpy(self._masks[: len(ids)]) if has_masks else None
+        recording = Recording(self._outputs)
         with self._kernels.recording(recording):
             # The C kernels find out for themselves which adapters are present.
             states = self.decoder.forward(ids, batch_of(inputs, len(ids), ()), self.cache)
-            out = self._draw(states, Draws(*inputs[-2:]))
+            out = self._draw(states, Draws(inputs[-2], inputs[-1], masks))
         columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
         return recording, Drawn(*(column.numpy() for column in columns))

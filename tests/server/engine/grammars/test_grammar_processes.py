@@ -5,6 +5,7 @@ import pickle
 import signal
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -117,6 +118,23 @@ def test_steps_go_on_without_a_late_mask_and_the_reply_is_the_same(rig, launcher
     rig.finish(0)
     rig.add(2, LETTERS)
     assert rig.finish(2) == [rig.outputs[0]]
+
+
+def test_forced_text_takes_one_step_and_keeps_its_bits(tiny_folder, launcher):
+    pattern = "(The meadow pipit sings above the heather at [0-9] in the morning\\. ){3}"
+    sampling = SamplingParams(seed=3, frequency_penalty=0.5, logprobs=2)
+    outputs, draws = [], []
+    for step_tokens in (1, 5, 96):  # a step of one token has no room for forced ones
+        rig = Rig(engine := open_engine(tiny_folder, step_tokens=step_tokens), launcher)
+        with mock.patch.object(engine.runner, "launch", wraps=engine.runner.launch) as launch:
+            rig.add(0, pattern, tokens=99, sampling=sampling)
+            outputs += rig.finish(0)
+        draws.append(launch.call_count)
+    assert outputs == outputs[:1] * 3
+    assert draws[0] == len(outputs[0].token_ids) > 40
+    assert draws[2] <= 7
+    rig.add(1, pattern, tokens=6, sampling=sampling)
+    assert rig.finish(1)[0].token_ids == outputs[0].token_ids[:6]
 
 
 def test_preempted_sequences_go_on_as_they_would_alone(tiny_folder, launcher):

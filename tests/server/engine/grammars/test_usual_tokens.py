@@ -147,3 +147,20 @@ def test_a_walk_fits_its_schema_and_each_mask_is_that_of_a_replay(vocabulary):
             assert choices == allowed(matchers, ids)
             ids.append(rng.choice(choices))
         jsonschema.validate(json.loads(vocabulary.spell(ids[:-1])), schema)
+
+
+def test_looking_ahead_gives_a_replays_masks_whichever_way_the_reply_goes(vocabulary):
+    tags = {"type": "array", "items": {"enum": ["a note", "a notebook"]}, "maxItems": 2}
+    schema = record(the_score=WORD, day={"type": "string", "format": "date"}, inner=record(t=tags))
+    matchers, rng = vocabulary.matchers("json_schema", schema), random.Random(0)
+    for walk in range(4):
+        ids, sent, questions = [], 0, 0
+        while vocabulary.eos not in ids:
+            forced, masks = matchers.look_ahead(walk, ids[sent:], most=3 + 9 * walk)
+            sent, questions = len(ids), questions + 1
+            for foreseen, mask in zip([*forced, None], masks, strict=True):
+                assert tokens_in(mask) == allowed(matchers, ids)
+                ids.append(rng.choice(tokens_in(mask)))
+                if ids[-1] != foreseen:
+                    break
+        assert questions < len(ids) - 5
