@@ -39,8 +39,6 @@ async def answer_line(service: Service, seed: int | None, line: Line) -> Fields:
 
 
 async def _native_reply(service: Service, body: Fields, seed: int | None) -> Fields:
-    # pandas writes a column of integers that has a gap as floats.
-    body |= {key: int(x) for key, x in body.items() if type(x) is float and x.is_integer()}
     if (path := service.catalogue.models[0].route) in ("/classify", "/rerank"):
         path = "/rerank" if "query" in body else "/classify"
     if path == "/generate":
@@ -79,6 +77,8 @@ async def _openai_reply(service: Service, line: Fields, seed: int | None, number
 
 async def _call_route(service: Service, path: str, body: Fields) -> tuple[Any, list[int]]:
     """The reply, and the indices of the texts that an encoder truncated."""
+    # pandas writes a column of integers that has a gap as floats.
+    body |= {key: int(x) for key, x in body.items() if type(x) is float and x.is_integer()}
     call = HttpCall("", Request({"type": "http", "headers": [], "query_string": b""}))
     call.body = json.dumps(body).encode()
     with service.tracker.track(call):
