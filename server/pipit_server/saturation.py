@@ -45,7 +45,7 @@ class InterTokenLoad:
         return min(gap_seconds / gaps / self._target_seconds, streams / _FEW_STREAMS)
 
     def _totals(self) -> _Totals:
-        """Of all models together, since they share the worker."""
+        """Sums over all models, since they share the worker."""
         [family] = self._gaps.collect()
         seconds, count = (
             sum(sample.value for sample in family.samples if sample.name.endswith(suffix))

@@ -38,8 +38,10 @@ class Host(Generic[Model]):
             Dispatch(self._worker),
             settings.threads or default_threads(),
         )
-        [own] = settings.for_one_model().models
-        model, command = open_model(own, settings.device, self._threads, self._dispatch, Metrics())
+        [chosen] = settings.for_one_model().models
+        model, command = open_model(
+            chosen, settings.device, self._threads, self._dispatch, Metrics()
+        )
         if not isinstance(model, wanted):
             raise ValueError(f"{model.name} is {model.noun}, not {wanted.noun}")
         model.attach(self._worker.load(command))

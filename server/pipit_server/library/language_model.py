@@ -83,7 +83,7 @@ class LanguageModel:
         model, call, requests, generations = self._model, Call("library", "generate", {}), [], []
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         extras: list[Any] = [{}] * len(listed) if per_prompt is None else list(per_prompt)
-        if len(extras) != len(listed) or not all(isinstance(own, Mapping) for own in extras):
+        if len(extras) != len(listed) or not all(isinstance(each, Mapping) for each in extras):
             cause = f"must hold a dict of options for each of the {len(listed)} prompts"
             raise InvalidRequest(f"`per_prompt` {cause}", "per_prompt")
         for at, (prompt, extra) in enumerate(zip(listed, extras, strict=True)):
@@ -100,8 +100,10 @@ class LanguageModel:
             call.cleanup.callback(self._host.step, 0)  # last, to end whatever was cancelled
             replies = model.start(call, generations, model.queue.reserve(call, len(generations)))
             self._run(call, replies, bar)
-            fields = [render(call, model, requests[own.reply], own) for own in replies.whole()]
-        return [replace(read_completion(own), id=f"{call.id}-{n}") for n, own in enumerate(fields)]
+            fields = [
+                render(call, model, requests[delta.reply], delta) for delta in replies.whole()
+            ]
+        return [replace(read_completion(one), id=f"{call.id}-{n}") for n, one in enumerate(fields)]
 
     def stream(self, prompt: Prompt | Chat, **options: Unpack[GenerateOptions]) -> Stream:
         """One reply as it grows, as `Client.stream` gives it. Reading it runs the steps."""
@@ -136,7 +138,7 @@ class LanguageModel:
                     with host.turn, _holding_interrupts():
                         host.step(0 if replies.is_over else _INTERRUPT_SECONDS)
                         deltas, is_over = replies.take(), replies.is_over
-                    yield from (render(call, model, request, own) for own in deltas)
+                    yield from (render(call, model, request, delta) for delta in deltas)
                 replies.raise_if_failed()
         finally:
             with host.turn:

@@ -43,7 +43,7 @@ def read_json(
 
 
 def read_object(document: bytes, subject: str, *options: Any) -> dict[str, Any]:
-    """The same, for a document that must be an object."""
+    """Like `read_json`, for a document that must be an object."""
     if not isinstance(value := read_json(document, subject, *options), dict):
         message = f"{subject} must be a JSON object, not {type(value).__name__}"
         raise InvalidRequest(message, *options[:1])

@@ -61,5 +61,5 @@ def piecewise(items: Any, convert: Callable[[Any], list[Any]], weight: int = 1) 
 
 
 def mapped(items: Any, convert: Callable[[Any], Any], weight: int = 1) -> Sequence[Any]:
-    """The same, with a function of one item."""
+    """Like `piecewise`, but `convert` takes one item at a time."""
     return piecewise(items, lambda piece: list(map(convert, piece)), weight)

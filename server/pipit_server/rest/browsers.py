@@ -44,7 +44,7 @@ class PagePolicy:
 
 
 def _is_browser(headers: Mapping[str, str]) -> bool:
-    """For a request without `Origin`. Under a foreign name, only HTTPS gets `Sec-Fetch-Site`.
+    """Judges a request without `Origin`. Browsers omit `Sec-Fetch-Site` on plain remote HTTP.
 
     Programs send some of a browser's headers: PowerShell is "Mozilla/5.0" too, and Node's fetch
     has `Accept-Language` and `Sec-Fetch-Mode`.

@@ -66,14 +66,14 @@ class HttpCall(Call):
         return start.lstrip().startswith(("{", "[["))
 
     async def json(self, long_lists: Collection[str] = ()) -> dict[str, Any]:
-        """Whatever the content type says, so that a bare `curl -d` works. It is read once."""
+        """The body as JSON, whatever its content type says, so that a bare `curl -d` works."""
         if self._json is None:
             options = None, long_lists, self.check
             self._json = await self.parse(read_object, self.body, "the body", *options)
         return self._json
 
     async def read_body(self, service: Service, limit: int) -> bool:
-        """False if the client left in the middle of it."""
+        """Reads and decompresses the body. Returns False if the client left before its end."""
         body, seconds = bytearray(), service.settings.slow_client_seconds
         declared = self.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:

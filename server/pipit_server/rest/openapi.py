@@ -13,7 +13,7 @@ A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 
 
 
 async def docs_page(request: Request) -> Response:
-    """Not FastAPI's own, whose files would come from other hosts."""
+    """Replaces FastAPI's page, which would load its scripts from other hosts."""
     return get_swagger_ui_html(
         openapi_url="openapi.json",
         title="Pipit API",

@@ -146,7 +146,7 @@ class RoutesAtAddress(APIRoute):
         call.cleanup.callback(timer.cancel)
 
     async def _answer(self, route: Route, call: HttpCall) -> Response | None:
-        """None if the reply has been sent."""
+        """Returns None if it has sent the reply itself, as a stream or in chunks."""
         reply = await route.reply(self._service, call)
         if inspect.isasyncgen(reply):
             await call.send_events(reply, route.dialect.last_line)

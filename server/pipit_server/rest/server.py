@@ -26,7 +26,7 @@ class _Uvicorn(uvicorn.Server):
 
 class RestServer:
     def __init__(self, service: Service, tls: Tls | None) -> None:
-        """Raises OSError if the address cannot be had."""
+        """Raises OSError if it cannot listen on the address."""
         self._socket = listen(service.settings.host, service.settings.port)
         self.port: int = self._socket.getsockname()[1]
         config = uvicorn.Config(
@@ -49,7 +49,7 @@ class RestServer:
         self._serving: asyncio.Task[None] | None = None
 
     def _use_newest_tls(self, connection: Any, *_: object) -> None:
-        """In each handshake, whether or not the client names a server."""
+        """Called in each TLS handshake, so that renewed certificates take effect at once."""
         if self.tls:
             connection.context = self.tls.context
 

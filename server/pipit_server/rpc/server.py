@@ -27,7 +27,7 @@ _STATUS = health_pb2.HealthCheckResponse
 
 class RpcServer:
     def __init__(self, service: Service, tls: Tls | None) -> None:
-        """Raises OSError if the address cannot be had."""
+        """Raises OSError if it cannot listen on the address."""
         self._service, self.tls = service, tls
         guards = [KeyGuard(service)] if service.access.needs_key else []
         self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)

@@ -34,7 +34,7 @@ _AS_LARGE_AS_SENT = (Field.TYPE_BYTES, Field.TYPE_FLOAT, Field.TYPE_DOUBLE)
 
 
 def decode(kind: type[Message], data: bytes, check: Callable[[], None]) -> Any:
-    """Done here because gRPC would report a damaged message as an internal error."""
+    """Parses a request. Left to gRPC, a damaged one would be reported as an internal error."""
     try:
         if len(data) <= _PIECE_BYTES:
             return kind.FromString(data)

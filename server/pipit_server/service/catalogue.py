@@ -94,7 +94,7 @@ class Catalogue:
             model.queue.quota.is_shared = is_shared
 
     def require_open(self) -> None:
-        """Less than being ready: a request that comes during a restart waits for the engine."""
+        """Asks less than readiness: a request that comes during a restart waits for the engine."""
         if self.why_closed:
             raise Unavailable(self.why_closed)
 
@@ -122,13 +122,13 @@ class Catalogue:
         return chosen
 
     def assign(self, call: Call, model: AnyModel) -> None:
-        """This version then stays loaded until the call has ended."""
+        """Keeps this version of the model loaded until the call has ended."""
         call.model = model.name
         self._calls[model] += 1
         call.cleanup.callback(self._unload_if_unused, model, ended_calls=1)
 
     def find(self, name: str) -> AnyModel:
-        """By its name, or by its full id."""
+        """Finds a model by its name, or else by its hub id or folder."""
         self.require_open()
         for model in sorted(self.models, key=lambda model: model.name != name):
             source = model.settings.source

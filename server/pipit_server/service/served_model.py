@@ -18,7 +18,7 @@ FactsType = TypeVar("FactsType", bound=Facts)
 
 
 class ServedModel(ABC, Generic[CheckpointType, FactsType]):
-    """Building one reads files, so do it off the event loop."""
+    """Constructing one reads files, so do that off the event loop."""
 
     noun: ClassVar[str]  # as errors name its kind, such as "a language model"
     has_kv_cache: ClassVar[bool] = False

@@ -46,7 +46,7 @@ class _Entry:
     model: int
     ticket: Ticket
     worker: Link | None = None  # None while it is held back
-    crashes: int = 0  # that it was in the worker for
+    crashes: int = 0  # how many crashes happened while it was in the worker
 
 
 class Dispatch:
@@ -55,7 +55,7 @@ class Dispatch:
     def __init__(self, worker: Link | None = None) -> None:
         self.new_id = itertools.count().__next__  # for tickets and models
         self.listeners = WeakValueDictionary[int, Listener]()
-        # Why waiting is of no use: for one model, or under None for all.
+        # Why requests are refused and not held back, by model. The key None stands for all.
         self.refusals: dict[int | None, str] = {}
         self._entries: dict[int, _Entry] = {}
         self._open_to = worker
@@ -91,7 +91,7 @@ class Dispatch:
             self._alone_has_left.set()
 
     def refuse(self, reason: str, model: int | None = None) -> None:
-        """Every request, or those of one model, now and while the refusal stands."""
+        """Fails the open requests, of one model or of all, and refuses new ones from now on."""
         self.refusals[model] = reason
         for entry in list(self._entries.values()):
             if model in (None, entry.model):
@@ -99,7 +99,7 @@ class Dispatch:
                 entry.ticket.fail(Unavailable(reason))
 
     def note_crash(self) -> bool:
-        """True if it was the doing of one request, which has now failed."""
+        """True if one request was running alone, which is then blamed and failed."""
         culprit, self._alone, self._open_to = self._alone, None, None
         for listener in self.listeners.values():
             listener.on_reset()
@@ -112,7 +112,7 @@ class Dispatch:
         return culprit is not None
 
     async def replay(self, worker: WorkerProcess) -> None:
-        """The suspects one at a time, and then all the others."""
+        """Resends the requests after a crash. Those that saw several go first, each alone."""
         for entry in list(self._entries.values()):
             if entry.crashes >= _CRASHES_OF_A_SUSPECT and entry.ticket.id in self._entries:
                 self._alone = entry

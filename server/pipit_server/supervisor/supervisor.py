@@ -31,7 +31,7 @@ class _Model:
     name: str
     command: Load
     stamps: list[tuple[int, int] | None]
-    promises: tuple[object, ...] | None = None  # from its first load
+    promises: tuple[object, ...] | None = None  # what its first load gave, which a reload must give
 
 
 class Supervisor:
@@ -143,7 +143,7 @@ class Supervisor:
                 fate = f"could not be made: {error.strerror}"
 
     async def _outlive(self, worker: WorkerProcess) -> str:
-        """Put the worker to work until it ends or hangs. Returns which."""
+        """Runs the worker until it ends or hangs, and says which happened."""
         recovery = asyncio.create_task(self._recover(worker))
         ended = asyncio.create_task(worker.wait())
         hung = asyncio.create_task(
@@ -179,7 +179,7 @@ class Supervisor:
         if (model := self._models.get(handle)) is None:
             return
         try:
-            # Or a reply would go on with other weights than it began with.
+            # A replayed reply must not go on with other weights than it began with.
             if _stamps(model.command) != model.stamps:
                 raise LoadError("its files have changed or gone, so it must be loaded anew")
             if (await self._load(model.command)).promises != model.promises:

@@ -48,7 +48,7 @@ class WorkerProcess(asyncio.Protocol):
         return worker
 
     def send(self, command: Command) -> None:
-        """What one turn of the event loop sends goes together, and so into one batch."""
+        """Commands from one turn of the event loop are sent together, so they join one batch."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
         self._unsent.append(command)
@@ -89,7 +89,7 @@ class WorkerProcess(asyncio.Protocol):
         return await self._process.wait()
 
     async def kill(self) -> None:
-        """It holds nothing that is worth saving."""
+        """There is no graceful stop, since the worker holds nothing that is worth saving."""
         if self._transport:
             self._transport.abort()
         with contextlib.suppress(ProcessLookupError):

@@ -31,7 +31,7 @@ for route in (route for dialect in DIALECTS for route in dialect.routes):
 
 
 def error_format_at(path: str) -> ErrorFormat:
-    """For a request that reaches no route."""
+    """The error format for a request that reaches no route, going by its path."""
     owners = (
         dialect for dialect in DIALECTS if dialect.prefix and f"{path}/".startswith(dialect.prefix)
     )

@@ -167,7 +167,7 @@ def _tool(tool: Fields) -> Fields:
 
 
 def _messages(role: str, blocks: list[Any]) -> Iterator[Fields]:
-    """One turn's results come first, each as a message of its own."""
+    """Turns one turn's blocks into native messages. Each tool result becomes one, ahead of it."""
     texts, thoughts, calls = [], [], []
     for block in blocks:
         match role, block:

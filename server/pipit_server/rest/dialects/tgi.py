@@ -131,7 +131,7 @@ async def generate(service: Service, call: HttpCall, request: Body, at_root: boo
 
 
 class _TgiWriter:
-    """TGI leaves a stop string in the text, so this joins the tokens' given texts."""
+    """TGI leaves a stop string in the text, so this joins the tokens' own texts."""
 
     def __init__(self, tokenizer: Tokenizer, parameters: _TgiParameters, prefix: str) -> None:
         self._tokenizer, self._parameters, self._prefix = tokenizer, parameters, prefix
@@ -152,7 +152,7 @@ class _TgiWriter:
         return {"generated_text": self._joined(), "details": details}
 
     def token_events(self, delta: ReplyDelta) -> Iterator[dict[str, Any]]:
-        """One for each token. The last also has the whole text."""
+        """Gives one event for each token. The last also has the whole text."""
         ending = delta.finished
         for token in delta.tokens:
             self._tokens.append(token)

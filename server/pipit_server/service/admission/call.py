@@ -46,7 +46,7 @@ class Call:
     lanes: Lanes = field(init=False, repr=False)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf  # gRPC's; a client that leaves after it has timed out
+    deadline: float = math.inf  # set by gRPC; leaving after it counts as a timeout
     model: str = ""  # set only to a loaded model's name, since it labels metrics
     body_bytes: int = 0
     held_bytes: int = 0  # how much of the body counts against the tracker's limit

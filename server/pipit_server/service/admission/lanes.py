@@ -26,7 +26,7 @@ class Lane:
         def end_turn(done: asyncio.Future[T]) -> None:
             turn.release()
             if not done.cancelled():
-                done.exception()  # or that of abandoned work would be logged
+                done.exception()  # marks it as seen, or asyncio would log it for abandoned work
 
         await turn.acquire()
         job = self._threads.submit(work)
@@ -68,7 +68,7 @@ class Tiers(NamedTuple):
 
 
 class Lanes:
-    """By size, so that a long prompt never waits for a table of many megabytes."""
+    """Separate lanes for light and heavy work, so that a prompt never waits for a large table."""
 
     def __init__(self, engine_threads: int) -> None:
         self.light = Lane("light", threads=2, per_caller=2)

@@ -12,7 +12,7 @@ _HELD_PER_FREE = 4
 
 class Quota:
     def __init__(self, capacity: int, *, is_shared: bool) -> None:
-        """Unless it `is_shared`, one caller may have all of it."""
+        """One caller may take the whole capacity, unless several keys share it."""
         self.capacity, self.used = capacity, 0
         self.is_shared = is_shared
         self._held = Counter[str]()
@@ -57,7 +57,7 @@ class ModelQueue:
         return max(self.quota.used - self.running, 0)
 
     def reserve(self, call: Call, count: int = 1) -> Places:
-        """All or nothing, and before any costly work, so that a refusal is quick."""
+        """Takes all the places or none. Call it before costly work, so that a refusal is quick."""
         limits = f"{self.max_running} running and {self.max_waiting} waiting"
         if count > self.quota.capacity:
             raise TooLarge(f"this asks for {count} replies, but {self._model} takes {limits}")

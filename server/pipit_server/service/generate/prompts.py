@@ -127,7 +127,7 @@ def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
 
 
 def derive_seed(seed: int, copy: int) -> int:
-    """Hashed and not added, or the second copy under seed 1 would be the first under seed 2."""
+    """Hashes the two. With a sum, the second copy under seed 1 would be the first under seed 2."""
     return _hash(f"{seed}/{copy}".encode()) if copy else seed
 
 

@@ -86,7 +86,7 @@ def chat_choice(
 
 
 def usage(replies: list[ReplyUsage], copies: int) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
+    """Counts a prompt's tokens once, however many choices it has."""
     prompt = sum(reply.prompt_tokens for reply in replies[::copies])
     completion = sum(reply.completion_tokens for reply in replies)
     cached = sum(reply.cached_tokens for reply in replies[::copies])

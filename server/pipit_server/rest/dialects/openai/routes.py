@@ -78,7 +78,7 @@ async def list_models(service: Service, call: HttpCall) -> Any:
 
 @dialect.route("GET /v1/models/{name:path}", "list_models")
 async def retrieve_model(service: Service, call: HttpCall) -> Any:
-    """One of them."""
+    """One language model or encoder, by its name."""
     name = call.request.path_params["name"]
     if isinstance(service.catalogue.find(name), ServedEncoder):
         return _card(service.catalogue.choose(call, ServedEncoder, name))
