@@ -19,6 +19,19 @@ GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
     },
 }
+GEMMA4 = {
+    "sliding_window": 9,
+    "num_hidden_layers": 5,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"]
+    + ["sliding_attention"] * 2
+    + ["full_attention"],
+    "global_head_dim": 32,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 300,
+    "final_logit_softcapping": 3.0,
+}
 GRANITE = {
     "embedding_multiplier": 12,
     "attention_multiplier": 0.1,
@@ -30,6 +43,8 @@ CASES = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
     "gemma": ("gemma3_text", GEMMA),
+    "gemma 4": ("gemma4_text", GEMMA4),
+    "gemma 4 without shared layers": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 0}),
     "phi-3": ("phi3", {"sliding_window": 16}),
     "phi-4-mini": ("phi3", PHI4),
     "granite": ("granite", GRANITE | {"attention_bias": True}),
@@ -48,3 +63,9 @@ PLAIN = {name: (name, {}) for name in ("gpt2", "llama", "qwen2", "qwen3")}
 def save_family(folder, case):
     family, settings = (CASES | PLAIN)[case]
     return save_tiny_model(folder, family, **json.loads(json.dumps(settings)))
+
+
+def rewrite_config(folder, without=(), **settings):
+    values = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in values.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept | settings))

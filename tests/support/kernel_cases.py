@@ -116,13 +116,17 @@ def check_rotate_and_store(
         batch, pool = ragged_batch([(0, 17), (15, 16), (30, 33)], backend.device)
         pages = poisoned_pages(backend, pool, kv_heads, head_dim)
         angles = (noise(33, pairs or head_dim // 2) * 3).to(backend.device)
-        scales = noise(2, head_dim).to(backend.device) if head_norms else []
+        scales = noise(3, head_dim).to(backend.device) if head_norms else []
         norms = [Norm("rms", weight, None, 1e-6) for weight in scales]
         rotary = Rotary(angles.cos(), angles.sin(), *norms) if rotate else None
         qkv = noise(21, (heads + 2 * kv_heads) * head_dim).to(backend.device)
         queries = backend.rotate_and_store(qkv, pages, batch, rotary)
+        alone = queries
+        if rotary:
+            unturned = qkv[:, : heads * head_dim].contiguous()
+            alone = backend.rotate_queries(unturned, head_dim, batch.positions, rotary)
         # The marker shows that no other slot was written.
-        return queries, pages.keys.nan_to_num(99), pages.values.nan_to_num(99)
+        return queries, alone, pages.keys.nan_to_num(99), pages.values.nan_to_num(99)
 
     # A key may round to either neighbour in the cache's type.
     assert_agrees(kernels, compute, max(tolerance, torch.finfo(kernels.dtype).eps))

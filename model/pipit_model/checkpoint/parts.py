@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,7 @@ class Part:
     transposed: bool = False  # stored as [in, out]
     rows: range | None = None  # which stored outputs it takes, if it shares a tensor
     interleaved_heads: int = 0  # if each head's query, key and value are stored together
+    columns: range | None = None  # its inputs, if a table holds those of several parts
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -43,14 +44,14 @@ class Part:
 
     @property
     def parameters(self) -> int:
-        sizes = (tensor.shape for tensor in self.tensors)
-        return sum(math.prod((len(self.rows), *s[1:]) if self.rows else s) for s in sizes)
+        return math.prod(self.shape) + (self.shape[0] if self.biases else 0)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The weight's shape, with the outputs first."""
         shapes = [w.shape[::-1] if self.transposed else w.shape for w in self.weights]
-        return len(self.rows or range(sum(shape[0] for shape in shapes))), *shapes[0][1:]
+        inputs = (len(self.columns),) if self.columns else shapes[0][1:]
+        return len(self.rows or range(sum(shape[0] for shape in shapes))), *inputs
 
     def read(self) -> "tuple[Tensor, Tensor | None]":
         """The weight, as [out, in] if it is a matrix, and the bias [out]."""
@@ -59,6 +60,8 @@ class Part:
         weights = [w.read().T if self.transposed else w.read() for w in self.weights]
         bias = torch.cat([bias.read() for bias in self.biases]) if self.biases else None
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        if self.columns:
+            weight = weight[:, self.columns.start : self.columns.stop]
         return self.arrange(weight), None if bias is None else self.arrange(bias)
 
     def arrange(self, stored: "Tensor") -> "Tensor":
@@ -108,9 +111,11 @@ def named_parts(layout: object, scope: str = "") -> Parts:
             yield from named_parts(getattr(layout, field.name), f"{scope}{field.name}.")
 
 
-def refuse_unused(index: TensorIndex, parts: Parts, *others: str) -> None:
+def refuse_unused(
+    index: TensorIndex, parts: Parts, *others: str, spare: Iterable[StoredTensor] = ()
+) -> None:
     """A block weight that we would skip means that we would compute some other model."""
-    used = {tensor for _, part in parts for tensor in part.tensors}
+    used = {tensor for _, part in parts for tensor in part.tensors}.union(spare)
     for name, tensor in index.tensors.items():
         matters = (name in others or IN_A_BLOCK.search(name)) and not _BUFFER.search(name)
         if matters and tensor not in used and not NOT_FOR_TEXT.match(name):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipit_model.checkpoint.parts import Part
@@ -42,6 +43,10 @@ class Loader:
         spec = self._spec
         return load_norm(self.kernels, part, spec.norm, spec.norm_epsilon, spec.norm_offset)
 
+    def weightless_norm(self, width: int) -> Norm:
+        ones = torch.ones(width, device=self.kernels.device)
+        return Norm("rms", ones, None, self._spec.norm_epsilon)
+
     def optional_norm(self, part: Part | None) -> Norm | None:
         return self.norm(part) if part else None
 
@@ -51,15 +56,23 @@ class LoadedAttention:
         self._spec, self._kernels = spec, load.kernels
         self._qkv, self._rotary = load.matrix(layout.qkv), None
         if spec.rotation:
-            norms = map(load.optional_norm, (layout.query_norm, layout.key_norm))
-            self._rotary = Rotary(*load.rotary_tables[spec.rotation], *norms)
+            self._rotary = Rotary(
+                *load.rotary_tables[spec.rotation],
+                load.optional_norm(layout.query_norm),
+                load.optional_norm(layout.key_norm),
+                load.weightless_norm(spec.head_dim) if spec.normalises_values else None,
+            )
 
     def __call__(self, x: Tensor, batch: Batch, pages: KVPages) -> Tensor:
         """[T, width] -> [T, heads * head_dim]. The block applies the output matrix."""
-        kernels = self._kernels
+        kernels, spec, rotary = self._kernels, self._spec, self._rotary
         qkv = kernels.linear(x, self._qkv, adapters=batch.adapters)
-        queries = kernels.rotate_and_store(qkv, pages, batch, self._rotary)
-        return kernels.attention(queries, pages, batch, self._spec.scale, self._spec.window)
+        if spec.reads_layer is None:
+            queries = kernels.rotate_and_store(qkv, pages, batch, rotary)
+        else:
+            assert rotary
+            queries = kernels.rotate_queries(qkv, spec.head_dim, batch.positions, rotary)
+        return kernels.attention(queries, pages, batch, spec.scale, spec.window)
 
 
 class LoadedFeedForward:
@@ -86,7 +99,7 @@ class Block:
         self._ffn_out_norm = load.optional_norm(layout.ffn_out_norm)
 
     def __call__(self, x: Tensor, batch: Batch, state: KVPages, is_last: bool) -> Tensor:
-        """[T, width] -> [T, width], or from the last block only the rows at `batch.sample_at`."""
+        """[T, width] -> [T, width]. The last block with state keeps only `batch.sample_at`."""
         kernels, adapters = self._kernels, batch.adapters
         mixed = self._mixer(kernels.norm(x, self._mixer_norm), batch, state)
         if is_last and len(batch.sample_at) != len(x):

@@ -21,6 +21,7 @@ from pipit_model.checkpoint.summaries import format_bytes, format_parts, format_
 from pipit_model.checkpoint.tensors import AnyTensors, TensorIndex, weight_files
 from pipit_model.decoders.families import (
     gemma3,
+    gemma4,
     gpt2,
     gpt_neox,
     granite,
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 Family = Callable[[Config, TensorIndex], tuple[DecoderSpec, DecoderLayout]]
 FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3.describe,
+    "gemma4_text": gemma4.describe,
     "gpt2": gpt2.describe,
     "gpt_neox": gpt_neox.describe,
     "granite": granite.describe,
@@ -108,7 +110,7 @@ class DecoderCheckpoint:
             if (pairs := LowRankPairs.between(index, merged)) is None:
                 config, index, base_files = merged_config, merged, files
         spec, layout = describe(config, index)
-        refuse_unused(index, layout.parts(), "lm_head.bias")
+        refuse_unused(index, layout.parts(), "lm_head.bias", spare=layout.spare)
         generation = Config.read(base / _GENERATION_FILE, optional=True)
         eos = frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id"))
         tokenizer_folder = folder if has_tokenizer(folder) else base

@@ -9,6 +9,7 @@ from torch import Tensor
 from pipit_model.checkpoint.lora_pairs import LowRankPairs
 from pipit_model.checkpoint.weights import with_progress
 from pipit_model.decoders.blocks import Block, Loader
+from pipit_model.decoders.layer_inputs import LayerInput
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.roles import find_roles
 from pipit_model.decoders.spec import DecoderSpec
@@ -40,8 +41,14 @@ class Decoder(Generic[Packed]):
         load = Loader(spec, roles, kernels, packing)
         self._tokens = load.matrix(layout.tokens)
         self._positions = load.matrix(layout.positions) if layout.positions else None
-        layers = zip(with_progress(spec.layers), layout.blocks, strict=True)
-        self._blocks = [Block(layer, parts, load) for layer, parts in layers]
+        self._blocks: list[tuple[Block, LayerInput | None]] = []
+        for layer, parts in zip(with_progress(spec.layers), layout.blocks, strict=True):
+            layer_input = None
+            if parts.layer_input and (norm := layout.layer_input_norm):
+                activation = layer.feed_forward.activation
+                layer_input = LayerInput(parts.layer_input, norm, activation, self._tokens, load)
+            self._blocks.append((Block(layer, parts, load), layer_input))
+        self._last_with_state = len(spec.layers) - len(spec.shared_layers) - 1
         self._final_norm = load.norm(layout.final_norm)
         self._head = load.matrix(layout.head) if layout.head else self._tokens
         self._matrices = load.matrices
@@ -69,7 +76,8 @@ class Decoder(Generic[Packed]):
             shape: iter(self.kernels.new_cache(layers, pages, *shape))
             for shape, layers in Counter(shapes).items()
         }
-        return [next(by_shape[shape]) for shape in shapes]
+        cache = [next(by_shape[shape]) for shape in shapes]
+        return cache + [cache[layer] for layer in self.spec.shared_layers]
 
     def forward(self, token_ids: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """Feeds token_ids [T] into the cache. Gives the hidden states [S, width] at sample_at."""
@@ -77,20 +85,29 @@ class Decoder(Generic[Packed]):
         x = self._scaled(kernels.embed(self._tokens, token_ids), self.spec.embedding_scale)
         if self._positions is not None:
             x = kernels.embed(self._positions, batch.positions, residual=x)  # [T, width]
-        for block, state in zip(self._blocks, cache, strict=True):
-            x = block(x, batch, state, is_last=block is self._blocks[-1])
+        for number, ((block, layer_input), state) in enumerate(
+            zip(self._blocks, cache, strict=True)
+        ):
+            x = block(x, batch, state, is_last=number == self._last_with_state)
+            if not len(x):  # the middle of a prompt, once its state is stored
+                break
+            if len(x) != len(token_ids) and (layer_input or self.spec.shared_layers):
+                token_ids, batch = token_ids[batch.sample_at], batch.sampled_only()
+            if layer_input:
+                x = layer_input(x, token_ids, batch.adapters)
         return x
 
     def logits(self, states: Tensor) -> Tensor:
         """[S, width] -> [S, vocab]"""
-        return self.kernels.linear(self._head_inputs(states), self._head)
+        return self.kernels.logits(self._head_inputs(states), self._head, self.spec.logit_cap)
 
     def draw(self, states: Tensor, state: SamplingState, draws: Draws) -> Samples:
         """Samples a token for each of states [S, width]. The caller bounds S, and so the logits."""
-        return self.kernels.draw(self._head_inputs(states), self._head, state, draws)
+        x, cap = self._head_inputs(states), self.spec.logit_cap
+        return self.kernels.draw(x, self._head, state, draws, cap)
 
     def _head_inputs(self, states: Tensor) -> Tensor:
-        return self._scaled(self.normed(states), self.spec.logit_scale)
+        return self._scaled(self.normed(states), self.spec.logit_scale / (self.spec.logit_cap or 1))
 
     def normed(self, states: Tensor) -> Tensor:
         return self.kernels.norm(states, self._final_norm)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from pipit_model.checkpoint.parts import Part, Parts, named_parts
-from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
 
 
 @dataclass(frozen=True)
 class AttentionLayout:
-    qkv: Part
+    qkv: Part  # only the queries, if it reads another layer's pages
     out: Part
     query_norm: Part | None = None
     key_norm: Part | None = None
@@ -22,6 +22,18 @@ class FeedForwardLayout:
 
 
 @dataclass(frozen=True)
+class LayerInputLayout:
+    """A block's third branch, which layer_inputs.py explains."""
+
+    table: Part
+    from_embedding: Part
+    gate: Part
+    out: Part
+    out_norm: Part
+    stream_scale: Part  # one number
+
+
+@dataclass(frozen=True)
 class BlockLayout:
     mixer_norm: Part
     mixer: AttentionLayout
@@ -30,6 +42,7 @@ class BlockLayout:
     # Some families also normalise each branch's result, before it joins the residual stream.
     mixer_out_norm: Part | None = None
     ffn_out_norm: Part | None = None
+    layer_input: LayerInputLayout | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,8 @@ class DecoderLayout:
     blocks: tuple[BlockLayout, ...]
     final_norm: Part
     head: Part | None  # None: the token table is the head
+    layer_input_norm: Part | None = None  # which all the blocks' `layer_input` share
+    spare: tuple[StoredTensor, ...] = ()  # stored among the blocks, but no part of the model
 
     def parts(self) -> Parts:
         return named_parts(self)

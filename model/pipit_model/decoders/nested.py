@@ -5,6 +5,7 @@ from pipit_model.checkpoint.config import Config
 # From the `model_type` of such a checkpoint to that of its language model.
 NESTED = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "qwen3_vl": "qwen3_vl_text",
 }
 # Where the outer config sets these, transformers reads them there.

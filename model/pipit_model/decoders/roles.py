@@ -31,7 +31,8 @@ def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
         whole += (part for _, part in named_parts(block) if len(part.shape) > 1)
     for layer, block in zip(spec.layers, layout.blocks, strict=True):
         norm_sizes = partial(_norm_sizes, block.mixer_norm, spec.norm_offset)
-        roles[block.mixer.qkv] = Role(layer.mixer.kv_heads * layer.mixer.head_dim, norm_sizes)
+        values = layer.mixer.kv_heads * layer.mixer.head_dim
+        roles[block.mixer.qkv] = Role(values if layer.mixer.reads_layer is None else 0, norm_sizes)
         ffn = block.feed_forward
         roles[ffn.down] = Role(0, partial(_product_sizes, ffn.up, ffn.gate))
     final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)

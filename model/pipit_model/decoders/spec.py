@@ -19,6 +19,9 @@ class Attention:
     scale: float  # multiplies the scores
     rotation: Rotation | None = None
     window: int | None = None  # how many tokens a query sees, counting itself
+    normalises_values: bool = False  # with an RMS norm over each head, which has no weight
+    # An earlier layer whose pages it reads. It then has no keys or values, and keeps no state.
+    reads_layer: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class DecoderSpec:
     norm_offset: float = 0  # added to every norm's stored scale
     embedding_scale: float = 1
     logit_scale: float = 1
+    logit_cap: float | None = None  # a soft cap: logits become cap * tanh(logit / cap)
     # With LongRoPE, the most tokens of a short sequence. A longer one's positions count on from
     # this number, because the rotary tables hold the long angles after the short ones.
     short_length: int | None = None
@@ -53,7 +57,13 @@ class DecoderSpec:
     @property
     def attentions(self) -> list[Attention]:
         """The mixers that keep pages in the KV cache."""
-        return [layer.mixer for layer in self.layers]
+        return [layer.mixer for layer in self.layers if layer.mixer.reads_layer is None]
+
+    @property
+    def shared_layers(self) -> list[int]:
+        """For each layer that keeps no state, the one whose pages it reads. Those come last."""
+        sources = (layer.mixer.reads_layer for layer in self.layers)
+        return [source for source in sources if source is not None]
 
     def kv_bytes_per_token(self, head_bytes: Callable[[int], int]) -> int:
         """`head_bytes` is a weight format's `kv_bytes`."""

@@ -1,7 +1,8 @@
 """One step's work as flat int32 tensors: T tokens of B sequences, with no padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 
@@ -27,6 +28,23 @@ class Batch:
     # sized without waiting for the device.
     max_query_len: int
     adapters: Adapters | None = None
+
+    def sampled_only(self) -> "Batch":
+        """For layers that store nothing: each token at `sample_at` as a sequence that decodes."""
+        kept, adapters, ends = self.sample_at, self.adapters, self.query_start[1:]
+        sequences = torch.searchsorted(ends, kept, right=True)  # [S]
+        counting = torch.arange(len(kept) + 1, dtype=torch.int32, device=kept.device)
+        return replace(
+            self,
+            positions=self.positions[kept],
+            slots=self.slots[kept],
+            query_start=counting,
+            kv_len=self.kv_len[sequences] - ends[sequences] + kept + 1,
+            block_table=self.block_table[sequences],
+            sample_at=counting[:-1],
+            max_query_len=1,
+            adapters=adapters and replace(adapters, by_row=adapters.by_row[kept]),
+        )
 
 
 @dataclass(frozen=True, eq=False)

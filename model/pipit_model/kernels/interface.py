@@ -33,9 +33,10 @@ class Rotary:
 
     cos: Tensor  # [positions, pairs] float32
     sin: Tensor  # [positions, pairs] float32
-    # RMS norms over each head, applied before turning.
+    # RMS norms over each head. Queries and keys get theirs before they turn.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,16 @@ class Kernels(Protocol[Packed]):
     ) -> Tensor:
         """residual + activation(layer(x)), or residual + activation(gate(x)) * layer(x)."""
 
+    def gated(
+        self,
+        x: Tensor,
+        gate: Packed,
+        activation: Activation,
+        values: Tensor,
+        adapters: Adapters | None = None,
+    ) -> Tensor:
+        """activation(gate(x)) * values."""
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
@@ -118,6 +129,11 @@ class Kernels(Protocol[Packed]):
 
         Returns the queries [T, heads * head_dim].
         """
+
+    def rotate_queries(
+        self, queries: Tensor, head_dim: int, positions: Tensor, rotary: Rotary
+    ) -> Tensor:
+        """What `rotate_and_store` does to queries [T, heads * head_dim], with nothing to store."""
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
@@ -151,8 +167,13 @@ class Kernels(Protocol[Packed]):
         """function(x * factor + addend), of [N, places, channels]. An operand may have 1 for N or
         for the places. `slope` is a leaky ReLU's."""
 
+    def logits(self, x: Tensor, head: Packed, cap: float | None) -> Tensor:
+        """head(x) in float32, or with a soft cap, cap * tanh(head(x))."""
+
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         """Choose a token for each row of logits [S, vocab], and record it in `state.tokens`."""
 
-    def draw(self, x: Tensor, head: Packed, state: SamplingState, draws: Draws) -> Samples:
-        """sample(linear(x, head)). A backend may skip the tokens that are all but sure to lose."""
+    def draw(
+        self, x: Tensor, head: Packed, state: SamplingState, draws: Draws, cap: float | None = None
+    ) -> Samples:
+        """Samples from `logits`. A backend may skip tokens that are all but sure to lose."""

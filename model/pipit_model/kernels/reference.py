@@ -84,6 +84,16 @@ class ReferenceKernels(TorchPictures):
         gated = gate(x, adapters) if gate else None
         return torch_ops.finish_product(layer(x, adapters), activation, gated, residual)
 
+    def gated(
+        self,
+        x: Tensor,
+        gate: Matrix,
+        activation: Activation,
+        values: Tensor,
+        adapters: Adapters | None = None,
+    ) -> Tensor:
+        return self.linear(x, gate, activation=activation, adapters=adapters) * values
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.kind == "layer":
             x = x - x.mean(-1, keepdim=True)
@@ -102,6 +112,7 @@ class ReferenceKernels(TorchPictures):
         if rotary is not None:
             queries = self._rotate(queries, batch.positions, rotary, rotary.query_norm)
             keys = self._rotate(keys, batch.positions, rotary, rotary.key_norm)
+            values = self.norm(values, rotary.value_norm) if rotary.value_norm else values
         page, offset = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
         pages.keys[page, :, offset] = keys.to(self.dtype)
         pages.values[page, :, offset] = values.to(self.dtype)
@@ -109,6 +120,12 @@ class ReferenceKernels(TorchPictures):
 
     def _rotate(self, x: Tensor, positions: Tensor, rotary: Rotary, norm: Norm | None) -> Tensor:
         return turned(x if norm is None else self.norm(x, norm), positions, rotary)
+
+    def rotate_queries(
+        self, queries: Tensor, head_dim: int, positions: Tensor, rotary: Rotary
+    ) -> Tensor:
+        heads = queries.unflatten(1, (-1, head_dim))
+        return self._rotate(heads, positions, rotary, rotary.query_norm).flatten(1)
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
@@ -154,8 +171,13 @@ class ReferenceKernels(TorchPictures):
             out[first - rows.start : last - rows.start] = mixed.flatten(1)
         return out
 
+    def logits(self, x: Tensor, head: Matrix, cap: float | None) -> Tensor:
+        return torch_ops.soft_cap(self.linear(x, head), cap)
+
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         return reference_sampling.sample(logits, state, draws)
 
-    def draw(self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws) -> Samples:
-        return self.sample(self.linear(x, head), state, draws)
+    def draw(
+        self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws, cap: float | None = None
+    ) -> Samples:
+        return self.sample(self.logits(x, head, cap), state, draws)

@@ -55,3 +55,7 @@ def finish_product(
 
 def scale(x: Tensor, factor: float, residual: Tensor | None) -> Tensor:
     return x.float() * factor if residual is None else torch.add(residual, x, alpha=factor)
+
+
+def soft_cap(products: Tensor, cap: float | None) -> Tensor:
+    return products if cap is None else products.tanh() * cap

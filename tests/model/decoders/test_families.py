@@ -1,6 +1,5 @@
 """Windows, partial rotation, further norms, multipliers and parallel blocks, by family."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -11,15 +10,9 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
-from tests.support.families import CASES, LONG, save_family
+from tests.support.families import CASES, LONG, rewrite_config, save_family
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import reference_logprobs
-
-
-def rewrite(folder, without=(), **settings):
-    values = json.loads((folder / "config.json").read_text())
-    kept = {key: value for key, value in values.items() if key not in without}
-    (folder / "config.json").write_text(json.dumps(kept | settings))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -27,7 +20,7 @@ def test_it_matches_transformers(tmp_path, case):
     assert_matches_transformers(tmp_path, save_family(tmp_path, case))
 
 
-@pytest.mark.parametrize("case", ["mistral", "gemma", "phi-4-mini", "pythia"])
+@pytest.mark.parametrize("case", ["mistral", "gemma", "gemma 4", "phi-4-mini", "pythia"])
 @pytest.mark.parametrize("dtype", ["float32", "int16"])
 def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, case, dtype):
     save_family(tmp_path, case)
@@ -76,7 +69,7 @@ def test_longrope_computes_a_sequence_anew_when_it_outgrows_the_short_context(tm
 )
 def test_configs_of_older_releases(tmp_path, case, without, older):
     save_family(tmp_path, case)
-    rewrite(tmp_path, ["rope_parameters", *without], **older)
+    rewrite_config(tmp_path, ["rope_parameters", *without], **older)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_matches_transformers(tmp_path, model)
 
@@ -109,6 +102,6 @@ def test_gemma_s_values_may_pass_float16(tmp_path, dtype):
 )
 def test_the_rest_is_refused_by_name(tmp_path, case, setting, key):
     save_family(tmp_path, case)
-    rewrite(tmp_path, **setting)
+    rewrite_config(tmp_path, **setting)
     with pytest.raises(CheckpointError, match=f"`{key or next(iter(setting))}`"):
         DecoderCheckpoint.open(tmp_path)

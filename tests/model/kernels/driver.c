@@ -256,6 +256,10 @@ static void check_attention(item_type type, int bits, int64_t dim, int32_t fed, 
     store.pairs = dim / 2;
     store.queries = room(TOKENS * HEADS * dim * 4);
     kernels->store(&store, threads);
+    store_job unstored = {1, HEADS, store.qkv, positions, NULL, store.cos, store.sin, .cache = cache,
+                          .queries = room(HEADS * dim * 4), .pairs = dim / 2};
+    kernels->store(&unstored, threads);
+    for (int64_t d = 0; d < HEADS * dim; d++) expect("a query alone", unstored.queries[d], store.queries[d], 0);
     // Attention in integers is held against the keys and values as they were before rounding.
 #define KEY(t, d) \
     (bits ? rotated(&store, t, HEADS, d) : item(type, cache.keys, (slots[t] / PANEL * dim + d) * PANEL + t % PANEL))

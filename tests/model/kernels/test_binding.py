@@ -46,6 +46,9 @@ MISTAKES = {
     "ids holds -1": lambda: KERNELS.embed(LAYER, ints([-1])),
     "weight must have size 8": lambda: KERNELS.norm(noise(1, 8), Norm("rms", noise(7), None, 1)),
     "slots holds 48": lambda: store(slots=ints([0, 1, 48])),
+    "head_dim must be positive": lambda: KERNELS.rotate_queries(
+        noise(3, 8), 0, BATCH.positions, Rotary(noise(3, 2), noise(3, 2))
+    ),
     "positions holds 2": lambda: store(Rotary(noise(2, 2), noise(2, 2))),
     "do not share the KV heads": lambda: attend(width=12),
     "block_table holds 3": lambda: attend(block_table=ints([[3]])),

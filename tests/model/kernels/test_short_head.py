@@ -41,25 +41,26 @@ def both_heads(kernels, bias):
     return kernels.pack(WEIGHT, bias, HEAD), whole
 
 
-def draw(kernels, head, x, params, masks=None):
+def draw(kernels, head, x, params, masks=None, cap=None):
     """Every seventh row scores a token of its prompt. The histories hold likely tokens."""
     likely = (x @ WEIGHT[:DRAWABLE].T).nan_to_num().topk(4).indices.tolist()
     state = SamplingState(len(x), 4, DRAWABLE, CPU)
     for row, (settings, history) in enumerate(zip(params, likely, strict=True)):
         state.assign(row, settings, history, 4 if settings.seed % 7 == 3 else 1)
-    return kernels.draw(x, head, state, Draws(ints(range(len(x))), ints([3] * len(x)), masks))
+    return kernels.draw(x, head, state, Draws(ints(range(len(x))), ints([3] * len(x)), masks), cap)
 
 
-@pytest.mark.parametrize("allowed", [None, 0.5, 0.001])
-def test_it_gives_the_whole_heads_tokens_and_logprobs(kernels, allowed):
+@pytest.mark.parametrize(("allowed", "cap"), [(None, None), (0.5, None), (0.001, None), (None, 9)])
+def test_it_gives_the_whole_heads_tokens_and_logprobs(kernels, allowed, cap):
     rng, x, masks = random.Random(0), noise(120, WIDTH), None
     params = [random_params(rng, DRAWABLE) for _ in x]
+    x /= cap or 1
     if allowed:
         bits = noise(len(x), 156, 32).erf().abs() < allowed
         masks = (bits.long() << torch.arange(32)).sum(2).int() | 1
     short, whole = both_heads(kernels, BIAS)
     assert (short.rough is None, whole.rough is None) == (False, True)
-    got, expected = (draw(kernels, head, x, params, masks) for head in (short, whole))
+    got, expected = (draw(kernels, head, x, params, masks, cap) for head in (short, whole))
     assert got.tokens.tolist() == expected.tokens.tolist()
     for row, settings in enumerate(params):
         if (top := settings.logprobs) is not None:

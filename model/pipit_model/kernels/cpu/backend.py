@@ -111,9 +111,31 @@ class CpuKernels:
                 self.linear(x, gate, activation=activation, adapters=adapters),
                 None,
             )
+        return self._product(x, layer, activation, factor, residual, adapters)
+
+    def _product(
+        self,
+        x: Tensor,
+        layer: PackedMatrix,
+        activation: Activation | None,
+        factor: Tensor | None,
+        residual: Tensor | None,
+        adapters: Adapters | None,
+    ) -> Tensor:
+        """residual + activation(layer(x)) * factor"""
         epilogue = (layer.bias, _ACTIVATIONS[activation], factor, residual)
         arguments = (x, layer.weights, *epilogue, adapters and adapters.by_row, layer.changes)
         return self._into_new(x.shape[0], layer.outputs, _native.linear, *arguments)
+
+    def gated(
+        self,
+        x: Tensor,
+        gate: PackedMatrix,
+        activation: Activation,
+        values: Tensor,
+        adapters: Adapters | None = None,
+    ) -> Tensor:
+        return self._product(x, gate, activation, values, None, adapters)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._into_new(x.shape[0], x.shape[-1], _native.norm, x, _norm(norm))
@@ -126,10 +148,16 @@ class CpuKernels:
     ) -> Tensor:
         stored = stored_form(pages)
         tables = (rotary.cos, rotary.sin) if rotary else (None, None)
-        norms = (_norm(rotary.query_norm), _norm(rotary.key_norm)) if rotary else (None, None)
-        arguments = (qkv, stored, batch.positions, batch.slots, *tables, *norms)
+        norms = (rotary.query_norm, rotary.key_norm, rotary.value_norm) if rotary else (None,) * 3
+        arguments = (qkv, stored, batch.positions, batch.slots, *tables, *map(_norm, norms))
         width = qkv.shape[-1] - 2 * stored.kv_heads * stored.head_dim
         return self._into_new(qkv.shape[0], width, _native.store, *arguments)
+
+    def rotate_queries(
+        self, queries: Tensor, head_dim: int, positions: Tensor, rotary: Rotary
+    ) -> Tensor:
+        arguments = (queries, head_dim, positions, rotary.cos, rotary.sin, _norm(rotary.query_norm))
+        return self._into_new(len(queries), queries.shape[-1], _native.rotate_queries, *arguments)
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
@@ -214,19 +242,31 @@ class CpuKernels:
         self._run(_native.combine, x, factor, addend, _ACTIVATIONS[function], slope, out)
         return out
 
+    def logits(self, x: Tensor, head: PackedMatrix, cap: float | None) -> Tensor:
+        if cap is None:
+            return self.linear(x, head)
+        return self.scale(self.linear(x, head, activation="tanh"), cap)
+
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out = Samples.empty(logits.shape[0], self.device)
         self._run(_native.sample, logits, _sampling(state, draws, out))
         return out
 
-    def draw(self, x: Tensor, head: PackedMatrix, state: SamplingState, draws: Draws) -> Samples:
+    def draw(
+        self,
+        x: Tensor,
+        head: PackedMatrix,
+        state: SamplingState,
+        draws: Draws,
+        cap: float | None = None,
+    ) -> Samples:
         if head.rough is None:
-            return self.sample(self.linear(x, head), state, draws)
+            return self.sample(self.logits(x, head, cap), state, draws)
         out = Samples.empty(x.shape[0], self.device)
         # Of different widths, or a recording would give both the same memory.
         whole, rough = self._output(len(x), head.outputs), self._output(len(x), head.outputs + 1)
         matrices = head.weights, head.rough, head.bias
-        self._run(_native.draw, x, *matrices, whole, rough, _sampling(state, draws, out))
+        self._run(_native.draw, x, *matrices, cap or 0, whole, rough, _sampling(state, draws, out))
         return out
 
     def _output(self, rows: int, width: int) -> Tensor:

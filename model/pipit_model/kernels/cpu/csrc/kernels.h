@@ -232,12 +232,13 @@ static inline char *integer_page(const kv_pages *cache, int64_t page, int64_t he
 typedef struct {
     int64_t tokens, heads;
     const float *qkv;                  // [tokens, heads + 2 * kv_heads, head_dim]
-    const int32_t *positions, *slots;  // [tokens]
+    const int32_t *positions, *slots;  // [tokens]; without slots, qkv holds only queries
     const float *cos, *sin;            // [positions, pairs], or NULL
     norm_params query_norm, key_norm;  // skipped where the weight is NULL
     kv_pages cache;
     float *queries;  // [tokens, heads, head_dim]
     int64_t pairs;
+    norm_params value_norm;
 } store_job;
 
 typedef struct {
@@ -297,6 +298,7 @@ typedef struct {
     matrix exact, rough;                 // the first is row-major
     float *whole_logits, *rough_logits;  // room for [draws, vocab] each
     bool (*multiply)(const linear_job *, int threads);
+    float cap;                           // unless it is 0, a logit is cap * tanh(its product)
 } head_job;
 
 typedef struct {

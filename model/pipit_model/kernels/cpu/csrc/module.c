@@ -270,28 +270,49 @@ static PyObject *py_scale(PyObject *self, PyObject *args) {
     RUN(scale, job);
 }
 
+static void take_rotation(store_job *job, PyObject *positions, PyObject *cos, PyObject *sin, PyObject *query_norm) {
+    const int64_t dim = job->cache.head_dim;
+    int64_t context = UNBOUND;
+    if (cos != Py_None) {
+        job->pairs = UNBOUND;
+        job->cos = TAKE(cos, FLOAT32, &context, &job->pairs);
+        job->sin = TAKE(sin, FLOAT32, &context, &job->pairs);
+        REQUIRE(job->pairs > 0 && 2 * job->pairs <= dim, "cos must turn 1 to head_dim / 2 pairs");
+        job->positions = TAKE(positions, INT32, &job->tokens);
+        require_indices("positions", job->positions, 0, job->tokens, context);
+    }
+    if (query_norm != Py_None) job->query_norm = take_norm(query_norm, dim);
+}
+
 static PyObject *py_store(PyObject *self, PyObject *args) {
-    PyObject *qkv, *pages, *positions, *slots, *cos, *sin, *query_norm, *key_norm, *queries;
-    PARSE("OOOOOOOOO", &qkv, &pages, &positions, &slots, &cos, &sin, &query_norm, &key_norm,
+    PyObject *qkv, *pages, *positions, *slots, *cos, *sin, *query_norm, *key_norm, *value_norm, *queries;
+    PARSE("OOOOOOOOOO", &qkv, &pages, &positions, &slots, &cos, &sin, &query_norm, &key_norm, &value_norm,
           &queries);
     store_job job = {.tokens = UNBOUND, .cache = take_pages(pages)};
     const int64_t dim = job.cache.head_dim;
-    int64_t width = UNBOUND, context = UNBOUND;
+    int64_t width = UNBOUND;
     job.queries = TAKE(queries, FLOAT32, &job.tokens, &width);
     job.heads = count_heads(width, &job.cache);
     job.qkv = TAKE(qkv, FLOAT32, &job.tokens, EXACTLY(width + 2 * job.cache.kv_heads * dim));
     job.slots = TAKE(slots, INT32, &job.tokens);
     require_indices("slots", job.slots, 0, job.tokens, job.cache.pages * PANEL);
-    if (cos != Py_None) {
-        job.pairs = UNBOUND;
-        job.cos = TAKE(cos, FLOAT32, &context, &job.pairs);
-        job.sin = TAKE(sin, FLOAT32, &context, &job.pairs);
-        REQUIRE(job.pairs > 0 && 2 * job.pairs <= dim, "cos must turn 1 to head_dim / 2 pairs");
-        job.positions = TAKE(positions, INT32, &job.tokens);
-        require_indices("positions", job.positions, 0, job.tokens, context);
-    }
-    if (query_norm != Py_None) job.query_norm = take_norm(query_norm, dim);
+    take_rotation(&job, positions, cos, sin, query_norm);
     if (key_norm != Py_None) job.key_norm = take_norm(key_norm, dim);
+    if (value_norm != Py_None) job.value_norm = take_norm(value_norm, dim);
+    RUN(store, job);
+}
+
+static PyObject *py_rotate_queries(PyObject *self, PyObject *args) {
+    PyObject *queries, *positions, *cos, *sin, *query_norm, *out;
+    int head_dim;
+    PARSE("OiOOOOO", &queries, &head_dim, &positions, &cos, &sin, &query_norm, &out);
+    store_job job = {.tokens = UNBOUND, .cache = {.kv_heads = 1, .head_dim = head_dim}};
+    int64_t width = UNBOUND;
+    REQUIRE(head_dim > 0, "head_dim must be positive");
+    job.qkv = TAKE(queries, FLOAT32, &job.tokens, &width);
+    job.heads = count_heads(width, &job.cache);
+    job.queries = TAKE(out, FLOAT32, &job.tokens, &width);
+    take_rotation(&job, positions, cos, sin, query_norm);
     RUN(store, job);
 }
 
@@ -423,8 +444,9 @@ static PyObject *py_sample(PyObject *self, PyObject *args) {
 
 static PyObject *py_draw(PyObject *self, PyObject *args) {
     PyObject *x, *exact, *rough, *bias, *whole_logits, *rough_logits, *parts;
-    PARSE("OOOOOOO!", &x, &exact, &rough, &bias, &whole_logits, &rough_logits, &PyTuple_Type, &parts);
-    head_job job = {.exact = take_matrix(exact), .rough = take_matrix(rough)};
+    float cap;
+    PARSE("OOOOfOOO!", &x, &exact, &rough, &bias, &cap, &whole_logits, &rough_logits, &PyTuple_Type, &parts);
+    head_job job = {.exact = take_matrix(exact), .rough = take_matrix(rough), .cap = cap};
     int64_t draws = UNBOUND, vocab = job.exact.outputs;
     REQUIRE(job.exact.is_row_major && job.rough.bits && job.rough.inputs == job.exact.inputs &&
                 job.rough.outputs == vocab,
@@ -461,6 +483,7 @@ static PyMethodDef methods[] = {
     {"norm", py_norm, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},
     {"store", py_store, METH_VARARGS, NULL},
+    {"rotate_queries", py_rotate_queries, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
     {"self_attention", py_self_attention, METH_VARARGS, NULL},
     {"sample", py_sample, METH_VARARGS, NULL},

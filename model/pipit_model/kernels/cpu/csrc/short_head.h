@@ -42,6 +42,12 @@ static void add_noise(const sample_job *job, int64_t draw, float *scores) {
     }
 }
 
+static float *soft_capped(float *products, int64_t count, float cap) {
+    for (int64_t at = 0; cap && at < count; at += LANES)
+        put_upto(products + at, count - at, activate(TANH, load_upto(products + at, count - at, 0)) * cap);
+    return products;
+}
+
 // Leaves the candidates' exact logits in the scores, and -inf for all other tokens.
 static bool score_candidates(const head_job *job, int64_t draw, sample_scratch *s) {
     const sample_job *sampling = &job->sampling;
@@ -56,10 +62,9 @@ static bool score_candidates(const head_job *job, int64_t draw, sample_scratch *
     exact.layer.outputs = s->list.count, exact.layer.bias = NULL;
     if (!job->multiply(&exact, 1)) return false;
     for (int64_t at = 0; at < sampling->drawable; at += LANES) put(s->scores + at, splat(-INFINITY));
-    for (int64_t i = 0; i < s->list.count; i++) {
-        const int32_t id = s->list.ids[i];
-        s->scores[id] = job->exact.bias ? s->weights[i] + job->exact.bias[id] : s->weights[i];
-    }
+    for (int64_t i = 0; job->exact.bias && i < s->list.count; i++) s->weights[i] += job->exact.bias[s->list.ids[i]];
+    soft_capped(s->weights, s->list.count, job->cap);
+    for (int64_t i = 0; i < s->list.count; i++) s->scores[s->list.ids[i]] = s->weights[i];
     return true;
 }
 
@@ -68,12 +73,13 @@ static bool head_task(const void *context, int64_t draw) {
     const head_job *job = plan->job;
     const sample_job *sampling = &job->sampling;
     const int64_t vocab = sampling->vocab, whole_row = plan->whole_rows[draw];
-    const float *logits = whole_row < 0 ? NULL : job->whole_logits + whole_row * vocab;
+    const float *logits = whole_row < 0 ? NULL : soft_capped(job->whole_logits + whole_row * vocab, vocab, job->cap);
     sample_scratch s;
     if (!begin_draw(sampling, draw, &s)) return false;
     if (logits && !read_logits(sampling, draw, logits, &s)) return true;
     if (plan->rough_rows[draw] >= 0) {
-        if (!copy_finite(job->rough_logits + plan->rough_rows[draw] * vocab, vocab, s.scores)) return true;
+        const float *rough = soft_capped(job->rough_logits + plan->rough_rows[draw] * vocab, vocab, job->cap);
+        if (!copy_finite(rough, vocab, s.scores)) return true;
         pad_row(s.scores, sampling->drawable);
         if (!score_candidates(job, draw, &s)) return false;
     }

@@ -87,6 +87,8 @@ static bool store_task(const void *context, int64_t task) {
         _Alignas(vec) char narrowed[sizeof key];
         rotate(job, token, &job->key_norm, qkv + (job->heads + head) * dim, key);
         const float *value = qkv + (job->heads + cache->kv_heads + head) * dim;
+        float normed[MAX_HEAD_DIM];
+        if (job->value_norm.weight) normalise(&job->value_norm, value, dim, normed), value = normed;
         if (cache->bits) {
             store_token(cache->bits, key, value, dim, integer_page(cache, page, head), offset);
             continue;
@@ -102,7 +104,16 @@ static bool store_task(const void *context, int64_t task) {
     return true;
 }
 
+static bool rotate_queries_task(const void *context, int64_t token) {
+    const store_job *job = context;
+    const int64_t dim = job->cache.head_dim;
+    for (int64_t at = token * job->heads * dim; at < (token + 1) * job->heads * dim; at += dim)
+        rotate(job, token, &job->query_norm, job->qkv + at, job->queries + at);
+    return true;
+}
+
 static bool store(const store_job *job, int threads) {
+    if (!job->slots) return run_tasks(rotate_queries_task, job, job->tokens, threads);
     const int64_t tasks = job->cache.kv_heads * pieces(job->tokens, STORE_TOKENS);
     return run_tasks(store_task, job, tasks, threads);
 }
