@@ -67,6 +67,8 @@ class LoadedAttention:
         """[T, width] -> [T, heads * head_dim]. The block applies the output matrix."""
         kernels, spec, rotary = self._kernels, self._spec, self._rotary
         qkv = kernels.linear(x, self._qkv, adapters=batch.adapters)
+        if spec.window and batch.windowed:
+            batch = batch.windowed
         if spec.reads_layer is None:
             queries = kernels.rotate_and_store(qkv, pages, batch, rotary)
         else:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,7 @@ from pipit_model.decoders.nested import NESTED, text_config
 from pipit_model.decoders.roles import count_sensitive, has_large_keys
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.formats import suited_formats
+from pipit_model.kernels.formats.floats import FLOAT32
 from pipit_model.kernels.formats.interface import WeightFormat
 
 if TYPE_CHECKING:
@@ -158,6 +160,18 @@ class DecoderCheckpoint:
             *([self.pairs.summary()] if self.pairs else []),
             *format_parts(self.layout.parts()),
             *format_table(memory),
+            *self._window_note(),
+        ]
+
+    def _window_note(self) -> list[str]:
+        spec = self.spec
+        if not spec.window or spec.window >= spec.context_length:
+            return []
+        size = partial(spec.kv_bytes_per_token, FLOAT32.kv_bytes)
+        share = size(only_in_windows=True) / size()
+        return [
+            "",
+            f"{share:.0%} of the KV bytes are kept only for the last {spec.window:,} tokens",
         ]
 
 

@@ -69,11 +69,15 @@ class Decoder(Generic[Packed]):
         for _, matrix in self._matrices:
             self.kernels.adapt(matrix, number, None)
 
-    def new_cache(self, pages: int) -> KVCache:
-        """Each layer's state. Layers whose heads have one shape share an allocation."""
-        shapes = [(mixer.kv_heads, mixer.head_dim) for mixer in self.spec.attentions]
+    def new_cache(self, pages: int, window_pages: int | None = None) -> KVCache:
+        """Each layer's state. With `window_pages`, every batch must have its `windowed` form."""
+        # Layers share an allocation if they share a pool of pages and their heads have one shape.
+        shapes = [
+            (window_pages if mixer.window else None, mixer.kv_heads, mixer.head_dim)
+            for mixer in self.spec.attentions
+        ]
         by_shape = {
-            shape: iter(self.kernels.new_cache(layers, pages, *shape))
+            shape: iter(self.kernels.new_cache(layers, shape[0] or pages, *shape[1:]))
             for shape, layers in Counter(shapes).items()
         }
         cache = [next(by_shape[shape]) for shape in shapes]

@@ -65,9 +65,17 @@ class DecoderSpec:
         sources = (layer.mixer.reads_layer for layer in self.layers)
         return [source for source in sources if source is not None]
 
-    def kv_bytes_per_token(self, head_bytes: Callable[[int], int]) -> int:
+    @property
+    def window(self) -> int | None:
+        """The longest sliding window, if any layer has one."""
+        return max((mixer.window for mixer in self.attentions if mixer.window), default=None)
+
+    def kv_bytes_per_token(
+        self, head_bytes: Callable[[int], int], *, only_in_windows: bool = False
+    ) -> int:
         """`head_bytes` is a weight format's `kv_bytes`."""
-        return sum(mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in self.attentions)
+        counted = (mixer for mixer in self.attentions if mixer.window or not only_in_windows)
+        return sum(mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in counted)
 
     def with_mixers(self, mixers: Iterable[Attention]) -> "DecoderSpec":
         """For a family whose layers are not all alike."""

@@ -28,6 +28,11 @@ class Batch:
     # sized without waiting for the device.
     max_query_len: int
     adapters: Adapters | None = None
+    # For layers with a sliding window, if they have a pool of their own: other slots and pages.
+    windowed: "Batch | None" = None
+
+    def with_window_pages(self, slots: Tensor, block_table: Tensor) -> "Batch":
+        return replace(self, windowed=replace(self, slots=slots, block_table=block_table))
 
     def sampled_only(self) -> "Batch":
         """For layers that store nothing: each token at `sample_at` as a sequence that decodes."""
@@ -44,6 +49,7 @@ class Batch:
             sample_at=counting[:-1],
             max_query_len=1,
             adapters=adapters and replace(adapters, by_row=adapters.by_row[kept]),
+            windowed=self.windowed and self.windowed.sampled_only(),
         )
 
 

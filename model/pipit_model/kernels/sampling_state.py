@@ -74,19 +74,20 @@ class SamplingState:
             prompt_length,
             len(params.logit_bias),
         )
-        _write(self.reals, row, 0, reals)
-        _write(self.wholes, row, 0, wholes)
+        write_row(self.reals, row, 0, reals)
+        write_row(self.wholes, row, 0, wholes)
         self.write_tokens(row, 0, tokens)
         if params.logit_bias:
             ids, values = zip(*params.logit_bias, strict=True)
-            _write(self.bias_ids, row, 0, ids)
-            _write(self.bias_values, row, 0, values)
+            write_row(self.bias_ids, row, 0, ids)
+            write_row(self.bias_values, row, 0, values)
 
     def write_tokens(self, row: int, position: int, tokens: Sequence[int]) -> None:
-        _write(self.tokens, row, position, tokens)
+        write_row(self.tokens, row, position, tokens)
 
 
-def _write(table: Tensor, row: int, start: int, values: Sequence[float]) -> None:
+def write_row(table: Tensor, row: int, start: int, values: Sequence[float]) -> None:
+    """Without waiting for the device."""
     source = torch.tensor(values, dtype=table.dtype, pin_memory=table.is_cuda)
     table[row, start : start + len(values)].copy_(source, non_blocking=True)
 

@@ -1,7 +1,7 @@
 """How large an engine is: what the user asked for, and what it gets."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 
@@ -26,6 +26,16 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
+class WindowLimits:
+    """Layers with a sliding window have a pool of their own, since they need only recent pages."""
+
+    tokens: int  # in the window
+    pages: int
+    sequence_pages: int  # the most that one sequence holds: a window and a step
+    idle_pages: int | None = None
+
+
+@dataclass(frozen=True)
 class EngineLimits:
     max_running: int
     step_tokens: int  # the most tokens that one step feeds
@@ -33,6 +43,12 @@ class EngineLimits:
     context_length: int  # never more than the pages hold, so any one request fits
     idle_pages: int | None = None  # the most that keep prefixes which no request is using
     short_length: int | None = None  # as in DecoderSpec
+    window: WindowLimits | None = None
+
+    def cache_bytes(self, token_bytes: int, window_bytes: int) -> int:
+        """`window_bytes` is the part of a token's bytes that layers with a window store."""
+        freed = self.pages - self.window.pages if self.window else 0
+        return (self.pages * token_bytes - freed * window_bytes) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,9 @@ DEFAULTS = {
 }
 
 _STEP_TOKENS_PER_THREAD = 48  # so that a step takes about as long on any number of cores
+_LEAST_WINDOWS = (
+    16  # that a pool has room for, so that prefixes stay cached even with a small batch
+)
 
 
 class PoolTooLargeError(Exception):
@@ -61,41 +80,70 @@ def resolve_limits(
     token_bytes: int,
     free_bytes: int,
     pace: int = 1,
+    window: int | None = None,
+    window_bytes: int = 0,
 ) -> EngineLimits:
     """`free_bytes` is what the device has left beside the weights.
 
     `pace` is about how many times as fast as float32 arithmetic the products are.
+    Of a token's bytes, `window_bytes` are needed only for the last `window` tokens.
     """
     defaults = DEFAULTS[device]
     max_running = options.max_running or defaults.max_running
     context = min(options.context_length or model_context, model_context)
-    page_bytes = token_bytes * PAGE_TOKENS
-    if options.kv_cache_tokens:
-        pages = pages_for(options.kv_cache_tokens)
-    else:
-        one_context = pages_for(context)
-        wanted = max(min(max_running * one_context, defaults.pool_bytes // page_bytes), one_context)
-        pages = max(min(wanted, free_bytes // 2 // page_bytes), 1)
-    if pages * page_bytes > free_bytes:
-        raise PoolTooLargeError(
-            f"a KV cache of {pages * PAGE_TOKENS:,} tokens needs {pages * page_bytes >> 20:,} MiB, "
-            f"but {device} has {free_bytes >> 20:,} MiB free beside the weights: "
-            "lower --kv-cache-tokens, or free some memory"
-        )
-    if pages * PAGE_TOKENS < context:
-        logger.warning(
-            "The context is capped from %d to the %d tokens that the KV cache holds. "
-            "--kv-cache-tokens raises it.",
-            context,
-            pages * PAGE_TOKENS,
-        )
-        context = pages * PAGE_TOKENS
     # By default there is room for a full batch of streams, and for some prompt beside them.
     step_tokens = options.step_tokens or max(
         pace * max(defaults.step_tokens, _STEP_TOKENS_PER_THREAD * (options.threads or 1)),
         max_running + 32,
     )
+    page_bytes, budget = token_bytes * PAGE_TOKENS, None
+    if options.kv_cache_tokens:
+        pages = pages_for(options.kv_cache_tokens)
+    else:
+        one_context, budget = pages_for(context), free_bytes // 2
+        pages = max(min(max_running * one_context, defaults.pool_bytes // page_bytes), one_context)
+    limits = EngineLimits(max_running, step_tokens, pages, context)
+    if window and window < context:
+        useful = max(max_running, _LEAST_WINDOWS) * (pages_for(window) + 1) + pages_for(step_tokens)
+        one_sequence = pages_for(window + step_tokens) + 1
+        limits = replace(limits, window=WindowLimits(window, min(pages, useful), one_sequence))
+    if budget is not None and limits.cache_bytes(token_bytes, window_bytes) > budget:
+        limits = _shrink(limits, budget // PAGE_TOKENS, token_bytes, window_bytes)
+    tokens = limits.pages * PAGE_TOKENS
+    if (needed := limits.cache_bytes(token_bytes, window_bytes)) > free_bytes:
+        raise PoolTooLargeError(
+            f"a KV cache of {tokens:,} tokens needs {needed >> 20:,} MiB, "
+            f"but {device} has {free_bytes >> 20:,} MiB free beside the weights: "
+            "lower --kv-cache-tokens, or free some memory"
+        )
+    if tokens < context:
+        logger.warning(
+            "The context is capped from %d to the %d tokens that the KV cache holds. "
+            "--kv-cache-tokens raises it.",
+            context,
+            tokens,
+        )
+        limits = replace(limits, context_length=tokens)
     # The host's memory is taken only as pages are written, so old prefixes would fill it for good.
-    is_frugal = device == "cpu" and not options.kv_cache_tokens
-    idle_pages = max(pages // 4, pages_for(context)) if is_frugal else None
-    return EngineLimits(max_running, step_tokens, pages, context, idle_pages)
+    return _with_few_idle_pages(limits) if device == "cpu" and budget is not None else limits
+
+
+def _shrink(limits: EngineLimits, budget: int, token_bytes: int, window_bytes: int) -> EngineLimits:
+    """So that the pools take `budget` bytes for each token of a page."""
+    one_pool = max(budget // token_bytes, 1)
+    window, full_bytes = limits.window, token_bytes - window_bytes
+    if window is None or one_pool <= window.sequence_pages:
+        return replace(limits, pages=one_pool, window=None)
+    # The windows get what the other layers leave, or half, or at least what one sequence needs.
+    share = max(budget - limits.pages * full_bytes, budget // 2) // window_bytes
+    window_pages = min(max(share, window.sequence_pages), window.pages, one_pool)
+    left = budget - window_pages * window_bytes
+    pages = min(limits.pages, left // full_bytes) if full_bytes else limits.pages
+    return replace(limits, pages=pages, window=replace(window, pages=window_pages))
+
+
+def _with_few_idle_pages(limits: EngineLimits) -> EngineLimits:
+    if window := limits.window:
+        window = replace(window, idle_pages=max(window.pages // 4, 2 * window.sequence_pages))
+    idle_pages = max(limits.pages // 4, pages_for(limits.context_length))
+    return replace(limits, idle_pages=idle_pages, window=window)

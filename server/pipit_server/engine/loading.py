@@ -11,7 +11,6 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.decoders.roles import has_large_keys
 from pipit_model.encoders.checkpoint import DecoderBody
-from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.nibbles import NibbleFormat
@@ -87,11 +86,12 @@ def _load_on(
     spec, device = checkpoint.spec, kernels.device
     free_at_first, limits = _free_bytes(device), None
     dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.weights.kv_bytes)
+    window_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True)
     try:
         decoder = load_decoder(checkpoint, kernels, options)
         limits = _find_limits(decoder, options)
         if draft:
-            reserved = limits.pages * PAGE_TOKENS * token_bytes
+            reserved = limits.cache_bytes(token_bytes, window_bytes)
             engine = _build_with_draft(decoder, limits, drawable, draft, options, reserved)
         else:
             engine = _build_engine(decoder, limits, drawable, options.speculation)
@@ -99,7 +99,7 @@ def _load_on(
         weight_bytes = checkpoint.weight_bytes(kernels.weights)
         need = f"the weights take {weight_bytes >> 20:,} MiB in {dtype}"
         if limits:
-            cache_bytes = limits.pages * PAGE_TOKENS * token_bytes
+            cache_bytes = limits.cache_bytes(token_bytes, window_bytes)
             need += (
                 f", the KV cache takes {cache_bytes >> 20:,} MiB, and steps "
                 f"of {limits.step_tokens:,} tokens and {limits.max_running:,} sequences need more "
@@ -132,9 +132,9 @@ def _find_limits(decoder: Decoder[Any], options: EngineOptions, reserved: int = 
     token_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes)
     has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
     pace = 2 if has_vnni or isinstance(kernels.weights, NibbleFormat) else 1
-    limits = resolve_limits(
-        options, kernels.device.type, spec.context_length, token_bytes, free, pace
-    )
+    window_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True)
+    sizes = spec.context_length, token_bytes, free, pace, spec.window, window_bytes
+    limits = resolve_limits(options, kernels.device.type, *sizes)
     return replace(limits, short_length=spec.short_length)
 
 

@@ -42,7 +42,7 @@ class TorchKernels(ReferenceKernels):
     def __init__(self, device: torch.device, weights: FloatFormat) -> None:
         super().__init__(device, weights)
         self.product_dtype, self._keeps_sums = self.dtype, _gives_float32(device, self.dtype)
-        self._planned: tuple[Batch | None, dict[int | None, list[attention.Group]]] = None, {}
+        self._planned: dict[int | None, tuple[Batch, list[attention.Group]]] = {}  # by window
         if device.type == "cuda":
             torch_ops.restrain_cudnn()
 
@@ -68,11 +68,11 @@ class TorchKernels(ReferenceKernels):
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        if self._planned[0] is not batch:  # every layer needs the same
-            self._planned = batch, {}
-        if window not in (groups := self._planned[1]):
-            groups[window] = attention.plan(batch, window, pages.keys[0].numel())
-        return attention.attend(queries.to(self.dtype), pages, groups[window], scale, window)
+        planned_for, groups = self._planned.get(window, (None, []))
+        if planned_for is not batch:  # every layer of a kind needs the same
+            groups = attention.plan(batch, window, pages.keys[0].numel())
+            self._planned[window] = batch, groups
+        return attention.attend(queries.to(self.dtype), pages, groups, scale, window)
 
     def self_attention(
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention

@@ -108,14 +108,13 @@ class Engine:
         if launched and (not self._overlap or any(c.sequence.constraint for c in plan.unusual)):
             updates += self._commit(*launched)
             self._in_flight = None
-        pages = self.scheduler.pool.pages
         return StepReport(
             started,
             updates,
             batch_size=len(plan.chunks),
             preempted=plan.preempted,
             running=len(self.scheduler.running),
-            kv_usage=1 - pages.available / pages.size,
+            kv_usage=self.scheduler.pool.kv_usage,
         )
 
     def _note_started(self, plan: Plan) -> list[Started]:

@@ -1,14 +1,16 @@
 """The store of KV pages: who holds each, and which prefixes the others still cache."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Iterable
 from itertools import takewhile
 
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_server.engine.decoder.sequence import Sequence
 
 
-class PagePool:
+class PageCache(ABC):
     """Each page is in exactly one state: held by sequences, evictable, or free.
 
     An evictable page has no holder, but keeps a prefix that a later request may want. A page's
@@ -31,63 +33,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
-    def resume_point(self, sequence: Sequence, limit: int) -> int:
-        return len(self._cached(sequence, limit)) * PAGE_TOKENS
-
-    def has_room(self, sequence: Sequence, start: int, spare: int) -> bool:
-        shared = sum(self._holders[page] > 0 for page in self._cached(sequence, start))
-        return pages_for(len(sequence.tokens)) - shared + spare <= self.available
-
-    def attach(self, sequence: Sequence, start: int) -> None:
-        sequence.pages = self._cached(sequence, start)
-        sequence.published_pages = len(sequence.pages)
-        for page in sequence.pages:
-            self._evictable.pop(page, None)
-            self._holders[page] += 1
-        self.grow(sequence, len(sequence.tokens))
-
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        needed = pages_for(tokens) - len(sequence.pages)
-        if needed > self.available:
-            return False
-        for _ in range(needed):
-            page = self._free.pop() if self._free else self._evict()
-            self._holders[page] = 1
-            sequence.pages.append(page)
-        return True
-
-    def advance(self, sequence: Sequence) -> int:
-        """Offer its full pages of accepted tokens to other sequences.
-
-        This may happen as soon as a step is planned: each layer stores the whole batch's keys
-        before any query reads them. So requests that arrive together compute a prefix once.
-        """
-        while (index := sequence.published_pages) < sequence.settled // PAGE_TOKENS:
-            digest, page = sequence.page_hash(index), sequence.pages[index]
-            if self._page_by_hash.setdefault(digest, page) == page:
-                self._hash_by_page[page] = digest
-            sequence.published_pages += 1
-        return len(sequence.pages) * PAGE_TOKENS
-
-    def release(self, sequence: Sequence) -> None:
-        self.advance(sequence)
-        # From the end, so that a prefix outlives its continuations.
-        for page in reversed(sequence.pages):
-            self._holders[page] -= 1
-            if self._holders[page] > 0:
-                continue
-            if page in self._hash_by_page:
-                self._evictable[page] = None
-            else:
-                self._free.append(page)
-        while len(self._evictable) > self._most_evictable:
-            self._free.append(self._evict())
-        sequence.pages, sequence.published_pages = [], 0
-
     def audit(self, running: list[Sequence]) -> None:
         holders = [0] * self.size
         for sequence in running:
-            for page in sequence.pages:
+            for page in self._held_by(sequence):
                 holders[page] += 1
         held = [page for page, count in enumerate(holders) if count]
         checks = {
@@ -102,10 +51,87 @@ class PagePool:
         if faults := [fault for fault, holds in checks.items() if not holds]:
             raise RuntimeError(f"the KV pool is corrupt: {'; '.join(faults)}")
 
+    @abstractmethod
+    def _held_by(self, sequence: Sequence) -> list[int]: ...
+
+    def _count_held(self, pages: list[int]) -> int:
+        return sum(self._holders[page] > 0 for page in pages)
+
+    def _share(self, cached: list[int]) -> list[int]:
+        for page in cached:
+            self._evictable.pop(page, None)
+            self._holders[page] += 1
+        return cached
+
+    def _extend(self, pages: list[int], length: int) -> bool:
+        """Add new pages up to this length, or change nothing and return False."""
+        if length - len(pages) > self.available:
+            return False
+        while len(pages) < length:
+            page = self._free.pop() if self._free else self._evict()
+            self._holders[page] = 1
+            pages.append(page)
+        return True
+
+    def _publish(self, page: int, digest: bytes) -> None:
+        if self._page_by_hash.setdefault(digest, page) == page:
+            self._hash_by_page[page] = digest
+
+    def _let_go(self, pages: Iterable[int]) -> None:
+        """The first of these is the first to be evicted."""
+        for page in pages:
+            self._holders[page] -= 1
+            if self._holders[page] > 0:
+                continue
+            if page in self._hash_by_page:
+                self._evictable[page] = None
+            else:
+                self._free.append(page)
+        while len(self._evictable) > self._most_evictable:
+            self._free.append(self._evict())
+
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
         del self._page_by_hash[self._hash_by_page.pop(page)]
         return page
+
+
+class PagePool(PageCache):
+    """The store for layers that attend to the whole sequence."""
+
+    def resume_point(self, sequence: Sequence, limit: int) -> int:
+        return len(self._cached(sequence, limit)) * PAGE_TOKENS
+
+    def has_room(self, sequence: Sequence, start: int, spare: int) -> bool:
+        shared = self._count_held(self._cached(sequence, start))
+        return pages_for(len(sequence.tokens)) - shared + spare <= self.available
+
+    def attach(self, sequence: Sequence, start: int) -> None:
+        sequence.pages = self._share(self._cached(sequence, start))
+        sequence.published_pages = len(sequence.pages)
+        self.grow(sequence, len(sequence.tokens))
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        return self._extend(sequence.pages, pages_for(tokens))
+
+    def advance(self, sequence: Sequence) -> int:
+        """Offer its full pages of accepted tokens to other sequences.
+
+        This may happen as soon as a step is planned: each layer stores the whole batch's keys
+        before any query reads them. So requests that arrive together compute a prefix once.
+        """
+        while (index := sequence.published_pages) < sequence.settled // PAGE_TOKENS:
+            self._publish(sequence.pages[index], sequence.page_hash(index))
+            sequence.published_pages += 1
+        return len(sequence.pages) * PAGE_TOKENS
+
+    def release(self, sequence: Sequence) -> None:
+        self.advance(sequence)
+        self._let_go(reversed(sequence.pages))  # so that a prefix outlives its continuations
+        sequence.pages, sequence.published_pages = [], 0
+
+    def _held_by(self, sequence: Sequence) -> list[int]:
+        return sequence.pages
 
     def _cached(self, sequence: Sequence, limit: int) -> list[int]:
         """The pages that hold the start of the sequence, up to `limit` tokens."""

@@ -55,6 +55,9 @@ class Sequence:
         self.pages: list[int] = []
         self._page_hashes: list[bytes] = []
         self.published_pages = 0
+        # Layers with a sliding window have other pages, of which the first `passed_pages` are gone.
+        self.window_pages: list[int] = []
+        self.passed_pages = self.published_window_pages = 0
         self.row = NO_ROW  # in the sampling state, while it runs
         self.has_started = False
         self.is_over = False

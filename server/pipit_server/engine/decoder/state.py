@@ -5,6 +5,7 @@ from typing import Protocol
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.sequence import Sequence
+from pipit_server.engine.decoder.window_pages import WindowPool
 from pipit_server.engine.limits import EngineLimits
 
 
@@ -43,8 +44,16 @@ class StatePool:
 
     def __init__(self, limits: EngineLimits) -> None:
         self.pages = PagePool(limits.pages, limits.idle_pages)
-        self._stores: list[Store] = [self.pages]
+        self._caches: list[PagePool | WindowPool] = [self.pages]
+        if limits.window:
+            self._caches.append(WindowPool(limits.window, limits.step_tokens))
+        self._stores: list[Store] = [*self._caches]
         self.most_guesses = min(store.most_guesses for store in self._stores)
+
+    @property
+    def kv_usage(self) -> float:
+        """The share of pages that sequences hold, in the fuller pool."""
+        return max(1 - cache.available / cache.size for cache in self._caches)
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Resume it from the longest prefix that every store has, if all have room for it."""

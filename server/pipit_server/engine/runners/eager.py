@@ -14,6 +14,7 @@ from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.flat_step import Ints, build_masks, flatten
+from pipit_server.engine.runners.window_tables import WindowTables
 
 # Logits exist for this many draws at a time, which bounds the memory of scoring a long prompt.
 _DRAWS_AT_ONCE = 96
@@ -25,7 +26,11 @@ class Runner:
     def __init__(self, decoder: Decoder[Any], limits: EngineLimits, drawable: int) -> None:
         self.decoder, self.drawable = decoder, drawable
         self.device = decoder.kernels.device
-        self.cache = decoder.new_cache(limits.pages)
+        self._windows, window_pages = None, limits.window.pages if limits.window else None
+        if window_pages:
+            rows, context = limits.max_running, limits.context_length
+            self._windows = WindowTables(rows, context, window_pages - 1, self.device)
+        self.cache = decoder.new_cache(limits.pages, window_pages)
         self.state = SamplingState(limits.max_running, limits.context_length, drawable, self.device)
 
     @torch.inference_mode()
@@ -39,6 +44,8 @@ class Runner:
         return lambda: _to_host(parts)
 
     def _write_state(self, plan: Plan) -> None:
+        if self._windows:
+            self._windows.write(plan)
         for chunk in plan.admitted:
             sequence = chunk.sequence
             self.state.assign(
@@ -58,8 +65,7 @@ class Runner:
     ) -> list[Samples]:
         """`step` is a `FlatStep` on the device, and `longest` its `max_query_len`."""
         token_rows, places, *_, draw_rows, draw_positions = step
-        batch = batch_of(step, longest, present or None)
-        states = self.decoder.forward(self.state.tokens[token_rows, places], batch, self.cache)
+        states = self._forward(token_rows, places, batch_of(step, longest, present or None))
         parts = []
         for first in range(0, max(len(states), 1), _DRAWS_AT_ONCE):
             part = slice(first, first + _DRAWS_AT_ONCE)
@@ -67,6 +73,12 @@ class Runner:
             draws = Draws(draw_rows[part], draw_positions[part], allowed)
             parts.append(self._draw(states[part], draws))
         return parts
+
+    def _forward(self, token_rows: Tensor, places: Tensor, batch: Batch) -> Tensor:
+        if self._windows:
+            starts, width = batch.query_start, batch.block_table.shape[1]
+            batch = batch.with_window_pages(*self._windows.find(token_rows, places, starts, width))
+        return self.decoder.forward(self.state.tokens[token_rows, places], batch, self.cache)
 
     def _draw(self, states: Tensor, draws: Draws) -> Samples:
         return self.decoder.draw(states, self.state, draws)

@@ -40,6 +40,8 @@ class ReplayRunner(Runner):
         self._inputs = FlatStep(*columns)._replace(block_table=table)
         self._token_ids = np.zeros(_MOST_TOKENS, np.int32)
         self._masks = np.zeros((_MOST_TOKENS, -(-drawable // 32)), np.int32)
+        self._window_slots = torch.zeros(_MOST_TOKENS, dtype=torch.int32)
+        self._window_table = torch.zeros(table.shape, dtype=torch.int32)
         self._outputs = SharedOutputs(_MOST_TOKENS)
         self._recordings: dict[tuple[int, int, bool], tuple[Recording, Drawn]] = {}
 
@@ -55,6 +57,11 @@ class ReplayRunner(Runner):
         self._token_ids[:tokens] = self._history[step.token_rows, step.places]
         for buffer, array in zip(self._inputs, step, strict=True):
             buffer[tuple(map(slice, array.shape))] = array
+        if self._windows:
+            rows, places = torch.from_numpy(step.token_rows), torch.from_numpy(step.places)
+            sequences, width = step.block_table.shape
+            found = self._windows.find(rows, places, torch.from_numpy(step.query_start), width)
+            self._window_slots[:tokens], self._window_table[:sequences, :width] = found
         if shape not in self._recordings:
             self._recordings[shape] = self._record(step, has_masks=masks is not None)
         recording, drawn = self._recordings[shape]
@@ -66,9 +73,13 @@ class ReplayRunner(Runner):
         ids = torch.from_numpy(self._token_ids[: len(step.places)])
         masks = torch.from_numpy(self._masks[: len(ids)]) if has_masks else None
         recording = Recording(self._outputs)
+        # The C kernels find out for themselves which adapters are present.
+        batch = batch_of(inputs, len(ids), ())
+        if self._windows:
+            table = self._window_table[: len(step.kv_len)]
+            batch = batch.with_window_pages(self._window_slots[: len(ids)], table)
         with self._kernels.recording(recording):
-            # The C kernels find out for themselves which adapters are present.
-            states = self.decoder.forward(ids, batch_of(inputs, len(ids), ()), self.cache)
+            states = self.decoder.forward(ids, batch, self.cache)
             out = self._draw(states, Draws(inputs[-2], inputs[-1], masks))
         columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
         return recording, Drawn(*(column.numpy() for column in columns))
