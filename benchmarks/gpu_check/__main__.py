@@ -25,7 +25,7 @@ _KERNELS = (
 )
 _FAMILIES = (
     *("gemma", "phi-4-mini", "granite", "smollm3", "pythia", "mistral"),
-    *("qwen2", "qwen3"),
+    *("qwen2", "qwen3", "gemma 4", "gemma 4 with wide heads"),
 )
 _ONE_PASS = (
     *("resnet", "bert embedding", "mlp", "cnn", "vit", "bert reranker", "distilbert classifier"),

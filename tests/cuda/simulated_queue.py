@@ -15,6 +15,7 @@ from pipit_model.decoders.decoder import Decoder
 from pipit_server.engine.runners.graphs import GraphRunner
 
 _KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "draw")
+_KERNELS += ("scale", "gated", "rotate_queries")
 _GARBAGE = 0x7F7F7F7F
 
 
@@ -73,7 +74,7 @@ class SimulatedRunner(GraphRunner):
         super().__init__(decoder, limits, decoder.spec.vocab_size, self.queue)
 
     def _write_state(self, plan):
-        if plan.admitted:
+        if plan.admitted or (self._windows and plan.unusual):
             self.queue.drain()
         super()._write_state(plan)
 

@@ -16,12 +16,13 @@ from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
-from pipit_server.engine.limits import EngineLimits
+from pipit_server.engine.limits import EngineLimits, WindowLimits
 from pipit_server.engine.runners import graphs
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import bucket_sizes
 from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner, watched_decoder
 from tests.support.engines import Outputs, run
+from tests.support.families import save_family
 from tests.support.kernel_cases import CPU
 from tests.support.sampling_cases import random_params
 from tests.support.tiny_models import TINY_VOCAB
@@ -89,6 +90,16 @@ def test_a_sequence_moves_on_to_the_graphs_with_a_wide_table(new_decoder, plain,
     engine, request = overlapped(new_decoder()), request_of(0, prompt_length=14, max_tokens=5)
     assert run(engine, request) == {0: plain(request)}
     assert [layout.pages for layout in engine.runner.queue.replays[1:]] == [1, 1, 8, 8]
+
+
+def test_windows_and_shared_layers_in_padded_graphs(tmp_path):
+    save_family(tmp_path, "gemma 4")
+    checkpoint, kernels = DecoderCheckpoint.open(tmp_path), choose_kernels(CPU, "float32", 1)
+    requests = [request_of(n, prompt_length=3 + 13 * n, max_tokens=30) for n in range(6)]
+    engine = Engine(Runner(watched_decoder(checkpoint, kernels), ROOMY, TINY_VOCAB), ROOMY)
+    window = WindowLimits(checkpoint.spec.window, pages=9, sequence_pages=5)
+    in_graphs = overlapped(watched_decoder(checkpoint, kernels), window=window)
+    assert run(in_graphs, *requests) == run(engine, *requests)
 
 
 def test_padding_writes_only_to_the_spare_page(new_decoder):

@@ -152,7 +152,7 @@ def test_whole_encoders(check, family, tmp_path):
     check(encoder_networks.check_network, tmp_path)
 
 
-@pytest.mark.parametrize("case", ["gemma", "phi-4-mini", "granite", "pythia"])
+@pytest.mark.parametrize("case", ["gemma", "gemma 4", "phi-4-mini", "granite", "pythia"])
 def test_the_further_families_on_graphs(interpreted, tmp_path, case):
     save_family(tmp_path, case)
     request = Request(0, list(range(5, 44)), 4, SamplingParams(temperature=0))  # outgrows LongRoPE

@@ -45,6 +45,7 @@ CASES = {
     "gemma": ("gemma3_text", GEMMA),
     "gemma 4": ("gemma4_text", GEMMA4),
     "gemma 4 without shared layers": ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 0}),
+    "gemma 4 with wide heads": ("gemma4_text", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}),
     "phi-3": ("phi3", {"sliding_window": 16}),
     "phi-4-mini": ("phi3", PHI4),
     "granite": ("granite", GRANITE | {"attention_bias": True}),

@@ -40,6 +40,8 @@ def randomised(model, seed=0):
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale
+        if name.endswith("k_norm.weight") and model.config.model_type == "gemma4_text":
+            parameter.data /= len(parameter) ** 0.5  # its scores have no other scale
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)

@@ -44,10 +44,6 @@ def test_every_format_is_close_and_has_the_same_bits_in_any_batch(tmp_path, dtyp
     """With a vocabulary that is large enough for the short head, which must cap its logits too."""
     sizes = {"vocab_size": 4100, "vocab_size_per_layer_input": 4100}
     model = save_tiny_model(tmp_path, "gemma4_text", **GEMMA4 | sizes)
-    for name, parameter in model.named_parameters():
-        if name.endswith("k_norm.weight"):  # scores are not scaled, so trained keys are short
-            parameter.data /= 8
-    model.save_pretrained(tmp_path)
     requests = [
         Request(n, PROMPT[n:], 12, SamplingParams(seed=n, temperature=0.3, top_k=5 * n, logprobs=0))
         for n in range(3)

@@ -22,6 +22,7 @@ from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.reference import turned
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_pictures import TorchPictures
 
@@ -73,6 +74,16 @@ class CudaKernels(TorchPictures):
             changes = change, low_rank.compute_change(x, gate, adapters) if gate else change
         return linear(x, layer, activation, gate, residual, changes)
 
+    def gated(
+        self,
+        x: Tensor,
+        gate: Matrix,
+        activation: Activation,
+        values: Tensor,
+        adapters: Adapters | None = None,
+    ) -> Tensor:
+        return self.linear(x, gate, activation=activation, adapters=adapters) * values
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalise(x, norm, self.dtype)
 
@@ -82,7 +93,18 @@ class CudaKernels(TorchPictures):
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
     ) -> Tensor:
+        if rotary and rotary.value_norm:
+            _, kv_heads, _, head_dim = pages.keys.shape
+            others, values = qkv.tensor_split([-kv_heads * head_dim], dim=1)
+            normed = _normed_heads(values, head_dim, rotary.value_norm)
+            qkv = torch.cat([others, normed.flatten(1)], dim=1)
         return rowwise.rotate_and_store(qkv, pages, batch, rotary)
+
+    def rotate_queries(
+        self, queries: Tensor, head_dim: int, positions: Tensor, rotary: Rotary
+    ) -> Tensor:
+        heads = _normed_heads(queries, head_dim, rotary.query_norm)
+        return turned(heads, positions, rotary).flatten(1).to(self.dtype)
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
@@ -94,8 +116,13 @@ class CudaKernels(TorchPictures):
     ) -> Tensor:
         return self_attention(qkv, sequences, how, self.dtype)[rows.start : rows.stop]
 
-    def draw(self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws) -> Samples:
-        return self.sample(self.linear(x, head), state, draws)
+    def logits(self, x: Tensor, head: Matrix, cap: float | None) -> Tensor:
+        return torch_ops.soft_cap(self.linear(x, head), cap)
+
+    def draw(
+        self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws, cap: float | None = None
+    ) -> Samples:
+        return self.sample(self.logits(x, head, cap), state, draws)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         samples = Samples.empty(logits.shape[0], self.device)
@@ -104,3 +131,11 @@ class CudaKernels(TorchPictures):
             draw_tokens(compute_scores(logits, state, draws), state, draws, samples.tokens)
             report_logprobs(logits, state, draws, samples)
         return samples
+
+
+def _normed_heads(x: Tensor, head_dim: int, norm: Norm | None) -> Tensor:
+    """[T, heads * head_dim] -> [T, heads, head_dim]. Torch's own sums would depend on the batch."""
+    heads: Tensor = x.unflatten(1, (-1, head_dim))
+    if norm is None:
+        return heads
+    return rowwise.normalise(heads.flatten(0, 1).contiguous(), norm, torch.float32).view_as(heads)

@@ -50,6 +50,8 @@ class GraphRunner(Runner):
     ) -> None:
         self._spares = Spares(limits.max_running, limits.pages)
         with_spares = replace(limits, max_running=limits.max_running + 1, pages=limits.pages + 1)
+        if window := limits.window:
+            with_spares = replace(with_spares, window=replace(window, pages=window.pages + 1))
         super().__init__(decoder, with_spares, drawable)
         # Position 1 is inside this prompt, so padding draws nothing and records nothing.
         self.state.assign(self._spares.row, SamplingParams(), [0, 0], prompt_length=2)
@@ -148,7 +150,7 @@ class GraphRunner(Runner):
     def _run_layout(self, layout: Layout) -> None:
         """What a graph holds. All that differs between its runs is in `_inputs` and `_masks`."""
         rows, places, batch, draws = layout.read(self._inputs, self._counting, self._masks)
-        states = self.decoder.forward(self.state.tokens[rows, places], batch, self.cache)
+        states = self._forward(rows, places, batch)
         _pack(self._draw(states, draws), out=self._results[: layout.sequences])
 
     def _warm_up_prefill(self, step_tokens: int) -> None:
