@@ -77,6 +77,17 @@ def test_the_draft_follows_the_model_exactly_if_both_have_the_same_weights(root)
         assert outputs.guessed == 200 - outputs.steps > 100
 
 
+def test_a_model_and_a_draft_that_free_the_pages_behind_their_windows(tmp_path):
+    save_tiny_model(tmp_path / "model", "mistral", sliding_window=21, **CONTEXT)
+    request = Request(0, list(range(70)), 120, SamplingParams(seed=1, logprobs=0))
+    expected = run(open_engine(tmp_path / "model", speculation=False, threads=1), request)
+    engine = with_draft(tmp_path)
+    outputs = run(engine, request)
+    assert outputs == expected
+    assert engine.drafter.draft.limits.window
+    assert outputs.guessed > 30
+
+
 @pytest.mark.slow
 @settings(max_examples=25)
 @given(

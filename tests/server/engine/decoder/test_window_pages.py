@@ -53,8 +53,14 @@ def noise(count, seed=0):
     return random.Random(seed).choices(range(6), k=count)  # few tokens, so that guesses are made
 
 
-@pytest.mark.parametrize("mode", ["plain", "overlap", "guessing"])
-@pytest.mark.parametrize("window_pages", [ONE_SEQUENCE, 13, 60])
+@pytest.mark.parametrize(
+    ("window_pages", "mode"),
+    [
+        pytest.param(pages, mode, marks=() if pages == 13 else pytest.mark.slow)
+        for pages in (ONE_SEQUENCE, 13, 60)
+        for mode in ("plain", "overlap", "guessing")
+    ],
+)
 def test_the_same_bits_as_with_every_page_kept(loaded, window_pages, mode):
     rng = random.Random(window_pages)
     requests = [
@@ -62,7 +68,7 @@ def test_the_same_bits_as_with_every_page_kept(loaded, window_pages, mode):
         for n in range(8)
     ]
     expected = run(rebuilt(loaded, None), *requests)
-    options = {"overlap": {"overlap": True}, "guessing": {"drafter": loaded._drafter}}
+    options = {"overlap": {"overlap": True}, "guessing": {"drafter": loaded.drafter}}
     engine, outputs = rebuilt(loaded, window_pages, **options.get(mode, {})), Outputs()
     for request in requests:
         engine.add(request)
