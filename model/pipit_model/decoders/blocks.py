@@ -106,7 +106,7 @@ class Block:
         mixed = self._mixer(kernels.norm(x, self._mixer_norm), batch, state)
         if is_last and len(batch.sample_at) != len(x):
             # Every layer has stored its state, so nothing reads the other tokens from here on.
-            x, mixed = x[batch.sample_at], mixed[batch.sample_at]
+            x, mixed = (rows.index_select(0, batch.sample_at) for rows in (x, mixed))
             adapters = adapters and replace(adapters, by_row=adapters.by_row[batch.sample_at])
 
         def project(inputs: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:

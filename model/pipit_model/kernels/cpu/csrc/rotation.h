@@ -25,16 +25,32 @@ INLINE void rotate_columns(vec *x, const int64_t count) {
         }
 }
 
-// For one row of `count` floats, a multiple of PANEL. The first passes stay within each vector.
-INLINE void rotate_row(vec *x, const int64_t count) {
+// The first passes, which stay within a vector.
+INLINE vec rotate_lanes(vec x) {
     const ivec lane = lane_numbers();
-    for (int64_t at = 0; at < count / LANES; at++) {
-        vec mixed = x[at];
-        UNROLLED for (int half = 1; half < LANES; half *= 2) {
-            const vec signs = choose((uvec)((lane & half) != 0), splat(-1), splat(1));
-            mixed = fused(mixed, signs, pick_lanes(mixed, mixed, lane ^ half));
-        }
-        x[at] = mixed;
+    UNROLLED for (int half = 1; half < LANES; half *= 2) {
+        const vec signs = choose((uvec)((lane & half) != 0), splat(-1), splat(1));
+        x = fused(x, signs, pick_lanes(x, x, lane ^ half));
     }
-    rotate_columns(x, count / LANES);
+    return x;
+}
+
+// For one row of `count` floats, a multiple of PANEL.
+INLINE void rotate_row(vec *x, const int64_t count) {
+    enum { RUN_VECS = BLOCK / LANES };
+    const int64_t vecs = count / LANES;
+    if (__builtin_constant_p(count) && vecs == RUN_VECS && RUN_VECS < REGISTERS) {  // a whole block fits in them
+        vec run[RUN_VECS];
+        UNROLLED for (int at = 0; at < RUN_VECS; at++) run[at] = rotate_lanes(x[at]);
+        UNROLLED for (int pass = 0; 1 << pass < RUN_VECS; pass++)
+            UNROLLED for (int at = 0; at < RUN_VECS; at++) {
+                if (at >> pass & 1) continue;
+                const vec low = run[at], high = run[at + (1 << pass)];
+                run[at] = low + high, run[at + (1 << pass)] = low - high;
+            }
+        UNROLLED for (int at = 0; at < RUN_VECS; at++) x[at] = run[at];
+        return;
+    }
+    for (int64_t at = 0; at < vecs; at++) x[at] = rotate_lanes(x[at]);
+    rotate_columns(x, vecs);
 }
