@@ -31,7 +31,8 @@ class Outputs(dict):
         self.preemptions += len(report.preempted)
         self.steps += 1
         for started in report.started:
-            self[started.request_id].cached_tokens = started.cached_tokens
+            if not self[started.request_id].token_ids:  # it starts again after a preemption
+                self[started.request_id].cached_tokens = started.cached_tokens
         for update in report.updates:
             output = self[update.request_id]
             assert output.finish is None, "an update came after the end"

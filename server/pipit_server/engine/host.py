@@ -4,7 +4,7 @@ import ctypes
 import gc
 import math
 import os
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
 import psutil
@@ -22,7 +22,7 @@ def default_threads(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) ->
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
     version_1 = cgroups / "cpu"
-    quotas = [_numbers(group / "cpu.max") for group in _own_groups(cgroups, membership)]
+    quotas = [_numbers(group / "cpu.max") for group in _control_groups(cgroups, membership)]
     quotas.append(
         _numbers(version_1 / "cpu.cfs_quota_us") + _numbers(version_1 / "cpu.cfs_period_us")
     )
@@ -32,7 +32,7 @@ def default_threads(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) ->
 
 def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     limits = _numbers(cgroups / "memory" / "memory.limit_in_bytes")
-    for group in _own_groups(cgroups, membership):
+    for group in _control_groups(cgroups, membership):
         limits += _numbers(group / "memory.max")
     # Not the group's own usage, which counts file pages that the kernel would give back.
     used = psutil.Process().memory_info().rss
@@ -46,20 +46,17 @@ def return_freed_memory() -> None:
 
 
 def keep_freed_blocks(size: int = _KEPT_BYTES) -> None:
-    """glibc keeps as much freed memory as twice the largest block that it has unmapped.
-
-    With less, every layer of a large step would fault its outputs in afresh.
+    """Makes glibc keep `size` freed bytes, or each layer of a large step would fault its outputs
+    in afresh. It keeps twice the largest block that it has unmapped, so this frees such a block.
     """
     bytes(size // 2)
 
 
-def _own_groups(cgroups: Path, membership: Path) -> Iterator[Path]:
+def _control_groups(cgroups: Path, membership: Path) -> list[Path]:
     """The process's version 2 group and its ancestors, any of which may set a limit."""
-    yield cgroups
-    for line in _read(membership).splitlines():
-        if line.startswith("0::/"):
-            own = Path(line.removeprefix("0::/"))
-            yield from (cgroups / group for group in (own, *own.parents))
+    found = re.search("^0::/(.*)", _read(membership), re.MULTILINE)
+    innermost = Path(found[1] if found else "")
+    return [cgroups / group for group in (innermost, *innermost.parents)]
 
 
 def _numbers(path: Path) -> list[int]:
@@ -75,7 +72,7 @@ def _read(path: Path) -> str:
 
 
 def collect_seldom() -> None:
-    """Once the imports are done. Each full collection would walk all of them, mid-stream, and the
-    short-lived objects of one large step, or of a few open calls, would start a small one."""
+    """Call it after the imports, so that no garbage collection pauses a stream to walk them.
+    The threshold is above the number of short-lived objects that one large step makes."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -1,7 +1,7 @@
 """One decoder's engine for all the models that have its weights: itself and its adapters."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from pipit_model.decoders.decoder import Decoder
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
-from pipit_server.engine.decoder.messages import DecoderRecipe, Request, StepReport
+from pipit_server.engine.decoder.messages import DecoderRecipe, StepReport
 from pipit_server.engine.grammars.constrained import ConstrainedEngine
 from pipit_server.engine.grammars.processes import GrammarLauncher
 
@@ -20,7 +20,7 @@ class SharedEngine:
         self._launchers: dict[int, GrammarLauncher] = {}  # by model
         self._by_vocabulary = WeakValueDictionary[tuple[bytes, frozenset[int]], GrammarLauncher]()
         self._engine = ConstrainedEngine(engine, self._launchers, wake)
-        self._models: dict[int, int] = {}  # by request
+        self.add, self.abort = self._engine.add, self._engine.abort
         self._were_running: set[int] = set()
 
     def join(self, model: int, recipe: DecoderRecipe) -> None:
@@ -39,35 +39,21 @@ class SharedEngine:
     def has_work(self) -> bool:
         return self._engine.has_work
 
-    def add(self, request: Request) -> None:
-        self._engine.add(request)
-        self._models[request.id] = request.model
-
-    def abort(self, request_id: int) -> None:
-        self._engine.abort(request_id)
-        self._models.pop(request_id, None)
-
     def step(self) -> dict[int, StepReport]:
-        """By model, for those that have news. The batch and the cache are reported as wholes."""
-        whole, models = self._engine.step(), self._models
+        """A report for each model that has news. The batch and the KV cache belong to them all."""
+        whole = self._engine.step()
         running = Counter(sequence.request.model for sequence in self._plain.scheduler.running)
-        news = defaultdict[int, tuple[list[Any], list[Any], list[int]]](lambda: ([], [], []))
-        for started in whole.started:
-            news[models[started.request_id]][0].append(started)
-        for request_id in whole.preempted:
-            news[models[request_id]][2].append(request_id)
-        for update in whole.updates:
-            news[models[update.request_id]][1].append(update)
-        for update in whole.updates:
-            if update.finish:
-                models.pop(update.request_id, None)
-        reports = {}
-        for model in {*news, *running, *self._were_running}:
-            begun, updates, preempted = news[model]
-            batch_size = whole.batch_size if running[model] or updates else 0
-            kv_usage = whole.kv_usage if running[model] else 0
-            reports[model] = StepReport(
-                begun, updates, batch_size, preempted, running[model], kv_usage
-            )
+        updated = {update.model for update in whole.updates}
+        models = {*updated, *whole.preempted, *running, *self._were_running}
         self._were_running = set(running)
-        return reports
+        return {
+            model: StepReport(
+                [started for started in whole.started if started.model == model],
+                [update for update in whole.updates if update.model == model],
+                batch_size=whole.batch_size if running[model] or model in updated else 0,
+                preempted=[model] * whole.preempted.count(model),
+                running=running[model],
+                kv_usage=whole.kv_usage if running[model] else 0,
+            )
+            for model in models
+        }

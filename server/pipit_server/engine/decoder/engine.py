@@ -100,7 +100,10 @@ class Engine:
 
     def _step(self) -> StepReport:
         plan = self.scheduler.plan()
-        started = self._note_started(plan)
+        started = [
+            Started(s.request.id, s.request.model, time.monotonic(), min(cached, s.prompt_length))
+            for s, cached, *_ in plan.admitted
+        ]
         launched = (plan, self.runner.launch(plan)) if plan.chunks else None
         updates = self._commit(*self._in_flight) if self._in_flight else []
         self._in_flight = launched
@@ -117,18 +120,9 @@ class Engine:
             kv_usage=self.scheduler.pool.kv_usage,
         )
 
-    def _note_started(self, plan: Plan) -> list[Started]:
-        started = []
-        for sequence, cached, *_ in plan.admitted:
-            if not sequence.has_started:
-                sequence.has_started = True
-                cached_prompt = min(cached, sequence.prompt_length)
-                started.append(Started(sequence.request.id, time.monotonic(), cached_prompt))
-        return started
-
     def _commit(self, plan: Plan, result: Callable[[], Drawn]) -> list[Update]:
         drawn, first, updates = result(), 0, []
-        tokens, new = drawn.tokens.tolist(), tuple.__new__
+        tokens, new = drawn.tokens.tolist(), tuple.__new__  # far quicker than `Update(...)`
         for chunk in plan.chunks:
             sequence, _, _, draws, guesses = chunk
             at, first = first, first + len(draws)
@@ -141,18 +135,17 @@ class Engine:
                 if not (update.token_ids or finish):
                     continue
             else:
-                finish = sequence.accept(token)
-                update = new(
-                    Update, (sequence.request.id, [token], _UNSCORED, _UNSCORED, finish, "", 0)
-                )
+                finish, request = sequence.accept(token), sequence.request
+                fields = request.id, request.model, [token], _UNSCORED, _UNSCORED, finish, "", 0
+                update = new(Update, fields)
             updates.append(update)
             if finish:
                 self.abort(update.request_id)
         return updates
 
     def _commit_chunk(self, chunk: Chunk, tokens: list[int], drawn: Drawn, first: int) -> Update:
-        sequence = chunk.sequence
-        top = sequence.request.sampling.logprobs
+        sequence, request = chunk.sequence, chunk.sequence.request
+        top = request.sampling.logprobs
         accepted: list[int] = []
         logprobs: list[Logprobs] = []
         finish: Finish | None = None
@@ -177,7 +170,7 @@ class Engine:
         if accepted:
             scores, sequence.prompt_logprobs = sequence.prompt_logprobs, scores
         guessed = 0 if sequence.constraint else len(chunk.guesses)  # forced text is not counted
-        return Update(sequence.request.id, accepted, logprobs, scores, finish, guessed=guessed)
+        return Update(request.id, request.model, accepted, logprobs, scores, finish, "", guessed)
 
 
 def _read_logprobs(drawn: Drawn, index: int, count: int) -> Logprobs:

@@ -71,15 +71,17 @@ class Logprobs(NamedTuple):
 
 
 class Started(NamedTuple):
-    """A request has left the queue for the first time."""
+    """A request has left the queue, as it does again after a preemption."""
 
     request_id: int
+    model: int
     at: float  # on time.monotonic(), which processes share
     cached_tokens: int
 
 
 class Update(NamedTuple):
     request_id: int
+    model: int
     token_ids: list[int]
     logprobs: list[Logprobs]  # one for each token, if they were asked for
     prompt_logprobs: list[Logprobs]  # of the whole prompt, in the update that has the first token
@@ -92,7 +94,7 @@ class StepReport(NamedTuple):
     started: list[Started]
     updates: list[Update]
     batch_size: int  # sequences in the step
-    preempted: list[int]  # requests
+    preempted: list[int]  # the model of each
     running: int
     kv_usage: float  # the share of pages that running sequences hold
 

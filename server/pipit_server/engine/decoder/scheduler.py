@@ -1,4 +1,4 @@
-"""Decides what each step computes. It has no phases and knows no tensors."""
+"""Decides what each step computes. Prefill and decoding share one budget of tokens."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -31,10 +31,11 @@ class Chunk(NamedTuple):
 @dataclass
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
-    # The others feed one token and draw one, on the pages that they had, and have no constraint.
+    # The chunks that a runner must look at. Any other is plain decoding: it feeds one token and
+    # draws one, and has no new page and no constraint.
     unusual: list[Chunk] = field(default_factory=list)
     admitted: list[Chunk] = field(default_factory=list)  # those whose state rows must be written
-    preempted: list[int] = field(default_factory=list)  # requests
+    preempted: list[int] = field(default_factory=list)  # the model of each
 
 
 class Scheduler:
@@ -54,7 +55,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Safe with a step in flight: the pages' next owner runs after it."""
+        """Safe with a step in flight, because whoever gets its pages next runs after that step."""
         sequence.is_over = True
         if sequence.row == NO_ROW:
             self.waiting.remove(sequence)
@@ -62,13 +63,13 @@ class Scheduler:
             self._stop_running(sequence)
 
     def plan(self) -> Plan:
-        """The plan counts as done at once, so it must be run."""
+        """The sequences advance as if the plan had already run, so the caller must run it."""
         plan, budget, index = Plan(), self._step_tokens, 0
         running, add = self.running, plan.chunks.append
         guessed = self._ask_drafter()
         while index < len(running) and budget > 0:
             sequence = running[index]
-            # The usual case, without a call: hundreds of streams wait for this loop on a GPU.
+            # Plain decoding is written out here, since on a GPU this loop sees hundreds of streams.
             if (end := sequence.next_draw) <= sequence.routine_end and sequence not in guessed:
                 sequence.computed, sequence.next_draw = end, end + 1
                 add(_new(Chunk, (sequence, end - 1, end, range(end, end + 1), _NO_GUESSES)))
@@ -112,7 +113,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence, plan: Plan) -> None:
         self._stop_running(sequence)
         self.waiting.put_back(sequence)
-        plan.preempted.append(sequence.request.id)
+        plan.preempted.append(sequence.request.model)
 
     def _ask_drafter(self) -> dict[Sequence, list[int]]:
         running, tokens = self.running, min(MOST_GUESSING_TOKENS, self._step_tokens)

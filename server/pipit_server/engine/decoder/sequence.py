@@ -59,7 +59,6 @@ class Sequence:
         self.window_pages: list[int] = []
         self.passed_pages = self.published_window_pages = 0
         self.row = NO_ROW  # in the sampling state, while it runs
-        self.has_started = False
         self.is_over = False
         # With LongRoPE, a sequence that outgrows this length "turns long": all its keys are
         # computed anew with other angles, which it selects by shifting its positions.

@@ -56,7 +56,7 @@ class LookupDrafter:
 
 
 def _continuation(text: str, shortest: int, room: int) -> str:
-    """The longer the match, the surer the guess, and so the more tokens are worth their cost."""
+    """What followed the end of `text` before. A longer match is surer, so it gives more."""
     length, follows = shortest, 0
     while length <= shortest + room and (at := text.rfind(text[-length:], 0, -1)) >= 0:
         length, follows = length + 1, at + length

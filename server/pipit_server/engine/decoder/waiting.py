@@ -6,29 +6,26 @@ from pipit_server.engine.decoder.sequence import Sequence
 
 
 class WaitingLine:
-    """Each caller has a line of its own for each model."""
+    """There is one line for each pair of a caller and a model, and the lines take turns."""
 
     def __init__(self) -> None:
         self._preempted: deque[Sequence] = deque()
         self._lines: dict[tuple[str, int], deque[Sequence]] = {}  # least recently served first
-        self._count = 0
 
-    def __len__(self) -> int:
-        return self._count
+    def __bool__(self) -> bool:
+        return bool(self._preempted or self._lines)
 
     def append(self, sequence: Sequence) -> None:
-        """One whose reply has begun goes before its caller's others."""
+        """A sequence whose reply has already begun goes to the front of its line."""
         line = self._lines.setdefault(_party(sequence), deque())
         (line.appendleft if sequence.request.output_ids else line.append)(sequence)
-        self._count += 1
 
     def put_back(self, sequence: Sequence) -> None:
         """A preempted sequence goes before all others."""
         self._preempted.appendleft(sequence)
-        self._count += 1
 
     def next(self, running: list[Sequence]) -> Sequence:
-        """The oldest of the caller that has the fewest running. It stays until it is removed."""
+        """The first of the line that has the fewest sequences running. It is not removed."""
         if self._preempted:
             return self._preempted[0]
         if len(self._lines) == 1:
@@ -37,7 +34,6 @@ class WaitingLine:
         return self._lines[min(self._lines, key=rows.__getitem__)][0]
 
     def remove(self, sequence: Sequence) -> None:
-        self._count -= 1
         if sequence in self._preempted:
             self._preempted.remove(sequence)
             return

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import psutil
 from llguidance import LLTokenizer
 
 from pipit_server.engine.grammars.matchers import GrammarError, Matchers, index_vocabulary
 from pipit_server.engine.grammars.protocol import CPU_SECONDS, MEMORY_MIB, Failure, Outlook
 from pipit_server.engine.host import return_freed_memory
 from pipit_server.logs import trace_without_message
-from pipit_server.sandbox.limits import limit_memory, limit_time
+from pipit_server.sandbox.limits import bytes_grown, limit_memory, limit_time
 
 _CACHE_BYTES = 32 << 20
 _MOST_FORCED, _MOST_MASKS = 32, 256  # how far one sequence looks ahead, and all of them together
@@ -39,30 +38,29 @@ def _serve_grammar(link: socket.socket, index: LLTokenizer) -> None:
     except (EOFError, ConnectionError, MemoryError):
         raise  # the engine has gone, or the exit status will report the limit
     except GrammarError as error:
-        link.sendall(pickle.dumps(Failure("rejected", str(error))))
+        link.sendall(pickle.dumps((Failure("rejected", str(error)), 0)))
     except BaseException as error:  # a panic in Rust is no Exception
-        link.sendall(pickle.dumps(Failure("error", trace_without_message(error))))
+        link.sendall(pickle.dumps((Failure("error", trace_without_message(error)), 0)))
 
 
 def _answer_questions(link: socket.socket, index: LLTokenizer) -> None:
-    stream, process = link.makefile("rb"), psutil.Process()
+    stream = link.makefile("rb")
     limit_time(CPU_SECONDS)
     matchers = Matchers(index, *pickle.load(stream))
-    most_bytes = process.memory_info().vms + _CACHE_BYTES
+    most_bytes = bytes_grown() + _CACHE_BYTES
     fair_seconds = time.process_time() + _SECONDS_FOR_FREE
     while True:
-        tokens, ended = pickle.load(stream)
-        for sequence in ended:
-            matchers.end(sequence)
-        answer, masks, most_forced = {}, 0, min(_MOST_FORCED, _MOST_MASKS // len(tokens))
-        for sequence, new in tokens.items():
+        matchers.keep_only(question := pickle.load(stream))
+        replies = {sequence: reply for sequence, reply in question.items() if reply is not None}
+        answer, masks, most_forced = {}, 0, min(_MOST_FORCED, _MOST_MASKS // len(replies))
+        for sequence, reply in replies.items():
             limit_time(CPU_SECONDS)
-            answer[sequence] = outlook = matchers.look_ahead(sequence, new, most_forced)
+            answer[sequence] = outlook = matchers.look_ahead(sequence, reply, most_forced)
             masks += len(outlook.masks) if isinstance(outlook, Outlook) else 1
-            if process.memory_info().vms > most_bytes:
-                matchers.drop_caches()
-                most_bytes = max(most_bytes, process.memory_info().vms)  # malloc may keep it
+            if bytes_grown() > most_bytes:
+                matchers.keep_only(())  # each is built again from its reply
+                most_bytes = max(most_bytes, bytes_grown())  # malloc may keep it
         fair_seconds += _SECONDS_PER_MASK * masks
         if time.process_time() > fair_seconds:
             os.nice(19)
-        link.sendall(pickle.dumps(answer))
+        link.sendall(pickle.dumps((answer, bytes_grown())))

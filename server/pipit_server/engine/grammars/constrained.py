@@ -2,6 +2,8 @@
 
 import logging
 import time
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from itertools import islice
@@ -10,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipit_server.engine.decoder.engine import Engine
-from pipit_server.engine.decoder.messages import Grammar, Request, StepReport, Update
+from pipit_server.engine.decoder.messages import Finish, Grammar, Request, StepReport, Update
 from pipit_server.engine.grammars.processes import GrammarLauncher, GrammarProcess
 from pipit_server.engine.grammars.protocol import Answer, Failure, Question
 from pipit_server.logs import trace_without_message
@@ -31,7 +33,7 @@ class _Masks:
         self.request, self.is_in_engine = request, False
         self.forced: list[int] = []
         self.ahead: list[bytes] = []  # `Outlook.masks`
-        self.unsent = request.output_ids[request.free_tokens :]  # to the grammar's process
+        self.reply = array("i", request.output_ids[request.free_tokens :])  # quick to pickle
 
     @property
     def is_ready(self) -> bool:
@@ -42,7 +44,7 @@ class _Masks:
             row[:] = np.frombuffer(mask, np.int32, len(row))
 
     def advance(self, token: int) -> None:
-        self.unsent.append(token)
+        self.reply.append(token)
         was_foreseen = self.forced[:1] == [token]
         self.forced, self.ahead = (self.forced[1:], self.ahead[1:]) if was_foreseen else ([], [])
 
@@ -50,10 +52,9 @@ class _Masks:
 class _Group:
     """The sequences of one caller that have the same grammar, and so share a process."""
 
-    def __init__(self, grammar: Grammar, launcher: GrammarLauncher) -> None:
-        self.grammar, self.launcher = grammar, launcher
+    def __init__(self, caller: str, grammar: Grammar, launcher: GrammarLauncher) -> None:
+        self.caller, self.grammar, self.launcher = caller, grammar, launcher
         self.members: dict[int, _Masks] = {}  # oldest first
-        self.ended: list[int] = []
         self.process: GrammarProcess | None = None
         self.answer: Future[Answer] | None = None
 
@@ -64,8 +65,8 @@ class ConstrainedEngine:
     ) -> None:
         """`launchers` is by model. Another thread calls `wake` when there is a reason to step."""
         self._engine, self._launchers, self._wake = engine, launchers, wake
-        self._callers: dict[str, list[_Group]] = {}  # oldest first
-        self._groups: dict[int, _Group] = {}  # by request
+        self._groups: list[_Group] = []  # oldest first
+        self._group_of: dict[int, _Group] = {}  # by request
         self._expected: list[Future[Answer]] = []  # masks for the next step
         self._expected_by = 0.0
         self._is_stalled = False
@@ -80,26 +81,23 @@ class ConstrainedEngine:
         if (grammar := request.grammar) is None:
             self._engine.add(request)
             return
-        groups = self._callers.setdefault(request.caller, [])
+        groups = [group for group in self._groups if group.caller == request.caller]
         # While a group waits for a process, new members must not keep the others alive for ever.
         joinable = [group for group in groups if not group.process] or groups
         wanted = grammar, self._launchers[request.model]
         group = next((each for each in joinable if (each.grammar, each.launcher) == wanted), None)
         if group is None:
-            groups.append(group := _Group(*wanted))
-        self._groups[request.id] = group
+            self._groups.append(group := _Group(request.caller, *wanted))
+        self._group_of[request.id] = group
         group.members[request.id] = _Masks(request)
 
     def abort(self, request_id: int) -> None:
         self._engine.abort(request_id)
-        if (group := self._groups.pop(request_id, None)) is None:
+        if (group := self._group_of.pop(request_id, None)) is None:
             return
-        caller = group.members.pop(request_id).request.caller
-        group.ended.append(request_id)
+        del group.members[request_id]
         if not group.members:
-            self._callers[caller].remove(group)
-            if not self._callers[caller]:
-                del self._callers[caller]
+            self._groups.remove(group)
             if group.process:
                 group.process.close()
 
@@ -108,7 +106,7 @@ class ConstrainedEngine:
             self._is_stalled = False
             return self._engine.step()
         wait(self._expected, max(self._expected_by - time.monotonic(), 0))
-        ended = [update for group in self._all_groups() for update in self._take_answer(group)]
+        ended = [update for group in self._groups.copy() for update in self._take_answer(group)]
         self._ask()
         start = time.monotonic()
         report = self._engine.step()
@@ -117,27 +115,27 @@ class ConstrainedEngine:
                 self.abort(update.request_id)
         self._expected, now = self._ask(), time.monotonic()
         self._expected_by = now + max(_WAITING_SHARE * (now - start), _LEAST_WAIT_SECONDS)
-        self._is_stalled = not report.batch_size and any(g.answer for g in self._all_groups())
+        self._is_stalled = not report.batch_size and any(group.answer for group in self._groups)
         report.updates.extend(ended)
         return report
-
-    def _all_groups(self) -> list[_Group]:
-        return [group for groups in self._callers.values() for group in groups]
 
     def _ask(self) -> list[Future[Answer]]:
         """Asks for the masks that are wanted. Returns the answers that need no compiling first."""
         most, soon = self._engine.limits.max_running, []
-        for groups in self._callers.values():
-            for group in self._with_processes(groups, share=-(-most // len(self._callers))):
+        callers = defaultdict[str, list[_Group]](list)
+        for group in self._groups:
+            callers[group.caller].append(group)
+        for groups in callers.values():
+            for group in self._with_processes(groups, share=-(-most // len(callers))):
                 if group.answer or not group.process:
                     continue
-                tokens = {}
-                for request_id, masks in islice(group.members.items(), most):
-                    if not masks.is_ready:
-                        tokens[request_id], masks.unsent = masks.unsent, []
-                if tokens:
+                question: Question = {
+                    request_id: None if masks.is_ready else masks.reply
+                    for request_id, masks in islice(group.members.items(), most)
+                }
+                if any(reply is not None for reply in question.values()):
                     is_compiled = group.process.compiled_bytes is not None
-                    group.answer, group.ended = group.process.ask(Question(tokens, group.ended)), []
+                    group.answer = group.process.ask(question)
                     group.answer.add_done_callback(lambda _: self._wake())
                     soon += [group.answer] * is_compiled
         return soon
@@ -161,13 +159,13 @@ class ConstrainedEngine:
         error = answered.exception()
         answer = Failure("error", trace_without_message(error)) if error else answered.result()
         if isinstance(answer, Failure):
-            return self._fail(list(group.members), answer)
+            return self._end(list(group.members.values()), *answer)
         ended = []
         for request_id, outlook in answer.items():
             if (masks := group.members.get(request_id)) is None:
                 continue  # it was aborted meanwhile
             if isinstance(outlook, Failure):
-                ended += self._fail([request_id], outlook)
+                ended += self._end([masks], *outlook)
                 continue
             masks.forced, masks.ahead = outlook
             if not masks.is_in_engine:
@@ -176,20 +174,18 @@ class ConstrainedEngine:
 
     def _enter(self, masks: _Masks) -> list[Update]:
         if masks.request.only_checks:
-            self.abort(masks.request.id)
-            return [Update(masks.request.id, [], [], [], "stop")]
+            return self._end([masks], "stop")
         try:
             self._engine.add(masks.request, masks)
         except Exception as error:  # the engine has not changed, so no other request suffers
-            return self._fail([masks.request.id], Failure("error", trace_without_message(error)))
+            return self._end([masks], "error", trace_without_message(error))
         masks.is_in_engine = True
         return []
 
-    def _fail(self, request_ids: list[int], failure: Failure) -> list[Update]:
-        finish, reason = failure
+    def _end(self, members: list[_Masks], finish: Finish, reason: str = "") -> list[Update]:
         if finish == "error":
             logger.error("A grammar's process failed: %s", reason)
             reason = "the engine failed on this request's grammar; the log says where"
-        for request_id in request_ids:
-            self.abort(request_id)
-        return [Update(request_id, [], [], [], finish, reason) for request_id in request_ids]
+        for masks in members:
+            self.abort(masks.request.id)
+        return [Update(m.request.id, m.request.model, [], [], [], finish, reason) for m in members]

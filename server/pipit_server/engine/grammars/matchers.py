@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -55,54 +55,40 @@ def index_vocabulary(tokenizer: Tokenizer, eos: list[int]) -> LLTokenizer:
 class Matchers:
     """Compiles the grammar once. Each sequence advances a copy."""
 
-    def __init__(
-        self, index: LLTokenizer, kind: str, source: str, replies: Mapping[int, list[int]] = {}
-    ) -> None:
-        """`replies` has the tokens so far of sequences that an earlier process served."""
+    def __init__(self, index: LLTokenizer, kind: str, source: str) -> None:
         self._start = LLMatcher(index, _translate(kind, source), log_level=0, limits=_LIMITS)
         self._start.compute_bitmask()  # the first mask builds most of the lexer
         if self._start.is_error():
             raise GrammarError(self._start.get_error())
         calls = CallGrammar(*json.loads(source)) if kind == "tools" else None
         self._usual = UsualTokens(index, _special_ids(calls) if calls else [])
-        self._tokens = dict(replies)
-        self._copies: dict[int, LLMatcher] = {}
+        # Each sequence's copy, with how many tokens of the reply it has consumed.
+        self._copies: dict[int, tuple[LLMatcher, int]] = {}
 
-    def mask_after(self, sequence: int, tokens: list[int]) -> bytes | Failure:
-        self._tokens.setdefault(sequence, []).extend(tokens)
-        if sequence not in self._copies:
-            self._copies[sequence], tokens = self._start.deep_copy(), self._tokens[sequence]
-        matcher = self._copies[sequence]
-        matcher.consume_tokens(tokens)
-        mask = self._usual.narrow(matcher, matcher.compute_bitmask())
-        return Failure("rejected", matcher.get_error()) if matcher.is_error() else mask
-
-    def look_ahead(self, sequence: int, tokens: list[int], most: int) -> Outlook | Failure:
-        """As `mask_after`, and also through at most so many tokens of forced text."""
-        deadline = time.process_time() + _LOOK_AHEAD_SECONDS
-        if isinstance(mask := self.mask_after(sequence, tokens), Failure):
-            return mask
-        matcher, outlook = self._copies[sequence], Outlook([], [mask])
-        while len(outlook.forced) < most and time.process_time() < deadline:
-            if (token := self._usual.forced_token(matcher, mask)) is None:
+    def look_ahead(self, sequence: int, reply: Sequence[int], most: int) -> Outlook | Failure:
+        """The mask after `reply`, and those through at most so many tokens of forced text."""
+        deadline, outlook = time.process_time() + _LOOK_AHEAD_SECONDS, Outlook([], [])
+        copy = self._copies.pop(sequence, None)
+        matcher, consumed = copy or (self._start.deep_copy(), 0)
+        matcher.consume_tokens(list(reply[consumed:]))
+        while True:
+            mask = self._usual.narrow(matcher, matcher.compute_bitmask())
+            if matcher.is_error():  # one that lies ahead is reported if the reply gets there
+                before = Outlook(outlook.forced[:-1], outlook.masks)
+                return before if before.masks else Failure("rejected", matcher.get_error())
+            outlook.masks.append(mask)
+            token = self._usual.forced_token(matcher, mask)
+            if token is None or len(outlook.forced) == most or time.process_time() > deadline:
                 break
             matcher.consume_token(token)
-            mask = self._usual.narrow(matcher, matcher.compute_bitmask())
-            if matcher.is_error():  # it is reported if the reply ever gets there
-                del self._copies[sequence]
-                return outlook
             outlook.forced.append(token)
-            outlook.masks.append(mask)
         matcher.rollback(len(outlook.forced))
+        self._copies[sequence] = matcher, len(reply)
         return outlook
 
-    def end(self, sequence: int) -> None:
-        self._tokens.pop(sequence, None)
-        self._copies.pop(sequence, None)
-
-    def drop_caches(self) -> None:
-        """Frees the lexer states that masks have tried. Each copy is rebuilt from its tokens."""
-        self._copies.clear()
+    def keep_only(self, sequences: Container[int]) -> None:
+        """Frees the other copies, with the lexer states that their masks have tried."""
+        self._copies = {key: copy for key, copy in self._copies.items() if key in sequences}
 
 
 def _translate(kind: str, source: str) -> str:

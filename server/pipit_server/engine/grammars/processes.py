@@ -4,8 +4,7 @@ import contextlib
 import pickle
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
-
-import psutil
+from typing import cast
 
 from pipit_server.engine.decoder.messages import Grammar
 from pipit_server.engine.grammars.protocol import CPU_SECONDS, MEMORY_MIB, Answer, Failure, Question
@@ -34,7 +33,6 @@ class GrammarProcess:
         self._launcher, self._grammar = launcher, grammar
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._child: Child | None = None
-        self._tokens: dict[int, list[int]] = {}  # each sequence's reply so far, for a new process
         self._is_closed = False
         self.compiled_bytes: int | None = None  # the memory that its grammar takes
 
@@ -52,8 +50,6 @@ class GrammarProcess:
         self._thread.shutdown(wait=False)
 
     def _answer(self, question: Question) -> Answer:
-        for sequence in question.ended:
-            self._tokens.pop(sequence, None)
         for _ in range(limits.MOST_RESUMPTIONS + 1):
             try:
                 return self._exchange(question)
@@ -69,27 +65,17 @@ class GrammarProcess:
         introduction = b""
         if (child := self._child) is None:
             child = self._child = self._launcher.fork()
-            introduction = pickle.dumps((*self._grammar, self._tokens))
+            introduction = pickle.dumps(tuple(self._grammar))
         if self._is_closed:  # it was closed during the fork, when there was no link to shut down
             raise EOFError
         with contextlib.suppress(ConnectionError):  # it may have sent a failure before it ended
             child.link.sendall(introduction + pickle.dumps(question))
         with child.link.makefile("rb") as stream:
-            answer: Answer = pickle.load(stream)
-        for sequence, new in question.tokens.items():
-            self._tokens.setdefault(sequence, []).extend(new)
+            answer, size = cast(tuple[Answer, int], pickle.load(stream))
         if introduction:
-            self.compiled_bytes = _bytes_beyond_parent(child.pid)
+            self.compiled_bytes = size
         return answer
 
     def _end(self) -> int:
         child, self._child = self._child, None
         return child.end() if child else 0
-
-
-def _bytes_beyond_parent(child: int) -> int:
-    try:
-        process = psutil.Process(child)
-        return max(process.memory_info().vms - psutil.Process(process.ppid()).memory_info().vms, 0)
-    except psutil.Error:
-        return 0

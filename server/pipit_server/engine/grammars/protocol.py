@@ -1,6 +1,7 @@
 """What the engine's process and the grammars' processes agree on.
 
-A grammar's process is sent the arguments of its `Matchers`, and then one `Question` at a time.
+A grammar's process is sent the grammar's kind and source, and then one `Question` at a time.
+It sends back each `Answer` in a pair with the bytes of memory that it has taken.
 """
 
 from collections.abc import Sequence
@@ -25,11 +26,6 @@ class CallGrammar(NamedTuple):
     strict: Sequence[str] = ()  # the tools whose schemas must be held whole
 
 
-class Question(NamedTuple):
-    tokens: dict[int, list[int]]  # the new tokens of each sequence that needs a mask
-    ended: list[int]
-
-
 class Outlook(NamedTuple):
     """What a sequence's grammar says of its next tokens."""
 
@@ -44,5 +40,8 @@ class Failure(NamedTuple):
     reason: str  # a rejection's is for the caller, and an error's for the log
 
 
-# It covers each sequence in the question. After a failure of the whole answer, the process ends.
+# For each sequence under the grammar, its whole reply so far, or None if it needs no mask now.
+# So a new process can take over from one that was killed, and needs no history.
+Question = dict[int, Sequence[int] | None]
+# It covers each reply in the question. After a failure of the whole answer, the process ends.
 Answer = dict[int, Outlook | Failure] | Failure

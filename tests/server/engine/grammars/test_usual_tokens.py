@@ -41,9 +41,7 @@ class Vocabulary:
 
 def allowed(matchers, ids):
     """From the start, as after a crash."""
-    mask = matchers.mask_after(-1, list(ids))
-    matchers.end(-1)
-    return tokens_in(mask)
+    return tokens_in(matchers.look_ahead(object(), ids, most=0).masks[0])
 
 
 def tokens_in(mask):
@@ -143,7 +141,7 @@ def test_a_walk_fits_its_schema_and_each_mask_is_that_of_a_replay(vocabulary):
     for walk in range(4):
         ids = []
         while vocabulary.eos not in ids:
-            choices = tokens_in(matchers.mask_after(walk, ids[-1:]))
+            choices = tokens_in(matchers.look_ahead(walk, ids, most=0).masks[0])
             assert choices == allowed(matchers, ids)
             ids.append(rng.choice(choices))
         jsonschema.validate(json.loads(vocabulary.spell(ids[:-1])), schema)
@@ -154,10 +152,10 @@ def test_looking_ahead_gives_a_replays_masks_whichever_way_the_reply_goes(vocabu
     schema = record(the_score=WORD, day={"type": "string", "format": "date"}, inner=record(t=tags))
     matchers, rng = vocabulary.matchers("json_schema", schema), random.Random(0)
     for walk in range(4):
-        ids, sent, questions = [], 0, 0
+        ids, questions = [], 0
         while vocabulary.eos not in ids:
-            forced, masks = matchers.look_ahead(walk, ids[sent:], most=3 + 9 * walk)
-            sent, questions = len(ids), questions + 1
+            forced, masks = matchers.look_ahead(walk, ids, most=3 + 9 * walk)
+            questions += 1
             for foreseen, mask in zip([*forced, None], masks, strict=True):
                 assert tokens_in(mask) == allowed(matchers, ids)
                 ids.append(rng.choice(tokens_in(mask)))
