@@ -45,7 +45,7 @@ def _save_adapters(model: str, root: Path) -> None:
 
 
 def _resident_megabytes() -> float:
-    return sum(own.memory_info().rss for own in psutil.Process().children(recursive=True)) / 1e6
+    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)) / 1e6
 
 
 def _compare(url: str, root: Path, repeats: int) -> None:
@@ -68,8 +68,8 @@ def _compare(url: str, root: Path, repeats: int) -> None:
     ratios = []
     for seed in random.sample(range(10**6), repeats):
         alone, mixed = (
-            measure(_InTurn(url, own), "crowd", WORKLOADS["crowd"], seed).output_tokens_per_second
-            for own in ([base], _NAMES)
+            measure(_InTurn(url, names), "crowd", WORKLOADS["crowd"], seed).output_tokens_per_second
+            for names in ([base], _NAMES)
         )
         ratios.append(mixed / alone)
         print(f"crowd: {alone} tokens/s on the base, {mixed} on the adapters", flush=True)

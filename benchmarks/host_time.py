@@ -50,8 +50,8 @@ def step_seconds(streams: int, in_worker: bool) -> float:
     start = time.perf_counter()
     for _ in range(NEW_TOKENS - 2):
         report: Any = engine.step()
-        for model, own in report.items() if in_worker else ():
-            frame(Stepped(model, own))
+        for model, stepped in report.items() if in_worker else ():
+            frame(Stepped(model, stepped))
     return (time.perf_counter() - start) / (NEW_TOKENS - 2)
 
 
@@ -60,8 +60,8 @@ def main() -> None:
     collect_seldom()  # as the worker does
     for streams in (1, 32, 256):
         engine, worker = (
-            1000 * statistics.median(step_seconds(streams, own) for _ in range(REPEATS))
-            for own in (False, True)
+            1000 * statistics.median(step_seconds(streams, in_worker) for _ in range(REPEATS))
+            for in_worker in (False, True)
         )
         print(f"{streams:3} streams: {engine:.3f} ms in the engine, {worker:.3f} ms in the worker")
 

@@ -42,7 +42,7 @@ def serve_plain(kind: str, port: int) -> None:
     checkpoint = ClassifierCheckpoint.open(digits_folder())
     shapes = [layer.tensors[0].shape for layer in checkpoint.layers if layer.tensors]
     layers = [
-        own for out, inputs in shapes for own in (torch.nn.Linear(inputs, out), torch.nn.ReLU())
+        layer for out, inputs in shapes for layer in (torch.nn.Linear(inputs, out), torch.nn.ReLU())
     ]
     model = torch.nn.Sequential(*layers[:-1], torch.nn.Softmax(1)).eval()
     torch.set_num_threads(1)  # more only slow so small a network down
@@ -138,10 +138,10 @@ def main() -> None:
         for process, _ in servers.values():
             process.terminate()
             process.wait()
-    for kind, own in rates.items():
-        ratio = statistics.median(rates["pipit"]) / statistics.median(own)
-        spread = f"{min(own):.0f} to {max(own):.0f}"
-        print(f"{kind:12} {statistics.median(own):6.0f}/s ({spread})  Pipit is {ratio:.2f}x")
+    for kind, runs in rates.items():
+        ratio = statistics.median(rates["pipit"]) / statistics.median(runs)
+        spread = f"{min(runs):.0f} to {max(runs):.0f}"
+        print(f"{kind:12} {statistics.median(runs):6.0f}/s ({spread})  Pipit is {ratio:.2f}x")
 
 
 if __name__ == "__main__":

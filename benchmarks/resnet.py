@@ -81,7 +81,7 @@ def main() -> None:
     model = ResNetForImageClassification.from_pretrained(folder).eval()
     assert isinstance(checkpoint.input, ImageInput)
     photo = torch.as_tensor(checkpoint.input.decode(_PHOTO.read_bytes()))  # [3, side, side]
-    x = torch.stack([own.rot90(n, (1, 2)) for own in (photo, photo.flip(2)) for n in range(4)])
+    x = torch.stack([side.rot90(n, (1, 2)) for side in (photo, photo.flip(2)) for n in range(4)])
     contenders: dict[str, Contender] = {
         "Pipit": pipit,
         "Pipit, int16": ClassifierNetwork(

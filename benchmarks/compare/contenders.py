@@ -87,7 +87,7 @@ _IK_LLAMA_CPP_Q8 = replace(
     flags=f"{_IK_LLAMA_CPP.flags} -ctk q8_0",
 )
 _ROOMY = "--batch-tokens 1024 --cache-gb 1"
-_BF16_KEYS, _U8_KEYS = (f"--property KV_CACHE_PRECISION {own}" for own in ("bf16", "u8"))
+_BF16_KEYS, _U8_KEYS = (f"--property KV_CACHE_PRECISION {kind}" for kind in ("bf16", "u8"))
 _OPENVINO = Contender(
     "openvino-fp16",
     "openvino",

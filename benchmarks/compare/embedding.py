@@ -56,7 +56,7 @@ def ask_pipit(port: int, in_base64: bool, batches: Batches) -> dict[str, Any]:
             response = connection.getresponse()
             reply = json.loads(response.read())
             if in_base64:
-                reply = [base64.b64decode(own["embedding"]) for own in reply["data"]]
+                reply = [base64.b64decode(item["embedding"]) for item in reply["data"]]
             assert len(reply) == len(texts), reply
             tokens += int(response.headers["x-compute-tokens"])
         return {"seconds": time.perf_counter() - start, "tokens": tokens}
@@ -100,14 +100,14 @@ def main() -> None:
 def _report(
     rates: dict[tuple[str, str], list[float]], names: list[str], columns: list[str]
 ) -> None:
-    medians = {key: statistics.median(own) for key, own in rates.items()}
+    medians = {key: statistics.median(runs) for key, runs in rates.items()}
     print("| tokens/s |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
     for name in names:
-        ranges = (f"({min(rates[name, own]):,.0f}-{max(rates[name, own]):,.0f})" for own in columns)
-        cells = (f"{medians[name, own]:,.0f} {r}" for own, r in zip(columns, ranges, strict=True))
+        ranges = (f"({min(rates[name, w]):,.0f}-{max(rates[name, w]):,.0f})" for w in columns)
+        cells = (f"{medians[name, w]:,.0f} {r}" for w, r in zip(columns, ranges, strict=True))
         print(f"| {name} |", " | ".join(cells), "|")
     for name in names[:2] if names[2:] else ():
-        ratios = (medians[name, own] / max(medians[p, own] for p in names[2:]) for own in columns)
+        ratios = (medians[name, w] / max(medians[p, w] for p in names[2:]) for w in columns)
         print(f"| {name} to the best peer |", " | ".join(f"{ratio:.2f}" for ratio in ratios), "|")
 
 

@@ -54,7 +54,7 @@ class Installation:
             floats, kind = f"{written}.f16", contender.file_format.removeprefix("gguf-")
             quantise = [str(server.with_name("llama-quantize")), floats, written, kind]
             commands = [[*export, "gguf-f16", model, floats], quantise]
-        if any(subprocess.run(own, env=child_environment()).returncode for own in commands):
+        if any(subprocess.run(command, env=child_environment()).returncode for command in commands):
             raise BenchError(f"the export for {contender.name} failed; its output is above")
         (unfinished / target.name).rename(target)
         shutil.rmtree(unfinished)

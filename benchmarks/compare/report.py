@@ -70,10 +70,10 @@ def _figure(value: float) -> str:
 def _processes(records: list[Record]) -> str:
     lines = []
     for name in sorted({record["contender"] for record in records}):
-        own = [record for record in records if record["contender"] == name]
-        ready = statistics.median(record["ready_seconds"] for record in own)
-        peak = max(record["peak_memory_bytes"] for record in own)
-        lines.append([name, own[-1]["version"], f"{ready:.1f}", f"{peak / 1e6:.0f}", _flags(own)])
+        runs = [record for record in records if record["contender"] == name]
+        ready = statistics.median(record["ready_seconds"] for record in runs)
+        peak = max(record["peak_memory_bytes"] for record in runs)
+        lines.append([name, runs[-1]["version"], f"{ready:.1f}", f"{peak / 1e6:.0f}", _flags(runs)])
     return _table(["", "version", "ready, s (median)", "peak memory, MB (highest)", "flags"], lines)
 
 

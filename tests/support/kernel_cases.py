@@ -143,7 +143,7 @@ def attend(backend, spans, heads, kv_heads, head_dim, window=None):
         first_seen = torch.cat([torch.full((end,), start + 1 - window) for start, end in spans])
         qkv[whole.positions < first_seen.to(backend.device), heads * head_dim :] = torch.nan
     queries = backend.rotate_and_store(qkv, pages, whole, None).split([end for _, end in spans])
-    fed = torch.cat([own[start:] for own, (start, _) in zip(queries, spans, strict=True)])
+    fed = torch.cat([rows[start:] for rows, (start, _) in zip(queries, spans, strict=True)])
     batch, _ = ragged_batch(spans, backend.device)
     return backend.attention(fed, pages, batch, head_dim**-0.5, window)
 
@@ -183,5 +183,5 @@ def attend_both_ways(backend, lengths, head_dim, reach, extras, rows=None):
 def check_self_attention(kernels, tolerance):
     for settings in SELF_ATTENTION_SETTINGS:
         assert_agrees(
-            kernels, lambda b, own=settings: attend_both_ways(b, TEXT_LENGTHS, *own), tolerance
+            kernels, lambda b, how=settings: attend_both_ways(b, TEXT_LENGTHS, *how), tolerance
         )

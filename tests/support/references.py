@@ -35,4 +35,4 @@ def encode_chat(template, messages, switches=None):
 
 
 def spans(tokenizer, text):
-    return [own[1:] for part in tokenizer.locate_in_parts(text, True, True) for own in part]
+    return [token[1:] for part in tokenizer.locate_in_parts(text, True, True) for token in part]

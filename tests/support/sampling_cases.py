@@ -17,8 +17,8 @@ def sample_rows(
     histories = histories or [[0]] * len(params)
     longest, device = max(map(len, histories)), kernels.device
     state = SamplingState(len(params), longest, drawable or logits.shape[1], device)
-    for row, (own, history) in enumerate(zip(params, histories, strict=True)):
-        state.assign(row, own, history, prompt_length)
+    for row, (sampling, history) in enumerate(zip(params, histories, strict=True)):
+        state.assign(row, sampling, history, prompt_length)
     draws = Draws(
         ints(range(len(params)), device),
         ints([len(history) for history in histories], device),
@@ -55,7 +55,7 @@ def check_sampling(kernels, vocab, rows, padding=0, masked=False, ties=False):
     params = [random_params(rng, drawable) for _ in range(rows)]
     # Penalties matter only if they fall on likely tokens.
     likely = logits[:, :drawable].topk(min(drawable, 6)).indices.tolist()
-    histories = [rng.choices(own, k=rng.randint(3, 12)) for own in likely]
+    histories = [rng.choices(tokens, k=rng.randint(3, 12)) for tokens in likely]
     words = (rows, -(-drawable // 32))
     bits = torch.randint(-(2**31), 2**31, words, generator=torch.Generator().manual_seed(0))
     masks = bits.int() | 1 if masked else None
@@ -66,9 +66,9 @@ def check_sampling(kernels, vocab, rows, padding=0, masked=False, ties=False):
 
     assert result.tokens.tolist() == expected.tokens.tolist()
     assert torch.equal(state.tokens.cpu(), expected_state.tokens)
-    for row, own in enumerate(params):
-        if own.logprobs is not None:
-            top = (row, slice(min(own.logprobs, drawable)))
+    for row, sampling in enumerate(params):
+        if sampling.logprobs is not None:
+            top = (row, slice(min(sampling.logprobs, drawable)))
             assert result.top_ids[top].tolist() == expected.top_ids[top].tolist()
             for got, wanted in (
                 (result.logprobs[row], expected.logprobs[row]),

@@ -53,7 +53,7 @@ def sentence_transformers() -> tuple[str, Run]:
     torch.set_num_threads(CORES)
     torch.set_grad_enabled(False)
     return "sentence-transformers", lambda batches: [
-        model({name: torch.from_numpy(value) for name, value in own.items()}) for own in batches
+        model({name: torch.from_numpy(value) for name, value in batch.items()}) for batch in batches
     ]
 
 

@@ -134,8 +134,8 @@ class ReferenceKernels(TorchPictures):
         out = torch.empty_like(queries)
         starts = batch.query_start.tolist()
         for sequence, length in enumerate(batch.kv_len.tolist()):
-            own = slice(starts[sequence], starts[sequence + 1])
-            oldest = length - (own.stop - own.start)  # of its queries
+            rows = slice(starts[sequence], starts[sequence + 1])
+            oldest = length - (rows.stop - rows.start)  # of its queries
             first = max(oldest + 1 - (window or length), 0)
             table = batch.block_table[sequence, first // PAGE_TOKENS : pages_for(length)]
             seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + length - first)
@@ -143,13 +143,13 @@ class ReferenceKernels(TorchPictures):
                 stored[table].transpose(0, 1).flatten(1, 2)[:, seen].float()
                 for stored in (pages.keys, pages.values)
             )
-            grouped = queries[own].unflatten(1, (kv_heads, -1, head_dim))
+            grouped = queries[rows].unflatten(1, (kv_heads, -1, head_dim))
             scores = torch.einsum("qhgd,hkd->hgqk", grouped, keys) * scale
             places = torch.arange(first, length, device=self.device)
             ages = places[oldest - first :, None] - places  # [queries, keys]
             unseen = (ages < 0) | (ages >= (window or length))
             weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
-            out[own] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1)
+            out[rows] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1)
         return out
 
     def self_attention(
@@ -164,9 +164,9 @@ class ReferenceKernels(TorchPictures):
             places = torch.arange(end - start, device=self.device)
             if how.rotary:
                 queries, keys = (turned(x, places, how.rotary) for x in (queries, keys))
-            own = slice(first - start, last - start)
-            scores = torch.einsum("qhd,khd->hqk", queries[own], keys) * how.scale
-            weights = (scores + score_offsets(how, places[own], places)).softmax(-1)
+            asked = slice(first - start, last - start)
+            scores = torch.einsum("qhd,khd->hqk", queries[asked], keys) * how.scale
+            weights = (scores + score_offsets(how, places[asked], places)).softmax(-1)
             mixed = torch.einsum("hqk,khd->qhd", weights, values)
             out[first - rows.start : last - rows.start] = mixed.flatten(1)
         return out

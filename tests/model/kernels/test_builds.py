@@ -90,7 +90,8 @@ def test_avx512_gives_the_same_bits(native, tmp_path):
     # Setting the lowest bit makes AVX2 do the same here, and leaves the AVX-512 code as shipped.
     narrow = "__builtin_ia32_vcvtps2ph256"
     ties_away = f"-D{narrow}(x, mode)={narrow}((__v8sf)((__v8si)(x) | 1), mode)"
-    flags = ["-O3", "-fwrapv", "-fPIC", "-static", "-s", ties_away]  # the ROM holds 2 MiB
+    # The ROM holds 2 MiB, so the variant that an Ice Lake cannot run is left out.
+    flags = ["-O3", "-fwrapv", "-fPIC", "-static", "-s", "-DKNOWS_AVX_VNNI=0", ties_away]
     like_bochs = run_driver(tmp_path, "cc", flags, threads=1)
     emulated = run_in_bochs(tmp_path)
     assert emulated["avx512-vnni"] == emulated["avx512"] in (native["avx2"], like_bochs["avx2"])

@@ -71,7 +71,7 @@ class CpuKernels:
             self._recording = None
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> PackedMatrix:
-        own_bias = None if bias is None else bias.to(torch.float32, copy=True)
+        float_bias = None if bias is None else bias.to(torch.float32, copy=True)
         packed = self.weights.pack(weight, self._packer, role)
         rough = None
         if role.is_drawn_from and packed.bits >= 8 and len(weight) >= SHORT_HEAD_FROM:
@@ -79,7 +79,7 @@ class CpuKernels:
                 make_row_major(packed),
                 self._packer.integers(weight, 4, role.input_sizes()),
             )
-        return PackedMatrix(packed, len(weight), _optional(own_bias), rough=rough)
+        return PackedMatrix(packed, len(weight), _optional(float_bias), rough=rough)
 
     def adapt(self, layer: PackedMatrix, adapter: int, change: LowRank | None) -> None:
         if change is None:
@@ -182,7 +182,7 @@ class CpuKernels:
             taps = weight[:, 0].movedim(0, 2).float().clone(memory_format=torch.contiguous_format)
             return partial(self._convolve_depthwise, window, taps, bias)
         bands = [
-            (*place, tuple(self.weights.pack(own, self._packer) for own in matrices))
+            (*place, tuple(self.weights.pack(matrix, self._packer) for matrix in matrices))
             for *place, matrices in filters.bands(weight, window, shape, self.weights.name)
         ]
         return partial(self._convolve, window, bands, bias)
@@ -279,11 +279,11 @@ class CpuKernels:
         return out
 
     def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        plain = [to_dlpack(own) if type(own) is Tensor else own for own in arguments]
+        plain = [to_dlpack(value) if type(value) is Tensor else value for value in arguments]
         if self._recording is None:
             kernel(*self._on, *plain)
         else:
-            tensors = (own for own in arguments if type(own) is Tensor)
+            tensors = (value for value in arguments if type(value) is Tensor)
             self._recording.add(partial(kernel, *self._on, *plain), tensors)
 
 

@@ -49,7 +49,7 @@ def bands(weight: Tensor, window: Window, shape: tuple[int, ...], dtype: str) ->
         dense = _block_diagonal(weight[first * outputs : (first + merged) * outputs].split(outputs))
         if is_plain and sides and not (dense.shape[0] % _PANEL or dense.shape[1] % _PANEL):
             rows = _mixed(dense.permute(2, 3, 0, 1).contiguous(), sides[0])
-            matrices = [own for row in rows for own in _mixed(row, sides[0])]
+            matrices = [matrix for row in rows for matrix in _mixed(row, sides[0])]
         else:
             matrices = [dense.movedim(1, 3).flatten(1)]
         yield Band(first * weight.shape[1], dense.shape[1], first * outputs, matrices)
@@ -60,8 +60,8 @@ def _block_diagonal(groups: tuple[Tensor, ...]) -> Tensor:
         return groups[0]
     outputs, inputs, *kernel = groups[0].shape
     dense = torch.zeros(len(groups), outputs, len(groups), inputs, *kernel)
-    for at, own in enumerate(groups):
-        dense[at, :, at] = own
+    for at, group in enumerate(groups):
+        dense[at, :, at] = group
     return dense.flatten(2, 3).flatten(0, 1)
 
 

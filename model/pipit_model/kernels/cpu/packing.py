@@ -107,10 +107,10 @@ def pack_change(change: LowRank, dtype: torch.dtype) -> Change:
     kept = grouped[np.arange(len(grouped))[:, None], first[:, None] + np.arange(reach)]
     panels = down.reshape(-1, _PANEL, down.shape[1]).swapaxes(1, 2)  # [panels, inputs, PANEL]
     # In units that bring them well inside float16's range.
-    units = [math.ldexp(1, math.frexp(np.abs(own).max())[1] - 8) for own in (panels, kept)]
+    units = [math.ldexp(1, math.frexp(np.abs(factor).max())[1] - 8) for factor in (panels, kept)]
     factors = (
-        torch.empty(own.shape, dtype=dtype).copy_(torch.from_numpy(own / unit))
-        for own, unit in zip((panels, kept), units, strict=True)
+        torch.empty(factor.shape, dtype=dtype).copy_(torch.from_numpy(factor / unit))
+        for factor, unit in zip((panels, kept), units, strict=True)
     )
     tensors = (*factors, torch.from_numpy(first.astype(np.int32)))
     return Change(*map(to_dlpack, tensors), math.prod(units))  # type: ignore[call-arg]

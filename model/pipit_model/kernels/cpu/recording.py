@@ -39,7 +39,7 @@ class Recording:
         return out
 
     def add(self, call: Callable[[], None], tensors: Iterable[Tensor]) -> None:
-        if any(self._latest.get(own.data_ptr(), own) is not own for own in tensors):
+        if any(self._latest.get(read.data_ptr(), read) is not read for read in tensors):
             raise RuntimeError(f"call {len(self.calls)} reads an output whose memory was reused")
         self.calls.append(call)
 

@@ -27,19 +27,19 @@ _FITS = 2
 def round_rotated(weight: Tensor, bits: int, input_sizes: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     measured = centre_and_spread(weight, torch.empty(min(outputs, 64), inputs))
-    centre, deviation = (own.numpy()[:, None] for own in measured)
+    centre, deviation = (figure.numpy()[:, None] for figure in measured)
     sizes = np.float32(1) if input_sizes is None else input_sizes.numpy()[:, None]
     # This balances the weights against the activations, whose errors multiply.
     spread = np.sqrt(deviation / sizes) * _signs(inputs)[:, None]
     restored = np.empty((inputs, outputs), np.float32)
     with np.errstate(all="ignore"):
         for first in range(0, inputs, BLOCK):
-            own = slice(first, first + BLOCK)
-            block = (weight[:, own].T.float().numpy() - centre[own]) / spread[own]
+            inputs = slice(first, first + BLOCK)
+            block = (weight[:, inputs].T.float().numpy() - centre[inputs]) / spread[inputs]
             padded = np.zeros((-(-len(block) // SPAN) * SPAN, max(outputs, 2)), np.float32)
             padded[: len(block), :outputs] = block  # numpy would sum a lone column in another order
             rounded = _round_block(padded, bits)[: len(block), :outputs]
-            restored[own] = centre[own] + spread[own] * rounded
+            restored[inputs] = centre[inputs] + spread[inputs] * rounded
     return torch.from_numpy(restored).T
 
 

@@ -38,9 +38,9 @@ def _group(starts: Tensor, device: torch.device) -> list[_Group]:
     lengths, groups = starts.diff(), []
     sizes = torch.frexp((lengths - 1).clamp(min=15).float()).exponent
     for size in sizes[lengths > 0].unique():
-        own = (sizes == size) & (lengths > 0)
-        places, last = torch.arange(int(lengths[own].max())), lengths[own, None] - 1
-        tokens, is_real = starts[:-1][own, None] + places.minimum(last), places <= last
+        members = (sizes == size) & (lengths > 0)
+        places, last = torch.arange(int(lengths[members].max())), lengths[members, None] - 1
+        tokens, is_real = starts[:-1][members, None] + places.minimum(last), places <= last
         parts = tokens, is_real[:, None, None], is_real.flatten().nonzero()[:, 0]
         groups.append(_Group(*(part.to(device) for part in parts)))
     return groups
@@ -56,13 +56,13 @@ def _attend(qkv: Tensor, group: _Group, how: SelfAttention) -> Tensor:
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))  # [B, heads, L, D]
     mixed = []
     for first in range(0, length, _QUERIES_AT_ONCE):
-        own, mask = slice(first, first + _QUERIES_AT_ONCE), group.is_real
+        asked, mask = slice(first, first + _QUERIES_AT_ONCE), group.is_real
         if how.bias is not None or how.reach < length:
-            offsets = score_offsets(how, places[own], places).to(qkv.dtype)
+            offsets = score_offsets(how, places[asked], places).to(qkv.dtype)
             mask = torch.where(group.is_real, offsets, -torch.inf)
         mixed.append(
             functional.scaled_dot_product_attention(
-                queries[:, :, own], keys, values, mask, scale=how.scale
+                queries[:, :, asked], keys, values, mask, scale=how.scale
             )
         )
     return torch.cat(mixed, dim=2).transpose(1, 2).flatten(2).flatten(0, 1)

@@ -45,16 +45,16 @@ static held_changes take_changes(linear_job *job, const int32_t *numbers, PyObje
         for (known = 0; known < held.count && held.changes[known].number != numbers[row];) known++;
         if (known < held.count) continue;
         PyObject *key = PyLong_FromLong(numbers[row]);
-        held_change *own = &held.changes[held.count++];
-        *own = (held_change){numbers[row], key ? Py_XNewRef(PyDict_GetItem(changes, key)) : NULL};
+        held_change *entry = &held.changes[held.count++];
+        *entry = (held_change){numbers[row], key ? Py_XNewRef(PyDict_GetItem(changes, key)) : NULL};
         Py_XDECREF(key);
-        if (!own->parts) continue;
-        own->change = take_change(own->parts, &job->layer);
+        if (!entry->parts) continue;
+        entry->change = take_change(entry->parts, &job->layer);
         for (int64_t later = row; later < job->rows; later++) {
-            if (numbers[later] != own->number) continue;
-            adapted[later].change = &own->change;
+            if (numbers[later] != entry->number) continue;
+            adapted[later].change = &entry->change;
             by_adapter[job->changed_rows++] = (int32_t)later;
-            ranks += own->change.panels * PANEL;
+            ranks += entry->change.panels * PANEL;
         }
     }
     if (PyErr_Occurred()) return held;

@@ -21,8 +21,8 @@ INLINE vec activate_any(activation_kind kind, float slope, vec x) {
     }
 }
 
-INLINE const float *operand_at(operand own, int64_t item, int64_t at) {
-    return own.values ? own.values + item * own.item_stride + at * own.place_stride : NULL;
+INLINE const float *operand_at(operand from, int64_t item, int64_t at) {
+    return from.values ? from.values + item * from.item_stride + at * from.place_stride : NULL;
 }
 
 static bool combine_task(const void *context, int64_t task) {

@@ -27,19 +27,19 @@ INLINE bool takes_each_pixel(const axis *along) {
 
 static bool multiply_windows(const convolution_job *job, int64_t first, int64_t count, int threads) {
     const windows *from = &job->from;
-    linear_job own = job->product;
-    own.rows = count;
-    own.out += row_start(&own, first);
-    if (own.residual) own.residual += row_start(&own, first);
+    linear_job product = job->product;
+    product.rows = count;
+    product.out += row_start(&product, first);
+    if (product.residual) product.residual += row_start(&product, first);
     if (takes_each_pixel(&from->down) && takes_each_pixel(&from->across) && job->channels == from->channels) {
-        own.x = from->x + first * from->channels;
+        product.x = from->x + first * from->channels;
     } else {
-        float *gathered = outer_scratch(count * own.layer.inputs * sizeof *gathered);
-        if (!(own.x = gathered)) return false;
+        float *gathered = outer_scratch(count * product.layer.inputs * sizeof *gathered);
+        if (!(product.x = gathered)) return false;
         for (int64_t row = 0; row < count; row++)
-            gather_window(job, first + row, gathered + row * own.layer.inputs);
+            gather_window(job, first + row, gathered + row * product.layer.inputs);
     }
-    return job->multiply(&own, threads);
+    return job->multiply(&product, threads);
 }
 
 typedef struct {
@@ -58,7 +58,7 @@ static bool convolve_block(const void *context, int64_t block) {
 // With enough rows each thread takes whole blocks of them. With few, the threads share each block.
 static bool convolve(const convolution_job *job, int threads) {
     const int64_t rows = job->side ? count_squares(job) : job->product.rows;
-    const bool are_many = rows >= threads * OWN_ROWS;
+    const bool are_many = rows >= threads * THREAD_ROWS;
     const convolution_plan plan = {job, rows, count_row_blocks(rows, threads), are_many ? 1 : threads};
     return run_tasks(convolve_block, &plan, plan.blocks, are_many ? threads : 1);
 }

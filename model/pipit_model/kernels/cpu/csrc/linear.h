@@ -6,7 +6,7 @@
 
 enum {
     BLOCK_ROWS = 16 * TILE_ROWS,  // the most that reuse a block of weights while it is in the cache
-    OWN_ROWS = 4 * TILE_ROWS,     // the fewest for which a thread reads all the weights
+    THREAD_ROWS = 4 * TILE_ROWS,     // the fewest for which a thread reads all the weights
     // One row streams through the weights, and prefetches so far. With more, each tile fetches its
     // share of the next block.
     STREAM_AHEAD = 1024,
@@ -26,7 +26,7 @@ typedef struct {
 // With enough rows, each thread gets its own. Then they stay in its cache from kernel to kernel.
 INLINE int64_t count_row_blocks(int64_t rows, int threads) {
     const int64_t fewest = pieces(rows, BLOCK_ROWS);
-    return rows >= threads * OWN_ROWS ? round_up(fewest, threads) : fewest;
+    return rows >= threads * THREAD_ROWS ? round_up(fewest, threads) : fewest;
 }
 
 INLINE int64_t count_patches(const linear_job *job, int64_t row_blocks) {

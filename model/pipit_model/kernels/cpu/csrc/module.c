@@ -203,8 +203,8 @@ static PyObject *py_convolve(PyObject *self, PyObject *args) {
     product->outputs_before = first_output, product->outputs_after = outputs - first_output - matrices->outputs;
     REQUIRE(first_output >= 0 && first_output % GROUP == 0 && product->outputs_after >= 0,
             "out lacks these outputs, or they start within a group");
-    const variant *own = take_variant(variant_index, threads);
-    if (own) job.multiply = matrices->bits ? own->integers.linear : own->float_linear;
+    const variant *chosen = take_variant(variant_index, threads);
+    if (chosen) job.multiply = matrices->bits ? chosen->integers.linear : chosen->float_linear;
     RUN(convolve, job);
 }
 
@@ -335,9 +335,9 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     REQUIRE(job.query_start[0] == 0 && job.query_start[job.sequences] == tokens,
             "query_start must run from 0 to the number of tokens");
     for (int64_t b = 0; b < job.sequences && !PyErr_Occurred(); b++) {
-        const int64_t own = (int64_t)job.query_start[b + 1] - job.query_start[b];
-        REQUIRE(own >= 0, "query_start must not decrease");
-        REQUIRE(job.kv_len[b] >= own && job.kv_len[b] <= job.table_width * PANEL,
+        const int64_t queries = (int64_t)job.query_start[b + 1] - job.query_start[b];
+        REQUIRE(queries >= 0, "query_start must not decrease");
+        REQUIRE(job.kv_len[b] >= queries && job.kv_len[b] <= job.table_width * PANEL,
                 "kv_len holds %d, which does not suit its queries and pages", job.kv_len[b]);
         require_indices("block_table", job.block_table, b * job.table_width,
                         pieces(job.kv_len[b], PANEL), job.cache.pages);

@@ -25,6 +25,6 @@
 #endif
 
 // An older compiler builds the other variants.
-#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#if !defined(KNOWS_AVX_VNNI) && defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
 #define KNOWS_AVX_VNNI 1
 #endif

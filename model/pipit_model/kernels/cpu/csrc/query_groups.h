@@ -26,13 +26,13 @@ INLINE int64_t window_start(const attention_job *job, const query_group *group, 
 // Adds a query to the group, if there is room and they have most of their pages in common.
 static bool join(query_group *group, const int32_t *pages, int64_t visible) {
     if (group->rows == TILE_ROWS) return false;
-    const int64_t own = pieces(visible, PANEL);
-    int64_t shared = own;
+    const int64_t seen = pieces(visible, PANEL);
+    int64_t shared = seen;
     if (group->rows && pages != group->pages[0]) {
-        const int64_t most = smaller(own, group->shared_pages);
+        const int64_t most = smaller(seen, group->shared_pages);
         for (shared = 0; shared < most && pages[shared] == group->pages[0][shared];) shared++;
         const bool is_new_sequence = pages != group->pages[group->rows - 1];
-        if (is_new_sequence && (2 * shared < own || 2 * shared < group->shared_pages)) return false;
+        if (is_new_sequence && (2 * shared < seen || 2 * shared < group->shared_pages)) return false;
     }
     group->shared_pages = shared;
     group->longest = visible > group->longest ? visible : group->longest;

@@ -85,10 +85,10 @@ static bool self_attention_task(const void *context, int64_t task) {
         for (int r = 0; r < TILE_ROWS; r++)
             read_head(job, span, smaller(query + r, last), 0, head, rows + r * padded);
         multiply_plainly((plain_product){rows, keys + skipped, scores, padded, stride, stride, dim}, width);
-        for (int64_t own = query; own <= last; own++) {
-            const int64_t from = first_seen(job, own), to = end_seen(job, span, own);
-            const int64_t at = head * (2 * job->bias_reach + 1) + job->bias_reach + from - own;
-            totals[own - query] = weigh_scores(scores + (own - query) * stride, from - low, to - low,
+        for (int64_t asker = query; asker <= last; asker++) {
+            const int64_t from = first_seen(job, asker), to = end_seen(job, span, asker);
+            const int64_t at = head * (2 * job->bias_reach + 1) + job->bias_reach + from - asker;
+            totals[asker - query] = weigh_scores(scores + (asker - query) * stride, from - low, to - low,
                                                width, job->scale, job->bias ? job->bias + at : NULL);
         }
         multiply_plainly(

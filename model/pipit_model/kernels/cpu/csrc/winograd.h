@@ -110,8 +110,8 @@ static bool multiply_squares(const convolution_job *job, int64_t first, int64_t 
         else spread_square(job, 4, first + s, rows + stride + s * job->channels, stride);
     }
     for (int64_t p = 0; p < products; p++) {
-        const linear_job own = {count, rows + (p + 1) * stride, job->winograd[p], .out = rows + p * stride};
-        if (!job->multiply(&own, threads)) return false;
+        const linear_job product = {count, rows + (p + 1) * stride, job->winograd[p], .out = rows + p * stride};
+        if (!job->multiply(&product, threads)) return false;
     }
     for (int64_t s = 0; s < count; s++) {
         if (job->side == 2) finish_square(job, 2, first + s, rows + s * outputs, stride);
