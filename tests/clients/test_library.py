@@ -6,6 +6,7 @@ import pytest
 
 from pipit_client import Client, Internal, InvalidRequest
 from pipit_server import LanguageModel
+from pipit_server.config.options import ModelOptions
 from pipit_server.engine.runners.replay import ReplayRunner
 from tests.server.service.generate.test_structured_output import chain_of_arrays
 from tests.support.scripted_model import cue, save_scripted_model
@@ -43,6 +44,14 @@ def test_chats_go_through_the_template(tiny_folder, tmp_path):
     options = {"seed": 1, "max_tokens": 4, "temperature": 1, "top_p": 1}
     first, second = model.generate([chat, "user: Hi\n"], progress=False, **options)
     assert first.token_ids == second.token_ids
+
+
+def test_it_takes_every_flag_of_a_model(tiny_folder):
+    flags = ModelOptions(speculation="off", step_tokens=7).model_dump() | {"tokenizer": tiny_folder}
+    facts = LanguageModel(tiny_folder, device="cpu", **flags)._model.facts
+    assert facts.limits.step_tokens == 7
+    with pytest.raises(TypeError, match=r"unknown argument `port`.*speculation"):
+        LanguageModel(tiny_folder, port=1)
 
 
 def test_the_progress_bar(model, capsys):

@@ -38,6 +38,7 @@ GRANITE = {
     "residual_multiplier": 0.22,
     "logits_scaling": 8,
 }
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 11}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 CASES = {
     "mistral": ("mistral", {"sliding_window": 21}),
@@ -54,6 +55,8 @@ CASES = {
         "smollm3",
         {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 5},
     ),
+    "qwen2 with a window": ("qwen2", QWEN_WINDOW | {"max_window_layers": 1}),
+    "qwen3 with a window": ("qwen3", QWEN_WINDOW | {"max_window_layers": 0}),
     "pythia": ("gpt_neox", {}),
     "neox in series": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
 }

@@ -29,6 +29,7 @@ from pipit_model.decoders.families import (
     homemade_gpt,
     llama,
     phi3,
+    qwen,
     smollm3,
 )
 from pipit_model.decoders.layout import DecoderLayout
@@ -52,9 +53,9 @@ FAMILIES: dict[str, Family] = {
     "llama": llama.describe,
     "mistral": llama.describe_mistral,
     "phi3": phi3.describe,
-    "qwen2": llama.describe,
-    "qwen3": llama.describe,
-    "qwen3_vl_text": llama.describe_qwen3_vl,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
+    "qwen3_vl_text": qwen.describe_qwen3_vl,
     "smollm3": smollm3.describe,
 }
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from pipit_client.errors import error_class
+from pipit_server.config.options import ModelOptions
 from pipit_server.config.settings import SettingsError, load_settings
 from pipit_server.engine.host import default_threads
 from pipit_server.errors import ServiceError
@@ -29,19 +30,19 @@ class Host(Generic[Model]):
     def __init__(
         self, source: str | os.PathLike[str], flags: Mapping[str, Any], wanted: type[Model]
     ) -> None:
+        known = ["device", "threads", *ModelOptions.model_fields]
+        if unknown := flags.keys() - set(known):
+            raise TypeError(f"unknown argument `{min(unknown)}`; the flags are {', '.join(known)}")
+        given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
         try:
-            settings = load_settings([os.fspath(source)], {**flags, "max_waiting": sys.maxsize}, {})
+            settings = load_settings([os.fspath(source)], given | {"max_waiting": sys.maxsize}, {})
         except SettingsError as error:
             raise ValueError(str(error)) from None
         self._worker, self.turn = Worker(), threading.Lock()
-        self._dispatch, self._threads = (
-            Dispatch(self._worker),
-            settings.threads or default_threads(),
-        )
-        [chosen] = settings.for_one_model().models
-        model, command = open_model(
-            chosen, settings.device, self._threads, self._dispatch, Metrics()
-        )
+        self._dispatch = Dispatch(self._worker)
+        self._threads = settings.threads or default_threads()
+        [only] = settings.for_one_model().models
+        model, command = open_model(only, settings.device, self._threads, self._dispatch, Metrics())
         if not isinstance(model, wanted):
             raise ValueError(f"{model.name} is {model.noun}, not {wanted.noun}")
         model.attach(self._worker.load(command))

@@ -28,7 +28,7 @@ _INTERRUPT_SECONDS = 0.1  # how long Ctrl+C may wait while a grammar compiles
 class LanguageModel:
     """A hub id or a folder, loaded in this process. It gives the tokens that the server would.
 
-    The other arguments are the flags of `pipit serve`. Calls from several threads take turns.
+    The other arguments are `pipit serve`'s flags for a model. Calls from threads take turns.
     """
 
     def __init__(
@@ -46,9 +46,9 @@ class LanguageModel:
         tokenizer: str | None = None,
         chat_template: str | None = None,
         tool_syntax: str = "auto",
-        no_weight_cache: bool = False,
+        **flags: Any,
     ) -> None:
-        flags = {
+        flags |= {
             "device": device,
             "dtype": dtype,
             "draft": None if draft is None else os.fspath(draft),
@@ -60,7 +60,6 @@ class LanguageModel:
             "tokenizer": tokenizer,
             "chat_template": chat_template,
             "tool_syntax": tool_syntax,
-            "no_weight_cache": no_weight_cache,
         }
         self._host = Host(source, flags, ServedDecoder)
         self._model = self._host.model
@@ -116,6 +115,7 @@ class LanguageModel:
     def tokenize(
         self, prompt: str | Chat, *, json_schema: Mapping[str, Any] | None = None
     ) -> list[int]:
+        """The ids alone, which `Client.tokenize` gives as `tokens`."""
         with client_errors():
             request = TokenizeRequest.parse(text_fields(prompt, json_schema=json_schema))
             return self._model.text.tokenize(request).ids

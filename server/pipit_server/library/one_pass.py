@@ -64,8 +64,9 @@ class Encoder:
         context_length: int | None = None,
         tokenizer: str | None = None,
         truncate: bool | None = None,
+        **flags: Any,
     ) -> None:
-        flags = {"device": device, "dtype": dtype, "threads": threads, "tokenizer": tokenizer}
+        flags |= {"device": device, "dtype": dtype, "threads": threads, "tokenizer": tokenizer}
         flags |= {} if truncate is None else {"truncate": truncate}
         self._host = Host(source, flags | {"context_length": context_length}, ServedEncoder)
         self._model = self._host.model
@@ -180,8 +181,9 @@ class Classifier:
         device: Device = "auto",
         dtype: Dtype = "auto",
         threads: int | None = None,
+        **flags: Any,
     ) -> None:
-        flags = {"device": device, "dtype": dtype, "threads": threads}
+        flags |= {"device": device, "dtype": dtype, "threads": threads}
         self._host = Host(source, flags, ServedClassifier)
 
     def describe(self) -> Model:

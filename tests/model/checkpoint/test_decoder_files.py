@@ -153,7 +153,6 @@ def test_rope_scalings_at_late_positions(tmp_path, scaling, old_layout):
     [
         {"rope_scaling": {"rope_type": "proportional"}},
         {"partial_rotary_factor": 0.5},
-        {"use_sliding_window": True},
         {"layer_types": ["sliding_attention", "full_attention"]},
     ],
     ids=str,

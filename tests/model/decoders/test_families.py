@@ -64,6 +64,7 @@ def test_longrope_computes_a_sequence_anew_when_it_outgrows_the_short_context(tm
         ),
         ("phi-4-mini", [], {"rope_scaling": LONG | {"type": "su"}, "partial_rotary_factor": 0.75}),
         ("pythia", [], {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+        ("qwen2 with a window", ["layer_types"], {}),
         ("smollm3", ["no_rope_layers", "layer_types"], {}),
     ],
 )

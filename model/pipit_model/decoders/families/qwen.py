@@ -1,0 +1,54 @@
+"""Qwen2 and Qwen3: Llama with biases or with norms on each head, and perhaps with windows."""
+
+from dataclasses import replace
+
+from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.llama_like import LlamaLike
+from pipit_model.decoders.families.sliding_window import SLIDING, read_layer_types, read_window
+from pipit_model.decoders.layout import BlockLayout, DecoderLayout
+from pipit_model.decoders.spec import DecoderSpec
+
+
+def describe_qwen2(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    model = LlamaLike(config, index)
+
+    def block(at: str) -> BlockLayout:
+        return model.block(at, model.attention(at, qkv_bias=True), model.feed_forward(at))
+
+    layout = model.layout(block)
+    return _with_windows(model.spec(), config), layout
+
+
+def describe_qwen3(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    model = LlamaLike(config.with_defaults(head_dim=128), index)
+    layout = model.layout(model.qwen3_block)
+    return _with_windows(model.spec(), config), layout
+
+
+def describe_qwen3_vl(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    """Its RoPE has axes for time, height and width, but in text all three count alike."""
+    config.refuse("use_sliding_window")
+    config = config.with_defaults(rope_theta=500_000, max_position_embeddings=128_000)
+    return describe_qwen3(config, index)
+
+
+def _window(config: Config) -> int | None:
+    """Published configs give a size even where the window is switched off."""
+    is_on = config.flag("use_sliding_window", False)
+    return read_window(config.with_defaults(sliding_window=4096)) if is_on else None
+
+
+def _with_windows(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    window, count = _window(config), len(spec.layers)
+    if kinds := read_layer_types(config, count):
+        slides = [kind == SLIDING for kind in kinds]
+        if any(slides) and not window:
+            raise config.error("layer_types", f"without {SLIDING}, unless `use_sliding_window`")
+    else:  # in spite of its name, `max_window_layers` counts the first layers, which have none
+        first = config.get("max_window_layers", 28) if window else count
+        if type(first) is not int:
+            raise config.error("max_window_layers", "a number of layers")
+        slides = [n >= first for n in range(count)]
+    mixers = zip(spec.attentions, slides, strict=True)
+    return spec.with_mixers(replace(mixer, window=window if on else None) for mixer, on in mixers)
