@@ -32,7 +32,9 @@ def folders(tmp_path_factory):
     trained_bpe().save_model(str(root / "old-layout"))
     (root / "old-layout/added_tokens.json").write_text('{"<pad>": 300}')
     (root / "old-layout/special_tokens_map.json").write_text('{"pad_token": "<pad>"}')
-    model = save_adapter(root / "adapter", root / "sharded", base_name="org/sharded")
+    model = save_adapter(
+        root / "adapter", root / "sharded", base_name="org/sharded", task_type="CAUSAL_LM"
+    )
     model.config.save_pretrained(root / "adapter")
     (root / "adapter/README.md").unlink()
     tiny_tokenizer(pad_token="<pad>").save_pretrained(root / "adapter")
@@ -221,7 +223,7 @@ def test_a_read_only_cache_serves_without_the_hub_and_a_pull_fails(hub, tmp_path
     [
         ("sharded", "config.json", {"model_type": "mamba"}),
         ("sharded", "config.json", {"quantization_config": {"bits": 4}}),
-        ("sharded", "config.json", {"architectures": ["GPT2ForTokenClassification"]}),
+        ("sharded", "config.json", {"architectures": ["GPT2ForQuestionAnswering"]}),
         ("sharded", "config.json", {"activation_function": "mish"}),
         ("adapter", "adapter_config.json", {"use_dora": True}),
         ("resnet", "config.json", {"hidden_act": "gelu"}),

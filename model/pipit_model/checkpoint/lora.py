@@ -95,10 +95,14 @@ class Adapter:
     weights: Path
 
     @classmethod
-    def find(cls, folder: Path) -> "Adapter | None":
+    def find(cls, folder: Path, base: str | None = None) -> "Adapter | None":
+        """`base` is a model to take in place of the one that the adapter's config names."""
         if not is_adapter(folder):
             return None
         config = Config.read(folder / ADAPTER_CONFIG_FILE)
+        if base:
+            named = {"base_model_name_or_path": base, "revision": None}
+            config = replace(config, values={**config.values, **named})
         config.choice("peft_type", {"LORA": None})
         for key in _NOT_IMPLEMENTED:
             config.refuse(key)
@@ -115,12 +119,17 @@ class Adapter:
 
     def locate_base(self, kind_of: KindOf, *, refresh: bool = False) -> Path:
         base, revision = self.config.get("base_model_name_or_path"), self.config.get("revision")
-        if not isinstance(base, str) or not base:
-            raise self.config.error("base_model_name_or_path", "the base model's hub id or folder")
         try:
-            return locate(f"{base}@{revision}" if revision else base, kind_of, refresh=refresh)
+            if not isinstance(base, str) or not base:
+                raise self.config.error("base_model_name_or_path", "a hub id or a folder")
+            folder = locate(f"{base}@{revision}" if revision else base, kind_of, refresh=refresh)
+            Config.read(folder / CONFIG_FILE, optional=True).refuse("quantization_config")
         except CheckpointError as error:
-            raise CheckpointError(f"the base model of {self.config.path}: {error}") from None
+            raise CheckpointError(
+                f"the base model of {self.config.path}: {error}. If it has moved or is quantised, "
+                "name the original model with --base MODEL"
+            ) from None
+        return folder
 
     def apply(self, config: Config, index: TensorIndex) -> tuple[Config, TensorIndex]:
         """The base model's config and tensors, as the adapter changes them."""

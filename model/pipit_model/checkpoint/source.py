@@ -52,7 +52,8 @@ class Checkpoint(Protocol):
         """
 
     @classmethod
-    def open(cls, folder: Path) -> Self: ...
+    def open(cls, folder: Path) -> Self:
+        """A kind that recognises adapters also takes a second argument, which is --base."""
 
     @property
     def files(self) -> tuple[Path, ...]:

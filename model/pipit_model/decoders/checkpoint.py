@@ -95,9 +95,9 @@ class DecoderCheckpoint:
             fetch_tokenizer(snapshot)
 
     @classmethod
-    def open(cls, folder: Path) -> "DecoderCheckpoint":
-        """`folder` holds a model, or a LoRA adapter that names its base."""
-        adapter = Adapter.find(folder)
+    def open(cls, folder: Path, other_base: str | None = None) -> "DecoderCheckpoint":
+        """`folder` holds a model, or a LoRA adapter of the base that it names or of another."""
+        adapter = Adapter.find(folder, other_base)
         base = adapter.locate_base(lambda _: cls) if adapter else folder
         config = Config.read(base / CONFIG_FILE, optional=True)
         if not (config.get("model_type") or homemade_gpt.recognises(config)):

@@ -110,9 +110,9 @@ class EncoderCheckpoint:
             fetch_token_lists(snapshot)
 
     @classmethod
-    def open(cls, folder: Path) -> "EncoderCheckpoint":
-        """`folder` holds a model, or a LoRA adapter that names its base."""
-        adapter = Adapter.find(folder)
+    def open(cls, folder: Path, other_base: str | None = None) -> "EncoderCheckpoint":
+        """`folder` holds a model, or a LoRA adapter of the base that it names or of another."""
+        adapter = Adapter.find(folder, other_base)
         base = Chain.read(adapter.locate_base(lambda _: cls) if adapter else folder)
         config, chain = Config.read(base.body_folder / CONFIG_FILE), base
         if adapter and (adapters.added_head(folder) or (folder / MODULES_FILE).exists()):

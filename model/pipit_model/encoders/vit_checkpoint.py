@@ -56,9 +56,9 @@ class VitCheckpoint(ClassifierCheckpoint):
             snapshot.fetch(PREPROCESSOR_FILE)
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        """`folder` holds a model, or a LoRA adapter that names its base."""
-        adapter = Adapter.find(folder)
+    def open(cls, folder: Path, other_base: str | None = None) -> Self:
+        """`folder` holds a model, or a LoRA adapter of the base that it names or of another."""
+        adapter = Adapter.find(folder, other_base)
         base = adapter.locate_base(lambda _: VitBody) if adapter else folder
         (VitBody if adapter and adapters.added_head(folder) else cls).screen(base)
         config, index = Config.read(base / CONFIG_FILE), TensorIndex.read(base)

@@ -3,12 +3,14 @@
 import argparse
 import json
 import time
+from functools import partial
 
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.source import locating
 from pipit_model.checkpoint.summaries import format_bytes, format_table
 from pipit_model.weight_cache import folder
 from pipit_server.cli import CommandError
+from pipit_server.cli.options import add_options
 from pipit_server.cli.remote import harmless
 from pipit_server.kinds import checkpoint_type, open_checkpoint
 
@@ -17,24 +19,27 @@ _TITLE_BYTES = 1 << 16
 
 def add_pull_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL[@REVISION]")
+    add_options(parser, ["base"])
     parser.set_defaults(run=pull)
 
 
 def pull(args: argparse.Namespace) -> None:
+    base = vars(args).get("base")
     for model in args.models:
-        with locating(model, checkpoint_type, refresh=True) as found:
-            if adapter := Adapter.find(found):
+        with locating(model, partial(checkpoint_type, other_base=base), refresh=True) as found:
+            if adapter := Adapter.find(found, base):
                 adapter.locate_base(checkpoint_type, refresh=True)
         print(f"{model} is in {found}")
 
 
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, a Hugging Face id, or digits")
+    add_options(parser, ["base"])
     parser.set_defaults(run=inspect)
 
 
 def inspect(args: argparse.Namespace) -> None:
-    _, checkpoint = open_checkpoint(args.model)
+    _, checkpoint = open_checkpoint(args.model, vars(args).get("base"))
     print(f"{args.model}: " + "\n".join(checkpoint.summary()))
 
 

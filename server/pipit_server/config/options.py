@@ -105,6 +105,9 @@ class ModelOptions(Options):
     no_weight_cache: bool = Field(
         False, description="pack the weights at every start, and keep no copy of them on disk"
     )
+    base: str | None = Field(
+        None, description="hub id or folder of an adapter's base, in place of the one that it names"
+    )
     tokenizer: str | None = Field(None, description="hub id or folder to take the tokenizer from")
     chat_template: str | None = Field(None, description="Jinja file to use as the chat template")
     tool_syntax: Literal[

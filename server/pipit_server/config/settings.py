@@ -21,7 +21,7 @@ _NAME = re.compile(r"[\w][\w.+@-]*")
 _KEY = re.compile(r"[!-+\--~]+")  # printable ASCII, without the comma
 _KEY_RULE = "must be printable ASCII with no space or comma, and not empty"
 _PATHS = (
-    *("source", "draft", "tokenizer", "chat_template"),
+    *("source", "base", "draft", "tokenizer", "chat_template"),
     *("api_key_file", "tls_cert", "tls_key", "tls_client_ca"),
 )
 

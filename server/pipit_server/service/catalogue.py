@@ -34,7 +34,7 @@ def open_model(
     settings: ModelSettings, device: str, threads: int, dispatch: Dispatch, metrics: Metrics
 ) -> tuple[AnyModel, Load]:
     """The model, and the command that makes a worker load it."""
-    kind, checkpoint = open_checkpoint(settings.source)
+    kind, checkpoint = open_checkpoint(settings.source, settings.base)
     model: AnyModel = resolve_name(kind.served)(settings, checkpoint, dispatch, metrics)
     return model, Load(model.handle, kind, model.recipe(device, threads))
 

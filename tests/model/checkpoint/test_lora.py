@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_server import LanguageModel
+from pipit_server.cli.main import main
 from tests.support.producers import save_adapter
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import save_tiny_model
@@ -99,3 +102,24 @@ def test_any_other_start_is_refused(tmp_path):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"init_lora_weights": start}))
         with pytest.raises(CheckpointError, match=f"`init_lora_weights` is '{start}'"):
             DecoderCheckpoint.open(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("trouble", ["moved", "bitsandbytes"])
+def test_another_base_can_be_named(tmp_path, gpt2_folder, trouble):
+    save_with_base(tmp_path, "llama")
+    adapter, base, original = (tmp_path / name for name in ("adapter", "base", "original"))
+
+    def reply(source, **flags):
+        model = LanguageModel(source, threads=1, tokenizer=gpt2_folder, **flags)
+        return model.generate([[5, 6, 7]], seed=1, max_tokens=9, progress=False)[0].token_ids
+
+    expected = reply(adapter)
+    base.rename(original)
+    if trouble == "bitsandbytes":
+        config = json.loads((shutil.copytree(original, base) / "config.json").read_text())
+        config["quantization_config"] = {"quant_method": "bitsandbytes"}
+        (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match="name the original model with --base"):
+        reply(adapter)
+    assert reply(adapter, base=original) == expected != reply(original, base=original)
+    assert main(["inspect", str(adapter), "--base", str(original)]) == 0

@@ -9,6 +9,7 @@ from pipit_server.cli.options import add_options
 LOCAL_OPTIONS = (
     "device",
     "dtype",
+    "base",
     "draft",
     "threads",
     "context_length",
