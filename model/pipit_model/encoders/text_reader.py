@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from pipit_model.text.tokenizer.tokenizer import TextError, explaining_failure
 Item = str | Sequence[str]  # a text, or a pair
 Check = Callable[[], None]  # is called now and then, and may raise to end the work
 
+CHARACTERS_A_TOKEN = 6  # more than in most prose
+_SPARE_TOKENS = 32  # since the last tokens before a cut may depend on what follows
 _SPACE_MARK = "\u2581"  # SentencePiece's
 
 
@@ -89,11 +91,10 @@ class TextReader:
             for item in items
         ]
         unknown = {key for group in groups for key in group} - known.keys()
-        short = [key for key in unknown if len(key[1]) <= WINDOW_CHARACTERS]
-        with explaining_failure():
-            texts = list(map("".join, short))
-            found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        known |= {key: _BareTokens(x.ids, len(x)) for key, x in zip(short, found, strict=True)}
+        if how.truncates and not how.from_left and all(len(group) == 1 for group in groups):
+            known |= self._read_beginnings(unknown)
+        short = [key for key in unknown - known.keys() if len(key[1]) <= WINDOW_CHARACTERS]
+        known |= zip(short, self._tokenize(list(map("".join, short))), strict=True)
         rows, cut, errors = [], [], {}
         for at, group in enumerate(groups):
             try:
@@ -126,6 +127,19 @@ class TextReader:
         if stored.startswith(_SPACE_MARK):  # decoding would take it for the start of a text
             return stored.replace(_SPACE_MARK, " ")
         return str(self.tokenizer.decode([token], skip_special_tokens=False))
+
+    def _tokenize(self, texts: list[str]) -> list[_BareTokens]:
+        with explaining_failure():
+            found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [_BareTokens(encoding.ids, len(encoding)) for encoding in found]
+
+    def _read_beginnings(self, keys: Iterable[tuple[str, str]]) -> Known:
+        """Of texts that will be cut, only enough words. Those that fall short are left out."""
+        enough = self.limit + _SPARE_TOKENS
+        size = min(enough * CHARACTERS_A_TOKEN, WINDOW_CHARACTERS)
+        long = [key for key in keys if len(key[1]) > 2 * size]
+        found = self._tokenize([prompt + text[:size].rpartition(" ")[0] for prompt, text in long])
+        return {key: bare for key, bare in zip(long, found, strict=True) if bare.length > enough}
 
     def _read_long(self, text: str, how: ReadOptions, is_paired: bool, check: Check) -> _BareTokens:
         """Stops at the limit, unless a refusal or the cut of a pair needs the whole length."""

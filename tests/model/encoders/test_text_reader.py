@@ -45,6 +45,12 @@ def test_texts_and_pairs(both, items, from_left):
     assert_same(both, items, from_left)
 
 
+def test_a_text_of_which_only_the_beginning_is_tokenized(both):
+    sparse = "extraordinarily " * 19 + LONG  # whose beginning has too few tokens
+    texts = [LONG[first : first + 900] for first in range(0, 900, 7)]
+    assert_same(both, [*texts, sparse, "a" * 900, " " * 900 + LONG, TEXTS[3] * 30], False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("from_left", [False, True])
 def test_texts_of_many_windows(both, from_left):
@@ -54,7 +60,7 @@ def test_texts_of_many_windows(both, from_left):
 
 def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
     save_tiny_encoder(tmp_path / "model", "distilbert")
-    own, published = (
+    model, published = (
         EncoderCheckpoint.open(tmp_path / "model"),
         locate(TOKENIZERS["distilbert"], None),
     )
@@ -64,7 +70,7 @@ def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
     lines = (published / "vocab.txt").read_bytes().replace(b"\n", b"\r\n")
     (edited / "vocab.txt").write_bytes(b"\xef\xbb\xbf" + lines.rstrip())
     clean, found = (
-        TextReader(own, folder, None).read([*TEXTS, "[PAD]"], ReadOptions(), {})[0]
+        TextReader(model, folder, None).read([*TEXTS, "[PAD]"], ReadOptions(), {})[0]
         for folder in (published, edited)
     )
     assert found.tokens.tolist() == clean.tokens.tolist()

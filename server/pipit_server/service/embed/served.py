@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from pipit_model.checkpoint.source import locate
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.encoders.text_reader import Item, Known, ReadOptions, TextReader, TooLongError
+from pipit_model.encoders.text_reader import (
+    CHARACTERS_A_TOKEN,
+    Item,
+    Known,
+    ReadOptions,
+    TextReader,
+    TooLongError,
+)
 from pipit_model.inputs.texts import Texts
 from pipit_model.text.tokenizer import TextError
 from pipit_server.config.settings import ModelSettings
@@ -25,7 +32,6 @@ from pipit_server.supervisor.dispatch import Dispatch
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
 _PARTS_AHEAD = 3
-_CHARACTERS_A_TOKEN = 6
 ITEM_OVERHEAD = 30  # in characters
 _EXAMPLES = {
     "embedding": ("/embed", {"inputs": "Pipits nest on the ground."}),
@@ -205,7 +211,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
             size, query = size + ITEM_OVERHEAD + sum(map(len, second)), second and first
             if size >= room or end == len(items):
                 yield slice(start, end), size
-                start, size, room = end, 0, _CHARACTERS_A_TOKEN * self.facts.room
+                start, size, room = end, 0, CHARACTERS_A_TOKEN * self.facts.room
 
 
 def find_longest(items: Sequence[Item]) -> tuple[int, int]:
