@@ -90,6 +90,14 @@ def test_labels_are_named_by_a_config_beside_the_adapter(tmp_path):
         open_checkpoint(str(folder))
 
 
+def test_the_manuals_way_to_keep_the_labels(tmp_path):
+    save_tiny_encoder(base := tmp_path / "base", "bert")
+    model = getattr(transformers, TEXT_HEAD).from_pretrained(base, id2label={0: "ham", 1: "spam"})
+    model = save_adapter(tmp_path / "adapter", model, task_type="SEQ_CLS")
+    model.config.save_pretrained(tmp_path / "adapter")
+    assert Encoder(tmp_path / "adapter").classify_texts("a")[0].label in ("ham", "spam")
+
+
 def test_a_head_that_was_not_saved_is_refused(tmp_path):
     save_tiny_encoder(base := tmp_path / "base", "bert")
     model = getattr(transformers, TEXT_HEAD).from_pretrained(base)
