@@ -75,7 +75,7 @@ def _try(model: LanguageModel, path: Path) -> Counter[str]:
         try:
             replies = model.generate(prompts, seed=0, progress=False, **options)
         except InvalidRequest as error:
-            print(f"{path.name}, {way}: {str(error):.200}", flush=True)
+            print(f"{path.name}, {way}: {error!s:.200}", flush=True)
             continue
         counts[way] += 1
         for reply in replies:

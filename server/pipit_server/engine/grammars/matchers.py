@@ -1,6 +1,7 @@
 """llguidance: a grammar, and where each of its sequences stands in it."""
 
 import json
+import re
 import time
 from collections.abc import Container, Sequence
 from functools import partial
@@ -15,7 +16,8 @@ from pipit_server.engine.grammars.usual_tokens import UsualTokens
 
 # JSON allows endless whitespace, and a small model will happily fill its reply with it.
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An object with many optional keys in many forms needs wide rows. The process has its own limits.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=1_000_000)
 # SentencePiece adds a space at the start of a text. To avoid that, forced text is tokenized after
 # this character, which merges with nothing.
 _LEAD = "\x02"
@@ -59,7 +61,7 @@ class Matchers:
         self._start = LLMatcher(index, _translate(kind, source), log_level=0, limits=_LIMITS)
         self._start.compute_bitmask()  # the first mask builds most of the lexer
         if self._start.is_error():
-            raise GrammarError(self._start.get_error())
+            raise GrammarError(_cause(self._start))
         calls = CallGrammar(*json.loads(source)) if kind == "tools" else None
         self._usual = UsualTokens(index, _special_ids(calls) if calls else [])
         # Each sequence's copy, with how many tokens of the reply it has consumed.
@@ -75,7 +77,7 @@ class Matchers:
             mask = self._usual.narrow(matcher, matcher.compute_bitmask())
             if matcher.is_error():  # one that lies ahead is reported if the reply gets there
                 before = Outlook(outlook.forced[:-1], outlook.masks)
-                return before if before.masks else Failure("rejected", matcher.get_error())
+                return before if before.masks else Failure("rejected", _cause(matcher))
             outlook.masks.append(mask)
             token = self._usual.forced_token(matcher, mask)
             if token is None or len(outlook.forced) == most or time.process_time() > deadline:
@@ -89,6 +91,13 @@ class Matchers:
     def keep_only(self, sequences: Container[int]) -> None:
         """Frees the other copies, with the lexer states that their masks have tried."""
         self._copies = {key: copy for key, copy in self._copies.items() if key in sequences}
+
+
+def _cause(matcher: LLMatcher) -> str:
+    """In place of llguidance's account of its own limits, which is of no use to a caller."""
+    error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    is_limit = re.search("max is|fuel|[Tt]oo many|too big|too complex|^panic", error)
+    return "it is too complex: give it fewer alternatives or repetitions" if is_limit else error
 
 
 def _translate(kind: str, source: str) -> str:

@@ -136,3 +136,9 @@ def test_only_a_strict_tool_is_refused_for_what_no_grammar_holds(server, transpo
     Tagging.model_validate_json(call().arguments)
     with pytest.raises(InvalidRequest, match="the tool tag: `uniqueItems` at #/properties/tags"):
         call(strict=True)
+
+
+def test_an_object_may_have_many_forms_with_many_optional_keys(server):
+    keys = [f"key{n}" for n in range(60)]
+    needs = {key: [keys[at + 30]] for at, key in enumerate(keys[:7])}
+    assert sample(server, having(*keys, required=[], dependentRequired=needs), count=2)
