@@ -2,10 +2,14 @@
 
 import io
 import zipfile
+from datetime import date, datetime, time
 
 import openpyxl
 import pytest
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 from openpyxl.descriptors import base
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.sheets import Source
@@ -74,6 +78,32 @@ def test_a_formula_that_nothing_reads_does_no_harm():
 )
 def test_a_formula_gives_its_stored_value(edits, value):
     assert read(with_formula(*edits))[-1] == ["k0", "Rome", value]
+
+
+def test_each_type_of_cell_reads_as_the_sheet_shows_it():
+    shown = {
+        "-7": -7,
+        "1e-07": 1e-7,
+        "True": True,
+        "2024-02-29": date(2024, 2, 29),
+        "2024-02-29 13:30:00": datetime(2024, 2, 29, 13, 30),
+        "13:30:00": time(13, 30),
+        "#N/A": "#N/A",
+        "two lines": "two_x000D_\nlines",
+        "half bold": CellRichText("half ", TextBlock(InlineFont(b=True), "bold")),
+    }
+    data = saved([HEADER, *(["k", "t", value] for value in shown.values())])
+    assert [row[2] for row in read(data)] == list(shown)
+
+
+def test_shared_strings_are_read_without_their_pronunciation():
+    inline = '<c r="B2" t="inlineStr"><is><t>Bern</t></is></c>'
+    kind = f'<Override PartName="/xl/texts.xml" ContentType="{SHARED_STRINGS}"/></Types>'
+    data = saved([HEADER, ROWS[0]], edits=[(inline, '<c t="s"><v>1</v></c>'), ("</Types>", kind)])
+    texts = "<si><t>no</t></si><si><t>東京</t><rPh><t>トウキョウ</t></rPh></si>"
+    with zipfile.ZipFile(file := io.BytesIO(data), "a") as archive:
+        archive.writestr("xl/texts.xml", f'<sst xmlns="{SHEET_MAIN_NS}">{texts}</sst>')
+    assert read(file.getvalue()) == [["k0", "東京", "0"]]
 
 
 def test_a_merged_cell_has_its_value_in_each_of_its_rows():
