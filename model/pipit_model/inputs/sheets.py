@@ -21,6 +21,7 @@ class Sheet(NamedTuple):
     records: Callable[[], Iterator[Record]]  # each call reads it anew
     delimiter: str = ""
     note: str = ""  # what a user should know, if this is the one that is read
+    may_name_rows: bool = False  # as R does, in a first column for which the header has no cell
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,13 @@ class TableFile:
         tried = (
             (own, *_try_sheet(own, keys)) for own in binary_sheets(source) or text_sheets(source)
         )
-        self._sheet, _, top = max(tried, key=lambda found: found[1])
+        self._sheet, _, top, below = max(tried, key=lambda found: found[1])
         self._above, self._header_row = len(top), top[-1].cells if top else []
         self.header = cells.computed(self._header_row.copy())
         while self.header and not self.header[-1]:
             self.header.pop()
+        if self._sheet.may_name_rows and _names_rows(self._header_row, below):
+            self.header.insert(0, "")
         self._notes = dict.fromkeys(filter(None, [self._sheet.note]))
         if top[:-1]:
             self._note(f"what is above the header on line {top[-1].line} is taken for a title")
@@ -227,8 +229,8 @@ def _a_few(records: Iterable[Record], most: int) -> Iterator[Record]:
             return
 
 
-def _try_sheet(sheet: Sheet, keys: set[str]) -> tuple[tuple[int, int], list[Record]]:
-    """How well it fits, and its rows down to the header."""
+def _try_sheet(sheet: Sheet, keys: set[str]) -> tuple[tuple[int, int], list[Record], list[Record]]:
+    """How well it fits, its rows down to the header, and some of those below."""
     top = []
     try:
         for record in _a_few(
@@ -242,7 +244,19 @@ def _try_sheet(sheet: Sheet, keys: set[str]) -> tuple[tuple[int, int], list[Reco
     rows = [own.cells for own in top]
     matches, position = _find_header(rows, keys)
     fit = matches, _regularity(rows) if sheet.delimiter else 0
-    return fit, top[: position + 1] if matches else []
+    end = position + 1 if matches else 0
+    return fit, top[:end], top[end:]
+
+
+def _names_rows(header: list[str], below: list[Record]) -> bool:
+    """Whether each row has one cell more than the header, and begins with a name of its own."""
+    rows = [record.cells for record in below if record.cells != header]
+    return (
+        bool(header)
+        and all(len(row) == len(header) + 1 for row in rows)
+        and any(row[-1] for row in rows)  # or each merely ends in a delimiter
+        and len({row[0] for row in rows}) == len(rows)
+    )
 
 
 def _find_header(rows: list[list[str]], keys: set[str]) -> tuple[int, int]:

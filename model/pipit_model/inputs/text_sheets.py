@@ -31,7 +31,14 @@ def text_sheets(source: Source) -> list[Sheet]:
     name = name.replace("ascii", "utf-8")  # past the sample there may be more
     is_guess = not (source.encoding or name.startswith("utf"))
     note = f"the file is not in Unicode, and was read as {name}" * is_guess
-    return [Sheet(partial(_records, source, name, mark), mark, note) for mark in _DELIMITERS]
+    # R's write.table quotes all names, and puts spaces between cells unless it is told otherwise.
+    start = source.start(MAX_ROW_CHARACTERS // 10).decode(name, "ignore").lstrip("\ufeff")
+    is_quoted = bool(re.match(r'".*\r?\n"', start))
+    return [
+        # Without quotes, a comma in each row's number would look like a row's name.
+        Sheet(partial(_records, source, name, mark), mark, note, is_quoted or mark == "\t")
+        for mark in _DELIMITERS + " " * bool(re.match(r'"[^"\n]*" "', start))
+    ]
 
 
 def _find_encoding(source: Source) -> str:

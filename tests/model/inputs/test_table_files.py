@@ -251,3 +251,18 @@ def test_prices_and_percentages_are_numbers(cell, unit, value):
 def test_another_unit_is_refused(unit, cause):
     with pytest.raises(InputError, match=cause):
         NumberColumn("a", unit=unit).read("€3")
+
+
+@pytest.mark.parametrize(("delimiter", "quote"), [(",", '"'), (" ", '"'), (";", '"'), ("\t", "")])
+def test_r_names_each_row_and_gives_that_column_no_header(delimiter, quote):
+    lines = [HEADER, *([f"r{at}", *row] for at, row in enumerate(ROWS))]
+    text = "".join(delimiter.join(f"{quote}{x}{quote}" for x in line) + "\n" for line in lines)
+    file = TableFile(text.encode(), ["kind"])
+    assert file.header == ["", *HEADER]
+    assert [(record.cells[1:], record.fault) for record in file] == [(row, None) for row in ROWS]
+
+
+def test_a_stray_comma_in_each_row_is_not_taken_for_a_name():
+    records, _ = read("id,mass,kind\n1,3,5,a\n2,4,5,b\n")
+    assert all("runs past the last column" in str(record.fault) for record in records)
+    assert rows_of('"id","kind"\n"1","a",\n"2","b",\n') == [["1", "a"], ["2", "b"]]
