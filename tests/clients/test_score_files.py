@@ -106,7 +106,18 @@ def test_a_bad_row_costs_only_itself_or_else_the_whole_file(command, where):
     assert "line 5 opens a quote" in errors[3]
     assert "1000 is far outside" in warnings[4]
     assert "3 of 5 items were skipped" in done.err
+    assert "1 of 5 items have a value far outside the range of training" in done.err
     assert "row 5 (line 6): column 'price': 1000 is far outside" in done.err
+
+
+def test_top_k_adds_the_next_likeliest_labels(command, where):
+    Path("in.csv").write_text(MESSY)
+    how = "--out", "out.csv", "--on-error", "skip", "--top-k", 2
+    assert command("classify", "in.csv", *how, *where).code == 0
+    header, good, bad, *_ = written()
+    assert header == ["label", "score", "error", "warnings", "label_2", "score_2"]
+    assert (good[0], good[4], bad[4:]) == ("cheap", "'@dear", ["", ""])
+    assert float(good[1]) + float(good[5]) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -86,11 +86,11 @@ class TableInput:
 
     @cached_property
     def _scaling(self) -> tuple[NDArray[np.float64], ...]:
-        """The means, deviations and bounds, if every column is a number. Within those, all fits."""
+        """If all columns are numbers: the means, the deviations, and the ordinary ranges."""
         numbers = [own for own in self.columns if isinstance(own, NumberColumn)]
         if len(numbers) < len(self.columns):
             return ()
-        table = np.array([(own.mean, own.std, *own.bounds) for own in numbers], np.float64)
+        table = np.array([(own.mean, own.std, *own.plausible) for own in numbers], np.float64)
         mean, std, low, high = table.T.copy()[:, None]  # [1, columns]: one row needs no broadcast
         reach = FLOAT32_MAX / 2 * np.minimum(std, 1)
         return mean, std, np.maximum(low, mean - reach), np.minimum(high, mean + reach)

@@ -17,6 +17,7 @@ NO_CATEGORY = -1
 
 CellValue = tuple[float, str | None]  # a scaled value or a category's position, and a warning
 FILLED = "filled"  # the warning for a gap that a stand-in took the place of
+FAR_OUTSIDE = "is far outside the"  # in the warning for a value unlike all those of training
 
 _SIMPLE = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?")
 
@@ -36,7 +37,7 @@ class _Scaled:
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        """Beyond these, a value is far outside what was seen."""
+        """A network's trend runs wild beyond these, so a value is held within them."""
         low, high = self.seen or (-math.inf, math.inf)
         return low - (high - low), high + (high - low)
 
@@ -53,10 +54,19 @@ class _Scaled:
 
 @dataclass(frozen=True)
 class NumberColumn(_Scaled):
-    # "%" or a currency that cells may carry. Empty allows any, and None allows none.
+    # What cells may carry, such as "%", "$" or "mm". Empty allows any currency or "%"; None, none.
     unit: str | None = None
 
     type: ClassVar[str] = "number"
+
+    @cached_property
+    def plausible(self) -> tuple[float, float]:
+        """A value beyond these gets a warning. It is often in another unit, or stands for a gap."""
+        low, high = self.seen or (-math.inf, math.inf)
+        least, most = low - (high - low) / 2, high + (high - low) / 2
+        if low >= 0:  # a wide range, as of incomes, would else reach far below 0
+            least = max(least, low / 10 if low > high / 1000 else 0)
+        return least, most
 
     def read(self, cell: Any) -> CellValue:
         value = cell if type(cell) in (int, float) and cell == cell else self._value(cell)
@@ -65,10 +75,11 @@ class NumberColumn(_Scaled):
             value, warning = self._gap(cell), FILLED
         if not isinstance(value, int | float) or isinstance(value, bool):
             raise InputError(f"expected a number, got {shown(cell)}")
-        scaled, (low, high) = self._scale(value, cell), self.bounds
-        if low <= value <= high or not self.seen:
+        scaled, (least, most) = self._scale(value, cell), self.plausible
+        if least <= value <= most or not self.seen:
             return scaled, warning
-        warning = f"{value:g} is far outside the {self.seen[0]:g} to {self.seen[1]:g} of training"
+        warning = f"{value:g} {FAR_OUTSIDE} {self.seen[0]:g} to {self.seen[1]:g} of training"
+        low, high = self.bounds
         return self._scale(min(max(value, low), high), cell), warning
 
     def _value(self, cell: object) -> object:
@@ -83,10 +94,16 @@ class NumberColumn(_Scaled):
         if "," in cell and cells.is_ambiguous(cell):
             raise InputError(f"the comma in {cell!r} is ambiguous; expected a plain number")
         numeral, unit = (cell, "") if self.unit is None else cells.split_unit(cell)
-        if unit and self.unit and unit != self.unit:
-            raise InputError(f"expected an amount in {self.unit}, got {shown(cell)}")
+        if unit and not self._takes(unit):
+            expected = f"an amount in {self.unit}" if self.unit else "a number"
+            raise InputError(f"expected {expected}, got {shown(cell)}")
         number = cells.parse_number(numeral)
         return number / 100 if number and unit == "%" else number
+
+    def _takes(self, unit: str) -> bool:
+        if self.unit:
+            return cells.unit_key(unit) == cells.unit_key(self.unit)
+        return not cells.is_measure(unit) or cells.names_unit(self.name, unit)
 
     def describe(self) -> dict[str, Any]:
         ends = dict(zip(("least", "most"), self.seen or (), strict=False))
@@ -115,7 +132,7 @@ class DateColumn(_Scaled):
         if self.seen:
             if not low <= days <= high:
                 seen = " to ".join(map(dates.spell, self.seen))
-                warning = f"{text} is far outside the {seen} of training"
+                warning = f"{text} {FAR_OUTSIDE} {seen} of training"
             # New data is always later, and a network's trend soon runs wild.
             days = min(max(days, self.seen[0]), self.seen[1])
         return self._scale(days, cell), warning

@@ -18,12 +18,19 @@ _MISSING = frozenset(
     ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "--")
 ) | {"\N{EN DASH}", "\N{EM DASH}"}
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+# A true minus, and the full-width digits and marks of East Asian keyboards.
+_AS_ASCII = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF1A)}
 _PLAIN = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([ ',.\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _CURRENCY = r"[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|kr\.?|zł|Kč"
 _NUMERAL = r"[+-]?[\d.,][\d.,' \u2019]{0,40}?"
-_AMOUNT = re.compile(rf"([+-]?)(?:({_CURRENCY}) ?({_NUMERAL})|({_NUMERAL}) ?({_CURRENCY}|%))")
+_SYMBOL = re.compile(rf"{_CURRENCY}|%")
+_WORD = r"[^\W\d_]{1,12}[23]?"
+_MEASURE = rf"(?![eE]\d)(?:° ?[CFK]?|[℃℉\u3380-\u33df]|{_WORD}(?:/{_WORD}){{0,2}})"  # mm, °C, m2, km/h, years
+_AMOUNT = re.compile(
+    rf"([+-]?)(?:({_CURRENCY}) ?({_NUMERAL})|({_NUMERAL}) ?({_CURRENCY}|%|{_MEASURE}))"
+)
 
 
 def tidy(text: str) -> str:
@@ -75,7 +82,7 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """The numeral of a price or a percentage, and its unit. Any other text has no unit."""
+    """The numeral of a price, a percentage or a measurement, and its unit. Else there is none."""
     numeral = _numeral(text)
     if numeral.startswith("(") and numeral.endswith(")"):  # an accountant's minus
         numeral = f"-{numeral[1:-1]}"
@@ -85,6 +92,22 @@ def split_unit(text: str) -> tuple[str, str]:
     if amount[2] in ("$", "£", "¥") and _AMBIGUOUS.fullmatch(numeral):
         numeral = numeral.replace(",", "")
     return numeral, unit
+
+
+def is_measure(unit: str) -> bool:
+    """Whether it is a unit like mm. Such a text may also be a category, as 2nd and 4B are."""
+    return bool(unit) and not _SYMBOL.fullmatch(unit)
+
+
+def unit_key(unit: str) -> str:
+    """Equal for `Years` and `year`, but not for `mW` and `MW`, or for `ms` and `m`."""
+    unit = _normalised("NFKC", unit).replace(" ", "")
+    return unit.casefold().removesuffix("s") if len(unit) > 2 else unit
+
+
+def names_unit(name: str, unit: str) -> bool:
+    """Whether a column's name ends in this unit, as `length_mm` and `Length (mm)` do."""
+    return unit_key(re.split(r"[ _.(\[]", name.rstrip(")] "))[-1]) == unit_key(unit)
 
 
 def settle(text: str, decimal: str) -> str:
@@ -111,4 +134,4 @@ def _normalised(form: Literal["NFC", "NFKC"], text: str) -> str:
 
 
 def _numeral(text: str) -> str:
-    return tidy(text).replace("\N{MINUS SIGN}", "-")
+    return tidy(text) if text.isascii() else tidy(text).translate(_AS_ASCII)

@@ -18,7 +18,9 @@ from pipit_model.training.dataset import Indices, natural_order
 Scaled = TypeVar("Scaled", NumberColumn, DateColumn)
 
 _MAX_CATEGORIES = 1000
+_FAIR_CLASS = 5  # examples
 _FEW = 20  # so few different values do not show by themselves that they are identifiers
+_MULTIPLIERS = frozenset(("%", "k", "K", "M", "B", "bn"))
 # These match a column's name, as words in lower case.
 _NAMES_IDS = re.compile(r"(.* )?(id|uuid|guid)|id .*|index|idx|key|row|#|unnamed: \d+")
 _NAMES_COUNTERS = re.compile(r"(.* )?(number|num|no|nr|#)\.?|\w+id")
@@ -44,15 +46,15 @@ def fit_column(
         return _fit_categories(name, texts, training, find_gaps(name, texts))
     words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]|\.(?=\w)", " ", name).lower().split())
     is_id = bool(_NAMES_IDS.fullmatch(words)) and not is_wanted
-    amounts = {text: cells.split_unit(text) for text in counts}
+    amounts = _amounts(name, counts)
     numbers = {text: cells.parse_number(own[0]) for text, own in amounts.items()}
     is_whole = all(own is None or own.is_integer() for own in numbers.values())
     if _holds(counts, numbers) and not (is_id and is_whole):
         found = {own for own in numbers.values() if own is not None}
-        if is_whole and not is_wanted and _counts_rows(words, found, len(texts)):
+        unit = _one_unit(table, at, {text: own[1] for text, own in amounts.items()}, numbers)
+        if is_whole and not (is_wanted or unit) and _counts_rows(words, found, len(texts)):
             return f"it looks like an identifier (--use {name!r} keeps it)"
-        units = _units(table, at, {text: own[1] for text, own in amounts.items()}, numbers)
-        return _fit_scale(table, NumberColumn(name, fill=0, unit=units), training)
+        return _fit_scale(table, NumberColumn(name, fill=0, unit=unit), training)
     if _holds(counts, {text: dates.parse_date(text) for text in counts}):
         shown = table.file.day_first(at) if day_first is None else day_first
         if shown is None and (doubtful := next(filter(dates.is_ambiguous, counts), None)):
@@ -99,6 +101,29 @@ def mostly_unique(texts: list[str]) -> bool:
     return len(set(texts)) > max(_FEW, len(texts) / 2)
 
 
+def is_measurement(labels: list[str]) -> bool:
+    """Classes may be numbered too, but are then few, or each has a fair number of examples."""
+    counts = Counter(labels)
+    numbers = [cells.parse_number(cells.split_unit(label)[0]) for label in counts]
+    if len(counts) <= _FEW or numbers.count(None) > len(numbers) / 10:
+        return False
+    return min(counts.values()) < _FAIR_CLASS or any(x and x % 1 for x in numbers)
+
+
+def _amounts(name: str, counts: Counter[str]) -> dict[str, tuple[str, str]]:
+    """Each text's numeral and unit. Letters are a unit only if the column or its name agrees."""
+    amounts = {text: cells.split_unit(text) for text in counts}
+    measured = {text: unit for text, (_, unit) in amounts.items() if cells.is_measure(unit)}
+    units = set(map(cells.unit_key, measured.values()))
+    # Many weights in kg and g are measurements too, to be refused for the mix. 1st and 4B are not.
+    is_mix = len(units) <= 3 and len(counts) > _FEW and all(" " in text for text in measured)
+    if (len(units) == 1 or is_mix) and sum(counts[text] for text in measured) > counts.total() / 2:
+        return amounts
+    return amounts | {
+        text: (text, "") for text, unit in measured.items() if not cells.names_unit(name, unit)
+    }
+
+
 def _holds(counts: Counter[str], values: dict[str, float | None]) -> bool:
     """Whether the column is of this type, if need be with slips that the user should mend."""
     others = [counts[text] for text, value in values.items() if value is None]
@@ -126,13 +151,13 @@ def _is_prose(words: str, counts: Counter[str]) -> bool:
     return length >= 3 and once > max(2, len(counts) / 3)
 
 
-def _units(
+def _one_unit(
     table: TablePart, at: int, units: dict[str, str], numbers: dict[str, float | None]
 ) -> str:
-    """The one unit of its cells. A bare 5 is a price beside prices, but may be 5% or 500%."""
-    examples = {unit: text for text, unit in reversed(units.items()) if numbers[text]}
-    named = [unit for unit in examples if unit]
-    if len(named) > 1 or ("%" in examples and "" in examples):
+    """A bare 5 is a price beside prices, but may be 5% or 500% beside percentages."""
+    examples = {cells.unit_key(units[text]): text for text in reversed(units) if numbers[text]}
+    named = [units[text] for unit, text in examples.items() if unit]
+    if len(named) > 1 or ("" in examples and not _MULTIPLIERS.isdisjoint(examples)):
         one, other = sorted(list(examples.values())[:2], key=(texts := table.texts(at)).index)
         raise InputError(
             f"{table.place(texts.index(other))}, column {table.file.header[at]!r}: {other!r} has "

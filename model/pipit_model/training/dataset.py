@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipit_model.classifiers.table_input import TableInput
+from pipit_model.inputs.errors import listed
 from pipit_model.inputs.pictures import ImageInput
 from pipit_model.training.recipe import Recipe, TrainingError
 
@@ -20,6 +21,11 @@ class Examples:
     training: Indices
     validation: Indices
     notes: list[str]  # what was left out or assumed, for the user to read
+
+    def class_weights(self, balance: bool) -> NDArray[np.float32]:
+        """For the loss. To balance is to give each class the same weight in total."""
+        sizes = np.bincount(self.targets)
+        return (sizes.mean() / sizes if balance else np.ones(len(sizes))).astype(np.float32)
 
     def confusion(self, predicted: Indices) -> Confusion:
         counts = np.zeros((len(self.labels),) * 2, np.int64)
@@ -63,13 +69,14 @@ def split(
 ) -> tuple[Indices, Indices]:
     """Hold out the same share of each class, and always keep one of each to learn from."""
     generator = np.random.default_rng(recipe.seed)
-    held = np.zeros(len(targets), bool)
+    held, single = np.zeros(len(targets), bool), list[str]()
     for number, label in enumerate(labels):
         members = generator.permutation(np.flatnonzero(targets == number))
         count = min(max(round(recipe.validation * len(members)), 1), len(members) - 1)
         held[members[:count]] = True
-        if not count:
-            notes.append(f"the class {label!r} has a single example, so it is not validated")
+        single += [label] * (not count)
+    if single:
+        notes.append(f"a class with a single example is not validated: {listed(single)}")
     if not held.any():
         raise TrainingError("every class has a single example, which leaves none to validate on")
     return np.flatnonzero(~held), np.flatnonzero(held)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.training.dataset import Confusion, Examples, Indices
+from pipit_model.training.dataset import Confusion, Examples
+from pipit_model.training.modules import weighted_loss
 from pipit_model.training.recipe import TrainingError
 
 _PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)  # for features whose length is about 1
@@ -21,38 +21,41 @@ class FittedHead:
     confusion: Confusion
 
 
-def fit_head(features: Tensor, examples: Examples) -> FittedHead:
+def fit_head(features: Tensor, examples: Examples, *, balance: bool = False) -> FittedHead:
     """The validation part chooses the penalty. Then the head is fitted to all the examples."""
     if not features.isfinite().all():
         raise TrainingError("the pretrained model gives NaN or infinity for this data")
     centre = features.mean(0)
     scale = float((features - centre).square().sum(1).mean().sqrt()) or 1.0
     x = functional.pad((features - centre) / scale, (0, 1), value=1)  # [N, width + 1]
-    targets, held = torch.from_numpy(examples.targets), examples.validation
+    targets, seen, held = torch.from_numpy(examples.targets), examples.training, examples.validation
+    class_weights = torch.from_numpy(examples.class_weights(balance))
     fitted = torch.zeros(len(examples.labels), x.shape[1])
     best = float("inf"), _PENALTIES[0], fitted
     for penalty in _PENALTIES:
-        fitted = _fit(x, targets, examples.training, penalty, fitted)
-        loss = float(functional.cross_entropy(x[held] @ fitted.T, targets[held]))
+        fitted = _fit(x[seen], targets[seen], class_weights, penalty, fitted)
+        loss = float(weighted_loss(x[held] @ fitted.T, targets[held], class_weights))
         if loss > best[0] - 0.002:  # a weaker penalty must earn its place
             break
         best = loss, penalty, fitted
     _, penalty, fitted = best
     confusion = examples.confusion((x[held] @ fitted.T).argmax(1).numpy())
-    fitted = _fit(x, targets, np.arange(len(x)), penalty, fitted)
+    fitted = _fit(x, targets, class_weights, penalty, fitted)
     weight = fitted[:, :-1] / scale
     return FittedHead(weight, fitted[:, -1] - weight @ centre, confusion)
 
 
-def _fit(x: Tensor, targets: Tensor, rows: Indices, penalty: float, start: Tensor) -> Tensor:
-    x, targets, weights = x[rows], targets[rows], start.clone().requires_grad_()
+def _fit(
+    x: Tensor, targets: Tensor, class_weights: Tensor, penalty: float, start: Tensor
+) -> Tensor:
+    weights = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS(
         [weights], max_iter=_MOST_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
     )
 
     def evaluate() -> Tensor:
         optimizer.zero_grad()
-        loss = functional.cross_entropy(x @ weights.T, targets)
+        loss = weighted_loss(x @ weights.T, targets, class_weights)
         loss = loss + penalty / 2 * weights[:, :-1].square().sum()
         loss.backward()
         return loss

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from tqdm import tqdm
 
 from pipit_model.training.dataset import Confusion, Dataset, Indices
-from pipit_model.training.modules import untrained_module
+from pipit_model.training.modules import untrained_module, weighted_loss
 from pipit_model.training.recipe import Recipe, TrainingError
 
 _VALIDATION_BATCH = 256
@@ -49,6 +48,7 @@ def _fit(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs * steps)
     shuffler = np.random.default_rng(recipe.seed)
     answers = torch.from_numpy(data.targets[data.validation])
+    class_weights = torch.from_numpy(data.class_weights(recipe.balance))
     history: list[Epoch] = []
     best_loss, best_epoch, best_state = math.inf, 0, module.state_dict()
     total = recipe.epochs * steps
@@ -60,12 +60,12 @@ def _fit(
             for batch in np.array_split(shuffler.permutation(data.training), steps):
                 optimizer.zero_grad()
                 targets = torch.from_numpy(data.targets[batch])
-                functional.cross_entropy(_logits(module, data, batch), targets).backward()
+                weighted_loss(_logits(module, data, batch), targets, class_weights).backward()
                 optimizer.step()
                 schedule.step()
                 bar.update()
             logits = _validation_logits(module, data)
-            loss = float(functional.cross_entropy(logits, answers))
+            loss = float(weighted_loss(logits, answers, class_weights))
             if not math.isfinite(loss):
                 raise TrainingError(f"the loss is {loss} in epoch {epoch}: lower the learning rate")
             history.append(Epoch(rate, loss))

@@ -25,7 +25,13 @@ def untrained_module(recipe: Recipe, data: Dataset) -> nn.Module:
     network = build_module(recipe, data.input.shape, len(data.labels))
     if not recipe.shortcut or data.input.shape[0] > _MOST_SHORTCUT_FEATURES:
         return network
-    return WithShortcut(network, data.batch(data.training), data.targets[data.training])
+    weights = torch.from_numpy(data.class_weights(recipe.balance))
+    return WithShortcut(network, data.batch(data.training), data.targets[data.training], weights)
+
+
+def weighted_loss(logits: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
+    """torch's own mean divides by the batch's weights, which undoes them in a small batch."""
+    return nn.functional.cross_entropy(logits, targets, class_weights, reduction="none").mean()
 
 
 def build_module(recipe: Recipe, shape: Shape, classes: int) -> nn.Sequential:
@@ -66,11 +72,18 @@ def _initialised(layer: nn.Linear | nn.Conv2d, activation: str | None) -> nn.Mod
 class WithShortcut(nn.Module):
     """A linear model beside an MLP, which alone would overfit a table of a few hundred rows."""
 
-    def __init__(self, network: nn.Sequential, x: NDArray[np.float32], targets: Indices) -> None:
+    def __init__(
+        self,
+        network: nn.Sequential,
+        x: NDArray[np.float32],
+        targets: Indices,
+        class_weights: Tensor,
+    ) -> None:
         super().__init__()
         self.network = network
         nn.init.zeros_(network.get_parameter(f"{len(network) - 1}.weight"))
         self.weight, self.bias = _discriminant(torch.from_numpy(x), torch.from_numpy(targets))
+        self.bias += class_weights.log()
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.network(x) + nn.functional.linear(x, self.weight, self.bias)

@@ -24,6 +24,8 @@ class Recipe:
     patience: int = 20  # epochs without a better validation result before stopping
     seed: int = 0
     shortcut: bool = False  # a linear model beside the network, for a table
+    balance: bool = False  # weigh each class alike, however few examples it has
+    numbered_classes: bool = False  # the labels are classes, even if they look like measurements
 
     def __post_init__(self) -> None:
         counts = {

@@ -13,6 +13,7 @@ from pipit_model.inputs.table_files import TablePart
 from pipit_model.training.column_fitting import (
     describe_use,
     fit_column,
+    is_measurement,
     merge_spellings,
     mostly_unique,
 )
@@ -104,12 +105,16 @@ def _labelled(table: TablePart, target: int, gap_words: GapWords, notes: list[st
 
 def _examples(table: TablePart, target: int, recipe: Recipe, notes: list[str]) -> Examples:
     names = merge_spellings(table.texts(target))
-    if mostly_unique(names):
+    column, rows = table.file.header[target], len(names)
+    counted = f"the label column {column!r} has {len(set(names))} different values in {rows} rows"
+    if not recipe.numbered_classes and is_measurement(names):
         raise TrainingError(
-            f"the label column {table.file.header[target]!r} has {len(set(names))} different "
-            f"values in {len(names)} rows: it looks like a measurement or an identifier, "
-            "not a class"
+            f"{counted}: it looks like a measurement, and Pipit predicts classes but does no "
+            "regression. Group the values into a few ranges or, if each number does name a "
+            "class, give --numbered-classes"
         )
+    if mostly_unique(names):
+        raise TrainingError(f"{counted}: it looks like an identifier, not a class")
     _note_odd_classes(sorted(set(names)), notes)
     return label_examples(names, recipe, notes)
 

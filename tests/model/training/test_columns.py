@@ -1,11 +1,13 @@
 """What training makes of the columns that real tables have."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from pipit_model.inputs.errors import InputError
-from pipit_model.training.recipe import MLP
+from pipit_model.training.recipe import MLP, TrainingError
 from pipit_model.training.table_data import read_table
 
 COUNT = 200
@@ -37,6 +39,14 @@ def read(name, values, **options):
         ("number of children", N % 4, "numbers, 0 to 3"),
         ("fat", [f"{10 + n % 9}%" for n in NOISE], "percentages, 10% to 18%"),
         ("price", [f"${1000 + n % 9:,}" for n in NOISE], "amounts in $, 1000 to 1008"),
+        ("bill", [f"{30 + n / 10} mm" for n in NOISE], "amounts in mm, 30"),
+        ("heat", [f"{n % 9 - 4}°C" for n in NOISE], "amounts in °C, -4 to 4"),
+        ("wide", [f"\uff11{n % 9}\uff0e\uff15℃" for n in NOISE], "amounts in ℃, 10.5 to 18.5"),
+        ("mass", [f"{3000 + n % 9:,}.0 g" if n else 3000 for n in NOISE], "amounts in g, 3000"),
+        ("term", [("1 month", "36 months")[n % 2] for n in NOISE], "amounts in month"),
+        ("Depth (m)", [n % 9 if n > 5 else f"{n} m" for n in NOISE], "amounts in m, 0 to 8"),
+        ("place", [("1st", "2nd", "3rd", "4th")[n % 4] for n in NOISE], "4 categories"),
+        ("seat", [f"{n % 7}{'AB'[n % 2]}" for n in NOISE], "14 categories"),
         ("seen", [f"{10 + n % 9}/03/21" for n in NOISE], "dates, 2021-03-10 to 2021-03-18"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -67,7 +77,7 @@ def test_new_categories_and_far_values_are_pointed_out_and_do_no_harm():
     rows = [[5, "Bern"], [5, "Oslo"], [1e9, "Bonn"], [size.bounds[1], "Bonn"]]
     encoded = table.read_rows(rows)
     assert not encoded.errors
-    assert list(encoded.warnings) == [2, 1]
+    assert list(encoded.warnings) == [2, 3, 1]
     assert encoded.warnings[1] == ["column 'town': 'Oslo' was not seen in training"]
     assert "column 'size': 1e+09 is far outside the " in encoded.warnings[2][0]
     assert encoded.values[1, 1:] == pytest.approx([0.75, 0.25], abs=0.05) == town.fill
@@ -81,3 +91,44 @@ def test_a_row_of_nothing_but_gaps_is_left_out_with_a_note():
     assert (
         data.notes[0] == "rows without a value to learn from are left out: 1, the first on line 9"
     )
+
+
+def test_a_measurement_is_never_read_in_another_unit():
+    with pytest.raises(InputError, match=r"has another unit than '\d+ (g|kg)'"):
+        read("mass", [f"{n + 1} {'g' if n % 9 else 'kg'}" for n in N])
+    with pytest.raises(InputError, match="expected a number, got '5 kg'"):
+        read("mass", [*(N[1:] % 50), "5 kg"])
+    in_grams = read("mass", [f"{n % 50} g" for n in N]).input
+    assert in_grams.encode([[1, "20g"]]).tolist() == in_grams.encode([[1, 20]]).tolist()
+    with pytest.raises(InputError, match="expected an amount in g, got '5 kg'"):
+        in_grams.encode([[1, "5 kg"]])
+    named = read("mass_g", N % 50).input
+    assert list(named.read_rows([[1, "20 g"], [1, "5 kg"]]).errors) == [1]
+
+
+@pytest.mark.parametrize(
+    ("values", "far", "near"),
+    [
+        (2700 + N % 37 * 100, [5.2, -500, 9000], [2000, 7000]),
+        (20_000 + N % 50 * 20_000, [55, -1], [10_000]),
+        (N % 50 * 200, [-1, -999], [0]),
+        (N % 50 - 10, [-50], [-20]),
+    ],
+)
+def test_a_value_that_is_likely_a_slip_gets_a_warning(values, far, near):
+    table = read("x", values).input
+    for value in far + near:
+        assert bool(table.read_rows([[1, value]]).warnings) == (value in far), value
+
+
+@pytest.mark.parametrize("values", [N % 90 / 2, 170 + N % 55, [f"{n % 90} mm" for n in N]])
+def test_a_measurement_is_refused_as_the_label(values):
+    data = pd.DataFrame({"kind": N % 2, "length": values}).to_csv(index=False).encode()
+    with pytest.raises(TrainingError, match=r"does no regression.*--numbered-classes"):
+        read_table(data, "length", MLP)
+    assert len(read_table(data, "length", replace(MLP, numbered_classes=True)).labels) > 50
+
+
+def test_numbered_classes_of_a_fair_size_need_no_flag():
+    data = pd.DataFrame({"size": N / 7, "letter": N % 26}).to_csv(index=False).encode()
+    assert len(read_table(data, "letter", MLP).labels) == 26

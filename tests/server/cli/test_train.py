@@ -101,3 +101,27 @@ def test_a_mistake_is_one_clear_line_and_writes_nothing(tmp_path, monkeypatch, a
     with pytest.raises(CommandError, match=cause):
         pipit_train(*arguments.split())
     assert {path.name for path in tmp_path.rglob("*")} == {"t.csv", "taken", "thesis.txt"}
+
+
+def test_a_rare_class_is_reported_and_balance_catches_more_of_it(tmp_path, capsys):
+    is_rare = np.arange(1000) < 50
+    sizes = np.random.default_rng(0).normal(1.5 * is_rare)
+    rows = (
+        f"{size:.4f},{'yes' if rare else 'no'}" for size, rare in zip(sizes, is_rare, strict=True)
+    )
+    (table := tmp_path / "table.csv").write_text("\n".join(["size,fraud", *rows]))
+
+    def caught(*flags):
+        how = "--label", "fraud", "--epochs", 3, "--out", tmp_path / "model", "--overwrite"
+        pipit_train("mlp", table, *how, *flags)
+        output, notes = capsys.readouterr()
+        assert "Always answering 'no' would get 95.0% (190 of 200)" in output
+        _, _, found, recall = next(
+            x for x in map(str.split, output.splitlines()) if x[:1] == ["yes"]
+        )
+        assert recall == f"{int(found) / 10:.1%}"
+        return int(found), "--balance" in notes
+
+    (plain, is_advised), (balanced, is_advised_again) = caught(), caught("--balance")
+    assert plain <= 3 and balanced >= 6
+    assert is_advised and not is_advised_again

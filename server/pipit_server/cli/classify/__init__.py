@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="cut a text that is too long (default: as the model is set)",
     )
-    add("--top-k", type=int, default=3, metavar="N", help="labels to show (default: %(default)s)")
+    add("--top-k", type=int, metavar="N", help="labels to give (default: 3, and 1 with --out)")
     add("--logits", action="store_true", help="with --json, add the raw outputs")
     add("--no-progress", action="store_true", help="show no progress bar")
     remote.add_server_flags(parser)
@@ -46,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
         args.usage_error("--out writes CSV: for JSON, leave it out and redirect the output")
     if args.local and (args.url or args.model):
         args.usage_error("--local needs neither --url nor --model")
+    if args.top_k is None:
+        args.top_k = 0 if args.out else 3  # the likeliest label comes even with 0
     from pipit_server.cli.classify.job import classify_all  # slow to import
 
     return classify_all(args)

@@ -13,6 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from pipit_client import Classification, InvalidRequest, TooLarge
+from pipit_model.classifiers.tables import FAR_OUTSIDE
 from pipit_model.inputs.binary_sheets import is_binary
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.pictures import SUFFIXES, find_pictures, is_picture, left_out_note
@@ -41,7 +42,9 @@ def classify_all(args: argparse.Namespace) -> int:
         if args.out:
             for_texts = [x for x in targets if x.takes_texts and (args.text or args.column)]
             has_entities = bool(for_texts) and for_texts[0].finds_entities
-            file = predictions_file(args.out, header, args.overwrite, has_entities=has_entities)
+            file = predictions_file(
+                args.out, header, args.overwrite, has_entities=has_entities, top_k=args.top_k
+            )
             write = stack.enter_context(file)
         job = _Job(args, targets, write)
         stack.callback(job.bar.close)
@@ -93,7 +96,7 @@ class _Job:
         )
         self.has_failed, self._done = False, 0
         self._notes: list[str] = []
-        self._errors, self._warnings = _Tally(), _Tally()
+        self._errors, self._warnings, self._outliers = _Tally(), _Tally(), _Tally()
 
     def chunks_of(self, name: str, path: Path) -> Iterator[ItemBatch]:
         if not _holds_pictures(path):
@@ -140,7 +143,9 @@ class _Job:
             if result.error:
                 self._errors.add(f"{item.place}: {result.error}")
             elif warnings := warnings_of(result) if self._write else result.warnings:
-                self._warnings.add(f"{item.place}: {warnings[0]}")
+                far = [warning for warning in warnings if FAR_OUTSIDE in warning]
+                tally = self._outliers if far else self._warnings
+                tally.add(f"{item.place}: {(far or warnings)[0]}")
             if self._write:
                 self._write(item.kept, result)
             else:
@@ -162,6 +167,7 @@ class _Job:
 
     def summarise(self) -> None:
         remote.print_notes(self._notes)
+        self._outliers.report("have a value far outside the range of training", self._done)
         self._warnings.report("have a result that may be unreliable", self._done)
         self._errors.report("were skipped", self._done)
         if self._write:

@@ -29,7 +29,7 @@ class Target(NamedTuple):
 @contextlib.contextmanager
 def open_targets(args: argparse.Namespace) -> Iterator[list[Target]]:
     """In the order in which one is chosen."""
-    options = {"top_k": 0 if args.out else args.top_k, "logits": args.logits, "on_error": "skip"}
+    options = {"top_k": args.top_k, "logits": args.logits, "on_error": "skip"}
 
     def target(model: Model, caller: Any, /, **how: object) -> Target:
         if model.context_length:

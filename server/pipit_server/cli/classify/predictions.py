@@ -21,7 +21,7 @@ _ENTITY_COLUMNS = ("label", "score", "entity", "start", "end", "error", "warning
 
 @contextlib.contextmanager
 def predictions_file(
-    path: Path, kept: list[str], overwrite: bool, *, has_entities: bool = False
+    path: Path, kept: list[str], overwrite: bool, *, has_entities: bool = False, top_k: int = 1
 ) -> Iterator[Callable[[list[str], Classification], None]]:
     """Gives a function that writes one result. The file appears if the block ends well."""
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
@@ -37,15 +37,19 @@ def predictions_file(
             partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-            columns = _ENTITY_COLUMNS if has_entities else _RESULT_COLUMNS
+            columns: tuple[str, ...] = _ENTITY_COLUMNS if has_entities else _RESULT_COLUMNS
+            ranks = range(2, 0 if has_entities else top_k + 1)
+            columns += tuple(f"{word}_{rank}" for rank in ranks for word in ("label", "score"))
             names = (f"input_{name}" if name.lower() in columns else name for name in kept)
             writer.writerow([*map(_as_text, names), *columns])
 
             def write(cells: list[str], result: Classification) -> None:
                 score = "" if result.error else f"{result.score:.6f}"
                 remarks = result.error or "", "; ".join(warnings_of(result))
+                others = [cell for x in result.top[1:] for cell in (x.label, f"{x.score:.6f}")]
+                others += [""] * (2 * len(ranks) - len(others))
                 for row in _entity_rows(result) if has_entities else [[result.label, score]]:
-                    writer.writerow(map(_as_text, [*cells, *row, *remarks]))
+                    writer.writerow(map(_as_text, [*cells, *row, *remarks, *others]))
 
             yield write
             file.flush()

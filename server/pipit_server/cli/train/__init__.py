@@ -67,6 +67,11 @@ def _add_table_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="TABLE")
     parser.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     parser.add_argument("--encoding", metavar="NAME", help="of a CSV file, such as cp1252 (UTF-8)")
+    parser.add_argument(
+        "--numbered-classes",
+        action="store_true",
+        help="the label's many numbers name classes, and are no measurement",
+    )
     for flag, meaning in (("--gap", "a gap"), ("--not-gap", "a class or a category")):
         purpose = f"in labels and categories, this word, such as NA, is {meaning}"
         parser.add_argument(flag, action="append", default=[], metavar="WORD", help=purpose)
@@ -78,6 +83,9 @@ def _add_shared_options(parser: argparse.ArgumentParser, defaults: Recipe) -> No
     add("--out", type=Path, required=True, metavar="FOLDER", help="where to write the model")
     add("--overwrite", action="store_true", help="replace a classifier that is already there")
     add("--validation", type=float, help="the share of each class to hold out (%(default)s)")
+    add(
+        "--balance", action="store_true", help="weigh each class alike, to catch more of a rare one"
+    )
     add("--seed", type=int, help="for the split, the weights and the order (%(default)s)")
     add("--threads", type=int, help="(1 for an MLP, and else the cores)")
     add("--credit", metavar="TEXT", help="where the data came from, kept in config.json")

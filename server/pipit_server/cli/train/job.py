@@ -17,7 +17,11 @@ from pipit_server.cli.remote import harmless, print_notes
 from pipit_server.cli.train.report import introduce, report
 from pipit_server.engine.host import default_threads, keep_freed_blocks
 
-_FOR_ANY_FIT = ("validation", "seed")  # the other settings are for a network's own training
+_FOR_ANY_FIT = (
+    "validation",
+    "seed",
+    "balance",
+)  # the other settings are for a network's own training
 
 
 def train_and_write(args: argparse.Namespace) -> None:
@@ -64,7 +68,7 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
         overwrite=args.overwrite,
     )
     how = f"from epoch {trained.best_epoch} of {len(trained.history)}"
-    report(trained.confusion, data.labels, how)
+    report(trained.confusion, data.labels, how, recipe.balance)
 
 
 def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
@@ -99,10 +103,12 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
         x = features.text_features(base, texts, args.threads, progress, notes)
         print_notes(notes)
     torch.set_num_threads(args.threads)
-    head = fit_head(x, examples)
+    head = fit_head(x, examples, balance=recipe.balance)
     provenance |= _provenance(args, head.confusion)
     pretrained.write_with_head(base, head, examples.labels, args.out, provenance, args.overwrite)
-    report(head.confusion, examples.labels, "before the head was fitted to those too")
+    report(
+        head.confusion, examples.labels, "before the head was fitted to those too", recipe.balance
+    )
 
 
 def _provenance(args: argparse.Namespace, confusion: Confusion) -> dict[str, Any]:

@@ -1,9 +1,14 @@
 """What `pipit train` prints before and after its work."""
 
+from operator import truediv
+
+from pipit_model.inputs.errors import listed
 from pipit_model.training.dataset import Confusion, Examples
 from pipit_server.cli.remote import harmless, print_notes
 
 _WIDEST_MATRIX = 30  # classes; beyond it, the confusions are listed
+
+Recalls = dict[str, tuple[int, int]]  # for each validated class, how many were found, of how many
 
 
 def introduce(examples: Examples, what: str) -> None:
@@ -15,24 +20,47 @@ def introduce(examples: Examples, what: str) -> None:
     )
 
 
-def report(confusion: Confusion, labels: list[str], how: str) -> None:
-    right, total = confusion.trace(), confusion.sum()
-    print(f"Validation accuracy: {right / total:.1%} ({right} of {total}), {how}")
-    print("", *map(harmless, _confusion(confusion.tolist(), labels)), "", sep="\n")
+def report(confusion: Confusion, labels: list[str], how: str, is_balanced: bool) -> None:
+    sizes, total = confusion.sum(1), confusion.sum()
+    recalls = {
+        label: (confusion[at, at], sizes[at]) for at, label in enumerate(labels) if sizes[at]
+    }
+    baseline = f"{labels[sizes.argmax()]!r:.40} would get {_share(sizes.max(), total)}"
+    lines = [
+        f"Validation accuracy: {_share(confusion.trace(), total)}, {how}",
+        f"Always answering {baseline}",
+        "",
+        *(_matrix if len(labels) <= _WIDEST_MATRIX else _worst)(confusion, labels, recalls),
+        "",
+    ]
+    print(*map(harmless, lines), sep="\n", flush=True)
+    missed = [x for x, (right, size) in recalls.items() if right < size / 2 < sizes.max() / 4]
+    if missed and not is_balanced:
+        advice = "--balance catches more of them, at the price of more false alarms"
+        print_notes([f"most examples of the rarer {listed(missed)} are missed: {advice}"])
 
 
-def _confusion(counts: list[list[int]], labels: list[str]) -> list[str]:
-    if len(labels) > _WIDEST_MATRIX:
-        mistakes = [
-            (count, labels[true], labels[predicted])
-            for true, row in enumerate(counts)
-            for predicted, count in enumerate(row)
-            if count and true != predicted
-        ]
-        worst = sorted(mistakes, reverse=True)[:_WIDEST_MATRIX]
-        return ["Commonest confusions:", *(f"{n:>6}  {a} taken for {b}" for n, a, b in worst)]
-    rows = [["", *labels]]
-    rows += ([label, *map(str, row)] for label, row in zip(labels, counts, strict=True))
-    sizes = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.rjust, row, sizes)) for row in rows)
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.1%} ({part} of {whole})"
+
+
+def _matrix(confusion: Confusion, labels: list[str], recalls: Recalls) -> list[str]:
+    rows = [["", *labels, "recall"]]
+    for label, counts in zip(labels, confusion, strict=True):
+        recall = f"{truediv(*recalls[label]):.1%}" if label in recalls else "-"
+        rows.append([label, *map(str, counts), recall])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.rjust, row, widths)) for row in rows)
     return ["Confusion matrix (a row is the true class, a column the predicted one):", *lines]
+
+
+def _worst(confusion: Confusion, labels: list[str], recalls: Recalls) -> list[str]:
+    pairs = zip(*confusion.nonzero(), strict=True)
+    mistakes = sorted(((confusion[a, b], a, b) for a, b in pairs if a != b), reverse=True)
+    lowest = sorted(recalls, key=lambda label: truediv(*recalls[label]))
+    return [
+        "Commonest confusions:",
+        *(f"{n:>6}  {labels[a]} taken for {labels[b]}" for n, a, b in mistakes[:_WIDEST_MATRIX]),
+        "Lowest recalls:",
+        *(f"  {label}: {_share(*recalls[label])}" for label in lowest[:_WIDEST_MATRIX]),
+    ]
