@@ -86,7 +86,7 @@ def main() -> None:
         root, pipit = Path(folder), Contender("pipit", "pipit", "16-bit", model=args.model)
         _save_adapters(MODELS[args.model], root)
         command = Installation(root, None).command(pipit, "--admin-key admin")
-        with closing(Server(command, is_pipit=True)) as server:
+        with closing(Server(command, "pipit")) as server:
             server.wait_until_ready()
             _compare(f"http://127.0.0.1:{server.port}", root, args.repeats)
 

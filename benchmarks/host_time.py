@@ -35,7 +35,7 @@ def step_seconds(streams: int, in_worker: bool) -> float:
     """`in_worker` adds sorting the report by model, and framing it for the front end."""
     limits = EngineLimits(256, 4096, 256 * 10, 1024)
     kernels = SimpleNamespace(device=torch.device("cpu"))
-    decoder: Any = SimpleNamespace(kernels=kernels, adapters=set(), new_cache=lambda pages: [])
+    decoder: Any = SimpleNamespace(kernels=kernels, adapters=set(), new_cache=lambda *sizes: [])
     queue: Any = SimpleNamespace(
         host_buffer=lambda words: torch.zeros(words, dtype=torch.int32),
         copy=torch.Tensor.copy_,

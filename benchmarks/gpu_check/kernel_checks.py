@@ -5,13 +5,14 @@ from typing import Any
 
 from benchmarks.gpu_check.cublas import CublasKernels
 from pipit_model.kernels.cuda.backend import CudaKernels
+from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.selection import torch_kernels
 from pipit_model.kernels.self_check import compare_with_reference
+from tests.support import delta_cases, sampling_cases
 from tests.support import kernel_cases as cases
-from tests.support import sampling_cases
 
 # The 16-bit kernels round the operands of their products, and the reference does not.
 _TOLERANCE = {"float32": 2e-4, "float16": 2e-2, "bfloat16": 1.5e-1, "int8": 2e-2}
@@ -39,6 +40,10 @@ _CASES: dict[str, tuple[Callable[..., None], list[tuple[Any, ...]]]] = {
     ),
     "self_attention": (cases.check_self_attention, [()]),
     "adapters": (cases.check_adapters, [()]),
+    "delta_rule": (
+        delta_cases.check_delta_rule,
+        [(DeltaNet(2, 4, 12, 20, 4),), (DeltaNet(16, 32, 128, 128, 4),)],
+    ),
     "attention": (
         cases.check_attention,
         [

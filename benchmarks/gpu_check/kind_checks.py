@@ -62,6 +62,18 @@ def check_adapter(device: str, root: Path) -> str:
     return _compare(alone[0], model, "float16")
 
 
+def check_recurrent_state(device: str, root: Path) -> str:
+    """A crowd that resumes from snapshots and decodes together."""
+    import_transformers()
+    model = save_family(folder := root / "recurrent", "qwen3.5")
+    engine = open_engine(folder, device=device, dtype="float32", max_running=4)
+    require_own_kernels(engine.runner.decoder.kernels.name, device)
+    requests = [Request(n, _PROMPT, 20, SamplingParams(seed=n, logprobs=0)) for n in range(6)]
+    outputs = run(engine, *requests)
+    assert all(outputs[n].cached_tokens for n in range(1, 6)), "no snapshot was used"
+    return [_compare(output, model, "float32") for output in outputs.values()][-1]
+
+
 def check_four_bits(device: str, root: Path) -> str:
     save_tiny_model(root / "int4", "llama")
     try:

@@ -40,6 +40,13 @@ GRANITE = {
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 11}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+WIDE_DELTA_NET = {
+    "layer_types": ["full_attention", "linear_attention", "linear_attention"],
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 40,
+    "linear_value_head_dim": 80,
+    "linear_conv_kernel_dim": 2,
+}
 CASES = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
@@ -57,6 +64,8 @@ CASES = {
     ),
     "qwen2 with a window": ("qwen2", QWEN_WINDOW | {"max_window_layers": 1}),
     "qwen3 with a window": ("qwen3", QWEN_WINDOW | {"max_window_layers": 0}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5 with wide heads, ending in a recurrent layer": ("qwen3_5_text", WIDE_DELTA_NET),
     "pythia": ("gpt_neox", {}),
     "neox in series": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
 }

@@ -19,6 +19,14 @@ _PLAIN_HEADS = {"head_dim": ..., "num_attention_heads": 3, "pad_token_id": 0}
 _CHANGES = {
     "gpt_neox": _PLAIN_HEADS | {"num_key_value_heads": ...},
     "phi3": _PLAIN_HEADS | {"num_key_value_heads": 1},
+    "qwen3_5_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+    },
     "smollm3": {"pad_token_id": 0},
 }
 
@@ -42,6 +50,8 @@ def randomised(model, seed=0):
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale
         if name.endswith("k_norm.weight") and model.config.model_type == "gemma4_text":
             parameter.data /= len(parameter) ** 0.5  # its scores have no other scale
+        if name.endswith("A_log"):  # so that some heads remember for hundreds of tokens
+            parameter.data -= torch.linspace(0, 6, len(parameter))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)

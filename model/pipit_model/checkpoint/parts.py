@@ -36,6 +36,8 @@ class Part:
     transposed: bool = False  # stored as [in, out]
     rows: range | None = None  # which stored outputs it takes, if it shares a tensor
     interleaved_heads: int = 0  # if each head's query, key and value are stored together
+    # If each head's query is stored before its gate, in the first tensor. All the gates move first.
+    gated_heads: int = 0
     columns: range | None = None  # its inputs, if a table holds those of several parts
 
     @property
@@ -69,6 +71,10 @@ class Part:
         if self.interleaved_heads:
             by_head = stored.unflatten(0, (self.interleaved_heads, 3, -1))
             stored = by_head.transpose(0, 1).flatten(0, 2)
+        if self.gated_heads:
+            count, stored = self.weights[0].shape[0], stored.clone()
+            by_head = stored[:count].unflatten(0, (self.gated_heads, 2, -1))
+            stored[:count] = by_head.flip(1).transpose(0, 1).flatten(0, 2)
         return stored[self.rows.start : self.rows.stop] if self.rows else stored
 
 

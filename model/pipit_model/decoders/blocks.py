@@ -8,15 +8,23 @@ import torch
 from torch import Tensor
 
 from pipit_model.checkpoint.parts import Part
-from pipit_model.checkpoint.weights import load_norm, rotary_tables
-from pipit_model.decoders.layout import AttentionLayout, BlockLayout, FeedForwardLayout
+from pipit_model.checkpoint.weights import copy_to, load_norm, rotary_tables
+from pipit_model.decoders.layout import (
+    AttentionLayout,
+    BlockLayout,
+    DeltaNetLayout,
+    FeedForwardLayout,
+)
 from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
 from pipit_model.kernels.batch import Adapters, Batch
+from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.interface import Kernels, Norm, Rotary
 from pipit_model.kernels.kv_cache import KVPages
+from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.weight_cache.matrices import Packing
 
+State = KVPages | RecurrentSlots  # what a mixer keeps for all the sequences
 Branch = Callable[[Tensor, Adapters | None, Tensor | None], Tensor]  # as a feed-forward is called
 
 
@@ -26,7 +34,7 @@ class Loader:
     def __init__(
         self, spec: DecoderSpec, roles: dict[Part, Role], kernels: Kernels[Any], packing: Packing
     ) -> None:
-        self.kernels, self._spec, self._roles, self._packing = kernels, spec, roles, packing
+        self.kernels, self.spec, self._roles, self._packing = kernels, spec, roles, packing
         self.matrices: list[tuple[Part, Any]] = []
         self.rotary_tables = {
             rotation: rotary_tables(kernels, rotation, spec.context_length, spec.short_length)
@@ -40,12 +48,12 @@ class Loader:
         return packed
 
     def norm(self, part: Part) -> Norm:
-        spec = self._spec
+        spec = self.spec
         return load_norm(self.kernels, part, spec.norm, spec.norm_epsilon, spec.norm_offset)
 
     def weightless_norm(self, width: int) -> Norm:
         ones = torch.ones(width, device=self.kernels.device)
-        return Norm("rms", ones, None, self._spec.norm_epsilon)
+        return Norm("rms", ones, None, self.spec.norm_epsilon)
 
     def optional_norm(self, part: Part | None) -> Norm | None:
         return self.norm(part) if part else None
@@ -55,6 +63,7 @@ class LoadedAttention:
     def __init__(self, spec: Attention, layout: AttentionLayout, load: Loader) -> None:
         self._spec, self._kernels = spec, load.kernels
         self._qkv, self._rotary = load.matrix(layout.qkv), None
+        self._gate = load.matrix(layout.gate) if layout.gate else None
         if spec.rotation:
             self._rotary = Rotary(
                 *load.rotary_tables[spec.rotation],
@@ -74,7 +83,35 @@ class LoadedAttention:
         else:
             assert rotary
             queries = kernels.rotate_queries(qkv, spec.head_dim, batch.positions, rotary)
-        return kernels.attention(queries, pages, batch, spec.scale, spec.window)
+        mixed = kernels.attention(queries, pages, batch, spec.scale, spec.window)
+        if self._gate is None:
+            return mixed
+        return kernels.gated(x, self._gate, "sigmoid", mixed, batch.adapters)
+
+
+class LoadedDeltaNet:
+    def __init__(self, spec: DeltaNet, layout: DeltaNetLayout, load: Loader) -> None:
+        self._kernels, self._projection = load.kernels, load.matrix(layout.projection)
+        weights = (
+            layout.convolution.read()[0][:, 0].T.contiguous(),
+            layout.log_decay_rate.read()[0].double().exp(),  # float32's differs between processors
+            layout.decay_bias.read()[0],
+            layout.norm.read()[0],
+        )
+        taps, rate, bias, norm = (copy_to(load.kernels, weight) for weight in weights)
+        self._rule = DeltaRule(spec, taps, rate, bias, norm, load.spec.norm_epsilon)
+
+    def __call__(self, x: Tensor, batch: Batch, slots: RecurrentSlots) -> Tensor:
+        """[T, width] -> [T, value_heads * value_dim]. The block applies the output matrix."""
+        projected = self._kernels.linear(x, self._projection, adapters=batch.adapters)
+        return self._kernels.delta_rule(projected, slots, batch, self._rule)
+
+
+# What loads each kind of mixer in a spec.
+_MIXERS: dict[type, Callable[[Any, Any, Loader], Callable[[Tensor, Batch, Any], Tensor]]] = {
+    Attention: LoadedAttention,
+    DeltaNet: LoadedDeltaNet,
+}
 
 
 class LoadedFeedForward:
@@ -93,14 +130,14 @@ class LoadedFeedForward:
 class Block:
     def __init__(self, spec: BlockSpec, layout: BlockLayout, load: Loader) -> None:
         self._spec, self._kernels = spec, load.kernels
-        self._mixer = LoadedAttention(spec.mixer, layout.mixer, load)
+        self._mixer = _MIXERS[type(spec.mixer)](spec.mixer, layout.mixer, load)
         self._mixer_out = load.matrix(layout.mixer.out)
         self._feed_forward = LoadedFeedForward(spec.feed_forward, layout.feed_forward, load)
         self._mixer_norm, self._ffn_norm = load.norm(layout.mixer_norm), load.norm(layout.ffn_norm)
         self._mixer_out_norm = load.optional_norm(layout.mixer_out_norm)
         self._ffn_out_norm = load.optional_norm(layout.ffn_out_norm)
 
-    def __call__(self, x: Tensor, batch: Batch, state: KVPages, is_last: bool) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, state: State, is_last: bool) -> Tensor:
         """[T, width] -> [T, width]. The last block with state keeps only `batch.sample_at`."""
         kernels, adapters = self._kernels, batch.adapters
         mixed = self._mixer(kernels.norm(x, self._mixer_norm), batch, state)

@@ -30,6 +30,7 @@ from pipit_model.decoders.families import (
     llama,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
 )
 from pipit_model.decoders.layout import DecoderLayout
@@ -55,6 +56,7 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.describe,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen3_5_text": qwen3_5.describe,
     "qwen3_vl_text": qwen.describe_qwen3_vl,
     "smollm3": smollm3.describe,
 }
@@ -154,6 +156,7 @@ class DecoderCheckpoint:
             ]
             for dtype, each in self.formats.items()
         ]
+        recurrent = f"recurrent state: {format_bytes(spec.recurrent_bytes)} for each sequence"
         return [
             f"decoder of {len(spec.layers)} layers, width {spec.width}, {attention.heads} heads "
             f"({attention.kv_heads} for KV), context {spec.context_length:,}"
@@ -161,6 +164,7 @@ class DecoderCheckpoint:
             *([self.pairs.summary()] if self.pairs else []),
             *format_parts(self.layout.parts()),
             *format_table(memory),
+            *([recurrent] if spec.recurrent_bytes else []),
             *self._window_note(),
         ]
 

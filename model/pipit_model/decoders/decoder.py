@@ -8,15 +8,15 @@ from torch import Tensor
 
 from pipit_model.checkpoint.lora_pairs import LowRankPairs
 from pipit_model.checkpoint.weights import with_progress
-from pipit_model.decoders.blocks import Block, Loader
+from pipit_model.decoders.blocks import Block, Loader, State
 from pipit_model.decoders.layer_inputs import LayerInput
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.roles import find_roles
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.batch import Batch
+from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.interface import Kernels, Packed
-from pipit_model.kernels.kv_cache import KVCache
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.weight_cache.matrices import Packing, pack_now
 
@@ -69,7 +69,7 @@ class Decoder(Generic[Packed]):
         for _, matrix in self._matrices:
             self.kernels.adapt(matrix, number, None)
 
-    def new_cache(self, pages: int, window_pages: int | None = None) -> KVCache:
+    def new_cache(self, pages: int, window_pages: int | None = None, slots: int = 0) -> list[State]:
         """Each layer's state. With `window_pages`, every batch must have its `windowed` form."""
         # Layers share an allocation if they share a pool of pages and their heads have one shape.
         shapes = [
@@ -80,10 +80,18 @@ class Decoder(Generic[Packed]):
             shape: iter(self.kernels.new_cache(layers, shape[0] or pages, *shape[1:]))
             for shape, layers in Counter(shapes).items()
         }
-        cache = [next(by_shape[shape]) for shape in shapes]
-        return cache + [cache[layer] for layer in self.spec.shared_layers]
+        cache: list[State] = []
+        paged = (next(by_shape[shape]) for shape in shapes)
+        for mixer in (layer.mixer for layer in self.spec.layers):
+            if isinstance(mixer, DeltaNet):
+                cache.append(self.kernels.new_slots(slots, mixer))
+            elif mixer.reads_layer is None:
+                cache.append(next(paged))
+            else:
+                cache.append(cache[mixer.reads_layer])
+        return cache
 
-    def forward(self, token_ids: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, token_ids: Tensor, batch: Batch, cache: list[State]) -> Tensor:
         """Feeds token_ids [T] into the cache. Gives the hidden states [S, width] at sample_at."""
         kernels = self.kernels
         x = self._scaled(kernels.embed(self._tokens, token_ids), self.spec.embedding_scale)

@@ -12,6 +12,20 @@ class AttentionLayout:
     out: Part
     query_norm: Part | None = None
     key_norm: Part | None = None
+    gate: Part | None = None  # its sigmoid multiplies the heads' results
+
+
+@dataclass(frozen=True)
+class DeltaNetLayout:
+    projection: Part  # to the output gates, and then `DeltaNet.inputs`
+    convolution: Part  # [channels, 1, taps]
+    log_decay_rate: Part
+    decay_bias: Part
+    norm: Part  # over each head's output; `norm_offset` does not apply to it
+    out: Part
+
+
+MixerLayout = AttentionLayout | DeltaNetLayout
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,7 @@ class LayerInputLayout:
 @dataclass(frozen=True)
 class BlockLayout:
     mixer_norm: Part
-    mixer: AttentionLayout
+    mixer: MixerLayout
     ffn_norm: Part
     feed_forward: FeedForwardLayout
     # Some families also normalise each branch's result, before it joins the residual stream.

@@ -6,6 +6,7 @@ from pipit_model.checkpoint.config import Config
 NESTED = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "qwen3_5": "qwen3_5_text",
     "qwen3_vl": "qwen3_vl_text",
 }
 # Where the outer config sets these, transformers reads them there.

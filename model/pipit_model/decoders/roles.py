@@ -11,8 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.parts import Part, named_parts
-from pipit_model.decoders.layout import DecoderLayout
-from pipit_model.decoders.spec import DecoderSpec
+from pipit_model.decoders.layout import AttentionLayout, DecoderLayout, DeltaNetLayout
+from pipit_model.decoders.spec import Attention, DecoderSpec
+from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.formats.role import Role, Sensitive
 
 if TYPE_CHECKING:
@@ -28,11 +29,16 @@ def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
     whole = [layout.tokens, layout.positions, layout.head]
     last = min(2, len(layout.blocks) // _BLOCKS_FOR_EACH_SENSITIVE)
     for block in layout.blocks[len(layout.blocks) - last :]:
-        whole += (part for _, part in named_parts(block) if len(part.shape) > 1)
+        whole += (part for _, part in named_parts(block) if len(part.shape) == 2)
     for layer, block in zip(spec.layers, layout.blocks, strict=True):
         norm_sizes = partial(_norm_sizes, block.mixer_norm, spec.norm_offset)
-        values = layer.mixer.kv_heads * layer.mixer.head_dim
-        roles[block.mixer.qkv] = Role(values if layer.mixer.reads_layer is None else 0, norm_sizes)
+        match layer.mixer, block.mixer:
+            case Attention() as mixer, AttentionLayout(qkv=qkv):
+                values = mixer.kv_heads * mixer.head_dim if mixer.reads_layer is None else 0
+                roles[qkv] = Role(values, norm_sizes)
+            case DeltaNet() as sizes, DeltaNetLayout(projection=projection):
+                # An error in a decay or a strength stays in the state for the tokens that follow.
+                roles[projection] = Role(2 * sizes.value_heads, norm_sizes)
         ffn = block.feed_forward
         roles[ffn.down] = Role(0, partial(_product_sizes, ffn.up, ffn.gate))
     final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
@@ -51,6 +57,7 @@ def has_large_keys(spec: DecoderSpec, layout: DecoderLayout) -> bool:
     return any(
         block.mixer.key_norm or (layer.mixer.rotation and block.mixer.qkv.biases)
         for layer, block in zip(spec.layers, layout.blocks, strict=True)
+        if isinstance(layer.mixer, Attention) and isinstance(block.mixer, AttentionLayout)
     )
 
 

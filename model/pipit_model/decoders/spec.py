@@ -3,10 +3,12 @@
 A block is a mixer, which lets a token see those before it, and then a feed-forward.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from pipit_model.kernels.definitions import Activation, NormKind, Rotation
+from pipit_model.kernels.definitions import Activation, DeltaNet, NormKind, Rotation
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Attention:
     reads_layer: int | None = None
 
 
+Mixer = Attention | DeltaNet
+M = TypeVar("M", Attention, DeltaNet)
+
+
 @dataclass(frozen=True)
 class FeedForward:
     activation: Activation
@@ -31,7 +37,7 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class BlockSpec:
-    mixer: Attention
+    mixer: Mixer
     feed_forward: FeedForward
     is_parallel: bool = False  # the feed-forward reads the block's input, as the mixer does
     branch_scale: float = 1  # multiplies what each of the two adds to the residual stream
@@ -54,16 +60,24 @@ class DecoderSpec:
     short_length: int | None = None
     overflows_float16: bool = False
 
+    def mixers(self, kind: type[M]) -> list[M]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, kind)]
+
     @property
     def attentions(self) -> list[Attention]:
         """The mixers that keep pages in the KV cache."""
-        return [layer.mixer for layer in self.layers if layer.mixer.reads_layer is None]
+        return [mixer for mixer in self.mixers(Attention) if mixer.reads_layer is None]
 
     @property
     def shared_layers(self) -> list[int]:
         """For each layer that keeps no state, the one whose pages it reads. Those come last."""
-        sources = (layer.mixer.reads_layer for layer in self.layers)
+        sources = (mixer.reads_layer for mixer in self.mixers(Attention))
         return [source for source in sources if source is not None]
+
+    @property
+    def recurrent_bytes(self) -> int:
+        """The size of a sequence's recurrent state, which is float32 in every weight format."""
+        return 4 * sum(math.prod(s) for mixer in self.mixers(DeltaNet) for s in mixer.slot_shapes)
 
     @property
     def window(self) -> int | None:
@@ -77,7 +91,7 @@ class DecoderSpec:
         counted = (mixer for mixer in self.attentions if mixer.window or not only_in_windows)
         return sum(mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in counted)
 
-    def with_mixers(self, mixers: Iterable[Attention]) -> "DecoderSpec":
+    def with_mixers(self, mixers: Iterable[Mixer]) -> "DecoderSpec":
         """For a family whose layers are not all alike."""
         pairs = zip(self.layers, mixers, strict=True)
         return replace(self, layers=tuple(replace(layer, mixer=mixer) for layer, mixer in pairs))

@@ -209,6 +209,8 @@ def _describe_body(config: Config, index: TensorIndex) -> EncoderLayout | Decode
         raise config.error("is_causal", "true, since a decoder's tokens see only those before them")
     headless = Config(config.path, {**config.values, "tie_word_embeddings": True})
     spec, parts = decoders.FAMILIES[config.get("model_type")](headless, index)
+    if spec.recurrent_bytes:
+        raise config.error("model_type", "one without recurrent layers, to embed or classify")
     return DecoderBody(spec, replace(parts, head=None))
 
 

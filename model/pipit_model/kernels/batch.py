@@ -28,6 +28,10 @@ class Batch:
     # sized without waiting for the device.
     max_query_len: int
     adapters: Adapters | None = None
+    # [B, RECURRENCE_COLUMNS] for recurrent mixers. A row has the slot to start from or NO_SLOT, and
+    # how many of that slot's guesses to replay. Then come pairs, in order: a slot to save the state
+    # in, and after how many replayed and fed tokens. None starts from nothing and saves nothing.
+    recurrence: Tensor | None = None
     # For layers with a sliding window, if they have a pool of their own: other slots and pages.
     windowed: "Batch | None" = None
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.definitions import Activation, NormKind
+from pipit_model.kernels.definitions import Activation, DeltaNet, NormKind
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.kv_cache import KVCache, KVPages
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
+from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
 Packed = TypeVar("Packed")  # a matrix and its bias, laid out as the backend likes
@@ -92,6 +93,9 @@ class Kernels(Protocol[Packed]):
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         """Not initialised."""
 
+    def new_slots(self, slots: int, sizes: DeltaNet) -> RecurrentSlots:
+        """One layer's recurrent state, not initialised."""
+
     def embed(self, table: Packed, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         """table[ids] + residual. It reads a packed matrix so that a tied head is stored once."""
 
@@ -141,6 +145,12 @@ class Kernels(Protocol[Packed]):
         """Causal attention over the cache, which already holds the batch's own tokens.
 
         A query sees `window` tokens at most, counting its own. Earlier pages are not read.
+        """
+
+    def delta_rule(self, x: Tensor, slots: RecurrentSlots, batch: Batch, rule: DeltaRule) -> Tensor:
+        """A gated DeltaNet, from x [T, output gates + inputs] to the heads' outputs [T, values].
+
+        The sequences take effect in order, so one may start from a slot that an earlier one saves.
         """
 
     def self_attention(

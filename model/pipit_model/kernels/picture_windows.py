@@ -8,7 +8,6 @@ Reduction = Literal["max", "mean"]
 # `step` is 1 above zero, and `step_inclusive` at zero too.
 Function = Literal[
     Activation,
-    "sigmoid",
     "relu6",
     "leaky_relu",
     "hardsigmoid",

@@ -17,6 +17,7 @@ from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_pictures import TorchPictures
+from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,14 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
     return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
-class ReferenceKernels(TorchPictures):
+class ReferenceKernels(TorchPictures, TorchRecurrence):
     name = "reference"
     deterministic = False  # torch picks its order of summation by the batch's shape
     compiles_on_demand = needs_warm_up = False
     replay: Replay = None  # torch's operations wait for the device, so they cannot be captured
     pace = 1
     product_dtype = torch.float32
+    scan_tokens = 1
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         self.device, self.dtype = device, weights.cache.dtype

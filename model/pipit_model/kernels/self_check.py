@@ -1,15 +1,17 @@
 """Runs every kernel of a backend on one batch, and compares it with the reference."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
+from pipit_model.kernels.definitions import PAGE_TOKENS, DeltaNet, pages_for
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Axis, Window
+from pipit_model.kernels.recurrence import DeltaRule
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
@@ -105,6 +107,16 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
     states = noise(tokens + 1, 3 * heads * head_dim).to(device)
     both_ways = kernels.self_attention(states, whole, range(tokens + 1), how)
 
+    net = DeltaNet(key_heads=1, value_heads=2, key_dim=8, value_dim=8, taps=4)
+    parts = noise(net.taps, net.channels), noise(2).exp(), noise(2), noise(8)
+    taps, rate, shift, gain = (part.to(device) for part in parts)
+    recurrent = kernels.delta_rule(
+        noise(3, net.values + net.inputs).to(device),
+        kernels.new_slots(0, net),
+        replace(last, query_start=ints([0, 3])),
+        DeltaRule(net, taps, rate, shift, gain, 1e-6),
+    )
+
     padded = Axis(3, before=1, after=1)
     pixels, square = noise(1, 10, 10, 16).to(device), Window(padded, padded)
     convolve = kernels.convolution(noise(16, 16, 3, 3) / 12, noise(16), square, (16, 10, 10))
@@ -127,6 +139,7 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
         "adapted linear": adapted,
         "scale": kernels.scale(x, 0.5, normed),
         "self_attention": both_ways,
+        "delta_rule": recurrent,
         "convolution": convolve(pixels, None, pixels, True),
         "pool": kernels.pool(pixels, square, "mean", False),
         "combine": kernels.combine(pixels[0], pixels[0, :1], None, "hardswish"),

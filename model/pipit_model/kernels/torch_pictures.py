@@ -14,7 +14,6 @@ from pipit_model.kernels.interface import Convolution
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
 
 _FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
-    "sigmoid": torch.sigmoid,
     "relu6": functional.relu6,
     "hardsigmoid": functional.hardsigmoid,
     "hardswish": functional.hardswish,

@@ -44,6 +44,7 @@ class EngineLimits:
     idle_pages: int | None = None  # the most that keep prefixes which no request is using
     short_length: int | None = None  # as in DecoderSpec
     window: WindowLimits | None = None
+    snapshots: int = 0  # how many copies of recurrent state are cached; 0 if the model has none
 
     def cache_bytes(self, token_bytes: int, window_bytes: int) -> int:
         """`window_bytes` is the part of a token's bytes that layers with a window store."""
@@ -64,9 +65,8 @@ DEFAULTS = {
 }
 
 _STEP_TOKENS_PER_THREAD = 48  # so that a step takes about as long on any number of cores
-_LEAST_WINDOWS = (
-    16  # that a pool has room for, so that prefixes stay cached even with a small batch
-)
+_LEAST_WINDOWS = 16  # that a pool has room for, so that prefixes stay cached with a small batch
+_FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 8, 512
 
 
 class PoolTooLargeError(Exception):
@@ -82,6 +82,7 @@ def resolve_limits(
     pace: int = 1,
     window: int | None = None,
     window_bytes: int = 0,
+    recurrent_bytes: int = 0,
 ) -> EngineLimits:
     """`free_bytes` is what the device has left beside the weights.
 
@@ -89,7 +90,11 @@ def resolve_limits(
     Of a token's bytes, `window_bytes` are needed only for the last `window` tokens.
     """
     defaults = DEFAULTS[device]
-    max_running = options.max_running or defaults.max_running
+    max_running, snapshots = options.max_running or defaults.max_running, 0
+    if recurrent_bytes:
+        sizes = token_bytes, free_bytes, recurrent_bytes
+        max_running, snapshots = _count_slots(options, device, *sizes)
+        free_bytes -= (max_running + snapshots) * recurrent_bytes
     context = min(options.context_length or model_context, model_context)
     # By default there is room for a full batch of streams, and for some prompt beside them.
     step_tokens = options.step_tokens or max(
@@ -102,7 +107,7 @@ def resolve_limits(
     else:
         one_context, budget = pages_for(context), free_bytes // 2
         pages = max(min(max_running * one_context, defaults.pool_bytes // page_bytes), one_context)
-    limits = EngineLimits(max_running, step_tokens, pages, context)
+    limits = EngineLimits(max_running, step_tokens, pages, context, snapshots=snapshots)
     if window and window < context:
         useful = max(max_running, _LEAST_WINDOWS) * (pages_for(window) + 1) + pages_for(step_tokens)
         one_sequence = pages_for(window + step_tokens) + 1
@@ -147,3 +152,21 @@ def _with_few_idle_pages(limits: EngineLimits) -> EngineLimits:
         window = replace(window, idle_pages=max(window.pages // 4, 2 * window.sequence_pages))
     idle_pages = max(limits.pages // 4, pages_for(limits.context_length))
     return replace(limits, idle_pages=idle_pages, window=window)
+
+
+def _count_slots(
+    options: EngineOptions, device: str, token_bytes: int, free_bytes: int, slot_bytes: int
+) -> tuple[int, int]:
+    """How many sequences run, and how many snapshots are kept, in half of the free memory."""
+    defaults, slots = DEFAULTS[device], free_bytes // 2 // slot_bytes
+    max_running = options.max_running or max(min(defaults.max_running, slots // 2), 1)
+    budget = (options.kv_cache_tokens or 0) * token_bytes or defaults.pool_bytes
+    wanted = min(max(budget // slot_bytes, _FEWEST_SNAPSHOTS), _MOST_SNAPSHOTS)
+    snapshots = max(min(wanted, slots - max_running), 1)
+    if (needed := (max_running + snapshots) * slot_bytes) > free_bytes:
+        raise PoolTooLargeError(
+            f"the recurrent state of {max_running:,} sequences needs {needed >> 20:,} MiB, "
+            f"but {device} has {free_bytes >> 20:,} MiB free beside the weights: "
+            "lower --max-running, or free some memory"
+        )
+    return max_running, snapshots

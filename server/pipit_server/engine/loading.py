@@ -10,13 +10,10 @@ import torch
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.decoders.roles import has_large_keys
+from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.encoders.checkpoint import DecoderBody
 from pipit_model.kernels.devices import DeviceError, choose_device
-from pipit_model.kernels.formats.integers import IntegerFormat
-from pipit_model.kernels.formats.nibbles import NibbleFormat
 from pipit_model.kernels.interface import Kernels
-from pipit_model.kernels.plain.backend import TorchKernels
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
@@ -53,11 +50,20 @@ def load_engine(
     kernels, spec = _choose_kernels(checkpoint, options), checkpoint.spec
     if draft and kernels.device.type != "cpu":
         raise DeviceError("--draft runs only on the CPU: leave it out, or add --device cpu")
-    if draft and isinstance(kernels, ReferenceKernels):
+    if draft and kernels.replay != "recordings":
         raise DeviceError("--draft needs the C kernels, which cannot be used here")
+    if options.deterministic and not _is_deterministic(spec, kernels) and kernels.deterministic:
+        raise DeviceError(
+            "--deterministic was asked for, but on a GPU this model's recurrent layers run on "
+            "torch's operations, whose results depend on the load: add --device cpu"
+        )
     build = partial(_load_on, checkpoint, options, drawable or spec.vocab_size, draft)
     sizes = sizes_of(DecoderBody(spec, checkpoint.layout))
     return build_or_fall_back(kernels, sizes, build, options.deterministic)
+
+
+def _is_deterministic(spec: DecoderSpec, kernels: Kernels[Any]) -> bool:
+    return kernels.deterministic and not (spec.recurrent_bytes and kernels.device.type == "cuda")
 
 
 def _capped(checkpoint: DecoderCheckpoint, *lengths: int | None) -> DecoderCheckpoint:
@@ -92,6 +98,7 @@ def _load_on(
         limits = _find_limits(decoder, options)
         if draft:
             reserved = limits.cache_bytes(token_bytes, window_bytes)
+            reserved += (limits.max_running + limits.snapshots) * spec.recurrent_bytes
             engine = _build_with_draft(decoder, limits, drawable, draft, options, reserved)
         else:
             engine = _build_engine(decoder, limits, drawable, options.speculation)
@@ -108,8 +115,8 @@ def _load_on(
         raise DeviceError(
             f"{device.type} ran out of memory: it had {free_at_first >> 20:,} MiB free, but {need}"
         ) from error
-    facts = device.type, dtype, limits.max_running, kernels.name, kernels.deterministic, limits
-    return engine, DecoderFacts(*facts)
+    facts = device.type, dtype, limits.max_running, kernels.name
+    return engine, DecoderFacts(*facts, _is_deterministic(spec, kernels), limits)
 
 
 def load_decoder(
@@ -130,11 +137,9 @@ def _find_limits(decoder: Decoder[Any], options: EngineOptions, reserved: int = 
     host.return_freed_memory()
     free = _free_bytes(kernels.device) - reserved
     token_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes)
-    has_vnni = kernels.name.endswith("vnni") and isinstance(kernels.weights, IntegerFormat)
-    pace = 2 if has_vnni or isinstance(kernels.weights, NibbleFormat) else 1
     window_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True)
-    sizes = spec.context_length, token_bytes, free, pace, spec.window, window_bytes
-    limits = resolve_limits(options, kernels.device.type, *sizes)
+    sizes = token_bytes, free, kernels.pace, spec.window, window_bytes, spec.recurrent_bytes
+    limits = resolve_limits(options, kernels.device.type, spec.context_length, *sizes)
     return replace(limits, short_length=spec.short_length)
 
 
@@ -164,27 +169,29 @@ def _build_engine(
     decoder: Decoder[Any], limits: EngineLimits, drawable: int, speculation: bool
 ) -> Engine:
     kernels = decoder.kernels
-    # Torch's operations wait for the device, so they can be neither captured nor overlapped.
-    if isinstance(kernels, ReferenceKernels):
-        engine = Engine(Runner(decoder, limits, drawable), limits)
-        if isinstance(kernels, TorchKernels):
-            _warm_up(engine)
-        return engine
-    if kernels.device.type == "cuda":
+    if kernels.replay == "recordings":
+        from pipit_server.engine.runners.replay import ReplayRunner  # it needs the C extension
+
+        drafter = LookupDrafter() if speculation else None
+        return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
+    # Torch's recurrence waits for the device, so it can be neither captured nor overlapped.
+    if kernels.replay == "graphs" and not decoder.spec.recurrent_bytes:
         runner = GraphRunner(decoder, limits, drawable, CudaQueue(kernels.device))
         return Engine(runner, limits, overlap=True)
-    from pipit_server.engine.runners.replay import ReplayRunner  # it needs the C extension
+    engine = Engine(Runner(decoder, limits, drawable), limits)
+    if kernels.needs_warm_up:
+        _warm_up(engine, kernels.compiles_on_demand)
+    return engine
 
-    drafter = LookupDrafter() if speculation else None
-    return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
 
-
-def _warm_up(engine: Engine) -> None:
+def _warm_up(engine: Engine, compiles: bool) -> None:
     """So that an error shows at the start, and does not take the worker down under a request."""
-    prompt = [0] * min(engine.limits.context_length - 1, engine.limits.step_tokens)
-    engine.add(Request(0, prompt, 2, caller="the warm-up"))
-    while engine.has_work:
-        engine.step()
+    longest = min(engine.limits.context_length - 1, engine.limits.step_tokens)
+    # Each size of step may have a tile of its own to compile.
+    for halvings in range(longest.bit_length() if compiles else 1):
+        engine.add(Request(0, [0] * (longest >> halvings), 2, caller=f"warm-up {halvings}"))
+        while engine.has_work:
+            engine.step()
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -20,7 +20,7 @@ def test_it_matches_transformers(tmp_path, case):
     assert_matches_transformers(tmp_path, save_family(tmp_path, case))
 
 
-@pytest.mark.parametrize("case", ["mistral", "gemma", "gemma 4", "phi-4-mini", "pythia"])
+@pytest.mark.parametrize("case", ["mistral", "gemma", "gemma 4", "phi-4-mini", "pythia", "qwen3.5"])
 @pytest.mark.parametrize("dtype", ["float32", "int16"])
 def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, case, dtype):
     save_family(tmp_path, case)

@@ -18,6 +18,12 @@ SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 CASES = {
     "gemma3": (GEMMA, SIGLIP | {"num_hidden_layers": 1, "image_size": 32}),
+    "qwen3_5": (
+        tiny_settings("qwen3_5_text")
+        | {"rope_parameters": MROPE | {"mrope_section": [1, 1, 0], "partial_rotary_factor": 0.25}},
+        {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+        | {"out_hidden_size": 48, "num_position_embeddings": 4},
+    ),
     "qwen3_vl": (
         {"rope_parameters": MROPE | {"rope_theta": 300.0}},
         {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}

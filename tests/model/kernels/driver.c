@@ -395,6 +395,37 @@ static void check_short_head(int bits, int threads) {
     }
 }
 
+// One head without a convolution, for two steps. The second replays the first one's guesses.
+static void check_delta_rule(int threads) {
+    enum { TOKENS = 9, FIRST = 6, SAVED = 4, KEY = 19, VALUE = 70, CHANNELS = 2 * KEY + VALUE, WIDTH = VALUE + CHANNELS + 2 };
+    const float *x = noise(TOKENS * WIDTH), *taps = noise(CHANNELS), *weight = noise(VALUE), rate = 0.3f, bias = 0.5f;
+    float *out = room(TOKENS * VALUE * 4);
+    delta_job job = {1, 1, 1, KEY, VALUE, 1, FIRST - SAVED, x, (int32_t[]){0, FIRST},
+                     &(delta_plan){NO_SLOT, 0, {{0, SAVED}, {NO_SLOT}}}, taps, &rate, &bias, {false, weight, NULL, 1e-6f},
+                     room(KEY * round_up(VALUE, GROUP) * 4), room((FIRST - SAVED) * (CHANNELS + 2) * 4), out};
+    kernels->delta_rule(&job, threads);
+    job.x += FIRST * WIDTH, job.out += FIRST * VALUE, job.query_start = (int32_t[]){0, TOKENS - FIRST};
+    job.plans = &(delta_plan){0, FIRST - SAVED, {{NO_SLOT}}};
+    kernels->delta_rule(&job, threads);
+
+    double *state = memset(room(KEY * VALUE * sizeof *state), 0, KEY * VALUE * sizeof *state);
+    for (int t = 0; t < TOKENS; t++, x += WIDTH) {
+        double mixed[CHANNELS], squares[3] = {1e-6, 1e-6, 0}, heads[VALUE] = {0};
+        for (int c = 0; c < CHANNELS; c++) mixed[c] = x[VALUE + c] * taps[c] / (1 + exp(-x[VALUE + c] * taps[c]));
+        for (int c = 0; c < 2 * KEY; c++) squares[c / KEY] += mixed[c] * mixed[c];
+        for (int c = 0; c < 2 * KEY; c++) mixed[c] /= sqrt(squares[c / KEY] * (c < KEY ? KEY : 1));
+        const double strength = 1 / (1 + exp(-x[WIDTH - 2])), decay = exp(-rate * log1p(exp(x[WIDTH - 1] + bias)));
+        for (int v = 0; v < VALUE; v++) {
+            double *column = state + v * KEY, error = mixed[2 * KEY + v];
+            for (int k = 0; k < KEY; k++) error -= (column[k] *= decay) * mixed[KEY + k];
+            for (int k = 0; k < KEY; k++) heads[v] += (column[k] += mixed[KEY + k] * strength * error) * mixed[k];
+            squares[2] += heads[v] * heads[v] / VALUE;
+        }
+        for (int v = 0; v < VALUE; v++)
+            expect("delta rule", out[t * VALUE + v], heads[v] / sqrt(squares[2] + 1e-6) * weight[v] * x[v] / (1 + exp(-x[v])), 1e-5);
+    }
+}
+
 int main(int count, char **arguments) {
     const int threads = count > 1 ? atoi(arguments[1]) : 1;
     for (int index = 0; (kernels = runnable_variant(index)); index++) {
@@ -422,6 +453,7 @@ int main(int count, char **arguments) {
             check_self_attention(bits, 7, 0, threads);
             check_self_attention(bits, 34, 9, threads);
         }
+        check_delta_rule(threads), free_all();
         for (int bits = 8; bits <= 12; bits += 4, free_all()) check_short_head(bits, threads);
         for (int64_t vocab = 17; vocab < 3000; vocab *= 5, free_all()) check_sample(vocab, threads);
         printf("%s %016llx\n", kernels->name, (unsigned long long)checksum);

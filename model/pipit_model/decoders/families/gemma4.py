@@ -133,6 +133,7 @@ class _Layers:
         if (source := self._latest_to_store.get(kind)) is None:
             raise self._config.error("num_kv_shared_layers", f"few enough to leave a {kind} layer")
         stored = self.specs[source].mixer
+        assert isinstance(stored, Attention)
         if (stored.kv_heads, stored.head_dim) != (layer.kv_heads, layer.head_dim):
             raise self._config.error("per_layer_config", "the same for layers that share their KV")
         return source

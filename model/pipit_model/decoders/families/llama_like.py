@@ -12,6 +12,7 @@ from pipit_model.decoders.layout import (
     BlockLayout,
     DecoderLayout,
     FeedForwardLayout,
+    MixerLayout,
     find_tokens_and_head,
 )
 from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
@@ -44,9 +45,7 @@ class LlamaLike:
         )
         return DecoderLayout(tokens, None, blocks, self.norm("norm"), head)
 
-    def block(
-        self, at: str, mixer: AttentionLayout, feed_forward: FeedForwardLayout
-    ) -> BlockLayout:
+    def block(self, at: str, mixer: MixerLayout, feed_forward: FeedForwardLayout) -> BlockLayout:
         before, between = f"{at}input_layernorm", f"{at}post_attention_layernorm"
         return BlockLayout(self.norm(before), mixer, self.norm(between), feed_forward)
 

@@ -11,7 +11,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.cpu import _native, filters
-from pipit_model.kernels.cpu.memory import new_output
+from pipit_model.kernels.cpu.memory import Slabs, new_output
 from pipit_model.kernels.cpu.packing import (
     Capsule,
     PackedMatrix,
@@ -21,16 +21,17 @@ from pipit_model.kernels.cpu.packing import (
 )
 from pipit_model.kernels.cpu.pages import new_cache, stored_form
 from pipit_model.kernels.cpu.recording import Recording
-from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.definitions import Activation, DeltaNet
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.nibbles import NibbleFormat
-from pipit_model.kernels.formats.packer import SHORT_HEAD_FROM
+from pipit_model.kernels.formats.packer import GROUP, SHORT_HEAD_FROM
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Convolution, Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
+from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
 # In the order of csrc/kernels.h.
@@ -90,6 +91,11 @@ class CpuKernels:
 
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         return new_cache(self.weights, layers, pages, kv_heads, head_dim)
+
+    def new_slots(self, slots: int, sizes: DeltaNet) -> RecurrentSlots:
+        (*rows, columns), inputs = sizes.slot_shapes
+        shapes = (*rows, columns + -columns % GROUP), inputs
+        return RecurrentSlots(*(Slabs().empty(slots, *s, dtype=torch.float32) for s in shapes))
 
     def embed(self, table: PackedMatrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         shape = ids.shape[0], table.weights.inputs
@@ -165,6 +171,12 @@ class CpuKernels:
         layout = (batch.query_start, batch.kv_len, batch.block_table)
         arguments = (queries, stored_form(pages), *layout, scale, window or 0)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
+
+    def delta_rule(self, x: Tensor, slots: RecurrentSlots, batch: Batch, rule: DeltaRule) -> Tensor:
+        state = slots.matrices, slots.inputs, batch.query_start, batch.recurrence
+        weights = rule.taps, rule.decay_rate, rule.decay_bias, rule.norm_weight, rule.norm_epsilon
+        arguments = x, *state, rule.sizes.key_heads, *weights
+        return self._into_new(x.shape[0], rule.sizes.values, _native.delta_rule, *arguments)
 
     def self_attention(
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention

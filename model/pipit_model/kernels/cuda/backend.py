@@ -25,9 +25,10 @@ from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.reference import turned
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_pictures import TorchPictures
+from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
-class CudaKernels(TorchPictures):
+class CudaKernels(TorchPictures, TorchRecurrence):
     """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`."""
 
     name = "triton"

@@ -206,6 +206,8 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # unlike a maximum, this keeps NaN
     elif ACTIVATION == "tanh":

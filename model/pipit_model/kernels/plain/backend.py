@@ -16,6 +16,7 @@ from pipit_model.kernels.plain import attention, sampling
 from pipit_model.kernels.plain.self_attention import fused_self_attention
 from pipit_model.kernels.reference import Matrix, ReferenceKernels
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
+from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class TorchKernels(ReferenceKernels):
 
     name = "torch"
     needs_warm_up = True
+    scan_tokens = TorchRecurrence.scan_tokens
 
     def __init__(self, device: torch.device, weights: FloatFormat) -> None:
         super().__init__(device, weights)

@@ -74,6 +74,11 @@ class PageCache(ABC):
         return True
 
     def _publish(self, page: int, digest: bytes) -> None:
+        # A cached page is computed again if another store lacks that prefix. The new page takes
+        # the idle one's place, which would otherwise be evicted before the pages that follow it.
+        if (idle := self._page_by_hash.get(digest, page)) in self._evictable:
+            self._evictable.move_to_end(idle, last=False)
+            self._free.append(self._evict())
         if self._page_by_hash.setdefault(digest, page) == page:
             self._hash_by_page[page] = digest
 

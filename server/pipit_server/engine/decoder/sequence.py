@@ -58,6 +58,8 @@ class Sequence:
         # Layers with a sliding window have other pages, of which the first `passed_pages` are gone.
         self.window_pages: list[int] = []
         self.passed_pages = self.published_window_pages = 0
+        self.seen_before = 0  # how many of its tokens had cached pages when it was admitted
+        self.recurrence: tuple[int, ...] = ()  # for its next chunk, as recurrent.py plans it
         self.row = NO_ROW  # in the sampling state, while it runs
         self.is_over = False
         # With LongRoPE, a sequence that outgrows this length "turns long": all its keys are

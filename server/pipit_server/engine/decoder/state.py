@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.pages import PagePool
+from pipit_server.engine.decoder.recurrent import RecurrentStore
 from pipit_server.engine.decoder.sequence import Sequence
 from pipit_server.engine.decoder.window_pages import WindowPool
 from pipit_server.engine.limits import EngineLimits
@@ -48,6 +48,8 @@ class StatePool:
         if limits.window:
             self._caches.append(WindowPool(limits.window, limits.step_tokens))
         self._stores: list[Store] = [*self._caches]
+        if limits.snapshots:
+            self._stores.append(RecurrentStore(limits.max_running, limits.snapshots))
         self.most_guesses = min(store.most_guesses for store in self._stores)
 
     @property
@@ -58,7 +60,7 @@ class StatePool:
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Resume it from the longest prefix that every store has, if all have room for it."""
         # The token before the first draw must be fed, because logits are not cached.
-        limit = (sequence.next_draw - 1) // PAGE_TOKENS * PAGE_TOKENS
+        sequence.seen_before = limit = self.pages.resume_point(sequence, sequence.next_draw - 1)
         while (start := min(s.resume_point(sequence, limit) for s in self._stores)) < limit:
             limit = start
         if not all(store.has_room(sequence, start, spare) for store in self._stores):

@@ -30,7 +30,9 @@ class Runner:
         if window_pages:
             rows, context = limits.max_running, limits.context_length
             self._windows = WindowTables(rows, context, window_pages - 1, self.device)
-        self.cache = decoder.new_cache(limits.pages, window_pages)
+        self.cache = decoder.new_cache(
+            limits.pages, window_pages, limits.max_running + limits.snapshots
+        )
         self.state = SamplingState(limits.max_running, limits.context_length, drawable, self.device)
 
     @torch.inference_mode()
@@ -89,9 +91,19 @@ class Runner:
 
 def batch_of(step: list[Tensor], max_query_len: int, present: tuple[int, ...] | None) -> Batch:
     """`step` is a `FlatStep` as tensors. `present` names its adapters, or is None to apply none."""
-    models, positions, slots, starts, kv_len, block_table, sample_at = step[2:-2]
+    models, positions, slots, starts, kv_len, block_table, sample_at, recurrence = step[2:-2]
     adapters = None if present is None else Adapters(models, present)
-    return Batch(positions, slots, starts, kv_len, block_table, sample_at, max_query_len, adapters)
+    return Batch(
+        positions,
+        slots,
+        starts,
+        kv_len,
+        block_table,
+        sample_at,
+        max_query_len,
+        adapters,
+        recurrence,
+    )
 
 
 def _to_host(parts: list[Samples]) -> Drawn:

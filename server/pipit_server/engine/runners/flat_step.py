@@ -23,6 +23,7 @@ class FlatStep(NamedTuple):
     kv_len: Ints  # [B]
     block_table: Ints  # [B, W]
     sample_at: Ints  # [S]
+    recurrence: Ints  # [B, RECURRENCE_COLUMNS], or [B, 0] for a model without recurrent state
     draw_rows: Ints  # [S]
     draw_positions: Ints  # [S]
 
@@ -49,6 +50,9 @@ def flatten(chunks: list[Chunk]) -> FlatStep:
     # A chunk's draws always follow its last tokens.
     sample_at = np.flatnonzero(places >= (ends - draw_counts)[owners]).astype(np.int32)
     token_rows = rows[owners]
+    recurrence = np.array([chunk.sequence.recurrence for chunk in chunks], np.int32)
+    # A sequence knows its saved state's position. The tokens from there to `start` are replayed.
+    recurrence[:, 1:2] = starts[:, None] - recurrence[:, 1:2]
     return FlatStep(
         token_rows,
         places,
@@ -59,6 +63,7 @@ def flatten(chunks: list[Chunk]) -> FlatStep:
         ends,
         block_table,
         sample_at,
+        recurrence,
         token_rows[sample_at],
         places[sample_at] + 1,
     )
@@ -70,7 +75,18 @@ def padding_step(count: int, row: int, page: int) -> FlatStep:
     starts = np.arange(count + 1, dtype=np.int32)
     slots = pages * PAGE_TOKENS
     return FlatStep(
-        rows, zeros, zeros, zeros, slots, starts, ones, pages[:, None], starts[:-1], rows, ones
+        rows,
+        zeros,
+        zeros,
+        zeros,
+        slots,
+        starts,
+        ones,
+        pages[:, None],
+        starts[:-1],
+        np.empty((count, 0), np.int32),
+        rows,
+        ones,
     )
 
 

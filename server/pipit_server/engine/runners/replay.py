@@ -14,7 +14,7 @@ from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.cpu.packing import PackedMatrix
 from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
-from pipit_model.kernels.definitions import pages_for
+from pipit_model.kernels.definitions import RECURRENCE_COLUMNS, pages_for
 from pipit_model.kernels.sampling_state import Draws
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Drawn
@@ -36,8 +36,9 @@ class ReplayRunner(Runner):
         self._history = self.state.tokens.numpy()
         # Every recording reads its step from these arrays, and writes the same outputs.
         table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
+        recurrence = np.zeros((_MOST_TOKENS, RECURRENCE_COLUMNS), np.int32)
         columns = np.zeros((len(FlatStep._fields), _MOST_TOKENS + 1), np.int32)
-        self._inputs = FlatStep(*columns)._replace(block_table=table)
+        self._inputs = FlatStep(*columns)._replace(block_table=table, recurrence=recurrence)
         self._token_ids = np.zeros(_MOST_TOKENS, np.int32)
         self._masks = np.zeros((_MOST_TOKENS, -(-drawable // 32)), np.int32)
         self._window_slots = torch.zeros(_MOST_TOKENS, dtype=torch.int32)

@@ -10,7 +10,6 @@ INLINE vec up_to_six(vec x) { return -larger(splat(-6), -activate(RELU, x)); }
 INLINE vec activate_any(activation_kind kind, float slope, vec x) {
     const vec zero = splat(0), one = splat(1);
     switch (kind) {
-    case SIGMOID: return 1.f / (1.f + exponential(-x));
     case RELU6: return up_to_six(x);
     case LEAKY_RELU: return choose((uvec)(x > zero), x, x * slope);
     case HARDSIGMOID: return up_to_six(x + 3.f) / 6.f;

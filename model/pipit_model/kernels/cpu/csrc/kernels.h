@@ -28,9 +28,9 @@ enum {
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } item_type;
 typedef enum {
-    IDENTITY, GELU_TANH, GELU, RELU, SILU, TANH,
+    IDENTITY, GELU_TANH, GELU, RELU, SILU, TANH, SIGMOID,
     // Only `combine` has these.
-    SIGMOID, RELU6, LEAKY_RELU, HARDSIGMOID, HARDSWISH, STEP, STEP_INCLUSIVE,
+    RELU6, LEAKY_RELU, HARDSIGMOID, HARDSWISH, STEP, STEP_INCLUSIVE,
 } activation_kind;
 
 static inline size_t item_bytes(item_type type) { return type == FLOAT32 ? 4 : 2; }
@@ -267,6 +267,35 @@ typedef struct {
     int bits;    // of the integers that it multiplies, or 0 for floats
 } self_attention_job;
 
+enum { NO_SLOT = -1, MOST_SAVES = 8 };
+
+// A row of `Batch.recurrence`.
+typedef struct {
+    int32_t source, replayed;
+    struct {
+        int32_t slot, after;
+    } saves[MOST_SAVES];
+} delta_plan;
+
+typedef struct {
+    int64_t sequences, key_heads, value_heads, key_dim, value_dim, taps, kept_rows;
+    const float *x;                        // [tokens, value_heads * value_dim + delta_inputs]
+    const int32_t *query_start;            // [sequences + 1]
+    const delta_plan *plans;               // [sequences], or NULL
+    const float *tap_weights;              // [taps, delta_channels]
+    const float *decay_rate, *decay_bias;  // [value_heads]
+    norm_params norm;
+    float *matrices;  // [slots, value_heads, key_dim * round_up(value_dim, GROUP)]
+    float *inputs;    // [slots, key_heads, kept_rows, delta_inputs / key_heads]
+    float *out;       // [tokens, value_heads, value_dim]
+} delta_job;
+
+static inline int64_t delta_channels(const delta_job *job) {
+    return 2 * job->key_heads * job->key_dim + job->value_heads * job->value_dim;
+}
+
+static inline int64_t delta_inputs(const delta_job *job) { return delta_channels(job) + 2 * job->value_heads; }
+
 // One row each of the tables in sampling_state.py.
 typedef struct {
     float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
@@ -319,6 +348,7 @@ typedef struct {
     bool (*store)(const store_job *, int threads);
     bool (*attention)(const attention_job *, int threads);
     bool (*self_attention)(const self_attention_job *, int threads);
+    bool (*delta_rule)(const delta_job *, int threads);
     bool (*sample)(const sample_job *, int threads);
     bool (*draw)(const head_job *, int threads);
     bool (*convolve)(const convolution_job *, int threads);

@@ -1,6 +1,7 @@
 // The Python binding: checks every shape, type and index, then runs the kernel without the GIL.
 #include "adapter_arguments.h"
 #include "arguments.h"
+#include "delta_arguments.h"
 #include "picture_arguments.h"
 #include "pool.h"
 
@@ -142,7 +143,7 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     int activation;
     PARSE("OOOiOOOO!O", &x, &layer, &bias, &activation, &factor, &residual, &adapters, &PyDict_Type,
           &changes, &out);
-    REQUIRE(activation >= IDENTITY && activation <= TANH, "no activation number %d", activation);
+    REQUIRE(activation >= IDENTITY && activation <= SIGMOID, "no activation number %d", activation);
     PyObject *below = Py_None;
     linear_job job = {.rows = UNBOUND, .layer = take_upper_matrix(layer, &below)};
     const matrix lower = below == Py_None ? (matrix){0} : take_matrix(below);
@@ -172,7 +173,7 @@ static PyObject *py_convolve(PyObject *self, PyObject *args) {
     int first_channel, channels, first_output, activation, rectifies;
     PARSE("OOOiiiO!OiOpO", &x, &down, &across, &first_channel, &channels, &first_output, &PyTuple_Type,
           &layers, &bias, &activation, &residual, &rectifies, &out);
-    REQUIRE(activation >= IDENTITY && activation <= TANH, "no activation number %d", activation);
+    REQUIRE(activation >= IDENTITY && activation <= SIGMOID, "no activation number %d", activation);
     convolution_job job = {take_windows(x, down, across), first_channel, channels};
     REQUIRE(first_channel >= 0 && channels > 0 && channels <= job.from.channels - first_channel,
             "x lacks these channels");
@@ -386,6 +387,12 @@ static PyObject *py_self_attention(PyObject *self, PyObject *args) {
     RUN(self_attention, job);
 }
 
+static PyObject *py_delta_rule(PyObject *self, PyObject *args) {
+    int variant_index = 0, threads = 0;
+    delta_job job = take_delta_job(args, &variant_index, &threads);
+    RUN(delta_rule, job);
+}
+
 static void check_draw(const sample_job *job, int64_t draw) {
     const int64_t row = job->rows[draw], position = job->positions[draw];
     const sampling_wholes *wholes = &job->wholes[row];
@@ -486,6 +493,7 @@ static PyMethodDef methods[] = {
     {"rotate_queries", py_rotate_queries, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
     {"self_attention", py_self_attention, METH_VARARGS, NULL},
+    {"delta_rule", py_delta_rule, METH_VARARGS, NULL},
     {"sample", py_sample, METH_VARARGS, NULL},
     {"draw", py_draw, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

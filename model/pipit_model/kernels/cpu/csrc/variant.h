@@ -9,6 +9,7 @@
 #include "channelwise.h"
 #include "combine.h"
 #include "convolution.h"
+#include "delta_rule.h"
 #include "embed.h"
 #include "float_linear.h"
 #include "integer_kernels.h"
@@ -20,4 +21,4 @@
 
 #define VARIANT(name)                                                                \
     {name, quantise, float_linear, INTEGER_KERNELS, embed, norm, scale_rows, store, \
-     attention, self_attention, sample, draw_from_head, convolve, channelwise, combine}
+     attention, self_attention, delta_rule, sample, draw_from_head, convolve, channelwise, combine}

@@ -150,6 +150,7 @@ INLINE vec activate(activation_kind kind, vec x) {
     case RELU: return larger(splat(0), x);
     case SILU: return x / (1.f + exponential(-x));
     case TANH: return 2.f / (1.f + exponential(-2.f * x)) - 1.f;
+    case SIGMOID: return 1.f / (1.f + exponential(-x));
     default: return x;
     }
 }
