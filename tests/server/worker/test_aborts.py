@@ -2,12 +2,13 @@
 
 import pytest
 
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.kinds import Kind
 from pipit_server.worker.loop import Worker
 from pipit_server.worker.messages import Abort, Add, Load, Ping, Stepped
-from tests.cuda.simulated_queue import SimulatedRunner
+from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
 from tests.support.engines import Outputs, open_engine, run
 from tests.support.tiny_models import save_tiny_model
 
@@ -31,7 +32,8 @@ def folder(tmp_path_factory):
 def reports_of(folder, requests, leaves_in_step, overlap, **options):
     engine = open_engine(folder, step_tokens=8, **options)
     if overlap:  # as on a GPU
-        runner = SimulatedRunner(engine.runner.decoder, engine.limits)
+        decoder = watched_decoder(DecoderCheckpoint.open(folder), engine.runner.decoder.kernels)
+        runner = SimulatedRunner(decoder, engine.limits)
         engine = Engine(runner, engine.limits, overlap=True)
     worker, reports, step = Worker(), [], engine.step
 
