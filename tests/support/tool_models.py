@@ -16,6 +16,7 @@ _END = "{% endfor %}<|endoftext|>assistant:"
 _CALLS = "{% for c in m.tool_calls or [] %}"
 _LISTED = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
 _LLAMAS = _LISTED.replace('"arguments"', '"parameters"')
+_ARGUMENTS = "{% for key, value in c.function.arguments.items() %}"
 _TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
 
 # For each syntax: a template, its special tokens, and its other added ones.
@@ -53,6 +54,24 @@ FAMILIES = {
         [],
     ),
     "granite3": (f"{_TOOLS}{{# <|tool_call|> #}}{_ROLE}{_END}", ["<|tool_call|>"], []),
+    "qwen-xml": (
+        f"{_TOOLS}{_ROLE}{_CALLS}<tool_call>\n<function={{{{ c.function.name }}}}>\n{_ARGUMENTS}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+        f"{{% endfor %}}{_END}",
+        [],
+        ["<tool_call>", "</tool_call>"],
+    ),
+    # As in Gemma 4's, results stand inside the turn that called, before that turn's words.
+    "gemma4": (
+        _TOOLS + "{% for m in messages %}{% if m.role != 'tool' %}<|endoftext|>{{ m.role }}:"
+        f"{_CALLS}<|tool_call>call:{{{{ c.function.name ~ '{{' }}}}{_ARGUMENTS}"
+        '{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>{% endfor %}'
+        f"{_CALLS}{{% for r in messages if r.tool_call_id == c.id %}}"
+        "<|tool_response>{{ c.function.name }}:{{ r.content }}{% endfor %}{% endfor %}"
+        f"{{{{ m.content }}}}{{% endif %}}{_END}",
+        ["<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<|channel>", "<channel|>"],
+        [],
+    ),
     "built-in": (f"{_ROLE}{_END}", [], []),
 }
 

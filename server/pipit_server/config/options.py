@@ -111,7 +111,16 @@ class ModelOptions(Options):
     tokenizer: str | None = Field(None, description="hub id or folder to take the tokenizer from")
     chat_template: str | None = Field(None, description="Jinja file to use as the chat template")
     tool_syntax: Literal[
-        "auto", "built-in", "hermes", "llama3", "mistral", "mistral-args", "phi", "granite3"
+        "auto",
+        "built-in",
+        "hermes",
+        "llama3",
+        "mistral",
+        "mistral-args",
+        "phi",
+        "granite3",
+        "qwen-xml",
+        "gemma4",
     ] = Field("auto", description="how the model writes tool calls; auto goes by its template")
 
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from pipit_model.text.chat import ChatTemplate, Guard
 from pipit_model.text.tokenizer import TextError
+from pipit_model.text.tools.arguments import GemmaArguments, as_json
+from pipit_model.text.tools.declarations import with_plain_types
 from pipit_model.text.tools.marks import MarkedChat, new_mark
 from pipit_model.text.tools.reasoning import SWITCHES, ReasoningSwitch
 from pipit_model.text.tools.syntax import HERMES, SYNTAXES
-from pipit_model.text.tools.turns import Chat, Fields, PastCall, Repair, Turn, as_json, recast
+from pipit_model.text.tools.turns import Chat, Fields, PastCall, Repair, Turn, recast
 
 _NONE = Repair(0)
 # A template that raises does not say why, so any of these may help.
@@ -29,7 +31,7 @@ class ChatPrompter:
         self._reasoning = ReasoningSwitch(template)
         self.thinking = self._reasoning.markers
         self.switches = template.variables | {*SWITCHES}
-        markup = source, self.syntax.write([("", "")]), *(self.thinking or ())
+        markup = source, self.syntax.write([("", "{}")]), *(self.thinking or ())
         self._tags = template.tokenizer.tag_pattern("".join(markup))
 
         # Tools go in a variable of this name, or else into the system message.
@@ -50,6 +52,8 @@ class ChatPrompter:
 
     def encode_in_parts(self, chat: Chat) -> Iterator[list[int]]:
         guard = Guard(self._template.tokenizer, self._tags)
+        if self.syntax.arguments is GemmaArguments and not self.is_built_in:
+            chat = chat._replace(tools=with_plain_types(chat.tools))
         chat = self._reasoning.apply(_guarded(chat, guard))
         repairs = self._needed_for(MarkedChat(chat))
         text = self._render(self._recast(chat, repairs), repairs)
@@ -66,6 +70,10 @@ class ChatPrompter:
         else:
             repairs = Repair.TOOLS_AS_TEXT
         past = Turn("assistant", "", calls=(call,)), Turn("tool", "probe_c", answers=call)
+        # Gemma 4 moves the words before a call behind its result, and then ends the model's turn.
+        spoken = offer._replace(turns=[question, past[0]._replace(content="probe_d"), past[1]])
+        if "probe_d" in self._try(spoken, repairs).partition("probe_c")[2]:
+            repairs |= Repair.TEXT_BEFORE_CALLS
         for more in (_NONE, Repair.CALLS_AS_TEXT):
             text = self._try(offer._replace(turns=[question, *past]), repairs | more)
             if "probe_b" in text and "probe_c" in text:
@@ -126,7 +134,7 @@ class ChatPrompter:
         parts = self._template.render(messages, variables).split(mark)
         for at in range(1, len(parts), 2):
             before, opening, after = parts[at - 1].rpartition(self.syntax.opening)
-            text = texts.get(parts[at], "") if opening else ""
+            text = texts.pop(parts[at], "") if opening else ""
             parts[at - 1 : at + 1] = f"{before}{text}{opening}{after}", ""
         return "".join(parts)
 

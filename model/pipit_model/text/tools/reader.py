@@ -5,11 +5,12 @@ engine go on from that token, under the grammar.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from pipit_model.text.tools.arguments import Arguments, JsonArguments, split_at
 from pipit_model.text.tools.syntax import Syntax, Thinking
-from pipit_model.text.tools.unmarked import CallSpotter, Nesting
+from pipit_model.text.tools.unmarked import CallSpotter
 
 
 class Rules(NamedTuple):
@@ -22,6 +23,7 @@ class Rules(NamedTuple):
     is_constrained: bool = False  # a grammar holds all that follows the reasoning
     reasoning_budget: int | None = None  # in tokens
     begins_turn: bool = False  # or else the reply continues a text
+    schemas: Mapping[str, Mapping[str, Any]] = {}  # of each tool's arguments
 
 
 class Reasoning(NamedTuple):
@@ -62,7 +64,8 @@ class ReplyReader:
         self._answer_closing = self._answer_tail = ""
         self.reasoning_tokens = self.calls = 0
         self._held, self._has_reasoned, self._has_thoughts = "", False, False
-        self._to_skip, self._nesting = 0, Nesting()
+        self._to_skip = 0
+        self._arguments: Arguments | None = None
         self._read: Callable[[], None] = self._read_start
         if rules.starts_thinking:
             self._read = self._read_reasoning
@@ -114,7 +117,9 @@ class ReplyReader:
 
     @property
     def _may_take_back(self) -> bool:
-        return self._syntax is not None and not self._rules.is_constrained
+        """Whether the reply may turn out to be a call in bare JSON, which a grammar then redoes."""
+        writes_json = self._syntax is not None and self._syntax.arguments is JsonArguments
+        return writes_json and not self._rules.is_constrained
 
     def _is_hint(self, marker: str) -> bool:
         return self._syntax is not None and marker == self._syntax.hint
@@ -123,7 +128,7 @@ class ReplyReader:
         thinking, syntax = self._rules.thinking, self._syntax
         if self.is_reasoning:
             return thinking is not None and marker == thinking.closing
-        if self._read == self._read_start and thinking and marker == thinking.opening:
+        if self._read == self._read_start and thinking and thinking.opening.startswith(marker):
             return not self._has_reasoned
         return syntax is not None and marker == syntax.opening and self._read != self._read_plain
 
@@ -168,9 +173,11 @@ class ReplyReader:
         syntax, text = self._syntax, self._held.lstrip()
         if syntax is None:
             return self._go(self._read_plain, self._held)
-        if not self._rules.is_constrained:
+        if self._may_take_back:
             self._spotter = CallSpotter(syntax, self._rules.names)
             return self._go(self._read_unmarked, self._held)
+        if not self._rules.is_constrained:
+            return self._go(self._read_answer, self._held)
         # Under a grammar, only a tool's name tells an unmarked call from an answer in JSON.
         starts = [syntax.opening]
         if not syntax.is_marked:
@@ -203,7 +210,9 @@ class ReplyReader:
         if closing := self._answer_closing:
             text = self._answer_tail + text
             before, found, after = text.rpartition(closing)
-            sure = before.rstrip() if found and not after.strip() else _before_part(text, closing)
+            if after.strip() or not found:
+                before += found + split_at(after, closing)[0]
+            sure = before.rstrip()
             text, self._answer_tail = sure, text[len(sure) :]
         self.pieces.append(Answer(text))
 
@@ -234,36 +243,20 @@ class ReplyReader:
         if found:
             self.pieces.append(CallPiece(self.calls, name, ""))
             self.calls += 1
+            self._arguments = self._syntax.arguments(self._rules.schemas.get(name, {}))
             self._go(self._read_arguments, rest)
 
     def _read_arguments(self) -> None:
-        assert self._syntax
-        text, self._held = self._held, ""
-        end = next((at for at, letter in enumerate(text, 1) if self._closes(letter)), None)
-        self.pieces.append(CallPiece(self.calls - 1, None, text[:end]))
-        if end is not None:
+        assert self._syntax and self._arguments
+        (written, rest), self._held = self._arguments.push(self._held), ""
+        self.pieces.append(CallPiece(self.calls - 1, None, written))
+        if rest is not None:
             self._to_skip = len(self._syntax.close + (self._syntax.separator or ""))
-            self._go(self._read_name, text[end:])
-
-    def _closes(self, letter: str) -> bool:
-        """Whether this is the last letter of the arguments."""
-        self._nesting.push(letter)
-        return letter == "}" and not self._nesting.depth
+            self._go(self._read_name, rest)
 
 
 def _split(text: str, marker: str) -> tuple[str, str, str | None]:
-    """The text before the marker, any end that may begin it, and the text after it or None.
-
-    Whitespace before a marker belongs to it.
-    """
-    before, found, after = text.partition(marker)
-    if found:
-        return before.rstrip(), "", after
-    sure = _before_part(text, marker)
-    return sure, text[len(sure) :], None
-
-
-def _before_part(text: str, marker: str) -> str:
-    """The text without any end that may begin the marker, and without whitespace before that."""
-    tails = range(max(len(text) - len(marker) + 1, 0), len(text) + 1)
-    return text[: next(at for at in tails if marker.startswith(text[at:]))].rstrip()
+    """Like `split_at`, but whitespace before a marker counts as part of the marker."""
+    before, _, after = split_at(text, marker)
+    sure = before.rstrip()
+    return sure, text[len(sure) :] if after is None else "", after

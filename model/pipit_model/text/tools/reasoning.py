@@ -10,7 +10,11 @@ from pipit_model.text.tools.turns import Chat, Fields, Turn
 
 SWITCHES = ("enable_thinking", "thinking")
 
-_MARKERS = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+_MARKERS = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>"),
+)
 _ANSWER_MARKERS = "<response>", "</response>"
 _QUESTION = {"role": "user", "content": "Hi"}
 _NO_SYSTEM = {"role": "system", "content": ""}

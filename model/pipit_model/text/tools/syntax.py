@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pipit_model.text.tools.arguments import Arguments, GemmaArguments, JsonArguments, XmlArguments
+
 
 class Thinking(NamedTuple):
     """The markers around reasoning and, in some families, around the answer that follows it."""
@@ -32,10 +34,13 @@ class Syntax:
     end: str = "]"
     is_marked: bool = True  # False if the opening is plain JSON, which counts only at the start
     hint: str = ""  # what these models sometimes write before a call, in place of the opening
+    arguments: type[Arguments] = JsonArguments
 
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """The text of the calls, each of which is a name and its arguments as JSON."""
-        each = (f"{name}{self.middle}{arguments}{self.close}" for name, arguments in calls)
+        each = (
+            name + self.middle + self.arguments.write(text) + self.close for name, text in calls
+        )
         return f"{self.opening}{self.lead}{(self.separator or '').join(each)}{self.end}"
 
 
@@ -47,6 +52,28 @@ HERMES = Syntax(
     close="}\n</tool_call>",
     separator='\n<tool_call>\n{"name": "',
     end="",
+)
+_QWEN_XML = Syntax(
+    "qwen-xml",
+    signs=("<tool_call>", "<function=", "<parameter="),
+    opening="<tool_call>",
+    lead="\n<function=",
+    middle=">\n",
+    close="\n</tool_call>",
+    separator="\n<tool_call>\n<function=",
+    end="",
+    arguments=XmlArguments,
+)
+_GEMMA4 = Syntax(
+    "gemma4",
+    signs=("<|tool_call>call:",),
+    opening="<|tool_call>",
+    lead="call:",
+    middle="{",
+    close="<tool_call|>",
+    separator="<|tool_call>call:",
+    end="",
+    arguments=GemmaArguments,
 )
 _MISTRAL_ARGS = Syntax(
     "mistral-args",
@@ -74,4 +101,7 @@ _LLAMA3 = Syntax(
 )
 
 # A template's syntax is the first whose signs it contains.
-SYNTAXES = {s.name: s for s in (_MISTRAL_ARGS, _MISTRAL, _PHI, _GRANITE3, HERMES, _LLAMA3)}
+SYNTAXES = {
+    syntax.name: syntax
+    for syntax in (_QWEN_XML, _GEMMA4, _MISTRAL_ARGS, _MISTRAL, _PHI, _GRANITE3, HERMES, _LLAMA3)
+}

@@ -1,11 +1,11 @@
 """A conversation, and the ways to recast it for a template that would refuse or skip a part."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Flag, auto
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from pipit_model.text.tools.arguments import as_json
 from pipit_model.text.tools.syntax import Syntax
 
 Fields = dict[str, Any]
@@ -20,8 +20,6 @@ For what you cannot know or do yourself, you have these functions:
 Only if a function fits the request, call it like this:
 {example}"""
 _AFTER_RESULTS = "Use this to answer my question."
-
-as_json: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class PastCall(NamedTuple):

@@ -3,26 +3,12 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from pipit_model.text.tools.arguments import Nesting
 from pipit_model.text.tools.syntax import Syntax
 
 _NAME_KEYS = ('"name"', '"function"')
 _ARGUMENT_KEYS = ('"parameters"', '"arguments"')
 _KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, '"type"', '"id"')
-
-
-class Nesting:
-    """How deep a JSON text is after the letters so far."""
-
-    def __init__(self) -> None:
-        self.depth, self.in_string, self._is_escaped = 0, False, False
-
-    def push(self, letter: str) -> None:
-        if self.in_string:
-            self.in_string = self._is_escaped or letter != '"'
-            self._is_escaped = letter == "\\" and not self._is_escaped
-        else:
-            self.in_string = letter == '"'
-            self.depth += (letter in "{[") - (letter in "}]")
 
 
 class Verdict(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pipit_model.text.tokenizer import Tokenizer
-from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Outlook, Spelling
+from pipit_server.engine.grammars.notations import rules_for_arguments, spelled
+from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Outlook
 from pipit_server.engine.grammars.schemas import SchemaError, enforceable
 from pipit_server.engine.grammars.usual_tokens import UsualTokens
 
@@ -36,13 +37,16 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, eos: list[int]) -> None:
         self._encode = partial(tokenizer.encode, parse_special=False, add_special_tokens=False)
         self.tokens, self.special_token_ids = tokenizer.spellings, sorted(tokenizer.special_ids)
-        self.eos_token_id, self._lead_tokens = eos[0], len(self._encode(_LEAD))
+        # Only where it is needed, since it would change how Qwen splits `=name` or `_file`.
+        adds_space = self.tokens[self._encode("a")[0]] != b"a"
+        self._lead = _LEAD if adds_space else ""
+        self.eos_token_id, self._lead_tokens = eos[0], len(self._encode(self._lead))
         self.index: LLTokenizer | None = None
 
     def __call__(self, text: str | bytes) -> list[int]:
         """Tokenizes text that a grammar forces. It stays text even if it spells a special token."""
         text = text if isinstance(text, str) else text.decode()
-        ids = self._encode(_LEAD + text)[self._lead_tokens :]
+        ids = self._encode(self._lead + text)[self._lead_tokens :]
         if self.index and b"".join([self.tokens[token] for token in ids]) != text.encode():
             return self.index.greedy_tokenize(text)  # the tokenizer has normalised it
         return ids
@@ -119,19 +123,16 @@ def _held(schema: Any, *, strict: bool, owner: str = "") -> str:
 
 
 def _special_ids(calls: CallGrammar) -> list[int]:
-    spellings = calls.lead, calls.middle, calls.close, calls.separator or [], calls.end
+    spellings = calls.lead, calls.middle, calls.close, calls.separator or [], calls.end, calls.quote
     return [part for spelling in spellings for part in spelling if isinstance(part, int)]
 
 
 def _from_calls(calls: CallGrammar) -> str:
-    def spelled(parts: Spelling) -> str:
-        return " ".join(f"<[{p}]>" if isinstance(p, int) else json.dumps(p) for p in parts)
-
     rules, each = [], []
     for at, (name, schema) in enumerate(calls.schemas.items()):
         each.append(f"{spelled([name, *calls.middle])} arguments{at} {spelled(calls.close)}")
-        arguments = _held(schema, strict=name in calls.strict, owner=f"the tool {name}")
-        rules.append(f"arguments{at}: %json {arguments}")
+        held = _held(schema, strict=name in calls.strict, owner=f"the tool {name}")
+        rules += rules_for_arguments(f"arguments{at}", held, schema, calls)
     more = "" if calls.separator is None else f"({spelled(calls.separator)} call)*"
     start = f"start: {spelled(calls.lead)} call {more} {spelled(calls.end)}"
     if calls.answer is not None:

@@ -24,6 +24,8 @@ class CallGrammar(NamedTuple):
     end: Spelling
     answer: Any  # the schema of an answer that may stand in place of the calls; or None
     strict: Sequence[str] = ()  # the tools whose schemas must be held whole
+    notation: str = "json"  # of the arguments: json, xml or gemma
+    quote: Sequence[str | int] = ()  # around a string, in Gemma's notation
 
 
 class Outlook(NamedTuple):

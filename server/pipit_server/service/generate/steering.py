@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import deque
 
+from pipit_model.text.tools.arguments import GemmaArguments
 from pipit_model.text.tools.reader import Rules
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.engine.grammars.protocol import CallGrammar, Spelling
@@ -45,6 +46,7 @@ class Steering:
             is_constrained=asked.must_call or first.grammar is not None,
             reasoning_budget=asked.reasoning_budget,
             begins_turn=not asked.begun,
+            schemas=self._schemas,
         )
         self._grammars: dict[str | None, Grammar | None] = {}
         source = json.dumps([first.caller, self.grammar(None)])
@@ -73,6 +75,8 @@ class Steering:
             self._spell(syntax.end),
             None if asked.must_call else asked.json_schema,
             [tool.function.name for tool in asked.callable_tools if tool.function.strict],
+            syntax.arguments.notation,
+            self._spell(GemmaArguments.QUOTE) if syntax.arguments is GemmaArguments else (),
         )
         return Grammar("tools", json.dumps(calls))
 

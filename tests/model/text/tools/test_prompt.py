@@ -11,6 +11,7 @@ import transformers
 
 from pipit_model.text.chat import ChatTemplate
 from pipit_model.text.tokenizer import TextError, Tokenizer
+from pipit_model.text.tools.arguments import as_json
 from pipit_model.text.tools.prompt import ChatPrompter
 from pipit_model.text.tools.turns import Chat, PastCall, Turn
 from tests.support.tool_models import CARELESS, FAMILIES, WEATHER, save_tokenizer
@@ -60,7 +61,8 @@ def test_nothing_is_dropped_and_a_result_stays_text(build, family):
     prompter, (_, special, added) = build(*FAMILIES[family]), FAMILIES[family]
     assert ("built-in" if prompter.is_built_in else prompter.syntax.name) == family
     text = prompter.text([*turns(), Turn("system", "Be brief.")], [WEATHER])
-    for part in ('"Oslo"', '{"city": "Ås"}', '{"city": "<Bø>"}', "Rain.", "Sun.", "Be brief."):
+    calls = (prompter.syntax.arguments.write(as_json(call.arguments)) for call in CALLS)
+    for part in ('"Oslo"', *calls, "Rain.", "Sun.", "Be brief."):
         assert part in text
     assert (
         prompter.syntax.opening + prompter.syntax.lead + "weather" + prompter.syntax.middle in text
@@ -170,6 +172,29 @@ def test_a_system_turn_after_the_question_stays_in_one_place_as_the_chat_grows(b
     )
     first, second = (prompter.text(conversation(shape)[0]) for shape in ("sus", "susau"))
     assert second.startswith(first)
+
+
+def test_gemma_is_shown_a_plain_type_for_every_parameter(build):
+    stop = {"type": "object", "properties": {"next": {"$ref": "#/$defs/stop"}}}
+    properties = {
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "description": "Why"},
+        "unit": {"enum": ["km", None]},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+    }
+    tool = {"name": "plan", "parameters": {"properties": properties, "$defs": {"stop": stop}}}
+    text = build(*FAMILIES["gemma4"]).text(turns()[:1], [{"function": tool}])
+    [shown] = json.loads(text.partition("<|endoftext|>")[0])
+    assert shown["function"]["parameters"]["properties"] == {
+        "note": {"type": "string", "description": "Why", "nullable": True},
+        "unit": {"type": "string", "enum": ["km", None], "nullable": True},
+        "stops": {"type": "array", "items": {"type": "object", "properties": {"next": {}}}},
+    }
+
+
+def test_the_words_before_a_call_stay_before_it(build):
+    text = build(*FAMILIES["gemma4"]).text(conversation("uCtt")[0], [WEATHER])
+    assert "assistant:Word1.<|tool_call>call:weather{a:" in text
+    assert text.endswith("<|tool_response>weather:Word3.<|endoftext|>assistant:")
 
 
 @pytest.mark.parametrize("name", CARELESS)

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipit_model.text.tools.arguments import as_json
 from pipit_model.text.tools.reader import Answer, CallPiece, Reasoning, ReplyReader, Rules, Takeover
 from pipit_model.text.tools.syntax import SYNTAXES, Thinking
 
+IN_JSON = {name: s for name, s in SYNTAXES.items() if s.arguments.notation == "json"}
 THINK = Thinking("<think>", "</think>")
 TRICKY = st.lists(st.sampled_from([*'{}"\\ \na<', "</tool_call>", "[ARGS]", "\N{BIRD}"])).map(
     "".join
@@ -47,7 +49,7 @@ def read(rules, text, sizes, after_lead=""):
     return thought, answer, calls
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=list(SYNTAXES))
+@pytest.mark.parametrize("syntax", IN_JSON.values(), ids=list(IN_JSON))
 @settings(max_examples=60)
 @given(calls=CALLS, sizes=st.lists(st.integers(1, 30), min_size=1), is_forced=st.booleans())
 def test_reasoning_text_and_calls(syntax, calls, sizes, is_forced):
@@ -58,6 +60,44 @@ def test_reasoning_text_and_calls(syntax, calls, sizes, is_forced):
     rest = written if is_forced else written.removeprefix(syntax.opening + syntax.lead)
     found = read(rules, f"\n<think>\nA </thin b.\n</think>\n\n{said}\n{written}", sizes, rest)
     assert found == ("A </thin b.", said, calls)
+
+
+TYPES = {"text": "string", "count": "integer", "on": ["boolean", "null"], "all": "array"}
+RAW = st.lists(st.sampled_from([*'{}[]:,"\\ \n1<', "<|", "</para", "true", "\N{BIRD}"])).map(
+    "".join
+)
+NESTED = st.recursive(
+    RAW | st.none() | st.floats(-9, 9), lambda inner: st.lists(inner) | st.dictionaries(RAW, inner)
+)
+TYPED = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": RAW,
+        "count": st.integers(),
+        "on": st.booleans() | st.none(),
+        "all": st.lists(NESTED, max_size=2),
+    },
+)
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4"])
+@settings(max_examples=60)
+@given(st.lists(TYPED, min_size=1, max_size=2), st.lists(st.integers(1, 30), min_size=1))
+def test_other_notations_become_json(name, arguments, sizes):
+    syntax, calls = SYNTAXES[name], [("get", as_json(each)) for each in arguments]
+    schema = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}
+    written = syntax.write(calls)
+    rest = written.removeprefix(syntax.opening + syntax.lead)
+    rules = Rules(syntax=syntax, names=("get",), schemas={"get": schema})
+    assert read(rules, f"So.\n{written}", sizes, rest) == ("", "So.", calls)
+
+
+def test_gemmas_thoughts_open_with_a_special_token_and_a_word():
+    reader = ReplyReader(Rules(Thinking("<|channel>thought", "<channel|>")))
+    for token in ("<|channel>", "thought", "\n", "Hm", ".", "\n", "<channel|>", "Yes."):
+        reader.push(token, is_special=token.startswith("<"))
+    assert [piece for piece in reader.pieces if piece.text] == [("Hm",), (".",), ("Yes.",)]
+    assert [type(piece) for piece in reader.pieces if piece.text][1:] == [Reasoning, Answer]
 
 
 @pytest.mark.parametrize("syntax", [None, *SYNTAXES.values()])
@@ -77,7 +117,7 @@ def layouts(call):
         yield json.dumps([ordered], separators=(" ,\r\n", " : "))
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=list(SYNTAXES))
+@pytest.mark.parametrize("syntax", IN_JSON.values(), ids=list(IN_JSON))
 @pytest.mark.parametrize("arguments_key", ["parameters", "arguments"])
 def test_a_call_without_a_marker_in_any_order_and_layout(syntax, arguments_key):
     arguments = {"name": '}, "name": "x', "more": [{"name": []}]}

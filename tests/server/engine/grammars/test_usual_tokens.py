@@ -108,6 +108,20 @@ def test_choices_have_only_their_usual_tokens(smol, kind, grammar, texts):
     assert replies == {tuple(smol.reference.encode(text).ids) for text in texts}
 
 
+def test_punctuation_stays_with_its_word_where_the_tokenizer_joins_them(tmp_path):
+    """As in Qwen's `<parameter=line>`."""
+    steps, built = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
+    words = steps.Split(tokenizers.Regex(r"[^\p{L}]?\p{L}+|[^\p{L}]+"), "isolated")
+    built.pre_tokenizer = steps.Sequence([words, steps.ByteLevel(False, use_regex=False)])
+    built.decoder = tokenizers.decoders.ByteLevel()
+    options = {"special_tokens": ["</s>"], "initial_alphabet": steps.ByteLevel.alphabet()}
+    built.train_from_iterator(["key=line=note"], tokenizers.trainers.BpeTrainer(**options))
+    built.save(str(tmp_path / "tokenizer.json"))
+    vocabulary, texts = Vocabulary(tmp_path, "</s>"), ["key=line", "key=note"]
+    replies = set(vocabulary.replies(vocabulary.matchers("allowed_texts", texts)))
+    assert replies >= {tuple(built.encode(text).ids) for text in texts}
+
+
 def test_a_word_that_the_model_makes_up_keeps_its_tokens(smol):
     matchers, ids = (
         smol.matchers("regex", "Code [a-f]{6}"),

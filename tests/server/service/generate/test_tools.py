@@ -96,6 +96,20 @@ def test_a_call_without_a_marker_in_the_models_own_order(tmp_path, gpt2_folder, 
     assert (answer.text, answer.tool_calls) == ('{"name": "Ada", "age": 36}', [])
 
 
+@pytest.mark.parametrize(
+    ("family", "script"),
+    [
+        ("qwen-xml", ("<a>", "<think>", THOUGHT, "</think>", "<tool_call>")),
+        ("gemma4", ("<a>", "<|channel>", "thought\n", THOUGHT, "<channel|>", "<|tool_call>")),
+    ],
+)
+def test_a_model_thinks_and_then_calls_in_its_own_notation(tmp_path, gpt2_folder, family, script):
+    save_reciter(tmp_path, gpt2_folder, family, "<a>", [script])
+    [reply] = LanguageModel(tmp_path).generate([ASK], tools=[WEATHER], seed=1, progress=False)
+    assert (reply.reasoning, reply.text, called(reply)) == (THOUGHT, "", [OSLO])
+    assert reply.finish_reason == "tool_calls"
+
+
 def test_a_loop_of_call_result_and_answer(client):
     first = client.chat(ASK, tools=[WEATHER], seed=1, stop_token_ids=[1], stop="Oslo")
     assert (first.reasoning, first.text, called(first)) == (THOUGHT, "", [OSLO])
