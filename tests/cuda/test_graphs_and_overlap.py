@@ -21,6 +21,7 @@ from pipit_server.engine.runners import graphs
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import bucket_sizes
 from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner, watched_decoder
+from tests.support.audits import audit
 from tests.support.engines import Outputs, run
 from tests.support.families import save_family
 from tests.support.kernel_cases import CPU
@@ -231,7 +232,7 @@ def test_random_traffic(new_decoder, plain, seed):
             aborted.add(victim := rng.choice(engine.scheduler.running).request.id)
             engine.abort(victim)
         step(engine, outputs, 1)
-        engine.scheduler.pool.audit(engine.scheduler.running)
+        audit(engine.scheduler.pool, engine.scheduler.running)
     for request in requests:
         got, expected = outputs[request.id], plain(request)
         if request.id in aborted:

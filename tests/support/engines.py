@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.engine.loading import load_engine
+from tests.support.audits import audit
 
 
 @dataclass
@@ -64,5 +65,5 @@ def run(engine, *requests):
     outputs = Outputs()
     while engine.has_work:
         outputs.record(engine.step())
-    engine.scheduler.pool.audit(running=[])
+    audit(engine.scheduler.pool)
     return outputs

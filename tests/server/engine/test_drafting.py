@@ -13,6 +13,7 @@ from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine import loading
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.drafting.estimates import StepCost
+from tests.support.audits import audit
 from tests.support.engines import Outputs, open_engine, run
 from tests.support.tiny_models import save_tiny_model
 
@@ -108,7 +109,7 @@ def test_any_traffic_in_a_small_pool(root, plain, arrivals, draft, step_tokens):
         engine.add(requests[-1])
         for _ in range(pause):
             outputs.record(engine.step())
-            small.pool.audit(list(small.shadows.values()))
+            audit(small.pool, list(small.shadows.values()))
     while engine.has_work:
         outputs.record(engine.step())
     assert outputs == run(plain, *requests)

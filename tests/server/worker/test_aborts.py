@@ -9,6 +9,7 @@ from pipit_server.kinds import Kind
 from pipit_server.worker.loop import Worker
 from pipit_server.worker.messages import Abort, Add, Load, Ping, Stepped
 from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
+from tests.support.audits import audit
 from tests.support.engines import Outputs, open_engine, run
 from tests.support.tiny_models import save_tiny_model
 
@@ -50,7 +51,7 @@ def reports_of(folder, requests, leaves_in_step, overlap, **options):
         worker.send(Add(MODEL, request))
     while not reports or engine.has_work:
         reports += (event.report for event in worker.turn(0) if isinstance(event, Stepped))
-    engine.scheduler.pool.audit(running=[])
+    audit(engine.scheduler.pool)
     return reports
 
 

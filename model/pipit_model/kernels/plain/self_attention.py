@@ -14,7 +14,7 @@ from pipit_model.kernels.reference import score_offsets, turned
 _QUERIES_AT_ONCE = 1024  # bounds the masks, which grow with the square of the length
 
 
-class _Group(NamedTuple):
+class _PaddedGroup(NamedTuple):
     """Sequences within a factor of two in length, each filled up with its own last token."""
 
     tokens: Tensor  # [B, L]
@@ -22,7 +22,7 @@ class _Group(NamedTuple):
     real: Tensor  # [R] the places in tokens.flatten() that are not filler
 
 
-_GROUPS = WeakKeyDictionary[Sequences, list[_Group]]()  # every layer needs the same
+_GROUPS = WeakKeyDictionary[Sequences, list[_PaddedGroup]]()  # every layer needs the same
 
 
 def fused_self_attention(qkv: Tensor, sequences: Sequences, how: SelfAttention) -> Tensor:
@@ -34,7 +34,7 @@ def fused_self_attention(qkv: Tensor, sequences: Sequences, how: SelfAttention) 
     return out
 
 
-def _group(starts: Tensor, device: torch.device) -> list[_Group]:
+def _group(starts: Tensor, device: torch.device) -> list[_PaddedGroup]:
     lengths, groups = starts.diff(), []
     sizes = torch.frexp((lengths - 1).clamp(min=15).float()).exponent
     for size in sizes[lengths > 0].unique():
@@ -42,11 +42,11 @@ def _group(starts: Tensor, device: torch.device) -> list[_Group]:
         places, last = torch.arange(int(lengths[members].max())), lengths[members, None] - 1
         tokens, is_real = starts[:-1][members, None] + places.minimum(last), places <= last
         parts = tokens, is_real[:, None, None], is_real.flatten().nonzero()[:, 0]
-        groups.append(_Group(*(part.to(device) for part in parts)))
+        groups.append(_PaddedGroup(*(part.to(device) for part in parts)))
     return groups
 
 
-def _attend(qkv: Tensor, group: _Group, how: SelfAttention) -> Tensor:
+def _attend(qkv: Tensor, group: _PaddedGroup, how: SelfAttention) -> Tensor:
     """[B * L, width]"""
     length = group.tokens.shape[1]
     places = torch.arange(length, device=qkv.device)

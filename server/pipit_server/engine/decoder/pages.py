@@ -1,7 +1,6 @@
 """The store of KV pages: who holds each, and which prefixes the others still cache."""
 
 import sys
-from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import takewhile
@@ -10,7 +9,7 @@ from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_server.engine.decoder.sequence import Sequence
 
 
-class PageCache(ABC):
+class PageCache:
     """Each page is in exactly one state: held by sequences, evictable, or free.
 
     An evictable page has no holder, but keeps a prefix that a later request may want. A page's
@@ -32,27 +31,6 @@ class PageCache(ABC):
     @property
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
-
-    def audit(self, running: list[Sequence]) -> None:
-        holders = [0] * self.size
-        for sequence in running:
-            for page in self._held_by(sequence):
-                holders[page] += 1
-        held = [page for page, count in enumerate(holders) if count]
-        checks = {
-            "a count of holders is wrong": holders == self._holders,
-            "a page is lost, or in two states": sorted([*held, *self._free, *self._evictable])
-            == list(range(self.size)),
-            "the two hash tables differ": self._page_by_hash
-            == {digest: page for page, digest in self._hash_by_page.items()},
-            "a free page has a hash": self._hash_by_page.keys().isdisjoint(self._free),
-            "an evictable page has no hash": self._hash_by_page.keys() >= self._evictable.keys(),
-        }
-        if faults := [fault for fault, holds in checks.items() if not holds]:
-            raise RuntimeError(f"the KV pool is corrupt: {'; '.join(faults)}")
-
-    @abstractmethod
-    def _held_by(self, sequence: Sequence) -> list[int]: ...
 
     def _count_held(self, pages: list[int]) -> int:
         return sum(self._holders[page] > 0 for page in pages)
@@ -134,9 +112,6 @@ class PagePool(PageCache):
         self.advance(sequence)
         self._let_go(reversed(sequence.pages))  # so that a prefix outlives its continuations
         sequence.pages, sequence.published_pages = [], 0
-
-    def _held_by(self, sequence: Sequence) -> list[int]:
-        return sequence.pages
 
     def _cached(self, sequence: Sequence, limit: int) -> list[int]:
         """The pages that hold the start of the sequence, up to `limit` tokens."""

@@ -81,12 +81,6 @@ class RecurrentStore:
     def release(self, sequence: Sequence) -> None:
         self._free.append(self._running.pop(sequence).slot)
 
-    def audit(self, running: list[Sequence]) -> None:
-        working = [self._running[sequence].slot for sequence in running]
-        slots = [*working, *self._snapshots.values(), *self._fallbacks.values(), *self._free]
-        if sorted(slots) != list(range(self._size)):
-            raise RuntimeError("a slot of recurrent state is lost, or has two uses")
-
     def _follows_reply(self, sequence: Sequence, end: int) -> bool:
         """Whether to move the reply's snapshot here. In a crowd those would push out all others."""
         progress = self._running[sequence]

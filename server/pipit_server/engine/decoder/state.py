@@ -5,7 +5,7 @@ from typing import Protocol
 from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.recurrent import RecurrentStore
 from pipit_server.engine.decoder.sequence import Sequence
-from pipit_server.engine.decoder.window_pages import WindowPool
+from pipit_server.engine.decoder.window_pages import WindowPagePool
 from pipit_server.engine.limits import EngineLimits
 
 
@@ -35,18 +35,15 @@ class Store(Protocol):
     def release(self, sequence: Sequence) -> None:
         """Take its state back, and keep what a later request may resume from."""
 
-    def audit(self, running: list[Sequence]) -> None:
-        """Raise unless the books add up, given that these are all the running sequences."""
-
 
 class StatePool:
     """A model's stores as one. A layer that reads another layer's pages needs no store."""
 
     def __init__(self, limits: EngineLimits) -> None:
         self.pages = PagePool(limits.pages, limits.idle_pages)
-        self._caches: list[PagePool | WindowPool] = [self.pages]
+        self._caches: list[PagePool | WindowPagePool] = [self.pages]
         if limits.window:
-            self._caches.append(WindowPool(limits.window, limits.step_tokens))
+            self._caches.append(WindowPagePool(limits.window, limits.step_tokens))
         self._stores: list[Store] = [*self._caches]
         if limits.snapshots:
             self._stores.append(RecurrentStore(limits.max_running, limits.snapshots))
@@ -80,7 +77,3 @@ class StatePool:
         for store in self._stores:
             store.release(sequence)
         sequence.computed = 0
-
-    def audit(self, running: list[Sequence]) -> None:
-        for store in self._stores:
-            store.audit(running)

@@ -6,7 +6,7 @@ from pipit_server.engine.decoder.sequence import Sequence
 from pipit_server.engine.limits import WindowLimits
 
 
-class WindowPool(PageCache):
+class WindowPagePool(PageCache):
     """A sequence holds only the pages that its next tokens can see.
 
     Those that it has passed become evictable like any others, so for a while a later request can
@@ -61,9 +61,6 @@ class WindowPool(PageCache):
         self.advance(sequence)
         self._let_go(reversed(sequence.window_pages))
         sequence.window_pages = []
-
-    def _held_by(self, sequence: Sequence) -> list[int]:
-        return sequence.window_pages
 
     def _first_seen(self, position: int) -> int:
         """The index of the oldest page that the token at this position attends to."""

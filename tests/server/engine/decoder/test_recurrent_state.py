@@ -28,6 +28,7 @@ from tests.server.engine.decoder.test_scheduler import (
     expected_output,
     half_right_drafter,
 )
+from tests.support.audits import audit
 from tests.support.engines import Outputs, drafter_of, open_engine, run
 from tests.support.tiny_models import TINY_VOCAB, save_tiny_model
 
@@ -195,7 +196,7 @@ def test_slots_add_up_and_hold_the_right_state_under_random_traffic(options):
             if rng.random() < 0.01:
                 engine.abort(rng.randrange(8))
             outputs.record(engine.step())
-            engine.scheduler.pool.audit(engine.scheduler.running)
+            audit(engine.scheduler.pool, engine.scheduler.running)
         for request in requests:
             drawn = outputs[request.id].token_ids
             assert (

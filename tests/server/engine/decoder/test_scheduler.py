@@ -9,6 +9,7 @@ from pipit_server.engine.decoder.engine import Drawn, Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.flat_step import flatten
+from tests.support.audits import audit
 from tests.support.engines import Outputs, drafter_of, run
 
 VOCAB = 5
@@ -95,7 +96,7 @@ def test_pages_add_up_and_every_request_ends(events, pages, max_running, step_to
 
     def step():
         outputs.record(engine.step())
-        engine.scheduler.pool.audit(engine.scheduler.running)
+        audit(engine.scheduler.pool, engine.scheduler.running)
         assert outputs.steps < 5000
 
     for (prefix, tail, max_tokens, stops), pause, victim in events:

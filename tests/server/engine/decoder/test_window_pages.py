@@ -11,6 +11,7 @@ from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineOptions, WindowLimits, resolve_limits
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.replay import ReplayRunner
+from tests.support.audits import audit
 from tests.support.engines import Outputs, open_engine, run
 from tests.support.families import CASES
 from tests.support.kernel_cases import poison
@@ -75,7 +76,7 @@ def test_the_same_bits_as_with_every_page_kept(loaded, window_pages, mode):
     while engine.has_work:
         outputs.record(engine.step())
         running = engine.scheduler.running
-        engine.scheduler.pool.audit(running)
+        audit(engine.scheduler.pool, running)
         assert all(len(sequence.window_pages) <= ONE_SEQUENCE for sequence in running)
     assert outputs == expected
     if window_pages == 60:
