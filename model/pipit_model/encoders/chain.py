@@ -14,8 +14,8 @@ from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex, is_file_na
 from pipit_model.encoders.layout import (
     Dense,
     HeadLayout,
+    LayerNormStep,
     Normalize,
-    NormStep,
     PoolingMode,
     Step,
 )
@@ -172,7 +172,7 @@ def _read_step(kind: str, folder: Path, inputs: int) -> Step | None:
         return Normalize() if kind == "Normalize" else None
     config, find = Config.read(folder / CONFIG_FILE), PartFinder(TensorIndex.read(folder))
     if kind == "LayerNorm":
-        return NormStep(find.norm("norm", inputs), 1e-5)
+        return LayerNormStep(find.norm("norm", inputs), 1e-5)
     name = str(config.get("activation_function", "torch.nn.Tanh"))
     if not name.startswith("torch.") or name.rpartition(".")[2] not in _ACTIVATIONS:
         raise config.error("activation_function", f"one of torch's {', '.join(_ACTIVATIONS)}")

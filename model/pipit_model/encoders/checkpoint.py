@@ -167,7 +167,7 @@ class EncoderCheckpoint:
         return table.shape[0] if table else 1
 
     def summary(self) -> list[str]:
-        steps = [type(step).__name__ for step in self.head.steps]
+        steps = [type(step).__name__.removesuffix("Step") for step in self.head.steps]
         pooling = " + ".join(self.head.pooling) or "no"
         scores = f"{self.score_function} of {format_some(self.labels)}"
         return [

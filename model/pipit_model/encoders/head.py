@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.checkpoint.weights import load_norm
-from pipit_model.encoders.layout import Dense, HeadLayout, NormStep, PoolingMode, Step
+from pipit_model.encoders.layout import Dense, HeadLayout, LayerNormStep, PoolingMode, Step
 from pipit_model.inputs.texts import Ints
 from pipit_model.kernels.interface import Kernels
 
@@ -49,7 +49,7 @@ def _pool(mode: PoolingMode, states: Tensor, firsts: Ints, ends: Ints, starts: I
 
 
 def _load(step: Step, kernels: Kernels[Any]) -> Callable[[Tensor], Tensor]:
-    if isinstance(step, NormStep):
+    if isinstance(step, LayerNormStep):
         norm = load_norm(kernels, step.scale, "layer", step.epsilon)
         return lambda x: kernels.norm(x, norm)
     if not isinstance(step, Dense):

@@ -68,7 +68,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class NormStep:
+class LayerNormStep:
     scale: Part
     epsilon: float
 
@@ -78,7 +78,7 @@ class Normalize:
     """Scales a vector to a length of one."""
 
 
-Step = Dense | NormStep | Normalize
+Step = Dense | LayerNormStep | Normalize
 
 
 @dataclass(frozen=True)

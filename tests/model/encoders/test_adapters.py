@@ -17,6 +17,7 @@ from pipit_model.kernels.selection import choose_kernels
 from pipit_server import Classifier, Encoder
 from pipit_server.kinds import open_checkpoint
 from tests.support.encoder_networks import outputs
+from tests.support.mock_hub import mock_hub
 from tests.support.tiny_encoders import randomise, save_tiny_encoder
 
 TEXTS = ["A pipit is a small bird of open country.", "It sings."]
@@ -96,6 +97,27 @@ def test_the_manuals_way_to_keep_the_labels(tmp_path):
     model = save_adapter(tmp_path / "adapter", model, task_type="SEQ_CLS")
     model.config.save_pretrained(tmp_path / "adapter")
     assert Encoder(tmp_path / "adapter").classify_texts("a")[0].label in ("ham", "spam")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["SEQ_CLS", "FEATURE_EXTRACTION"])
+def test_an_adapter_and_its_base_come_from_the_hub(tmp_path, task):
+    save_tiny_encoder(base := tmp_path / "base", "bert")
+    head = TEXT_HEAD if task == "SEQ_CLS" else "AutoModel"
+    model = getattr(transformers, head).from_pretrained(base, id2label={0: "ham", 1: "spam"})
+    model = save_adapter(folder := tmp_path / "adapter", model, task_type=task)
+    model.config.save_pretrained(folder)
+    expected = open_checkpoint(str(folder))[1]
+    config = folder / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(base), "org/base"))
+    with mock_hub(tmp_path / "home") as hub:
+        hub.publish("org/base", base)
+        hub.publish("org/adapter", folder)
+        found = open_checkpoint("org/adapter")[1]
+        hub.requests.clear()
+        assert open_checkpoint("org/adapter")[1] == found and not hub.requests
+    assert (found.kind, found.labels) == (expected.kind, expected.labels)
+    assert found.tokenizer_folder.is_relative_to(hub.cache / "models--org--base")
 
 
 def test_a_head_that_was_not_saved_is_refused(tmp_path):

@@ -13,7 +13,7 @@ from pipit_model.encoders.layout import (
     EncoderBlock,
     EncoderLayout,
     HeadLayout,
-    NormStep,
+    LayerNormStep,
     count_heads,
 )
 from pipit_model.kernels.definitions import Rotation
@@ -72,7 +72,7 @@ def describe_head(config: Config, index: TensorIndex, width: int, labels: int) -
     norm = find.norm("head.norm", width, bias=config.flag("norm_bias", False))
     steps = (
         Dense(dense, config.choice("classifier_activation", ACTIVATIONS, "gelu")),
-        NormStep(norm, config.positive("norm_eps", 1e-5)),
+        LayerNormStep(norm, config.positive("norm_eps", 1e-5)),
         Dense(find.matrix("classifier", labels, width)),
     )
     return HeadLayout((config.one_of("classifier_pooling", _POOLINGS, "cls"),), steps)
