@@ -34,12 +34,12 @@ def round_rotated(weight: Tensor, bits: int, input_sizes: Tensor | None) -> Tens
     restored = np.empty((inputs, outputs), np.float32)
     with np.errstate(all="ignore"):
         for first in range(0, inputs, BLOCK):
-            inputs = slice(first, first + BLOCK)
-            block = (weight[:, inputs].T.float().numpy() - centre[inputs]) / spread[inputs]
+            part = slice(first, first + BLOCK)
+            block = (weight[:, part].T.float().numpy() - centre[part]) / spread[part]
             padded = np.zeros((-(-len(block) // SPAN) * SPAN, max(outputs, 2)), np.float32)
             padded[: len(block), :outputs] = block  # numpy would sum a lone column in another order
             rounded = _round_block(padded, bits)[: len(block), :outputs]
-            restored[inputs] = centre[inputs] + spread[inputs] * rounded
+            restored[part] = centre[part] + spread[part] * rounded
     return torch.from_numpy(restored).T
 
 
