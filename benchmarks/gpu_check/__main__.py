@@ -21,11 +21,11 @@ _WEIGHTS_BY, _CHECKS_BY = 0.25, 0.7
 _MOST_LANES = 16
 _KERNELS = (
     *("embed", "norm", "rotate_and_store", "linear"),
-    *("attention", "self_attention", "adapters", "delta_rule"),
+    *("attention", "self_attention", "adapters", "delta_rule", "experts"),
 )
 _FAMILIES = (
     *("gemma", "phi-4-mini", "granite", "smollm3", "pythia", "mistral"),
-    *("qwen2", "qwen3", "qwen3.5", "gemma 4", "gemma 4 with wide heads"),
+    *("qwen2", "qwen3", "qwen3.5", "gemma 4", "gemma 4 with wide heads", "granite 4"),
 )
 _ONE_PASS = (
     *("resnet", "bert embedding", "mlp", "cnn", "vit", "bert reranker", "distilbert classifier"),
@@ -137,6 +137,8 @@ def _kind_jobs(device: str, root: Path) -> dict[object, list[Job]]:
             job("requests through the worker", "worker"),
             job("a shared adapter", "adapter"),
             job("recurrent state", "recurrent_state"),
+            job("Granite's experts", "experts", "granite with experts"),
+            job("Qwen3's experts", "experts", "qwen3 with experts"),
             job("int4", "four_bits"),
         ],
         **{("one pass", at): one_pass[at::2] for at in range(2)},

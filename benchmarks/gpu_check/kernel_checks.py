@@ -11,7 +11,7 @@ from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.selection import torch_kernels
 from pipit_model.kernels.self_check import compare_with_reference
-from tests.support import delta_cases, sampling_cases
+from tests.support import delta_cases, expert_cases, sampling_cases
 from tests.support import kernel_cases as cases
 
 # The 16-bit kernels round the operands of their products, and the reference does not.
@@ -44,6 +44,7 @@ _CASES: dict[str, tuple[Callable[..., None], list[tuple[Any, ...]]]] = {
         delta_cases.check_delta_rule,
         [(DeltaNet(2, 4, 12, 20, 4),), (DeltaNet(16, 32, 128, 128, 4),)],
     ),
+    "experts": (expert_cases.check_experts, [(5, 37, 21, 3, 2), (300, 1024, 512, 8, 3)]),
     "attention": (
         cases.check_attention,
         [

@@ -74,6 +74,18 @@ def check_recurrent_state(device: str, root: Path) -> str:
     return [_compare(output, model, "float32") for output in outputs.values()][-1]
 
 
+def check_experts(case: str, device: str, root: Path) -> str:
+    """In float32, since a narrower type may tip a close choice between two experts."""
+    import_transformers()
+    model = save_family(folder := root / case, case)
+    engine = open_engine(folder, device=device, dtype="float32", max_running=4, step_tokens=32)
+    require_own_kernels(engine.runner.decoder.kernels.name, device)
+    requests = [Request(n, _PROMPT, 8, SamplingParams(seed=n, logprobs=0)) for n in range(3)]
+    alone = {r.id: run(engine, replace(r, caller="alone"))[r.id] for r in requests}
+    assert run(engine, *requests) == alone, "the streams change each other's bits"
+    return _compare(alone[0], model, "float32")
+
+
 def check_four_bits(device: str, root: Path) -> str:
     save_tiny_model(root / "int4", "llama")
     try:

@@ -38,6 +38,14 @@ GRANITE = {
     "residual_multiplier": 0.22,
     "logits_scaling": 8,
 }
+GRANITE_4 = GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 40,
+    "mamba_n_heads": 4,
+}
+EXPERTS = {"num_experts_per_tok": 3}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 18, "moe_intermediate_size": 20}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 11}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 WIDE_DELTA_NET = {
@@ -57,6 +65,11 @@ CASES = {
     "phi-3": ("phi3", {"sliding_window": 16}),
     "phi-4-mini": ("phi3", PHI4),
     "granite": ("granite", GRANITE | {"attention_bias": True}),
+    "granite with experts": ("granitemoe", GRANITE | EXPERTS | {"num_local_experts": 7}),
+    "granite 4": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "rope"}),
+    "granite 4 without positions": ("granitemoehybrid", GRANITE_4),
+    "qwen3 with experts": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 with some experts": ("qwen3_moe", QWEN_EXPERTS | QWEN_WINDOW | {"mlp_only_layers": [0]}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_parameters": YARN}),
     "smollm3 with a window": (
         "smollm3",

@@ -1,6 +1,7 @@
 """An adapter that is kept apart from its base model, so that several can share one."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from pipit_model.checkpoint.parts import IN_A_BLOCK, Part
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.kernels.low_rank import LowRank
 
+_IN_A_MIXTURE = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate)\.")  # an expert or a router
+
 
 @dataclass(frozen=True)
 class LowRankPairs:
@@ -18,14 +21,14 @@ class LowRankPairs:
 
     @classmethod
     def between(cls, base: TensorIndex, adapted: TensorIndex) -> "LowRankPairs | None":
-        """None if the adapter changes more than the matrices of blocks, and has to be merged."""
+        """None if the adapter changes more than blocks' ordinary matrices, and must be merged."""
         pairs = {}
         for name, tensor in adapted.tensors.items():
             if tensor is (original := base.tensors.get(name)):
                 continue
             if not isinstance(tensor, MergedTensor) or tensor.base is not original:
                 return None
-            if not IN_A_BLOCK.search(name):
+            if not IN_A_BLOCK.search(name) or _IN_A_MIXTURE.search(name):
                 return None
             pairs[tensor.name] = tensor
         return cls(pairs) if pairs else None

@@ -39,6 +39,7 @@ class Part:
     # If each head's query is stored before its gate, in the first tensor. All the gates move first.
     gated_heads: int = 0
     columns: range | None = None  # its inputs, if a table holds those of several parts
+    member: int | None = None  # which matrix it is, if its tensor is a stack of experts' matrices
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -52,6 +53,8 @@ class Part:
     def shape(self) -> tuple[int, ...]:
         """The weight's shape, with the outputs first."""
         shapes = [w.shape[::-1] if self.transposed else w.shape for w in self.weights]
+        if self.member is not None:
+            shapes = [shapes[0][1:]]
         inputs = (len(self.columns),) if self.columns else shapes[0][1:]
         return len(self.rows or range(sum(shape[0] for shape in shapes))), *inputs
 
@@ -62,6 +65,8 @@ class Part:
         weights = [w.read().T if self.transposed else w.read() for w in self.weights]
         bias = torch.cat([bias.read() for bias in self.biases]) if self.biases else None
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        if self.member is not None:
+            weight = weight[self.member]
         if self.columns:
             weight = weight[:, self.columns.start : self.columns.stop]
         return self.arrange(weight), None if bias is None else self.arrange(bias)

@@ -1,6 +1,9 @@
 """Lays out the summaries of checkpoints."""
 
-from pipit_model.checkpoint.parts import Parts
+import re
+from collections import defaultdict
+
+from pipit_model.checkpoint.parts import Part, Parts
 from pipit_model.kernels.formats import FORMATS
 
 
@@ -27,11 +30,16 @@ def format_some(names: tuple[str, ...]) -> str:
 
 
 def format_parts(parts: Parts) -> list[str]:
-    rows, total = [["layer", "weight", "bias", "parameters"]], 0
+    """The like matrices of a block's experts share a row."""
+    alike = defaultdict[str, list[Part]](list)
     for name, part in parts:
-        bias = str(part.shape[0]) if part.biases else ""
-        rows.append([name, format_shape(part.shape), bias, f"{part.parameters:,}"])
-        total += part.parameters
+        alike[re.sub(r"(?<=\.experts\.)\d+", "*", name)].append(part)
+    rows, total = [["layer", "weight", "bias", "parameters"]], 0
+    for name, (part, *others) in alike.items():
+        shape = (1 + len(others), *part.shape) if others else part.shape
+        bias, count = str(shape[0]) if part.biases else "", part.parameters * (1 + len(others))
+        rows.append([name, format_shape(shape), bias, f"{count:,}"])
+        total += count
     return format_table([*rows, ["total", "", "", f"{total:,}"]])
 
 

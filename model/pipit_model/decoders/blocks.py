@@ -13,11 +13,13 @@ from pipit_model.decoders.layout import (
     AttentionLayout,
     BlockLayout,
     DeltaNetLayout,
+    ExpertsLayout,
     FeedForwardLayout,
 )
 from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
 from pipit_model.kernels.batch import Adapters, Batch
-from pipit_model.kernels.definitions import DeltaNet
+from pipit_model.kernels.definitions import DeltaNet, Experts
+from pipit_model.kernels.experts import Mixture
 from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.interface import Kernels, Norm, Rotary
 from pipit_model.kernels.kv_cache import KVPages
@@ -43,9 +45,12 @@ class Loader:
         }
 
     def matrix(self, part: Part) -> Any:
-        packed = self._packing(lambda: self.kernels.pack(*part.read(), self._roles[part]))
-        self.matrices.append((part, packed))
+        self.matrices.append((part, packed := self.fixed_matrix(part)))
         return packed
+
+    def fixed_matrix(self, part: Part) -> Any:
+        """One that no adapter changes while it is served."""
+        return self._packing(lambda: self.kernels.pack(*part.read(), self._roles[part]))
 
     def norm(self, part: Part) -> Norm:
         spec = self.spec
@@ -127,12 +132,30 @@ class LoadedFeedForward:
         return linear(wide, self._down, residual=residual, adapters=adapters)
 
 
+class LoadedExperts:
+    def __init__(self, spec: Experts, layout: ExpertsLayout, load: Loader) -> None:
+        self._kernels, pack = load.kernels, load.fixed_matrix
+        matrices = tuple((pack(expert.gate_up), pack(expert.down)) for expert in layout.experts)
+        self._mixture = Mixture(spec, copy_to(load.kernels, layout.router.read()[0]), matrices)
+
+    def __call__(self, x: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:
+        """An adapter that changes an expert or the router has been merged into them."""
+        return self._kernels.mix_experts(x, self._mixture, residual)
+
+
+_FEED_FORWARDS: dict[type, Callable[[Any, Any, Loader], Branch]] = {
+    FeedForward: LoadedFeedForward,
+    Experts: LoadedExperts,
+}
+
+
 class Block:
     def __init__(self, spec: BlockSpec, layout: BlockLayout, load: Loader) -> None:
         self._spec, self._kernels = spec, load.kernels
         self._mixer = _MIXERS[type(spec.mixer)](spec.mixer, layout.mixer, load)
         self._mixer_out = load.matrix(layout.mixer.out)
-        self._feed_forward = LoadedFeedForward(spec.feed_forward, layout.feed_forward, load)
+        ffn = spec.feed_forward
+        self._feed_forward = _FEED_FORWARDS[type(ffn)](ffn, layout.feed_forward, load)
         self._mixer_norm, self._ffn_norm = load.norm(layout.mixer_norm), load.norm(layout.ffn_norm)
         self._mixer_out_norm = load.optional_norm(layout.mixer_out_norm)
         self._ffn_out_norm = load.optional_norm(layout.ffn_out_norm)

@@ -1,6 +1,6 @@
 """Where each weight of a decoder is stored. A model family's job is to fill this in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipit_model.checkpoint.parts import Part, Parts, named_parts
 from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
@@ -34,6 +34,31 @@ class FeedForwardLayout:
     down: Part
     gate: Part | None = None
 
+    def feed_forwards(self) -> list["FeedForwardLayout"]:
+        return [self]
+
+
+@dataclass(frozen=True)
+class JoinedLayout:
+    """A gated feed-forward whose first matrix has the gate's outputs, and then the others."""
+
+    gate_up: Part
+    down: Part
+
+    def apart(self) -> FeedForwardLayout:
+        wide = self.down.shape[1]
+        gate, up = (replace(self.gate_up, rows=range(at, at + wide)) for at in (0, wide))
+        return FeedForwardLayout(up, self.down, gate)
+
+
+@dataclass(frozen=True)
+class ExpertsLayout:
+    router: Part
+    experts: tuple[JoinedLayout, ...]
+
+    def feed_forwards(self) -> list[FeedForwardLayout]:
+        return [expert.apart() for expert in self.experts]
+
 
 @dataclass(frozen=True)
 class LayerInputLayout:
@@ -52,7 +77,7 @@ class BlockLayout:
     mixer_norm: Part
     mixer: MixerLayout
     ffn_norm: Part
-    feed_forward: FeedForwardLayout
+    feed_forward: FeedForwardLayout | ExpertsLayout
     # Some families also normalise each branch's result, before it joins the residual stream.
     mixer_out_norm: Part | None = None
     ffn_out_norm: Part | None = None

@@ -39,8 +39,8 @@ def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
             case DeltaNet() as sizes, DeltaNetLayout(projection=projection):
                 # An error in a decay or a strength stays in the state for the tokens that follow.
                 roles[projection] = Role(2 * sizes.value_heads, norm_sizes)
-        ffn = block.feed_forward
-        roles[ffn.down] = Role(0, partial(_product_sizes, ffn.up, ffn.gate))
+        for ffn in block.feed_forward.feed_forwards():
+            roles[ffn.down] = Role(0, partial(_product_sizes, ffn.up, ffn.gate))
     final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
     roles[layout.head or layout.tokens] = Role(0, final_sizes)
     for part in filter(None, whole):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from pipit_model.kernels.definitions import Activation, DeltaNet, NormKind, Rotation
+from pipit_model.kernels.definitions import Activation, DeltaNet, Experts, NormKind, Rotation
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class FeedForward:
 @dataclass(frozen=True)
 class BlockSpec:
     mixer: Mixer
-    feed_forward: FeedForward
+    feed_forward: FeedForward | Experts
     is_parallel: bool = False  # the feed-forward reads the block's input, as the mixer does
     branch_scale: float = 1  # multiplies what each of the two adds to the residual stream
 
@@ -83,6 +83,10 @@ class DecoderSpec:
     def window(self) -> int | None:
         """The longest sliding window, if any layer has one."""
         return max((mixer.window for mixer in self.attentions if mixer.window), default=None)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, Experts) for layer in self.layers)
 
     def kv_bytes_per_token(
         self, head_bytes: Callable[[int], int], *, only_in_windows: bool = False

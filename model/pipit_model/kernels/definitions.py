@@ -61,3 +61,17 @@ class DeltaNet:
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+MOST_EXPERTS = 512  # as in csrc/kernels.h
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated feed-forwards, of which a router picks a few for each token."""
+
+    activation: Activation
+    count: int
+    chosen: int  # for each token
+    # Whether the softmax that weighs the chosen experts is over them alone, or over all.
+    renormalises: bool

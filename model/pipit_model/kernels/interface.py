@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import Activation, DeltaNet, NormKind
+from pipit_model.kernels.experts import Mixture
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.kv_cache import KVCache, KVPages
@@ -120,6 +121,9 @@ class Kernels(Protocol[Packed]):
         adapters: Adapters | None = None,
     ) -> Tensor:
         """activation(gate(x)) * values."""
+
+    def mix_experts(self, x: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+        """residual + the weighted sum of each row's chosen experts. No other expert is read."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 

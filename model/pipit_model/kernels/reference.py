@@ -10,6 +10,7 @@ from torch.nn import functional
 from pipit_model.kernels import reference_sampling, torch_ops
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, pages_for
+from pipit_model.kernels.experts import TorchExperts
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
@@ -45,7 +46,7 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
     return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
-class ReferenceKernels(TorchPictures, TorchRecurrence):
+class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
     name = "reference"
     deterministic = False  # torch picks its order of summation by the batch's shape
     compiles_on_demand = needs_warm_up = False

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.definitions import PAGE_TOKENS, DeltaNet, pages_for
+from pipit_model.kernels.definitions import PAGE_TOKENS, DeltaNet, Experts, pages_for
+from pipit_model.kernels.experts import Mixture
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Axis, Window
@@ -61,8 +62,9 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
 
-    def matrix(outputs: int, inputs: int = width) -> Any:
-        return kernels.pack(noise(outputs, inputs) / inputs**0.5, noise(outputs))
+    def matrix(outputs: int, inputs: int = width, *, has_bias: bool = True) -> Any:
+        weight = noise(outputs, inputs) / inputs**0.5
+        return kernels.pack(weight, noise(outputs) if has_bias else None)
 
     def ints(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -117,6 +119,9 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
         DeltaRule(net, taps, rate, shift, gain, 1e-6),
     )
 
+    experts = tuple((matrix(32, 16, has_bias=False), matrix(16, 16, has_bias=False)) for _ in "abc")
+    mixture = Mixture(Experts("silu", 3, 2, renormalises=True), noise(3, 16).to(device), experts)
+
     padded = Axis(3, before=1, after=1)
     pixels, square = noise(1, 10, 10, 16).to(device), Window(padded, padded)
     convolve = kernels.convolution(noise(16, 16, 3, 3) / 12, noise(16), square, (16, 10, 10))
@@ -139,6 +144,7 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
         "adapted linear": adapted,
         "scale": kernels.scale(x, 0.5, normed),
         "self_attention": both_ways,
+        "mix_experts": kernels.mix_experts(noise(5, 16).to(device), mixture),
         "delta_rule": recurrent,
         "convolution": convolve(pixels, None, pixels, True),
         "pool": kernels.pool(pixels, square, "mean", False),

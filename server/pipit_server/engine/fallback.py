@@ -53,7 +53,7 @@ def sizes_of(body: EncoderLayout | DecoderBody) -> Sizes:
     if isinstance(body, EncoderLayout):
         heads, ffn_width = body.heads, body.blocks[0].ffn_up.shape[0]
         return Sizes(body.width, heads, heads, body.head_dim, ffn_width)
-    spec, ffn_width = body.spec, body.layout.blocks[0].feed_forward.up.shape[0]
+    spec, ffn_width = body.spec, body.layout.blocks[0].feed_forward.feed_forwards()[0].up.shape[0]
     mixer = max(spec.attentions, key=lambda attention: attention.head_dim)
     return Sizes(
         spec.width, mixer.heads, mixer.kv_heads, mixer.head_dim, ffn_width, spec.vocab_size

@@ -174,8 +174,10 @@ def _build_engine(
 
         drafter = LookupDrafter() if speculation else None
         return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
-    # Torch's recurrence waits for the device, so it can be neither captured nor overlapped.
-    if kernels.replay == "graphs" and not decoder.spec.recurrent_bytes:
+    # Torch's recurrence and experts wait for the device, so they cannot be captured or overlapped.
+    if kernels.replay == "graphs" and not (
+        decoder.spec.recurrent_bytes or decoder.spec.has_experts
+    ):
         runner = GraphRunner(decoder, limits, drawable, CudaQueue(kernels.device))
         return Engine(runner, limits, overlap=True)
     engine = Engine(Runner(decoder, limits, drawable), limits)

@@ -37,6 +37,7 @@ def save_with_base(folder, family, tied=None, **settings):
         ("gpt_neox", {"target_modules": ["query_key_value", "embed_in"]}),
         ("gemma3_text", {"target_modules": ["k_proj", "down_proj", "embed_tokens"]}),
         ("granite", {"target_modules": "all-linear"}),
+        ("granitemoe", {"target_modules": ["q_proj", "o_proj"]}),
     ],
     ids=str,
 )

@@ -20,7 +20,10 @@ def test_it_matches_transformers(tmp_path, case):
     assert_matches_transformers(tmp_path, save_family(tmp_path, case))
 
 
-@pytest.mark.parametrize("case", ["mistral", "gemma", "gemma 4", "phi-4-mini", "pythia", "qwen3.5"])
+@pytest.mark.parametrize(
+    "case",
+    ["mistral", "gemma", "gemma 4", "phi-4-mini", "pythia", "qwen3.5", "granite with experts"],
+)
 @pytest.mark.parametrize("dtype", ["float32", "int16"])
 def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, case, dtype):
     save_family(tmp_path, case)
@@ -96,6 +99,10 @@ def test_gemma_s_values_may_pass_float16(tmp_path, dtype):
         ("gemma", {"use_bidirectional_attention": True}, None),
         ("gemma", {"layer_types": ["chunked_attention"] * 3}, None),
         ("gemma", {"model_type": "gemma2"}, None),
+        ("granite 4", {"layer_types": ["attention", "mamba"]}, None),
+        ("granite 4", {"num_local_experts": 4}, None),
+        ("granite with experts", {"num_experts_per_tok": 8}, None),
+        ("qwen3 with experts", {"num_local_experts": 513}, None),
         ("mistral", {"sliding_window": 0}, None),
         ("phi-4-mini", {"rope_scaling": LONG | {"type": "longrope"}}, "short_factor"),
         ("smollm3", {"no_rope_layers": [1]}, None),

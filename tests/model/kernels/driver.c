@@ -426,6 +426,43 @@ static void check_delta_rule(int threads) {
     }
 }
 
+// Every row chooses two of three experts, so each of those gets more rows than fit in one task.
+static void check_experts(int bits, int threads) {
+    enum { ROWS = 160, WIDTH = 21, WIDE = 19, COUNT = 3 };
+    expert experts[COUNT];
+    for (int e = 0; e < COUNT; e++) {
+        experts[e].gate_up = random_matrix(FLOAT32, bits, WIDTH, 2 * WIDE, threads);
+        experts[e].down = random_matrix(FLOAT32, bits, WIDE, WIDTH, threads);
+        experts[e].gate_up.bias = experts[e].down.bias = NULL;
+    }
+    const float *x = noise(ROWS * WIDTH), *router = noise(COUNT * WIDTH);
+    float *shares = room(ROWS * COUNT * 4), *out = room(ROWS * WIDTH * 4);
+    kernels->route(&(route_job){ROWS, WIDTH, COUNT, 2, true, x, router, shares}, threads);
+    kernels->mix_experts(&(experts_job){ROWS, WIDTH, COUNT, x, x, shares, experts, SILU, out, kernels->integers.linear}, threads);
+    for (int row = 0; row < ROWS; row++, x += WIDTH) {
+        double odds[COUNT] = {0}, total = 0, wanted[WIDTH] = {0};
+        for (int e = 0; e < COUNT; e++) {
+            for (int k = 0; k < WIDTH; k++) odds[e] += (double)x[k] * router[e * WIDTH + k];
+            total += odds[e] = exp(odds[e]);
+        }
+        const double least = fmin(fmin(odds[0], odds[1]), odds[2]);
+        for (int e = 0; e < COUNT; e++) {
+            const double share = odds[e] == least ? 0 : odds[e] / (total - least);
+            expect("a share", shares[row * COUNT + e], share, 1e-5);
+            for (int w = 0; w < WIDE && share; w++) {
+                double gate = 0, up = 0;
+                for (int k = 0; k < WIDTH; k++) {
+                    gate += x[k] * weight(&experts[e].gate_up, w, k);
+                    up += x[k] * weight(&experts[e].gate_up, WIDE + w, k);
+                }
+                const double gated = share * activated(SILU, gate) * up;
+                for (int k = 0; k < WIDTH; k++) wanted[k] += gated * weight(&experts[e].down, k, w);
+            }
+        }
+        for (int k = 0; k < WIDTH; k++) expect("experts", out[row * WIDTH + k], wanted[k] + x[k], bits ? 2e-2 : 1e-4);
+    }
+}
+
 int main(int count, char **arguments) {
     const int threads = count > 1 ? atoi(arguments[1]) : 1;
     for (int index = 0; (kernels = runnable_variant(index)); index++) {
@@ -454,6 +491,7 @@ int main(int count, char **arguments) {
             check_self_attention(bits, 34, 9, threads);
         }
         check_delta_rule(threads), free_all();
+        for (int bits = 0; bits <= 12; bits += 12, free_all()) check_experts(bits, threads);
         for (int bits = 8; bits <= 12; bits += 4, free_all()) check_short_head(bits, threads);
         for (int64_t vocab = 17; vocab < 3000; vocab *= 5, free_all()) check_sample(vocab, threads);
         printf("%s %016llx\n", kernels->name, (unsigned long long)checksum);

@@ -11,11 +11,13 @@ from pipit_model.decoders.layout import (
     AttentionLayout,
     BlockLayout,
     DecoderLayout,
+    ExpertsLayout,
     FeedForwardLayout,
     MixerLayout,
     find_tokens_and_head,
 )
 from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
+from pipit_model.kernels.definitions import MOST_EXPERTS, Experts
 
 
 class LlamaLike:
@@ -45,7 +47,9 @@ class LlamaLike:
         )
         return DecoderLayout(tokens, None, blocks, self.norm("norm"), head)
 
-    def block(self, at: str, mixer: MixerLayout, feed_forward: FeedForwardLayout) -> BlockLayout:
+    def block(
+        self, at: str, mixer: MixerLayout, feed_forward: FeedForwardLayout | ExpertsLayout
+    ) -> BlockLayout:
         before, between = f"{at}input_layernorm", f"{at}post_attention_layernorm"
         return BlockLayout(self.norm(before), mixer, self.norm(between), feed_forward)
 
@@ -54,12 +58,12 @@ class LlamaLike:
         bias, ffn_bias = (self.config.flag(key, False) for key in ("attention_bias", "mlp_bias"))
         return self.block(at, self.attention(at, bias, bias), self.feed_forward(at, ffn_bias))
 
-    def qwen3_block(self, at: str) -> BlockLayout:
+    def qwen3_block(self, at: str, experts: ExpertsLayout | None = None) -> BlockLayout:
         """With a norm over each head's query and key."""
         bias = self.config.flag("attention_bias", False)
         query, key = (self.norm(f"{at}self_attn.{name}_norm", self.head_dim) for name in "qk")
         mixer = replace(self.attention(at, bias, bias), query_norm=query, key_norm=key)
-        return self.block(at, mixer, self.feed_forward(at))
+        return self.block(at, mixer, experts or self.feed_forward(at))
 
     def attention(self, at: str, qkv_bias: bool = False, out_bias: bool = False) -> AttentionLayout:
         matrix, width = self.find.matrix, self.width
@@ -76,6 +80,16 @@ class LlamaLike:
             up=matrix(f"{at}mlp.up_proj", wide, width, bias=bias),
             down=matrix(f"{at}mlp.down_proj", width, wide, bias=bias),
         )
+
+    def experts(self, count_key: str, *, renormalises: bool) -> Experts:
+        config = self.config
+        count, chosen = config.size(count_key), config.size("num_experts_per_tok")
+        if count > MOST_EXPERTS:
+            raise config.error(count_key, f"at most {MOST_EXPERTS}")
+        if chosen > count:
+            raise config.error("num_experts_per_tok", f"at most {count_key}, {count}")
+        activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+        return Experts(activation, count, chosen, renormalises)
 
     def norm(self, name: str, width: int | None = None) -> Part:
         return self.find.matrix(name, width or self.width, bias=False)

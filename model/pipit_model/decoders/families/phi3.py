@@ -1,6 +1,5 @@
 """Phi-3, Phi-3.5 and Phi-4-mini: Llama with joined matrices, partial rotation and LongRoPE."""
 
-from dataclasses import replace
 from functools import partial
 
 from pipit_model.checkpoint.config import Config
@@ -12,7 +11,7 @@ from pipit_model.decoders.layout import (
     AttentionLayout,
     BlockLayout,
     DecoderLayout,
-    FeedForwardLayout,
+    JoinedLayout,
 )
 from pipit_model.decoders.spec import DecoderSpec
 
@@ -29,9 +28,8 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         both = matrix(f"{at}mlp.gate_up_proj", 2 * wide, width)
         qkv = matrix(f"{at}self_attn.qkv_proj", queries + 2 * keys, width)
         mixer = AttentionLayout(qkv, matrix(f"{at}self_attn.o_proj", width, queries))
-        gate, up = replace(both, rows=range(wide)), replace(both, rows=range(wide, 2 * wide))
         down = matrix(f"{at}mlp.down_proj", width, wide)
-        return model.block(at, mixer, FeedForwardLayout(up, down, gate))
+        return model.block(at, mixer, JoinedLayout(both, down).apart())
 
     layout = model.layout(block)
     # The first checkpoints call LongRoPE by other names.

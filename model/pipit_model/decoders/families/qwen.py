@@ -1,12 +1,13 @@
-"""Qwen2 and Qwen3: Llama with biases or with norms on each head, and perhaps with windows."""
+"""Qwen2 and Qwen3: Llama with biases or with norms on each head, and perhaps windows or experts."""
 
 from dataclasses import replace
+from functools import partial
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.sliding_window import SLIDING, read_layer_types, read_window
-from pipit_model.decoders.layout import BlockLayout, DecoderLayout
+from pipit_model.decoders.layout import BlockLayout, DecoderLayout, ExpertsLayout, JoinedLayout
 from pipit_model.decoders.spec import DecoderSpec
 
 
@@ -31,6 +32,39 @@ def describe_qwen3_vl(config: Config, index: TensorIndex) -> tuple[DecoderSpec, 
     config.refuse("use_sliding_window")
     config = config.with_defaults(rope_theta=500_000, max_position_embeddings=128_000)
     return describe_qwen3(config, index)
+
+
+def describe_qwen3_experts(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    config = config.with_defaults(
+        num_key_value_heads=4, max_position_embeddings=2**15, num_experts_per_tok=8
+    )
+    model, wide = LlamaLike(config, index), config.size("moe_intermediate_size", 768)
+    count_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
+    experts = model.experts(count_key, renormalises=config.flag("norm_topk_prob", False))
+    dense, every = config.get("mlp_only_layers", []), config.size("decoder_sparse_step", 1)
+    if not isinstance(dense, list):
+        raise config.error("mlp_only_layers", "a list of layers' numbers")
+    matrix, width = partial(model.find.matrix, bias=False), model.width
+
+    def expert(at: str) -> JoinedLayout:
+        gate_up = matrix([f"{at}gate_proj", f"{at}up_proj"], wide, width)
+        return JoinedLayout(gate_up, matrix(f"{at}down_proj", width, wide))
+
+    def block(at: str) -> BlockLayout:
+        if (layer := int(at.split(".")[1])) in dense or (layer + 1) % every:
+            return model.qwen3_block(at)
+        members = tuple(expert(f"{at}mlp.experts.{n}.") for n in range(experts.count))
+        router = matrix(f"{at}mlp.gate", experts.count, width)
+        return model.qwen3_block(at, ExpertsLayout(router, members))
+
+    layout, spec = model.layout(block), model.spec(_window(config))
+    layers = (
+        replace(layer, feed_forward=experts)
+        if isinstance(parts.feed_forward, ExpertsLayout)
+        else layer
+        for layer, parts in zip(spec.layers, layout.blocks, strict=True)
+    )
+    return replace(spec, layers=tuple(layers)), layout
 
 
 def _window(config: Config) -> int | None:

@@ -22,6 +22,7 @@ from pipit_model.kernels.cpu.packing import (
 from pipit_model.kernels.cpu.pages import new_cache, stored_form
 from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.definitions import Activation, DeltaNet
+from pipit_model.kernels.experts import Mixture
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.nibbles import NibbleFormat
@@ -142,6 +143,14 @@ class CpuKernels:
         adapters: Adapters | None = None,
     ) -> Tensor:
         return self._product(x, gate, activation, values, None, adapters)
+
+    def mix_experts(self, x: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+        spec, (rows, width) = mixture.spec, x.shape
+        choice = mixture.router, spec.chosen, spec.renormalises
+        shares = self._into_new(rows, spec.count, _native.route, x, *choice)
+        matrices = tuple((gate_up.weights, down.weights) for gate_up, down in mixture.matrices)
+        arguments = x, shares, matrices, _ACTIVATIONS[spec.activation], residual
+        return self._into_new(rows, width, _native.mix_experts, *arguments)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._into_new(x.shape[0], x.shape[-1], _native.norm, x, _norm(norm))

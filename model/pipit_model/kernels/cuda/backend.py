@@ -16,6 +16,7 @@ from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.cuda.self_attention import self_attention
 from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.experts import TorchExperts
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
@@ -28,7 +29,7 @@ from pipit_model.kernels.torch_pictures import TorchPictures
 from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
-class CudaKernels(TorchPictures, TorchRecurrence):
+class CudaKernels(TorchExperts, TorchPictures, TorchRecurrence):
     """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`."""
 
     name = "triton"

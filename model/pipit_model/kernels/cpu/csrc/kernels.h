@@ -22,6 +22,7 @@ enum {
     BYTE_OFFSET = 0,
 #endif
     MAX_HEAD_DIM = 512,
+    MOST_EXPERTS = 512,
     NO_TOKEN = -1,
     MOST_PRODUCTS = 36,  // in one of Winograd's convolutions
 };
@@ -122,6 +123,31 @@ typedef struct {
     bool rectifies;                         // a last ReLU, after the residual
     const int32_t *picks;  // [layer.outputs], the only outputs wanted of a row-major matrix; or NULL
 } linear_job;
+
+// Gives each row's `chosen` best experts their shares of a softmax, and the others 0.
+typedef struct {
+    int64_t rows, width, experts, chosen;
+    bool renormalises;    // whether the softmax is over the chosen alone
+    const float *x;       // [rows, width]
+    const float *router;  // [experts, width]
+    float *shares;        // [rows, experts]
+} route_job;
+
+// down(activation(gate) * up), where the outputs of `gate_up` are the gate and then the up.
+typedef struct {
+    matrix gate_up, down;
+} expert;
+
+// out = the sum of share * expert(x) + residual
+typedef struct {
+    int64_t rows, width, count;
+    const float *x, *residual;  // [rows, width]; the residual may be NULL
+    const float *shares;        // [rows, count]
+    const expert *experts;      // [count]; one without any share is not read
+    activation_kind activation;
+    float *out;  // [rows, width]
+    bool (*multiply_integers)(const linear_job *, int threads);
+} experts_job;
 
 // How a window moves along one axis of a picture. `outputs` is how many places it takes.
 typedef struct {
@@ -354,6 +380,8 @@ typedef struct {
     bool (*convolve)(const convolution_job *, int threads);
     bool (*channelwise)(const channelwise_job *, int threads);
     bool (*combine)(const combine_job *, int threads);
+    bool (*route)(const route_job *, int threads);
+    bool (*mix_experts)(const experts_job *, int threads);
 } variant;
 
 // The variants that this processor can run, fastest first; NULL past the last.

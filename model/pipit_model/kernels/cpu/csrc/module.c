@@ -164,6 +164,50 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
     return result;
 }
 
+static PyObject *py_route(PyObject *self, PyObject *args) {
+    PyObject *x, *router, *shares;
+    int chosen, renormalises;
+    PARSE("OOipO", &x, &router, &chosen, &renormalises, &shares);
+    route_job job = {UNBOUND, UNBOUND, UNBOUND, chosen, renormalises};
+    job.x = TAKE(x, FLOAT32, &job.rows, &job.width);
+    job.router = TAKE(router, FLOAT32, &job.experts, &job.width);
+    job.shares = TAKE(shares, FLOAT32, &job.rows, &job.experts);
+    REQUIRE(chosen > 0 && chosen <= job.experts && job.experts <= MOST_EXPERTS,
+            "a router chooses from 1 to all of its experts, of which it has at most %d", MOST_EXPERTS);
+    RUN(route, job);
+}
+
+static expert take_expert(PyObject *pair, int64_t width) {
+    REQUIRE(PyTuple_Check(pair) && PyTuple_Size(pair) == 2, "an expert must be a tuple of two matrices");
+    if (PyErr_Occurred()) return (expert){0};
+    const expert e = {take_matrix(PyTuple_GetItem(pair, 0)), take_matrix(PyTuple_GetItem(pair, 1))};
+    REQUIRE(e.gate_up.inputs == width && e.gate_up.outputs == 2 * e.down.inputs && e.down.outputs == width,
+            "an expert's matrices do not suit each other and x");
+    return e;
+}
+
+static PyObject *py_mix_experts(PyObject *self, PyObject *args) {
+    PyObject *x, *shares, *matrices, *residual, *out;
+    int activation;
+    PARSE("OOO!iOO", &x, &shares, &PyTuple_Type, &matrices, &activation, &residual, &out);
+    REQUIRE(activation >= IDENTITY && activation <= SIGMOID, "no activation number %d", activation);
+    expert experts[MOST_EXPERTS];
+    experts_job job = {UNBOUND, UNBOUND, PyTuple_Size(matrices), .experts = experts, .activation = activation};
+    REQUIRE(job.count <= MOST_EXPERTS, "there may be at most %d experts", MOST_EXPERTS);
+    job.x = TAKE(x, FLOAT32, &job.rows, &job.width);
+    job.shares = TAKE(shares, FLOAT32, &job.rows, &job.count);
+    job.residual = TAKE_OPTIONAL(residual, FLOAT32, &job.rows, &job.width);
+    job.out = TAKE(out, FLOAT32, &job.rows, &job.width);
+    for (int64_t e = 0; e < job.count && !PyErr_Occurred(); e++) {  // checking them all would slow one stream
+        int64_t row = 0;
+        while (row < job.rows && !job.shares[row * job.count + e]) row++;
+        if (row < job.rows) experts[e] = take_expert(PyTuple_GetItem(matrices, e), job.width);
+    }
+    const variant *running = take_variant(variant_index, threads);
+    if (running) job.multiply_integers = running->integers.linear;
+    RUN(mix_experts, job);
+}
+
 static bool suits_winograd(const axis *along) {
     return along->kernel == 3 && along->stride == 1 && along->dilation == 1;
 }
@@ -483,6 +527,8 @@ static PyMethodDef methods[] = {
     {"variants", py_variants, METH_NOARGS, NULL},
     {"quantise", py_quantise, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
+    {"route", py_route, METH_VARARGS, NULL},
+    {"mix_experts", py_mix_experts, METH_VARARGS, NULL},
     {"convolve", py_convolve, METH_VARARGS, NULL},
     {"channelwise", py_channelwise, METH_VARARGS, NULL},
     {"combine", py_combine, METH_VARARGS, NULL},

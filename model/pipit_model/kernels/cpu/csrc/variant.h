@@ -11,6 +11,7 @@
 #include "convolution.h"
 #include "delta_rule.h"
 #include "embed.h"
+#include "experts.h"
 #include "float_linear.h"
 #include "integer_kernels.h"
 #include "norm.h"
@@ -21,4 +22,5 @@
 
 #define VARIANT(name)                                                                \
     {name, quantise, float_linear, INTEGER_KERNELS, embed, norm, scale_rows, store, \
-     attention, self_attention, delta_rule, sample, draw_from_head, convolve, channelwise, combine}
+     attention, self_attention, delta_rule, sample, draw_from_head, convolve, channelwise, combine, \
+     route, mix_experts}
