@@ -1,27 +1,16 @@
 """The README's commands and snippets, run as they stand except for the ports."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from openai import OpenAI
 
-from tests.support.servers import clean_environment, serving
+from tests.support.manual import ROOT, check_page, run
+from tests.support.servers import serving
 
-ROOT = Path(__file__).parents[1]
-MAKE, CURL, JOBS, PYTHON = re.findall(
-    r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-)
-
-
-def run(*command, cwd=ROOT):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = clean_environment(PATH=path, no_proxy="127.0.0.1")
-    return subprocess.check_output(command, cwd=cwd, env=environment, text=True)
+MAKE, JOBS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
 def test_the_make_targets_start_the_server_and_the_tests():
@@ -31,37 +20,33 @@ def test_the_make_targets_start_the_server_and_the_tests():
 
 
 @pytest.mark.slow
-def test_the_curl_lines_against_the_default_models():
+def test_each_example_prints_what_the_page_shows(tmp_path):
     with serving() as server:
-        lines = CURL.replace("http://127.0.0.1:8000", server.url).splitlines()
-        text, tokens, cat = (json.loads(run("sh", "-c", line)) for line in lines)
-    assert text["text"] == " John. I'm a writer, and"
-    assert "cat" in cat["results"][0]["label"]
-    assert tokens["tokens"] == [15496, 995]
+        check_page("README.md", server, tmp_path)
 
 
 @pytest.mark.slow
-def test_the_other_jobs_and_the_client(tmp_path):
+def test_ones_own_models_and_files(tmp_path):
     rows = [f"{size},{'pipit' if size < 50 else 'raven'}" for size in range(0, 100, 5)] * 5
     (tmp_path / "table.csv").write_text("\n".join(["size,species", *rows]))
     (tmp_path / "new.csv").write_text("id,size\na,5\nb,95\n")
     (tmp_path / "docs").symlink_to(ROOT / "docs")
-    chat, *files, serve = JOBS.splitlines()
+    chat, *files, serve = (line.partition("#")[0] for line in JOBS.splitlines())
     question = "echo What is the capital of France?"
     assert "Paris" in run("sh", "-c", f"{question} | {chat} --temperature 0", cwd=tmp_path)
     run("sh", "-ec", "\n".join(files), cwd=tmp_path)
     name, bird = map(json.loads, (tmp_path / "replies.jsonl").read_text().splitlines())
     assert (name["text"], bird["finish_reason"]) == (" John. I'm a writer, and", "stop")
     predictions = (tmp_path / "predictions.csv").read_text().splitlines()[1:]
-    assert [own.split(",")[:2] for own in predictions] == [["a", "pipit"], ["b", "raven"]]
+    assert [line.split(",")[:2] for line in predictions] == [["a", "pipit"], ["b", "raven"]]
 
     models = [tmp_path / m if (tmp_path / m).exists() else m for m in shlex.split(serve)[2:]]
-    with serving(*models) as server:
-        printed = run(sys.executable, "-c", PYTHON.replace("127.0.0.1:50051", server.grpc_address))
-        chat = [{"role": "user", "content": "Name a bird."}]
-        text, vectors, _ = printed.rsplit("\n", 2)
-        assert text == server.generate(messages=chat, seed=7, max_tokens=20)["text"]
-        assert [len(own) for own in json.loads(vectors)] == [384, 384]
+    with serving(*models) as server, OpenAI(base_url=f"{server.url}/v1", api_key="-") as client:
+        names = [model.id for model in client.models.list()]
+        assert names == ["SmolLM2-135M-Instruct", "all-MiniLM-L6-v2"]
+        assert (
+            len(client.embeddings.create(model=names[1], input="A bird.").data[0].embedding) == 384
+        )
 
 
 def test_every_link_between_the_docs_leads_somewhere():

@@ -4,6 +4,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.clients import test_playground
+from tests.support.encoder_cases import ENTITY_LABELS
+from tests.support.servers import serving
+from tests.support.tiny_encoders import save_tiny_encoder
 
 pytestmark = pytest.mark.slow
 
@@ -40,3 +43,18 @@ def test_an_encoders_tokens(visit, encoders):
     page.fill("#tokenize [name=text]", "A pipit")
     expect(page.locator(".piece span")).to_have_text(["[CLS]", "a", "pip", "##it", "[SEP]"])
     expect(page.locator("#tokenize .summary")).to_contain_text("5 of 256 tokens")
+
+
+def test_entities_are_marked_in_their_text(visit, tmp_path):
+    save_tiny_encoder(tmp_path, "bert", "AutoModelForTokenClassification", id2label=ENTITY_LABELS)
+    text = "\N{BIRD} Ada <b>Lovelace</b> met Charles Babbage in London."
+    with serving(tmp_path, "--threads", 1) as server:
+        [result] = server.post("/classify", {"texts": [text]})["results"]
+        page = visit(server.url, "classify")
+        page.fill("#classify [name=text]", text)
+        page.click("#classify [name=run]")
+        marks = [entity["text"] + entity["label"] for entity in result["entities"]]
+        assert marks
+        expect(page.locator(".entities mark")).to_have_text(marks)
+        page.locator(".entities small").evaluate_all("labels => labels.forEach(x => x.remove())")
+        assert page.locator(".entities").text_content() == text
