@@ -164,7 +164,7 @@ def test_two_bad_uploads_hold_up_neither_small_nor_large_tables(server):
         jobs += long_jobs(server, "table", other_than=jobs)
         jobs[-1].suspend()
     assert len(send(server, SMALL_WORKBOOK).json()["results"]) == 3
-    assert len(send(server, uploads.workbook(1500)).json()["results"]) == 1500
+    assert len(send(server, uploads.workbook(4000)).json()["results"]) == 4000
     assert all(call.cancel() for call in calls)
     wait_until(lambda: all(map(has_ended, jobs)), 20)
 

@@ -1,8 +1,8 @@
 """From a table's rows to the features that a network takes, in training and serving alike."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from pipit_model.classifiers.tables import (
     FLOAT32_MAX,
     NO_CATEGORY,
     CategoryColumn,
-    CellValue,
     Column,
     NumberColumn,
     is_gap,
@@ -64,7 +63,7 @@ class TableInput:
         return self.read_part(TablePart.read(data, self.names)).whole()
 
     def read_rows(self, rows: Sequence[Row], first: int = 0) -> NetworkInputs:
-        """Each is a list of cells or a dict keyed by column name. `first` came before these."""
+        """Each is a list of cells or a dict by column name. `first` rows came before these."""
         if not len(rows):
             raise InputError("there are no rows to classify")
         if (plain := self._encode_plain_numbers(rows)) is not None:
@@ -87,11 +86,12 @@ class TableInput:
     @cached_property
     def _scaling(self) -> tuple[NDArray[np.float64], ...]:
         """If all columns are numbers: the means, the deviations, and the ordinary ranges."""
-        numbers = [own for own in self.columns if isinstance(own, NumberColumn)]
+        numbers = [column for column in self.columns if isinstance(column, NumberColumn)]
         if len(numbers) < len(self.columns):
             return ()
-        table = np.array([(own.mean, own.std, *own.plausible) for own in numbers], np.float64)
-        mean, std, low, high = table.T.copy()[:, None]  # [1, columns]: one row needs no broadcast
+        table = [(column.mean, column.std, *column.plausible) for column in numbers]
+        # Each is [1, columns], so that one row needs no broadcast.
+        mean, std, low, high = np.array(table, np.float64).T.copy()[:, None]
         reach = FLOAT32_MAX / 2 * np.minimum(std, 1)
         return mean, std, np.maximum(low, mean - reach), np.minimum(high, mean + reach)
 
@@ -122,8 +122,8 @@ class TableInput:
         values, start = np.zeros((len(by_column[0]), *self.shape), np.float32), 0
         warnings: dict[int, list[str]] = {}
         filled: dict[int, list[str]] = {}  # the columns of each row's gaps
-        for column, own in zip(self.columns, by_column, strict=True):
-            readings = _read_column(column, own, errors, warnings, filled)
+        for column, column_cells in zip(self.columns, by_column, strict=True):
+            readings = _read_column(column, column_cells, errors, warnings, filled)
             if isinstance(column, CategoryColumn):
                 positions = np.array(readings, np.intp)
                 known = positions != NO_CATEGORY
@@ -160,17 +160,15 @@ class TableInput:
 
     def _cells(self, row: object) -> Sequence[object]:
         """In the columns' order. An error's message is meant to follow the row's name."""
-        if type(row) is not list:
-            if isinstance(row, Mapping):
-                return self._named_cells(row)
-            if isinstance(row, np.ndarray):
-                if row.ndim:
-                    self._check_length(row)
-                row = row.tolist()
-        if not isinstance(row, Sequence) or isinstance(row, str | bytes):
+        if isinstance(row, Mapping):
+            return self._named_cells(row)
+        if isinstance(row, np.ndarray) and not row.ndim:
+            row = row.item()
+        if not isinstance(row, Sequence | np.ndarray) or isinstance(row, str | bytes):
             raise InputError(f"is {shown(row)}; expected a list of cells or an object")
-        self._check_length(row)
-        return row
+        if len(row) != len(self.names):
+            raise InputError(f"{misfit(len(row), self.names)}: {listed(self.names)}")
+        return row.tolist() if isinstance(row, np.ndarray) else row
 
     def _named_cells(self, row: Mapping[str, object]) -> list[object]:
         """Other keys, such as an id or the label, are passed over. A typo shows as a lack."""
@@ -189,10 +187,6 @@ class TableInput:
             raise InputError(f"names one column twice: {listed(twice)}")
         return [row[keys[0]] for keys in found if keys]
 
-    def _check_length(self, row: Sized) -> None:
-        if len(row) != len(self.names):
-            raise InputError(f"{misfit(len(row), self.names)}: {listed(self.names)}")
-
 
 @lru_cache(maxsize=256)  # many rows have the same gaps
 def _name_gaps(names: Sequence[str]) -> str:
@@ -203,25 +197,21 @@ def _name_gaps(names: Sequence[str]) -> str:
 
 def _read_column(
     column: Column,
-    own: Sequence[object],
+    column_cells: Sequence[object],
     errors: dict[int, Fault],
     warnings: dict[int, list[str]],
     filled: dict[int, list[str]],
 ) -> list[float]:
-    known: dict[str, CellValue] = {}
-    values = [0.0] * len(own)
-    for at, cell in enumerate(own):
+    read_text = cache(column.read)  # a column's texts repeat
+    values = [0.0] * len(column_cells)
+    for at, cell in enumerate(column_cells):
         if at in errors:
             continue
         try:
-            if type(cell) is not str:
-                reading = column.read(cell)
-            elif not (reading := known.get(cell)):  # type: ignore[assignment]
-                reading = known[cell] = column.read(cell)
+            values[at], warning = read_text(cell) if type(cell) is str else column.read(cell)
         except InputError as error:
             errors[at] = Fault(str(error), column.name)
             continue
-        values[at], warning = reading
         if warning is FILLED:
             filled.setdefault(at, []).append(column.name)
         elif warning and len(kept := warnings.setdefault(at, [])) < _MOST_WARNINGS:

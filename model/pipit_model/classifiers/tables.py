@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipit_model.inputs import cells, dates
-from pipit_model.inputs.errors import InputError, shown
+from pipit_model.inputs.errors import InputError, listed, shown
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_CATEGORY = -1
@@ -41,10 +41,10 @@ class _Scaled:
         low, high = self.seen or (-math.inf, math.inf)
         return low - (high - low), high + (high - low)
 
-    def _gap(self, cell: object) -> float:
+    def _filled(self, cell: object) -> CellValue:
         if self.fill is None:
             raise InputError(f"expected a {self.type}, got {cell!r}: this model takes no gaps")
-        return self.fill
+        return self._scale(self.fill, cell), FILLED
 
     def _scale(self, value: float, cell: object) -> float:
         if abs(value) > FLOAT32_MAX or abs(scaled := (value - self.mean) / self.std) > FLOAT32_MAX:
@@ -70,14 +70,13 @@ class NumberColumn(_Scaled):
 
     def read(self, cell: Any) -> CellValue:
         value = cell if type(cell) in (int, float) and cell == cell else self._value(cell)
-        warning = None
         if value is FILLED:
-            value, warning = self._gap(cell), FILLED
+            return self._filled(cell)
         if not isinstance(value, int | float) or isinstance(value, bool):
             raise InputError(f"expected a number, got {shown(cell)}")
         scaled, (least, most) = self._scale(value, cell), self.plausible
         if least <= value <= most or not self.seen:
-            return scaled, warning
+            return scaled, None
         warning = f"{value:g} {FAR_OUTSIDE} {self.seen[0]:g} to {self.seen[1]:g} of training"
         low, high = self.bounds
         return self._scale(min(max(value, low), high), cell), warning
@@ -120,7 +119,7 @@ class DateColumn(_Scaled):
 
     def read(self, cell: Any) -> CellValue:
         if is_gap(cell):
-            return self._scale(self._gap(cell), cell), FILLED
+            return self._filled(cell)
         text = cells.tidy(cell) if isinstance(cell, str) else ""
         if self.day_first is None and dates.is_ambiguous(text):
             raise InputError(
@@ -165,28 +164,25 @@ class CategoryColumn:
                 if spelling in self._positions:
                     return self._positions[spelling], None
         if missing:
-            return (
-                (self._positions[None], None) if None in self._positions else (NO_CATEGORY, FILLED)
-            )
+            position = self._positions.get(None, NO_CATEGORY)
+            return position, FILLED if position == NO_CATEGORY else None
         if (number := cells.parse_number(text)) is not None and number in self._positions:
             return self._positions[number], None
         if self.fill is not None and not is_nested:
             return NO_CATEGORY, f"{shown(cell)} was not seen in training"
-        raise InputError(f"expected one of {self._listed}; got {shown(cell)}")
+        raise InputError(f"expected one of {listed(self.known)}; got {shown(cell)}")
 
     def names(self, cell: object) -> bool:
         """Whether the cell spells one of the categories, even one that looks like a gap."""
         return isinstance(cell, str) and cells.value_key(cells.tidy(cell)) in self._positions
 
     def describe(self) -> dict[str, Any]:
-        known = [name for name in self.categories if name is not None]
-        example = known[0] if known else ""
+        example, known = next(iter(self.known), ""), list(self.known)
         return {"name": self.name, "type": self.type, "example": example, "categories": known}
 
     @cached_property
-    def _listed(self) -> str:
-        known = [repr(name) for name in self.categories if name is not None]
-        return ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
+    def known(self) -> list[str]:
+        return [name for name in self.categories if name is not None]
 
     @cached_property
     def _positions(self) -> dict[str | float | None, int]:

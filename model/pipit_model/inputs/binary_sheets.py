@@ -29,7 +29,7 @@ def is_binary(start: bytes) -> bool:
 
 
 def binary_sheets(source: Source) -> list[Sheet]:
-    """None at all if the file is of neither kind."""
+    """The list is empty if the file is neither a workbook nor Parquet."""
     start = source.start(8)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("this is an old .xls file, or has a password: save it as .xlsx or CSV")
@@ -39,16 +39,17 @@ def binary_sheets(source: Source) -> list[Sheet]:
         return []
     from pipit_model.inputs.workbooks import Workbook  # slow to import
 
-    # Its sheets are read by turns, so it is held whole, though still compressed.
+    # The sheets are read more than once and in any order, so the compressed file is held whole.
     file = io.BytesIO(source.start(-1))
     with _explaining_failure("an .xlsx workbook"):
-        _check_size(source, sum(own.file_size for own in zipfile.ZipFile(file).infolist()))
+        _check_size(source, sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()))
         shown = Workbook(file, source.check).visible_sheets()[:_MOST_SHEETS]
     if not shown:
         raise InputError("the workbook has no visible sheet")
     note = f"of the {len(shown)} sheets, only {{!r}} is read" * (len(shown) > 1)
     return [
-        Sheet(partial(_sheet_records, source, own), "", note.format(own.title)) for own in shown
+        Sheet(partial(_sheet_records, source, sheet), "", note.format(sheet.title))
+        for sheet in shown
     ]
 
 
@@ -66,8 +67,8 @@ def _sheet_records(source: Source, sheet: Any) -> Iterator[Record]:
 
 def _parquet_records(source: Source) -> Iterator[Record]:
     try:
-        import pyarrow
         from pyarrow import parquet
+        from pyarrow.types import is_nested
     except ImportError:
         raise InputError(missing_extra("Parquet", "parquet")) from None
 
@@ -75,10 +76,10 @@ def _parquet_records(source: Source) -> Iterator[Record]:
         whole = parquet.ParquetFile(data)
         groups = list(map(whole.metadata.row_group, range(whole.num_row_groups)))
         _check_size(source, unpacked := sum(group.total_byte_size for group in groups))
-        names = [own.name for own in whole.schema_arrow if not pyarrow.types.is_nested(own.type)]
+        names = [field.name for field in whole.schema_arrow if not is_nested(field.type)]
         yield list(map(cells.tidy, names))
         repeating = set(names) - _columns_of_many_values(groups)
-        # As dictionaries, or a long text would be copied for each row that has it.
+        # Read as dictionaries, or a long text would be copied for each row that has it.
         file = parquet.ParquetFile(
             data, read_dictionary=repeating, buffer_size=1 << 20, pre_buffer=False
         )
@@ -92,7 +93,7 @@ def _parquet_records(source: Source) -> Iterator[Record]:
 
 
 def _columns_of_many_values(groups: list[Any]) -> set[str]:
-    """As a dictionary, such a column would be held whole, or could not be read at all."""
+    """Columns not to read as dictionaries, which would hold them whole or fail on their coding."""
     chunks = (group.column(at) for group in groups for at in range(group.num_columns))
     return {
         chunk.path_in_schema
@@ -105,7 +106,7 @@ def _column_texts(column: Any) -> list[str]:
     if not hasattr(column, "dictionary"):
         if getattr(column.type, "unit", None) == "ns" or str(column.type) == "float":
             column = column.cast("string")  # Python has neither nanoseconds nor float32
-            return [_unambiguous(own or "") for own in column.to_pylist()]
+            return [_unambiguous(text or "") for text in column.to_pylist()]
         return list(map(_as_text, column.to_pylist()))
     used = column.indices.unique().drop_null()
     texts = map(_as_text, column.dictionary.take(used).to_pylist())
@@ -156,7 +157,7 @@ def _explaining_failure(kind: str) -> Iterator[None]:
 
 
 def _hides_lack_of_memory(error: BaseException) -> bool:
-    """The XML parser reports that as a syntax error, and openpyxl may wrap it in another."""
+    """The XML parser reports a lack of memory as a syntax error, which openpyxl may wrap."""
     no_memory = expat_errors.codes[expat_errors.XML_ERROR_NO_MEMORY]
     if isinstance(error, MemoryError) or getattr(error, "code", None) == no_memory:
         return True

@@ -10,8 +10,8 @@ from pipit_model.inputs.errors import InputError
 MAX_CELL_CHARACTERS = 131_072  # as the csv module has it
 # Normalising takes quadratic time on a run of accents, and no name or category is this long.
 _LONGEST_NORMALISED = 1000
-# With a cell's name after it, this stands for a formula that has no stored value. Neither a
-# workbook nor a CSV file can hold its first character.
+# A formula that has no stored value is read as this, followed by the cell's name. No real cell
+# can be mistaken for one, since neither a workbook nor a CSV file can hold a NUL.
 UNCOMPUTED = "\0="
 
 _MISSING = frozenset(
@@ -27,7 +27,8 @@ _CURRENCY = r"[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD
 _NUMERAL = r"[+-]?[\d.,][\d.,' \u2019]{0,40}?"
 _SYMBOL = re.compile(rf"{_CURRENCY}|%")
 _WORD = r"[^\W\d_]{1,12}[23]?"
-_MEASURE = rf"(?![eE]\d)(?:° ?[CFK]?|[℃℉\u3380-\u33df]|{_WORD}(?:/{_WORD}){{0,2}})"  # mm, °C, m2, km/h, years
+_SIGN = r"° ?[CFK]?|[℃℉\u3380-\u33df]"  # degrees, and CJK's units of one character
+_MEASURE = rf"(?![eE]\d)(?:{_SIGN}|{_WORD}(?:/{_WORD}){{0,2}})"  # mm, °C, m2, km/h, years
 _AMOUNT = re.compile(
     rf"([+-]?)(?:({_CURRENCY}) ?({_NUMERAL})|({_NUMERAL}) ?({_CURRENCY}|%|{_MEASURE}))"
 )
@@ -94,6 +95,11 @@ def split_unit(text: str) -> tuple[str, str]:
     return numeral, unit
 
 
+def parse_amount(text: str) -> float | None:
+    """The number in a cell, whatever its unit."""
+    return parse_number(split_unit(text)[0])
+
+
 def is_measure(unit: str) -> bool:
     """Whether it is a unit like mm. Such a text may also be a category, as 2nd and 4B are."""
     return bool(unit) and not _SYMBOL.fullmatch(unit)
@@ -119,7 +125,8 @@ def settle(text: str, decimal: str) -> str:
 def decimal_marks(texts: Iterable[str]) -> set[str]:
     """The decimal marks that the unambiguous numbers among these texts use."""
     marks = set()
-    for text in {_numeral(split_unit(own)[0]) for own in set(texts) if "." in own or "," in own}:
+    punctuated = (text for text in set(texts) if "." in text or "," in text)
+    for text in {_numeral(split_unit(text)[0]) for text in punctuated}:
         if is_ambiguous(text) or parse_number(text) is None:
             continue
         if grouped := _GROUPED.fullmatch(text):

@@ -53,18 +53,19 @@ def parse_date(text: str, day_first: bool = False) -> float | None:
 
 def is_ambiguous(text: str) -> bool:
     """Whether this is like 01/02/2024, which is in January in some countries."""
-    parts = _YEAR_LAST.fullmatch(text)
-    return bool(
-        parts
-        and parts[2] != "."
-        and 0 < min(own := {int(parts[1]), int(parts[3])}) < max(own) <= 12
-    )
+    low, high = sorted(_day_and_month(text))
+    return 0 < low < high <= 12 and "." not in text[:3]  # with points, the day always comes first
 
 
 def orders(texts: Iterable[str]) -> set[bool]:
     """The values of `day_first` that the unambiguous dates among these texts show."""
-    found = map(_YEAR_LAST.fullmatch, texts)
-    return {int(own[1]) > 12 for own in found if own and (int(own[1]) > 12) != (int(own[3]) > 12)}
+    return {a > 12 for a, b in map(_day_and_month, texts) if (a > 12) != (b > 12)}
+
+
+def _day_and_month(text: str) -> tuple[int, int]:
+    """In the order in which a date that ends in its year has them. Zeros for any other text."""
+    parts = _YEAR_LAST.fullmatch(text)
+    return (int(parts[1]), int(parts[3])) if parts else (0, 0)
 
 
 def settle(text: str, day_first: bool) -> str:

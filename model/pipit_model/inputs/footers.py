@@ -35,9 +35,9 @@ def without_footer(
             ):
                 held.append(record)
                 continue
-        for own in (*held, record):
-            recent.append(own.cells)
-            yield own
+        for kept in (*held, record):
+            recent.append(kept.cells)
+            yield kept
         held.clear()
     for line, row, _ in held:
         note(f"line {line} is left out as a total or a footer: {next(filter(None, row))!r:.40}")
@@ -49,18 +49,14 @@ def _is_remark(row: list[str], width: int, is_apart: bool, recent: Iterable[list
     is_prose = ":" in row[0] or row[0].count(" ") > 1 or row[0].startswith(("*", "#", "("))
     if any(row[1:]):  # a sentence that its commas have split
         return is_apart and is_prose
-    is_usual = any(not any(own[1:]) for own in recent)
+    is_usual = any(not any(earlier[1:]) for earlier in recent)
     return not is_usual and ((is_apart or is_prose) if len(row) < width else is_prose and width > 2)
 
 
 def _sums_up(row: list[str], recent: Iterable[list[str]]) -> bool:
     """Whether one of its numbers is as large as those above it together."""
     for total, *above in zip(row, *recent, strict=False):
-        known = [number for number in map(_amount, above) if number]
-        if len(known) > 1 and abs(_amount(total) or 0) >= 0.99 * abs(sum(known)) > 0:
+        known = [number for number in map(cells.parse_amount, above) if number]
+        if len(known) > 1 and abs(cells.parse_amount(total) or 0) >= 0.99 * abs(sum(known)) > 0:
             return True
     return False
-
-
-def _amount(text: str) -> float | None:
-    return cells.parse_number(cells.split_unit(text)[0])

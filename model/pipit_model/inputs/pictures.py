@@ -20,7 +20,7 @@ MAX_PIXELS = 64_000_000
 # Scaling the short side up multiplies the long side too, so a thin strip is a large allocation.
 MAX_ASPECT_RATIO = 100
 FILTERS = {choice.name.lower(): choice for choice in Image.Resampling}
-# Pillow knows many more, one of which starts Ghostscript.
+# Pillow knows many more formats, but one of them starts Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
@@ -34,7 +34,7 @@ _SIGNATURES = re.compile(
 )
 _HEADER_BYTES = 4096
 _STRIP_PIXELS = 1 << 21
-_LEAN_PIXELS = 8_000_000  # above this, Pillow's copies count
+_LEAN_PIXELS = 8_000_000  # above this, the copies that Pillow makes take too much memory
 _Turn = Image.Transpose
 # By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
 _TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
@@ -48,7 +48,7 @@ _TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
 }
 
 
-# Is told a picture's number of pixels before any is decoded, and may raise.
+# A function that is told a picture's number of pixels before any is decoded. It may raise.
 Admit = Callable[[int], None]
 
 
@@ -100,29 +100,21 @@ class ImageInput:
         """
         picture = _Upright(data, admit)
         width, height = self._resized(picture.width, picture.height)
-        step, kept_width = max(_STRIP_PIXELS // picture.width, 1), self.shape[2]
-        left = self._margin(width - kept_width)
+        step = max(_STRIP_PIXELS // picture.width, 1)
+        channels, kept_height, kept_width = self.shape
+        left, resampling = self._margin(width - kept_width), FILTERS[self.filter]
         for top in range(0, picture.height, step):
             strip = picture.rows(top, min(top + step, picture.height))
-            strip = self._resize(strip, (width, strip.height))
+            strip = strip.convert("L") if channels == 1 else strip
             if top == 0:
                 narrow = Image.new(strip.mode, (kept_width, picture.height))
-            narrow.paste(strip, (-left, top))  # without the columns that the crop would drop
-        return self._centre(self._resize(narrow, (kept_width, height)))
-
-    def _resize(self, picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-        if picture.mode == "RGB" and self.shape[0] == 1:
-            picture = picture.convert("L")
-        return picture.resize(size, FILTERS[self.filter])
-
-    def _centre(self, picture: Image.Image) -> NDArray[np.uint8]:
-        channels, height, width = self.shape
-        mode = "L" if channels == 1 else "RGB"
-        left, top = self._margin(picture.width - width), self._margin(picture.height - height)
-        if picture.size != (width, height):
-            picture = picture.crop((left, top, left + width, top + height))
-        picture = picture if picture.mode == mode else picture.convert(mode)
-        return np.asarray(picture).reshape(height, width, channels).transpose(2, 0, 1)
+            # Without the columns that the crop would drop.
+            narrow.paste(strip.resize((width, strip.height), resampling), (-left, top))
+        top = self._margin(height - kept_height)
+        small = narrow.resize((kept_width, height), resampling)
+        small = small.crop((0, top, kept_width, top + kept_height))
+        small = small.convert("RGB") if channels == 3 and small.mode == "L" else small
+        return np.asarray(small).reshape(kept_height, kept_width, channels).transpose(2, 0, 1)
 
     def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Pixels [..., C, H, W] as the network takes them."""
@@ -176,7 +168,7 @@ def is_picture(data: bytes) -> bool:
     """By its first bytes, so a damaged picture counts too, and no file can make this costly."""
     if is_jpeg_or_png(data) or _SIGNATURES.match(data) or _HEIC.match(data):
         return True
-    try:  # these two begin with letters, as a table's header may
+    try:  # BMP and PPM begin with letters, as a table's header may
         Image.open(io.BytesIO(data[:_HEADER_BYTES]), formats=["BMP", "PPM"])
     except Image.DecompressionBombError:
         return True
@@ -224,7 +216,7 @@ def _load(data: bytes, admit: Admit) -> tuple[Image.Image | lean_decoders.Pixels
         return _loaded(stored)
     with _explaining_failure():
         orientation = _orientation(stored)
-    del stored  # with the room that its decoder has reserved
+    del stored  # which frees the memory that Pillow's decoder has reserved
     if (pixels := decode(data)) is not None:
         return pixels, orientation
     return _loaded(_open(data))

@@ -10,7 +10,7 @@ from pipit_model.inputs.errors import Fault
 
 
 class Record(NamedTuple):
-    line: int  # on which it ends
+    line: int  # the line of the file on which the row ends
     # Tidied. A spreadsheet's empty row, which may be only spacing, has none; but Parquet's row of
     # nulls is surely a row, and has an empty cell for each column.
     cells: list[str]

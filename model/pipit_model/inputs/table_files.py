@@ -24,9 +24,8 @@ class TableFile:
         """The header is the row that holds most of `names`. Whatever is above it is a title."""
         source = Source(source) if isinstance(source, bytes) else source
         keys = {cells.name_key(name) for name in names}
-        tried = (
-            (own, *_try_sheet(own, keys)) for own in binary_sheets(source) or text_sheets(source)
-        )
+        sheets = binary_sheets(source) or text_sheets(source)
+        tried = ((sheet, *_try_sheet(sheet, keys)) for sheet in sheets)
         self._sheet, _, top, below = max(tried, key=lambda found: found[1])
         self._above, self._header_row = len(top), top[-1].cells if top else []
         self.header = cells.computed(self._header_row.copy())
@@ -49,7 +48,7 @@ class TableFile:
 
     def __iter__(self) -> Iterator[Record]:
         """The rows below the header. If there is one, they are as wide as it."""
-        header, is_empty, has_noted = self.header, True, False
+        header, is_empty = self.header, True
         repeated = None if _is_numbers(header) else self._header_row
         empty_line = 0  # of the first empty row that follows a row of the table
 
@@ -65,15 +64,12 @@ class TableFile:
             if record.cells == repeated:  # joining two files repeats the header
                 self._note("repeats of the header are left out")
                 continue
-            if 0 < empty_line < record.line and not has_noted:
+            if 0 < empty_line < record.line:
                 self._note(f"empty rows are left out, such as line {empty_line}")
-                has_noted = True
             is_empty = False
             yield self._fit(record) if header and len(record.cells) != len(header) else record
         if is_empty:
-            raise InputError(
-                "the table has a header but no rows" if header else "the table is empty"
-            )
+            raise InputError(f"the table {'has a header but no rows' if header else 'is empty'}")
 
     def _fit(self, record: Record) -> Record:
         (line, row, fault), width = record, len(self.header)
@@ -84,7 +80,7 @@ class TableFile:
 
     def parts(self, most_rows: int) -> Iterator["TablePart"]:
         records, first = iter(self), 0
-        while part := list(_a_few(records, most_rows)):
+        while part := list(_limited(records, most_rows)):
             yield TablePart(part, self, first)
             first += len(part)
 
@@ -107,7 +103,7 @@ class TableFile:
         return [at for at in found if at is not None]
 
     def decimal_mark(self, column: int) -> str | None:
-        """What the column's other numbers show, or else the file's."""
+        """The mark that the column's unambiguous numbers use, or else the file's. None if mixed."""
         by_column, with_commas = self._punctuation
         marks = by_column.get(column) or set[str]().union(*by_column.values())
         if len(marks) == 1:
@@ -117,7 +113,7 @@ class TableFile:
         return None if is_doubtful else "."
 
     def day_first(self, column: int) -> bool | None:
-        """What the column's other dates show."""
+        """Whether the column's unambiguous dates begin with the day. None if they do not show."""
         if column not in self._orders:
             texts = (row[column] for _, row, fault in self if not fault and column < len(row))
             self._orders[column] = dates.orders(texts)
@@ -135,7 +131,7 @@ class TableFile:
         """Each column's decimal marks, and the columns that hold a comma."""
         marks, with_commas = defaultdict[int, set[str]](set), set()
         for part in self.parts(_CELLS_AT_ONCE):
-            rows = (own.cells for own in part.records if not own.fault)
+            rows = (record.cells for record in part.records if not record.fault)
             for column, texts in enumerate(zip(*rows, strict=False)):
                 if has_comma := "," in "".join(texts):
                     with_commas.add(column)
@@ -146,7 +142,7 @@ class TableFile:
 
 @dataclass(frozen=True)
 class TablePart:
-    """Rows of a file: all of them, or a part."""
+    """Consecutive rows of a file, which may be all of them."""
 
     records: list[Record]
     file: TableFile
@@ -170,11 +166,11 @@ class TablePart:
         Cells whose meaning depends on the rest of the file are rewritten so that it does not.
         """
         names = list(types)
-        faults = {at: own.fault for at, own in enumerate(self.records) if own.fault}
+        faults = {at: record.fault for at, record in enumerate(self.records) if record.fault}
         positions = self.file.require(names) if self.file.header else range(len(names))
-        for at, own in enumerate(() if self.file.header else self.records):
-            if len(own.cells) != len(names):
-                cause = f"{misfit(len(own.cells), names)}: {listed(names)}"
+        for at, record in enumerate(() if self.file.header else self.records):
+            if len(record.cells) != len(names):
+                cause = f"{misfit(len(record.cells), names)}: {listed(names)}"
                 faults.setdefault(at, Fault(f"{cause}; and no header names the model's columns"))
         by_column = list(map(self.texts, positions))
         for name, column, texts in zip(names, positions, by_column, strict=True):
@@ -219,8 +215,8 @@ def misfit(count: int, names: Sequence[str]) -> str:
     return f"has {count} cells and runs past the last column, {names[-1]!r}; expected {len(names)}"
 
 
-def _a_few(records: Iterable[Record], most: int) -> Iterator[Record]:
-    """So many, or fewer if they are wide or long."""
+def _limited(records: Iterable[Record], most: int) -> Iterator[Record]:
+    """The next `most` records, or fewer if they are wide or long."""
     count = 0
     for record in islice(records, most):
         yield record
@@ -230,18 +226,16 @@ def _a_few(records: Iterable[Record], most: int) -> Iterator[Record]:
 
 
 def _try_sheet(sheet: Sheet, keys: set[str]) -> tuple[tuple[int, int], list[Record], list[Record]]:
-    """How well it fits, its rows down to the header, and some of those below."""
-    top = []
+    """How well the sheet fits the names, its rows down to the header, and some of those below."""
+    top: list[Record] = []
     try:
-        for record in _a_few(
-            (record for record in sheet.records() if record.cells), _ROWS_SEARCHED
-        ):
-            top.append(record)
+        filled = (record for record in sheet.records() if record.cells)
+        top.extend(_limited(filled, _ROWS_SEARCHED))  # which keeps those before an error
     except InputTooLargeError:
         raise
     except InputError:
         pass  # most likely the wrong delimiter; if not, reading in full reports it
-    rows = [own.cells for own in top]
+    rows = [record.cells for record in top]
     matches, position = _find_header(rows, keys)
     fit = matches, _regularity(rows) if sheet.delimiter else 0
     end = position + 1 if matches else 0

@@ -28,7 +28,7 @@ _NOT_FOR_FILES = ("idna", "punycode", "undefined", "utf-7", "unicode-escape", "r
 
 def text_sheets(source: Source) -> list[Sheet]:
     name = _codec_name(source.encoding or _find_encoding(source))
-    name = name.replace("ascii", "utf-8")  # past the sample there may be more
+    name = name.replace("ascii", "utf-8")  # the rest of the file may go beyond ASCII
     is_guess = not (source.encoding or name.startswith("utf"))
     note = f"the file is not in Unicode, and was read as {name}" * is_guess
     # R's write.table quotes all names, and puts spaces between cells unless it is told otherwise.
@@ -71,7 +71,8 @@ class _Lines:
 
     def __init__(self, source: Source, text: io.TextIOWrapper) -> None:
         self._source, self._text = source, text
-        self.number, self.again = 0, ""  # of the last line; and one to give once more
+        self.number = 0  # of the last line that was read
+        self.again = ""  # a line that has been put back, to be read once more
         self.of_row: list[str] = []
         self._characters = 0
 
@@ -84,7 +85,7 @@ class _Lines:
             line, self.again = self.again or self._text.readline(MAX_ROW_CHARACTERS + 1), ""
         except UnicodeError as error:
             raise self._undecodable(error) from None
-        if not (line := line.rstrip("\x1a")):  # DOS ends a file so
+        if not (line := line.rstrip("\x1a")):  # the mark with which DOS ends a file
             raise StopIteration
         if "\0" in line:
             raise InputError(
@@ -101,7 +102,7 @@ class _Lines:
 
     def _undecodable(self, error: UnicodeError) -> InputError:
         line, context = self.number + 1, ""
-        if isinstance(error, UnicodeDecodeError):  # it comes from a block of many lines
+        if isinstance(error, UnicodeDecodeError):  # its position is within a block of many lines
             before, after = error.object[: error.start], error.object[error.start :]
             line += max(before.count(b"\n"), before.count(b"\r"))
             start = re.split(rb"[\r\n]", before[-12:])[-1]
@@ -146,16 +147,19 @@ def _is_one_row(lines: list[str], delimiter: str) -> bool:
         [row] = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     except (csv.Error, ValueError):
         return False
-    # Two stray quotes pair up well. Then each line is a row by itself, with its numbers in line.
+    # Two stray quotes also parse as one cell. But then each line has all the columns by itself.
     split = [line.split(delimiter) for line in lines if line.strip()]
-    if len(split) < 2 or any(len(own) != len(row) for own in split):
+    if len(split) < 2 or any(len(pieces) != len(row) for pieces in split):
         return True
     by_column = zip(*split, strict=True)
-    has_numbers = any(all(cells.parse_number(x) is not None for x in own) for own in by_column)
+    has_numbers = any(
+        all(cells.parse_number(x) is not None for x in column) for column in by_column
+    )
     return not has_numbers and len(row) < 5
 
 
 def _alone(line: str, number: int, delimiter: str) -> Record:
+    """The line as a whole row, with a fault if it is not one."""
     try:
         row, *rest = csv.reader([line, ""], delimiter=delimiter, skipinitialspace=True)
     except csv.Error:

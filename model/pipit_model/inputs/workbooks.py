@@ -45,7 +45,7 @@ class Workbook:
         self._dates, self._durations = (
             set(map(str, vars(reader.wb)[name])) for name in ("_date_formats", "_timedelta_formats")
         )
-        part = reader.package.find(SHARED_STRINGS)
+        part = next((x for x in reader.package.Override if x.ContentType == SHARED_STRINGS), None)
         self._texts = list(map(_text, self.elements(part.PartName[1:], _SHARED))) if part else []
 
     def visible_sheets(self) -> list["Worksheet"]:

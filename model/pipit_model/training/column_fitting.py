@@ -19,7 +19,7 @@ Scaled = TypeVar("Scaled", NumberColumn, DateColumn)
 
 _MAX_CATEGORIES = 1000
 _FAIR_CLASS = 5  # examples
-_FEW = 20  # so few different values do not show by themselves that they are identifiers
+_FEW = 20  # different values; so few could be categories or classes, however rare each is
 _MULTIPLIERS = frozenset(("%", "k", "K", "M", "B", "bn"))
 # These match a column's name, as words in lower case.
 _NAMES_IDS = re.compile(r"(.* )?(id|uuid|guid)|id .*|index|idx|key|row|#|unnamed: \d+")
@@ -47,11 +47,11 @@ def fit_column(
     words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]|\.(?=\w)", " ", name).lower().split())
     is_id = bool(_NAMES_IDS.fullmatch(words)) and not is_wanted
     amounts = _amounts(name, counts)
-    numbers = {text: cells.parse_number(own[0]) for text, own in amounts.items()}
-    is_whole = all(own is None or own.is_integer() for own in numbers.values())
+    numbers = {text: cells.parse_number(amount[0]) for text, amount in amounts.items()}
+    is_whole = all(number is None or number.is_integer() for number in numbers.values())
     if _holds(counts, numbers) and not (is_id and is_whole):
-        found = {own for own in numbers.values() if own is not None}
-        unit = _one_unit(table, at, {text: own[1] for text, own in amounts.items()}, numbers)
+        found = {number for number in numbers.values() if number is not None}
+        unit = _one_unit(table, at, {text: amount[1] for text, amount in amounts.items()}, numbers)
         if is_whole and not (is_wanted or unit) and _counts_rows(words, found, len(texts)):
             return f"it looks like an identifier (--use {name!r} keeps it)"
         return _fit_scale(table, NumberColumn(name, fill=0, unit=unit), training)
@@ -81,9 +81,8 @@ def describe_use(fitted: Column | str) -> str:
             return f"{f'amounts in {unit}' if unit else 'numbers'}, {low:g} to {high:g}"
         case DateColumn(seen=(low, high)):
             return f"dates, {dates.spell(low)} to {dates.spell(high)}"
-        case CategoryColumn(categories=categories):
-            names = [own for own in categories if own is not None]
-            some = ", ".join(own[:24] for own in names[:4]) + ", ..." * (len(names) > 4)
+        case CategoryColumn(known=names):
+            some = ", ".join(category[:24] for category in names[:4]) + ", ..." * (len(names) > 4)
             return f"{len(names)} categor{'ies' if names[1:] else 'y'}: {some}"
     return "left out"
 
@@ -104,7 +103,7 @@ def mostly_unique(texts: list[str]) -> bool:
 def is_measurement(labels: list[str]) -> bool:
     """Classes may be numbered too, but are then few, or each has a fair number of examples."""
     counts = Counter(labels)
-    numbers = [cells.parse_number(cells.split_unit(label)[0]) for label in counts]
+    numbers = list(map(cells.parse_amount, counts))
     if len(counts) <= _FEW or numbers.count(None) > len(numbers) / 10:
         return False
     return min(counts.values()) < _FAIR_CLASS or any(x and x % 1 for x in numbers)
@@ -125,7 +124,7 @@ def _amounts(name: str, counts: Counter[str]) -> dict[str, tuple[str, str]]:
 
 
 def _holds(counts: Counter[str], values: dict[str, float | None]) -> bool:
-    """Whether the column is of this type, if need be with slips that the user should mend."""
+    """Whether most cells parse as a type, and the rest look like slips and not like categories."""
     others = [counts[text] for text, value in values.items() if value is None]
     share = sum(others) / counts.total()
     is_codes = len(others) > 4 and share > 0.05  # like a ticket's 113803 and PC 17599
@@ -195,8 +194,8 @@ def _fit_categories(
     keys = set(map(cells.value_key, spellings - gaps))
     gaps = {gap for gap in gaps if not gap or cells.value_key(gap) not in keys}
     counts = Counter(None if texts[row] in gaps else merged[row] for row in training)
-    named = natural_order({own for own in counts if own is not None})
+    named = natural_order({category for category in counts if category is not None})
     categories = (*named, *[None] * (None in counts))
     return CategoryColumn(
-        name, categories, tuple(counts[own] / len(training) for own in categories)
+        name, categories, tuple(counts[category] / len(training) for category in categories)
     )

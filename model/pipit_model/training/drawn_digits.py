@@ -35,9 +35,9 @@ def drawn(count: int, seed: int) -> Iterator[tuple[Ink, int]]:
         jitter = generator.normal(0, 0.5, (10, 10, 2))  # by point, so that strokes still meet
         strokes = [
             _smooth(
-                np.array([(x, y) + jitter[x, y] for x, y in (map(int, p) for p in own.split())])
+                np.array([(x, y) + jitter[x, y] for x, y in (map(int, p) for p in stroke.split())])
             )
-            for own in path.split("/")
+            for stroke in path.split("/")
         ]
         page = Image.new("L", (2 * _DOTS, 2 * _DOTS))
         scale, width = (generator.uniform(3, 6.5), 6), int(generator.integers(4, 14))

@@ -1,8 +1,9 @@
 """What a pretrained model makes of pictures or texts, just before its own head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,8 +40,8 @@ def picture_features(
         headless = replace(base, layers=base.layers[:-1])
         run = ClassifierNetwork(headless, choose_kernels(_CPU, "float32", threads)).run
     features = [
-        finished(run([read_file(path, image.decode)[None] for path in paths[part]])).clone()
-        for part in _parts(len(paths), _PICTURES_AT_ONCE, "picture", progress)
+        finished(run([read_file(path, image.decode)[None] for path in batch])).clone()
+        for batch in _batches(paths, _PICTURES_AT_ONCE, progress)
     ]
     return torch.cat(features)
 
@@ -50,17 +51,15 @@ def text_features(
     base: EncoderCheckpoint, texts: Sequence[str], threads: int, progress: bool, notes: list[str]
 ) -> Tensor:
     """[N, width]"""
-    reader, how = (
-        TextReader(base, base.chain.body_folder, None),
-        ReadOptions(base.chain.default_prompt),
-    )
+    reader = TextReader(base, base.chain.body_folder, None)
+    how = ReadOptions(base.chain.default_prompt)
     kernels = kernels_for(base, _CPU, "auto", threads)
     network = text_network(base.body, base.head, kernels, reader.limit, _STAGE_TOKENS)
     features, cut = [], 0
-    for part in _parts(len(texts), _TEXTS_AT_ONCE, "text", progress):
-        tokens, were_cut, errors = reader.read(texts[part], how, {})
+    for batch in _batches(texts, _TEXTS_AT_ONCE, progress):
+        tokens, were_cut, errors = reader.read(batch, how, {})
         for at, error in errors.items():
-            raise TrainingError(f"{texts[part][at]!r:.60}: {error}")
+            raise TrainingError(f"{batch[at]!r:.60}: {error}")
         features.append(finished(network.run([tokens])).clone())
         cut += len(were_cut)
     if cut:
@@ -68,8 +67,6 @@ def text_features(
     return torch.cat(features)
 
 
-def _parts(count: int, size: int, unit: str, progress: bool) -> Iterator[slice]:
-    with tqdm(desc="features", total=count, unit=unit, disable=not progress) as bar:
-        for first in range(0, count, size):
-            yield slice(first, first + size)
-            bar.update(min(size, count - first))
+def _batches(items: Sequence[Any], size: int, progress: bool) -> Iterable[Sequence[Any]]:
+    batches = [items[first : first + size] for first in range(0, len(items), size)]
+    return tqdm(batches, "features", unit="batch", disable=not progress)

@@ -40,7 +40,7 @@ class GapWords:
             if word in self.gaps or word in self.values:
                 is_gap: bool | None = word in self.gaps
             elif (is_gap := _is_gap(word, counts[word], others, is_label)) is None:
-                # Gaps get a category too, so one spelling alone is learnt alike either way.
+                # Gaps get a category too, so with no other kind of gap the answer is moot.
                 if is_label or len(words) > 1:
                     raise TrainingError(
                         f"in column {name!r}, {word!r} ({counts[word]} of {len(texts)} rows) may "
@@ -77,7 +77,7 @@ def _is_gap(word: str, count: int, others: Counter[str], is_label: bool) -> bool
             return False
         if word == "Na" or (len(alike) == len(others) and max(map(len, alike)) <= _LONGEST_CODE):
             return None
-    # To leave out as many rows as a class has would be a great loss.
+    # A word that is as common as a class may be one, and dropping its rows would lose the class.
     return None if is_label and not is_rare else True
 
 

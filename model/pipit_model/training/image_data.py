@@ -49,20 +49,14 @@ def read_pictures(
     pixels = np.empty((len(paths), *source.shape), np.uint8)
     for at, path in enumerate(tqdm(paths, "reading", leave=False, disable=not progress)):
         pixels[at] = read_file(path, source.decode_pixels)
-    if all((picture == picture[:1]).all() for picture in pixels):  # all grey
-        pixels = pixels[:, :1].copy()
+    channels = 1 if all((picture == picture[:1]).all() for picture in pixels) else 3
+    pixels = np.ascontiguousarray(pixels[:, :channels])
     # A picture at a time, since all of them in floating point may not fit.
-    mean = np.mean([pixels[at].mean(axis=(1, 2)) for at in examples.training], axis=0)
-    square = np.mean(
-        [np.square(pixels[at], dtype=float).mean(axis=(1, 2)) for at in examples.training], 0
-    )
-    std = np.sqrt(np.maximum(square - mean**2, 1))
-    source = replace(
-        source,
-        shape=(pixels.shape[1], size, size),
-        mean=tuple((mean / 255).tolist()),
-        std=tuple((std / 255).tolist()),
-    )
+    each = ((pixels[at] / 255).reshape(channels, -1) for at in examples.training)
+    mean, square = np.mean([(x.mean(1), np.square(x).mean(1)) for x in each], axis=0)
+    std = np.sqrt(np.maximum(square - mean**2, 255**-2))
+    mean, std = tuple(mean.tolist()), tuple(std.tolist())
+    source = replace(source, shape=(channels, size, size), mean=mean, std=std)
     return Dataset(**vars(examples), input=source, items=pixels)
 
 

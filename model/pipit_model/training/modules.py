@@ -9,13 +9,7 @@ from pipit_model.classifiers.layers import Shape
 from pipit_model.training.dataset import Dataset, Indices
 from pipit_model.training.recipe import Recipe
 
-_ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "relu": nn.ReLU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-}
+_ACTIVATIONS = {x.__name__.lower(): x for x in (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)}
 _SMALLEST_POOLED_SIDE = 4
 _MOST_SHORTCUT_FEATURES = 2000  # beyond which the covariance takes too long
 _SHRINKAGE = 0.3  # of the covariance towards a multiple of the identity, for each feature per row

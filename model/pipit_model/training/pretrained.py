@@ -1,6 +1,6 @@
 """Opens a pretrained model, and writes a copy of it with a new head.
 
-The copy stays in the layout of the library that the model came from, which can so load it too.
+The copy keeps the layout of the library that the model came from, so that library can load it.
 """
 
 import json
@@ -33,35 +33,33 @@ _TOKENIZER_FILES = (
     *("vocab.txt", "vocab.json", "merges.txt"),
 )
 _MODULES = "sentence_transformers.models"
-# They describe the old head.
+# These keys of the config describe the old head, so the copy must not keep them.
 _OUTDATED = ("label_names", "label_descriptions", "labels", "num_labels", "problem_type")
 
 
 def open_picture_model(source: str) -> ClassifierCheckpoint:
-    def kind_of(folder: Path) -> type[ClassifierCheckpoint]:
-        for kind in (ClassifierCheckpoint, VitBody):
-            if kind.recognises(folder) and not is_adapter(folder):
-                return kind
-        raise TrainingError(f"{source} is not a ResNet or a ViT")
-
-    folder = locate(source, kind_of)
-    if (base := kind_of(folder).open(folder)).kind not in ("resnet", "vit"):
+    base: ClassifierCheckpoint = _open(source, "a ResNet or a ViT", ClassifierCheckpoint, VitBody)
+    if base.kind not in ("resnet", "vit"):
         raise TrainingError(f"{source} is not a ResNet or a ViT")
     return base
 
 
 def open_text_model(source: str) -> EncoderCheckpoint:
-    def kind_of(folder: Path) -> type[EncoderCheckpoint]:
-        if is_adapter(folder) or not EncoderCheckpoint.recognises(folder):
-            raise TrainingError(f"{source} is not an embedding model or a plain text encoder")
-        return EncoderCheckpoint
-
-    folder = locate(source, kind_of)
-    if (base := kind_of(folder).open(folder)).labels:
-        raise TrainingError(
-            f"{source} is a {base.kind} already: start from an embedding model or a plain encoder"
-        )
+    wanted = "an embedding model or a plain text encoder"
+    base: EncoderCheckpoint = _open(source, wanted, EncoderCheckpoint)
+    if base.labels:
+        raise TrainingError(f"{source} is a {base.kind} already: start from {wanted}")
     return base
+
+
+def _open(source: str, wanted: str, *kinds: Any) -> Any:
+    def kind_of(folder: Path) -> Any:
+        for kind in kinds:
+            if kind.recognises(folder) and not is_adapter(folder):
+                return kind
+        raise TrainingError(f"{source} is not {wanted}")
+
+    return kind_of(folder := locate(source, kind_of)).open(folder)
 
 
 def write_with_head(
@@ -93,13 +91,13 @@ def _copy_picture_model(
     config, stored = _config_without_head(base.folder), TensorIndex.read(base.folder).tensors
     if isinstance(base, VitBody):
         name, config["architectures"] = "classifier", ["ViTForImageClassification"]
-        kept = {own.removeprefix("vit."): tensor for own, tensor in stored.items()}
-        stored = {f"vit.{x}": own for x, own in kept.items() if not x.startswith(("pooler.", name))}
+        bare = {key.removeprefix("vit."): tensor for key, tensor in stored.items()}
+        stored = {f"vit.{key}": bare[key] for key in bare if not key.startswith(("pooler.", name))}
     else:
         name = base.layers[-1].tensors[0].name.removesuffix(".weight")
     if "architecture" in config:  # timm's
         config |= {"num_classes": len(labels), "label_names": labels}
-    tensors = {own: tensor.read() for own, tensor in stored.items()}
+    tensors = {key: tensor.read() for key, tensor in stored.items()}
     _write_tensors(folder, tensors | {f"{name}.weight": head.weight, f"{name}.bias": head.bias})
     if (base.folder / PREPROCESSOR_FILE).exists():
         shutil.copyfile(base.folder / PREPROCESSOR_FILE, folder / PREPROCESSOR_FILE)
@@ -109,10 +107,10 @@ def _copy_picture_model(
 def _copy_text_model(base: EncoderCheckpoint, head: FittedHead, folder: Path) -> dict[str, Any]:
     """As a chain of sentence-transformers' modules, with the body at the top."""
     body, modules = base.chain.body_folder, [("Transformer", "")]
-    own_folders = {path for _, path in base.chain.modules}
+    module_folders = {path for _, path in base.chain.modules}
     for path in (*base.files, *(body / name for name in (*_TOKENIZER_FILES, INDEX_FILE))):
         if path.exists():
-            place = folder / (path.parent.name if path.parent in own_folders else "")
+            place = folder / (path.parent.name if path.parent in module_folders else "")
             place.mkdir(exist_ok=True)
             shutil.copyfile(path, place / path.name)
     modules += [(kind, path.name) for kind, path in base.chain.modules]

@@ -39,9 +39,8 @@ def read_table(
     """`use` names columns to learn from, even if they look like identifiers or free text."""
     table = TablePart.read(source, [label])
     target = _position(table, label)
-    ignored, forced, used = (
-        {_position(table, x) for x in own} for own in (ignore, categorical, use)
-    )
+    position = partial(_position, table)
+    ignored, forced, used = (set(map(position, names)) for names in (ignore, categorical, use))
     notes = table.file.notes
     table = _labelled(table, target, gap_words, notes)
     while True:  # which rows have no value shows only once the columns are chosen
@@ -84,14 +83,14 @@ def read_texts(
     if column == target:
         raise TrainingError(f"the texts and the labels are both in the column {label!r}")
     notes = table.file.notes
-    table = _without(table, [not own for own in table.texts(column)], "a text", notes)
+    table = _without(table, [not cell for cell in table.texts(column)], "a text", notes)
     table = _labelled(table, target, gap_words, notes)
     return table.texts(column), _examples(table, target, recipe, notes)
 
 
 def _position(table: TablePart, name: str) -> int:
     if (position := table.file.find(name)) is None:
-        top = (own.cells for own in table.records[:10])
+        top = (record.cells for record in table.records[:10])
         header = table.file.header or max(top, key=lambda row: sum(map(bool, row)))
         raise TrainingError(f"the table has no column {name!r}; it has {', '.join(header):.400}")
     return position
@@ -120,14 +119,14 @@ def _examples(table: TablePart, target: int, recipe: Recipe, notes: list[str]) -
 
 
 def _without(table: TablePart, gaps: list[bool], what: str, notes: list[str]) -> TablePart:
-    if fault := next((own.fault for own in table.records if own.fault), None):
+    if fault := next((record.fault for record in table.records if record.fault), None):
         raise InputError(str(fault))
     if any(gaps):
         if all(gaps):
             raise TrainingError(f"no row has {what}: its column is empty")
         first = table.records[gaps.index(True)].line
         notes.append(f"rows without {what} are left out: {sum(gaps)}, the first on line {first}")
-    kept = [own for own, is_gap in zip(table.records, gaps, strict=True) if not is_gap]
+    kept = [record for record, is_gap in zip(table.records, gaps, strict=True) if not is_gap]
     return replace(table, records=kept)
 
 

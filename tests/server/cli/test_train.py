@@ -55,7 +55,8 @@ def test_the_digits_as_a_table(digits, tmp_path, capsys):
     predicted = predict(checkpoint, checkpoint.input.read_csv(digits[0].read_bytes()))[HELD_OUT]
     assert (predicted == DIGITS.target[HELD_OUT]).mean() == reported_accuracy(output) >= 0.96
     eights = np.bincount(predicted[DIGITS.target[HELD_OUT] == 8], minlength=10)
-    assert ["8", *map(str, eights)] in [line.split() for line in output.splitlines()]
+    recall = f"{eights[8] / eights.sum():.1%}"
+    assert ["8", *map(str, eights), recall] in [line.split() for line in output.splitlines()]
     assert f"pipit serve '{tmp_path}/my model'" in output
     assert "training" in progress
 

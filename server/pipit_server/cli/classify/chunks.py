@@ -3,6 +3,7 @@
 import argparse
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,16 +32,12 @@ class Item(NamedTuple):
 ItemBatch = tuple[Target, list[Item]]
 
 
-def choose(targets: list[Target], suits: Callable[[Target], object], what: str) -> Target:
-    if target := next(filter(suits, targets), None):
-        return target
-    raise _no_model_for(what, targets)
-
-
-def _no_model_for(what: str, targets: list[Target]) -> InputError:
+def _suitable(targets: list[Target], suits: Callable[[Target], object], what: str) -> list[Target]:
+    if suitable := list(filter(suits, targets)):
+        return suitable
     if len(targets) == 1:
-        return InputError(f"{targets[0].model.name} does not classify {what}")
-    return InputError(f"none of the models classifies {what}")
+        raise InputError(f"{targets[0].model.name} does not classify {what}")
+    raise InputError(f"none of the models classifies {what}")
 
 
 def text_chunks(texts: list[str], targets: list[Target]) -> Iterator[ItemBatch]:
@@ -48,12 +45,12 @@ def text_chunks(texts: list[str], targets: list[Target]) -> Iterator[ItemBatch]:
         title = textwrap.shorten(text, 60, placeholder="...")
         return Item(text, [text], title, {"text": text}, title)
 
-    yield choose(targets, lambda target: target.takes_texts, "texts"), list(map(item, texts))
+    yield _suitable(targets, lambda target: target.takes_texts, "texts")[0], list(map(item, texts))
 
 
 def picture_chunks(pictures: list[tuple[str, Path]], targets: list[Target]) -> Iterator[ItemBatch]:
     """Each picture comes with the name that the user knows it by."""
-    target, items = choose(targets, lambda x: x.model.image_shape, "pictures"), list[Item]()
+    target, items = _suitable(targets, lambda x: x.model.image_shape, "pictures")[0], list[Item]()
     for name, path in pictures:
         try:
             data, fault = _read_picture(path), None
@@ -98,10 +95,12 @@ def _choose_for_table(
     source: Source, targets: list[Target], args: argparse.Namespace
 ) -> tuple[Target, TableFile, dict[str, str]]:
     """The first model whose columns the table has."""
-    refusals = []
-    for target in targets:
-        if not (types := _columns_of(target, args.column)):
-            continue
+    columns_of, refusals = partial(_columns_of, text_column=args.column), []
+    if not any(map(columns_of, targets)) and any(target.takes_texts for target in targets):
+        raise InputError("name the table's column of texts with --column")
+    what = "texts" if args.column else "rows, and this is not a picture"
+    for target in _suitable(targets, columns_of, what):
+        types = columns_of(target)
         file = TableFile(source, [*types, *args.keep])
         try:
             if file.header or target.takes_texts:
@@ -113,15 +112,12 @@ def _choose_for_table(
             return target, file, types
         except InputError as error:
             refusals.append(f"{target.model.name}: {error}")
-    if refusals:
-        raise InputError("; ".join(refusals))
-    if any(own.takes_texts for own in targets):
-        raise InputError("name the table's column of texts with --column")
-    raise _no_model_for("texts" if args.column else "rows, and this is not a picture", targets)
+    raise InputError("; ".join(refusals))
 
 
 def _columns_of(target: Target, text_column: str | None) -> dict[str, str]:
     """Their types, by name."""
     if target.takes_texts:
         return {name: "text" for name in [text_column or target.model.text_column] if name}
-    return {} if text_column else {own.name: own.type for own in target.model.column_details}
+    columns = () if text_column else target.model.column_details
+    return {column.name: column.type for column in columns}

@@ -6,6 +6,7 @@ import json
 import shutil
 import sys
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,7 +25,9 @@ from pipit_server.cli.classify.chunks import Item, ItemBatch
 from pipit_server.cli.classify.models import Target, open_targets
 from pipit_server.cli.classify.predictions import predictions_file, warnings_of
 
-_EXAMPLES = 3  # of errors, and of warnings
+_EXAMPLES = 3  # of each kind of error or warning
+_FAR = "have a value far outside the range of training"
+_DOUBTFUL = "have a result that may be unreliable"
 _SNIFFED_BYTES = 1 << 20
 
 Write = Callable[[list[str], Classification], None]
@@ -96,7 +99,8 @@ class _Job:
         )
         self.has_failed, self._done = False, 0
         self._notes: list[str] = []
-        self._errors, self._warnings, self._outliers = _Tally(), _Tally(), _Tally()
+        self._counts = Counter[str]()  # of the items, by what is the matter with them
+        self._examples = defaultdict[str, list[str]](list)
 
     def chunks_of(self, name: str, path: Path) -> Iterator[ItemBatch]:
         if not _holds_pictures(path):
@@ -107,7 +111,7 @@ class _Job:
         pictures = [(name, path)]
         if path.is_dir():
             found, others = find_pictures(path)
-            if not (pictures := [(str(own), own) for own in found]):
+            if not (pictures := [(str(picture), picture) for picture in found]):
                 raise InputError("the folder holds no pictures")
             self._notes += left_out_note(others)
         if len(self._args.files) == 1:
@@ -141,11 +145,10 @@ class _Job:
                 advice = " (--on-error skip goes on past it)" * (len(items) > 1)
                 raise _BadItemError(f"{item.place}: {result.error}{advice}")
             if result.error:
-                self._errors.add(f"{item.place}: {result.error}")
+                self._count("were skipped", f"{item.place}: {result.error}")
             elif warnings := warnings_of(result) if self._write else result.warnings:
                 far = [warning for warning in warnings if FAR_OUTSIDE in warning]
-                tally = self._outliers if far else self._warnings
-                tally.add(f"{item.place}: {(far or warnings)[0]}")
+                self._count(_FAR if far else _DOUBTFUL, f"{item.place}: {(far or warnings)[0]}")
             if self._write:
                 self._write(item.kept, result)
             else:
@@ -153,11 +156,16 @@ class _Job:
         self._done += len(items)
         self.bar.update(len(items))
 
+    def _count(self, matter: str, example: str) -> None:
+        self._counts[matter] += 1
+        if self._counts[matter] <= _EXAMPLES:
+            self._examples[matter].append(f"  {remote.one_line(example)}")
+
     def _show(self, result: Classification, item: Item, target: Target) -> None:
         if self._args.json:
             print(json.dumps(item.source | asdict(result)))
             return
-        scores = " | ".join(f"{own.label} {own.score:.1%}" for own in result.top or [result])
+        scores = " | ".join(f"{guess.label} {guess.score:.1%}" for guess in result.top or [result])
         if target.finds_entities:
             found = (f"{x.text} ({x.label} {x.score:.1%})" for x in result.entities)
             scores = " | ".join(found) or "no entities"
@@ -167,27 +175,11 @@ class _Job:
 
     def summarise(self) -> None:
         remote.print_notes(self._notes)
-        self._outliers.report("have a value far outside the range of training", self._done)
-        self._warnings.report("have a result that may be unreliable", self._done)
-        self._errors.report("were skipped", self._done)
+        for matter, count in self._counts.items():
+            heading = f"warning: {count:,} of {self._done:,} items {matter}, such as"
+            print(heading, *self._examples[matter], sep="\n", file=sys.stderr)
         if self._write:
             print(f"Wrote {self._done:,} rows to {self._args.out}", file=sys.stderr)
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self._count, self._examples = 0, list[str]()
-
-    def add(self, message: str) -> None:
-        self._count += 1
-        if len(self._examples) < _EXAMPLES:
-            self._examples.append(message)
-
-    def report(self, what: str, total: int) -> None:
-        if self._count:
-            print(f"warning: {self._count:,} of {total:,} items {what}, such as", file=sys.stderr)
-            for example in self._examples:
-                print(f"  {remote.one_line(example)}", file=sys.stderr)
 
 
 def _count_lines(path: Path) -> int | None:

@@ -74,7 +74,7 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
 def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
     provenance, progress = {"base": args.base}, not args.no_progress
     if args.kind == "cnn":
-        given = [name for name, own in asdict(CNN).items() if own != getattr(recipe, name)]
+        given = [name for name, default in asdict(CNN).items() if default != getattr(recipe, name)]
         if unused := [x for x in [*given, *["size"] * bool(args.size)] if x not in _FOR_ANY_FIT]:
             raise CommandError(f"--{unused[0].replace('_', '-')} does not apply with --from")
         paths, examples = list_pictures(args.data, recipe)

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from pipit_server.engine.grammars.schemas.reading import SchemaError, read
-from pipit_server.engine.grammars.schemas.scalars import compiles, fault_of
+from pipit_server.engine.grammars.schemas.scalars import fault_of
 from pipit_server.engine.grammars.schemas.writing import Writer
 
 __all__ = ["SchemaError", "enforceable"]
@@ -39,7 +39,7 @@ def enforceable(source: Any, *, strict: bool) -> dict[str, Any]:
 
 
 def _checked(written: dict[str, Any]) -> dict[str, Any]:
-    if compiles(written):
-        return written
-    fault = fault_of(written).partition("\n")[0] or "it is too large"
-    raise SchemaError(f"no grammar can hold it: {fault}")
+    if fault := fault_of(written).partition("\n")[0]:
+        cause = "it is too large" if fault.startswith("panic") else fault
+        raise SchemaError(f"no grammar can hold it: {cause}")
+    return written

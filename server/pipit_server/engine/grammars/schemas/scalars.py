@@ -1,6 +1,5 @@
 """Strings and numbers, in the forms for which llguidance allows only what is valid."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -37,27 +36,12 @@ _BYTES = LLTokenizer("byte")
 
 
 def fault_of(schema: Node) -> str:
-    """Why llguidance cannot compile it; empty if it can."""
-    return _fault_of_text(json.dumps(schema))
-
-
-@lru_cache(1024)
-def _fault_of_text(schema: str) -> str:
-    try:
-        return LLMatcher.validate_grammar(
-            LLMatcher.grammar_from_json_schema(schema), limits=_LIMITS
-        )
-    except ValueError as error:  # a lone surrogate, or a number that no float holds
-        return str(error)
-
-
-def compiles(schema: Node) -> bool:
-    """Some of llguidance's limits are met only when a matcher is built."""
+    """Why llguidance cannot compile it; empty if it can. Only a matcher meets all its limits."""
     try:
         grammar = LLMatcher.grammar_from_json_schema(schema)
-    except ValueError:
-        return False
-    return not LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS).is_error()
+    except ValueError as error:  # a lone surrogate, or a number that no float holds
+        return str(error)
+    return LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS).get_error()
 
 
 def _is_unsatisfiable(schema: Node) -> bool:
@@ -136,12 +120,12 @@ def strings(parts: Sequence[Schema], least: int, most: float, give_up: GiveUp) -
     form = _string(rules + formats, least, most)
     if formats and fault_of(form):  # a pattern says more than a format, which is an annotation
         form = _string(rules, least, most)
-    if len(form) > 1 and _is_unsatisfiable(form):
+    if len(form) == 1 or not fault_of(form):
+        return [form]
+    if _is_unsatisfiable(form):
         return []
-    if len(form) > 1 and fault_of(form):
-        give_up(UnheldError(f"the string at {parts[0].place}", "give it fewer or plainer rules"))
-        return [_string([], least, most)]
-    return [form]
+    give_up(UnheldError(f"the string at {parts[0].place}", "give it fewer or plainer rules"))
+    return [_string([], least, most)]
 
 
 def is_empty_string(parts: Sequence[Schema], least: int, most: float) -> bool:
