@@ -182,7 +182,8 @@ def test_long_jobs_are_few_and_ordinary_pictures_pass_them(server):
 
 @pytest.mark.parametrize("victim", [lambda job: job, psutil.Process.parent], ids=["job", "parent"])
 def test_a_table_resumes_after_a_kill_between_its_parts(server, pool, victim):
-    data, query = uploads.parquet_file(5000), "logits=true&top_k=0"
+    # So many rows that counting them outlasts the brief try, even on a fast processor.
+    data, query = uploads.parquet_file(15_000), "logits=true&top_k=0"
     expected = send(server, data, query).json()
     server.worker.suspend()  # so that the reader has given one part, and waits with the next
     try:
