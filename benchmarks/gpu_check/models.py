@@ -13,7 +13,6 @@ from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels, torch_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
@@ -97,7 +96,7 @@ def new_engine(
     decoder: Decoder[Any], limits: EngineLimits, *, graphs: bool = True, overlap: bool = True
 ) -> Engine:
     """Without `graphs`, the same padded steps are launched kernel by kernel."""
-    if isinstance(decoder.kernels, ReferenceKernels):
+    if decoder.kernels.replay is None:
         return Engine(Runner(decoder, limits, decoder.spec.vocab_size), limits)
     device = decoder.kernels.device
     queue: DeviceQueue = _HostQueue()

@@ -138,10 +138,6 @@ class DecoderCheckpoint:
         return sum(part.parameters for _, part in self.layout.parts())
 
     @property
-    def half_dtype(self) -> str:
-        return self.layout.half_dtype
-
-    @property
     def formats(self) -> dict[str, WeightFormat]:
         return suited_formats(self.spec.overflows_float16, has_large_keys(self.spec, self.layout))
 

@@ -1,7 +1,6 @@
 """The forward pass of a pre-norm transformer decoder."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import Generic
 
 from torch import Tensor
@@ -15,7 +14,6 @@ from pipit_model.decoders.roles import find_roles
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.definitions import DeltaNet
-from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.interface import Kernels, Packed
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.weight_cache.matrices import Packing, pack_now
@@ -33,11 +31,7 @@ class Decoder(Generic[Packed]):
     ) -> None:
         self.spec, self.kernels = spec, kernels
         self.adapters: set[int] = set()
-        roles = find_roles(spec, layout)
-        role = roles[head := layout.head or layout.tokens]
-        roles[head] = (
-            replace(role, is_drawn_from=True) if generates else Role(role.sensitive_outputs)
-        )
+        roles = find_roles(spec, layout, generates=generates)
         load = Loader(spec, roles, kernels, packing)
         self._tokens = load.matrix(layout.tokens)
         self._positions = load.matrix(layout.positions) if layout.positions else None

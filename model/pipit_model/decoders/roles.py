@@ -23,7 +23,9 @@ _BLOCKS_FOR_EACH_SENSITIVE = 12
 _ROWS_AT_ONCE = 64  # so that their copy in float64 stays in the cache
 
 
-def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
+def find_roles(
+    spec: DecoderSpec, layout: DecoderLayout, generates: bool = True
+) -> dict[Part, Role]:
     """What quantisation should know of each matrix. A part that is not listed is ordinary."""
     roles: dict[Part, Role] = defaultdict(Role)
     whole = [layout.tokens, layout.positions, layout.head]
@@ -41,8 +43,9 @@ def find_roles(spec: DecoderSpec, layout: DecoderLayout) -> dict[Part, Role]:
                 roles[projection] = Role(2 * sizes.value_heads, norm_sizes)
         for ffn in block.feed_forward.feed_forwards():
             roles[ffn.down] = Role(0, partial(_product_sizes, ffn.up, ffn.gate))
-    final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
-    roles[layout.head or layout.tokens] = Role(0, final_sizes)
+    if generates:
+        final_sizes = partial(_norm_sizes, layout.final_norm, spec.norm_offset)
+        roles[layout.head or layout.tokens] = Role(0, final_sizes, is_drawn_from=True)
     for part in filter(None, whole):
         roles[part] = replace(roles[part], sensitive_outputs=part.shape[0])
     return roles

@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-
-from pipit_model.kernels.definitions import PAGE_TOKENS
 
 # A GPU shares one sequence's keys among programs only under a wider table of pages than this.
 SHORT_TABLE_PAGES = 24
@@ -20,11 +17,3 @@ class KVPages:
 
 
 KVCache = list[KVPages]  # one for each layer
-
-
-def empty_cache(
-    layers: int, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
-) -> KVCache:
-    """With contiguous keys and values."""
-    shape = (2, pages, kv_heads, PAGE_TOKENS, head_dim)
-    return [KVPages(*torch.empty(shape, dtype=dtype, device=device)) for _ in range(layers)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from pipit_model.kernels.experts import TorchExperts
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
-from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
+from pipit_model.kernels.kv_cache import KVCache, KVPages
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_pictures import TorchPictures
@@ -22,13 +23,22 @@ from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
 @dataclass(frozen=True)
-class Matrix:
+class TorchMatrix:
     weight: Tensor  # [out, in] float32, rounded to the backend's format
     bias: Tensor | None  # [out] float32
-    changes: torch_ops.LowRanks = field(default_factory=torch_ops.LowRanks)
+    changes: dict[int, LowRank] = field(default_factory=dict)  # by adapter
+
+    def product(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
 
     def __call__(self, x: Tensor, adapters: Adapters | None) -> Tensor:
-        return self.changes.added_to(functional.linear(x, self.weight, self.bias), x, adapters)
+        """Every row goes through each adapter, since picking rows would wait for a GPU."""
+        y = self.product(x)
+        for adapter in adapters.present if adapters else ():
+            if adapters and (change := self.changes.get(adapter)):
+                changed = torch.addmm(y, x.float() @ change.down.T, change.up.T)
+                y = torch.where(adapters.by_row[:, None] == adapter, changed, y)
+        return y
 
 
 def turned(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
@@ -47,40 +57,48 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
+    """The GPU backends derive from it, and some pack a matrix as another type."""
+
     name = "reference"
     deterministic = False  # torch picks its order of summation by the batch's shape
     compiles_on_demand = needs_warm_up = False
     replay: Replay = None  # torch's operations wait for the device, so they cannot be captured
     pace = 1
     product_dtype = torch.float32
-    scan_tokens = 1
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         self.device, self.dtype = device, weights.cache.dtype
         self.weights = weights.with_attention_bits(0)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
-        return Matrix(
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Any:
+        return TorchMatrix(
             self.weights.rounded(weight, role).to(self.device, torch.float32, copy=True),
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
         )
 
-    def adapt(self, layer: Matrix, adapter: int, change: LowRank | None) -> None:
-        layer.changes.set(adapter, change, self.device)
+    def adapt(self, layer: Any, adapter: int, change: LowRank | None) -> None:
+        if change is None:
+            layer.changes.pop(adapter, None)
+        else:
+            layer.changes[adapter] = LowRank(*(factor.to(self.device) for factor in change))
 
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
+        shape, dtype = (2, pages, kv_heads, PAGE_TOKENS, head_dim), self.dtype
+        return [
+            KVPages(*torch.empty(shape, dtype=dtype, device=self.device)) for _ in range(layers)
+        ]
 
-    def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        return table.weight[ids] if residual is None else table.weight[ids] + residual
+    def embed(self, table: Any, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows: Tensor = table.weight[ids].float()
+        return rows if residual is None else rows + residual
 
     def linear(
         self,
         x: Tensor,
-        layer: Matrix,
+        layer: Any,
         *,
         activation: Activation | None = None,
-        gate: Matrix | None = None,
+        gate: Any = None,
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
@@ -90,7 +108,7 @@ class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
     def gated(
         self,
         x: Tensor,
-        gate: Matrix,
+        gate: Any,
         activation: Activation,
         values: Tensor,
         adapters: Adapters | None = None,
@@ -98,13 +116,14 @@ class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
         return self.linear(x, gate, activation=activation, adapters=adapters) * values
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        x, shape = x.float(), x.shape[-1:]
         if norm.kind == "layer":
-            x = x - x.mean(-1, keepdim=True)
-        y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+            return functional.layer_norm(x, shape, norm.weight, norm.bias, norm.epsilon)
+        y = functional.rms_norm(x, shape, norm.weight, norm.epsilon)
         return y if norm.bias is None else y + norm.bias
 
     def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
-        return torch_ops.scale(x, factor, residual)
+        return x.float() * factor if residual is None else torch.add(residual, x, alpha=factor)
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
@@ -174,13 +193,14 @@ class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
             out[first - rows.start : last - rows.start] = mixed.flatten(1)
         return out
 
-    def logits(self, x: Tensor, head: Matrix, cap: float | None) -> Tensor:
-        return torch_ops.soft_cap(self.linear(x, head), cap)
+    def logits(self, x: Tensor, head: Any, cap: float | None) -> Tensor:
+        products = self.linear(x, head)
+        return products if cap is None else products.tanh() * cap
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         return reference_sampling.sample(logits, state, draws)
 
     def draw(
-        self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws, cap: float | None = None
+        self, x: Tensor, head: Any, state: SamplingState, draws: Draws, cap: float | None = None
     ) -> Samples:
         return self.sample(self.logits(x, head, cap), state, draws)

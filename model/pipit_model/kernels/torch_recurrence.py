@@ -13,7 +13,7 @@ from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 
 class TorchRecurrence:
     device: torch.device
-    scan_tokens = 64  # a GPU would spend its time on launches if it took one token at a time
+    scan_tokens = 1  # how many to take at once; a GPU needs more, or launches take all its time
 
     def new_slots(self, slots: int, sizes: DeltaNet) -> RecurrentSlots:
         tensors = (torch.empty(slots, *shape, device=self.device) for shape in sizes.slot_shapes)

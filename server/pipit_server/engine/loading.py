@@ -76,7 +76,7 @@ def _choose_kernels(checkpoint: DecoderCheckpoint, options: EngineOptions) -> Ke
         choose_device(options.device),
         options.dtype,
         options.threads or host.default_threads(),
-        checkpoint.half_dtype,
+        checkpoint.layout.half_dtype,
         checkpoint.spec.overflows_float16,
         has_large_keys(checkpoint.spec, checkpoint.layout),
     )

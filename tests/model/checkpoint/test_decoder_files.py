@@ -63,7 +63,7 @@ def test_shards_of_any_float_type_beside_a_stray_file(tmp_path, family, dtype, a
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("model-*"))) > 2
     save_file({TOKENS: torch.zeros(1)}, tmp_path / "model-stray.safetensors")
-    assert DecoderCheckpoint.open(tmp_path).half_dtype == automatic
+    assert DecoderCheckpoint.open(tmp_path).layout.half_dtype == automatic
     assert_matches_transformers(tmp_path, model.float())
 
 

@@ -1,4 +1,4 @@
-"""The kernel interface on top of the Triton kernels."""
+"""The kernel interface on Triton. An operation that has no Triton kernel stays the reference's."""
 
 from dataclasses import replace
 
@@ -16,27 +16,24 @@ from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.cuda.self_attention import self_attention
 from pipit_model.kernels.definitions import Activation
-from pipit_model.kernels.experts import TorchExperts
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
-from pipit_model.kernels.kv_cache import KVCache, KVPages, empty_cache
+from pipit_model.kernels.kv_cache import KVPages
 from pipit_model.kernels.low_rank import LowRank
-from pipit_model.kernels.reference import turned
+from pipit_model.kernels.reference import ReferenceKernels, turned
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
-from pipit_model.kernels.torch_pictures import TorchPictures
-from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
-class CudaKernels(TorchExperts, TorchPictures, TorchRecurrence):
+class CudaKernels(ReferenceKernels):
     """The residual stream and the logits are float32. Whatever feeds a product is in `dtype`."""
 
     name = "triton"
     deterministic = True
     compiles_on_demand = needs_warm_up = True
     replay: Replay = "graphs"
-    pace = 1
+    scan_tokens = 64
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         if isinstance(weights, IntegerFormat):  # they are widened, so rotating would gain nothing
@@ -53,9 +50,6 @@ class CudaKernels(TorchExperts, TorchPictures, TorchRecurrence):
             layer.changes.pop(adapter, None)
         else:
             layer.changes[adapter] = low_rank.pack_factors(change, self.weights.cache, self.device)
-
-    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        return empty_cache(layers, pages, kv_heads, head_dim, self.dtype, self.device)
 
     def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         return rowwise.embed(table, ids, residual)
@@ -76,21 +70,8 @@ class CudaKernels(TorchExperts, TorchPictures, TorchRecurrence):
             changes = change, low_rank.compute_change(x, gate, adapters) if gate else change
         return linear(x, layer, activation, gate, residual, changes)
 
-    def gated(
-        self,
-        x: Tensor,
-        gate: Matrix,
-        activation: Activation,
-        values: Tensor,
-        adapters: Adapters | None = None,
-    ) -> Tensor:
-        return self.linear(x, gate, activation=activation, adapters=adapters) * values
-
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalise(x, norm, self.dtype)
-
-    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
-        return torch_ops.scale(x, factor, residual)
 
     def rotate_and_store(
         self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
@@ -117,14 +98,6 @@ class CudaKernels(TorchExperts, TorchPictures, TorchRecurrence):
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
     ) -> Tensor:
         return self_attention(qkv, sequences, how, self.dtype)[rows.start : rows.stop]
-
-    def logits(self, x: Tensor, head: Matrix, cap: float | None) -> Tensor:
-        return torch_ops.soft_cap(self.linear(x, head), cap)
-
-    def draw(
-        self, x: Tensor, head: Matrix, state: SamplingState, draws: Draws, cap: float | None = None
-    ) -> Samples:
-        return self.sample(self.logits(x, head, cap), state, draws)
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         samples = Samples.empty(logits.shape[0], self.device)

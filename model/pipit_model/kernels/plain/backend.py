@@ -4,34 +4,32 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pipit_model.kernels import torch_ops
-from pipit_model.kernels.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.batch import Batch, Sequences
 from pipit_model.kernels.formats.floats import FloatFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.interface import Norm, SelfAttention
+from pipit_model.kernels.interface import SelfAttention
 from pipit_model.kernels.kv_cache import KVPages
 from pipit_model.kernels.plain import attention, sampling
 from pipit_model.kernels.plain.self_attention import fused_self_attention
-from pipit_model.kernels.reference import Matrix, ReferenceKernels
+from pipit_model.kernels.reference import ReferenceKernels, TorchMatrix
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
-from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
 
 @dataclass(frozen=True)
-class _NarrowMatrix(Matrix):
+class _NarrowMatrix(TorchMatrix):
     """Its weight is in the backend's dtype."""
 
     keeps_sums: bool = field(default=False, kw_only=True)
 
-    def __call__(self, x: Tensor, adapters: Adapters | None) -> Tensor:
+    def product(self, x: Tensor) -> Tensor:
         narrow = x.to(self.weight.dtype)
         if self.keeps_sums:
             y = torch.mm(narrow, self.weight.T, out_dtype=torch.float32)
         else:
             y = torch.mm(narrow, self.weight.T).float()
-        return self.changes.added_to(y if self.bias is None else y.add_(self.bias), x, adapters)
+        return y if self.bias is None else y.add_(self.bias)
 
 
 class TorchKernels(ReferenceKernels):
@@ -39,7 +37,7 @@ class TorchKernels(ReferenceKernels):
 
     name = "torch"
     needs_warm_up = True
-    scan_tokens = TorchRecurrence.scan_tokens
+    scan_tokens = 64
 
     def __init__(self, device: torch.device, weights: FloatFormat) -> None:
         super().__init__(device, weights)
@@ -48,24 +46,12 @@ class TorchKernels(ReferenceKernels):
         if device.type == "cuda":
             torch_ops.restrain_cudnn()
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> TorchMatrix:
         return _NarrowMatrix(
             torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight),
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
-            torch_ops.LowRanks(),
             keeps_sums=self._keeps_sums,
         )
-
-    def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        return super().embed(table, ids, residual).float()
-
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        if norm.kind == "layer":
-            return functional.layer_norm(
-                x.float(), x.shape[-1:], norm.weight, norm.bias, norm.epsilon
-            )
-        y = functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon)
-        return y if norm.bias is None else y + norm.bias
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
