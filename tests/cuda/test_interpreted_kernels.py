@@ -9,7 +9,7 @@ from pipit_model.kernels.formats.integers import INT8
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.cuda import interpreter
-from tests.support import encoder_networks, sampling_cases
+from tests.support import encoder_networks, expert_cases, sampling_cases
 from tests.support import kernel_cases as cases
 from tests.support.engines import open_engine, run
 from tests.support.families import save_family
@@ -80,6 +80,10 @@ def test_rotate_and_store(check):
 
 def test_adapters(check):
     check(cases.check_adapters)
+
+
+def test_experts(check):
+    check(expert_cases.check_experts, 5, 37, 21, 3, 2)
 
 
 def test_attention_in_a_window(check, interpreted):

@@ -14,6 +14,7 @@ from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
 from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary, SelfAttention
 from pipit_model.kernels.stages import Stages, finished
+from pipit_model.weight_cache.matrices import Packing
 
 # Python would take a third of a pass over so few tokens, so its kernel calls are recorded.
 _REPLAYED_TOKENS = 32
@@ -38,7 +39,10 @@ class _LoadedBlock(Generic[Packed]):
 class EncoderBlocks(Generic[Packed]):
     """A pass pauses after each half block of `stage_tokens` rows, however long a sequence is."""
 
-    def __init__(self, layout: EncoderLayout, kernels: Kernels[Packed], stage_tokens: int) -> None:
+    def __init__(
+        self, layout: EncoderLayout, kernels: Kernels[Packed], stage_tokens: int, packing: Packing
+    ) -> None:
+        self._packing = packing
         self._layout, self._kernels, self._stage_tokens = layout, kernels, stage_tokens
         context, table = layout.context_length, layout.distance_bias
         self._bias = copy_to(kernels, _by_distance(table.read()[0], context)) if table else None
@@ -125,19 +129,23 @@ class EncoderBlocks(Generic[Packed]):
         how = self._layout.norm, self._layout.norm_epsilon, self._layout.norm_offset
         return load_norm(self._kernels, part, *how) if part else None
 
+    def _matrix(self, part: Part) -> Packed:
+        packed: Packed = self._packing(lambda: self._kernels.pack(*part.read()))
+        return packed
+
     def _block(self, block: EncoderBlock) -> _LoadedBlock[Packed]:
-        layout, pack = self._layout, self._kernels.pack
+        layout = self._layout
         scale = layout.score_scale or layout.head_dim**-0.5
         reach = layout.context_length if block.reach is None else block.reach
         rotary = self._rotaries[block.rotation]
         return _LoadedBlock(
-            qkv=pack(*block.qkv.read()),
+            qkv=self._matrix(block.qkv),
             attention=SelfAttention(layout.heads, scale, reach, rotary, self._bias),
-            attention_out=pack(*block.attention_out.read()),
+            attention_out=self._matrix(block.attention_out),
             attention_norm=self._load(block.attention_norm),
-            ffn_gate=pack(*block.ffn_gate.read()) if block.ffn_gate else None,
-            ffn_up=pack(*block.ffn_up.read()),
-            ffn_down=pack(*block.ffn_down.read()),
+            ffn_gate=self._matrix(block.ffn_gate) if block.ffn_gate else None,
+            ffn_up=self._matrix(block.ffn_up),
+            ffn_down=self._matrix(block.ffn_down),
             ffn_norm=self._load(block.ffn_norm),
             query_norm=self._load(block.query_norm),
             key_norm=self._load(block.key_norm),

@@ -23,13 +23,19 @@ from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.stages import Stages
+from pipit_model.weight_cache.matrices import Packing, pack_now
 
 
 class TextEncoder:
     def __init__(
-        self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
+        self,
+        body: EncoderLayout,
+        head: HeadLayout,
+        kernels: Kernels[Any],
+        stage_tokens: int,
+        packing: Packing = pack_now,
     ) -> None:
-        self._encoder = EncoderBlocks(body, kernels, stage_tokens)
+        self._encoder = EncoderBlocks(body, kernels, stage_tokens, packing)
         self._head = OutputHead(head, kernels)
         self._padding_id, self._device = body.padding_id, kernels.device
         self._scale = body.embedding_scale
@@ -70,9 +76,14 @@ class TextDecoder:
     """Each batch gets a new KV cache, so that a long text can be prefilled in stages."""
 
     def __init__(
-        self, body: DecoderBody, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
+        self,
+        body: DecoderBody,
+        head: HeadLayout,
+        kernels: Kernels[Any],
+        stage_tokens: int,
+        packing: Packing = pack_now,
     ) -> None:
-        self._decoder = Decoder(body.spec, body.layout, kernels, generates=False)
+        self._decoder = Decoder(body.spec, body.layout, kernels, generates=False, packing=packing)
         self._head = OutputHead(head, kernels)
         self._stage_tokens, self._device = stage_tokens, kernels.device
 
@@ -104,10 +115,15 @@ class TextDecoder:
 
 class PictureEncoder:
     def __init__(
-        self, body: EncoderLayout, head: HeadLayout, kernels: Kernels[Any], stage_tokens: int
+        self,
+        body: EncoderLayout,
+        head: HeadLayout,
+        kernels: Kernels[Any],
+        stage_tokens: int,
+        packing: Packing = pack_now,
     ) -> None:
         assert body.positions and body.class_token
-        self._encoder = EncoderBlocks(body, kernels, stage_tokens)
+        self._encoder = EncoderBlocks(body, kernels, stage_tokens, packing)
         self._head = OutputHead(head, kernels)
         self._kernels, (weight, bias) = kernels, body.tokens.read()
         self._patch, self._projection = weight.shape[2:], kernels.pack(weight.flatten(1), bias)
@@ -152,12 +168,15 @@ def text_network(
     kernels: Kernels[Any],
     context: int,
     stage_tokens: int,
+    packing: Packing = pack_now,
 ) -> TextEncoder | TextDecoder:
     if isinstance(body, EncoderLayout):
-        return TextEncoder(replace(body, context_length=context), head, kernels, stage_tokens)
+        return TextEncoder(
+            replace(body, context_length=context), head, kernels, stage_tokens, packing
+        )
     body = replace(body, spec=replace(body.spec, context_length=context))
     # A decoder pauses only after all its layers, so its stages have fewer tokens.
-    return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1))
+    return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1), packing)
 
 
 def _pages(texts: Texts) -> Ints:

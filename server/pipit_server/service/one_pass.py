@@ -43,8 +43,9 @@ class OnePassModel(ServedModel[CheckpointType, BatchFacts]):
 
     def recipe(self, device: str, threads: int) -> BatchRecipe[Any]:
         settings = self.settings
-        rest = threads, settings.deterministic, settings.step_tokens, self.context_length
-        return BatchRecipe(self.checkpoint, device, settings.dtype, settings.max_running, *rest)
+        basics = self.checkpoint, device, settings.dtype, settings.max_running, threads
+        sizes = settings.step_tokens, self.context_length
+        return BatchRecipe(*basics, settings.deterministic, *sizes, settings.no_weight_cache)
 
     def describe(self) -> dict[str, Any]:
         facts = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}

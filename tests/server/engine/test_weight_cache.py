@@ -11,12 +11,15 @@ from safetensors.torch import load_file, save
 
 from pipit_model.checkpoint import tensors
 from pipit_model.checkpoint.parts import Part
+from pipit_model.kernels.cpu.backend import CpuKernels
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.weight_cache import folder, matrices
+from pipit_server import Encoder
 from pipit_server.cli.main import main
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
+from tests.support.tiny_encoders import save_tiny_encoder
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -63,6 +66,23 @@ def test_a_second_load_packs_nothing_and_gives_the_same_bits(cache, model, load,
     assert load(model, dtype, no_weight_cache=True) == (expected, True)
     [entry] = cache.iterdir()
     assert [stat.S_IMODE(path.stat().st_mode) for path in (cache, entry)] == [0o700, 0o600]
+
+
+def test_an_encoder_is_kept_too(cache, tmp_path, monkeypatch):
+    save_tiny_encoder(tmp_path / "encoder", "bert")
+    packed, pack = [], CpuKernels.pack
+    monkeypatch.setattr(CpuKernels, "pack", lambda *given: packed.append(1) or pack(*given))
+
+    def embed(**flags):
+        packed.clear()
+        model = Encoder(tmp_path / "encoder", dtype="int8", threads=1, **flags)
+        return model.embed("a pipit").vectors.tolist(), len(packed)
+
+    expected, all_matrices = embed(no_weight_cache=True)
+    assert not cache.exists()
+    assert embed() == (expected, all_matrices)
+    vectors, fewer = embed(context_length=9)  # the self-check packs some at every start
+    assert (vectors, fewer < all_matrices) == (expected, True)
 
 
 def test_a_model_that_packs_quickly_is_not_kept(cache, model, load, monkeypatch):

@@ -19,6 +19,7 @@ from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels, torch_kernels
 from pipit_model.kernels.stages import finished
+from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
 from pipit_server.engine.batch.messages import BatchFacts, BatchRecipe, Items
@@ -62,13 +63,17 @@ def load_encoder_engine(
     def build(kernels: Kernels[Any]) -> tuple[BatchEngine, BatchFacts]:
         network: Network
         samples: Iterable[Items]
-        if isinstance(model, VitCheckpoint):
-            network = PictureEncoder(model.body, model.head, kernels, room)
-            counts = {max(tokens // context, 1) for tokens in sizes}
-            samples = (np.zeros((count, *model.input.shape), np.float32) for count in counts)
-        else:
-            network = text_network(model.body, model.head, kernels, context, room)
-            samples = (_blank_texts(tokens, min(context, _LONGEST_BLANK)) for tokens in set(sizes))
+        with cached_packing(
+            kernels, model.files, model.body, recipe.threads, is_on=not recipe.no_weight_cache
+        ) as packing:
+            if isinstance(model, VitCheckpoint):
+                network = PictureEncoder(model.body, model.head, kernels, room, packing)
+                counts = {max(tokens // context, 1) for tokens in sizes}
+                samples = (np.zeros((count, *model.input.shape), np.float32) for count in counts)
+            else:
+                network = text_network(model.body, model.head, kernels, context, room, packing)
+                longest = min(context, _LONGEST_BLANK)
+                samples = (_blank_texts(tokens, longest) for tokens in set(sizes))
         count_rows = len if model.head.pooling else _count_tokens
         return _engine(network, kernels, recipe.max_running, room, samples, count_rows)
 

@@ -15,7 +15,7 @@ Items = Floats | Texts  # preprocessed rows or pictures [N, ...], or N texts
 
 
 class BatchRecipe(NamedTuple, Generic[AnyCheckpoint]):
-    """What the worker builds an engine from. The last three are only for transformers."""
+    """What the worker builds an engine from. The last four are only for transformers."""
 
     checkpoint: AnyCheckpoint
     device: str
@@ -25,6 +25,7 @@ class BatchRecipe(NamedTuple, Generic[AnyCheckpoint]):
     deterministic: bool = False
     step_tokens: int | None = None
     context_length: int | None = None
+    no_weight_cache: bool = False
 
 
 @dataclass(frozen=True)
