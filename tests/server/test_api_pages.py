@@ -36,7 +36,10 @@ def run(command, server):
 
 
 def steady(printed):
-    """Of JSON, what does not vary. Of a stream, the names in its last event. Else one line."""
+    """Of JSON, what does not vary. Of a stream, the names in its last event. Else the first line.
+
+    So SmolLM2 can stand in for the larger model that the example of tools names.
+    """
 
     def kept(pairs):
         return {k: v if k in STEADY or isinstance(v, list | dict) else None for k, v in pairs}
