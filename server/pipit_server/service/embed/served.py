@@ -32,6 +32,7 @@ from pipit_server.supervisor.dispatch import Dispatch
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
 _PARTS_AHEAD = 3
+_MOST_STRETCH = 4  # texts that will be cut may make a part so many times as long
 ITEM_OVERHEAD = 30  # in characters
 _EXAMPLES = {
     "embedding": ("/embed", {"inputs": "Pipits nest on the ground."}),
@@ -203,15 +204,17 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
 
     def _parts(self, items: Sequence[Item]) -> Iterator[tuple[slice, int]]:
         """Slices, and their characters. The first is short, so that the engine starts soon."""
-        start, size, room, query = 0, 0, INLINE_SIZE // 2, None
+        start, size, kept, room, query = 0, 0, 0, INLINE_SIZE // 2, None
         for end, item in enumerate(items, 1):
             first, *second = [item] if isinstance(item, str) else item
             is_known = bool(second) and first is query  # and so is not tokenized again
-            size += min(len(first), self.context_length) if is_known else len(first)
-            size, query = size + ITEM_OVERHEAD + sum(map(len, second)), second and first
-            if size >= room or end == len(items):
+            length = min(len(first), self.context_length) if is_known else len(first)
+            length, query = length + ITEM_OVERHEAD + sum(map(len, second)), second and first
+            size += length
+            kept += min(length, CHARACTERS_A_TOKEN * self.context_length)  # the rest is cut
+            if kept >= room or size >= _MOST_STRETCH * room or end == len(items):
                 yield slice(start, end), size
-                start, size, room = end, 0, CHARACTERS_A_TOKEN * self.facts.room
+                start, size, kept, room = end, 0, 0, CHARACTERS_A_TOKEN * self.facts.room
 
 
 def find_longest(items: Sequence[Item]) -> tuple[int, int]:
