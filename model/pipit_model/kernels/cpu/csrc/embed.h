@@ -6,16 +6,19 @@
 #include "rotation.h"
 
 static void restore_row(const matrix *table, int64_t id, float *out) {
-    _Alignas(vec) char bundle[3 * GROUP * QUAD] = {0};  // with this row as its first column
-    for (int64_t k = 0; k < table->inputs; k += BUNDLE) {
-        const float scale = scales_at(table, id / GROUP, k)[id % GROUP];
-        for (int i = 0; i < 3; i++) memcpy(bundle + i * GROUP * QUAD, word_at(table, id, k / BUNDLE * 3 + i), QUAD);
-        int16_t values[PAIRS][2 * LANES];
-        UNROLLED for (int pair = 0; pair < PAIRS; pair++) put(values[pair], read_pairs(12, bundle, 0, pair));
-        for (int64_t i = 0; i < smaller(BUNDLE, table->inputs - k); i++) {
-            const float value = scale * values[i / 2][i % 2];
-            out[k + i] = table->centre[k + i] + table->spread[k + i] * value;
-        }
+    _Alignas(vec) char bundle[3 * GROUP * QUAD] = {0};  // with LANES of this row's bundles as its columns
+    for (int64_t first = 0; first < table->inputs; first += LANES * BUNDLE) {
+        const int64_t count = smaller(LANES * BUNDLE, table->inputs - first);
+        for (int64_t b = 0; b < pieces(count, BUNDLE); b++)
+            for (int i = 0; i < 3; i++)
+                memcpy(bundle + (i * GROUP + b) * QUAD, word_at(table, id, (first / BUNDLE + b) * 3 + i), QUAD);
+        int16_t pairs[PAIRS][LANES][2], values[LANES * BUNDLE];
+        UNROLLED for (int pair = 0; pair < PAIRS; pair++) put(pairs[pair], read_pairs(12, bundle, 0, pair));
+        for (int b = 0; b < LANES; b++)
+            UNROLLED for (int pair = 0; pair < PAIRS; pair++) memcpy(values + b * BUNDLE + 2 * pair, pairs[pair][b], QUAD);
+        const float scale = scales_at(table, id / GROUP, first)[id % GROUP];
+        for (int64_t k = first; k < first + count; k++)
+            out[k] = table->centre[k] + table->spread[k] * (scale * values[k - first]);
     }
 }
 

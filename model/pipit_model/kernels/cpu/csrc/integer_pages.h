@@ -20,6 +20,12 @@ enum {
     LARGEST_SHORT_WEIGHT = INT32_MAX / RUN_TOKENS / (LARGEST_SHORT_VALUE + 1),
 };
 
+// Calls function(bits, dim, ...) with `bits` as a constant, and `dim` too for the commonest size of
+// head, whose few vectors then stay in registers.
+#define WITH_FIXED_HEAD(function, bits, dim, ...)                                                 \
+    ((bits) == 8 ? (dim) == 64 ? function(8, 64, __VA_ARGS__) : function(8, dim, __VA_ARGS__)     \
+                 : (dim) == 64 ? function(16, 64, __VA_ARGS__) : function(16, dim, __VA_ARGS__))
+
 INLINE int64_t square_bytes(const int bits) { return PANEL * PANEL * bits / 8; }
 INLINE int64_t values_offset(const int bits, int64_t dim) { return pieces(dim, PANEL) * square_bytes(bits); }
 INLINE int64_t scales_offset(const int bits, int64_t dim) { return 2 * values_offset(bits, dim); }
@@ -47,7 +53,7 @@ INLINE float scale_head(const int bits, const float *x, int64_t dim, const bool 
     return (scale > 0x1p-70f ? scale : 0x1p-70f) + squares * 0;
 }
 
-INLINE void store_key(const int bits, const float *x, int64_t dim, char *page, int64_t offset) {
+INLINE void store_key(const int bits, int64_t dim, const float *x, char *page, int64_t offset) {
     vec head[MAX_HEAD_DIM / LANES];
     _Alignas(vec) char items[MAX_HEAD_DIM * 2];
     const int64_t padded = round_up(dim, PANEL);
@@ -62,7 +68,7 @@ INLINE void store_key(const int bits, const float *x, int64_t dim, char *page, i
     ((token_scales *)(page + scales_offset(bits, dim)))->keys[offset] = scale;
 }
 
-INLINE void store_value(const int bits, const float *x, int64_t dim, char *page, int64_t offset) {
+INLINE void store_value(const int bits, int64_t dim, const float *x, char *page, int64_t offset) {
     vec head[MAX_HEAD_DIM / LANES];
     const int64_t padded = round_up(dim, PANEL), in_word = 32 / bits;
     const float squares = prepare_head(bits, x, dim, head), largest = largest_size(head, padded);
@@ -87,6 +93,6 @@ INLINE void store_value(const int bits, const float *x, int64_t dim, char *page,
 // It rewrites words that neighbouring tokens share, so only one thread may write to a head's page.
 static void store_token(int bits, const float *key, const float *value, int64_t dim, char *page,
                         int64_t offset) {
-    if (bits == 8) store_key(8, key, dim, page, offset), store_value(8, value, dim, page, offset);
-    else store_key(16, key, dim, page, offset), store_value(16, value, dim, page, offset);
+    WITH_FIXED_HEAD(store_key, bits, dim, key, page, offset);
+    WITH_FIXED_HEAD(store_value, bits, dim, value, page, offset);
 }

@@ -37,18 +37,17 @@ INLINE vec rotate_lanes(vec x) {
 
 // For one row of `count` floats, a multiple of PANEL.
 INLINE void rotate_row(vec *x, const int64_t count) {
-    enum { RUN_VECS = BLOCK / LANES };
     const int64_t vecs = count / LANES;
-    if (__builtin_constant_p(count) && vecs == RUN_VECS && RUN_VECS < REGISTERS) {  // a whole block fits in them
-        vec run[RUN_VECS];
-        UNROLLED for (int at = 0; at < RUN_VECS; at++) run[at] = rotate_lanes(x[at]);
-        UNROLLED for (int pass = 0; 1 << pass < RUN_VECS; pass++)
-            UNROLLED for (int at = 0; at < RUN_VECS; at++) {
-                if (at >> pass & 1) continue;
-                const vec low = run[at], high = run[at + (1 << pass)];
-                run[at] = low + high, run[at + (1 << pass)] = low - high;
+    if (__builtin_constant_p(count) && vecs == rotation_size(vecs) && vecs <= REGISTERS / 2) {
+        vec run[REGISTERS / 2];  // which stays in them for all the passes
+        UNROLLED for (int at = 0; at < vecs; at++) run[at] = rotate_lanes(x[at]);
+        UNROLLED for (int half = 1; half < vecs; half *= 2)
+            UNROLLED for (int at = 0; at < vecs; at++) {
+                if (at & half) continue;
+                const vec low = run[at], high = run[at + half];
+                run[at] = low + high, run[at + half] = low - high;
             }
-        UNROLLED for (int at = 0; at < RUN_VECS; at++) x[at] = run[at];
+        UNROLLED for (int at = 0; at < vecs; at++) x[at] = run[at];
         return;
     }
     for (int64_t at = 0; at < vecs; at++) x[at] = rotate_lanes(x[at]);

@@ -37,8 +37,8 @@ INLINE bool find_pages(run_work *w) {
     return w->first_page < w->end_page;
 }
 
-INLINE void begin_query(const int bits, const float *x, int64_t dim, float scale, input_row *input,
-                        query_state *query) {
+INLINE void begin_query_fixed(const int bits, int64_t dim, const float *x, float scale, input_row *input,
+                              query_state *query) {
     const int64_t padded = round_up(dim, PANEL);
     const float unit = scale_head(bits, x, dim, true, query->mixed);
     if (bits == 8) write_inputs(8, query->mixed, padded, 1 / unit, input->items);
@@ -48,6 +48,10 @@ INLINE void begin_query(const int bits, const float *x, int64_t dim, float scale
     query->best = -FLT_MAX;
     query->total = (lane_sums){0};
     FOR_EACH_VEC(d, v, padded) query->mixed[d / LANES] = splat(0);
+}
+
+static void begin_query(int bits, const float *x, int64_t dim, float scale, input_row *input, query_state *query) {
+    WITH_FIXED_HEAD(begin_query_fixed, bits, dim, x, scale, input, query);
 }
 
 // 2^x to 4e-6, for x up to 0. It is exactly 1 at 0, and tiny but not 0 far below; NaN stays NaN.
@@ -150,10 +154,14 @@ static void attend_to_run(int bits, const run_work *w, int64_t dim, page_cursor 
     else attend_to_run_fixed(16, w, dim, next);
 }
 
-INLINE void end_query(const int bits, query_state *query, int64_t dim, float *out) {
+INLINE void end_query_fixed(const int bits, int64_t dim, query_state *query, float *out) {
     const int64_t padded = round_up(dim, PANEL);
     if (bits == 8) rotate_row(query->mixed, padded);
     const float unit = largest_share(bits) * largest_value(bits) * (float)(bits == 8 ? rotation_size(padded) : 1);
     const float factor = 1 / (fold(query->total) * unit);
     for (int64_t d = 0; d < dim; d += LANES) put_upto(out + d, dim - d, query->mixed[d / LANES] * factor);
+}
+
+static void end_query(int bits, query_state *query, int64_t dim, float *out) {
+    WITH_FIXED_HEAD(end_query_fixed, bits, dim, query, out);
 }
