@@ -1,6 +1,5 @@
 """One decoder's engine for all the models that have its weights: itself and its adapters."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +26,8 @@ class SharedEngine:
         if pairs := recipe.checkpoint.pairs:
             self._decoder.add_adapter(model, pairs)
             host.return_freed_memory()
-        key = hashlib.sha256(recipe.pickled_tokenizer).digest(), recipe.eos_token_ids
-        fresh = GrammarLauncher(recipe.pickled_tokenizer, recipe.eos_token_ids)
-        self._launchers[model] = self._by_vocabulary.setdefault(key, fresh)
+        key = recipe.pickled_tokenizer, recipe.eos_token_ids
+        self._launchers[model] = self._by_vocabulary.setdefault(key, GrammarLauncher(*key))
 
     def leave(self, model: int) -> None:
         self._launchers.pop(model, None)

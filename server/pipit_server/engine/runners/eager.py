@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.batch import Adapters, Batch
+from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
@@ -39,11 +40,10 @@ class Runner:
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
         self._write_state(plan)
         step, masks = flatten(plan.chunks), build_masks(plan.chunks, self.drawable)
-        allowed = None if masks is None else self._to_device(masks)
-        parts = self._compute(
-            [*map(self._to_device, step)], allowed, step.max_query_len, self._adapters_in(plan)
-        )
-        return lambda: _to_host(parts)
+        tensors = [torch.from_numpy(array).to(self.device) for array in step]
+        allowed = None if masks is None else torch.from_numpy(masks).to(self.device)
+        results = self._compute(tensors, allowed, step.max_query_len, self._adapters_in(plan))
+        return lambda: unpack_samples(results.cpu().numpy())
 
     def _write_state(self, plan: Plan) -> None:
         if self._windows:
@@ -64,8 +64,8 @@ class Runner:
 
     def _compute(
         self, step: list[Tensor], masks: Tensor | None, longest: int, present: tuple[int, ...]
-    ) -> list[Samples]:
-        """`step` is a `FlatStep` on the device, and `longest` its `max_query_len`."""
+    ) -> Tensor:
+        """Gives packed samples. `step` is a `FlatStep`, and `longest` its `max_query_len`."""
         token_rows, places, *_, draw_rows, draw_positions = step
         states = self._forward(token_rows, places, batch_of(step, longest, present or None))
         parts = []
@@ -73,20 +73,14 @@ class Runner:
             part = slice(first, first + _DRAWS_AT_ONCE)
             allowed = None if masks is None else masks[part]
             draws = Draws(draw_rows[part], draw_positions[part], allowed)
-            parts.append(self._draw(states[part], draws))
-        return parts
+            parts.append(pack_samples(self.decoder.draw(states[part], self.state, draws)))
+        return torch.cat(parts)
 
     def _forward(self, token_rows: Tensor, places: Tensor, batch: Batch) -> Tensor:
         if self._windows:
             starts, width = batch.query_start, batch.block_table.shape[1]
             batch = batch.with_window_pages(*self._windows.find(token_rows, places, starts, width))
         return self.decoder.forward(self.state.tokens[token_rows, places], batch, self.cache)
-
-    def _draw(self, states: Tensor, draws: Draws) -> Samples:
-        return self.decoder.draw(states, self.state, draws)
-
-    def _to_device(self, array: Ints) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
 
 
 def batch_of(step: list[Tensor], max_query_len: int, present: tuple[int, ...] | None) -> Batch:
@@ -106,6 +100,13 @@ def batch_of(step: list[Tensor], max_query_len: int, present: tuple[int, ...] | 
     )
 
 
-def _to_host(parts: list[Samples]) -> Drawn:
-    columns = zip(*((p.tokens, p.logprobs, p.top_ids, p.top_logprobs) for p in parts), strict=True)
-    return Drawn(*(np.concatenate([t.cpu().numpy() for t in column]) for column in columns))
+def pack_samples(samples: Samples, out: Tensor | None = None) -> Tensor:
+    """[S, 2 + 2 * MAX_LOGPROBS] int32, so that one copy brings it all to the host."""
+    logprobs, top_logprobs = (t.view(torch.int32) for t in (samples.logprobs, samples.top_logprobs))
+    columns = [samples.tokens[:, None], logprobs[:, None], samples.top_ids, top_logprobs]
+    return torch.cat(columns, dim=1, out=out)
+
+
+def unpack_samples(words: Ints) -> Drawn:
+    reals = words.view(np.float32)
+    return Drawn(words[:, 0], reals[:, 1], words[:, 2:-MAX_LOGPROBS], reals[:, -MAX_LOGPROBS:])

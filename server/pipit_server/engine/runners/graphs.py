@@ -16,12 +16,11 @@ from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.kv_cache import SHORT_TABLE_PAGES
 from pipit_model.kernels.sampling import MAX_LOGPROBS, SamplingParams
-from pipit_model.kernels.sampling_state import Samples
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Chunk, Plan
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, DeviceQueue
-from pipit_server.engine.runners.eager import Runner
+from pipit_server.engine.runners.eager import Runner, pack_samples, unpack_samples
 from pipit_server.engine.runners.flat_step import FlatStep, Ints, build_masks, flatten, padding_step
 from pipit_server.engine.runners.graph_inputs import DecodeLayout, PromptLayout, Spares, aligned
 from pipit_server.engine.runners.transfers import Transfers
@@ -92,7 +91,7 @@ class GraphRunner(Runner):
             self._pages[sequence.row, : len(sequence.pages)] = sequence.pages
             self._shifts[sequence.row] = sequence.position_shift
         read = self._launch(plan)
-        return lambda: _unpack(read())
+        return lambda: unpack_samples(read())
 
     def _launch(self, plan: Plan) -> Callable[[], Ints]:
         adapters, chunks = self._adapters_in(plan), plan.chunks
@@ -134,8 +133,7 @@ class GraphRunner(Runner):
     ) -> Callable[[], Ints]:
         tensors = self._send_arrays([*step] if masks is None else [*step, masks])
         allowed = None if masks is None else tensors.pop()
-        parts = self._compute(tensors, allowed, max_query_len, adapters)
-        return self._transfers.fetch(torch.cat([_pack(part) for part in parts]))
+        return self._transfers.fetch(self._compute(tensors, allowed, max_query_len, adapters))
 
     def _send_arrays(self, arrays: list[Ints]) -> list[Tensor]:
         *starts, total = accumulate((aligned(array.size) for array in arrays), initial=0)
@@ -151,7 +149,8 @@ class GraphRunner(Runner):
         """What a graph holds. All that differs between its runs is in `_inputs` and `_masks`."""
         rows, places, batch, draws = layout.read(self._inputs, self._counting, self._masks)
         states = self._forward(rows, places, batch)
-        _pack(self._draw(states, draws), out=self._results[: layout.sequences])
+        samples = self.decoder.draw(states, self.state, draws)
+        pack_samples(samples, out=self._results[: layout.sequences])
 
     def _warm_up_prefill(self, step_tokens: int) -> None:
         """Compiles the kernels that steps outside the graphs need, so that no request waits."""
@@ -183,15 +182,3 @@ class GraphRunner(Runner):
 
     def _device_words(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self.device)
-
-
-def _pack(samples: Samples, out: Tensor | None = None) -> Tensor:
-    """[S, _RESULT_WORDS] int32, so that one copy brings it all to the host."""
-    logprobs, top_logprobs = (t.view(torch.int32) for t in (samples.logprobs, samples.top_logprobs))
-    columns = [samples.tokens[:, None], logprobs[:, None], samples.top_ids, top_logprobs]
-    return torch.cat(columns, dim=1, out=out)
-
-
-def _unpack(words: Ints) -> Drawn:
-    reals = words.view(np.float32)
-    return Drawn(words[:, 0], reals[:, 1], words[:, 2:-MAX_LOGPROBS], reals[:, -MAX_LOGPROBS:])

@@ -81,6 +81,6 @@ class ReplayRunner(Runner):
             batch = batch.with_window_pages(self._window_slots[: len(ids)], table)
         with self._kernels.recording(recording):
             states = self.decoder.forward(ids, batch, self.cache)
-            out = self._draw(states, Draws(inputs[-2], inputs[-1], masks))
+            out = self.decoder.draw(states, self.state, Draws(inputs[-2], inputs[-1], masks))
         columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
         return recording, Drawn(*(column.numpy() for column in columns))
