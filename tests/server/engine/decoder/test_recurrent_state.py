@@ -233,3 +233,30 @@ def test_the_slots_are_sized_to_the_memory():
     assert (limits(960 * MIB).max_running, limits(960 * MIB).snapshots) == (10, 10)
     with pytest.raises(PoolTooLargeError, match=r"recurrent state of 64 .* --max-running"):
         limits(960 * MIB, max_running=64)
+
+
+class Dictation:
+    """Forces a text, though it lets the model depart from every fifth token."""
+
+    is_ready = True
+
+    def __init__(self):
+        self.forced = text(200, seed=5)
+
+    def fill_masks(self, masks):
+        for ahead, (mask, token) in enumerate(zip(masks, self.forced, strict=False)):
+            mask[:] = -1 if (len(self.forced) - ahead) % 5 == 0 else 0
+            mask.view("uint32")[token // 32] |= 1 << token % 32
+
+    def advance(self, token):
+        del self.forced[0]
+
+
+def test_forced_tokens_follow_a_prompt_and_roll_back(folder):
+    outputs = []
+    for step_tokens in (1, 100):  # a step of one token has no room for forced ones
+        engine = open_engine(folder, step_tokens=step_tokens)
+        engine.add(Request(0, text(45), 60, SAMPLING), Dictation())
+        outputs.append(run(engine))
+    assert outputs[0] == outputs[1]
+    assert outputs[1].steps < 15
