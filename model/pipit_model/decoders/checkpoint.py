@@ -74,8 +74,8 @@ class DecoderCheckpoint:
     spec: DecoderSpec
     layout: DecoderLayout
     eos_token_ids: frozenset[int]
-    files: tuple[Path, ...]  # all that decides the logits
-    # An adapter that was not merged into `layout`, and the files without its own.
+    files: tuple[Path, ...]  # every file that the logits depend on
+    # An adapter that was not merged into `layout`, and `files` without that adapter's.
     pairs: LowRankPairs | None
     base_files: tuple[Path, ...]
     generation: Config  # its publisher's settings for sampling; empty if there are none

@@ -70,19 +70,19 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     # One sequence on pages in falling order, and one of a single token on page 0.
-    own_pages = list(range(pages_for(tokens), 0, -1))
-    slots = [own_pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(tokens)]
+    page_list = list(range(pages_for(tokens), 0, -1))
+    slots = [page_list[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(tokens)]
     batch = Batch(
         positions=ints([*range(tokens), 0]),
         slots=ints([*slots, 0]),
         query_start=ints([0, tokens, tokens + 1]),
         kv_len=ints([tokens, 1]),
-        block_table=ints([own_pages, [0] * len(own_pages)]),
+        block_table=ints([page_list, [0] * len(page_list)]),
         sample_at=ints([tokens - 1, tokens]),
         max_query_len=tokens,
     )
     angles, scale = noise(tokens, head_dim // 2).to(device), head_dim**-0.5
-    _, pages = kernels.new_cache(2, len(own_pages) + 1, kv_heads, head_dim)
+    _, pages = kernels.new_cache(2, len(page_list) + 1, kv_heads, head_dim)
     embeddings = min(vocab, _MOST_EMBEDDINGS + vocab % 16)
     table = matrix(embeddings)
     x = kernels.embed(table, ints([5 * at % embeddings for at in range(tokens + 1)]))
@@ -96,7 +96,7 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
     fused = kernels.linear(wide, down, residual=x)
 
     # A GPU decodes with other tiles, and splits the keys when the table of pages is long.
-    end, long_table = ints([tokens]), ints([own_pages + [0] * 100])
+    end, long_table = ints([tokens]), ints([page_list + [0] * 100])
     last = Batch(end - 1, ints(slots[-1:]), ints([0, 1]), end, long_table, ints([0]), 1)
     decoded = kernels.attention(queries[tokens - 1 : tokens], pages, last, scale)
     one_row = kernels.linear(normed[:1], up, activation="gelu_tanh")
