@@ -124,7 +124,7 @@ def check_one_pass(name: str, dtype: str, device: str, root: Path) -> str:
     verdict = _within(np.abs(outputs - expected).max() / np.abs(expected).max(), dtype)
     if not facts.deterministic:
         return verdict
-    alone = np.concatenate([outputs_for(items[at : at + 1]) for at in range(len(outputs))])
+    alone = np.concatenate([outputs_for(items[at : at + 1]) for at in range(len(items))])
     assert np.array_equal(alone, outputs), "an item gets other bits alone than in a batch"
     return f"{verdict}, and the same bits alone"
 
@@ -197,7 +197,7 @@ def check_worker(device: str, root: Path) -> str:
     classifier, rows, expected = _one_pass_case("mlp", "float32", device, root / "served mlp")
     options = EngineOptions(device, "float16", 1, max_running=2)
     checkpoint = DecoderCheckpoint.open(root / "served")
-    recipes = DecoderRecipe(checkpoint, options, "", TINY_VOCAB, b"", frozenset()), classifier
+    recipes = DecoderRecipe(checkpoint, options, "", TINY_VOCAB, b"", frozenset(), None), classifier
     kinds = map(kind_of, (root / "served", root / "served mlp"))
     loads = list(map(messages.Load, (0, 1), kinds, recipes))
     requests = Request(0, _PROMPT, 20, _SCORED), BatchRequest(1, rows)
