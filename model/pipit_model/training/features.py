@@ -1,6 +1,6 @@
 """What a pretrained model makes of pictures or texts, just before its own head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ def picture_features(
         run = ClassifierNetwork(headless, choose_kernels(_CPU, "float32", threads)).run
     features = [
         finished(run([read_file(path, image.decode)[None] for path in batch])).clone()
-        for batch in _batches(paths, _PICTURES_AT_ONCE, progress)
+        for batch in _batches(paths, _PICTURES_AT_ONCE, "picture", progress)
     ]
     return torch.cat(features)
 
@@ -56,7 +56,7 @@ def text_features(
     kernels = kernels_for(base, _CPU, "auto", threads)
     network = text_network(base.body, base.head, kernels, reader.limit, _STAGE_TOKENS)
     features, cut = [], 0
-    for batch in _batches(texts, _TEXTS_AT_ONCE, progress):
+    for batch in _batches(texts, _TEXTS_AT_ONCE, "text", progress):
         tokens, were_cut, errors = reader.read(batch, how, {})
         for at, error in errors.items():
             raise TrainingError(f"{batch[at]!r:.60}: {error}")
@@ -67,6 +67,8 @@ def text_features(
     return torch.cat(features)
 
 
-def _batches(items: Sequence[Any], size: int, progress: bool) -> Iterable[Sequence[Any]]:
-    batches = [items[first : first + size] for first in range(0, len(items), size)]
-    return tqdm(batches, "features", unit="batch", disable=not progress)
+def _batches(items: Sequence[Any], size: int, unit: str, progress: bool) -> Iterator[Sequence[Any]]:
+    with tqdm(desc="features", total=len(items), unit=unit, disable=not progress) as bar:
+        for first in range(0, len(items), size):
+            yield (batch := items[first : first + size])
+            bar.update(len(batch))
