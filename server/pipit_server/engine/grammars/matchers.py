@@ -101,7 +101,8 @@ def _cause(matcher: LLMatcher) -> str:
     """In place of llguidance's account of its own limits, which is of no use to a caller."""
     error = matcher.get_error().removesuffix("<non-verbose/>").strip()
     is_limit = re.search("max is|fuel|[Tt]oo many|too big|too complex|^panic", error)
-    return "it is too complex: give it fewer alternatives or repetitions" if is_limit else error
+    advice = "give it fewer alternatives or repetitions"
+    return f"it is too complex for the limits on a grammar: {advice}" if is_limit else error
 
 
 def _translate(kind: str, source: str) -> str:

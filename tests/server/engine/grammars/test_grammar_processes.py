@@ -161,7 +161,7 @@ def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
     rig.add(0, "[a-z ]*[a-m][a-z ]{200}x", tokens=200)
     rig.add(1, LETTERS)
     assert [output.finish for output in rig.finish(0, 1)] == ["rejected", "length"]
-    assert "lexer error" in rig.reasons[0]
+    assert "too complex for the limits" in rig.reasons[0]
 
 
 @pytest.mark.slow
