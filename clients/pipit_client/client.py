@@ -4,9 +4,9 @@ import asyncio
 import inspect
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from contextlib import aclosing, closing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing
 from pkgutil import resolve_name
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, get_args
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, get_args
 
 from pipit_client import calls
 from pipit_client.attempts import Attempts
@@ -98,7 +98,7 @@ def _documented(method: T, prepare: Callable[..., Any]) -> T:
     return method
 
 
-class Client(_BaseClient[Stream]):
+class Client(_BaseClient[Stream], AbstractContextManager["Client"]):
     """Calls a Pipit server. Threads may share one.
 
     The URL's scheme picks the transport: http, https, grpc or grpcs. `timeout` is the seconds that
@@ -125,9 +125,6 @@ class Client(_BaseClient[Stream]):
     def close(self) -> None:
         self._transport.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -144,7 +141,7 @@ class Client(_BaseClient[Stream]):
                 time.sleep(attempts.pause_after(error))
 
 
-class AsyncClient(_BaseClient[AsyncStream]):
+class AsyncClient(_BaseClient[AsyncStream], AbstractAsyncContextManager["AsyncClient"]):
     """`Client` for asyncio. Cancelling a task cancels its request on the server."""
 
     _transports = "pipit_client.rest:AsyncRestTransport", "pipit_client.rpc:AsyncRpcTransport"
@@ -164,9 +161,6 @@ class AsyncClient(_BaseClient[AsyncStream]):
 
     async def close(self) -> None:
         await self._transport.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()

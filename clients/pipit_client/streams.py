@@ -1,9 +1,9 @@
 """A reply that is read as it grows."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from itertools import groupby
-from typing import Self
 
 from pipit_client.errors import ConnectionFailed, PipitError
 from pipit_client.results import Completion, Delta, Fields, ToolCall, read_completion, read_delta
@@ -45,15 +45,12 @@ class _Collector:
             yield replace(parts[0], arguments="".join(part.arguments for part in parts))
 
 
-class Stream(_Collector):
+class Stream(_Collector, Iterator[Delta], AbstractContextManager["Stream"]):
     """Yields deltas. The first read sends the request, and closing cancels it on the server."""
 
     def __init__(self, events: Generator[Fields, None, None]) -> None:
         super().__init__()
         self._events = events
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Delta:
         if (delta := self._note(next(self._events, None))) is None:
@@ -70,22 +67,16 @@ class Stream(_Collector):
         self._is_closed = True
         self._events.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
 
-class AsyncStream(_Collector):
+class AsyncStream(_Collector, AsyncIterator[Delta], AbstractAsyncContextManager["AsyncStream"]):
     """Yields deltas. The first read sends the request, and closing cancels it on the server."""
 
     def __init__(self, events: AsyncGenerator[Fields, None]) -> None:
         super().__init__()
         self._events = events
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Delta:
         if (delta := self._note(await anext(self._events, None))) is None:
@@ -101,9 +92,6 @@ class AsyncStream(_Collector):
     async def close(self) -> None:
         self._is_closed = True
         await self._events.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
