@@ -48,6 +48,7 @@ def tiny_resnet(folder, processor=None, **settings):
     return model.eval(), processor
 
 
+@pytest.mark.slow
 def test_resnet_50_matches_transformers_from_files():
     folder = locate("microsoft/resnet-50", checkpoint_type)
     checkpoint = ClassifierCheckpoint.open(folder)

@@ -24,7 +24,7 @@ def test_it_matches_transformers(tmp_path, case):
     "case",
     ["mistral", "gemma", "gemma 4", "phi-4-mini", "pythia", "qwen3.5", "granite with experts"],
 )
-@pytest.mark.parametrize("dtype", ["float32", "int16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "int16"])
 def test_the_same_bits_in_a_crowd_from_the_cache_and_after_preemption(tmp_path, case, dtype):
     save_family(tmp_path, case)
     shared = [(11 * n) % 7 for n in range(70)]  # which repeats, so that guesses are made
