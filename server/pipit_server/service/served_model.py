@@ -38,6 +38,10 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
         self.version = fingerprint(checkpoint.files, remembers=not settings.no_weight_cache)
         self.handle = dispatch.new_id()
         self._dispatch, self._metrics = dispatch, metrics
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """A subclass reads here what else it needs, such as its tokenizer."""
 
     @abstractmethod
     def recipe(self, device: str, threads: int) -> Any:

@@ -14,10 +14,8 @@ from pipit_model.classifiers.scores import LabelScores
 from pipit_model.classifiers.table_input import TableInput
 from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.pictures import ImageInput
-from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import BatchRecipe
 from pipit_server.errors import InvalidRequest, TooLarge
-from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
     MAX_IMAGES,
@@ -30,7 +28,6 @@ from pipit_server.service.classify.inputs import (
 from pipit_server.service.classify.parts import Floats, InputParts, open_parts, refusal
 from pipit_server.service.classify.readers import UploadReader
 from pipit_server.service.one_pass import MOST_SCORES, OnePassModel
-from pipit_server.supervisor.dispatch import Dispatch
 
 Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
 
@@ -48,15 +45,8 @@ class Classified:
 class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
     noun = "a classifier"
 
-    def __init__(
-        self,
-        settings: ModelSettings,
-        checkpoint: ClassifierCheckpoint,
-        dispatch: Dispatch,
-        metrics: Metrics,
-    ) -> None:
-        super().__init__(settings, checkpoint, dispatch, metrics)
-        self._reader = UploadReader(checkpoint.input)
+    def _set_up(self) -> None:
+        self._reader = UploadReader(self.checkpoint.input)
 
     def recipe(self, device: str, threads: int) -> BatchRecipe[Any]:
         recipe = super().recipe(device, threads)

@@ -21,14 +21,11 @@ from pipit_model.encoders.text_reader import (
 )
 from pipit_model.inputs.texts import Texts
 from pipit_model.text.tokenizer import TextError
-from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import Floats
 from pipit_server.errors import ContextOverflow, InvalidRequest
-from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
 from pipit_server.service.one_pass import OnePassModel, OnePassTicket
-from pipit_server.supervisor.dispatch import Dispatch
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
 _PARTS_AHEAD = 3
@@ -55,14 +52,8 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
     noun = "an encoder"
     context_length: int
 
-    def __init__(
-        self,
-        settings: ModelSettings,
-        checkpoint: EncoderCheckpoint,
-        dispatch: Dispatch,
-        metrics: Metrics,
-    ) -> None:
-        super().__init__(settings, checkpoint, dispatch, metrics)
+    def _set_up(self) -> None:
+        settings, checkpoint = self.settings, self.checkpoint
         named = locate(settings.tokenizer, None) if settings.tokenizer else None
         folder = named or checkpoint.tokenizer_folder
         self.reader = TextReader(checkpoint, folder, settings.context_length)

@@ -10,10 +10,9 @@ from typing import Any
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.definitions import PAGE_TOKENS
-from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
 from pipit_server.engine.limits import EngineOptions
-from pipit_server.metrics import DecoderMetrics, Metrics
+from pipit_server.metrics import DecoderMetrics
 from pipit_server.service.admission.call import Call, too_late
 from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate.defaults import SamplingDefaults
@@ -30,20 +29,13 @@ from pipit_server.service.generate.schema import (
 from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.text_model import TextModel, TokenSpans
 from pipit_server.service.served_model import ServedModel
-from pipit_server.supervisor.dispatch import Dispatch
 
 
 class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
     noun, has_kv_cache = "a language model", True
 
-    def __init__(
-        self,
-        settings: ModelSettings,
-        checkpoint: DecoderCheckpoint,
-        dispatch: Dispatch,
-        metrics: Metrics,
-    ) -> None:
-        super().__init__(settings, checkpoint, dispatch, metrics)
+    def _set_up(self) -> None:
+        settings, checkpoint = self.settings, self.checkpoint
         self.text, self._usable = TextModel(checkpoint, settings), deque[bytes](maxlen=1024)
         self._draft = open_draft(settings, self.text)
         self._guesses = self._right_guesses = 0
