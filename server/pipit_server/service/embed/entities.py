@@ -49,11 +49,13 @@ async def find_entities(
             call.check()
             entities.append(finder.find("" if at in (errors or ()) else request.texts[at], rows))
 
-    async def keep(part: slice, tokens: Texts, logits: Floats) -> None:
+    async def finish(part: slice, tokens: Texts, logits: Floats) -> Floats:
         size = _SIZE_OF_A_TOKEN * len(logits) + sum(map(len, request.texts[part]))
         await call.run(size, group, part, tokens, logits)
+        return np.empty(0, np.float32)
 
     how = model.reading(request)._replace(from_left=False)
-    read = await model.run(call, request.texts, request, param, keep, how, errors=errors)
-    no_values = np.empty((len(entities), 0), np.float32)
-    return FoundEntities(EncoderOutputs(no_values, *read), request.texts, entities)
+    encoded = await model.encode(
+        call, request.texts, request, param, finish=finish, width=0, how=how, errors=errors
+    )
+    return FoundEntities(encoded, request.texts, entities)

@@ -86,39 +86,20 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         options: TextOptions,
         param: str,
         *,
-        finish: Callable[[Floats], Floats] = lambda outputs: outputs,
+        finish: Callable[[slice, Texts, Floats], Awaitable[Floats]] | None = None,
         width: int | None = None,
         how: ReadOptions | None = None,
         place: Place | None = None,
         errors: dict[int, str] | None = None,
     ) -> EncoderOutputs:
-        """A row of outputs for each item, after `finish` has made it `width` wide."""
-        values = np.empty((len(items), width or self.checkpoint.outputs), np.float32)
-
-        async def keep(part: slice, texts: Texts, outputs: Floats) -> None:
-            values[part] = finish(outputs)
-
-        read = await self.run(call, items, options, param, keep, how, place, errors)
-        return EncoderOutputs(values, *read)
-
-    async def run(
-        self,
-        call: Call,
-        items: Sequence[Item],
-        options: TextOptions,
-        param: str,
-        keep: Callable[[slice, Texts, Floats], Awaitable[None]],
-        how: ReadOptions | None = None,
-        place: Place | None = None,
-        errors: dict[int, str] | None = None,
-    ) -> tuple[NDArray[np.bool_], int]:
-        """Gives `keep` each part's outputs. Returns which items were cut, and the tokens read.
+        """A row of outputs for each item, after `finish` has made each part `width` wide.
 
         Given `errors`, a bad item is noted there, and does not fail the others.
         """
         reading, name = how or self.reading(options), place or f"{param}[{{}}]".format
         self.queue.reserve(call)
-        truncated = np.zeros(len(items), bool)
+        shape = len(items), self.checkpoint.outputs if width is None else width
+        values, truncated = np.empty(shape, np.float32), np.zeros(len(items), bool)
         sent: deque[tuple[slice, Texts, OnePassTicket]] = deque()
         known: Known = {}
         tokens, may_be_refused = 0, not reading.truncates and errors is None
@@ -151,7 +132,8 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
             for at in np.flatnonzero(overflows).tolist():
                 cause = f"it makes {self.name} overflow in {self.facts.dtype}"
                 reject(part.start + at, TextError(f"{cause}, or the weights are not finite"))
-            await keep(part, texts, outputs if errors is None else np.nan_to_num(outputs))
+            outputs = outputs if errors is None else np.nan_to_num(outputs)
+            values[part] = await finish(part, texts, outputs) if finish else outputs
             sent.popleft()
 
         try:
@@ -174,7 +156,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
                 self._dispatch.withdraw(ticket)
         self._metrics.prompt_tokens.labels(self.name).inc(tokens)
         self._metrics.truncated_texts.labels(self.name).inc(int(truncated.sum()))
-        return truncated, tokens
+        return EncoderOutputs(values, truncated, tokens)
 
     def reading(self, options: TextOptions) -> ReadOptions:
         """The request's choices, and the model's where it has made none."""

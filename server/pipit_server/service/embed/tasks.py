@@ -76,7 +76,7 @@ async def embed(
         raise InvalidRequest(message, "dimensions")
     is_unit = dimensions == outputs and steps[-1:] == (Normalize(),)
 
-    def finish(vectors: Floats) -> Floats:
+    async def finish(part: slice, tokens: object, vectors: Floats) -> Floats:
         kept = vectors[:, :dimensions]
         return unit_vectors(kept) if request.normalize and not is_unit else kept
 
