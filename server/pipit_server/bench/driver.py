@@ -15,10 +15,8 @@ def measure(client: LoadClient, name: str, workload: Workload, seed: int) -> Fig
     read_reply(asyncio.run(client.record(WARM_UP)))
     rng = rng_for(name, seed)
     requests = workload.draw(rng)
-    if intruder := workload.interrupted_by:
-        run = _interrupt(client, requests, workload.clients, intruder.draw(rng), intruder.clients)
-    else:
-        run = _undisturbed(client, requests, workload.clients)
+    intruder = workload.interrupted_by
+    run = _run(client, workload, requests, intruder.draw(rng) if intruder else [])
 
     started, cpu_before = time.perf_counter(), time.process_time()
     recordings = asyncio.run(run)
@@ -48,25 +46,18 @@ def measure(client: LoadClient, name: str, workload: Workload, seed: int) -> Fig
     )
 
 
-async def _undisturbed(
-    client: LoadClient, requests: list[LoadRequest], clients: int
+async def _run(
+    client: LoadClient, workload: Workload, streams: list[LoadRequest], late: list[LoadRequest]
 ) -> tuple[list[RecordedReply], list[RecordedReply]]:
-    return await _send_all(client, requests, clients), []
-
-
-async def _interrupt(
-    client: LoadClient,
-    streams: list[LoadRequest],
-    clients: int,
-    late: list[LoadRequest],
-    late_clients: int,
-) -> tuple[list[RecordedReply], list[RecordedReply]]:
+    clients, intruder = workload.clients, workload.interrupted_by
+    if intruder is None:
+        return await _send_all(client, streams, clients), []
     started = asyncio.Semaphore(0)
 
     async def arrive() -> list[RecordedReply]:
         for _ in range(clients):
             await started.acquire()
-        return await _send_all(client, late, late_clients)
+        return await _send_all(client, late, intruder.clients)
 
     async def stream() -> list[RecordedReply]:
         recordings = await _send_all(client, streams, clients, started.release)

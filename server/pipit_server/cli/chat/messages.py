@@ -7,16 +7,14 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 
 def read_messages(keeps_history: bool) -> Iterator[str]:
     if sys.stdin.isatty():
         return _typed(keeps_history)
-    return _piped(sys.stdin.buffer)  # type: ignore[arg-type]
-
-
-def _piped(data: io.BufferedReader) -> Iterator[str]:
-    yield from io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace")
+    data = cast(io.BufferedReader, sys.stdin.buffer)
+    return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace")
 
 
 def _typed(keeps_history: bool) -> Iterator[str]:

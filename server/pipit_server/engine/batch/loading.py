@@ -24,6 +24,7 @@ from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
 from pipit_server.engine.batch.messages import BatchFacts, BatchRecipe, Items
 from pipit_server.engine.fallback import build_or_fall_back, sizes_of
+from pipit_server.engine.limits import DEFAULTS
 
 # Input values in one batch: on the CPU, four pictures of 224 by 224.
 _BATCH_VALUES = {"cpu": 4 * 3 * 224 * 224, "cuda": 64 * 3 * 224 * 224}
@@ -31,7 +32,6 @@ _MOST_ITEMS = 1024
 _LONGEST_BLANK = 512
 _TOKENS_PER_THREAD = 256
 _GPU_TOKENS = 16384
-_MAX_RUNNING = {"cpu": 64, "cuda": 256}
 
 
 def load_classifier_engine(
@@ -74,15 +74,11 @@ def load_encoder_engine(
                 network = text_network(model.body, model.head, kernels, context, room, packing)
                 longest = min(context, _LONGEST_BLANK)
                 samples = (_blank_texts(tokens, longest) for tokens in set(sizes))
-        count_rows = len if model.head.pooling else _count_tokens
+        count_rows = len if model.head.pooling else lambda texts: texts.tokens.shape[1]
         return _engine(network, kernels, recipe.max_running, room, samples, count_rows)
 
     kernels = kernels_for(model, device, recipe.dtype, recipe.threads)
     return build_or_fall_back(kernels, sizes_of(model.body), build, recipe.deterministic)
-
-
-def _count_tokens(texts: Texts) -> int:
-    return int(texts.tokens.shape[1])
 
 
 def _blank_texts(tokens: int, longest: int) -> Texts:
@@ -104,7 +100,7 @@ def _engine(
             finished(network.run([items])).cpu()
     host.return_freed_memory()
     host.keep_freed_blocks()
-    max_running = max_running or _MAX_RUNNING[kernels.device.type]
+    max_running = max_running or DEFAULTS[kernels.device.type].max_running
     facts = kernels.device.type, kernels.weights.name, max_running
     engine = BatchEngine(network, max_running, room, count_rows)
     return engine, BatchFacts(*facts, kernels.name, kernels.deterministic, room)
