@@ -18,7 +18,6 @@ from pipit_server.engine.host import collect_seldom
 from pipit_server.rest.server import RestServer
 from pipit_server.rpc.server import RpcServer
 from pipit_server.service.service import Service
-from pipit_server.supervisor.supervisor import LoadError
 from pipit_server.supervisor.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
@@ -52,8 +51,6 @@ async def serve(
             signalled.clear()
             logger.info("Finishing the open requests; signal again to stop at once")
             await _unless(signalled, service.drain())
-    except LoadError as error:
-        raise CommandError(str(error)) from None
     finally:
         await service.supervisor.stop()
         await asyncio.gather(*(transport.stop() for transport in transports))

@@ -46,7 +46,6 @@ class RestServer:
         if tls:
             tls.context.sni_callback = self._use_newest_tls
         self._server = _Uvicorn(config)
-        self._serving: asyncio.Task[None] | None = None
 
     def _use_newest_tls(self, connection: Any, *_: object) -> None:
         """Called in each TLS handshake, so that renewed certificates take effect at once."""
@@ -58,5 +57,4 @@ class RestServer:
 
     async def stop(self) -> None:
         self._server.should_exit = True
-        if self._serving:
-            await self._serving
+        await self._serving

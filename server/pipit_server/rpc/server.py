@@ -47,15 +47,13 @@ class RpcServer:
             self.port = self._bind(join_address(host, port), tls)
         except RuntimeError as error:
             raise OSError(str(error)) from None
-        self._reporting: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         self._reporting = asyncio.create_task(self._report_health())
         await self._server.start()
 
     async def stop(self) -> None:
-        if self._reporting:
-            self._reporting.cancel()
+        self._reporting.cancel()
         await self._server.stop(grace=1)
 
     def _bind(self, address: str, tls: Tls | None) -> int:

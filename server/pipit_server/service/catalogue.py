@@ -70,7 +70,7 @@ class Catalogue:
             settings = self._settings.another_model(name, table)
             async with self._one_load_at_a_time:
                 model = await self._load(*await self._open(settings))
-        except (SettingsError, CheckpointError, LoadError, OSError) as error:
+        except (SettingsError, CheckpointError, OSError) as error:
             raise InvalidRequest(str(error)) from None
         if replaced := next((old for old in self.models if old.name == name), None):
             self.models[self.models.index(replaced)] = model

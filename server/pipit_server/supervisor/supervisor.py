@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipit_model.checkpoint.errors import CheckpointError
 from pipit_server.config.settings import Settings
 from pipit_server.engine.facts import Facts
 from pipit_server.metrics import Metrics
@@ -22,7 +23,7 @@ _STEADY_SECONDS = 10  # a worker that served this long is restarted after the fi
 _FAILED_STARTS_TO_WAIT_FOR = 3
 
 
-class LoadError(Exception):
+class LoadError(CheckpointError):
     """The worker could not load a model."""
 
 

@@ -19,12 +19,12 @@ class WorkerProcess(asyncio.Protocol):
     """Always reads, whatever clients do, so the engine never waits on a socket."""
 
     on_event: Callable[[Event], None]  # set it before sending: the worker only ever answers
+    _transport: asyncio.Transport
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process, self.pid = process, process.pid
         self._received = bytearray()
         self._unsent: list[Command] = []
-        self._transport: asyncio.Transport | None = None
         self._pings: deque[asyncio.Future[None]] = deque()
 
     @classmethod
@@ -55,7 +55,7 @@ class WorkerProcess(asyncio.Protocol):
 
     def _flush(self) -> None:
         commands, self._unsent = self._unsent, []
-        if self._transport and not self._transport.is_closing():
+        if not self._transport.is_closing():
             # In one pickle, so that what a request's prompts share, such as a grammar, goes once.
             self._transport.write(frame(commands))
 
@@ -90,8 +90,7 @@ class WorkerProcess(asyncio.Protocol):
 
     async def kill(self) -> None:
         """There is no graceful stop, since the worker holds nothing that is worth saving."""
-        if self._transport:
-            self._transport.abort()
+        self._transport.abort()
         with contextlib.suppress(ProcessLookupError):
             if self._process.returncode is None:
                 self._process.kill()

@@ -18,7 +18,6 @@ from pipit_server.cli.batch.lines import answer_line
 from pipit_server.config.settings import Settings
 from pipit_server.piecewise.json_text import encode_json
 from pipit_server.service.service import Service
-from pipit_server.supervisor.supervisor import LoadError
 
 # How far the work may run ahead of the first line that is not answered yet.
 _AHEAD_LINES, _AHEAD_BYTES = 4096, 64 << 20
@@ -34,8 +33,6 @@ async def answer_file(args: argparse.Namespace, settings: Settings) -> int:
         await service.supervisor.start()
         await service.catalogue.load_all()
         return await _write_replies(args, service)
-    except LoadError as error:
-        raise CommandError(str(error)) from None
     except OSError as error:
         raise CommandError(f"{error.filename or args.out}: {error.strerror}") from None
     except UnicodeError as error:
