@@ -80,7 +80,7 @@ def _renew_secrets(
     except SettingsError as error:
         logger.error("The keys and certificates stay as they were: %s", error)
         return
-    service.take_keys_from(settings)
+    service.access.set_keys(settings.api_key, settings.admin_key)  # open calls are not affected
     for transport in transports:
         transport.tls = tls
     certificates = " and the certificates" if tls else ""
@@ -109,7 +109,7 @@ def _banner(service: Service, port: int, grpc_port: int) -> str:
         ("gRPC", join_address(host, grpc_port)),
     ]
     table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
-    variable = "${PIPIT_API_KEY%%,*}" if service.settings.has_several_keys else "$PIPIT_API_KEY"
+    variable = "${PIPIT_API_KEY%%,*}" if service.access.has_several_keys else "$PIPIT_API_KEY"
     key = f' -H "Authorization: Bearer {variable}"' if service.access.needs_key else ""
     first = max(service.catalogue.models, key=lambda model: model.has_kv_cache)  # text, if any
     example = f"curl {url}{first.example}{key}"

@@ -59,10 +59,6 @@ class Settings(ServerOptions):
     layers: _ModelLayers = _ModelLayers()
 
     @property
-    def has_several_keys(self) -> bool:
-        return len(self.api_key) > 1
-
-    @property
     def admits_anyone(self) -> bool:
         """The admin key does not count, since by itself it guards only the changing of models."""
         return not (self.api_key or self.tls_client_ca)

@@ -47,7 +47,6 @@ class Catalogue:
         self.why_closed: str | None = "the models are still loading"
         self._settings, self._supervisor = settings, supervisor
         self._metrics, self._changed = metrics, changed
-        self._is_shared = settings.has_several_keys
         self._calls = Counter[AnyModel]()  # how many open calls are using each model
         self._one_load_at_a_time = asyncio.Lock()
 
@@ -87,11 +86,6 @@ class Catalogue:
         logger.info("Unloaded %s", model.name)
         self._changed.set()
         return model
-
-    def share_queues(self, is_shared: bool) -> None:
-        self._is_shared = is_shared
-        for model in self.models:
-            model.queue.quota.is_shared = is_shared
 
     def require_open(self) -> None:
         """Asks less than readiness: a request that comes during a restart waits for the engine."""
@@ -148,7 +142,7 @@ class Catalogue:
             facts = await self._supervisor.load(model.name, command)
         except LoadError as error:
             raise LoadError(f"cannot load {model.name}: {error}") from None
-        model.attach(facts, is_shared=self._is_shared)
+        model.attach(facts)
         return model
 
     def _unload_if_unused(self, model: AnyModel, ended_calls: int = 0) -> None:

@@ -47,11 +47,10 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
     def recipe(self, device: str, threads: int) -> Any:
         """What the worker builds its engine from."""
 
-    def attach(self, facts: FactsType, *, is_shared: bool = False) -> None:
-        """Called once the worker has loaded it. With `is_shared`, several keys share its queue."""
+    def attach(self, facts: FactsType) -> None:
+        """Called once the worker has loaded it."""
         self.facts, self.loaded_at = facts, int(time.time())
-        limits = facts.max_running, self.settings.max_waiting
-        self.queue = ModelQueue(self.name, *limits, is_shared=is_shared)
+        self.queue = ModelQueue(self.name, facts.max_running, self.settings.max_waiting)
         self._busy = self._metrics.busy.labels(self.name)
         self._dispatch.listeners[self.handle] = self
         self._metrics.watch(self.name, self.queue, has_kv_cache=self.has_kv_cache)

@@ -22,19 +22,13 @@ class Service:
         self.settings, self.version = settings, version("pipit-serve")
         self.metrics = metrics = Metrics(settings.target_token_seconds)
         self.access = Access(settings.api_key, settings.admin_key)
-        threads, is_shared = settings.threads or default_threads(), settings.has_several_keys
-        self.tracker = CallTracker(metrics, self.access, Lanes(threads), is_shared=is_shared)
+        threads = settings.threads or default_threads()
+        self.tracker = CallTracker(metrics, self.access, Lanes(threads))
         if settings.log_requests:
             self.tracker.observers.append(log_call)
         self.readiness_changed = asyncio.Event()
         self.supervisor = Supervisor(settings, threads, metrics, self.readiness_changed.set)
         self.catalogue = Catalogue(settings, self.supervisor, metrics, self.readiness_changed)
-
-    def take_keys_from(self, settings: Settings) -> None:
-        """Replaces the keys. Calls that are already open are not affected."""
-        self.access.set_keys(settings.api_key, settings.admin_key)
-        self.tracker.bodies.is_shared = settings.has_several_keys
-        self.catalogue.share_queues(settings.has_several_keys)
 
     async def drain(self) -> None:
         """Take no more requests, and give those that were admitted the grace time to finish."""

@@ -18,6 +18,7 @@ class Access:
     def set_keys(self, api_keys: Sequence[str], admin_key: str | None) -> None:
         """A name is never given to another key, which would inherit its cached prefixes."""
         self.needs_key, self.has_admin = bool(api_keys), admin_key is not None
+        self.has_several_keys = len(api_keys) > 1
         self._callers = [
             (digest, self._names.setdefault(digest, f"key-{len(self._names) + 1}"))
             for digest in map(_digest, api_keys)

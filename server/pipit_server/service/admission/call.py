@@ -41,8 +41,9 @@ class Call:
     transport: str
     endpoint: str
     headers: Mapping[str, str] = field(repr=False)
-    # The tracker sets these two.
+    # The tracker sets these three.
     caller: str = ANONYMOUS
+    shares_quotas: bool = False  # with other keys
     lanes: Lanes = field(init=False, repr=False)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived: float = field(default_factory=time.monotonic)

@@ -11,18 +11,17 @@ _HELD_PER_FREE = 4
 
 
 class Quota:
-    def __init__(self, capacity: int, *, is_shared: bool) -> None:
+    def __init__(self, capacity: int) -> None:
         """One caller may take the whole capacity, unless several keys share it."""
         self.capacity, self.used = capacity, 0
-        self.is_shared = is_shared
         self._held = Counter[str]()
 
     def has_room(self, amount: int) -> bool:
         return self.used + amount <= self.capacity
 
-    def is_fair(self, caller: str, amount: int) -> bool:
-        held, free = self._held[caller], self.capacity - self.used - amount
-        return not (self.is_shared and held) or held + amount <= _HELD_PER_FREE * free
+    def is_fair(self, call: Call, amount: int) -> bool:
+        held, free = self._held[call.caller], self.capacity - self.used - amount
+        return not (call.shares_quotas and held) or held + amount <= _HELD_PER_FREE * free
 
     def change(self, caller: str, amount: int) -> None:
         self.used += amount
@@ -44,10 +43,10 @@ class Places:
 
 
 class ModelQueue:
-    def __init__(self, model: str, max_running: int, max_waiting: int, *, is_shared: bool) -> None:
+    def __init__(self, model: str, max_running: int, max_waiting: int) -> None:
         self._model = model
         self.max_running, self.max_waiting = max_running, max_waiting
-        self.quota = Quota(max_running + max_waiting, is_shared=is_shared)
+        self.quota = Quota(max_running + max_waiting)
         # As the engine last reported.
         self.running = 0
         self.kv_usage = 0.0
@@ -63,7 +62,7 @@ class ModelQueue:
             raise TooLarge(f"this asks for {count} replies, but {self._model} takes {limits}")
         if not self.quota.has_room(count):
             raise Overloaded(f"{self._model} is full, at its limits of {limits}; try again shortly")
-        if not self.quota.is_fair(call.caller, count):
+        if not self.quota.is_fair(call, count):
             raise Overloaded(
                 f"this key holds its share of {self._model}'s {limits}; try again shortly"
             )

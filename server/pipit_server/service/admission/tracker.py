@@ -30,9 +30,9 @@ def log_call(call: Call, outcome: str) -> None:
 
 
 class CallTracker:
-    def __init__(self, metrics: Metrics, access: Access, lanes: Lanes, *, is_shared: bool) -> None:
+    def __init__(self, metrics: Metrics, access: Access, lanes: Lanes) -> None:
         self._metrics, self._access, self._lanes = metrics, access, lanes
-        self.bodies = Quota(MAX_HELD_BODY_BYTES, is_shared=is_shared)
+        self.bodies = Quota(MAX_HELD_BODY_BYTES)
         self._open = 0
         self.observers: list[Observer] = []
         self.none_open = asyncio.Event()
@@ -42,6 +42,7 @@ class CallTracker:
     def track(self, call: Call) -> Iterator[None]:
         """Only a ServiceError or a cancellation comes out of this."""
         call.caller = self._access.identify(call.headers)
+        call.shares_quotas = self._access.has_several_keys
         call.lanes, outcome = self._lanes, "cancelled"
         self._open += 1
         self.none_open.clear()
@@ -71,7 +72,7 @@ class CallTracker:
         if size <= SMALL_BODY_BYTES:
             return
         more = size - call.held_bytes
-        if not (self.bodies.has_room(more) and self.bodies.is_fair(call.caller, more)):
+        if not (self.bodies.has_room(more) and self.bodies.is_fair(call, more)):
             raise Overloaded(
                 f"open requests hold {self.bodies.used:,} bytes of bodies, and the limit for "
                 f"all keys together is {MAX_HELD_BODY_BYTES:,}; try again shortly"

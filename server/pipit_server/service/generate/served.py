@@ -56,8 +56,8 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
         options = EngineOptions(**same)
         return DecoderRecipe(self.checkpoint, options, self._base_version, *tokens, self._draft)
 
-    def attach(self, facts: DecoderFacts, *, is_shared: bool = False) -> None:
-        super().attach(facts, is_shared=is_shared)
+    def attach(self, facts: DecoderFacts) -> None:
+        super().attach(facts)
         self.context_length = facts.limits.context_length
         self._series = DecoderMetrics(self._metrics, self.name)  # a failed load leaves none
 
