@@ -70,6 +70,14 @@ class Config:
             raise self.error(key, "a positive integer")
         return value
 
+    def optional_size(self, key: str) -> int | None:
+        return None if self.get(key) is None else self.size(key)
+
+    def divisor(self, key: str, whole: int, whole_name: str, default: int | None = None) -> int:
+        if whole % (value := self.size(key, default)):
+            raise self.error(key, f"a divisor of {whole_name}, {whole}")
+        return value
+
     def height_and_width(self, key: str, default: int) -> tuple[int, int]:
         """Given as one number, as a list of the two, or as an object that names them."""
         value = self.get(key, default)
@@ -113,7 +121,7 @@ class Config:
             raise self.error(key, "an object")
         return Config(self.path, value)
 
-    def refuse(self, key: str) -> None:
+    def refuse(self, *keys: str) -> None:
         """Stop at a setting that would change the output and that Pipit does not implement."""
-        if self.get(key):
+        for key in filter(self.get, keys):
             raise self.error(key, "off, since Pipit does not implement it")

@@ -104,8 +104,7 @@ class Adapter:
             named = {"base_model_name_or_path": base, "revision": None}
             config = replace(config, values={**config.values, **named})
         config.choice("peft_type", {"LORA": None})
-        for key in _NOT_IMPLEMENTED:
-            config.refuse(key)
+        config.refuse(*_NOT_IMPLEMENTED)
         if str(config.get("init_lora_weights", True)).lower() not in _LEAVES_BASE_ALONE:
             known = ", ".join(_LEAVES_BASE_ALONE)
             raise config.error("init_lora_weights", f"one that leaves the base unchanged: {known}")

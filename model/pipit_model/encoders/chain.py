@@ -74,8 +74,7 @@ class Chain:
             return cls(folder)
         (_, body_folder), *modules = _read_modules(folder)
         body = Config.read(body_folder / _BODY_FILE, optional=True)
-        for key in _UNSUPPORTED:
-            body.refuse(key)
+        body.refuse(*_UNSUPPORTED)
         body.one_of("transformer_task", _TASKS, _TASKS[0])
         if body.section("modality_config").values.keys() - {"text"}:
             raise body.error("modality_config", "text alone, without messages or pictures")
@@ -89,11 +88,11 @@ class Chain:
             body_folder,
             tuple(modules),
             tuple(filter(Path.exists, (folder / MODULES_FILE, *_listed_files(folder)))),
-            body.size("max_seq_length") if body.get("max_seq_length") is not None else None,
+            body.optional_size("max_seq_length"),
             body.flag("do_lower_case", False),
             prompts,
             whole.choice("default_prompt_name", prompts) if has_default else "",
-            whole.size("truncate_dim") if whole.get("truncate_dim") is not None else None,
+            whole.optional_size("truncate_dim"),
         )
 
     @property

@@ -194,8 +194,7 @@ def _check_architecture(config: Config, *, is_chained: bool) -> None:
 
 
 def _describe_body(config: Config, index: TensorIndex) -> EncoderLayout | DecoderBody:
-    for key in ("quantization_config", "pruned_heads", "add_cross_attention"):
-        config.refuse(key)
+    config.refuse("quantization_config", "pruned_heads", "add_cross_attention")
     if config.get("model_type") != "nomic_bert":  # whose code is the one that Pipit implements
         config.refuse("auto_map")
     if embedding_gemma.recognises(config):

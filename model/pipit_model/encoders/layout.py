@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import Part
 from pipit_model.kernels.definitions import Activation, NormKind, Rotation
 
@@ -91,9 +90,3 @@ class HeadLayout:
     def outputs(self, width: int) -> int:
         sizes = [step.matrix.shape[0] for step in self.steps if isinstance(step, Dense)]
         return sizes[-1] if sizes else len(self.pooling) * width
-
-
-def count_heads(config: Config, key: str, width: int) -> int:
-    if width % (heads := config.size(key, 12)):
-        raise config.error(key, f"a divisor of the width, {width}")
-    return heads

@@ -102,7 +102,6 @@ class VitBody(VitCheckpoint):
 
 
 def _describe(config: Config, index: TensorIndex) -> EncoderLayout:
-    for key in ("quantization_config", "pruned_heads", "auto_map"):
-        config.refuse(key)
+    config.refuse("quantization_config", "pruned_heads", "auto_map")
     config.one_of("problem_type", [SINGLE_LABEL], SINGLE_LABEL)
     return vit.describe(config, index)

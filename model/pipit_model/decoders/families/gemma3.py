@@ -7,12 +7,7 @@ from pipit_model.checkpoint.parts import ACTIVATIONS
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import read_rope
-from pipit_model.decoders.families.sliding_window import (
-    FULL,
-    SLIDING,
-    read_layer_types,
-    read_window,
-)
+from pipit_model.decoders.families.sliding_window import FULL, SLIDING, read_layer_types
 from pipit_model.decoders.layout import BlockLayout, DecoderLayout
 from pipit_model.decoders.spec import BlockSpec, DecoderSpec, FeedForward
 
@@ -20,8 +15,9 @@ _ROPES = {name: name for name in ("default", "linear", "llama3", "yarn")}
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
-    for key in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
-        config.refuse(key)
+    config.refuse(
+        "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"
+    )
     config = config.with_defaults(
         vocab_size=262_208,
         head_dim=256,
@@ -54,7 +50,8 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
     spec = model.spec(rope=ropes[FULL], scale=scale)
     full = spec.attentions[0]
-    sliding = replace(full, rotation=ropes[SLIDING].rotation, window=read_window(config))
+    window = config.optional_size("sliding_window")
+    sliding = replace(full, rotation=ropes[SLIDING].rotation, window=window)
     return replace(
         spec,
         layers=tuple(BlockSpec(full if kind == FULL else sliding, ffn) for kind in kinds),

@@ -37,8 +37,7 @@ _MAY_DIFFER_BY_LAYER = {"head_dim", "num_key_value_heads"}
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
-    for key in ("enable_moe_block", "attention_k_eq_v"):
-        config.refuse(key)
+    config.refuse("enable_moe_block", "attention_k_eq_v")
     if config.get("use_bidirectional_attention") not in (None, "vision"):
         raise config.error("use_bidirectional_attention", "off for text")
     config = config.with_defaults(**_DEFAULTS)

@@ -15,11 +15,9 @@ from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedFor
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
-    config.refuse("add_cross_attention")
-    config.refuse("pruned_heads")
-    width, heads = config.size("n_embd", 768), config.size("n_head", 12)
-    if width % heads:
-        raise config.error("n_head", f"a divisor of n_embd, {width}")
+    config.refuse("add_cross_attention", "pruned_heads")
+    width = config.size("n_embd", 768)
+    heads = config.divisor("n_head", width, "n_embd", 12)
     vocab_size, context = config.size("vocab_size", 50257), config.size("n_positions", 1024)
     wide = config.size("n_inner", 4 * width)
     prefix = "transformer." if "transformer.ln_f.weight" in index else ""

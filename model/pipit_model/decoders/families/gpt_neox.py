@@ -18,9 +18,8 @@ from pipit_model.decoders.spec import DecoderSpec
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
-    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    if width % heads:
-        raise config.error("num_attention_heads", f"a divisor of hidden_size, {width}")
+    width = config.size("hidden_size")
+    heads = config.divisor("num_attention_heads", width, "hidden_size")
     # Some settings have other names than Llama's, and every head has keys and values.
     as_llama = {
         "num_key_value_heads": heads,

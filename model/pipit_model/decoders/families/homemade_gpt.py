@@ -60,8 +60,7 @@ def recognises(config: Config) -> bool:
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
     dialect = _RASCHKA if "emb_dim" in config.values else _NANOGPT
     width, heads, layers, context = map(config.size, dialect.size_keys)
-    if width % heads:
-        raise config.error(dialect.size_keys[1], f"a divisor of {dialect.size_keys[0]}, {width}")
+    config.divisor(dialect.size_keys[1], width, dialect.size_keys[0])
     vocab_size, prefix = config.size("vocab_size"), _prefix(index, dialect) or ""
     tokens_name, positions_name, head_name = (prefix + name for name in dialect.tables)
     find = PartFinder(index, prefix)

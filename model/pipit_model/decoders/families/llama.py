@@ -3,7 +3,7 @@
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
-from pipit_model.decoders.families.sliding_window import SLIDING, read_layer_types, read_window
+from pipit_model.decoders.families.sliding_window import SLIDING, read_layer_types
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 
@@ -23,4 +23,4 @@ def describe_mistral(config: Config, index: TensorIndex) -> tuple[DecoderSpec, D
     defaults = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
     model = LlamaLike(config.with_defaults(**defaults), index)
     layout = model.layout(lambda at: model.block(at, model.attention(at), model.feed_forward(at)))
-    return model.spec(read_window(model.config)), layout
+    return model.spec(model.config.optional_size("sliding_window")), layout

@@ -26,11 +26,9 @@ class LlamaLike:
     def __init__(self, config: Config, index: TensorIndex) -> None:
         self.config = config
         self.find = PartFinder(index, "" if "norm.weight" in index else "model.")
-        self.width, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
-        self.kv_heads = config.size("num_key_value_heads", self.heads)
-        if self.heads % self.kv_heads:
-            wanted = f"a divisor of num_attention_heads, {self.heads}"
-            raise config.error("num_key_value_heads", wanted)
+        self.width = config.size("hidden_size")
+        self.heads = heads = config.size("num_attention_heads")
+        self.kv_heads = config.divisor("num_key_value_heads", heads, "num_attention_heads", heads)
         self.head_dim = config.size("head_dim", self.width // self.heads)
         self.vocab_size, self.layers = config.size("vocab_size"), config.size("num_hidden_layers")
         self.ffn_width = config.size("intermediate_size")

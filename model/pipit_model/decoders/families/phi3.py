@@ -6,7 +6,6 @@ from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import read_rope
-from pipit_model.decoders.families.sliding_window import read_window
 from pipit_model.decoders.layout import (
     AttentionLayout,
     BlockLayout,
@@ -35,4 +34,4 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     # The first checkpoints call LongRoPE by other names.
     names = {"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"}
     rope = read_rope(config, model.head_dim, model.context, may_be_partial=True, names=names)
-    return model.spec(read_window(config), rope), layout
+    return model.spec(config.optional_size("sliding_window"), rope), layout

@@ -6,7 +6,7 @@ from functools import partial
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
-from pipit_model.decoders.families.sliding_window import SLIDING, read_layer_types, read_window
+from pipit_model.decoders.families.sliding_window import SLIDING, read_layer_types
 from pipit_model.decoders.layout import BlockLayout, DecoderLayout, ExpertsLayout, JoinedLayout
 from pipit_model.decoders.spec import DecoderSpec
 
@@ -69,8 +69,9 @@ def describe_qwen3_experts(config: Config, index: TensorIndex) -> tuple[DecoderS
 
 def _window(config: Config) -> int | None:
     """Published configs give a size even where the window is switched off."""
-    is_on = config.flag("use_sliding_window", False)
-    return read_window(config.with_defaults(sliding_window=4096)) if is_on else None
+    if not config.flag("use_sliding_window", False):
+        return None
+    return config.with_defaults(sliding_window=4096).optional_size("sliding_window")
 
 
 def _with_windows(spec: DecoderSpec, config: Config) -> DecoderSpec:

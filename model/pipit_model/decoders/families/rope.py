@@ -80,8 +80,7 @@ def _llama3(rope: Config, plain: _Plain) -> Rope:
 
 
 def _yarn(rope: Config, plain: _Plain) -> Rope:
-    rope.refuse("mscale")
-    rope.refuse("mscale_all_dim")
+    rope.refuse("mscale", "mscale_all_dim")
     trained = plain.trained
     factor, pairs = rope.positive("factor", plain.context / trained), len(plain.frequencies)
 

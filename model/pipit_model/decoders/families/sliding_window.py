@@ -1,4 +1,4 @@
-"""Reads which layers look only at the latest tokens, and at how many."""
+"""Reads which layers look only at the latest tokens."""
 
 from pipit_model.checkpoint.config import Config
 
@@ -14,7 +14,3 @@ def read_layer_types(config: Config, layers: int, other: str = SLIDING) -> list[
     ):
         raise config.error("layer_types", f"{FULL} or {other} for each layer")
     return kinds
-
-
-def read_window(config: Config) -> int | None:
-    return None if config.get("sliding_window") is None else config.size("sliding_window")

@@ -5,12 +5,7 @@ from dataclasses import replace
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
-from pipit_model.decoders.families.sliding_window import (
-    FULL,
-    SLIDING,
-    read_layer_types,
-    read_window,
-)
+from pipit_model.decoders.families.sliding_window import FULL, SLIDING, read_layer_types
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.spec import DecoderSpec
 
@@ -30,7 +25,7 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     rotates = config.get("no_rope_layers", [(n + 1) % every > 0 for n in range(count)])
     if not isinstance(rotates, list) or len(rotates) < count:
         raise config.error("no_rope_layers", "1 or 0 for each layer")
-    slides = config.flag("use_sliding_window", False) and read_window(config)
+    slides = config.flag("use_sliding_window", False) and config.optional_size("sliding_window")
     kinds = read_layer_types(config, count) or [
         SLIDING if slides and not turns else FULL for turns in rotates
     ]

@@ -5,13 +5,7 @@ from typing import NamedTuple
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.encoders.layout import (
-    Dense,
-    EncoderBlock,
-    EncoderLayout,
-    HeadLayout,
-    count_heads,
-)
+from pipit_model.encoders.layout import Dense, EncoderBlock, EncoderLayout, HeadLayout
 from pipit_model.kernels.definitions import Activation
 
 
@@ -57,7 +51,8 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     names = NAMES[family]
     config.one_of("position_embedding_type", ["absolute"], "absolute")
     find, width = PartFinder.of_body(index, names.prefix), config.size(names.width, 768)
-    heads, ffn_width = count_heads(config, names.heads, width), config.size(names.ffn_width, 3072)
+    heads = config.divisor(names.heads, width, "the width", 12)
+    ffn_width = config.size(names.ffn_width, 3072)
     positions, padding_id = config.size("max_position_embeddings", 512), None
     if family not in ("bert", "distilbert"):
         padding_id = 1 if family == "mpnet" else (*config.token_ids("pad_token_id"), 1)[0]

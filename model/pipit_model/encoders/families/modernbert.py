@@ -14,7 +14,6 @@ from pipit_model.encoders.layout import (
     EncoderLayout,
     HeadLayout,
     LayerNormStep,
-    count_heads,
 )
 from pipit_model.kernels.definitions import Rotation
 
@@ -25,7 +24,7 @@ _THETAS = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 1
 def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     config.refuse("rope_scaling")
     find, width = PartFinder.of_body(index, "model."), config.size("hidden_size", 768)
-    heads = count_heads(config, "num_attention_heads", width)
+    heads = config.divisor("num_attention_heads", width, "the width", 12)
     ffn_width, layers = config.size("intermediate_size", 1152), config.size("num_hidden_layers", 22)
     context = config.size("max_position_embeddings", 8192)
     attention_bias, ffn_bias, norm_bias = (

@@ -7,7 +7,7 @@ from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.rope import read_rope
-from pipit_model.encoders.layout import Dense, EncoderBlock, EncoderLayout, HeadLayout, count_heads
+from pipit_model.encoders.layout import Dense, EncoderBlock, EncoderLayout, HeadLayout
 
 _PREFIX = "nomic_bert."
 _TRAINED_CONTEXT = 2048
@@ -27,15 +27,14 @@ _UNSUPPORTED = (
 
 
 def describe(config: Config, index: TensorIndex) -> EncoderLayout:
-    for key in _UNSUPPORTED:
-        config.refuse(key)
+    config.refuse(*_UNSUPPORTED)
     config.one_of("activation_function", ["swiglu"], "swiglu")
     if config.positive("rotary_emb_fraction", 1) != 1:
         raise config.error("rotary_emb_fraction", "1, since this family rotates whole heads")
     renamed = {new: config.get(old) for old, new in _NOMIC_KEYS.items() if config.get(old)}
     config = config.with_defaults(**renamed).with_defaults(rope_theta=1000)
     find, width = PartFinder.of_body(index, _PREFIX), config.size("hidden_size", 768)
-    heads = count_heads(config, "num_attention_heads", width)
+    heads = config.divisor("num_attention_heads", width, "the width", 12)
     ffn_width = config.size("intermediate_size", 3072)
     # Past the length that it was trained on, Nomic's code may stretch the rotation.
     context = config.size("max_position_embeddings", _TRAINED_CONTEXT)

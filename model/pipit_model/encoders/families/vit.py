@@ -3,13 +3,7 @@
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, Part, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.encoders.layout import (
-    Dense,
-    EncoderBlock,
-    EncoderLayout,
-    HeadLayout,
-    count_heads,
-)
+from pipit_model.encoders.layout import Dense, EncoderBlock, EncoderLayout, HeadLayout
 
 
 def picture_shape(config: Config) -> tuple[int, int, int]:
@@ -36,7 +30,7 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     layers = config.size("num_hidden_layers", 12)
     return EncoderLayout(
         width=width,
-        heads=count_heads(config, "num_attention_heads", width),
+        heads=config.divisor("num_attention_heads", width, "the width", 12),
         context_length=tokens,
         activation=config.choice("hidden_act", ACTIVATIONS, "gelu"),
         norm_epsilon=config.positive("layer_norm_eps", 1e-12),
