@@ -28,16 +28,7 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         tie_word_embeddings=True,
     )
     model = LlamaLike(config, index)
-
-    def block(at: str) -> BlockLayout:
-        return replace(
-            model.qwen3_block(at),
-            mixer_out_norm=model.norm(f"{at}post_attention_layernorm"),
-            ffn_norm=model.norm(f"{at}pre_feedforward_layernorm"),
-            ffn_out_norm=model.norm(f"{at}post_feedforward_layernorm"),
-        )
-
-    layout = model.layout(block)
+    layout = model.layout(lambda at: with_branch_norms(model, at, model.qwen3_block(at)))
     count, every = len(layout.blocks), config.size("sliding_window_pattern", 6)
     kinds = read_layer_types(config, count) or [
         SLIDING if (n + 1) % every else FULL for n in range(count)
@@ -59,6 +50,12 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         embedding_scale=model.width**0.5,
         overflows_float16=True,
     ), layout
+
+
+def with_branch_norms(model: LlamaLike, at: str, block: BlockLayout) -> BlockLayout:
+    """In Gemma, the norm that Llama has before the feed-forward ends the attention's branch."""
+    before, after = (model.norm(f"{at}{side}_feedforward_layernorm") for side in ("pre", "post"))
+    return replace(block, mixer_out_norm=block.ffn_norm, ffn_norm=before, ffn_out_norm=after)
 
 
 def _rope_settings(config: Config, kind: str) -> Config:

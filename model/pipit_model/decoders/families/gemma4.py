@@ -6,6 +6,7 @@ from functools import cache
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.parts import ACTIVATIONS, Part
 from pipit_model.checkpoint.tensors import TensorIndex
+from pipit_model.decoders.families.gemma3 import with_branch_norms
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import Rope, read_rope
 from pipit_model.decoders.families.sliding_window import FULL, SLIDING, read_layer_types
@@ -100,13 +101,8 @@ class _Layers:
         )
         activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
         self.specs.append(BlockSpec(mixer, FeedForward(activation)))
-        return replace(
-            block,
-            mixer_out_norm=block.ffn_norm,
-            ffn_norm=layer.norm(f"{at}pre_feedforward_layernorm"),
-            ffn_out_norm=layer.norm(f"{at}post_feedforward_layernorm"),
-            layer_input=_layer_input(self._model, number, at),
-        )
+        block = with_branch_norms(layer, at, block)
+        return replace(block, layer_input=_layer_input(self._model, number, at))
 
     def _kind(self, number: int) -> str:
         if number == self._model.layers - 1:  # transformers makes it so, whatever the config says

@@ -4,6 +4,7 @@ Its config is the dict that built it, which names no `model_type`. Its weights a
 with matrices as `nn.Linear` keeps them.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from pipit_model.kernels.definitions import Activation
 _GPT2 = "openai-community/gpt2"
 _GPT2_VOCAB_SIZES = range(50_257, 51_201)  # as it is, or padded to a round number
 _NORM_EPSILON = 1e-5
+
+_FindMatrix = Callable[[str, int, int], Part]  # from its name, its outputs and its inputs
 
 
 class _Dialect(NamedTuple):
@@ -82,24 +85,17 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
         scale, shift = (index.require(f"{prefix}{name}.{end}", width) for end in ("scale", "shift"))
         return Part((scale,), (shift,))
 
-    def feed_forward(up: str, down: str) -> FeedForwardLayout:
-        return FeedForwardLayout(matrix(up, 4 * width, width), matrix(down, width, 4 * width))
-
-    def nanogpt_block(at: str) -> BlockLayout:
-        qkv = matrix(f"{at}attn.c_attn", 3 * width, width)
-        mixer = AttentionLayout(qkv, matrix(f"{at}attn.c_proj", width, width))
-        ffn = feed_forward(f"{at}mlp.c_fc", f"{at}mlp.c_proj")
-        return BlockLayout(norm(f"{at}ln_1"), mixer, norm(f"{at}ln_2"), ffn)
-
     def raschka_block(at: str) -> BlockLayout:
         names = [f"{at}att.W_{name}" for name in ("query", "key", "value")]
         qkv = find.matrix(names, width, width, bias=config.flag("qkv_bias", False))
         mixer = AttentionLayout(qkv, matrix(f"{at}att.out_proj", width, width))
-        ffn = feed_forward(f"{at}ff.layers.0", f"{at}ff.layers.2")
+        up = matrix(f"{at}ff.layers.0", 4 * width, width)
+        ffn = FeedForwardLayout(up, matrix(f"{at}ff.layers.2", width, 4 * width))
         return BlockLayout(norm(f"{at}norm1"), mixer, norm(f"{at}norm2"), ffn)
 
     if dialect is _NANOGPT:
-        blocks = tuple(nanogpt_block(f"transformer.h.{n}.") for n in range(layers))
+        places = (f"transformer.h.{n}." for n in range(layers))
+        blocks = tuple(gpt2_block(at, matrix, norm, width, 4 * width) for at in places)
     else:
         blocks = tuple(raschka_block(f"trf_blocks.{n}.") for n in range(layers))
     final_norm = norm("transformer.ln_f" if dialect is _NANOGPT else "final_norm")
@@ -114,6 +110,16 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     mixer = Attention(heads, heads, width // heads, (width // heads) ** -0.5)
     block_specs = (BlockSpec(mixer, FeedForward(dialect.activation)),) * layers
     return DecoderSpec(vocab_size, context, width, "layer", _NORM_EPSILON, block_specs), layout
+
+
+def gpt2_block(
+    at: str, matrix: _FindMatrix, norm: Callable[[str], Part], width: int, wide: int
+) -> BlockLayout:
+    """nanoGPT kept GPT-2's names, though it stores the matrices the other way round."""
+    qkv = matrix(f"{at}attn.c_attn", 3 * width, width)
+    mixer = AttentionLayout(qkv, matrix(f"{at}attn.c_proj", width, width))
+    up, down = matrix(f"{at}mlp.c_fc", wide, width), matrix(f"{at}mlp.c_proj", width, wide)
+    return BlockLayout(norm(f"{at}ln_1"), mixer, norm(f"{at}ln_2"), FeedForwardLayout(up, down))
 
 
 def explain_config(index: TensorIndex, problem: str) -> None:
