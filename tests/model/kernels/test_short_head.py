@@ -13,9 +13,8 @@ from benchmarks.divergence import load_decoder
 from benchmarks.short_head import count_differences
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels import reference_sampling
-from pipit_model.kernels.cpu import backend
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
-from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.formats import FORMATS, integers
 from pipit_model.kernels.formats.integers import INT16
 from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN, SamplingParams
@@ -36,7 +35,7 @@ def kernels(request):
 
 
 def both_heads(kernels, bias):
-    with mock.patch.object(backend, "SHORT_HEAD_FROM", VOCAB + 1):
+    with mock.patch.object(integers, "SHORT_HEAD_FROM", VOCAB + 1):
         whole = kernels.pack(WEIGHT, bias, HEAD)
     return kernels.pack(WEIGHT, bias, HEAD), whole
 

@@ -14,8 +14,8 @@ from pipit_model.kernels.cpu import _native, filters
 from pipit_model.kernels.cpu.memory import Slabs, new_output
 from pipit_model.kernels.cpu.packing import (
     Capsule,
+    CpuPacker,
     PackedMatrix,
-    Packer,
     make_row_major,
     pack_change,
 )
@@ -26,7 +26,7 @@ from pipit_model.kernels.experts import Mixture
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.nibbles import NibbleFormat
-from pipit_model.kernels.formats.packer import GROUP, SHORT_HEAD_FROM
+from pipit_model.kernels.formats.packer import GROUP
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Convolution, Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages
@@ -60,7 +60,7 @@ class CpuKernels:
         has_vnni = variant.endswith("vnni") and isinstance(weights, IntegerFormat)
         self.pace = 2 if has_vnni or isinstance(weights, NibbleFormat) else 1
         self._on = (variants().index(variant), threads)
-        self._packer = Packer(partial(_native.quantise, *self._on))
+        self._packer = CpuPacker(partial(_native.quantise, *self._on))
         self._recording: Recording | None = None
 
     @contextlib.contextmanager
@@ -76,11 +76,9 @@ class CpuKernels:
         float_bias = None if bias is None else bias.to(torch.float32, copy=True)
         packed = self.weights.pack(weight, self._packer, role)
         rough = None
-        if role.is_drawn_from and packed.bits >= 8 and len(weight) >= SHORT_HEAD_FROM:
-            packed, rough = (
-                make_row_major(packed),
-                self._packer.integers(weight, 4, role.input_sizes()),
-            )
+        if role.is_drawn_from and packed.bits >= 8 and self.weights.extra_head_bytes(*weight.shape):
+            packed = make_row_major(packed)
+            rough = self._packer.integers(weight, 4, role.input_sizes())
         return PackedMatrix(packed, len(weight), _optional(float_bias), rough=rough)
 
     def adapt(self, layer: PackedMatrix, adapter: int, change: LowRank | None) -> None:

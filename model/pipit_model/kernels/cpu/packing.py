@@ -49,7 +49,7 @@ class PackedMatrix:
     rough: Weights | None = None  # a head's copy in four bits, which csrc/short_head.h explains
 
 
-class Packer:
+class CpuPacker:
     """Each method takes a weight [outputs, inputs]."""
 
     def __init__(self, quantise: Callable[[Capsule, bool, Capsule | None, Weights], None]) -> None:
@@ -67,10 +67,9 @@ class Packer:
         grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
         return Weights(inputs, outputs, to_dlpack(grouped), unit)
 
-    def nibbles(self, weight: Tensor, input_sizes: Tensor | None, below: Weights | None) -> Weights:
-        return self.integers(weight, 4, input_sizes)._replace(below=below)
-
-    def integers(self, weight: Tensor, bits: int, input_sizes: Tensor | None = None) -> Weights:
+    def integers(
+        self, weight: Tensor, bits: int, input_sizes: Tensor | None, below: Weights | None = None
+    ) -> Weights:
         outputs, inputs = weight.shape
         stored = inputs + -inputs % (SPAN if bits <= 8 else _BUNDLE)
         groups, bundles, blocks = -(-outputs // GROUP), stored // _BUNDLE, -(-inputs // BLOCK)
@@ -83,7 +82,7 @@ class Packer:
         source = weight.T if transposed else weight.contiguous()
         sizes = None if input_sizes is None else to_dlpack(input_sizes)
         self._quantise(to_dlpack(source), transposed, sizes, packed)
-        return packed
+        return packed._replace(below=below)
 
 
 def make_row_major(packed: Weights) -> Weights:

@@ -38,7 +38,7 @@ class WeightFormat(Protocol):
         """The size of so many weights."""
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:
-        """What a head that is drawn from takes, beyond an ordinary matrix of its shape."""
+        """The size of the rough copy of a head that is drawn from, or 0 if it gets none."""
 
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         """The values that the format holds for a weight. Every backend must agree with them."""

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from pipit_model.kernels.formats.floats import FloatFormat
 from pipit_model.kernels.formats.integers import INT8, IntegerFormat
-from pipit_model.kernels.formats.packer import BLOCK, GROUP, Packer, Weights
+from pipit_model.kernels.formats.packer import GROUP, Packer, Weights
 from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
@@ -13,33 +12,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class NibbleFormat:
-    name: str
-    finer: IntegerFormat
-
-    @property
-    def cache(self) -> FloatFormat:
-        return self.finer.cache
-
-    def with_cache(self, cache: FloatFormat) -> "NibbleFormat":
-        return replace(self, finer=self.finer.with_cache(cache))
-
-    @property
-    def attention_bits(self) -> int:
-        return self.finer.attention_bits
-
-    def with_attention_bits(self, bits: int) -> "NibbleFormat":
-        return replace(self, finer=self.finer.with_attention_bits(bits))
-
-    def kv_bytes(self, head_dim: int) -> int:
-        return self.finer.kv_bytes(head_dim)
+class NibbleFormat(IntegerFormat):
+    finer: IntegerFormat  # for all sensitive outputs, even where they share a matrix with others
 
     def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
         others = parameters - sensitive.in_all
-        return others // 2 + others // BLOCK * 4 + self.finer.bytes_for(sensitive.in_all)
-
-    def extra_head_bytes(self, outputs: int, inputs: int) -> int:
-        return self.finer.extra_head_bytes(outputs, inputs)
+        return super().bytes_for(others) + self.finer.bytes_for(sensitive.in_all)
 
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         import torch
@@ -47,7 +25,7 @@ class NibbleFormat:
         from pipit_model.kernels.formats.quantise_rotated import round_rotated
 
         coarse, fine = _split(weight, role)
-        parts = [round_rotated(coarse, 4, role.input_sizes())] if len(coarse) else []
+        parts = [round_rotated(coarse, self.bits, role.input_sizes())] if len(coarse) else []
         return torch.cat([*parts, self.finer.rounded(fine, role)] if len(fine) else parts)
 
     def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
@@ -55,7 +33,7 @@ class NibbleFormat:
         below = self.finer.pack(fine, packer, role) if len(fine) else None
         if below is not None and not len(coarse):
             return below
-        return packer.nibbles(coarse, role.input_sizes(), below)
+        return packer.integers(coarse, self.bits, role.input_sizes(), below)
 
 
 def _split(weight: "Tensor", role: Role) -> "tuple[Tensor, Tensor]":
@@ -64,4 +42,4 @@ def _split(weight: "Tensor", role: Role) -> "tuple[Tensor, Tensor]":
     return weight[:cut], weight[cut:]
 
 
-INT4 = NibbleFormat("int4", replace(INT8, finer=None))
+INT4 = NibbleFormat("int4", 4, attention_bits=8, is_rotated=True, finer=replace(INT8, finer=None))

@@ -19,11 +19,13 @@ class Packer(Protocol[Weights]):
     def floats(self, weight: "torch.Tensor", dtype: "torch.dtype") -> Weights: ...
 
     def integers(
-        self, weight: "torch.Tensor", bits: int, input_sizes: "torch.Tensor | None" = None
+        self,
+        weight: "torch.Tensor",
+        bits: int,
+        input_sizes: "torch.Tensor | None",
+        below: Weights | None = None,
     ) -> Weights:
-        """Those of 8 bits are rotated."""
+        """Those of 8 bits or fewer are rotated.
 
-    def nibbles(
-        self, weight: "torch.Tensor", input_sizes: "torch.Tensor | None", below: Weights | None
-    ) -> Weights:
-        """`below` has further outputs, and then those of `weight` fill whole groups."""
+        `below` has further outputs, and then those of `weight` fill whole groups.
+        """
