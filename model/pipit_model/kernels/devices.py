@@ -11,8 +11,10 @@ from pathlib import Path
 import torch
 
 logger = logging.getLogger(__name__)
+_warn_once = cache(logger.warning)
 
 _DRIVERS_GPUS = Path("/proc/driver/nvidia/gpus")
+_TORCH = f"torch {torch.__version__}"
 
 
 class DeviceError(Exception):
@@ -28,7 +30,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
     if name == "cuda":
         absent = "sees no GPU" if torch.version.cuda else "was built without CUDA"
-        raise DeviceError(f"device cuda was asked for, but {fault or f'{_torch()} {absent}'}")
+        raise DeviceError(f"device cuda was asked for, but {fault or f'{_TORCH} {absent}'}")
     if fault:
         _warn_once(
             f"RUNNING ON THE CPU, although there is a GPU: {fault}. --device cpu hides this."
@@ -58,20 +60,20 @@ def _why_unseen() -> str | None:
         return "the driver's library, libcuda, is missing. Start a container with --gpus all"
     wanted = f"install a build of torch for CUDA {newest // 1000}.{newest % 1000 // 10} or earlier"
     if torch.version.cuda is None:
-        return f"{_torch()} was built without CUDA: {wanted}"
+        return f"{_TORCH} was built without CUDA: {wanted}"
     if int(torch.version.cuda.partition(".")[0]) > newest // 1000:
-        cause = f"{_torch()} needs a driver for CUDA {torch.version.cuda}"
+        cause = f"{_TORCH} needs a driver for CUDA {torch.version.cuda}"
         return f"{cause}: update the driver, or {wanted}, such as cu126"
-    return f"{_torch()} cannot open it: see nvidia-smi, /dev/nvidia* and CUDA_VISIBLE_DEVICES"
+    return f"{_TORCH} cannot open it: see nvidia-smi, /dev/nvidia* and CUDA_VISIBLE_DEVICES"
 
 
 def _why_failing(error: RuntimeError) -> str:
-    cause = f"{_torch()} fails on it ({str(error).partition(chr(10))[0]})"
+    cause = f"{_TORCH} fails on it ({str(error).partition(chr(10))[0]})"
     with contextlib.suppress(RuntimeError):
         major, minor = torch.cuda.get_device_capability()
         if not {f"sm_{major}{n}" for n in range(minor + 1)} & set(torch.cuda.get_arch_list()):
             build = "an older CUDA, such as cu126" if major < 8 else "a newer CUDA"
-            return f"{_torch()} has no kernels for sm_{major}{minor}: install its build for {build}"
+            return f"{_TORCH} has no kernels for sm_{major}{minor}: install its build for {build}"
     return cause
 
 
@@ -84,12 +86,3 @@ def _ask_driver() -> tuple[int, int]:
         if driver.cuInit(0) == 0:
             driver.cuDeviceGetCount(ctypes.byref(count))
     return version.value, count.value
-
-
-def _torch() -> str:
-    return f"torch {torch.__version__}"
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

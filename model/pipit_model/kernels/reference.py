@@ -11,7 +11,7 @@ from torch.nn import functional
 from pipit_model.kernels import reference_sampling, torch_ops
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, pages_for
-from pipit_model.kernels.experts import TorchExperts
+from pipit_model.kernels.experts import Mixture, shares_of
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
@@ -56,7 +56,7 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
     return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
-class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
+class ReferenceKernels(TorchPictures, TorchRecurrence):
     """The GPU backends derive from it, and some pack a matrix as another type."""
 
     name = "reference"
@@ -114,6 +114,20 @@ class ReferenceKernels(TorchExperts, TorchPictures, TorchRecurrence):
         adapters: Adapters | None = None,
     ) -> Tensor:
         return self.linear(x, gate, activation=activation, adapters=adapters) * values
+
+    def mix_experts(self, x: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+        """It waits for the device once, to learn how many rows each expert has."""
+        shares = shares_of(x, mixture).T  # [experts, T]
+        rows_by_expert = shares.nonzero()[:, 1].split(shares.count_nonzero(1).tolist())
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for rows, share, (gate_up, down) in zip(
+            rows_by_expert, shares, mixture.matrices, strict=True
+        ):
+            if len(rows):
+                gate, up = self.linear(x[rows], gate_up).chunk(2, 1)
+                wide = torch_ops.finish_product(up, mixture.spec.activation, gate, None)
+                out.index_add_(0, rows, self.linear(wide, down) * share[rows, None])
+        return out if residual is None else out + residual
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         x, shape = x.float(), x.shape[-1:]

@@ -1,7 +1,6 @@
 """The kernels for pictures, on torch's own operations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,29 +21,6 @@ _FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Convolution:
-    weight: Tensor  # [out, in / groups, height, width]
-    bias: Tensor
-    window: Window
-
-    def __call__(
-        self,
-        x: Tensor,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-        rectifies: bool = False,
-    ) -> Tensor:
-        _, stride, dilation, before, after = zip(*self.window[:2], strict=True)
-        x = x.to(self.weight.dtype).movedim(3, 1)
-        if before != after:
-            x, before = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
-        groups = x.shape[1] // self.weight.shape[1]
-        y = functional.conv2d(x, self.weight, self.bias, stride, before, dilation, groups)
-        y = torch_ops.finish_product(y.movedim(1, 3), activation, None, residual)
-        return (y.relu_() if rectifies else y).contiguous()
-
-
 class TorchPictures:
     device: torch.device
     weights: WeightFormat
@@ -58,7 +34,23 @@ class TorchPictures:
         weight, bias = (
             tensor.to(self.device, self.product_dtype, copy=True) for tensor in (rounded, bias)
         )
-        return _Convolution(weight, bias, window)
+        _, stride, dilation, before, after = zip(*window[:2], strict=True)
+
+        def convolve(
+            x: Tensor,
+            activation: Activation | None = None,
+            residual: Tensor | None = None,
+            rectifies: bool = False,
+        ) -> Tensor:
+            x, padding = x.to(weight.dtype).movedim(3, 1), before
+            if before != after:
+                x, padding = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
+            groups = x.shape[1] // weight.shape[1]
+            y = functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
+            y = torch_ops.finish_product(y.movedim(1, 3), activation, None, residual)
+            return (y.relu_() if rectifies else y).contiguous()
+
+        return convolve
 
     def pool(self, x: Tensor, window: Window, reduce: Reduction, counts_padding: bool) -> Tensor:
         kernel, stride, _, padding, _ = zip(*window[:2], strict=True)

@@ -43,10 +43,7 @@ _FUNCTIONS = (
 _ACTIVATIONS = {name: number for number, name in enumerate(_FUNCTIONS)}
 _WEIGHTED_SUM, _LARGEST, _MEAN, _MEAN_WITH_PADDING = range(4)
 
-
-def variants() -> list[str]:
-    """The instruction sets that this processor can run, fastest first."""
-    return _native.variants()
+variants = _native.variants  # the instruction sets that this processor can run, fastest first
 
 
 class CpuKernels:
@@ -110,37 +107,24 @@ class CpuKernels:
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
-        factor = None
-        if gate is not None:
-            factor, activation = (
-                self.linear(x, gate, activation=activation, adapters=adapters),
-                None,
-            )
-        return self._product(x, layer, activation, factor, residual, adapters)
-
-    def _product(
-        self,
-        x: Tensor,
-        layer: PackedMatrix,
-        activation: Activation | None,
-        factor: Tensor | None,
-        residual: Tensor | None,
-        adapters: Adapters | None,
-    ) -> Tensor:
-        """residual + activation(layer(x)) * factor"""
-        epilogue = (layer.bias, _ACTIVATIONS[activation], factor, residual)
-        arguments = (x, layer.weights, *epilogue, adapters and adapters.by_row, layer.changes)
-        return self._into_new(x.shape[0], layer.outputs, _native.linear, *arguments)
+        if gate is None:
+            return self.gated(x, layer, activation, None, adapters, residual)
+        factor = self.gated(x, gate, activation, None, adapters)
+        return self.gated(x, layer, None, factor, adapters, residual)
 
     def gated(
         self,
         x: Tensor,
         gate: PackedMatrix,
-        activation: Activation,
-        values: Tensor,
+        activation: Activation | None,
+        values: Tensor | None,
         adapters: Adapters | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        return self._product(x, gate, activation, values, None, adapters)
+        """residual + activation(gate(x)) * values. Every product in C has this form."""
+        epilogue = (gate.bias, _ACTIVATIONS[activation], values, residual)
+        arguments = (x, gate.weights, *epilogue, adapters and adapters.by_row, gate.changes)
+        return self._into_new(x.shape[0], gate.outputs, _native.linear, *arguments)
 
     def mix_experts(self, x: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
         spec, (rows, width) = mixture.spec, x.shape
