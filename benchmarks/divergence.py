@@ -15,7 +15,7 @@ from benchmarks.compare.contenders import MODELS
 from pipit_model.checkpoint.source import locate
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.decoders.roles import has_large_keys
+from pipit_model.decoders.roles import value_ranges
 from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.definitions import pages_for
 from pipit_model.kernels.formats import FORMATS
@@ -57,15 +57,9 @@ def _pipit(checkpoint: DecoderCheckpoint, dtype: str) -> Predict:
 
 
 def load_decoder(checkpoint: DecoderCheckpoint, dtype: str) -> Decoder[Any]:
-    spec, cpu = checkpoint.spec, torch.device("cpu")
-    kernels = choose_kernels(
-        cpu,
-        dtype,
-        default_threads(),
-        overflows_float16=spec.overflows_float16,
-        has_large_keys=has_large_keys(spec, checkpoint.layout),
-    )
-    return Decoder(spec, checkpoint.layout, kernels)
+    spec, layout, cpu = checkpoint.spec, checkpoint.layout, torch.device("cpu")
+    kernels = choose_kernels(cpu, dtype, default_threads(), "float16", *value_ranges(spec, layout))
+    return Decoder(spec, layout, kernels)
 
 
 def _llama_cpp(path: str, context: int) -> Predict:

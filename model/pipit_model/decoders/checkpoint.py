@@ -35,7 +35,7 @@ from pipit_model.decoders.families import (
 )
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.nested import NESTED, text_config
-from pipit_model.decoders.roles import count_sensitive, has_large_keys
+from pipit_model.decoders.roles import count_sensitive, value_ranges
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.formats import suited_formats
 from pipit_model.kernels.formats.floats import FLOAT32
@@ -139,7 +139,7 @@ class DecoderCheckpoint:
 
     @property
     def formats(self) -> dict[str, WeightFormat]:
-        return suited_formats(self.spec.overflows_float16, has_large_keys(self.spec, self.layout))
+        return suited_formats(*value_ranges(self.spec, self.layout))
 
     def weight_bytes(self, weights: WeightFormat) -> int:
         sensitive, head = count_sensitive(self.spec, self.layout), self.layout.tokens.shape

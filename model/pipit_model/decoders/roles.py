@@ -51,13 +51,13 @@ def find_roles(
     return roles
 
 
-def has_large_keys(spec: DecoderSpec, layout: DecoderLayout) -> bool:
-    """Whether its keys may vary too much in size for an 8-bit KV cache.
+def value_ranges(spec: DecoderSpec, layout: DecoderLayout) -> tuple[bool, bool]:
+    """Whether it overflows float16, and whether its keys may vary too much for an 8-bit KV cache.
 
     Rotary positions hide a bias in their slowest dimensions, where training lets it grow to
     hundreds. The scales of a norm over keys can grow in the same way.
     """
-    return any(
+    return spec.overflows_float16, any(
         block.mixer.key_norm or (layer.mixer.rotation and block.mixer.qkv.biases)
         for layer, block in zip(spec.layers, layout.blocks, strict=True)
         if isinstance(layer.mixer, Attention) and isinstance(block.mixer, AttentionLayout)

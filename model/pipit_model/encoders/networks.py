@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipit_model.checkpoint.weights import copy_to
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.decoders.roles import has_large_keys
+from pipit_model.decoders.roles import value_ranges
 from pipit_model.encoders.checkpoint import DecoderBody, EncoderCheckpoint
 from pipit_model.encoders.encoder import EncoderBlocks
 from pipit_model.encoders.head import OutputHead
@@ -158,7 +158,7 @@ def kernels_for(
             dtype = "float16"
         ranges = body.overflows_float16, bool(body.blocks[0].key_norm)
         return choose_kernels(device, dtype, threads, "float16", *ranges)
-    ranges = body.spec.overflows_float16, has_large_keys(body.spec, body.layout)
+    ranges = value_ranges(body.spec, body.layout)
     return choose_kernels(device, dtype, threads, body.layout.half_dtype, *ranges)
 
 

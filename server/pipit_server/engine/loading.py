@@ -9,7 +9,7 @@ import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.decoders.roles import has_large_keys
+from pipit_model.decoders.roles import value_ranges
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.encoders.checkpoint import DecoderBody
 from pipit_model.kernels.devices import DeviceError, choose_device
@@ -77,8 +77,7 @@ def _choose_kernels(checkpoint: DecoderCheckpoint, options: EngineOptions) -> Ke
         options.dtype,
         options.threads or host.default_threads(),
         checkpoint.layout.half_dtype,
-        checkpoint.spec.overflows_float16,
-        has_large_keys(checkpoint.spec, checkpoint.layout),
+        *value_ranges(checkpoint.spec, checkpoint.layout),
     )
 
 
