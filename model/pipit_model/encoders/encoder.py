@@ -1,8 +1,8 @@
 """The forward pass of a transformer encoder, over whole sequences without padding."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Generic, cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from pipit_model.checkpoint.weights import copy_to, load_norm, rotary_tables
 from pipit_model.encoders.layout import EncoderBlock, EncoderLayout
 from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
-from pipit_model.kernels.interface import Kernels, Norm, Packed, Rotary, SelfAttention
+from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.stages import Stages, finished
 from pipit_model.weight_cache.matrices import Packing
 
@@ -20,27 +20,29 @@ from pipit_model.weight_cache.matrices import Packing
 _REPLAYED_TOKENS = 32
 
 
-@dataclass(frozen=True)
-class _LoadedBlock(Generic[Packed]):
-    qkv: Packed
-    attention: SelfAttention
-    attention_out: Packed
-    attention_norm: Norm | None
-    ffn_gate: Packed | None
-    ffn_up: Packed
-    ffn_down: Packed
-    ffn_norm: Norm | None
-    query_norm: Norm | None
-    key_norm: Norm | None
-    attention_out_norm: Norm | None
-    ffn_out_norm: Norm | None
+class _LoadedBlock:
+    def __init__(
+        self,
+        block: EncoderBlock,
+        attention: SelfAttention,
+        matrix: Callable[[Part], Any],
+        norm: Callable[[Part | None], Norm | None],
+    ) -> None:
+        self.attention = attention
+        self.qkv, self.attention_out = matrix(block.qkv), matrix(block.attention_out)
+        self.ffn_gate = matrix(block.ffn_gate) if block.ffn_gate else None
+        self.ffn_up, self.ffn_down = matrix(block.ffn_up), matrix(block.ffn_down)
+        self.attention_norm, self.ffn_norm = norm(block.attention_norm), norm(block.ffn_norm)
+        self.query_norm, self.key_norm = norm(block.query_norm), norm(block.key_norm)
+        self.attention_out_norm = norm(block.attention_out_norm)
+        self.ffn_out_norm = norm(block.ffn_out_norm)
 
 
-class EncoderBlocks(Generic[Packed]):
+class EncoderBlocks:
     """A pass pauses after each half block of `stage_tokens` rows, however long a sequence is."""
 
     def __init__(
-        self, layout: EncoderLayout, kernels: Kernels[Packed], stage_tokens: int, packing: Packing
+        self, layout: EncoderLayout, kernels: Kernels[Any], stage_tokens: int, packing: Packing
     ) -> None:
         self._packing = packing
         self._layout, self._kernels, self._stage_tokens = layout, kernels, stage_tokens
@@ -99,7 +101,7 @@ class EncoderBlocks(Generic[Packed]):
                 yield
         return _joined([self._norm(x, self._final_norm) for x in pieces])
 
-    def _arrange_heads(self, qkv: Tensor, block: _LoadedBlock[Packed]) -> Tensor:
+    def _arrange_heads(self, qkv: Tensor, block: _LoadedBlock) -> Tensor:
         """Normalises the queries and keys, and gives each head its copy of a shared KV head."""
         heads, size = self._layout.heads, self._layout.head_dim
         kv_heads = self._layout.kv_heads or heads
@@ -110,7 +112,7 @@ class EncoderBlocks(Generic[Packed]):
             arranged[:, at] = rows.view(len(qkv), kv_heads, -1, size)
         return arranged.flatten(1)
 
-    def _add(self, residual: Tensor, x: Tensor, matrix: Packed, norm: Norm | None) -> Tensor:
+    def _add(self, residual: Tensor, x: Tensor, matrix: Any, norm: Norm | None) -> Tensor:
         kernels = self._kernels
         if norm is None:
             return kernels.linear(x, matrix, residual=residual)
@@ -129,29 +131,16 @@ class EncoderBlocks(Generic[Packed]):
         how = self._layout.norm, self._layout.norm_epsilon, self._layout.norm_offset
         return load_norm(self._kernels, part, *how) if part else None
 
-    def _matrix(self, part: Part) -> Packed:
-        packed: Packed = self._packing(lambda: self._kernels.pack(*part.read()))
-        return packed
+    def _matrix(self, part: Part) -> Any:
+        return self._packing(lambda: self._kernels.pack(*part.read()))
 
-    def _block(self, block: EncoderBlock) -> _LoadedBlock[Packed]:
+    def _block(self, block: EncoderBlock) -> _LoadedBlock:
         layout = self._layout
         scale = layout.score_scale or layout.head_dim**-0.5
         reach = layout.context_length if block.reach is None else block.reach
         rotary = self._rotaries[block.rotation]
-        return _LoadedBlock(
-            qkv=self._matrix(block.qkv),
-            attention=SelfAttention(layout.heads, scale, reach, rotary, self._bias),
-            attention_out=self._matrix(block.attention_out),
-            attention_norm=self._load(block.attention_norm),
-            ffn_gate=self._matrix(block.ffn_gate) if block.ffn_gate else None,
-            ffn_up=self._matrix(block.ffn_up),
-            ffn_down=self._matrix(block.ffn_down),
-            ffn_norm=self._load(block.ffn_norm),
-            query_norm=self._load(block.query_norm),
-            key_norm=self._load(block.key_norm),
-            attention_out_norm=self._load(block.attention_out_norm),
-            ffn_out_norm=self._load(block.ffn_out_norm),
-        )
+        attention = SelfAttention(layout.heads, scale, reach, rotary, self._bias)
+        return _LoadedBlock(block, attention, self._matrix, self._load)
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

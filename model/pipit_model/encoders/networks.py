@@ -28,15 +28,9 @@ from pipit_model.weight_cache.matrices import Packing, pack_now
 
 class TextEncoder:
     def __init__(
-        self,
-        body: EncoderLayout,
-        head: HeadLayout,
-        kernels: Kernels[Any],
-        stage_tokens: int,
-        packing: Packing = pack_now,
+        self, body: EncoderLayout, blocks: EncoderBlocks, head: OutputHead, kernels: Kernels[Any]
     ) -> None:
-        self._encoder = EncoderBlocks(body, kernels, stage_tokens, packing)
-        self._head = OutputHead(head, kernels)
+        self._encoder, self._head = blocks, head
         self._padding_id, self._device = body.padding_id, kernels.device
         self._scale = body.embedding_scale
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
@@ -75,17 +69,9 @@ class TextEncoder:
 class TextDecoder:
     """Each batch gets a new KV cache, so that a long text can be prefilled in stages."""
 
-    def __init__(
-        self,
-        body: DecoderBody,
-        head: HeadLayout,
-        kernels: Kernels[Any],
-        stage_tokens: int,
-        packing: Packing = pack_now,
-    ) -> None:
-        self._decoder = Decoder(body.spec, body.layout, kernels, generates=False, packing=packing)
-        self._head = OutputHead(head, kernels)
-        self._stage_tokens, self._device = stage_tokens, kernels.device
+    def __init__(self, decoder: Decoder[Any], head: OutputHead, stage_tokens: int) -> None:
+        self._decoder, self._head = decoder, head
+        self._stage_tokens, self._device = stage_tokens, decoder.kernels.device
 
     def weigh(self, texts: Texts) -> list[int]:
         return [0, *(_pages(texts).cumsum() * PAGE_TOKENS).tolist()]
@@ -171,12 +157,13 @@ def text_network(
     packing: Packing = pack_now,
 ) -> TextEncoder | TextDecoder:
     if isinstance(body, EncoderLayout):
-        return TextEncoder(
-            replace(body, context_length=context), head, kernels, stage_tokens, packing
-        )
-    body = replace(body, spec=replace(body.spec, context_length=context))
+        body = replace(body, context_length=context)
+        blocks = EncoderBlocks(body, kernels, stage_tokens, packing)
+        return TextEncoder(body, blocks, OutputHead(head, kernels), kernels)
+    spec = replace(body.spec, context_length=context)
+    decoder = Decoder(spec, body.layout, kernels, generates=False, packing=packing)
     # A decoder pauses only after all its layers, so its stages have fewer tokens.
-    return TextDecoder(body, head, kernels, max(stage_tokens // 4, 1), packing)
+    return TextDecoder(decoder, OutputHead(head, kernels), max(stage_tokens // 4, 1))
 
 
 def _pages(texts: Texts) -> Ints:
