@@ -218,7 +218,7 @@ async def _through_worker(loads: Any, requests: Any, device: str) -> tuple[Outpu
             event = await events.get()
             assert isinstance(event, messages.Loaded) and event.facts.device == device, event
         for handle, request in enumerate(requests):
-            worker.send(messages.Add(handle, request))
+            worker.send(messages.AddRequest(handle, request))
         while logits is None or not outputs[0].finish:
             event = await events.get()
             assert isinstance(event, messages.Stepped), event

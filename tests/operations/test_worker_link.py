@@ -6,7 +6,7 @@ import pytest
 
 from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.supervisor.worker_process import WorkerProcess
-from pipit_server.worker.messages import HEADER, Add
+from pipit_server.worker.messages import HEADER, AddRequest
 
 
 @pytest.mark.parametrize(("is_whole", "status"), [(True, 1), (False, 0)])
@@ -27,7 +27,7 @@ def test_the_grammar_of_many_prompts_is_sent_once():
     async def bytes_waiting():
         worker = await WorkerProcess.start(1, "text")
         for number in range(1024):
-            worker.send(Add(0, Request(number, [1], 1, grammar=grammar)))
+            worker.send(AddRequest(0, Request(number, [1], 1, grammar=grammar)))
         await asyncio.sleep(0)
         waiting = worker._transport.get_write_buffer_size()
         await worker.kill()

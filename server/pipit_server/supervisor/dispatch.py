@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from pipit_server.errors import Internal, ServiceError, Unavailable
 from pipit_server.supervisor.worker_process import WorkerProcess
-from pipit_server.worker.messages import Abort, Add, AddFailed, Command, Event, Stepped
+from pipit_server.worker.messages import Abort, AddFailed, AddRequest, Command, Event, Stepped
 
 _CRASHES_OF_A_SUSPECT = 2
 
@@ -127,4 +127,4 @@ class Dispatch:
 
     def _send(self, entry: _Entry, worker: Link) -> None:
         entry.worker = worker
-        worker.send(Add(entry.model, entry.ticket.engine_request()))
+        worker.send(AddRequest(entry.model, entry.ticket.engine_request()))

@@ -112,7 +112,7 @@ class Worker:
 
     def _handle(self, message: _Message) -> Event | None:
         match message:
-            case messages.Add(model, request):
+            case messages.AddRequest(model, request):
                 try:
                     self._wake(model).add(request)
                 except Exception as error:  # the engine is unchanged, so other requests go on

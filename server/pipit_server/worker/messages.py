@@ -31,7 +31,7 @@ class Ping(NamedTuple):
     """The thread that steps answers this, between two steps."""
 
 
-class Add(NamedTuple):
+class AddRequest(NamedTuple):
     model: int
     request: Any  # of the kind that this model's engine takes
 
@@ -41,7 +41,7 @@ class Abort(NamedTuple):
     request_id: int
 
 
-Command = Load | Unload | Ping | Add | Abort
+Command = Load | Unload | Ping | AddRequest | Abort
 
 
 # To the front end.

@@ -7,7 +7,7 @@ from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.kinds import Kind
 from pipit_server.worker.loop import Worker
-from pipit_server.worker.messages import Abort, Add, Load, Ping, Stepped
+from pipit_server.worker.messages import Abort, AddRequest, Load, Ping, Stepped
 from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
 from tests.support.audits import audit
 from tests.support.engines import Outputs, open_engine, run
@@ -48,7 +48,7 @@ def reports_of(folder, requests, leaves_in_step, overlap, **options):
     engine.step = interrupted_step
     worker.load(Load(MODEL, Kind("", "", f"{__name__}:given"), engine))
     for request in requests:
-        worker.send(Add(MODEL, request))
+        worker.send(AddRequest(MODEL, request))
     while not reports or engine.has_work:
         reports += (event.report for event in worker.turn(0) if isinstance(event, Stepped))
     audit(engine.scheduler.pool)
