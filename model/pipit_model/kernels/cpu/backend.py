@@ -71,7 +71,7 @@ class CpuKernels:
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> PackedMatrix:
         float_bias = None if bias is None else bias.to(torch.float32, copy=True)
-        packed = self.weights.pack(weight, self._packer, role)
+        packed = self._packer.pack(self.weights, weight, role)
         rough = None
         if role.is_drawn_from and packed.bits >= 8 and self.weights.extra_head_bytes(*weight.shape):
             packed = make_row_major(packed)
@@ -185,7 +185,7 @@ class CpuKernels:
             taps = weight[:, 0].movedim(0, 2).float().clone(memory_format=torch.contiguous_format)
             return partial(self._convolve_depthwise, window, taps, bias)
         bands = [
-            (*place, tuple(self.weights.pack(matrix, self._packer) for matrix in matrices))
+            (*place, tuple(self._packer.pack(self.weights, matrix) for matrix in matrices))
             for *place, matrices in filters.bands(weight, window, shape, self.weights.name)
         ]
         return partial(self._convolve, window, bands, bias)

@@ -11,7 +11,10 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from pipit_model.kernels.cpu.memory import Slabs
+from pipit_model.kernels.formats.integers import IntegerFormat
+from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.packer import BLOCK, GROUP, SPAN
+from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.low_rank import LowRank
 
 Capsule = Any  # a DLPack view, which keeps its tensor alive
@@ -29,7 +32,7 @@ class Weights(NamedTuple):
     scales: Capsule = None
     centre: Capsule = None
     spread: Capsule = None
-    below: "Weights | None" = None  # further outputs, in other bits
+    below: "Weights | None" = None  # further outputs, in other bits, after whole groups of these
     is_row_major: bool = False
 
 
@@ -56,7 +59,17 @@ class CpuPacker:
         self._quantise = quantise
         self._memory = Slabs()
 
-    def floats(self, weight: Tensor, dtype: torch.dtype) -> Weights:
+    def pack(self, weights: WeightFormat, weight: Tensor, role: Role = ORDINARY) -> Weights:
+        if not isinstance(weights, IntegerFormat):
+            return self._floats(weight, weights.cache.dtype)
+        packed = None
+        for held, rows in reversed(weights.split(weight, role)):
+            sizes = role.input_sizes() if held.is_rotated else None
+            packed = self.integers(rows, held.bits, sizes)._replace(below=packed)
+        assert packed
+        return packed
+
+    def _floats(self, weight: Tensor, dtype: torch.dtype) -> Weights:
         outputs, inputs = weight.shape
         whole, rest = divmod(outputs, GROUP)
         grouped = self._memory.empty(whole + bool(rest), inputs, GROUP, dtype=dtype)
@@ -67,9 +80,8 @@ class CpuPacker:
         grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
         return Weights(inputs, outputs, to_dlpack(grouped), unit)
 
-    def integers(
-        self, weight: Tensor, bits: int, input_sizes: Tensor | None, below: Weights | None = None
-    ) -> Weights:
+    def integers(self, weight: Tensor, bits: int, input_sizes: Tensor | None) -> Weights:
+        """Those of 8 bits or fewer are rotated."""
         outputs, inputs = weight.shape
         stored = inputs + -inputs % (SPAN if bits <= 8 else _BUNDLE)
         groups, bundles, blocks = -(-outputs // GROUP), stored // _BUNDLE, -(-inputs // BLOCK)
@@ -82,7 +94,7 @@ class CpuPacker:
         source = weight.T if transposed else weight.contiguous()
         sizes = None if input_sizes is None else to_dlpack(input_sizes)
         self._quantise(to_dlpack(source), transposed, sizes, packed)
-        return packed._replace(below=below)
+        return packed
 
 
 def make_row_major(packed: Weights) -> Weights:

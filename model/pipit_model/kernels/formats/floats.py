@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pipit_model.kernels.formats.packer import Packer, Weights
 from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
@@ -45,9 +44,6 @@ class FloatFormat:
 
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         return weight.to(self.dtype)
-
-    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
-        return packer.floats(weight, self.dtype)
 
 
 FLOAT32 = FloatFormat("float32", 4)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from pipit_model.kernels.formats.floats import FLOAT16, FloatFormat
-from pipit_model.kernels.formats.packer import BLOCK, SHORT_HEAD_FROM, Packer, Weights
+from pipit_model.kernels.formats.packer import BLOCK, SHORT_HEAD_FROM
 from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
@@ -43,20 +43,24 @@ class IntegerFormat:
         is_short = self.attention_bits and outputs >= SHORT_HEAD_FROM
         return replace(self, bits=4).bytes_for(outputs * inputs) if is_short else 0
 
+    def split(self, weight: "Tensor", role: Role) -> "list[tuple[IntegerFormat, Tensor]]":
+        """The weight's outputs in their order, in parts that are each held in one format."""
+        is_sensitive = role.sensitive_outputs == len(weight)
+        return [(self.finer if self.finer and is_sensitive else self, weight)]
+
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
+        import torch
+
         from pipit_model.kernels.formats.quantise import quantise
         from pipit_model.kernels.formats.quantise_rotated import round_rotated
 
-        if self.finer and role.sensitive_outputs == len(weight):
-            return self.finer.rounded(weight)
-        if self.is_rotated:
-            return round_rotated(weight, self.bits, role.input_sizes())
-        return quantise(weight, self.bits).restored()
-
-    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
-        if self.finer and role.sensitive_outputs == len(weight):
-            return self.finer.pack(weight, packer)
-        return packer.integers(weight, self.bits, role.input_sizes() if self.is_rotated else None)
+        parts = [
+            round_rotated(rows, held.bits, role.input_sizes())
+            if held.is_rotated
+            else quantise(rows, held.bits).restored()
+            for held, rows in self.split(weight, role)
+        ]
+        return torch.cat(parts)
 
 
 # Named for what is multiplied. Wider weights would overflow a block's int32 sum.

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from pipit_model.kernels.formats.packer import Packer, Weights
 from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
 
 if TYPE_CHECKING:
@@ -42,6 +41,3 @@ class WeightFormat(Protocol):
 
     def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
         """The values that the format holds for a weight. Every backend must agree with them."""
-
-    def pack(self, weight: "Tensor", packer: Packer[Weights], role: Role = ORDINARY) -> Weights:
-        """Lay a weight out for the C kernels."""
