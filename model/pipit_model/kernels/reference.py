@@ -68,7 +68,7 @@ class ReferenceKernels(TorchPictures, TorchRecurrence):
 
     def __init__(self, device: torch.device, weights: WeightFormat) -> None:
         self.device, self.dtype = device, weights.cache.dtype
-        self.weights = weights.with_attention_bits(0)
+        self.weights = weights.with_cache(weights.cache, attention_bits=0)
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Any:
         return TorchMatrix(

@@ -15,9 +15,8 @@ FORMATS: dict[str, WeightFormat] = {
 
 def suited_formats(overflows_float16: bool, has_large_keys: bool) -> dict[str, WeightFormat]:
     """FORMATS, with KV caches that can hold such a model's keys and values."""
-    formats = FORMATS
-    if overflows_float16:
-        formats = {name: each.with_cache(BFLOAT16) for name, each in formats.items()}
-    if has_large_keys:
-        formats = {name: each.with_attention_bits(16) for name, each in formats.items()}
-    return formats
+    cache = BFLOAT16 if overflows_float16 else FLOAT16
+    return {
+        name: each.with_cache(cache, 16 if has_large_keys else each.attention_bits)
+        for name, each in FORMATS.items()
+    }

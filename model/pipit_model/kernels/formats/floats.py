@@ -27,10 +27,7 @@ class FloatFormat:
     def cache(self) -> "FloatFormat":
         return self
 
-    def with_cache(self, cache: "FloatFormat") -> "FloatFormat":
-        return self
-
-    def with_attention_bits(self, bits: int) -> "FloatFormat":
+    def with_cache(self, cache: "FloatFormat", attention_bits: int) -> "FloatFormat":
         return self
 
     def kv_bytes(self, head_dim: int) -> int:

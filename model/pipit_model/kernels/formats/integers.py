@@ -23,11 +23,8 @@ class IntegerFormat:
     finer: "IntegerFormat | None" = None
     cache: FloatFormat = FLOAT16
 
-    def with_cache(self, cache: FloatFormat) -> "IntegerFormat":
-        return replace(self, cache=cache)
-
-    def with_attention_bits(self, bits: int) -> "IntegerFormat":
-        return replace(self, attention_bits=bits)
+    def with_cache(self, cache: FloatFormat, attention_bits: int) -> "IntegerFormat":
+        return replace(self, cache=cache, attention_bits=attention_bits)
 
     def kv_bytes(self, head_dim: int) -> int:
         if not self.attention_bits:

@@ -27,11 +27,8 @@ class WeightFormat(Protocol):
     def kv_bytes(self, head_dim: int) -> int:
         """The size of one head's key and value in the cache."""
 
-    def with_attention_bits(self, bits: int) -> "WeightFormat":
-        """Itself, if it is made of floats."""
-
-    def with_cache(self, cache: "FloatFormat") -> "WeightFormat":
-        """Itself, if its name already says what the cache is."""
+    def with_cache(self, cache: "FloatFormat", attention_bits: int) -> "WeightFormat":
+        """Itself, if it is made of floats, since its name then says what the cache is."""
 
     def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
         """The size of so many weights."""
