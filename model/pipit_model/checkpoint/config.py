@@ -123,5 +123,6 @@ class Config:
 
     def refuse(self, *keys: str) -> None:
         """Stop at a setting that would change the output and that Pipit does not implement."""
-        for key in filter(self.get, keys):
-            raise self.error(key, "off, since Pipit does not implement it")
+        for key in keys:
+            if self.get(key):
+                raise self.error(key, "off, since Pipit does not implement it")

@@ -10,10 +10,12 @@ from pipit_model.kernels.formats.role import NONE_SENSITIVE, Role, Sensitive
 if TYPE_CHECKING:
     from torch import Tensor
 
+_BYTES = replace(INT8, finer=None)
+
 
 @dataclass(frozen=True)
 class NibbleFormat(IntegerFormat):
-    finer: IntegerFormat  # for all sensitive outputs, even where they share a matrix with others
+    finer: IntegerFormat = _BYTES  # for all sensitive outputs, even those among ordinary ones
 
     def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
         others = parameters - sensitive.in_all
@@ -26,4 +28,4 @@ class NibbleFormat(IntegerFormat):
         return [(held, rows) for held, rows in parts if len(rows)]
 
 
-INT4 = NibbleFormat("int4", 4, attention_bits=8, is_rotated=True, finer=replace(INT8, finer=None))
+INT4 = NibbleFormat("int4", 4, attention_bits=8, is_rotated=True)
