@@ -74,7 +74,7 @@ def main() -> None:
     rates = defaultdict[tuple[str, str], list[float]](list)
     with contextlib.ExitStack() as running:
         serve = [sys.executable, "-m", "pipit_server", "serve", MODEL, "--grpc-port", "0", *flags]
-        server = running.enter_context(contextlib.closing(Server(serve, is_pipit=True)))
+        server = running.enter_context(contextlib.closing(Server(serve, "pipit")))
         server.wait_until_ready()
         contenders: dict[str, Callable[[Batches], dict[str, Any]]] = {
             "pipit /v1/embeddings": partial(ask_pipit, server.port, True),
