@@ -34,7 +34,7 @@ class _QueuedRequest:
 
 
 @dataclass
-class _Lane:
+class _BatchLane:
     # By caller and then by id, both in the order of their turns.
     waiting: dict[str, dict[int, _QueuedRequest]] = field(default_factory=dict)
     # The requests in the running batch, each with its number of output rows there.
@@ -65,8 +65,8 @@ class BatchEngine:
         """`count_rows` says how many rows of outputs the network gives for some items."""
         self._count_rows = count_rows
         self._network, self._max_running, self._room = network, max_running, room
-        self._small, self._large = self._turns = [_Lane(), _Lane()]
-        self._pending: dict[int, tuple[_Lane, _QueuedRequest]] = {}
+        self._small, self._large = self._turns = [_BatchLane(), _BatchLane()]
+        self._pending: dict[int, tuple[_BatchLane, _QueuedRequest]] = {}
 
     @property
     def has_work(self) -> bool:
@@ -116,7 +116,7 @@ class BatchEngine:
             return None
         return BatchReport(started, now, results, size, self._running)
 
-    def _form_batch(self, lane: _Lane) -> list[Any]:
+    def _form_batch(self, lane: _BatchLane) -> list[Any]:
         parts: list[Any] = []
         room = self._room
         while lane.waiting and self._running < self._max_running:
@@ -132,7 +132,7 @@ class BatchEngine:
             lane.shares.append((job, self._count_rows(parts[-1])))
         return parts
 
-    def _share_out(self, lane: _Lane, outputs: Floats) -> list[tuple[int, Floats]]:
+    def _share_out(self, lane: _BatchLane, outputs: Floats) -> list[tuple[int, Floats]]:
         results = []
         for job, count in lane.shares:
             job.outputs.append(outputs[:count])

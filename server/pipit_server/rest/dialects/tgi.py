@@ -31,7 +31,7 @@ _FINISH = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_s
 EXAMPLE = {"Greedy": {"inputs": "Hello, my name is", "parameters": {"max_new_tokens": 8}}}
 
 
-class _Grammar(ForeignBody):
+class _TgiGrammar(ForeignBody):
     type: Literal["json", "regex", "json_schema"]
     value: Any
 
@@ -60,7 +60,7 @@ class _TgiParameters(ForeignBody):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    grammar: _Grammar | None = None
+    grammar: _TgiGrammar | None = None
 
     @property
     def samples(self) -> bool:

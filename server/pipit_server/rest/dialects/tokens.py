@@ -25,19 +25,19 @@ as_tei = Dialect("Encoders", tei.error_format)
 as_tgi = Dialect("TGI", tgi.error_format)
 
 
-class _Options(ForeignBody):
+class _TokenizeOptions(ForeignBody):
     model: Text | None = None
     add_special_tokens: bool = True
 
 
-class _TeiBody(_Options):
+class _TeiBody(_TokenizeOptions):
     unsupported = {"parameters": ({},), "truncate": (False,)}
 
     inputs: tei.TextOrTexts
     prompt_name: Text | None = None
 
 
-class _TgiBody(_Options, tgi.Body):
+class _TgiBody(_TokenizeOptions, tgi.Body):
     unsupported = {"prompt_name": ()}
 
 

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 CPU_SECONDS = 120  # the largest workbook takes about a third of this
 
 
-class _Kind(NamedTuple):
+class _UploadKind(NamedTuple):
     noun: str
     function: Callable[..., Iterator[Any]]  # its module has the launcher's `prepare`
     brief_seconds: float
@@ -36,14 +36,14 @@ class _Kind(NamedTuple):
     memory_limit: str
 
 
-_TABLES = _Kind(
+_TABLES = _UploadKind(
     "table",
     table_reader.read_files,
     0.3,
     table_reader.MEMORY_MIB,
     f"{table_reader.MEMORY_MIB} MiB of memory: send it in parts, or as CSV",
 )
-_PICTURES = _Kind(
+_PICTURES = _UploadKind(
     "image",
     picture_reader.decode,
     3,
@@ -51,7 +51,7 @@ _PICTURES = _Kind(
     f"{picture_reader.MEMORY_MIB} MiB of memory and {picture_reader.BYTES_PER_PIXEL} bytes a pixel",
 )
 
-_pools = WeakValueDictionary[_Kind, Pool]()  # each ends with the last model that uses it
+_pools = WeakValueDictionary[_UploadKind, Pool]()  # each ends with the last model that uses it
 
 
 class UploadReader:
