@@ -37,9 +37,10 @@ def b64(data):
 def over_grpc(server, **fields):
     with as_refusal():
         reply = as_dict(server.stub.Classify(pb.ClassifyRequest(**fields)))
-    for own, name in [(reply, "notes"), *((result, "warnings") for result in reply["results"])]:
-        if not own[name]:  # REST leaves these out when they are empty
-            del own[name]
+    of_results = [(one, name) for one in reply["results"] for name in ("warnings", "entities")]
+    for holder, name in [(reply, "notes"), *of_results]:
+        if not holder[name]:  # REST leaves these out when they are empty
+            del holder[name]
     return reply
 
 
