@@ -79,6 +79,7 @@ def test_a_page_under_a_foreign_name_is_told_the_flag(page):
 )
 def test_the_playground_works_under_local_and_named_hosts(page, host):
     page.goto(f"http://{host}/#/classify")
+    page.click("#classify canvas")  # which draws a dot
     page.click("#classify [name=run]")
     expect(page.locator(".scores .winner")).to_contain_text(re.compile(r"\d"), timeout=60_000)
 

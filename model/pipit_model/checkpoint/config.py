@@ -11,6 +11,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 T = TypeVar("T")
 
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_LAYERS = 4096
 
 
 def read_bytes(path: Path, count: int = -1) -> bytes:
@@ -69,6 +70,12 @@ class Config:
         if type(value) is not int or not 0 < value < 2**31:
             raise self.error(key, "a positive integer")
         return value
+
+    def layer_count(self, default: int | None = None) -> int:
+        """Bounded, since families build a list by layer before they ask for any weights."""
+        if (count := self.size("num_hidden_layers", default)) > _MOST_LAYERS:
+            raise self.error("num_hidden_layers", f"at most {_MOST_LAYERS:,}")
+        return count
 
     def optional_size(self, key: str) -> int | None:
         return None if self.get(key) is None else self.size(key)

@@ -41,6 +41,7 @@ def test_the_interval_stands_in_for_the_layer_types(tmp_path):
         {"layer_types": ["linear_attention"] * 3},
         {"layer_types": ["sliding_attention", "linear_attention", "full_attention"]},
         {"linear_num_key_heads": 3},
+        {"num_hidden_layers": 2_000_000_000},
         {"hidden_act": "gelu"},
         {"attention_bias": True},
         {"model_type": "qwen3_5_moe_text"},

@@ -30,7 +30,7 @@ class LlamaLike:
         self.heads = heads = config.size("num_attention_heads")
         self.kv_heads = config.divisor("num_key_value_heads", heads, "num_attention_heads", heads)
         self.head_dim = config.size("head_dim", self.width // self.heads)
-        self.vocab_size, self.layers = config.size("vocab_size"), config.size("num_hidden_layers")
+        self.vocab_size, self.layers = config.size("vocab_size"), config.layer_count()
         self.ffn_width = config.size("intermediate_size")
         self.context = config.size("max_position_embeddings", 2048)
 

@@ -25,7 +25,7 @@ def describe(config: Config, index: TensorIndex) -> EncoderLayout:
     config.refuse("rope_scaling")
     find, width = PartFinder.of_body(index, "model."), config.size("hidden_size", 768)
     heads = config.divisor("num_attention_heads", width, "the width", 12)
-    ffn_width, layers = config.size("intermediate_size", 1152), config.size("num_hidden_layers", 22)
+    ffn_width, layers = config.size("intermediate_size", 1152), config.layer_count(22)
     context = config.size("max_position_embeddings", 8192)
     attention_bias, ffn_bias, norm_bias = (
         config.flag(f"{name}_bias", False) for name in ("attention", "mlp", "norm")
