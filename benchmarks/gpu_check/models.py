@@ -1,7 +1,7 @@
 """Random weights of real shapes, and engines over them."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import GraphRunner
+from tests.support.padding import attend_without_padding
 
 
 def import_transformers() -> Any:
@@ -57,7 +58,9 @@ def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
     if variant == "torch":
         return torch_kernels(device, weights)
     if not subject.on_gpu:  # the interpreter is too slow for whole engines
-        return choose_kernels(device, subject.dtype, threads=1)
+        kernels: Any = choose_kernels(device, subject.dtype, threads=1)
+        kernels.attention = partial(attend_without_padding, kernels.attention)
+        return kernels
     from benchmarks.gpu_check.cublas import CublasKernels
     from pipit_model.kernels.cuda.backend import CudaKernels
 

@@ -5,7 +5,7 @@ made them. Copies from and to the host, and replays, happen as late as the queue
 """
 
 from collections import deque
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from pipit_model.decoders.decoder import Decoder
 from pipit_server.engine.runners.graphs import GraphRunner
+from tests.support.padding import attend_without_padding
 
 _KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "draw")
 _KERNELS += ("scale", "gated", "rotate_queries")
@@ -101,22 +102,8 @@ class _Watched:
         if name not in _KERNELS or not self.queue:
             return found
         if name == "attention" and self._kernels.name != "triton":
-            found = partial(_attend_without_padding, found)
+            found = partial(attend_without_padding, found)
         return lambda *arguments, **keywords: self.queue.call(found, *arguments, **keywords)
-
-
-def _attend_without_padding(attention, queries, pages, batch, *rest):
-    """The C kernels refuse padding. A GPU's leave whatever was in memory as its result."""
-    count, tokens = int((batch.query_start.diff() > 0).sum()), int(batch.query_start[-1])
-    real = replace(
-        batch,
-        query_start=batch.query_start[: count + 1],
-        kv_len=batch.kv_len[:count],
-        block_table=batch.block_table[:count],
-    )
-    out = torch.full_like(queries, torch.nan)
-    out[:tokens] = attention(queries[:tokens], pages, real, *rest)
-    return out
 
 
 class _Recorder(TorchDispatchMode):
