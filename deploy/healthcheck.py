@@ -19,9 +19,9 @@ from pipit_server.config.settings import Settings, load_settings
 
 def settings_of(process: psutil.Process) -> Settings:
     parser, words = argparse.ArgumentParser(), process.cmdline()
-    serve.register(parser.add_subparsers())
+    serve.add_arguments(parser)
     # Under an init or a script, `serve` comes later or not at all.
-    args = parser.parse_args(words[words.index("serve") :] if "serve" in words else ["serve"])
+    args = parser.parse_args(words[words.index("serve") + 1 :] if "serve" in words else [])
     return load_settings(args.models, vars(args), os.environ)
 
 

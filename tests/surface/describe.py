@@ -90,7 +90,7 @@ def _arguments(command, parser):
             listed = action.metavar.split("|") if "|" in (action.metavar or "") else ()
             for name in action.option_strings or [action.dest.upper()]:
                 yield f"{command} {name}{' (required)' * bool(action.required)}"
-                yield from (f"{command} {name} {own}" for own in action.choices or listed)
+                yield from (f"{command} {name} {choice}" for choice in action.choices or listed)
 
 
 def _config():
@@ -152,10 +152,10 @@ def _is_public(base):
 
 def _signature(name, function):
     yield f"python {'async ' * inspect.iscoroutinefunction(function)}{name}()"
-    for place, own in enumerate(inspect.signature(function).parameters.values()):
-        if own.name != "self":
-            position = f" at {place}" if own.kind is own.POSITIONAL_OR_KEYWORD else ""
-            yield f"python {name}({own.replace(annotation=own.empty)}){position}"
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name != "self":
+            position = f" at {place}" if each.kind is each.POSITIONAL_OR_KEYWORD else ""
+            yield f"python {name}({each.replace(annotation=each.empty)}){position}"
 
 
 if __name__ == "__main__":
