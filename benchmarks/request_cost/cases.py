@@ -377,7 +377,7 @@ case("xlsx-timeout", (15_000_000,) * 2, abandoned, within_limit=("late", "refuse
 case("parquet", (20, 100_000, 100_001), lambda n: table(uploads.parquet_file(n)))
 case("parquet-wide-values", (10, 10_000, 300_000), lambda n: table(uploads.wide_values(n)))
 case("form-workbooks", (2, 200), lambda n: form(uploads.workbook(1), n))
-case("grpc-xlsx", (1000, 10_000, 1_500_000), lambda n: rpc_table(uploads.empty_cells(n)))
+case("grpc-xlsx", (1000, 10_000, 15_000_000), lambda n: rpc_table(uploads.empty_cells(n)))
 case("grpc-parquet", (10, 10_000, 300_000), lambda n: rpc_table(uploads.wide_values(n)))
 
 
