@@ -124,11 +124,17 @@ def test_stop_cancels_and_the_gauges_follow(visit, server):
     before = server.metric("requests_total", outcome="cancelled")
     page = visit(server.url)
     fill(page, temperature=0, max_tokens=1000, prompt="a a a a a a a a")
+    expect(page.locator("#running")).to_have_text("0")  # a rate needs a reading before it
     page.click("#generate [name=run]")
-    expect(page.locator("#running")).to_have_text("1")
-    expect(page.locator("#throughput")).to_have_text(re.compile("^[1-9]"))
-    expect(page.locator("#kv")).not_to_have_text("0%")
-    page.click("#generate [name=stop]")
+    page.locator(".token").first.wait_for()
+    server.worker.suspend()  # or the reply could end before the gauges are next read
+    try:
+        page.locator("#throughput", has_text=re.compile("^[1-9]")).wait_for()
+        expect(page.locator("#running")).to_have_text("1")
+        expect(page.locator("#kv")).not_to_have_text("0%")
+        page.click("#generate [name=stop]")
+    finally:
+        server.worker.resume()
     expect(page.locator("#generate .summary")).to_have_text("gpt2 · Stopped")
     assert page.locator(".token").count() > 0
     wait_until(lambda: server.metric("requests_total", outcome="cancelled") == before + 1)
