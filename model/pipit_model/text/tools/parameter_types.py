@@ -44,10 +44,10 @@ class _Search:
             return frozenset() if node is False else _ANY
         self._steps += 1
         found = _stated(node) if key is None else self.patterns(_member(node, key))
-        for part in [*_listed(node, "allOf")[:_MOST_STEPS], referent(self._root, node)]:
+        for part in [*listed(node, "allOf")[:_MOST_STEPS], referent(self._root, node)]:
             found &= self.patterns(part, key)
         for keyword in ("anyOf", "oneOf"):
-            if 0 < len(options := _listed(node, keyword)) < _MOST_STEPS:
+            if 0 < len(options := listed(node, keyword)) < _MOST_STEPS:
                 found &= frozenset().union(*(self.patterns(option, key) for option in options))
         return found
 
@@ -71,9 +71,9 @@ def type_of(value: Any) -> str:
 
 def _stated(node: dict[str, Any]) -> frozenset[str]:
     if "type" in node:
-        names = set(map(str, _listed(node, "type")))
+        names = set(map(str, listed(node, "type")))
     elif "const" in node or "enum" in node:
-        values = [node["const"]] if "const" in node else _listed(node, "enum")
+        values = [node["const"]] if "const" in node else listed(node, "enum")
         names = set(map(type_of, values))
     else:
         return _ANY
@@ -86,6 +86,6 @@ def _member(node: dict[str, Any], key: str) -> Any:
     return "patternProperties" in node or node.get("additionalProperties", True)
 
 
-def _listed(node: dict[str, Any], keyword: str) -> list[Any]:
+def listed(node: dict[str, Any], keyword: str) -> list[Any]:
     value = node.get(keyword, [])
     return value if isinstance(value, list) else [value]

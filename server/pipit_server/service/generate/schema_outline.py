@@ -8,6 +8,8 @@ import json
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from pipit_model.text.tools.parameter_types import listed
+
 Node = dict[str, Any]
 
 _DEEPEST = 40  # counting references and alternatives
@@ -45,10 +47,10 @@ class _Outliner:
         self._first_names[id(node)] = name
 
         def inner(*keywords: str) -> list[_Value]:
-            parts = (part for keyword in keywords for part in _listed(node, keyword))
+            parts = (part for keyword in keywords for part in listed(node, keyword))
             return [self.read(part, name, depth + 1) for part in parts]
 
-        fields, required = [], {key for key in _listed(node, "required") if isinstance(key, str)}
+        fields, required = [], {key for key in listed(node, "required") if isinstance(key, str)}
         for key, part in _mapped(node, "properties").items():
             value = self.read(part, key, depth + 1)
             value.facts.extend([] if key in required else ["optional"])
@@ -78,11 +80,11 @@ class _Outliner:
 
 
 def _type_of(node: Node, of_items: str) -> str:
-    if choices := _listed(node, "enum") + ([node["const"]] if "const" in node else []):
+    if choices := listed(node, "enum") + ([node["const"]] if "const" in node else []):
         shown = " or ".join(map(_json, choices[:_MOST_CHOICES]))
         return shown + (" or others" if len(choices) > _MOST_CHOICES else "")
     as_list = f"list of {of_items}" if of_items else "list"
-    kinds = dict.fromkeys(kind for kind in _listed(node, "type") if isinstance(kind, str))
+    kinds = dict.fromkeys(kind for kind in listed(node, "type") if isinstance(kind, str))
     return " or ".join(as_list if kind == "array" else kind for kind in kinds)
 
 
@@ -118,11 +120,6 @@ def _target(root: Node, node: Node) -> Any:
         except (LookupError, TypeError, ValueError):
             return None
     return found
-
-
-def _listed(node: Node, keyword: str) -> list[Any]:
-    value = node.get(keyword, [])
-    return value if isinstance(value, list) else [value]
 
 
 def _mapped(node: Node, keyword: str) -> Node:
