@@ -58,7 +58,7 @@ def _pipit(checkpoint: DecoderCheckpoint, dtype: str) -> Predict:
 
 def load_decoder(checkpoint: DecoderCheckpoint, dtype: str) -> Decoder[Any]:
     spec, layout, cpu = checkpoint.spec, checkpoint.layout, torch.device("cpu")
-    kernels = choose_kernels(cpu, dtype, default_threads(), "float16", *value_ranges(spec, layout))
+    kernels = choose_kernels(cpu, dtype, default_threads(), value_ranges(spec, layout))
     return Decoder(spec, layout, kernels)
 
 

@@ -49,7 +49,7 @@ def backend(dtype):
     return CudaKernels(cases.CPU, dtype)
 
 
-def choose_for_a_gpu(dtype, half_dtype):
+def choose_for_a_gpu(dtype, ranges):
     """The real choice, self-check included, on an H100 that holds its tensors on the host."""
     from pipit_model.kernels.cuda import backend as module
 
@@ -58,8 +58,8 @@ def choose_for_a_gpu(dtype, half_dtype):
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         mock.patch.object(module, "CudaKernels", lambda _, weights: on_device(cases.CPU, weights)),
     ):
-        kernels = choose_kernels(torch.device("cuda", 0), dtype, 1, half_dtype=half_dtype)
-    return kernels.name, kernels.deterministic, kernels.weights.name
+        kernels = choose_kernels(torch.device("cuda", 0), dtype, 1, ranges)
+    return kernels.name, kernels.deterministic, kernels.weights.name, kernels.dtype
 
 
 def check(case, dtype, *arguments):

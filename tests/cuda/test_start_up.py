@@ -11,23 +11,29 @@ import torch
 
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
+from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.networks import kernels_for
 from pipit_model.kernels import devices, selection
 from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.formats.floats import FLOAT32
+from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.self_check import compare_with_reference
 from pipit_server.engine import loading
 from pipit_server.engine.batch import loading as batch_loading
 from pipit_server.engine.batch.messages import BatchRecipe
+from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, resolve_limits
 from tests.cuda import interpreter
-from tests.support.engines import open_engine
+from tests.support.engines import open_engine, run
 from tests.support.kernel_cases import CPU
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_encoders import save_tiny_encoder
+from tests.support.tiny_models import reference_logprobs, tiny_model
 
 CUDA = torch.device("cuda", 0)
 GPT2_TOKEN_BYTES = 2 * 12 * 768 * 2
@@ -75,15 +81,76 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_left(monkeypatch, caplog, gpu):
     assert "no kernels for sm_70: install its build for an older CUDA" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("asked", "overflows", "given"),
-    [("auto", False, "float16"), ("int8", False, "float16"), ("auto", True, "float32")],
-)
-def test_an_older_gpu_gets_torchs_operations(caplog, gpu, asked, overflows, given):
+def test_an_older_gpu_gets_torchs_operations(caplog, gpu):
     gpu.capability = 7, 5
-    kernels = choose_kernels(CUDA, asked, 1, half_dtype="bfloat16", overflows_float16=overflows)
-    assert (kernels.name, kernels.weights.name) == ("torch", given)
+    assert choose_kernels(CUDA, "auto", 1).name == "torch"
     assert "this GPU has 7.5" in caplog.text
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pipit_model.kernels.cuda.backend", None)
+    for module in (loading, batch_loading):
+        monkeypatch.setattr(module, "choose_device", lambda _: CUDA)
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "on_new", "on_old"),
+    [
+        ("gpt2", torch.float32, "float16", "float16"),
+        ("gpt2", torch.bfloat16, "bfloat16", "float16"),
+        ("llama", torch.float16, "float16", "float16"),
+        ("llama", torch.float32, "bfloat16", "float32"),
+        ("llama", torch.bfloat16, "bfloat16", "float32"),
+        ("granite", torch.float16, "bfloat16", "float32"),
+    ],
+)
+def test_only_a_decoder_that_fits_gets_float16(
+    tmp_path, gpu, without_triton, family, saved, on_new, on_old
+):
+    tiny_model(family).to(saved).save_pretrained(tmp_path)
+    checkpoint = DecoderCheckpoint.open(tmp_path)
+
+    def chosen(dtype):
+        return loading._choose_kernels(checkpoint, EngineOptions("cuda", dtype)).weights.name
+
+    assert chosen("auto") == chosen("int16") == on_new
+    gpu.capability = 7, 5
+    assert chosen("auto") == chosen("int16") == chosen("int8") == on_old
+    assert chosen("float16") == "float16"
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
+def test_a_fine_tune_with_large_activations_is_right(
+    tmp_path, gpu, without_triton, capability, dtype
+):
+    gpu.capability, model = capability, tiny_model("llama")
+    model.model.layers[0].post_attention_layernorm.weight.data *= 1000
+    model.save_pretrained(tmp_path)
+    engine = open_engine(tmp_path, dtype=dtype)
+    output = run(engine, Request(0, [5, 6, 7], 1, SamplingParams(temperature=0, logprobs=0)))[0]
+    expected = float(reference_logprobs(model, [5, 6, 7])[-1].max())
+    assert output.logprobs[0].chosen == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("family", "on_new", "on_old"),
+    [("bert", "float16", "float16"), ("modernbert", "bfloat16", "float32")],
+)
+def test_only_an_encoder_that_fits_gets_float16(
+    tmp_path, gpu, without_triton, family, on_new, on_old
+):
+    save_tiny_encoder(tmp_path, family)
+    checkpoint = EncoderCheckpoint.open(tmp_path)
+    for gpu.capability, given in (((9, 0), on_new), ((7, 5), on_old)):
+        for dtype in ("auto", "int16", "int8", "int4"):
+            assert kernels_for(checkpoint, CUDA, dtype, 1).weights.name == given
+
+
+def test_a_classifiers_integers_are_not_served_as_float16(without_triton):
+    recipe = BatchRecipe(ClassifierCheckpoint.open(digits_folder()), "cuda", "int16", None, 1)
+    assert batch_loading.load_classifier_engine(recipe)[1].dtype == "float32"
 
 
 class WrongOnLongSequences(TorchKernels):
@@ -143,16 +210,18 @@ def test_cuda_without_a_gpu_is_a_clear_error(models, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("asked", "half", "given"),
+    ("asked", "ranges", "given", "activations"),
     [
-        ("auto", "bfloat16", "bfloat16"),
-        ("int16", "float16", "float16"),
-        ("int8", "float16", "int8"),
-        ("float32", "float16", "float32"),
+        ("auto", ValueRanges("BF16"), "bfloat16", torch.bfloat16),
+        ("int16", ValueRanges(), "float16", torch.float16),
+        ("int8", ValueRanges(), "int8", torch.float16),
+        ("int8", ValueRanges(has_gates=True), "int8", torch.bfloat16),
+        ("float32", ValueRanges(), "float32", torch.float32),
     ],
 )
-def test_triton_passes_its_self_check_and_is_chosen(interpreted, asked, half, given):
-    assert interpreted(interpreter.choose_for_a_gpu, asked, half) == ("triton", True, given)
+def test_triton_passes_its_self_check_and_is_chosen(interpreted, asked, ranges, given, activations):
+    chosen = interpreted(interpreter.choose_for_a_gpu, asked, ranges)
+    assert chosen == ("triton", True, given, activations)
 
 
 @pytest.mark.parametrize(
@@ -185,8 +254,7 @@ def test_a_wrong_kernel_means_a_loud_fallback(monkeypatch, caplog):
     assert "FALLING BACK" in caplog.text
 
 
-def test_missing_triton_means_a_loud_fallback(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "pipit_model.kernels.cuda.backend", None)
+def test_missing_triton_means_a_loud_fallback(without_triton, caplog):
     with caplog.at_level(logging.WARNING):
         assert choose_kernels(CUDA, "float16", 1).name == "torch"
     assert "need Triton" in caplog.text

@@ -139,7 +139,7 @@ class DecoderCheckpoint:
 
     @property
     def formats(self) -> dict[str, WeightFormat]:
-        return suited_formats(*value_ranges(self.spec, self.layout))
+        return suited_formats(value_ranges(self.spec, self.layout))
 
     def weight_bytes(self, weights: WeightFormat) -> int:
         sensitive, head = count_sensitive(self.spec, self.layout), self.layout.tokens.shape

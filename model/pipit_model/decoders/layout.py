@@ -97,11 +97,6 @@ class DecoderLayout:
     def parts(self) -> Parts:
         return named_parts(self)
 
-    @property
-    def half_dtype(self) -> str:
-        """The 16-bit type to serve it in: bfloat16 if it was saved so, else float16."""
-        return "bfloat16" if self.blocks[0].mixer.out.weights[0].dtype == "BF16" else "float16"
-
 
 def find_tokens_and_head(
     index: TensorIndex,

@@ -14,6 +14,7 @@ from pipit_model.checkpoint.parts import Part, named_parts
 from pipit_model.decoders.layout import AttentionLayout, DecoderLayout, DeltaNetLayout
 from pipit_model.decoders.spec import Attention, DecoderSpec
 from pipit_model.kernels.definitions import DeltaNet
+from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.formats.role import Role, Sensitive
 
 if TYPE_CHECKING:
@@ -51,16 +52,20 @@ def find_roles(
     return roles
 
 
-def value_ranges(spec: DecoderSpec, layout: DecoderLayout) -> tuple[bool, bool]:
-    """Whether it overflows float16, and whether its keys may vary too much for an 8-bit KV cache.
-
-    Rotary positions hide a bias in their slowest dimensions, where training lets it grow to
-    hundreds. The scales of a norm over keys can grow in the same way.
-    """
-    return spec.overflows_float16, any(
+def value_ranges(spec: DecoderSpec, layout: DecoderLayout) -> ValueRanges:
+    # Rotary positions hide a bias in their slowest dimensions, where training lets it grow to
+    # hundreds. The scales of a norm over keys can grow in the same way.
+    has_large_keys = any(
         block.mixer.key_norm or (layer.mixer.rotation and block.mixer.qkv.biases)
         for layer, block in zip(spec.layers, layout.blocks, strict=True)
         if isinstance(layer.mixer, Attention) and isinstance(block.mixer, AttentionLayout)
+    )
+    first = layout.blocks[0]
+    return ValueRanges(
+        saved_as=first.mixer.out.weights[0].dtype,
+        has_gates=first.feed_forward.feed_forwards()[0].gate is not None,
+        overflows_float16=spec.overflows_float16,
+        has_large_keys=has_large_keys,
     )
 
 

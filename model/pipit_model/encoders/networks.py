@@ -20,6 +20,7 @@ from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Ints, Texts
 from pipit_model.kernels.batch import Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.stages import Stages
@@ -142,10 +143,16 @@ def kernels_for(
         # On the CPU, float16 is only how weights are stored, so no activation can overflow it.
         if dtype == "auto" and body.has_outliers and device.type == "cpu":
             dtype = "float16"
-        ranges = body.overflows_float16, bool(body.blocks[0].key_norm)
-        return choose_kernels(device, dtype, threads, "float16", *ranges)
-    ranges = value_ranges(body.spec, body.layout)
-    return choose_kernels(device, dtype, threads, body.layout.half_dtype, *ranges)
+        first = body.blocks[0]
+        ranges = ValueRanges(
+            saved_as=first.attention_out.weights[0].dtype,
+            has_gates=first.ffn_gate is not None,
+            overflows_float16=body.overflows_float16,
+            has_large_keys=first.key_norm is not None,
+        )
+    else:
+        ranges = value_ranges(body.spec, body.layout)
+    return choose_kernels(device, dtype, threads, ranges)
 
 
 def text_network(

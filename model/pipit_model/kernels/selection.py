@@ -9,8 +9,9 @@ import torch
 
 from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.formats import suited_formats
-from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT32
+from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
 from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
@@ -22,25 +23,19 @@ _TRITON_FROM = (8, 0)  # before this, its products miss the tensor cores and spi
 
 
 def choose_kernels(
-    device: torch.device,
-    dtype: str,
-    threads: int,
-    half_dtype: str = "float16",
-    overflows_float16: bool = False,
-    has_large_keys: bool = False,
+    device: torch.device, dtype: str, threads: int, ranges: ValueRanges | None = None
 ) -> Kernels[Any]:
-    """`dtype` is a format's name or `auto`. Where int16 gains nothing, `half_dtype` is used."""
-    formats = suited_formats(overflows_float16, has_large_keys)
-    if overflows_float16:
-        half_dtype = BFLOAT16.name
+    """`dtype` is a format's name or `auto`. Where int16 gains nothing, floats are used."""
+    ranges = ranges or ValueRanges()
+    formats, floats = suited_formats(ranges), _safe_floats(device, ranges)
     if device.type == "cuda":
         if dtype == "int4":
             raise DeviceError("--dtype int4 runs only on the CPU: use int8, or add --device cpu")
-        if not overflows_float16 and _lacks_bfloat16(device):
-            half_dtype = "float16"
-        weights = formats[half_dtype if dtype in ("auto", "int16") else dtype]
+        weights = floats if dtype in ("auto", "int16") else formats[dtype]
+        if not ranges.fits_float16:  # on a GPU, int8's activations have the type of its cache
+            weights = weights.with_cache(BFLOAT16, weights.attention_bits)
         return _triton_or_torch(device, weights)
-    weights = formats[half_dtype if dtype == "auto" else dtype]
+    weights = floats if dtype == "auto" else formats[dtype]
     for build in _cpu_candidates(formats["int16"] if dtype == "auto" else weights, threads):
         try:
             compare_with_reference(kernels := build())
@@ -70,6 +65,15 @@ def torch_kernels(device: torch.device, weights: WeightFormat) -> TorchKernels:
     """In the floats that suit the format."""
     must_widen = weights.cache == BFLOAT16 and _lacks_bfloat16(device)
     return TorchKernels(device, FLOAT32 if must_widen else weights.cache)
+
+
+def _safe_floats(device: torch.device, ranges: ValueRanges) -> FloatFormat:
+    if ranges.saved_as == "BF16" and not _lacks_bfloat16(device):
+        return BFLOAT16
+    if ranges.fits_float16:
+        return FLOAT16
+    # The reference kernels hold every format in float32, so rounding would gain them nothing.
+    return BFLOAT16 if device.type == "cuda" else FLOAT32
 
 
 def _lacks_bfloat16(device: torch.device) -> bool:

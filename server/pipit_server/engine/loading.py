@@ -76,8 +76,7 @@ def _choose_kernels(checkpoint: DecoderCheckpoint, options: EngineOptions) -> Ke
         choose_device(options.device),
         options.dtype,
         options.threads or host.default_threads(),
-        checkpoint.layout.half_dtype,
-        *value_ranges(checkpoint.spec, checkpoint.layout),
+        value_ranges(checkpoint.spec, checkpoint.layout),
     )
 
 

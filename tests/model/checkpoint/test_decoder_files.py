@@ -51,19 +51,15 @@ def test_spellings_of_one_model(tmp_path, spelling):
     assert_matches_transformers(tmp_path, model)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "automatic"),
-    [(torch.float32, "float16"), (torch.float16, "float16"), (torch.bfloat16, "bfloat16")],
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_shards_of_any_float_type_beside_a_stray_file(tmp_path, family, dtype, automatic):
+def test_shards_of_any_float_type_beside_a_stray_file(tmp_path, family, dtype):
     model = tiny_model(family)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("model-*"))) > 2
     save_file({TOKENS: torch.zeros(1)}, tmp_path / "model-stray.safetensors")
-    assert DecoderCheckpoint.open(tmp_path).layout.half_dtype == automatic
     assert_matches_transformers(tmp_path, model.float())
 
 

@@ -7,6 +7,7 @@ import pytest
 import pipit_model.kernels.cpu
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.selection import choose_kernels
 from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
@@ -21,13 +22,21 @@ def test_the_fastest_variant_is_chosen_quietly(caplog):
 
 @pytest.mark.parametrize(("asked", "given"), [("auto", "int16"), ("float16", "float16")])
 def test_auto_is_int16_on_the_c_kernels(asked, given):
-    assert choose_kernels(CPU, asked, 2, half_dtype="bfloat16").weights.name == given
+    assert choose_kernels(CPU, asked, 2, ValueRanges("BF16")).weights.name == given
 
 
-@pytest.mark.parametrize(("asked", "given"), [("auto", "bfloat16"), ("int16", "int16")])
-def test_auto_is_floats_on_the_fallback(monkeypatch, asked, given):
+@pytest.mark.parametrize(
+    ("asked", "saved", "given"),
+    [
+        ("auto", "BF16", "bfloat16"),
+        ("auto", "F16", "float16"),
+        ("auto", "F32", "float32"),
+        ("int16", "BF16", "int16"),
+    ],
+)
+def test_auto_is_floats_on_the_fallback(monkeypatch, asked, saved, given):
     monkeypatch.setattr("pipit_model.kernels.cpu.backend.variants", list)
-    kernels = choose_kernels(CPU, asked, 2, half_dtype="bfloat16")
+    kernels = choose_kernels(CPU, asked, 2, ValueRanges(saved, has_gates=True))
     assert (kernels.name, kernels.weights.name) == ("reference", given)
 
 

@@ -81,4 +81,5 @@ def _spec(model: LlamaLike) -> DecoderSpec:
         layers=(layer,) * len(spec.layers),
         embedding_scale=config.positive("embedding_multiplier", 1),
         logit_scale=1 / config.positive("logits_scaling", 1),
+        overflows_float16=True,  # granite-4.0-350m has activations of 93,000
     )

@@ -7,16 +7,17 @@ from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.formats.integers import INT8, INT16
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.nibbles import INT4
+from pipit_model.kernels.formats.ranges import ValueRanges
 
 FORMATS: dict[str, WeightFormat] = {
     each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, INT16, INT8, INT4)
 }
 
 
-def suited_formats(overflows_float16: bool, has_large_keys: bool) -> dict[str, WeightFormat]:
+def suited_formats(ranges: ValueRanges) -> dict[str, WeightFormat]:
     """FORMATS, with KV caches that can hold such a model's keys and values."""
-    cache = BFLOAT16 if overflows_float16 else FLOAT16
+    cache = BFLOAT16 if ranges.overflows_float16 else FLOAT16
     return {
-        name: each.with_cache(cache, 16 if has_large_keys else each.attention_bits)
+        name: each.with_cache(cache, 16 if ranges.has_large_keys else each.attention_bits)
         for name, each in FORMATS.items()
     }

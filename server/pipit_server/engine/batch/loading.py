@@ -41,7 +41,9 @@ def load_classifier_engine(
         raise CheckpointError("four bits would change a classifier's answers: use int8 or int16")
     device = choose_device(recipe.device)
     if device.type == "cuda":  # where cuDNN does the work, and Triton would add only risk
-        kernels: Kernels[Any] = torch_kernels(device, FORMATS[recipe.dtype])
+        # Integers would be served as float16 there, and no norm bounds a classifier's activations.
+        dtype = "float32" if recipe.dtype in ("int16", "int8") else recipe.dtype
+        kernels: Kernels[Any] = torch_kernels(device, FORMATS[dtype])
     else:
         kernels = choose_kernels(device, recipe.dtype, recipe.threads)
     network, shape = ClassifierNetwork(recipe.checkpoint, kernels), recipe.checkpoint.input.shape
