@@ -45,7 +45,9 @@ def randomise(model):
 
 def save_tiny_encoder(folder, family="bert", head="AutoModel", **settings):
     """Returns the model and its tokenizer, as transformers loads them again."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZERS[family])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        TOKENIZERS.get(family, TOKENIZERS["llama"])
+    )
     tokenizer.model_max_length, tokenizer.chat_template = 160, None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}

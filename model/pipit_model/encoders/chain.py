@@ -1,8 +1,8 @@
 """Reads what sentence-transformers keeps beside a model: its chain of modules, and its prompts."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -11,10 +11,13 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.parts import PartFinder
 from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE
 from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex, is_file_name
+from pipit_model.decoders.layout import DecoderLayout
+from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.encoders.layout import (
     Dense,
     HeadLayout,
     LayerNormStep,
+    LogitScore,
     Normalize,
     PoolingMode,
     Step,
@@ -32,6 +35,7 @@ _FILES_OF_MODULES = {
     "LayerNorm": (CONFIG_FILE, WEIGHTS_FILE),
     "Normalize": (),
     "Dropout": (),
+    "LogitScore": (CONFIG_FILE,),
 }
 _OLD_FLAGS: dict[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",
@@ -66,6 +70,7 @@ class Chain:
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     dimensions: int | None = None  # vectors are cut to this size unless a request gives one
+    reads_messages: bool = False  # a pair goes through the chat template
 
     @classmethod
     def read(cls, folder: Path) -> "Chain":
@@ -75,11 +80,19 @@ class Chain:
         (_, body_folder), *modules = _read_modules(folder)
         body = Config.read(body_folder / _BODY_FILE, optional=True)
         body.refuse(*_UNSUPPORTED)
-        body.one_of("transformer_task", _TASKS, _TASKS[0])
-        if body.section("modality_config").values.keys() - {"text"}:
-            raise body.error("modality_config", "text alone, without messages or pictures")
+        body.one_of(
+            "transformer_task",
+            ["text-generation"] if _scores_logits(modules) else _TASKS,
+            _TASKS[0],
+        )
         whole = Config.read(folder / _PROMPTS_FILE, optional=True)
         whole.one_of("model_type", ["SentenceTransformer", "CrossEncoder"], "SentenceTransformer")
+        inputs = body.section("modality_config").values.keys()
+        reads_messages = "message" in inputs and whole.get("model_type") == "CrossEncoder"
+        if inputs - ({"text", "message"} if reads_messages else {"text"}):
+            raise body.error("modality_config", "text alone, or also messages for a CrossEncoder")
+        if reads_messages:
+            body.refuse("do_lower_case")
         prompts = {name: text or "" for name, text in whole.section("prompts").values.items()}
         if not all(isinstance(text, str) for text in prompts.values()):
             raise whole.error("prompts", "a text for each name")
@@ -93,6 +106,7 @@ class Chain:
             prompts,
             whole.choice("default_prompt_name", prompts) if has_default else "",
             whole.optional_size("truncate_dim"),
+            reads_messages,
         )
 
     @property
@@ -100,9 +114,26 @@ class Chain:
         return not self.modules or self._config(0).flag("include_prompt", True)
 
     @property
+    def scores_logits(self) -> bool:
+        return _scores_logits(self.modules)
+
+    @property
     def gives_scores(self) -> bool:
         """A reranker's last module writes scores in place of a vector."""
-        return bool(self.modules) and self._config(-1).get("module_output_name") == _SCORES
+        output = self._config(-1).get("module_output_name") if self.modules else None
+        return self.scores_logits or output == _SCORES
+
+    def logit_head(self, spec: DecoderSpec, layout: DecoderLayout) -> HeadLayout:
+        config, matrix = self._config(0), layout.head or layout.tokens
+        config.one_of("module_input_name", ["causal_logits"], "causal_logits")
+        keys = ["true_token_id"] + ["false_token_id"] * (config.get("false_token_id") is not None)
+        rows = []
+        for key in keys:
+            if type(token := config.get(key)) is not int or not 0 <= token < spec.vocab_size:
+                raise config.error(key, f"a token id below {spec.vocab_size}")
+            rows.append(replace(matrix, rows=range(token, token + 1)))
+        score = LogitScore(tuple(rows), spec.logit_scale, spec.logit_cap)
+        return HeadLayout(("lasttoken",), (score,))
 
     def head(self, width: int) -> HeadLayout:
         head = HeadLayout(_pooling_modes(self._config(0)))
@@ -151,9 +182,17 @@ def _read_modules(folder: Path) -> list[tuple[str, Path]]:
             )
         modules.append((kind, folder / name))
     kinds, start = [kind for kind, _ in modules], ["Transformer", "Pooling"]
-    if kinds[:2] not in (start, start[:1]) or set(start) & set(kinds[2:]):
-        raise CheckpointError(f"{path} must begin with its one Transformer, and then one Pooling")
+    is_pooled = kinds[:2] == start and not {*start, "LogitScore"} & set(kinds[2:])
+    if not (is_pooled or kinds in (["Transformer"], ["Transformer", "LogitScore"])):
+        raise CheckpointError(
+            f"{path} must begin with its one Transformer, and then have one Pooling, or a "
+            "LogitScore alone"
+        )
     return modules
+
+
+def _scores_logits(modules: Sequence[tuple[str, Path]]) -> bool:
+    return any(kind == "LogitScore" for kind, _ in modules)
 
 
 def _pooling_modes(config: Config) -> tuple[PoolingMode, ...]:

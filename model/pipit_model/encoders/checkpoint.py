@@ -12,6 +12,7 @@ from pipit_model.checkpoint.labels import PROVENANCE_KEY, peek_config, read_labe
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.parts import PartFinder, Parts, named_parts, refuse_unused
 from pipit_model.checkpoint.source import (
+    CHAT_TEMPLATE_FILES,
     CONFIG_FILE,
     MODULES_FILE,
     fetch_token_lists,
@@ -108,6 +109,9 @@ class EncoderCheckpoint:
         if not essential:
             fetch_tokenizer(snapshot, or_word_pieces=True)
             fetch_token_lists(snapshot)
+            is_encoder = str(peek_config(snapshot.folder).get("model_type")) in FAMILIES
+            if not is_encoder or Chain.read(snapshot.folder).reads_messages:
+                snapshot.fetch(CHAT_TEMPLATE_FILES["default"])
 
     @classmethod
     def open(cls, folder: Path, other_base: str | None = None) -> "EncoderCheckpoint":
@@ -127,7 +131,12 @@ class EncoderCheckpoint:
         body, has_head = _describe_body(config, index), config.architecture.endswith(_CLASSIFIES)
         if chain.files and not (chain.modules or has_head):
             raise CheckpointError(f"{chain.files[0]} has no Pooling, so it gives no vector")
-        head = chain.head(body.width) if chain.modules else HeadLayout(("mean",))
+        if chain.scores_logits:
+            if not isinstance(body, DecoderBody):
+                raise config.error("model_type", "a language model's, since LogitScore follows it")
+            head = chain.logit_head(*decoders.FAMILIES[config.get("model_type")](config, index))
+        else:
+            head = chain.head(body.width) if chain.modules else HeadLayout(("mean",))
         found = cls(chain, folder if has_its_tokenizer else base.body_folder, body, head)
         if chain.gives_scores:
             found = _with_chained_labels(found, config)
@@ -157,6 +166,13 @@ class EncoderCheckpoint:
         return "text-classifier" if self.labels[1:] else "reranker" if self.labels else "embedding"
 
     @property
+    def may_have_pair_template(self) -> bool:
+        """Without a chain to say so, CrossEncoder uses any chat template that it finds."""
+        if self.chain.files:
+            return self.chain.reads_messages
+        return self.kind == "reranker" and isinstance(self.body, DecoderBody)
+
+    @property
     def vocab_size(self) -> int:
         body = self.body
         return body.spec.vocab_size if isinstance(body, DecoderBody) else body.tokens.shape[0]
@@ -168,7 +184,9 @@ class EncoderCheckpoint:
 
     def summary(self) -> list[str]:
         steps = [type(step).__name__.removesuffix("Step") for step in self.head.steps]
-        pooling = " + ".join(self.head.pooling) or "no"
+        pooling = (
+            " + ".join(self.head.pooling if self.padding_id is None else ["lasttoken"]) or "no"
+        )
         scores = f"{self.score_function} of {format_some(self.labels)}"
         return [
             f"{self.kind} model of width {self.body.width}, "
@@ -244,6 +262,7 @@ def _with_stored_head(
     if family:
         return replace(found, head=family.describe_head(config, index, width, labels))
     score = Dense(PartFinder(index).matrix("score", labels, width, bias=False))
-    is_causal = isinstance(found.body, DecoderBody)  # so that padding can simply be left off
-    padding_id = next(iter(config.token_ids("pad_token_id")), None) if is_causal else None
-    return replace(found, head=HeadLayout(("lasttoken",), (score,)), padding_id=padding_id)
+    padding_id = next(iter(config.token_ids("pad_token_id")), None)
+    # With padding, the reader leaves unpooled all that comes before the token to be read.
+    head = HeadLayout(("lasttoken" if padding_id is None else "cls",), (score,))
+    return replace(found, head=head, padding_id=padding_id)

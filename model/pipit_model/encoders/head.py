@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.checkpoint.weights import load_norm
-from pipit_model.encoders.layout import Dense, HeadLayout, LayerNormStep, PoolingMode, Step
+from pipit_model.encoders.layout import (
+    Dense,
+    HeadLayout,
+    LayerNormStep,
+    LogitScore,
+    PoolingMode,
+    Step,
+)
 from pipit_model.inputs.texts import Ints
 from pipit_model.kernels.interface import Kernels
 
@@ -52,6 +59,8 @@ def _load(step: Step, kernels: Kernels[Any]) -> Callable[[Tensor], Tensor]:
     if isinstance(step, LayerNormStep):
         norm = load_norm(kernels, step.scale, "layer", step.epsilon)
         return lambda x: kernels.norm(x, norm)
+    if isinstance(step, LogitScore):
+        return _load_logit_score(step)
     if not isinstance(step, Dense):
         return lambda x: functional.normalize(x.double())
     matrix = kernels.pack(*step.matrix.read())
@@ -62,3 +71,19 @@ def _load(step: Step, kernels: Kernels[Any]) -> Callable[[Tensor], Tensor]:
         return kernels.linear(x, matrix, activation=step.activation, residual=added)
 
     return dense
+
+
+def _load_logit_score(step: LogitScore) -> Callable[[Tensor], Tensor]:
+    """In float64, since the score is a small difference of two large logits."""
+    stored = [row.read() for row in step.rows]
+    weights = np.array([weight[0].tolist() for weight, _ in stored])  # [rows, width]
+    biases = np.array([0 if bias is None else bias.item() for _, bias in stored])
+
+    def score(x: Tensor) -> Tensor:
+        # Not a matrix product, whose order of sums would depend on the batch.
+        logits = ((x.cpu().numpy()[:, None] * weights).sum(axis=2) + biases) * step.scale
+        if step.cap:
+            logits = step.cap * np.tanh(logits / step.cap)
+        return torch.from_numpy(np.subtract.reduce(logits, axis=1, keepdims=True))
+
+    return score

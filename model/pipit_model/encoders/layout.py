@@ -77,7 +77,16 @@ class Normalize:
     """Scales a vector to a length of one."""
 
 
-Step = Dense | LayerNormStep | Normalize
+@dataclass(frozen=True)
+class LogitScore:
+    """A language model's logit for a token such as `yes`, less any for one such as `no`."""
+
+    rows: tuple[Part, ...]  # of its head, one for each of those tokens
+    scale: float
+    cap: float | None
+
+
+Step = Dense | LayerNormStep | Normalize | LogitScore
 
 
 @dataclass(frozen=True)
@@ -88,5 +97,7 @@ class HeadLayout:
     steps: tuple[Step, ...] = ()
 
     def outputs(self, width: int) -> int:
+        if any(isinstance(step, LogitScore) for step in self.steps):
+            return 1
         sizes = [step.matrix.shape[0] for step in self.steps if isinstance(step, Dense)]
         return sizes[-1] if sizes else len(self.pooling) * width

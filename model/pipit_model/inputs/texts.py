@@ -16,7 +16,7 @@ class Texts:
 
     tokens: Ints  # [2, T] each one's id, and its type
     lengths: Ints  # [N]
-    unpooled: Ints  # [N] how many of a text's first tokens are a prompt that pooling leaves out
+    unpooled: Ints  # [N] how many of a text's first tokens pooling leaves out, such as a prompt
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -38,9 +38,9 @@ PAIRS = [("A bird?", "Yes."), (LONG, "Short."), ("Short.", LONG), (LONG, LONG[9:
 )
 def test_logits_are_transformers_and_the_same_in_any_batch(tmp_path, family, settings):
     model, tokenizer = save_tiny_encoder(tmp_path, family, CLASSIFIES, num_labels=3, **settings)
-    items = [text for text in TEXTS if tokenizer(text)["input_ids"]] + PAIRS
-    if family != "gemma3_text":  # whose real tokenizer ends every text with <eos>
-        items.append(f"It ends in padding{tokenizer.pad_token}")
+    items = [text for text in TEXTS if tokenizer(text)["input_ids"]]
+    items += [f"It ends in padding{tokenizer.pad_token}", tokenizer.pad_token * 2]
+    items += PAIRS if tokenizer.sep_token else []
     encoded = (tokenizer([item], truncation=True, return_tensors="pt") for item in items)
     with torch.no_grad():
         expected = torch.cat([model(**own).logits for own in encoded])
