@@ -1,12 +1,21 @@
-"""SIGTERM and Ctrl-C."""
+"""SIGTERM and Ctrl-C, and launchers that are frozen."""
 
 import signal
 
 import psutil
 import pytest
 
-from tests.operations.support import LONG, has_ended, wait_for_requests
-from tests.support.servers import TRANSPORTS, Refused, serving, wait_until
+from benchmarks.request_cost import uploads
+from pipit_proto.v1 import inference_pb2 as pb
+from tests.operations.support import (
+    LONG,
+    connect,
+    has_ended,
+    post_head,
+    read_refusal,
+    wait_for_requests,
+)
+from tests.support.servers import TRANSPORTS, Refused, as_refusal, serving, wait_until
 
 
 def test_open_requests_finish_and_new_ones_are_refused(tiny_folder, with_faults, brake, pool):
@@ -38,6 +47,54 @@ def test_what_outlasts_the_grace_time_gets_an_error(tiny_folder, with_faults, br
         assert [call.exception().type for call in calls] == ["unavailable"] * 4
         assert server.process.wait() == 0
         assert has_ended(worker)
+
+
+@pytest.mark.slow
+def test_calls_that_have_not_reached_the_worker_get_the_same_error(pool):
+    endless = uploads.empty_rows(5_000_000)
+    with serving("digits", "--grace-seconds", 0.2) as server, connect(server) as link:
+        link.sendall(post_head("/classify", 1000) + b"half a body")
+        rest = pool.submit(server.http.post, "/classify", content=endless)
+        rpc = server.stub.Classify.future(pb.ClassifyRequest(csv=endless))
+        wait_until(lambda: server.metric("requests_waiting", model="digits") == 2)
+        [launcher] = wait_until(lambda: server.children("table_reader"))
+        readers = wait_until(launcher.children)
+        launcher.suspend()
+        server.process.terminate()
+        error = {"message": "the server is shutting down", "type": "unavailable", "param": None}
+        assert (rest.result().status_code, rest.result().json()["error"]) == (503, error)
+        assert read_refusal(link) == (503, error)
+        with pytest.raises(Refused, match="the server is shutting down"), as_refusal():
+            rpc.result()
+        assert server.process.wait(30) == 0
+        wait_until(lambda: all(map(has_ended, [launcher, *readers])))
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_frozen_launchers_are_replaced_and_do_not_outlive_the_server(tiny_folder):
+    with serving(tiny_folder, "digits", "--threads", 1) as server:
+
+        def use_both(word):
+            reply = server.http.post("/classify", content=uploads.workbook(3))
+            assert len(reply.json()["results"]) == 3
+            assert server.generate(prompt="a", regex=word)["text"] == word
+            return [*server.children("table_reader"), *server.worker.children()]
+
+        tables, grammars = use_both("b")
+        for reader in tables.children():  # or the next table would need no fork
+            reader.kill()
+        tables.suspend()
+        grammars.suspend()
+        replacements = use_both("c")
+        assert has_ended(tables)
+        assert has_ended(grammars)
+        for launcher in replacements:
+            launcher.suspend()
+        wait_until(lambda: {x.status() for x in replacements} == {psutil.STATUS_STOPPED})
+        server.process.kill()
+        wait_until(lambda: all(map(has_ended, replacements)), 20)
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from pipit_server.config.tls import Tls, load_tls
 from pipit_server.engine.host import collect_seldom
 from pipit_server.rest.server import RestServer
 from pipit_server.rpc.server import RpcServer
+from pipit_server.sandbox.launcher import kill_launchers
 from pipit_server.service.service import Service
 from pipit_server.supervisor.worker_process import WorkerProcess
 
@@ -53,6 +54,8 @@ async def serve(
             await _unless(signalled, service.drain())
     finally:
         await service.supervisor.stop()
+        service.tracker.abandon_calls("the server is shutting down")
+        kill_launchers()
         await asyncio.gather(*(transport.stop() for transport in transports))
         if tracing:
             tracing.close()

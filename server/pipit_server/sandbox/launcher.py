@@ -10,12 +10,17 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import IO, ClassVar, NamedTuple
+
+import psutil
 
 # The launcher takes two commands. FORK comes with a socket, and the answer is a process id or minus
 # an errno. A process id tells it to kill that child, and the answer is the child's exit status.
 NUMBER = struct.Struct("<q")
 FORK = 0
+
+# It answers within milliseconds, but its first answer waits for its imports and its preparation.
+_PATIENCE_SECONDS, _LOOK_EVERY_SECONDS = 60, 0.2
 
 # Libraries must start no threads before a fork, nor reserve address space, which the limit counts.
 _ENVIRONMENT = {
@@ -40,7 +45,7 @@ class Child(NamedTuple):
 
 
 class Launcher:
-    """Its process takes tens of MB, so it starts when it is first needed, and again if it dies."""
+    """Its process takes tens of MB, so it starts when first needed, and again if it fails."""
 
     def __init__(self, prepare: str, setup: bytes = b"") -> None:
         """`prepare` names a function as `module:name`. The launcher calls it, with `setup` on its
@@ -66,6 +71,8 @@ class Launcher:
 
 
 class _LauncherProcess:
+    started: ClassVar = weakref.WeakSet["_LauncherProcess"]()
+
     def __init__(self, prepare: str, setup: bytes) -> None:
         self._control, theirs = socket.socketpair()
         module = "pipit_server.sandbox.launcher_main"
@@ -76,13 +83,16 @@ class _LauncherProcess:
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": paths},
-                start_new_session=True,  # out of the reach of Ctrl-C
+                # Out of the reach of Ctrl-C. It stays in our session, so that if we die while it is
+                # stopped, the kernel hangs it up.
+                process_group=0,
             )
         self._process, self._turn = process, threading.Lock()
-        self._stop: Callable[[], None] = weakref.finalize(self, _stop, self._control, process)
-        assert process.stdin
-        with process.stdin as stream:
-            stream.write(setup)
+        self.stop: Callable[[], None] = weakref.finalize(self, _stop, self._control, process)
+        self.started.add(self)
+        self._control.settimeout(_LOOK_EVERY_SECONDS)
+        # On a thread, since a launcher that is frozen would never take it all.
+        threading.Thread(target=_feed, args=(process.stdin, setup), daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
@@ -90,12 +100,32 @@ class _LauncherProcess:
 
     def ask(self, command: int, *descriptors: int) -> int:
         with self._turn:
-            with contextlib.suppress(ConnectionError):
+            with contextlib.suppress(OSError, psutil.NoSuchProcess):
                 socket.send_fds(self._control, [NUMBER.pack(command)], descriptors)
-                if reply := self._control.recv(NUMBER.size, socket.MSG_WAITALL):
+                if reply := self._receive():
                     return int(NUMBER.unpack(reply)[0])
-            self._stop()  # it may still be dying, and the next fork must not take it for alive
+            self.stop()  # it may still be dying, and the next fork must not take it for alive
             raise ConnectionError("the launcher has ended")
+
+    def _receive(self) -> bytes:
+        """Empty if it has ended, is stopped or hangs."""
+        for _ in range(round(_PATIENCE_SECONDS / _LOOK_EVERY_SECONDS)):
+            with contextlib.suppress(TimeoutError):
+                return self._control.recv(NUMBER.size)
+            if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
+                break
+        return b""
+
+
+def kill_launchers() -> None:
+    """For a shutdown, which would otherwise join the threads that are waiting for their answers."""
+    for process in list(_LauncherProcess.started):
+        process.stop()
+
+
+def _feed(stream: IO[bytes], data: bytes) -> None:
+    with contextlib.suppress(BrokenPipeError), stream:
+        stream.write(data)
 
 
 def _stop(control: socket.socket, process: "subprocess.Popen[bytes]") -> None:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from pipit_server.errors import DeadlineExceeded, Internal, Overloaded, ServiceError
+from pipit_server.errors import DeadlineExceeded, Internal, Overloaded, ServiceError, Unavailable
 from pipit_server.logs import trace_without_message
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.access import Access
@@ -33,7 +33,8 @@ class CallTracker:
     def __init__(self, metrics: Metrics, access: Access, lanes: Lanes) -> None:
         self._metrics, self._access, self._lanes = metrics, access, lanes
         self.bodies = Quota(MAX_HELD_BODY_BYTES)
-        self._open = 0
+        self._open: dict[str, asyncio.Task[object] | None] = {}  # each call's task, by its id
+        self._why_abandoned: str | None = None
         self.observers: list[Observer] = []
         self.none_open = asyncio.Event()
         self.none_open.set()
@@ -44,12 +45,17 @@ class CallTracker:
         call.caller = self._access.identify(call.headers)
         call.shares_quotas = self._access.has_several_keys
         call.lanes, outcome = self._lanes, "cancelled"
-        self._open += 1
+        self._open[call.id] = task = asyncio.current_task()
         self.none_open.clear()
         try:
             with call.cleanup:
                 yield
             outcome = "ok"
+        except asyncio.CancelledError:
+            if not (task and self._why_abandoned) or task.uncancel():
+                raise
+            outcome = Unavailable.type
+            raise Unavailable(self._why_abandoned) from None
         except ServiceError as error:
             outcome = error.type
             raise
@@ -59,6 +65,12 @@ class CallTracker:
             raise Internal(f"the server failed; its log has the cause, under {call.id}") from error
         finally:
             self._end(call, outcome)
+
+    def abandon_calls(self, why: str) -> None:
+        """Each open call ends with Unavailable, whatever it is waiting for."""
+        self._why_abandoned = why
+        for task in filter(None, self._open.values()):
+            task.cancel()
 
     def count_refusal(self, call: Call, error: ServiceError) -> None:
         """For a call that was turned away before it reached its route."""
@@ -88,7 +100,7 @@ class CallTracker:
         count, duration = self._metrics.of_calls(call.model, call.transport, call.endpoint, outcome)
         count.inc()
         duration.observe(now - call.arrived)
-        self._open -= 1
+        del self._open[call.id]
         if not self._open:
             self.none_open.set()
         for observe in self.observers:
