@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.activations import ACT2FN
 
 
 def attend(q, k, v, heads):
@@ -17,9 +18,9 @@ def group(**members):
 
 
 class NanoGPT(nn.Module):
-    def __init__(self, n_layer, n_head, n_embd, block_size, vocab_size, bias=True, dropout=0):
+    def __init__(self, n_layer, n_head, n_embd, block_size, vocab_size, bias=True, **others):
         super().__init__()
-        self.heads = n_head
+        self.heads, self.activation = n_head, ACT2FN[others.get("activation_function", "gelu")]
 
         def linear(inputs, outputs):
             return nn.Linear(inputs * n_embd, outputs * n_embd, bias)
@@ -46,7 +47,7 @@ class NanoGPT(nn.Module):
         x = body.wte(ids) + body.wpe.weight[: ids.shape[1]]
         for b in body.h:
             x = x + b.attn.c_proj(attend(*b.attn.c_attn(b.ln_1(x)).chunk(3, -1), self.heads))
-            x = x + b.mlp.c_proj(functional.gelu(b.mlp.c_fc(b.ln_2(x))))
+            x = x + b.mlp.c_proj(self.activation(b.mlp.c_fc(b.ln_2(x))))
         return self.lm_head(body.ln_f(x))
 
 

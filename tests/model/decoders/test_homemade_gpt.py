@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file, save_model
 
 from pipit_client import InvalidRequest
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.text.tokenizer import TextError, Tokenizer
 from pipit_server import LanguageModel
 from pipit_server.kinds import open_checkpoint
 from tests.support.homemade_gpts import BookGPT, NanoGPT
@@ -56,6 +57,8 @@ class AsTransformers:
     [
         (NANO, None),
         (NANO | {"bias": False, "dropout": 0.2}, "_orig_mod."),
+        (NANO | {"activation_function": "gelu_new"}, None),
+        (NANO | {"activation_function": "relu", "learning_rate": 0.1, "eos_token_id": 3}, None),
         (BOOK, None),
         (BOOK | {"qkv_bias": True}, "module._orig_mod."),
     ],
@@ -112,6 +115,33 @@ def test_a_mistake_gets_a_message_that_says_what_to_do(tmp_path, config, message
         open_checkpoint(str(tmp_path))[1].locate_tokenizer()
 
 
+@pytest.mark.parametrize("config", [NANO, BOOK], ids=["nanoGPT", "book"])
+@pytest.mark.parametrize(
+    "key", ["activation", "layer_norm_epsilon", "window_size", "logit_softcap", "causal", "mine"]
+)
+def test_a_key_that_may_change_the_result_is_refused(tmp_path, config, key):
+    save(tmp_path, config)
+    write_config(tmp_path, **config, batch_size=8, attn_pdrop=0.1, **{key: False})
+    with pytest.raises(CheckpointError, match=f"has `{key}`, which"):
+        open_checkpoint(str(tmp_path))
+
+
+def test_the_tanh_gelu_is_not_taken_for_the_exact_one(tmp_path):
+    """The two differ by less than the comparison with torch allows."""
+    save(tmp_path, NANO | {"activation_function": "gelu_new"})
+    assert open_checkpoint(str(tmp_path))[1].spec.layers[0].feed_forward.activation == "gelu_tanh"
+
+
+@pytest.mark.parametrize("config", [NANO, None])
+def test_the_gpt_of_the_video_lecture_is_named(tmp_path, config):
+    names = "token_embedding_table", "blocks.0.sa.heads.0.key", "blocks.0.ffwd.net.0"
+    save_file({f"{n}.weight": torch.ones(4, 4) for n in names}, tmp_path / "model.safetensors")
+    if config:
+        write_config(tmp_path, **config)
+    with pytest.raises(CheckpointError, match="video lecture, with matrices for each head"):
+        open_checkpoint(str(tmp_path))
+
+
 def test_calling_it_gpt2_does_not_lead_to_transposing_matrices(tmp_path):
     save(tmp_path, NANO)
     write_config(tmp_path, model_type="gpt2", **NANO)
@@ -144,8 +174,10 @@ def test_the_manual_converts_a_checkpoint_of_characters(tmp_path, monkeypatch):
     for _ in range(9):
         ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
     assert reply.text == "".join(letters[token] for token in ids[-9:])
-    with pytest.raises(InvalidRequest):
-        served.generate("xyz", progress=False)
+    with pytest.raises(InvalidRequest, match=r"no token for 'ü', at character 4$"):
+        served.generate("Bé üx", progress=False)
+    with pytest.raises(TextError, match=r"no token for '\\t', at character 80,001$"):
+        Tokenizer(Path("converted")).encode("Bad " * 20_000 + "\t")
 
 
 class Trainable(NanoGPT):

@@ -4,13 +4,14 @@ Its config is the dict that built it, which names no `model_type`. Its weights a
 with matrices as `nn.Linear` keeps them.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.checkpoint.parts import Part, PartFinder, refuse_unused
+from pipit_model.checkpoint.parts import ACTIVATIONS, Part, PartFinder, refuse_unused
 from pipit_model.checkpoint.source import CONFIG_FILE, locate
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.layout import (
@@ -21,11 +22,18 @@ from pipit_model.decoders.layout import (
     find_tokens_and_head,
 )
 from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
-from pipit_model.kernels.definitions import Activation
 
 _GPT2 = "openai-community/gpt2"
 _GPT2_VOCAB_SIZES = range(50_257, 51_201)  # as it is, or padded to a round number
 _NORM_EPSILON = 1e-5
+
+_OTHER_KEYS = ("vocab_size", "bias", "qkv_bias", "activation_function")
+# A key with one of these words is about training, or about what the tensors themselves show.
+_HARMLESS_WORD = re.compile(
+    r"(^|_)(p?drop(out)?|lr|learning|decay|betas?\d?|grad(ient)?|warmup|optimizer|batch|epochs?"
+    r"|iters?|steps|eval|log|wandb|seed|init|dataset|dir|device|dtype|compile|backend|checkpoint"
+    r"|flash|tie|tied|tying|token_id|architectures|version)(_|$)"
+)
 
 _FindMatrix = Callable[[str, int, int], Part]  # from its name, its outputs and its inputs
 
@@ -37,7 +45,7 @@ class _Dialect(NamedTuple):
     config_name: str  # of the dict, in that code
     size_keys: tuple[str, str, str, str]  # the width, heads, layers and context
     tables: tuple[str, str, str]  # of tokens, of positions, and the head
-    activation: Activation
+    activation: str  # unless the config has `activation_function`
 
 
 _NANOGPT = _Dialect(
@@ -52,7 +60,7 @@ _RASCHKA = _Dialect(
     "such as `GPT_CONFIG_124M`",
     ("emb_dim", "n_heads", "n_layers", "context_length"),
     ("tok_emb.weight", "pos_emb.weight", "out_head.weight"),
-    "gelu_tanh",
+    "gelu_new",
 )
 
 
@@ -61,9 +69,12 @@ def recognises(config: Config) -> bool:
 
 
 def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLayout]:
+    _refuse_lecture_layout(index)
     dialect = _RASCHKA if "emb_dim" in config.values else _NANOGPT
     width, heads, layers, context = map(config.size, dialect.size_keys)
     config.divisor(dialect.size_keys[1], width, dialect.size_keys[0])
+    _refuse_unknown_keys(config, dialect)
+    activation = config.choice("activation_function", ACTIVATIONS, dialect.activation)
     vocab_size, prefix = config.size("vocab_size"), _prefix(index, dialect) or ""
     tokens_name, positions_name, head_name = (prefix + name for name in dialect.tables)
     find = PartFinder(index, prefix)
@@ -108,7 +119,7 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     weights = index.tensors.keys() - {tokens_name, head_name}
     refuse_unused(index, layout.parts(), *weights)
     mixer = Attention(heads, heads, width // heads, (width // heads) ** -0.5)
-    block_specs = (BlockSpec(mixer, FeedForward(dialect.activation)),) * layers
+    block_specs = (BlockSpec(mixer, FeedForward(activation)),) * layers
     return DecoderSpec(vocab_size, context, width, "layer", _NORM_EPSILON, block_specs), layout
 
 
@@ -124,6 +135,7 @@ def gpt2_block(
 
 def explain_config(index: TensorIndex, problem: str) -> None:
     """If these are such a model's weights, says how to write its config."""
+    _refuse_lecture_layout(index)
     for dialect in (_NANOGPT, _RASCHKA):
         if _prefix(index, dialect) is not None:
             keys = ", ".join([*dialect.size_keys, "vocab_size"])
@@ -143,6 +155,26 @@ def usual_tokenizer(folder: Path, vocab_size: int) -> Path:
             "same one with --tokenizer. docs/your-gpt.md shows how to write one for characters"
         )
     return locate(_GPT2, None)
+
+
+def _refuse_unknown_keys(config: Config, dialect: _Dialect) -> None:
+    """Its author may have added a setting, such as a window, that leaves the tensors alike."""
+    others = config.values.keys() - {*dialect.size_keys, *_OTHER_KEYS}
+    if unknown := sorted(key for key in others if not _HARMLESS_WORD.search(key.lower())):
+        raise CheckpointError(
+            f"{config.path} has {', '.join(f'`{key}`' for key in unknown)}, which the model of "
+            f"{dialect.author} lacks, and Pipit does not implement. Remove a key only if it "
+            "changes nothing that the model computes. Name an activation as `activation_function`"
+        )
+
+
+def _refuse_lecture_layout(index: TensorIndex) -> None:
+    if name := next((n for n in index.tensors if n.endswith("sa.heads.0.key.weight")), None):
+        raise CheckpointError(
+            f"{index.folder} holds the GPT of Karpathy's video lecture, with matrices for each "
+            f"head, such as `{name}`. Pipit does not read that layout, but it reads nanoGPT's "
+            "and that of Raschka's book"
+        )
 
 
 def _prefix(index: TensorIndex, dialect: _Dialect) -> str | None:

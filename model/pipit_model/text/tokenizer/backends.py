@@ -16,6 +16,7 @@ import tokenizers
 from pipit_model.text.tokenizer.definition import Definition
 
 Located = tuple[int, int, int]  # a token's id, and where it starts and ends, in characters
+UNKNOWN = 2**31  # an id that no vocabulary has
 
 # What a ByteLevel pre-tokenizer splits on.
 _GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -115,6 +116,16 @@ class LibraryEncoder:
         plain = tokenizers.Tokenizer.from_buffer(self._source)
         plain.encode_special_tokens = True
         return plain
+
+    @cached_property
+    def marking_unknown(self) -> "LibraryEncoder | None":
+        """A copy that gives UNKNOWN where this one fails, for want of a token for unknown text."""
+        definition = json.loads(self._source)
+        name, vocab = definition["model"].get("unk_token"), definition["model"]["vocab"]
+        if name is None or name in vocab:
+            return None
+        vocab[name] = UNKNOWN
+        return LibraryEncoder(self.source_of(definition))
 
     def encode(self, text: str, parse_special: bool, add_special: bool) -> list[int]:
         chosen = self._parsing if parse_special else self._plain

@@ -13,7 +13,13 @@ from weakref import WeakValueDictionary
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.text.tokenizer import definition as files
-from pipit_model.text.tokenizer.backends import LibraryEncoder, Located, TiktokenEncoder, any_of
+from pipit_model.text.tokenizer.backends import (
+    UNKNOWN,
+    LibraryEncoder,
+    Located,
+    TiktokenEncoder,
+    any_of,
+)
 from pipit_model.text.tokenizer.long_texts import WINDOW_CHARACTERS, in_windows
 from pipit_model.text.tokenizer.settings import TokenizerSettings
 
@@ -97,17 +103,39 @@ class Tokenizer:
             for part in self.locate_in_parts(text, parse_special, add_special):
                 yield [token for token, _, _ in part]
             return
-        with explaining_failure():
+        with self._explaining_failure(text, parse_special):
             ids = self.encoder.encode(text, parse_special, add_special)
         yield ids
 
     def locate_in_parts(
         self, text: str, parse_special: bool, add_special: bool
     ) -> Iterator[list[Located]]:
-        with explaining_failure():
+        with self._explaining_failure(text, parse_special):
             yield from in_windows(
                 text, lambda window: self.encoder.locate(window, parse_special, add_special)
             )
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, text: str, parse_special: bool) -> Iterator[None]:
+        with explaining_failure():
+            try:
+                yield
+                return
+            except Exception:  # the library raises nothing narrower
+                if not (unknown := self._find_unknown(text, parse_special)):
+                    raise
+        _, start, end = unknown
+        raise TextError(
+            f"the model has no token for {text[start:end]!r:.40}, at character {start + 1:,}"
+        )
+
+    def _find_unknown(self, text: str, parse_special: bool) -> Located | None:
+        if not isinstance(self.encoder, LibraryEncoder):
+            return None
+        if not (marking := self.encoder.marking_unknown):
+            return None
+        parts = in_windows(text, lambda window: marking.locate(window, parse_special, False))
+        return next((found for part in parts for found in part if found[0] == UNKNOWN), None)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out, and broken UTF-8 becomes U+FFFD."""
