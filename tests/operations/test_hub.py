@@ -7,13 +7,14 @@ import subprocess
 
 import huggingface_hub
 import pytest
+import transformers
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_server.cli.main import main
-from pipit_server.kinds import checkpoint_type
+from pipit_server.kinds import checkpoint_type, open_checkpoint
 from tests.model.classifiers.test_resnets import tiny_resnet
 from tests.support.mock_hub import mock_hub
 from tests.support.producers import TEMPLATE, save_adapter, tiny_tokenizer, trained_bpe
@@ -162,6 +163,28 @@ def test_offline_a_file_that_may_matter_is_named(hub, monkeypatch, kind, name):
     go_offline(monkeypatch)
     with pytest.raises(CheckpointError, match=f"{name}.*HF_HUB_OFFLINE.*pipit pull org/{kind}"):
         locate(f"org/{kind}", checkpoint_type)
+
+
+def test_a_decoder_that_embeds_is_known_though_its_chain_was_left_out(hub, monkeypatch, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    body = transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_attention_heads=2))
+    body.save_pretrained(folder := tmp_path / "embedder")
+    files = [path.name for path in folder.iterdir()]  # all that transformers would fetch
+    chain = [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]
+    (folder / "modules.json").write_text(json.dumps(chain))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "lasttoken"}')
+    hub.publish("org/embedder", folder)
+    fill("embedder", files)
+    with monkeypatch.context() as offline:
+        go_offline(offline)
+        with pytest.raises(CheckpointError, match=r"modules\.json.*pipit pull org/embedder"):
+            open_checkpoint("org/embedder")
+    _, checkpoint = open_checkpoint("org/embedder")
+    assert (checkpoint.kind, checkpoint.head.pooling) == ("embedding", ("lasttoken",))
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])

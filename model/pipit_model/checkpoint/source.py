@@ -11,7 +11,7 @@ from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError, HubDown
 from pipit_model.checkpoint.other_formats import gguf_error, refuse_other_formats
-from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
+from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex, weight_files
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot
@@ -175,6 +175,7 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
         if kind_of:
             if not is_adapter(snapshot.folder):
                 snapshot.fetch(CONFIG_FILE)
+            _fetch_modules(snapshot)
             kind_of(snapshot.folder).fetch_side_files(snapshot, essential=True)
     except HubDown as error:
         raise CheckpointError(
@@ -187,6 +188,17 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
             fetch_text_files(snapshot)
     except HubDown as error:  # most models lack one of these, and most caches do not note it
         logger.warning("%s; going on without it. `pipit pull %s` settles it", error, snapshot.repo)
+
+
+def _fetch_modules(snapshot: "Snapshot") -> None:
+    """Comes before the choice of a kind, since it makes an embedding model even of a decoder."""
+    try:
+        snapshot.fetch(MODULES_FILE)
+    except HubDown:
+        # Few caches note its absence, so only a decoder saved without its head has to know.
+        folder = snapshot.folder
+        if not is_adapter(folder) and "embed_tokens.weight" in TensorIndex.read(folder):
+            raise
 
 
 def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
@@ -202,7 +214,7 @@ def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
     # A repository with weights of its own is that model, even beside an adapter.
     if not (snapshot.holds(CONFIG_FILE) and any(map(snapshot.offers, (WEIGHTS_FILE, INDEX_FILE)))):
         snapshot.fetch(ADAPTER_CONFIG_FILE)
-    snapshot.fetch(MODULES_FILE)  # it makes an embedding model even of a decoder
+    _fetch_modules(snapshot)
     kind = kind_of(snapshot.folder)
     kind.screen(snapshot.folder)
     for essential in (True, False):
