@@ -5,7 +5,7 @@ import csv
 import pytest
 from huggingface_hub import InferenceClient
 
-from pipit_client import Entity, InvalidRequest
+from pipit_client import Entity
 from pipit_server import Encoder
 from tests.support.encoder_cases import ENTITY_LABELS, LONG
 from tests.support.servers import serving
@@ -35,11 +35,11 @@ def expected(folder):
 
 
 def test_the_route(ner, expected):
-    reply = ner.post("/classify", {"texts": [TEXT, "", LONG], "on_error": "skip"})
-    found, empty, refused = reply["results"]
+    reply = ner.post("/classify", {"texts": [LONG, TEXT, ""]})
+    long, found, empty = reply["results"]
     assert [Entity(**entity) for entity in found["entities"]] == expected
     assert empty == {"entities": [], "truncated": False}
-    assert "over the limit of 160" in refused["error"]["message"]
+    assert long["entities"][-1]["end"] > len(LONG) - 100 and not long["truncated"]
     assert ner.http.get("/info").json()["models"][0]["kind"] == "token-classifier"
 
 
@@ -60,11 +60,10 @@ def test_what_has_no_meaning_for_entities_is_refused(ner, path, body, message):
 
 def test_every_kind_of_client(ner, connect, expected):
     client = connect(ner)
-    found, empty, cut = client.classify_texts([TEXT, "", LONG], truncate=True)
+    found, empty, long = client.classify_texts([TEXT, "", LONG], truncate=True)
     assert (found.entities, found.label, found.index) == (expected, "", -1)
-    assert (empty.entities, empty.truncated, cut.truncated) == ([], False, True)
-    with pytest.raises(InvalidRequest, match="over the limit"):
-        client.classify_texts(LONG)
+    assert (empty.entities, empty.truncated, long.truncated) == ([], False, False)
+    assert client.classify_texts(LONG)[0].entities == long.entities
 
 
 def test_hugging_faces_client(ner, expected):

@@ -55,4 +55,3 @@ class ScoreRequest(TextOptions):
 
 class EntitiesRequest(TextOptions):
     texts: Texts
-    truncation_direction: Literal["right", "Right"] | None = None
