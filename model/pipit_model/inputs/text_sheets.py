@@ -5,7 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import Fault, InputError
@@ -46,13 +46,15 @@ def _find_encoding(source: Source) -> str:
     import chardet  # here, since the worker reads no table
 
     found = chardet.detect(
-        source.start(_SAMPLE_BYTES),
+        sample := source.start(_SAMPLE_BYTES),
         max_bytes=_SAMPLE_BYTES,
         include_encodings=_ENCODINGS,
         no_match_encoding="utf-8",
     )
-    if found["encoding"] is None:
-        raise InputError("the file is not text, nor .xlsx or Parquet: save it as CSV in UTF-8")
+    if found["encoding"] is None:  # which chardet also says of text with a terminal's colour codes
+        if b"\0" in sample:
+            raise InputError("the file is not text, nor .xlsx or Parquet: save it as CSV in UTF-8")
+        return "utf-8"
     return found["encoding"] if found["confidence"] > chardet.MINIMUM_THRESHOLD else "utf-8"
 
 
@@ -118,22 +120,22 @@ class _Lines:
 def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
     with io.TextIOWrapper(source.open(), encoding, newline="") as text:
         lines = _Lines(source, text)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         while True:
             lines.of_row = []
             try:
                 row: list[str] | None = next(reader)
             except StopIteration:
                 return
-            except csv.Error:  # a cell is too long
+            except csv.Error:  # a cell is too long, or has quotes as no CSV writer puts them
                 row = None
-            if row is not None and (len(lines.of_row) == 1 or _is_one_row(lines.of_row, delimiter)):
+            if row is not None and _is_one_row(lines.of_row, row, delimiter):
                 if any(tidied := list(map(cells.tidy, row))):
                     yield Record(lines.number, tidied)
                 elif row:
                     yield Record(lines.number, [])
                 continue
-            # A quote that was left open has swallowed other rows. The last may begin a sound one.
+            # A quote that was left open may have swallowed rows. The last may begin a sound one.
             first, alone = lines.number - len(lines.of_row) + 1, lines.of_row
             if len(alone) > 1:
                 lines.again, lines.number = alone.pop(), lines.number - 1
@@ -142,30 +144,54 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
                     yield record
 
 
-def _is_one_row(lines: list[str], delimiter: str) -> bool:
-    try:
-        [row] = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    except (csv.Error, ValueError):
-        return False
-    # Two stray quotes also parse as one cell. But then each line has all the columns by itself.
-    split = [line.split(delimiter) for line in lines if line.strip()]
-    if len(split) < 2 or any(len(pieces) != len(row) for pieces in split):
+def _is_one_row(lines: list[str], row: list[str], delimiter: str) -> bool:
+    """Two stray quotes also parse as one cell. But then each line has all the columns by itself."""
+    if len(lines) == 1:
         return True
-    by_column = zip(*split, strict=True)
-    has_numbers = any(
-        all(cells.parse_number(x) is not None for x in column) for column in by_column
-    )
-    return not has_numbers and len(row) < 5
+    split = [line.split(delimiter) for line in lines if line.strip()]
+    are_whole = [len(pieces) == len(row) for pieces in split]
+    if len(split) < 2 or len(row) < 2 or not (are_whole[0] and are_whole[-1]):
+        return True
+    if delimiter == "\t":  # a text has tabs only to indent its lines
+        return not any(pieces[0] for pieces in split[1:] if len(pieces) > 1)
+    if not all(are_whole):
+        return True
+    for cell, pieces in zip(row, zip(*split, strict=True), strict=True):
+        column = [piece.strip() for piece in pieces]
+        is_numbers = all(cells.parse_number(piece) is not None for piece in column)
+        if is_numbers or (cell and column.count(cell) > 1):  # or labels, which repeat
+            return False
+    return len(row) < 5
 
 
 def _alone(line: str, number: int, delimiter: str) -> Record:
-    """The line as a whole row, with a fault if it is not one."""
-    try:
-        row, *rest = csv.reader([line, ""], delimiter=delimiter, skipinitialspace=True)
-    except csv.Error:
-        limit = f"the limit of {cells.MAX_CELL_CHARACTERS:,} characters"
-        return Record(number, ["..."], Fault(f"has a cell of more than {limit}", line=number))
-    if rest:
-        return Record(number, list(map(cells.tidy, row)))
-    tidied = [cells.tidy(cell) or '"' * (len(row) == 1) for cell in row]
-    return Record(number, tidied, Fault('opens a quote (") and does not close it', line=number))
+    """The line as a whole row, with a fault if it is not one.
+
+    A cell loses its quotes only if they enclose all of it. Any others are part of its text.
+    """
+    row, fault = [], None
+    is_tsv = delimiter == "\t" and delimiter in line
+    for cell in _cell_pattern(delimiter, is_tsv).finditer(line.rstrip("\r\n")):
+        if cell["quoted"] is not None:
+            text = re.sub(r'["\\]"', '"', cell["quoted"])
+        else:
+            text = cell["typed"]
+            if not is_tsv and text.startswith('"') and text.count('"') == 1:
+                cause = 'opens a quote (") and does not close it: close it, or remove it'
+                fault = Fault(cause, line=number)
+        if len(text) > cells.MAX_CELL_CHARACTERS:
+            limit = f"the limit of {cells.MAX_CELL_CHARACTERS:,} characters"
+            return Record(number, ["..."], Fault(f"has a cell of more than {limit}", line=number))
+        row.append(cells.tidy(text))
+        if not cell["delimiter"]:
+            break
+    return Record(number, row, fault)
+
+
+@cache
+def _cell_pattern(delimiter: str, is_tsv: bool) -> re.Pattern[str]:
+    mark = re.escape(delimiter)
+    quoted = r'"(?P<quoted>(?:\\"|""|[^"])*+)" *'  # R and Spark put a backslash before a quote
+    quotation = "" if is_tsv else '(?:"[^"]*+")?'  # its commas are the text's own
+    typed = f"(?P<typed>{quotation}[^{mark}]*+)"
+    return re.compile(f" *+(?:{quoted}|{typed})(?:(?P<delimiter>{mark})|$)")

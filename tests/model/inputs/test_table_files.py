@@ -71,6 +71,46 @@ def test_an_open_quote_costs_only_its_own_row(strays, cell):
     assert f"line {strays[0] + 2} opens a quote" in str(faults[strays[0]])
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Best film of the year, he said', "Win a prize now", 'The screen is 15"', "See you"],
+        ['"Soon" is not a time', '"Never', '"Yes" or "no"', '"He said "hi" to me"', '"'],
+    ],
+)
+@pytest.mark.parametrize("form", ["k{0}\t{1}", "{1}\tk{0}"])
+def test_a_tsv_file_without_quoting_gives_its_texts_as_typed(texts, form):
+    lines = [form.format(at, text) for at, text in enumerate(texts)]
+    records, _ = read("\n".join([form.format("ind", "text"), *lines, ""]))
+    assert [(own.cells, own.fault) for own in records] == [(x.split("\t"), None) for x in lines]
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        ('"Soon" is', '"Soon" is'),
+        ('"Well, no" he said', '"Well, no" he said'),
+        ('"a, ""b""" ', 'a, "b"'),
+        (r'"a \"b\", c"', 'a "b", c'),
+    ],
+)
+def test_a_cell_loses_only_the_quotes_that_enclose_it(cell, text):
+    assert rows_of(f'kind,text,more\n"a",{cell},\n') == [["a", text, ""]]
+
+
+def test_two_stray_quotes_in_a_narrow_file_swallow_no_rows():
+    records, _ = read('kind,text\nham,"Best film\nspam,Win now\nham,It is 15"\n')
+    assert [bool(record.fault) for record in records] == [True, False, False]
+    records, _ = read('kind\ttext\nham\t"Best film\nspam\nham\tIt is 15"\n')
+    assert [bool(record.fault) for record in records] == [False, True, False]
+
+
+def test_what_pandas_quoted_in_a_tsv_file_comes_back():
+    texts = ['"Soon" is', "two\nlines", "def f():\n\treturn 1", "a\nb\n\tc", "a\tb", '15"']
+    data = pd.DataFrame({"kind": "a", "text": texts}).to_csv(sep="\t", index=False)
+    assert rows_of(data) == [["a", " ".join(text.split())] for text in texts]
+
+
 @given(
     st.lists(
         st.lists(st.text('ab,"\n ', max_size=8), min_size=2, max_size=2), min_size=1, max_size=5
@@ -125,6 +165,11 @@ def test_a_stray_byte_in_utf_8_is_pointed_out(said, stray):
 
 def test_a_control_character_does_not_put_the_encoding_in_doubt():
     assert read(CLEAN + "\x1a") == read(CLEAN)
+
+
+def test_a_terminals_colour_codes_are_text():
+    said = "\x1b[32mAnna lives in Tromsø.\x1b[0m"
+    assert rows_of(f"kind,text\n1,{said}\n") == [["1", said]]
 
 
 def test_empty_rows_among_the_others_are_noted():
