@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _FILES = sorted(Path(__file__).parent.glob("locust_*.py"))
-_FINISH_SECONDS = "60"  # for the requests that are open when the time is up
 
 
 def main() -> int:
@@ -33,7 +32,7 @@ def main() -> int:
     with _serving(args.models) as (url, grpc_address):
         command = [
             *("locust", "--headless", "--only-summary", "--html", str(args.report)),
-            *("--locustfile", ",".join(map(str, _FILES)), "--stop-timeout", _FINISH_SECONDS),
+            *("--locustfile", ",".join(map(str, _FILES))),
             *("--users", str(args.users), "--spawn-rate", str(args.users)),
             *("--run-time", str(args.seconds), *for_locust),
             *("--host", url, "--grpc-url", f"grpc://{grpc_address}"),

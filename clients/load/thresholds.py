@@ -11,12 +11,23 @@ from locust.runners import WorkerRunner
 
 FIRST_TOKEN = "first token"
 
+language_models: set[str] = set()  # those that the users have found on the server
+
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Pipit").add_argument
     add("--max-error-ratio", type=float, default=0, help="share of requests that may fail")
     add("--max-first-token-ms", type=float, default=5000, help="limit on the 95th percentile")
     add("--max-latency-ms", type=float, default=30000, help="the same, for each kind of request")
+    parser.set_defaults(stop_timeout="60")  # or the slowest requests would be left uncounted
+
+
+def _tell_master(data: dict[str, Any], **_: Any) -> None:
+    data["language_models"] = list(language_models)
+
+
+def _hear_worker(data: dict[str, Any], **_: Any) -> None:
+    language_models.update(data["language_models"])
 
 
 def _judge(environment: Environment, **_: Any) -> None:
@@ -25,7 +36,7 @@ def _judge(environment: Environment, **_: Any) -> None:
     stats = environment.stats
     tokens = sum(row.total_content_length for row in stats.entries.values())
     seconds = (stats.last_request_timestamp or 0) - stats.start_time
-    if seconds > 0:
+    if language_models and seconds > 0:
         print(f"Generated {tokens} tokens: {tokens / seconds:.1f} tokens/s", file=sys.stderr)
     missed = list(_missed(environment))
     for line in missed:
@@ -38,6 +49,9 @@ def _missed(environment: Environment) -> Iterator[str]:
     total = environment.stats.total
     if not total.num_requests:
         yield "no request was answered"
+    rows = environment.stats.entries.values()
+    if language_models and not any(row.num_requests for row in rows if row.name == FIRST_TOKEN):
+        yield "no generation was completed"
     if environment.runner and environment.runner.exceptions:
         yield "a user raised an exception"
     if total.fail_ratio > limits.max_error_ratio:
@@ -51,4 +65,6 @@ def _missed(environment: Environment) -> Iterator[str]:
 
 
 events.init_command_line_parser.add_listener(_add_flags)  # type: ignore[no-untyped-call]
+events.report_to_master.add_listener(_tell_master)  # type: ignore[no-untyped-call]
+events.worker_report.add_listener(_hear_worker)  # type: ignore[no-untyped-call]
 events.quitting.add_listener(_judge)  # type: ignore[no-untyped-call]

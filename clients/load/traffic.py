@@ -49,6 +49,7 @@ class PipitUser(User):
         self._client = Client(self.url(), api_key=key, retries=0)
         models = self._client.models()
         self._decoders = [model for model in models if model.kind == "decoder"]
+        thresholds.language_models.update(model.name for model in self._decoders)
         self._classifiers = [model for model in models if model.columns or model.image_shape]
         self._encoders = [m for m in models if m.context_length and m.kind != "decoder"]
 

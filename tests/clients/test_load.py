@@ -1,6 +1,8 @@
 """Locust, as a subprocess."""
 
 import json
+import re
+import socket
 import sys
 
 import psutil
@@ -26,6 +28,21 @@ def watch(environment, **_):
             seen.add(outcome)
             if len(seen) == 3 * 4:
                 gevent.spawn(environment.runner.quit)
+"""
+UNTIL_ANY_ANSWER = """
+import gevent
+from locust import events
+from locust.runners import WorkerRunner
+
+@events.init.add_listener
+def watch(environment, **_):
+    def wait():
+        while not environment.stats.total.num_requests:
+            gevent.sleep(0.1)
+        environment.runner.quit()
+
+    if not isinstance(environment.runner, WorkerRunner):
+        gevent.spawn(wait)
 """
 
 
@@ -55,7 +72,7 @@ def test_its_counts_are_the_servers_and_errors_in_streams_fail_it(run, target, t
     done = run(
         *(sys.executable, "-m", "locust", "-f", f"{FILES},{ending}", "--headless"),
         *("--host", target.url, "--grpc-url", f"grpc://{target.grpc_address}", "--json"),
-        *("--users", 30, "--spawn-rate", 30, "--run-time", 40, "--stop-timeout", 60),
+        *("--users", 30, "--spawn-rate", 30, "--run-time", 40),
         *("--max-first-token-ms", -1, "--only-summary"),
     )
     assert done.returncode == 1, done.stderr
@@ -86,6 +103,26 @@ def test_its_counts_are_the_servers_and_errors_in_streams_fail_it(run, target, t
     assert target.metric("generated_tokens_total", model="broken") > 0  # so streams had begun
     replies = target.metric("requests_total", endpoint="generate", outcome="ok")
     assert counted("num_requests", everywhere, "first token") == replies
+
+
+@pytest.mark.parametrize("processes", [(), ("--processes", 1)], ids=["alone", "with a worker"])
+def test_a_run_in_which_no_generation_completes_fails(run, target, tmp_path, processes):
+    (ending := tmp_path / "ending.py").write_text(UNTIL_ANY_ANSWER)
+    files = f"clients/load/locust_rest.py,{ending}"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    master = "--master-bind-host", "127.0.0.1", "--master-bind-port", port, "--master-port", port
+    target.worker.suspend()
+    try:
+        done = run(
+            *(sys.executable, "-m", "locust", "-f", files, "--headless"),
+            *("--host", target.url, "--users", 30, "--spawn-rate", 30, "--run-time", 60),
+            *("--stop-timeout", 0, "--only-summary", *master, *processes),
+        )
+    finally:
+        target.worker.resume()
+    assert done.returncode == 1
+    assert re.findall("Missed: (.*)", done.stderr) == ["no generation was completed"]
 
 
 def test_the_runner_writes_a_report_and_leaves_no_server(run, tiny_folder, tmp_path):
