@@ -58,11 +58,12 @@ def test_each_line_gets_the_servers_reply_or_its_own_error(batch, tiny_folder, s
         assert cause in reply["error"]["message"]
     assert [reply["error"]["line"] for reply in replies[3:7]] == [4, 5, 6, 7]
     assert "line 4: the line is not valid JSON" in log
+    assert "\r" not in log  # no progress bar, since this is no terminal
     assert [reply["id"] for reply in replies[6:]] == ["x", *([n] for n in range(20))]
     assert len({reply["text"] for reply in replies[7:]}) == 20
     again = server.generate(model="tiny", prompt="a", max_tokens=8, seed=replies[-1]["seed"])
     assert again["text"] == replies[-1]["text"]
-    assert "27/27" in log
+    assert "Lines: 27." in log
     assert "Errors in this run: 4" in log
 
 
@@ -146,3 +147,19 @@ def test_another_run_never_adds_to_an_unfinished_file(tmp_path):
 def test_files_as_editors_save_them(tmp_path, encoding, ending):
     (path := tmp_path / "in.jsonl").write_bytes(f'{{"é": 1}}{ending * 2}{{}}'.encode(encoding))
     assert list(files.read_lines(path)) == [(1, 1, '{"é": 1}'), (3, 2, "{}")]
+
+
+@pytest.mark.parametrize(
+    ("value", "indent", "form"),
+    [
+        ([{"prompt": "a"}] * 3, 2, "array"),
+        ([{"prompt": "a"}], None, "array"),
+        ({"prompt": "a"}, 2, "lines"),
+    ],
+)
+def test_ordinary_json_gets_one_message(command, tiny_folder, tmp_path, value, indent, form):
+    (requests := tmp_path / "in.json").write_text(json.dumps(value, indent=indent))
+    ran = command("batch", tiny_folder, requests, "--out", tmp_path / "out.jsonl")
+    [message] = ran.err.splitlines()
+    assert ran.code == 1 and f"{form}, and a batch needs one object on each line" in message
+    assert list(tmp_path.iterdir()) == [requests]

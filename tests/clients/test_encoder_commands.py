@@ -14,14 +14,16 @@ def test_embed_takes_arguments_or_lines(encoders, run):
     body = {"inputs": ["A bird.", "", LONG], "dimensions": 4, "truncate": True}
     expected = encoders.post("/embed", body)
     flags = "--url", encoders.url, "--dimensions", 4
-    for arguments, stdin in (
-        (("A bird.", "", LONG), ""),
-        ((), f"\ufeffA bird.\r\n\r\n{LONG}\r\n"),
-        ((), f"A bird.\r\r{LONG}\r"),
-    ):
-        done = run("pipit", "embed", *arguments, *flags, "--truncate", stdin=stdin)
-        assert list(map(json.loads, done.stdout.splitlines())) == expected
-        assert done.stderr == "pipit: text 3 was cut to fit\n"
+    done = run("pipit", "embed", "A bird.", "", LONG, *flags, "--truncate")
+    assert list(map(json.loads, done.stdout.splitlines())) == expected
+    assert done.stderr == "pipit: text 3 was cut to fit\n"
+    for stdin in (f"\ufeffA bird.\r\n\r\n{LONG}\r\n\r\n", f"A bird.\r \r{LONG}\r"):
+        done = run("pipit", "embed", *flags, "--truncate", stdin=stdin)
+        assert list(map(json.loads, done.stdout.splitlines())) == expected[::2]
+        assert done.stderr.splitlines() == [
+            "note: empty lines are left out: 1, such as line 2",
+            "pipit: text 3 was cut to fit",
+        ]
     refused = run("pipit", "embed", *flags, stdin="a\n" * 300 + "bird " * 300)
     assert refused.returncode == 1
     assert refused.stderr.startswith("pipit: text 301: it has 302 tokens, over the limit of 256")

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import sys
+from itertools import islice
 
 from pipit_server.cli import CommandError, remote
 
@@ -30,15 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pipit_client import InvalidRequest
 
-    texts = args.texts
-    if texts in ([], ["-"]):
-        whole = remote.read_text(next(iter(texts), None), "TEXT")
-        texts = re.split(r"\r\n?|\n", whole.removesuffix("\r")) if whole else []
+    texts = dict(enumerate(args.texts, 1))  # by their numbers, which count blank lines too
+    if args.texts in ([], ["-"]):
+        texts = _filled_lines(remote.read_text(next(iter(args.texts), None), "TEXT"))
     if not texts:
         raise CommandError("there is nothing to embed")
     with remote.connected(args) as client:
-        for first in range(0, len(texts), _TEXTS_A_CALL):
-            batch = texts[first : first + _TEXTS_A_CALL]
+        waiting = iter(texts)
+        while numbers := list(islice(waiting, _TEXTS_A_CALL)):
+            batch = [texts[number] for number in numbers]
             try:
                 reply = client.embed(
                     batch,
@@ -49,14 +50,23 @@ def run(args: argparse.Namespace) -> None:
                     truncate=args.truncate,
                 )
             except InvalidRequest as error:
-                raise CommandError(remote.one_line(_numbered(error.message, first))) from None
+                raise CommandError(remote.one_line(_numbered(error.message, numbers))) from None
             for at, (text, vector) in enumerate(zip(batch, reply.vectors, strict=True)):
                 if was_cut := at in reply.truncated:
-                    print(f"pipit: text {first + at + 1} was cut to fit", file=sys.stderr)
+                    print(f"pipit: text {numbers[at]} was cut to fit", file=sys.stderr)
                 whole_line = {"text": text, "embedding": vector, "truncated": was_cut}
                 print(json.dumps(whole_line if args.json else vector))
 
 
-def _numbered(message: str, first: int) -> str:
+def _filled_lines(whole: str) -> dict[int, str]:
+    lines = re.split(r"\r\n?|\n", whole.rstrip("\r\n"))
+    filled = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    blank = [number for number in range(1, max(filled, default=0)) if number not in filled]
+    if blank:
+        remote.print_notes([f"empty lines are left out: {len(blank)}, such as line {blank[0]}"])
+    return filled
+
+
+def _numbered(message: str, numbers: list[int]) -> str:
     """The server counts from 0 in each call, and a user from 1 through all the input."""
-    return re.sub(r"^`texts\[(\d+)\]`", lambda at: f"text {first + int(at[1]) + 1}", message)
+    return re.sub(r"^`texts\[(\d+)\]`", lambda at: f"text {numbers[int(at[1])]}", message)

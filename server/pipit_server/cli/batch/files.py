@@ -5,8 +5,9 @@ import fcntl
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -44,12 +45,28 @@ def check_paths(requests: Path, out: Path, overwrite: bool) -> None:
     if not requests.is_file():
         cause = "is not a file, which a run that goes on must read again"
         raise CommandError(f"{requests} {cause if requests.exists() else 'does not exist'}")
+    _require_json_lines(requests)
     if not out.exists():
         return
     if not out.is_file() or out.samefile(requests):
         raise CommandError(f"--out {out} must be a file, and not the input")
     if not (overwrite or mark_of(out).exists()) and out.stat().st_size:
         raise CommandError(f"{out} is there, and is no unfinished run: --overwrite replaces it")
+
+
+def _require_json_lines(requests: Path) -> None:
+    """One message for a file of ordinary JSON, in place of an error for each of its lines."""
+    first, *others = [line.text for line in islice(read_lines(requests), 2)] or [""]
+    if first.startswith("[") and not (others and first.endswith("]")):
+        form, selector = "a JSON array", ".[]"
+    elif first == "{":
+        form, selector = "JSON that spreads an object over several lines", "."
+    else:
+        return
+    raise CommandError(
+        f"{requests} is {form}, and a batch needs one object on each line (JSON Lines). "
+        f"`jq -c '{selector}' {shlex.quote(str(requests))}` converts it"
+    )
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ async def _write_replies(args: argparse.Namespace, service: Service) -> int:
         lines = islice(files.read_lines(args.requests), done, None)
         answer = partial(answer_line, service, args.seed)
         replies = _in_order(lines, answer, 2 * model.facts.max_running)
-        with tqdm(total=total, initial=done, unit="line", disable=args.no_progress) as bar:
+        with tqdm(total=total, initial=done, unit="line", disable=args.no_progress or None) as bar:
             async with contextlib.aclosing(replies):
                 async for number, reply, error in replies:
                     file.write(reply)
