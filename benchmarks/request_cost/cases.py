@@ -389,13 +389,15 @@ def picture(side: int, mode: str = "RGBA", kind: str = "PNG", **options: Any) ->
     return file.getvalue()
 
 
-def large(name: str, mode: str, kind: str, **options: Any) -> None:
-    """Its size is the length of a side. Pillow keeps a pixel in four bytes."""
+def large(
+    name: str, mode: str, kind: str, *, side: int = 8000, pixel_bytes: int = 4, **options: Any
+) -> None:
+    """Its size is the length of a side. Pillow needs `pixel_bytes` to decode a pixel."""
 
     def make(side: int) -> Request:
         return Request("/classify", picture(side, mode, kind, **options))
 
-    case(name, (250, 8000), make, picture_mb=lambda side: 4 * side * side / 1e6)
+    case(name, (250, side), make, picture_mb=lambda side: pixel_bytes * side * side / 1e6)
 
 
 _TURNED = Image.Exif()
@@ -405,8 +407,8 @@ large("jpeg-turned", "RGB", "JPEG", exif=_TURNED)
 large("jpeg-progressive", "RGB", "JPEG", progressive=True)
 large("tiff", "RGBA", "TIFF", compression="tiff_adobe_deflate")
 large("gif", "P", "GIF")
-large("avif", "RGB", "AVIF", speed=10)
-large("webp", "RGB", "WEBP", method=0)
+large("avif", "RGB", "AVIF", pixel_bytes=9, speed=10)
+large("webp", "RGB", "WEBP", side=7100, pixel_bytes=16, method=0)
 case(
     "jpeg-scans",
     (10, 100_000),

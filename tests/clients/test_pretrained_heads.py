@@ -58,7 +58,7 @@ def test_a_head_on_a_model_of_pictures(command, save, processor):
     save("base")
     done = command("train", "cnn", "pictures", "--from", "./base", "--out", "out")
     assert "(3 of 3)" in done.out
-    assert "12/12" in done.err
+    assert "12 pictures in 3 classes" in done.out and "features" not in done.err
     shutil.rmtree("base")
     results = Classifier("./out", dtype="float32").classify(pictures(), logits=True)
     assert [result.label for result in results] == [path.stem for path in pictures()]

@@ -89,6 +89,16 @@ def test_a_file_is_scored_in_chunks(command, where, monkeypatch):
     assert np.mean([row[1] for row in rows] == TABLE.kind.replace("@dear", "'@dear")) > 0.9
 
 
+def test_a_folder_of_parquet_parts_is_scored_as_one_table(command, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_parquet("whole.parquet")
+    TABLE.to_parquet("parts", partition_cols=["town"])
+    for name in ("whole.parquet", "parts"):
+        flags = "--keep", "id", "--out", f"{name}.csv", "--local", model
+        assert command("classify", name, *flags).code == 0
+    assert sorted(written("parts.csv")) == sorted(written("whole.parquet.csv"))
+
+
 def test_a_bad_row_costs_only_itself_or_else_the_whole_file(command, where):
     Path("in.csv").write_text(MESSY)
     arguments = ("classify", "in.csv", "--keep", "id", "--out", "out.csv", *where)

@@ -115,11 +115,19 @@ def test_a_parquet_file_of_long_texts_is_read_up_to_its_limit(server):
 
 
 def test_a_picture_past_the_memory_limit_fails_in_its_own_place(server):
-    frames = {"save_all": True, "append_images": [Image.new("RGB", (5200, 5200))], "method": 0}
-    files = [("file", picture(5200, "WEBP", **frames)), ("file", picture(300))]
+    files = [("file", picture(8000, "WEBP", method=0)), ("file", picture(300))]
     first, second = server.http.post("/classify?on_error=skip", files=files).json()["results"]
-    assert "the limit of 128 MiB of memory and 10 bytes a pixel" in first["error"]["message"]
+    assert "the limit of 850 MiB of memory" in first["error"]["message"]
     assert second == send(server, picture(300)).json()["results"][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("JPEG", {"progressive": True}), ("WEBP", {"method": 0})]
+)
+def test_a_photograph_of_50_megapixels_is_read(server, kind, options):
+    [large] = send(server, picture(7100, kind, **options)).json()["results"]
+    [small] = send(server, picture(300, kind, **options)).json()["results"]
+    assert large["score"] == pytest.approx(small["score"], abs=0.01)
 
 
 @pytest.mark.parametrize("side", [8, 256, 257])

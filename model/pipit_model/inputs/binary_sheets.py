@@ -6,18 +6,24 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from datetime import datetime, time
 from decimal import Decimal
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 from xml.parsers.expat import errors as expat_errors
 
 from pipit_model.extras import missing_extra
 from pipit_model.inputs import cells
-from pipit_model.inputs.errors import InputError, InputTooLargeError
+from pipit_model.inputs.errors import InputError, InputTooLargeError, listed
+from pipit_model.inputs.folders import files_below
 from pipit_model.inputs.sheets import Record, Sheet, Source
 
 _ZIP, _PARQUET = b"PK\x03\x04", b"PAR1\x15"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _MOST_SHEETS = 50
 _CELLS_AT_ONCE, _BYTES_AT_ONCE = 50_000, 2 << 20
 
@@ -30,6 +36,8 @@ def is_binary(start: bytes) -> bool:
 
 def binary_sheets(source: Source) -> list[Sheet]:
     """The list is empty if the file is neither a workbook nor Parquet."""
+    if isinstance(source.data, Path) and source.data.is_dir():
+        return [_parquet_folder(source, source.data)]
     start = source.start(8)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("this is an old .xls file, or has a password: save it as .xlsx or CSV")
@@ -63,6 +71,60 @@ def _sheet_records(source: Source, sheet: Any) -> Iterator[Record]:
                     yield Record(record.line - 1, [])
                 last_line = record.line
                 yield record
+
+
+def parquet_parts(folder: Path) -> list[Path]:
+    """Spark and Hive keep their own records under names like `_SUCCESS` and `_temporary`."""
+
+    def is_part(path: Path) -> bool:
+        names = path.relative_to(folder).parts
+        if any(name.startswith("_") and "=" not in name for name in names):
+            return False
+        return path.suffix == ".parquet" or (path.is_file() and Source(path).start(5) == _PARQUET)
+
+    return list(filter(is_part, files_below(folder)))
+
+
+def _parquet_folder(source: Source, folder: Path) -> Sheet:
+    if not (parts := parquet_parts(folder)):
+        raise InputError("the folder holds no Parquet files")
+    if (folder / "_delta_log").exists():
+        raise InputError(
+            "the folder is a Delta table, whose files also hold the rows that were changed or "
+            "deleted: write it out as plain Parquet"
+        )
+    note = f"the {len(parts)} Parquet files are read as one table" * (len(parts) > 1)
+    return Sheet(partial(_folder_records, source, folder, parts), note=note)
+
+
+def _folder_records(source: Source, folder: Path, parts: list[Path]) -> Iterator[Record]:
+    header: list[str] = []
+    lines = count(1)
+    for path in parts:
+        part = path.relative_to(folder)
+        records = _parquet_records(replace(source, data=path))
+        try:
+            names = next(records).cells
+            partition = {key: value for key, value in _partition(part) if key not in names}
+            names += partition
+            if not header:
+                yield Record(next(lines), list(header := names))
+            if differing := sorted(set(names) ^ set(header)):
+                raise InputError(f"of it and {parts[0].name}, only one has {listed(differing)}")
+            order = [names.index(name) for name in header]
+            for record in records:
+                row = [*record.cells, *partition.values()]
+                yield Record(next(lines), [row[at] for at in order])
+        except InputError as error:
+            raise type(error)(f"{part}: {error}") from None
+
+
+def _partition(part: Path) -> Iterator[tuple[str, str]]:
+    """A folder named `year=2024` stands for a column, which the files in it leave out."""
+    for folder in part.parent.parts:
+        if "=" in folder:
+            name, value = (cells.tidy(unquote(text)) for text in folder.split("=", 1))
+            yield name, "" if value == _NULL_PARTITION else value
 
 
 def _parquet_records(source: Source) -> Iterator[Record]:

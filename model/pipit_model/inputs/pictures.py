@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from pipit_model.extras import missing_extra
-from pipit_model.inputs import lean_decoders
 from pipit_model.inputs.errors import InputError, InputTooLargeError
+from pipit_model.inputs.folders import files_below
 
 MAX_PIXELS = 64_000_000
 # Scaling the short side up multiplies the long side too, so a thin strip is a large allocation.
@@ -34,7 +34,6 @@ _SIGNATURES = re.compile(
 )
 _HEADER_BYTES = 4096
 _STRIP_PIXELS = 1 << 21
-_LEAN_PIXELS = 8_000_000  # above this, the copies that Pillow makes take too much memory
 _Turn = Image.Transpose
 # By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
 _TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
@@ -56,19 +55,16 @@ class _Upright:
     """A file's picture as a viewer shows it: upright, on white, in 8 bits, of mode L or RGB."""
 
     def __init__(self, data: bytes, admit: Admit | None = None) -> None:
-        self._stored, orientation = _load(data, admit or (lambda pixels: None))
+        self._stored, orientation = _load(data, admit)
         self._turn, self._top_edge = _TURNS.get(orientation, (None, "top"))
-        stored = self._stored
-        size = stored.size if isinstance(stored, Image.Image) else stored.shape[1::-1]
+        size = self._stored.size
         self.width, self.height = size[::-1] if self._top_edge in ("left", "right") else size
 
     def rows(self, top: int, bottom: int) -> Image.Image:
         if self._top_edge in ("bottom", "right"):
             top, bottom = self.height - bottom, self.height - top
         strip, is_across = self._stored, self._top_edge in ("top", "bottom")
-        if not isinstance(strip, Image.Image):
-            strip = Image.fromarray(strip[top:bottom] if is_across else strip[:, top:bottom])
-        elif bottom - top < self.height:
+        if bottom - top < self.height:
             across, down = (0, top, self.width, bottom), (top, 0, bottom, self.width)
             strip = strip.crop(across if is_across else down)
         with _explaining_failure():
@@ -179,11 +175,7 @@ def is_picture(data: bytes) -> bool:
 
 def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
     """The pictures in a folder and those below it, and the other files. None that is hidden."""
-    found = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if not (path.is_dir() or any(map(is_hidden, path.relative_to(folder).parts)))
-    ]
+    found = files_below(folder)
     pictures = [path for path in found if path.suffix.lower() in SUFFIXES]
     return pictures, [path for path in found if path.suffix.lower() not in SUFFIXES]
 
@@ -191,10 +183,6 @@ def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
 def left_out_note(others: list[Path]) -> list[str]:
     note = f"files that are not pictures are left out: {len(others)}"
     return [f"{note}, such as {example}" for example in others[:1]]
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def learn_heic() -> None:
@@ -205,31 +193,14 @@ def learn_heic() -> None:
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def _load(data: bytes, admit: Admit) -> tuple[Image.Image | lean_decoders.Pixels, object]:
+def _load(data: bytes, admit: Admit | None) -> tuple[Image.Image, object]:
     """The pixels as they are stored, and their EXIF orientation."""
-    if data.startswith(b"RIFF") and (size := lean_decoders.webp_size(data)):
-        _check_size(*size)
-        admit(size[0] * size[1])
-    stored = _open(data)
-    admit(count := stored.width * stored.height)
-    if not (count > _LEAN_PIXELS and (decode := lean_decoders.decoder_for(stored))):
-        return _loaded(stored)
-    with _explaining_failure():
-        orientation = _orientation(stored)
-    del stored  # which frees the memory that Pillow's decoder has reserved
-    if (pixels := decode(data)) is not None:
-        return pixels, orientation
-    return _loaded(_open(data))
-
-
-def _loaded(picture: Image.Image) -> tuple[Image.Image, object]:
+    picture = _open(data)
+    if admit:
+        admit(picture.width * picture.height)
     with _explaining_failure():
         picture.load()  # first, since a PNG may have its EXIF at the end
-        return picture, _orientation(picture)
-
-
-def _orientation(picture: Image.Image) -> object:
-    return picture.getexif().get(ExifTags.Base.Orientation, 1)
+        return picture, picture.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def _open(data: bytes) -> Image.Image:

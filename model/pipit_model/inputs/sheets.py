@@ -26,7 +26,7 @@ class Sheet(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    data: bytes | Path
+    data: bytes | Path  # a file, or a folder of Parquet files
     encoding: str | None = None  # of a text file; None finds it
     check: Callable[[], None] = lambda: None  # called for each row; may raise to end the work
     most_bytes: float = float("inf")  # that a compressed file may unpack to

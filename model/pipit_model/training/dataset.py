@@ -1,5 +1,6 @@
 """Labelled examples, split into those to learn from and those to validate on."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,28 +56,49 @@ def natural_order(names: set[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def label_examples(names: list[str], recipe: Recipe, notes: list[str]) -> Examples:
+def find_originals(contents: Iterable[Hashable]) -> Indices:
+    """For each example, the first that has the same content, which may be itself."""
+    first: dict[Hashable, int] = {}
+    return np.array([first.setdefault(content, at) for at, content in enumerate(contents)], np.intp)
+
+
+def label_examples(
+    names: list[str], originals: Indices, recipe: Recipe, notes: list[str]
+) -> Examples:
     labels = natural_order(set(names))
     if len(labels) < 2:
         raise TrainingError(f"training needs at least two classes, and the data has {labels}")
     numbers = {label: number for number, label in enumerate(labels)}
     targets = np.array([numbers[name] for name in names], np.intp)
-    return Examples(labels, targets, *split(labels, targets, recipe, notes), notes)
+    return Examples(labels, targets, *split(labels, targets, originals, recipe, notes), notes)
 
 
 def split(
-    labels: list[str], targets: Indices, recipe: Recipe, notes: list[str]
+    labels: list[str], targets: Indices, originals: Indices, recipe: Recipe, notes: list[str]
 ) -> tuple[Indices, Indices]:
-    """Hold out the same share of each class, and always keep one of each to learn from."""
+    """Hold out the same share of each class, and always keep one of each to learn from.
+
+    A copy goes where its original goes, or validation would reward learning by heart.
+    """
     generator = np.random.default_rng(recipe.seed)
-    held, single = np.zeros(len(targets), bool), list[str]()
-    for number, label in enumerate(labels):
-        members = generator.permutation(np.flatnonzero(targets == number))
+    is_original = originals == np.arange(len(targets))
+    held = np.zeros(len(targets), bool)
+    for number in range(len(labels)):
+        members = generator.permutation(np.flatnonzero(is_original & (targets == number)))
         count = min(max(round(recipe.validation * len(members)), 1), len(members) - 1)
         held[members[:count]] = True
-        single += [label] * (not count)
-    if single:
-        notes.append(f"a class with a single example is not validated: {listed(single)}")
+    # A class may have nothing but copies of another's examples.
+    unlearnt = ~np.isin(targets, targets[~held[originals]])
+    held[originals[unlearnt]] = False
+    held = held[originals]
     if not held.any():
-        raise TrainingError("every class has a single example, which leaves none to validate on")
+        raise TrainingError(
+            "every class has a single example, or only copies of one, which leaves none to "
+            "validate on"
+        )
+    if copies := np.count_nonzero(~is_original):
+        notes.append(f"copies of other examples stay on the same side of the split: {copies}")
+    validated = set(targets[held].tolist())
+    if single := [label for number, label in enumerate(labels) if number not in validated]:
+        notes.append(f"a class with a single example is not validated: {listed(single)}")
     return np.flatnonzero(~held), np.flatnonzero(held)

@@ -1,8 +1,12 @@
 """Reads a folder of pictures for training, with one folder inside it for each class."""
 
+import hashlib
+import re
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,22 +15,17 @@ import psutil
 from tqdm import tqdm
 
 from pipit_model.inputs.cells import tidy
-from pipit_model.inputs.errors import InputError
-from pipit_model.inputs.pictures import (
-    ImageInput,
-    find_pictures,
-    is_hidden,
-    left_out_note,
-    open_picture,
-)
-from pipit_model.training.dataset import Dataset, Examples, label_examples
+from pipit_model.inputs.errors import InputError, listed
+from pipit_model.inputs.folders import visible_entries
+from pipit_model.inputs.pictures import ImageInput, find_pictures, left_out_note, open_picture
+from pipit_model.training.dataset import Dataset, Examples, find_originals, label_examples
 from pipit_model.training.recipe import Recipe, TrainingError
 
 T = TypeVar("T")
 
 _LARGEST_DEFAULT_SIDE = 64
 _PICTURES_MEASURED = 25
-_SPLITS = {"train", "test", "val", "valid", "validation"}
+_SPLIT_WORDS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 
 
 def read_pictures(
@@ -63,19 +62,46 @@ def read_pictures(
 def list_pictures(folder: Path, recipe: Recipe) -> tuple[list[Path], Examples]:
     if not folder.is_dir():
         raise TrainingError(f"{folder} is not a folder")
-    paths, names, others, notes = [], [], [], []
-    for entry in sorted(path for path in folder.iterdir() if not is_hidden(path.name)):
-        pictures, rest = find_pictures(entry) if entry.is_dir() else ([], [entry])
-        paths += pictures
-        names += [tidy(entry.name)] * len(pictures)
-        others += rest
-        if entry.is_dir() and not pictures:
-            notes.append(f"{entry} is left out: it holds no pictures")
+    pictures, others = find_pictures(folder)
+    paths = [path for path in pictures if path.parent != folder]
+    others += [path for path in pictures if path.parent == folder]
     if not paths:
         raise TrainingError(f"{folder} must hold a folder of pictures for each class, and has none")
-    if {"train"} < {name.lower() for name in names} <= _SPLITS:
-        raise TrainingError(f"{folder} holds splits, not classes: name its train folder")
-    return paths, label_examples(names, recipe, notes + left_out_note(others))
+    places = [path.relative_to(folder).parent.parts for path in paths]
+    if not recipe.folders_are_classes and _are_splits(set(places)):
+        raise TrainingError(
+            f"{folder} seems to hold splits, not classes: name the one to train on. If "
+            f"{listed(sorted({place[0] for place in places}))} are the classes, give "
+            "--folders-are-classes"
+        )
+    filled = {place[0] for place in places}
+    notes = [
+        f"{entry} is left out: it holds no pictures of its own"
+        for entry in visible_entries(folder)
+        if entry.is_dir() and entry.name not in filled
+    ]
+    names = [tidy(place[0]) for place in places]
+    originals = find_originals(hashlib.sha256(path.read_bytes()).digest() for path in paths)
+    return paths, label_examples(names, originals, recipe, notes + left_out_note(others))
+
+
+def _are_splits(places: set[tuple[str, ...]]) -> bool:
+    """Whether two of the top folders have the same classes inside, or all are named as splits.
+
+    A place is the path of a folder that holds pictures.
+    """
+    inner = defaultdict[str, set[str]](set)
+    for top, *below in places:
+        inner[top].update(name.casefold() for name in below[-1:])
+    if len(inner) > 1 and all(map(_names_a_split, inner)) and "train" in " ".join(inner).lower():
+        return True
+    # The other way round, `cat/train` and `cat/test`, the top folders are the classes.
+    classes = [{name for name in names if not _names_a_split(name)} for names in inner.values()]
+    return any(len(one & other) > 1 for one, other in combinations(filter(None, classes), 2))
+
+
+def _names_a_split(name: str) -> bool:
+    return not _SPLIT_WORDS.isdisjoint(re.findall("[a-z]+", name.lower()))
 
 
 def read_file(path: Path, read: Callable[[bytes], T]) -> T:

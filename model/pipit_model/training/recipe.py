@@ -26,6 +26,7 @@ class Recipe:
     shortcut: bool = False  # a linear model beside the network, for a table
     balance: bool = False  # weigh each class alike, however few examples it has
     numbered_classes: bool = False  # the labels are classes, even if they look like measurements
+    folders_are_classes: bool = False  # even if they look like the splits of a data set
 
     def __post_init__(self) -> None:
         counts = {

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from pipit_model.classifiers.table_input import NO_VALUE, TableInput
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import InputError
@@ -17,12 +19,13 @@ from pipit_model.training.column_fitting import (
     merge_spellings,
     mostly_unique,
 )
-from pipit_model.training.dataset import Dataset, Examples, label_examples
+from pipit_model.training.dataset import Dataset, Examples, Indices, find_originals, label_examples
 from pipit_model.training.gap_words import GapWords
 from pipit_model.training.recipe import Recipe, TrainingError
 
 _UNSETTLED = GapWords()
 _NO_NAME = "it has no name"
+_COMMON_COUNT, _COMMON_SHARE = 10, 0.02  # a row that passes both is a case that must be learnt
 
 
 def read_table(
@@ -43,8 +46,9 @@ def read_table(
     ignored, forced, used = (set(map(position, names)) for names in (ignore, categorical, use))
     notes = table.file.notes
     table = _labelled(table, target, gap_words, notes)
-    while True:  # which rows have no value shows only once the columns are chosen
-        examples = _examples(table, target, recipe, notes.copy())
+    originals: Indices | None = None
+    while True:  # which rows are copies, or have no value, shows only once the columns are chosen
+        examples = _examples(table, target, originals, recipe, notes.copy())
         fit = partial(
             fit_column,
             table,
@@ -70,9 +74,14 @@ def read_table(
         encoder = TableInput(tuple(columns))
         encoded = encoder.read_part(table)
         are_empty = [encoded.errors.get(row) == NO_VALUE for row in range(len(table.records))]
-        if not any(are_empty):
-            return Dataset(**vars(examples), input=encoder, items=encoded.whole(), uses=uses)
-        table = _without(table, are_empty, "a value to learn from", notes)
+        if any(are_empty):
+            table, originals = _without(table, are_empty, "a value to learn from", notes), None
+            continue
+        if originals is None:
+            originals = _original_rows([table.texts(at) for at in map(position, encoder.names)])
+            if (originals != np.arange(len(originals))).any():
+                continue
+        return Dataset(**vars(examples), input=encoder, items=encoded.whole(), uses=uses)
 
 
 def read_texts(
@@ -85,7 +94,29 @@ def read_texts(
     notes = table.file.notes
     table = _without(table, [not cell for cell in table.texts(column)], "a text", notes)
     table = _labelled(table, target, gap_words, notes)
-    return table.texts(column), _examples(table, target, recipe, notes)
+    texts = table.texts(column)
+    originals = find_originals(map(cells.value_key, texts))
+    return texts, _examples(table, target, originals, recipe, notes)
+
+
+def _original_rows(columns: list[list[str]]) -> Indices:
+    """Rows that agree are no copies if that is only to be expected, as among a few categories.
+
+    New data will have such a row again, so the model must not be kept from learning it.
+    """
+    originals = find_originals(zip(*columns, strict=True))
+    rows = len(originals)
+    if np.bincount(originals).max() == 1:
+        return originals
+    expected = np.full(rows, float(rows))  # how often chance gives each row, from its cells' shares
+    for texts in columns:
+        expected *= _times_seen(find_originals(texts)) / rows
+    is_common = _times_seen(originals) > max(_COMMON_COUNT, _COMMON_SHARE * rows)
+    return np.where((expected >= 1) | is_common, np.arange(rows), originals)
+
+
+def _times_seen(originals: Indices) -> Indices:
+    return np.bincount(originals)[originals]
 
 
 def _position(table: TablePart, name: str) -> int:
@@ -102,7 +133,9 @@ def _labelled(table: TablePart, target: int, gap_words: GapWords, notes: list[st
     return _without(table, [text in gaps for text in texts], "a label", notes)
 
 
-def _examples(table: TablePart, target: int, recipe: Recipe, notes: list[str]) -> Examples:
+def _examples(
+    table: TablePart, target: int, originals: Indices | None, recipe: Recipe, notes: list[str]
+) -> Examples:
     names = merge_spellings(table.texts(target))
     column, rows = table.file.header[target], len(names)
     counted = f"the label column {column!r} has {len(set(names))} different values in {rows} rows"
@@ -115,7 +148,7 @@ def _examples(table: TablePart, target: int, recipe: Recipe, notes: list[str]) -
     if mostly_unique(names):
         raise TrainingError(f"{counted}: it looks like an identifier, not a class")
     _note_odd_classes(sorted(set(names)), notes)
-    return label_examples(names, recipe, notes)
+    return label_examples(names, np.arange(rows) if originals is None else originals, recipe, notes)
 
 
 def _without(table: TablePart, gaps: list[bool], what: str, notes: list[str]) -> TablePart:

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from pipit_model.inputs.errors import InputError, InputTooLargeError
-from pipit_model.inputs.pictures import ImageInput
+from pipit_model.inputs.pictures import ImageInput, is_picture
 
 # Gives back the pixels of a 4x6 picture, from 0 to 255.
 PLAIN = ImageInput((3, 4, 6), (4, 6), "nearest", (0, 0, 0), (1 / 255,) * 3)
@@ -106,3 +106,17 @@ def test_a_preprocessed_tensor_is_checked():
         PLAIN.check_tensor(np.ones((2, 4, 6, 3)))
     with pytest.raises(InputError, match="image 2"):
         PLAIN.check_tensor(np.ones((2, 3, 4, 6)) * [[[[1]]], [[[1e39]]]])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF"])
+def test_a_picture_is_known_by_its_start_and_refused_if_that_is_all(kind):
+    noise = np.random.default_rng(0).integers(0, 256, (53, 71, 3), np.uint8)
+    data = saved(Image.fromarray(noise), kind)
+    assert is_picture(data[:200])
+    with pytest.raises(InputError, match="not an image" if kind == "AVIF" else "cut short"):
+        PLAIN.decode(data[:-500])
+
+
+@pytest.mark.parametrize("header", [b"BMI,age", b"P1,P2", b"P5 score,age", b"II,III", b"MM+,b"])
+def test_a_table_that_starts_like_a_picture_is_none(header):
+    assert not is_picture(header + b"\n1,2" * 50)

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -15,7 +16,7 @@ from pipit_model.training.image_data import read_pictures
 from pipit_model.training.loop import train
 from pipit_model.training.modules import build_module
 from pipit_model.training.recipe import CNN, MLP, TrainingError
-from pipit_model.training.table_data import read_table
+from pipit_model.training.table_data import read_table, read_texts
 
 QUICK = replace(MLP, hidden=(8,), epochs=4)
 CLEAN = "kind,size,colour\n" + "".join(
@@ -109,7 +110,8 @@ def test_a_bad_table_names_the_cause(text, cause):
 def test_pictures_are_read_by_class_and_a_broken_one_is_named(tmp_path):
     for name in ("10/a.png", "10/deeper/b.PNG", "9/a.png", "9/b.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        Image.new("RGBA", (9, 7), (200, 0, 0, 255 * name.startswith("9"))).save(tmp_path / name)
+        colour = (200, 0, 0, 255 * name.startswith("9"))
+        Image.new("RGBA", (9, 7 + ("b" in name)), colour).save(tmp_path / name)
     for name in ("9/._a.png", "9/Thumbs.db", "9/notes.txt"):
         (tmp_path / name).write_text("not a picture")
     data = read_pictures(tmp_path, CNN)
@@ -123,14 +125,78 @@ def test_pictures_are_read_by_class_and_a_broken_one_is_named(tmp_path):
         read_pictures(tmp_path, CNN)
 
 
-@pytest.mark.parametrize("splits", ["train test", "Train Val", "train validation test"])
-def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path, splits):
-    for name in splits.split():
-        for animal in ("cat", "dog"):
-            (tmp_path / name / animal).mkdir(parents=True)
-            Image.new("L", (8, 8)).save(tmp_path / name / animal / "a.png")
-    with pytest.raises(TrainingError, match="holds splits, not classes"):
+def save_pictures(folder, places):
+    """Two different ones in each place."""
+    for number, place in enumerate(places):
+        (folder / place).mkdir(parents=True)
+        for at in range(2):
+            Image.new("L", (8, 8), 2 * number + at).save(folder / place / f"{at}.png")
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "Training/cat Training/dog Validation/cat Validation/dog Testing/cat Testing/dog",
+        "seg_train/seg_train/sea seg_train/seg_train/ice seg_test/x/sea seg_test/x/ice seg_pred/x",
+        "学習/猫 学習/犬 学習/鳥 評価/猫 評価/犬",
+        "train/cat train/dog test",
+        "Train Val",
+    ],
+)
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path, places):
+    save_pictures(tmp_path, places.split())
+    with pytest.raises(TrainingError, match=r"splits, not classes.*--folders-are-classes"):
         read_pictures(tmp_path, CNN)
+    data = read_pictures(tmp_path, replace(CNN, folders_are_classes=True))
+    assert set(data.labels) == {place.split("/")[0] for place in places.split()}
+
+
+@pytest.mark.parametrize(
+    "places",
+    ["bus train", "bus/train bus/test train/train train/test", "bus/a bus/b train/b train/c"],
+)
+def test_classes_may_have_subfolders_and_any_name(tmp_path, places):
+    save_pictures(tmp_path, places.split())
+    assert read_pictures(tmp_path, CNN).labels == ["bus", "train"]
+
+
+def test_a_linked_folder_is_read_in_its_own_class(tmp_path):
+    save_pictures(tmp_path, ["pets/cat", "pets/dog", "disk"])
+    (tmp_path / "pets/dog/more").symlink_to(tmp_path / "disk")
+    (tmp_path / "pets/cat/loop").symlink_to(tmp_path / "pets")
+    assert read_pictures(tmp_path / "pets", CNN).targets.tolist() == [0, 0, 1, 1, 1, 1]
+
+
+def test_copies_of_a_picture_stay_on_one_side(tmp_path):
+    save_pictures(tmp_path, ["cat/a", "cat/b", "dog"])
+    for path in list(tmp_path.rglob("*.png")):
+        for number in range(3):
+            shutil.copy(path, path.with_stem(f"{path.stem} ({number})"))
+    data = read_pictures(tmp_path, CNN)
+    shades = data.items[:, 0, 0, 0]
+    assert (len(data.validation), len(set(shades[data.validation]))) == (8, 2)
+    assert not set(shades[data.validation]) & set(shades[data.training])
+    assert data.notes == ["copies of other examples stay on the same side of the split: 18"]
+
+
+def test_copies_of_a_text_stay_on_one_side_whatever_their_labels():
+    rows = [f"{word} {n},{'ab'[n % 2]}" for n in range(20) for word in ("Bird", "bird")]
+    rows += [f"bird {n},only {n}" for n in range(0, 20, 3)]
+    source = Source("\n".join(["said,kind", *rows]).encode())
+    texts, examples = read_texts(source, "said", "kind", MLP)
+    learnt = {texts[at].lower() for at in examples.training}
+    assert learnt.isdisjoint(texts[at].lower() for at in examples.validation)
+    assert len(set(examples.targets[examples.training])) == len(examples.labels)
+
+
+@pytest.mark.parametrize("columns", [2, 8])
+def test_every_one_of_a_few_cases_is_learnt(columns):
+    """Rows agree here because there is little to choose from, and not because they were copied."""
+    cases = [[f"v{n // 3}", *[f"w{n}"] * (columns - 1)] for n in range(9)]
+    header = ",".join(["kind", *(f"c{at}" for at in range(columns))])
+    rows = [",".join([f"k{n % 2}", *case]) for n, case in enumerate(cases)] * 20
+    data = read("\n".join([header, *rows]))
+    assert (len(set(data.training % 9)), data.notes) == (9, [])
 
 
 def test_the_seed_decides_the_weights():

@@ -3,20 +3,21 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits
 
+from benchmarks.digits import write_digits
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.training.dataset import split
-from pipit_model.training.digits import write_digits
 from pipit_model.training.recipe import MLP
 from pipit_server.cli import CommandError, train
 
 DIGITS = load_digits()
-_, HELD_OUT = split(list("0123456789"), DIGITS.target, MLP, [])
+_, HELD_OUT = split(list("0123456789"), DIGITS.target, np.arange(len(DIGITS.target)), MLP, [])
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,26 @@ def test_the_digits_as_a_table(digits, tmp_path, capsys):
     recall = f"{eights[8] / eights.sum():.1%}"
     assert ["8", *map(str, eights), recall] in [line.split() for line in output.splitlines()]
     assert f"pipit serve '{tmp_path}/my model'" in output
-    assert "training" in progress
+    assert "\r" not in progress
+
+
+def test_only_a_terminal_is_shown_progress(tmp_path, capsys, monkeypatch):
+    (table := tmp_path / "t.csv").write_text("x,y\n1,a\n2,a\n3,b\n4,b\n")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    pipit_train("mlp", table, "--label", "y", "--out", tmp_path / "model", "--epochs", 1)
+    assert "\rtraining" in capsys.readouterr().err
+
+
+def test_copies_do_not_make_random_labels_look_learnt(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(100, 20)).round(2)).add_prefix("m")
+    frame["kind"] = random.choice(["yes", "no"], 100)
+    copies = pd.concat([frame] * 4, ignore_index=True).rename_axis("id").reset_index()
+    copies.to_parquet(parts := tmp_path / "parts", partition_cols=["kind"])
+    pipit_train("mlp", parts, "--label", "kind", "--out", tmp_path / "model", "--patience", 10)
+    output, notes = capsys.readouterr()
+    assert reported_accuracy(output) < 0.75
+    assert "copies of other examples stay on the same side of the split: 300" in notes
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = "Example: pipit classify test.csv --local ./model --keep id --out results.csv"
     add = parser.add_argument
-    add("files", nargs="*", metavar="FILE", help="or a folder of pictures; - is standard input")
+    add("files", nargs="*", metavar="FILE", help="or a folder of them; - is standard input")
     add("--text", action="append", default=[], help="a text; may be repeated")
     remote.add_model_flag(parser)
     add("--local", metavar="MODEL", help="run this folder or hub id here, without a server")

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from pipit_client import Classification, InvalidRequest, TooLarge
 from pipit_model.classifiers.tables import FAR_OUTSIDE
-from pipit_model.inputs.binary_sheets import is_binary
+from pipit_model.inputs.binary_sheets import is_binary, parquet_parts
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.pictures import SUFFIXES, find_pictures, is_picture, left_out_note
 from pipit_model.inputs.sheets import Source
@@ -68,7 +68,9 @@ def _spooled(stack: contextlib.ExitStack) -> Path:
 
 
 def _holds_pictures(path: Path) -> bool:
-    if path.is_dir() or (path.suffix.lower() in SUFFIXES and path.exists()):
+    if path.is_dir():
+        return bool(find_pictures(path)[0]) or not parquet_parts(path)
+    if path.suffix.lower() in SUFFIXES and path.exists():
         return True
     return is_picture(Source(path).start(_SNIFFED_BYTES))
 
@@ -95,7 +97,7 @@ class _Job:
     ) -> None:
         self._args, self.targets, self._write = args, targets, write
         self.bar = tqdm(
-            unit=" items", unit_scale=True, delay=1, disable=args.no_progress or not write
+            unit=" items", unit_scale=True, delay=1, disable=args.no_progress or not write or None
         )
         self.has_failed, self._done = False, 0
         self._notes: list[str] = []
@@ -104,7 +106,7 @@ class _Job:
 
     def chunks_of(self, name: str, path: Path) -> Iterator[ItemBatch]:
         if not _holds_pictures(path):
-            if self._write and len(self._args.files) == 1:
+            if self._write and len(self._args.files) == 1 and path.is_file():
                 self.bar.total = _count_lines(path)
             yield from chunks.table_chunks(name, path, self.targets, self._args, self._notes)
             return
@@ -112,7 +114,7 @@ class _Job:
         if path.is_dir():
             found, others = find_pictures(path)
             if not (pictures := [(str(picture), picture) for picture in found]):
-                raise InputError("the folder holds no pictures")
+                raise InputError("the folder holds neither pictures nor Parquet files")
             self._notes += left_out_note(others)
         if len(self._args.files) == 1:
             self.bar.total = len(pictures)
@@ -129,7 +131,7 @@ class _Job:
         except (InputError, InvalidRequest, TooLarge) as error:
             message = f"{name}: {error}"
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-            message = f"{name}: {error.strerror}"
+            message = f"{error.filename or name}: {error.strerror}"
         if self._write:
             raise CommandError(remote.one_line(message))
         print(remote.one_line(f"pipit: {message}"), file=sys.stderr)

@@ -15,7 +15,7 @@ _TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
 
-    mlp = kinds.add_parser("mlp", help="an MLP, on a CSV, TSV, .xlsx or Parquet file")
+    mlp = kinds.add_parser("mlp", help="an MLP, on a table in CSV, TSV, .xlsx or Parquet")
     _add_table_options(mlp)
     for flag, purpose in (
         ("--ignore", "leave this column out"),
@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="base",
         metavar="MODEL",
         help="fit only a head, on this ResNet or ViT, such as microsoft/resnet-50",
+    )
+    cnn.add_argument(
+        "--folders-are-classes",
+        action="store_true",
+        help="the folders are classes, even if they look like train and test",
     )
     cnn.add_argument("--size", type=int, help="the pictures' side (their own, up to 64)")
     cnn.add_argument(

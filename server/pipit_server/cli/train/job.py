@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -17,11 +18,8 @@ from pipit_server.cli.remote import harmless, print_notes
 from pipit_server.cli.train.report import introduce, report
 from pipit_server.engine.host import default_threads, keep_freed_blocks
 
-_FOR_ANY_FIT = (
-    "validation",
-    "seed",
-    "balance",
-)  # the other settings are for a network's own training
+# The other settings are for a network's own training.
+_FOR_ANY_FIT = ("validation", "seed", "balance", "folders_are_classes")
 
 
 def train_and_write(args: argparse.Namespace) -> None:
@@ -30,6 +28,7 @@ def train_and_write(args: argparse.Namespace) -> None:
         raise CommandError(f"--threads is {args.threads}; it must be at least 1")
     # An MLP's steps are too small to repay waking other threads.
     args.threads = args.threads or (1 if args.kind == "mlp" else default_threads())
+    args.no_progress |= not sys.stderr.isatty()
     check_destination(args.out, args.overwrite)
     (_fit_head if getattr(args, "base", None) else _train_network)(args, recipe)
     folder = str(args.out) if args.out.is_absolute() else f"./{args.out}"
@@ -44,9 +43,7 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
         columns = {name: getattr(args, name) for name in ("ignore", "categorical", "use")}
         day_first = args.dates and args.dates == "day-first"
         answers = {"day_first": day_first, "gap_words": GapWords(args.gap, args.not_gap)}
-        data = read_table(
-            Source(args.data.read_bytes(), args.encoding), args.label, recipe, **columns, **answers
-        )
+        data = read_table(_table(args), args.label, recipe, **columns, **answers)
         introduce(data, "rows")
         width = min(max(len(name) for name, _ in data.uses), 30)
         print(*(harmless(f"  {x:<{width}}  {use}") for x, use in data.uses), sep="\n", flush=True)
@@ -81,9 +78,7 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
         introduce(examples, "pictures")
     else:
         gap_words = GapWords(args.gap, args.not_gap)
-        texts, examples = read_texts(
-            Source(args.data.read_bytes(), args.encoding), args.text, args.label, recipe, gap_words
-        )
+        texts, examples = read_texts(_table(args), args.text, args.label, recipe, gap_words)
         provenance["text_column"] = args.text
         introduce(examples, "texts")
 
@@ -109,6 +104,11 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
     report(
         head.confusion, examples.labels, "before the head was fitted to those too", recipe.balance
     )
+
+
+def _table(args: argparse.Namespace) -> Source:
+    """A file is held in memory, since it may be a pipe, and a table is read more than once."""
+    return Source(args.data if args.data.is_dir() else args.data.read_bytes(), args.encoding)
 
 
 def _provenance(args: argparse.Namespace, confusion: Confusion) -> dict[str, Any]:

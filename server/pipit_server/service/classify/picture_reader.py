@@ -17,9 +17,11 @@ from pipit_server.engine.host import keep_freed_blocks
 from pipit_server.sandbox.job_loop import serve_jobs, unpickled
 from pipit_server.sandbox.limits import limit_memory
 
-# Pillow keeps a pixel in four bytes, and a progressive JPEG's decoder needs up to six more.
-MEMORY_MIB, BYTES_PER_PIXEL = 128, 10
-_LARGE_PIXELS = 16_000_000
+# Pillow takes up to 16 bytes a pixel, for WebP. So 50 megapixels fit the limit in any format.
+MEMORY_MIB = 850
+_LARGE_PIXELS, _BRIEF_MEMORY_MIB = 16_000_000, 280
+# Pillow reserves two canvases before it tells a WebP's size, but fills them only as it decodes.
+_WEBP_CANVASES_MIB = 2048
 _MOST_AVIF_THREADS = 16
 # An icon is decoded in less time than a trip to another process takes. No JPEG or PNG within both
 # of these bounds can cost more than some tens of milliseconds and of megabytes.
@@ -43,13 +45,15 @@ def prepare() -> Callable[[socket.socket], None]:
 
 def decode(pickled_input: bytes, data: bytes, may_be_large: bool) -> Iterator[NDArray[np.uint8]]:
     """Gives the pixels [C, H, W], which are a quarter of the network's input in size."""
+    memory_mib = MEMORY_MIB if may_be_large else _BRIEF_MEMORY_MIB
 
     def admit(pixels: int) -> None:
         if pixels > _LARGE_PIXELS and not may_be_large:
             raise LargePicture
-        limit_memory(MEMORY_MIB + (BYTES_PER_PIXEL * pixels >> 20))
+        limit_memory(memory_mib)
 
     image: ImageInput = unpickled(pickled_input)
+    limit_memory(memory_mib + (_WEBP_CANVASES_MIB if data.startswith(b"RIFF") else 0))
     yield image.decode_pixels(data, admit)
 
 

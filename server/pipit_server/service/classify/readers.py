@@ -48,7 +48,7 @@ _PICTURES = _UploadKind(
     picture_reader.decode,
     3,
     picture_reader.MEMORY_MIB,
-    f"{picture_reader.MEMORY_MIB} MiB of memory and {picture_reader.BYTES_PER_PIXEL} bytes a pixel",
+    f"{picture_reader.MEMORY_MIB} MiB of memory: send it as a JPEG, or smaller",
 )
 
 _pools = WeakValueDictionary[_UploadKind, Pool]()  # each ends with the last model that uses it

@@ -1,7 +1,7 @@
 """Writes out the UCI handwritten digits that scikit-learn ships, as a table and as pictures.
 
 It also writes the larger table that the bundled `digits` model learns from.
-Run as `python -m pipit_model.training.digits FOLDER`. It needs scikit-learn.
+Run as `python -m benchmarks.digits FOLDER`.
 """
 
 import argparse
@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from sklearn.datasets import load_digits
 
-from pipit_model.extras import install_command
+from benchmarks.drawn_digits import Ink, distorted, drawn
 from pipit_model.training.dataset import split
-from pipit_model.training.drawn_digits import Ink, distorted, drawn
 from pipit_model.training.recipe import MLP
 
 _DARKEST = 16  # each cell counts the inked pixels in a 4x4 block
@@ -23,8 +23,6 @@ _DARKEST = 16  # each cell counts the inked pixels in a 4x4 block
 
 def write_digits(folder: Path) -> tuple[Path, Path]:
     """Returns the table, whose label is `digit`, and the folder of pictures."""
-    from sklearn.datasets import load_digits
-
     digits = load_digits()
     table, pictures = folder / "digits.csv", folder / "pictures"
     pictures.mkdir(parents=True)
@@ -38,10 +36,8 @@ def write_digits(folder: Path) -> tuple[Path, Path]:
 
 def write_varied_digits(table: Path) -> Path:
     """Without the scans that training on the plain table holds out, so that they can test it."""
-    from sklearn.datasets import load_digits
-
     digits = load_digits()
-    kept, _ = split(list("0123456789"), digits.target, MLP, [])
+    kept, _ = split(list("0123456789"), digits.target, np.arange(len(digits.target)), MLP, [])
     scans, targets = digits.images[kept], digits.target[kept]
     plain = list(zip(scans, targets, strict=True)) * 4
     examples = chain(plain, distorted(scans, targets, 15, seed=0), drawn(25_000, seed=0))
@@ -64,5 +60,3 @@ if __name__ == "__main__":
         print(*write_digits(folder), write_varied_digits(folder / "varied.csv"), sep="\n")
     except OSError as error:
         parser.error(f"{error.filename}: {error.strerror}")
-    except ModuleNotFoundError:
-        parser.error(f"the digits come with scikit-learn: {install_command('scikit-learn')}")
