@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from unittest import mock
+from urllib.parse import quote
 
 
 class MockHub(http.server.ThreadingHTTPServer):
@@ -26,24 +27,25 @@ class MockHub(http.server.ThreadingHTTPServer):
         self.is_mirror = False  # a mirror's 404 is a plain one
         self.requests = []  # of (method, file name)
 
-    def publish(self, repo, folder):
-        """Make the folder's files the newest commit, and return them."""
+    def publish(self, repo, folder, revision="main"):
+        """Make the folder's files the revision's newest commit, and return them."""
         files = {
             str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()
         }
-        self.heads[repo] = hashlib.sha1(f"{repo} {len(self.commits)}".encode()).hexdigest()
-        self.commits[self.heads[repo]] = files
+        commit = hashlib.sha1(f"{repo} {len(self.commits)}".encode()).hexdigest()
+        self.heads[repo if revision == "main" else f"{repo}@{quote(revision, safe='')}"] = commit
+        self.commits[commit] = files
         return files
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        route = r"(?:/api/models)?/(\w+/[\w-]+)/(resolve|revision|tree)/(\w+)/?([^?]*).*"
+        route = r"(?:/api/models)?/(\w+/[\w-]+)/(resolve|revision|tree)/([\w%]+)/?([^?]*).*"
         repo, kind, revision, name = re.fullmatch(f"{route}|.*", self.path).groups()
         hub.requests.append((self.command, name))
         fault = hub.faults.get(name, hub.faults.get("*"))
-        commit = hub.heads.get(repo) if revision == "main" else revision
+        commit = hub.heads.get(repo if revision == "main" else f"{repo}@{revision}", revision)
         files = hub.commits.get(commit)
         if fault == "hang up":
             return

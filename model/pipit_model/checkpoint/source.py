@@ -232,5 +232,8 @@ def _require(snapshot: "Snapshot", filename: str) -> None:
     if not snapshot.fetch(filename):
         raise CheckpointError(
             f"cannot fetch {snapshot.repo}: the hub has no {filename} for it. "
-            "Pipit reads safetensors only, since loading pickled weights can run code"
+            "Pipit reads safetensors only, since loading pickled weights can run code. The hub "
+            'converts many such models, in a pull request titled "Adding `safetensors` variant": '
+            f"look for its number N under the model's Community tab, and name {snapshot.repo}"
+            "@refs/pr/N. Otherwise convert it with transformers' `save_pretrained`"
         )

@@ -51,6 +51,19 @@ def test_pull_names_what_is_wrong(hub, tmp_path):
     assert "no such folder or hub model" in pull(hub, "org/absent").stderr
 
 
+def test_a_model_with_only_pickles_leads_to_its_conversion(hub, tmp_path):
+    tiny_model().save_pretrained(folder := tmp_path / "model")
+    hub.publish("org/old", folder, "refs/pr/7")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    hub.publish("org/old", folder)
+    with pytest.raises(CheckpointError, match="name org/old@refs/pr/N"):
+        locate("org/old", checkpoint_type)
+    converted = locate("org/old@refs/pr/7", checkpoint_type)
+    assert (converted / "model.safetensors").exists()
+    hub.faults["*"] = "hang up"
+    assert locate("org/old@refs/pr/7", checkpoint_type) == converted
+
+
 def test_a_cached_model_needs_no_hub(gpt2_folder, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     assert locate("openai-community/gpt2", checkpoint_type) == gpt2_folder
