@@ -77,7 +77,7 @@ class _ToolChoice(ForeignBody):
 
 
 class _Thinking(ForeignBody):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] = "disabled"
     budget_tokens: int | None = Field(None, ge=1)
     display: str | None = None
 
@@ -133,7 +133,7 @@ class _Prompt(ForeignBody):
             "parallel_tool_calls": None if only_one is None else not only_one,
             "json_schema": form.definition if form else self.json_schema,
         }
-        fields |= switches(fields, thinks=self.thinking.type != "disabled")
+        fields |= switches(fields, thinks=self.thinking.type in ("enabled", "adaptive"))
         return fields, ChatTurn.parse(last).content if is_begun else ""
 
 

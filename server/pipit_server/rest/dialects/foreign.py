@@ -22,24 +22,45 @@ NATIVE_FIELDS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
     *("stream", "timeout", "regex", "allowed_texts", "json_schema"),
 )
-# Fields of OpenAI, vLLM, TGI and llama.cpp that those routes refuse, unless they have these values.
-NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "min_tokens": (0,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "repeat_penalty": (1,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "bad_words": ([],),
-    "truncate": (False,),
+# Fields that those routes refuse, unless they have these values. One that only tunes another, as
+# `dry_base` tunes `dry_multiplier`, changes nothing while that one is off, and so is ignored.
+Unsupported = dict[str, tuple[Any, ...]]
+_OF_VLLM: Unsupported = {
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "watermarking"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "include_reasoning"), (True,)),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("bad_words", "logits_processors", "logprob_token_ids"), ([],)),
     **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "guided_grammar"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), ()),
+    **dict.fromkeys(("prompt_embeds", "repetition_detection"), ()),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "guided_whitespace_pattern"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    "min_tokens": (0,),
+    "return_prompt_text": (False,),
+    "vllm_xargs": ({},),
+}
+_OF_LLAMA_CPP: Unsupported = {
+    **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty", "n_cmpl"), (1,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(("n_probs", "n_indent"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (-1, 0)),
+    **dict.fromkeys(("post_sampling_probs", "return_tokens"), (False,)),
+    **dict.fromkeys(("lora", "response_fields", "preserved_tokens"), ([],)),
+    **dict.fromkeys(("grammar", "generation_prompt"), ("",)),
+    "adaptive_target": (-1,),
+    "min_keep": (0, 1),
+    "reasoning_format": ("auto", "deepseek"),
+    "repeat_last_n": (-1, 0, 64),
+    "samplers": (),
+}
+NOT_IMPLEMENTED: Unsupported = {
+    **_OF_VLLM,
+    **_OF_LLAMA_CPP,
+    "truncate": (False,),
     **dict.fromkeys(("moderation", "prompts"), ()),
 }
+# vLLM's name for the most tokens that a model may think, and llama.cpp's two. -1 sets no limit.
+THINKING_BUDGETS = "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"
 NOT_IMPLEMENTED_IN_CHATS = NOT_IMPLEMENTED | {
     "add_generation_prompt": (True,),
     **dict.fromkeys(("continue_final_message", "echo"), (False,)),
@@ -47,12 +68,15 @@ NOT_IMPLEMENTED_IN_CHATS = NOT_IMPLEMENTED | {
     **dict.fromkeys(("chat_template", "documents", "prompt"), ()),
 }
 # The other chat routes lack these, or have other names for them.
-ONLY_IN_CHAT_COMPLETIONS: dict[str, tuple[Any, ...]] = {
+ONLY_IN_CHAT_COMPLETIONS: Unsupported = {
+    **dict.fromkeys(("n_predict", "repeat_last_n", *THINKING_BUDGETS), (-1,)),
     "n": (1,),
     **dict.fromkeys(("logprobs", "top_logprobs"), (0,)),
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), ()),
     **dict.fromkeys(("response_format", "reasoning_effort"), ()),
 }
+# For a field that a client sends although its user has not set it.
+_ADVICE = {"typical_p": ". With LangChain, use HuggingFaceEndpoint(typical_p=None)"}
 
 
 class ForeignBody(Strict):
@@ -74,7 +98,8 @@ class ForeignBody(Strict):
 class _UnsupportedError(ValueError):
     def __init__(self, key: str, value: Any) -> None:
         self.key = key
-        super().__init__(f"Pipit does not implement `{key}`, which is {reprlib.repr(value)}")
+        cause = f"Pipit does not implement `{key}`, which is {reprlib.repr(value)}"
+        super().__init__(cause + _ADVICE.get(key, ""))
 
 
 def has_field(name: str) -> Claim:

@@ -107,6 +107,11 @@ def _fit(
         return ids, min(asked or default or room, room)
     if asked > room:
         limit = request.name_of("max_tokens")
+        if asked >= context:  # so no cut of the prompt would help
+            most = context - 1 if request.truncate else room
+            cause = f"`{limit}` is {asked}, but must fit the context of {context} with `{param}`"
+            advice = f"it can be at most {most}" if most > 0 else "shorten both"
+            raise ContextOverflow(f"{cause}: {advice}", limit, context, advice="")
         raise ContextOverflow(
             f"`{param}` has {len(ids)} tokens and `{limit}` is {asked}, but together they "
             f"must fit the context of {context}: shorten one",

@@ -23,6 +23,12 @@ T = TypeVar("T")
 
 MAX_PIECES = 1_000_000
 MAX_DECODED_BYTES = 8_000_000  # the longest text that can be tokenized
+# Agents send these switches to every model. They tell the templates that read them whether to keep
+# the reasoning of earlier turns.
+_SENT_UNASKED = {
+    *("preserve_thinking", "preserve_reasoning", "keep_past_thinking"),
+    *("clear_thinking", "drop_thinking", "truncate_history_thinking"),
+}
 
 Check = Callable[[], None]  # is called now and then, and may raise to end the work
 
@@ -126,7 +132,7 @@ class TextModel:
                 "--chat-template FILE",
                 "messages",
             )
-        if unknown := request.chat_template_kwargs.keys() - self.prompter.switches:
+        if unknown := request.chat_template_kwargs.keys() - self.prompter.switches - _SENT_UNASKED:
             raise InvalidRequest(
                 f"`chat_template_kwargs` has {reprlib.repr(min(unknown))}, which "
                 f"{self._name}'s chat template does not read",

@@ -10,6 +10,7 @@ from pipit_server.rest.dialects.foreign import (
     NATIVE_FIELDS,
     NOT_IMPLEMENTED,
     NOT_IMPLEMENTED_IN_CHATS,
+    THINKING_BUDGETS,
     ForeignBody,
     grammar_fields,
     joined_text,
@@ -55,14 +56,27 @@ class _ResponseFormat(ForeignBody):
 
 class _Common(ForeignBody):
     n: int = Field(1, ge=1, le=128)
+    n_predict: int | None = Field(None, ge=-1)  # llama.cpp's `max_tokens`, where -1 sets no limit
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat = _ResponseFormat(type="text")
+
+    @property
+    def _names(self) -> dict[str, str]:
+        return _NAMES if self.n_predict in (None, -1) else _NAMES | {"max_tokens": "n_predict"}
 
     def _native_fields(self, body: dict[str, Any], *extras: str) -> dict[str, Any]:
         fields = pick(body, *NATIVE_FIELDS, "max_tokens", "max_new_tokens", *extras)
         fields |= self.response_format.translate()
+        if self.n_predict not in (None, -1):
+            fields["max_tokens"] = self.n_predict
+        if fields.get("seed") == -1:  # which asks llama.cpp and vLLM to draw one
+            del fields["seed"]
         if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
             fields["seed"] = seed + 2**63  # OpenAI's seeds are signed
+        has_penalty = fields.get("presence_penalty") or fields.get("frequency_penalty")
+        if has_penalty and body.get("repeat_last_n") not in (None, -1):
+            message = "penalties count the whole reply, so leave out `repeat_last_n`"
+            raise InvalidRequest(message, "repeat_last_n")
         return fields
 
 
@@ -72,6 +86,7 @@ class CompletionBody(_Common):
         "tools": ([],),
         "tool_choice": ("auto", "none"),
         "messages": (),
+        **dict.fromkeys(THINKING_BUDGETS, (-1,)),
     }
 
     prompt: Any
@@ -87,9 +102,9 @@ class CompletionBody(_Common):
             del fields["max_tokens"]
         return GenerateRequest.translated(
             fields,
-            _NAMES,
+            self._names,
             copies=self.n,
-            default_max_tokens=16,
+            default_max_tokens=None if self.n_predict == -1 else 16,
             score_prompt=self.echo and fields.get("logprobs") is not None,
             only_score=only_score,
         )
@@ -133,11 +148,13 @@ class ChatBody(_Common):
         "verbosity": ("medium",),
         **dict.fromkeys(("audio", "web_search_options", "tool_prompt"), ()),
     }
+    synonyms = dict.fromkeys(THINKING_BUDGETS, "thinking_token_budget")
 
     messages: list[_ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = None
     reasoning_effort: str | None = None
+    thinking_token_budget: int = Field(-1, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -149,12 +166,22 @@ class ChatBody(_Common):
         fields["tool_choice"] = choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))
-        if self.reasoning_effort:
-            fields |= switches(fields, thinks=self.reasoning_effort != "none")
+        effort, budget = self.reasoning_effort, self.thinking_token_budget
+        # Some clients put it among the template's switches, which may only be true or false.
+        if isinstance(given := fields.get("chat_template_kwargs"), dict):
+            fields["chat_template_kwargs"] = others = dict(given)
+            effort = others.pop("reasoning_effort", None) or effort
+        if effort or budget == 0:
+            fields |= switches(fields, thinks=effort != "none" and budget != 0)
         if self.max_completion_tokens:
             fields["max_tokens"] = self.max_completion_tokens
         if self.logprobs:
             fields["logprobs"] = self.top_logprobs
         elif self.top_logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        return GenerateRequest.translated(fields, _NAMES, copies=self.n)
+        return GenerateRequest.translated(
+            fields,
+            self._names,
+            copies=self.n,
+            reasoning_budget=None if budget < 0 else max(budget, 1),
+        )
