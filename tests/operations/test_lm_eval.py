@@ -31,7 +31,8 @@ KINDS = {
 }
 
 
-def test_lm_eval_scores_and_generates(tmp_path):
+def test_lm_eval_scores_and_generates(tmp_path, tiny_folder):
+    """The first model has another tokenizer, and the server needs a key."""
     lm_eval = require("lm_eval")
     model = save_tiny_model(tmp_path / "tiny")
     tiny_tokenizer().save_pretrained(tmp_path / "tiny")
@@ -41,18 +42,21 @@ def test_lm_eval_scores_and_generates(tmp_path):
         task = TASK | kind | {"task": name, "dataset_kwargs": {"data_files": "rows.jsonl"}}
         (tmp_path / f"{name}.yaml").write_text(json.dumps(task))
 
-    with serving(tmp_path / "tiny", "--dtype", "float32") as server:
-        options = f"model=tiny,base_url={server.url}/v1/completions,max_length=128"
+    models = f"first={tiny_folder}", tmp_path / "tiny"
+    with serving(*models, "--dtype", "float32", "--api-key", "key") as server:
+        server.http.headers["authorization"] = "Bearer key"
+        options = f"base_url={server.url}/models/tiny/v1/completions,tokenizer_backend=remote"
+        options += ",model=tiny,auth_token=key,max_length=128"
         command = [lm_eval, "--model", "local-completions", "--model_args", options]
         command += ["--tasks", ",".join(KINDS), "--include_path", tmp_path]
         offline = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
         subprocess.run(
             [*command, "--log_samples", "--output_path", "results"],
             cwd=tmp_path,
-            env=clean_environment(**offline, HF_DATASETS_OFFLINE="1"),
+            env=clean_environment(**offline, HF_DATASETS_OFFLINE="1", OPENAI_API_KEY="key"),
             check=True,
         )
-        greedy = {"temperature": 0, "max_tokens": 6, "stop": ["\n\n"]}
+        greedy = {"model": "tiny", "temperature": 0, "max_tokens": 6, "stop": ["\n\n"]}
         texts = [server.generate(prompt=row["start"], **greedy)["text"] for row in ROWS]
 
     def answers(name):

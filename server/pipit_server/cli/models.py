@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,8 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if (args.action == "list") != (args.model is None):
         args.usage_error("list takes no MODEL" if args.model else f"{args.action} needs a MODEL")
+    as_admin = args.action != "list"
     args.api_key = args.admin_key or args.api_key
-    with remote.connected(args, as_admin=args.action != "list") as client:
+    if as_admin or not remote.key_from_environment():
+        args.api_key = args.api_key or os.environ.get("PIPIT_ADMIN_KEY")
+    with remote.connected(args, as_admin=as_admin) as client:
         if args.action == "unload":
             client.unload_model(args.model)
             print(

@@ -45,6 +45,15 @@ def models_named(client: "Client", name: str | None) -> "list[Model]":
     raise CommandError(one_line(f"no model is named {name!r}; loaded: {loaded}"))
 
 
+def require_same_model(first: tuple[str, str], now: tuple[str, str]) -> None:
+    """Each is a name and a version, since a job of many requests must not mix two models."""
+    if now != first:
+        raise CommandError(
+            f"{first[0]} was replaced while this ran, and the rest would come from another model: "
+            "run it again"
+        )
+
+
 def key_from_environment() -> str:
     """`pipit serve` reads the same variable, where it may list several keys."""
     return os.environ.get("PIPIT_API_KEY", "").partition(",")[0].strip()
@@ -56,7 +65,7 @@ def connected(args: argparse.Namespace, *, as_admin: bool = False) -> Iterator["
     from pipit_client import Client, ConnectionFailed, Unauthenticated
 
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log what we report anyway
-    key = args.api_key or (as_admin and os.environ.get("PIPIT_ADMIN_KEY")) or key_from_environment()
+    key = args.api_key or key_from_environment()
     with one_line_errors():
         try:
             with Client(

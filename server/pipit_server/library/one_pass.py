@@ -38,7 +38,6 @@ from pipit_server.service.classify.served import ServedClassifier
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest, RerankRequest
 from pipit_server.service.embed.served import EncoderOutputs, ServedEncoder
-from pipit_server.service.embed.tokens import detokenize
 from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
 from pipit_server.service.tokens import tokenize_with
 
@@ -137,7 +136,7 @@ class Encoder:
     def detokenize(self, tokens: Sequence[int]) -> str:
         async def work(call: Call) -> str:
             request = DetokenizeRequest.parse({"tokens": plain(tokens)})
-            return await detokenize(call, self._model, request.tokens)
+            return await self._model.detokenize(call, request)
 
         return self._host.run(work)
 

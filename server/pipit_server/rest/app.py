@@ -11,7 +11,7 @@ from pipit_server.rest.guards import behind_guards
 from pipit_server.rest.openapi import docs_page
 from pipit_server.rest.playground import add_playground
 from pipit_server.rest.responses import json_response
-from pipit_server.rest.routing import RoutesAtAddress, by_exact_path
+from pipit_server.rest.routing import RoutesAtAddress, by_exact_path, with_model_prefix
 from pipit_server.service.service import Service
 
 
@@ -33,7 +33,7 @@ def create_app(service: Service) -> FastAPI:
     if service.access.needs_key or service.access.has_admin:
         _document_keys(app)
     routed = by_exact_path(app.build_middleware_stack(), addresses)
-    app.middleware_stack = behind_guards(routed, service)
+    app.middleware_stack = with_model_prefix(behind_guards(routed, service), ROUTES)
     return app
 
 

@@ -25,7 +25,8 @@ def behind_guards(app: ASGIApp, service: Service) -> ASGIApp:
         app = _guarded(app, service, public, lambda headers, _: access.refusal(headers))
     if origins := [origin.rstrip("/") for origin in settings.cors_origin]:
         # Outside the key's guard, because a browser's preflight carries no key.
-        exposed = ["retry-after", "x-request-id", "x-compute-tokens", "x-truncated-texts"]
+        exposed = ["retry-after", "x-request-id", "x-pipit-model"]
+        exposed += ["x-compute-tokens", "x-truncated-texts"]
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=exposed)
     if not access.needs_key and "*" not in origins:
         app = _guarded(app, service, _PROBES, PagePolicy(origins, settings.host).refusal)

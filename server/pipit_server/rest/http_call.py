@@ -22,6 +22,7 @@ MAX_TEXT_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20
 SLOWEST_BYTES_PER_SECOND = 16 << 10
 HAS_ARRIVED = "pipit.has_arrived"  # a scope's key, set once the whole body has been received
+MODEL_IN_PATH = "pipit.model_in_path"  # a scope's key for the NAME of /models/NAME/...
 
 _CHUNK_BYTES = 256 << 10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -51,10 +52,13 @@ class HttpCall(Call):
         self.truncated_texts: Iterable[Any] = ()  # for each text of an encoder: was it cut?
         self.names_events = False  # if true, a streamed event has its `type` in an `event:` line
         self._json: dict[str, Any] | None = None
+        in_url = request.scope.get(MODEL_IN_PATH), self.query.get("model")
+        self.url_models = [name for name in in_url if name]
 
     @property
     def added_headers(self) -> list[tuple[bytes, bytes]]:
-        return [(b"x-request-id", self.request_id.encode()), *self.extra_headers]
+        usual = [(name.encode(), value.encode()) for name, value in self.reply_headers]
+        return usual + self.extra_headers
 
     @property
     def query(self) -> dict[str, str]:

@@ -7,7 +7,8 @@ a Response. If it also has a `request`, that is the JSON body, validated as the 
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipit_server.errors import ServiceError
 from pipit_server.piecewise.json_text import HoldsLongList
-from pipit_server.rest.http_call import MAX_TEXT_BODY_BYTES, HttpCall
+from pipit_server.rest.http_call import MAX_TEXT_BODY_BYTES, MODEL_IN_PATH, HttpCall
 from pipit_server.rest.openapi import operation
 from pipit_server.rest.responses import ErrorFormat, error_response, json_response, native_error
 from pipit_server.service.service import Service
@@ -156,6 +157,29 @@ class RoutesAtAddress(APIRoute):
         except HoldsLongList:
             await call.send_long_json(reply)
             return None
+
+
+def with_model_prefix(app: ASGIApp, routes: Mapping[str, list[Route]]) -> ASGIApp:
+    """Serves /models/NAME/PATH as PATH with that model, for clients that take only a URL."""
+    addresses = [
+        address.split()
+        for address, (route, *_) in routes.items()
+        if "{" not in address and (route.endpoint or address in ("GET /info", "GET /health"))
+    ]
+    patterns = {}
+    for method in ("GET", "POST"):
+        paths = "|".join(re.escape(path) for verb, path in addresses if verb == method)
+        # NAME may be a hub id, with a slash. Only a POST may end there, and then goes to "/".
+        patterns[method] = re.compile(f"/models/(.+?)({paths}{'|' if method == 'POST' else ''})")
+
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        pattern = patterns.get(scope.get("method", ""))
+        if pattern and (match := pattern.fullmatch(scope["path"])):
+            # In place, since the connection still notes in this scope when the body has arrived.
+            scope[MODEL_IN_PATH], scope["path"] = match[1], match[2] or "/"
+        return app(scope, receive, send)
+
+    return route
 
 
 def by_exact_path(app: ASGIApp, addresses: list[RoutesAtAddress]) -> ASGIApp:

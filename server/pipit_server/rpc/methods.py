@@ -39,11 +39,7 @@ def as_headers(metadata: Iterable[Any] | None) -> dict[str, str]:
 def failure(call: Call, error: ServiceError) -> tuple[grpc.StatusCode, str, Any]:
     """The code, the details and the trailing metadata that end the call."""
     status = _status(error)
-    return (
-        status.code,
-        status.details,
-        (*status.trailing_metadata, ("x-request-id", call.request_id)),
-    )
+    return status.code, status.details, (*status.trailing_metadata, *call.reply_headers)
 
 
 def _handler(
@@ -76,7 +72,7 @@ def _handler(
                     response = await _encode(call, response_type, reply)
         except ServiceError as error:
             await context.abort(*failure(call, error))
-        context.set_trailing_metadata((("x-request-id", call.request_id),))
+        context.set_trailing_metadata(call.reply_headers)
         return response
 
     # On the wire one request is a stream of one. Reading it ourselves bounds the wait for it.

@@ -5,11 +5,11 @@ import logging
 import reprlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import split_revision
@@ -39,7 +39,21 @@ def open_model(
     return model, Load(model.handle, kind, model.recipe(device, threads))
 
 
+class _Record(NamedTuple):
+    """What is remembered of a model, even after it has been unloaded."""
+
+    name: str
+    source: str
+    tasks: frozenset[str]
+    is_from_start: bool
+
+
 class Catalogue:
+    """Replies of two models look alike, so no default or hub id ever passes from one to another.
+
+    Only loading a model under the same name changes what they lead to.
+    """
+
     def __init__(
         self, settings: Settings, supervisor: Supervisor, metrics: Metrics, changed: asyncio.Event
     ) -> None:
@@ -47,6 +61,7 @@ class Catalogue:
         self.why_closed: str | None = "the models are still loading"
         self._settings, self._supervisor = settings, supervisor
         self._metrics, self._changed = metrics, changed
+        self._history: list[_Record] = []  # in the order of loading
         self._calls = Counter[AnyModel]()  # how many open calls are using each model
         self._one_load_at_a_time = asyncio.Lock()
 
@@ -57,13 +72,15 @@ class Catalogue:
             for settings in self._settings.models:
                 loads.append(asyncio.create_task(self._load(*await self._open(settings))))
             self.models, self.why_closed = await asyncio.gather(*loads), None
+            for model in self.models:
+                self._record(model, is_from_start=True)
             self._changed.set()
         finally:
             for load in loads:
                 load.cancel()
 
     async def load(self, name: str, table: Mapping[str, Any]) -> AnyModel:
-        """A model of the same name serves until this one is ready, and gives it its place."""
+        """A model of the same name serves until this one is ready. A name keeps its place."""
         self.require_open()
         try:
             settings = self._settings.another_model(name, table)
@@ -71,11 +88,13 @@ class Catalogue:
                 model = await self._load(*await self._open(settings))
         except (SettingsError, CheckpointError, OSError) as error:
             raise InvalidRequest(str(error)) from None
-        if replaced := next((old for old in self.models if old.name == name), None):
-            self.models[self.models.index(replaced)] = model
+        self._record(model, is_from_start=False)
+        replaced = self._loaded(name)
+        self.models = [old for old in self.models if old is not replaced] + [model]
+        names = [record.name for record in self._history]
+        self.models.sort(key=lambda model: names.index(model.name))
+        if replaced:
             self._unload_if_unused(replaced)
-        else:
-            self.models.append(model)
         logger.info("Loaded %s, version %s", name, model.version)
         self._changed.set()
         return model
@@ -96,40 +115,94 @@ class Catalogue:
         self.require_open()
         return [model for model in self.models if isinstance(model, wanted)]
 
+    def listed(self, call: Call) -> list[AnyModel]:
+        """Every model, or the one that the call's URL names."""
+        return [self.find(call.url_models[0])] if call.url_models else self.models
+
+    def names_for(self, *tasks: str) -> list[str]:
+        """Of the models that have had one of these tasks, with the default first.
+
+        Among those that the server started with, an earlier task goes before a later one.
+        """
+        self.require_open()
+        able = [record for record in self._history if not record.tasks.isdisjoint(tasks)]
+        first = [x for task in tasks for x in able if x.is_from_start and task in x.tasks]
+        return list(dict.fromkeys(record.name for record in first + able))
+
+    def default(self, names: Sequence[str]) -> AnyModel | None:
+        """The model that has the first of these names, from `names_for`."""
+        if not names:
+            return None
+        if model := self._loaded(names[0]):
+            return model
+        raise ModelNotFound(
+            f"{names[0]} was the default model for this request, and is unloaded: load it again, "
+            f"or name another; loaded: {self._loaded_names()}",
+            "model",
+        )
+
+    def named(self, call: Call, name: str | None) -> AnyModel | None:
+        """The model that the call's URL or else `name`, from its body, asks for."""
+        names = call.url_models if name is None else [*call.url_models, name]
+        if not names:
+            return None
+        model = self.find(names[0])
+        for other in names[1:]:
+            if self._look_up(other) is not model:
+                message = f"the URL names {model.name}, but `model` is {reprlib.repr(other)}"
+                raise InvalidRequest(message, "model")
+        return model
+
     def choose(
         self,
         call: Call,
         wanted: type[Model],
         name: str | None,
-        suits: Callable[[Model], bool] = bool,
+        defaults: Sequence[str] = (),
         noun: str | None = None,
     ) -> Model:
-        """The named model. Without a name, the first that suits, or else the first."""
-        candidates = self.all_of(wanted)
-        if name is not None:
-            named = self.find(name)
-            candidates = [model for model in candidates if model is named]
-        if not candidates:
-            lack = "none of the models is" if name is None else f"{named.name} is not"
+        """The named model, or else the first of `defaults`. It is kept until the call ends."""
+        model = self.named(call, name) or self.default(defaults)
+        if not isinstance(model, wanted):
+            lack = f"{model.name} is not" if model else "none of the models is"
             raise InvalidRequest(f"this needs {noun or wanted.noun}, and {lack} one", "model")
-        self.assign(call, chosen := next(filter(suits, candidates), candidates[0]))
-        return chosen
-
-    def assign(self, call: Call, model: AnyModel) -> None:
-        """Keeps this version of the model loaded until the call has ended."""
         call.model = model.name
         self._calls[model] += 1
         call.cleanup.callback(self._unload_if_unused, model, ended_calls=1)
+        return model
 
     def find(self, name: str) -> AnyModel:
         """Finds a model by its name, or else by its hub id or folder."""
         self.require_open()
-        for model in sorted(self.models, key=lambda model: model.name != name):
+        if model := self._look_up(name):
+            return model
+        message = f"no model is named {reprlib.repr(name)}; loaded: {self._loaded_names()}"
+        raise ModelNotFound(message, "model")
+
+    def _look_up(self, name: str) -> AnyModel | None:
+        def is_meant(source: str) -> bool:
+            return name in (source, split_revision(source)[0])
+
+        if model := self._loaded(name):
+            return model
+        # Two revisions share a hub id, which stays with the one that was loaded first.
+        first = next((x for x in self._history if x.name == name or is_meant(x.source)), None)
+        for model in self.models:
             source = model.settings.source
-            if name in (model.name, source, split_revision(source)[0]):
+            if first and is_meant(source) and (model.name == first.name or source == first.source):
                 return model
-        loaded = ", ".join(model.name for model in self.models) or "none"
-        raise ModelNotFound(f"no model is named {reprlib.repr(name)}; loaded: {loaded}", "model")
+        return None
+
+    def _loaded(self, name: str) -> AnyModel | None:
+        return next((model for model in self.models if model.name == name), None)
+
+    def _loaded_names(self) -> str:
+        return ", ".join(model.name for model in self.models) or "none"
+
+    def _record(self, model: AnyModel, *, is_from_start: bool) -> None:
+        record = _Record(model.name, model.settings.source, frozenset(model.tasks), is_from_start)
+        if record not in self._history:
+            self._history.append(record)
 
     async def _open(self, settings: ModelSettings) -> tuple[AnyModel, Load]:
         host = self._settings.device, self._supervisor.threads

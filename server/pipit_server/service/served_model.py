@@ -71,6 +71,11 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
         self.queue.running, self.queue.kv_usage = 0, 0
 
     @property
+    def tasks(self) -> set[str]:
+        """What it can do. The first model that has a task is the default for it."""
+        return set()
+
+    @property
     def route(self) -> str:
         """The REST path of its main task, to which `pipit batch` sends a line."""
         return self.example.partition(" ")[0]

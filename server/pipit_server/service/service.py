@@ -10,6 +10,7 @@ from pipit_server.engine.host import default_threads
 from pipit_server.errors import Unavailable
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.access import Access
+from pipit_server.service.admission.call import Call
 from pipit_server.service.admission.lanes import Lanes
 from pipit_server.service.admission.tracker import CallTracker, log_call
 from pipit_server.service.catalogue import Catalogue
@@ -46,8 +47,8 @@ class Service:
         if reason := self.why_not_ready:
             raise Unavailable(reason)
 
-    def info(self) -> dict[str, Any]:
-        models = self.catalogue.models
+    def info(self, call: Call | None = None) -> dict[str, Any]:
+        models = self.catalogue.listed(call) if call else self.catalogue.models
         described = [model.describe() for model in models]
         on_kernels = [facts for facts in described if "kernels" in facts]
         return {

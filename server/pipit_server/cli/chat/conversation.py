@@ -60,6 +60,8 @@ def _partner(args: argparse.Namespace, local: dict[str, Any]) -> Iterator[_Partn
         return
     with remote.connected(args) as client:
         model = _one_that_chats(remote.models_named(client, args.model))
+        if not args.model:  # this raises if the default is unloaded, which the list does not show
+            client.tokenize([Message(role="user", content="Hi")])
         stream = partial(client.stream, model=model.name)
         yield _Partner(model, stream, lambda chat: client.tokenize(chat, model=model.name).tokens)
 
@@ -76,6 +78,7 @@ def _one_that_chats(models: list[Model]) -> Model:
 class _Conversation:
     def __init__(self, partner: _Partner, args: argparse.Namespace) -> None:
         self._partner, self._context = partner, partner.model.context_length or 0
+        self._version = partner.model.version
         self._options = {name: getattr(args, name) for name in SAMPLING}
         self._opening = [Message(role="system", content=args.system)] if args.system else []
         self._turns: list[Message] = []  # a user's and a reply, by turns
@@ -100,6 +103,9 @@ class _Conversation:
                 show(stream, texts)
                 if stream.result().finish_reason == "length":
                     _remark("[the reply was cut at its limit]")
+                if (version := stream.result().model_version) != self._version:
+                    _remark(f"[{self._partner.model.name} is now another model, which wrote this]")
+                    self._version = version
         finally:
             if texts:
                 self._turns = [*turns, said, Message(role="assistant", content="".join(texts))]

@@ -14,6 +14,7 @@ from pipit_server.rest.dialects.foreign import ForeignBody, pick
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
+from pipit_server.service.catalogue import AnyModel
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes
 from pipit_server.service.classify.native import classify
 from pipit_server.service.embed import tasks
@@ -25,8 +26,7 @@ from pipit_server.service.embed.schema import (
     TextOptions,
     Texts,
 )
-from pipit_server.service.embed.served import ServedEncoder
-from pipit_server.service.generate.served import ServedDecoder
+from pipit_server.service.embed.served import KINDS, ServedEncoder
 from pipit_server.service.service import Service
 from pipit_server.validation import Text
 
@@ -49,6 +49,7 @@ class _PictureParameters(ForeignBody):
 
 
 class _PictureBody(ForeignBody):
+    model: Text | None = None
     inputs: str
     parameters: _PictureParameters = _PictureParameters.parse({})
 
@@ -86,7 +87,7 @@ async def _flattened(call: HttpCall) -> dict[str, Any]:
     body = await call.json()
     if not isinstance(parameters := body.get("parameters") or {}, dict):
         raise InvalidRequest("`parameters` must be an object", "parameters")
-    in_url = from_text(pick(call.query, "model", *_ONLY_FOR_ENCODERS))
+    in_url = from_text(pick(call.query, *_ONLY_FOR_ENCODERS))
     return await call.parse(lambda: in_url | body | parameters)
 
 
@@ -112,7 +113,7 @@ async def _has_inputs(service: Service, call: HttpCall) -> bool:
 
 async def _has_texts(service: Service, call: HttpCall) -> bool:
     """Without a text classifier, `inputs` is a picture, however damaged."""
-    can_classify = any(model.checkpoint.labels for model in service.catalogue.all_of(ServedEncoder))
+    can_classify = bool(service.catalogue.names_for(*tasks.CLASSIFIERS))
     return (
         can_classify and await _has_inputs(service, call) and not await _is_picture(service, call)
     )
@@ -121,9 +122,9 @@ async def _has_texts(service: Service, call: HttpCall) -> bool:
 async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
     """The named model decides, or else the body. One that fits two tasks is refused."""
     catalogue, body = service.catalogue, await call.json()
-    if name := _named_model(call, body):
-        return isinstance(catalogue.find(name), ServedEncoder)
-    encoders, decoders = catalogue.all_of(ServedEncoder), catalogue.all_of(ServedDecoder)
+    if named := _named_model(service, call, body):
+        return isinstance(named, ServedEncoder)
+    encoders, decoders = catalogue.names_for(*KINDS), catalogue.names_for("generate")
     if not (encoders and decoders):
         return bool(encoders)
     fields = await _flattened(call)
@@ -131,15 +132,16 @@ async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
     if is_hinted or not isinstance(body.get("inputs"), str):
         return True
     parameters = body.get("parameters") or {}
-    rivals = [model for model in encoders if model.checkpoint.kind in _likely_kinds(body)]
+    rivals = catalogue.names_for(*_likely_kinds(body))
     if rivals and not body.get("stream") and parameters.keys() <= {"top_k", "aggregation_strategy"}:
-        names = " or ".join(f"?model={model.name}" for model in (decoders[0], rivals[0]))
+        names = " or ".join(f"?model={name}" for name in (decoders[0], rivals[0]))
         raise InvalidRequest(f"two tasks could be meant: end the URL in {names}", "model")
     return False
 
 
-def _named_model(call: HttpCall, body: dict[str, Any]) -> str | None:
-    return name if isinstance(name := body.get("model"), str) else call.query.get("model")
+def _named_model(service: Service, call: HttpCall, body: dict[str, Any]) -> AnyModel | None:
+    name = body.get("model")
+    return service.catalogue.named(call, name if name and isinstance(name, str) else None)
 
 
 def _hinted_task(fields: dict[str, Any]) -> tasks.Task | None:
@@ -189,7 +191,7 @@ async def classify_picture(service: Service, call: HttpCall) -> Any:
     fields, images = from_text(call.query), Images([call.body])
     if call.looks_like_json:
         body = await call.parse(_PictureBody.parse, await call.json())
-        fields |= body.parameters.model_dump(exclude_none=True)
+        fields |= body.parameters.model_dump(exclude_none=True) | {"model": body.model}
         images = Images([body.inputs])
     reply = await classify(service, call, images, ClassifyOptions.parse(fields))
     return [{"label": top["label"], "score": top["score"]} for top in reply["results"][0]["top"]]
@@ -199,12 +201,12 @@ async def classify_picture(service: Service, call: HttpCall) -> Any:
 async def encode(service: Service, call: HttpCall) -> Any:
     """An encoder extracts features, compares sentences or classifies, as its kind allows."""
     body, fields = await call.json(), await _flattened(call)
-    encoders = service.catalogue.all_of(ServedEncoder)
-    if name := _named_model(call, body):
-        encoders = [model for model in encoders if model is service.catalogue.find(name)]
-    encoders.sort(key=lambda model: model.checkpoint.kind not in _likely_kinds(body))
-    usual = "classify" if encoders[0].checkpoint.labels else "embed"
-    if (_hinted_task(fields) or usual) == "classify":
+    catalogue = service.catalogue
+    if not (task := _hinted_task(fields)):
+        likely = catalogue.names_for(*_likely_kinds(body)) or catalogue.names_for(*KINDS)
+        model = _named_model(service, call, body) or catalogue.default(likely)
+        task = "embed" if model and "embedding" in model.tasks else "classify"
+    if task == "classify":
         call.endpoint = "classify"
         return await classify_texts(service, call)
     if not isinstance(body.get("inputs"), dict):

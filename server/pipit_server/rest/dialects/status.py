@@ -30,7 +30,7 @@ async def ready(service: Service, call: HttpCall) -> Any:
 @dialect.route("GET /info", None)
 async def info(service: Service, call: HttpCall) -> Any:
     """The version, device and kernels, whether seeds are reproducible, and each model's limits."""
-    return service.info()
+    return service.info(call)
 
 
 @dialect.route("GET /metrics", None, {"responses": {"200": {"content": {"text/plain": {}}}}})

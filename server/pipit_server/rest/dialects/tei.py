@@ -115,8 +115,8 @@ dialect = Dialect("Encoders", error_format, MAX_UPLOAD_BYTES)
 
 
 def choose(service: Service, call: HttpCall, name: str | None, task: tasks.Task) -> ServedEncoder:
-    """Clients that know of only one model can name it in the URL."""
-    return tasks.choose(service, call, name or call.query.get("model"), task)
+    """Some clients send an empty name where they were given none."""
+    return tasks.choose(service, call, name or None, task)
 
 
 def note(call: HttpCall, encoded: EncoderOutputs) -> None:

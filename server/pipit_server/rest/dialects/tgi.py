@@ -120,7 +120,7 @@ async def generate_stream(service: Service, call: HttpCall, request: Body) -> An
 async def generate(service: Service, call: HttpCall, request: Body, at_root: bool = False) -> Any:
     """A body with `inputs` is answered in TGI's dialect."""
     given, translated = request.parameters, await call.parse(request.translate)
-    model = choose_decoder(service, call, request.model or call.query.get("model"))
+    model = choose_decoder(service, call, request.model or None)
     replies = await model.generate(call, translated)
     with_prompt = at_root if given.return_full_text is None else given.return_full_text
     writer = _TgiWriter(model.text.tokenizer, given, request.inputs if with_prompt else "")

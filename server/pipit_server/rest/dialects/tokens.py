@@ -1,21 +1,18 @@
 """POST /tokenize with `inputs`. TGI and TEI take the same body, but give different replies."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
-from pipit_server.errors import ModelNotFound
+from pipit_server.errors import ServiceError
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei, tgi
 from pipit_server.rest.dialects.foreign import ForeignBody, has_field
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.embed import tokens
-from pipit_server.service.embed.served import ServedEncoder
+from pipit_server.service.embed.served import KINDS, ServedEncoder
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import TokenizeRequest
-from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.generate.text_model import TokenSpans
 from pipit_server.service.service import Service
 from pipit_server.service.tokens import require_one_at_most
@@ -44,25 +41,29 @@ class _TgiBody(_TokenizeOptions, tgi.Body):
 async def _may_be_for_an_encoder(service: Service, call: HttpCall) -> bool:
     if "inputs" not in (body := await call.json()):
         return False
-    if isinstance(name := body.get("model") or call.query.get("model"), str):
-        with contextlib.suppress(ModelNotFound):  # the other route says so
-            return isinstance(service.catalogue.find(name), ServedEncoder)
+    name = body.get("model")
+    try:
+        named = service.catalogue.named(call, name if name and isinstance(name, str) else None)
+    except ServiceError:  # which the other route reports
         return False
-    return not body.get("parameters") and bool(service.catalogue.all_of(ServedEncoder))
+    if named:
+        return isinstance(named, ServedEncoder)
+    return not body.get("parameters") and bool(service.catalogue.names_for(*KINDS))
 
 
 @as_tei.route("POST /tokenize", "tokenize", claim=_may_be_for_an_encoder)
 async def tokenize_as_tei(service: Service, call: HttpCall, request: _TeiBody) -> Any:
     """For an encoder, a body with `inputs` is answered in TEI's dialect."""
     catalogue, inputs = service.catalogue, request.inputs
-    if not (name := request.model or call.query.get("model")):
+    name = request.model or None
+    if not catalogue.named(call, name):
         could_be_tgis = isinstance(inputs, str) and request.prompt_name is None
-        rivals = catalogue.all_of(ServedDecoder)[:1] if could_be_tgis else []
-        require_one_at_most([*rivals, *catalogue.all_of(ServedEncoder)])
-    model = catalogue.choose(call, ServedEncoder, name or None)
+        rival = catalogue.default(catalogue.names_for("generate")) if could_be_tgis else None
+        require_one_at_most([*filter(None, [rival]), *catalogue.all_of(ServedEncoder)])
+    model = catalogue.choose(call, ServedEncoder, name, catalogue.names_for(*KINDS))
     prefix, adds_special = model.prompt(request.prompt_name), request.add_special_tokens
     texts = [prefix + text for text in ([inputs] if isinstance(inputs, str) else inputs)]
-    found = await tokens.tokenize(call, model, texts, "inputs", add_special_tokens=adds_special)
+    found = await model.tokenize_texts(call, texts, "inputs", add_special_tokens=adds_special)
     before, after = map(len, model.reader.special_ids if adds_special else ([], []))
 
     def listed(text: str, tokenized: TokenSpans) -> Any:
@@ -72,7 +73,7 @@ async def tokenize_as_tei(service: Service, call: HttpCall, request: _TeiBody) -
 
         def token(at: int) -> dict[str, Any]:
             if not before <= at < len(ids) - after:
-                piece = model.reader.piece(ids[at])
+                piece = model.piece(ids[at])
                 return {"id": ids[at], "text": piece, "special": True, "start": None, "stop": None}
             span = {"start": int(byte_at[starts[at]]), "stop": int(byte_at[ends[at]])}
             return {"id": ids[at], "text": text[starts[at] : ends[at]], "special": False} | span
@@ -89,7 +90,7 @@ async def tokenize_as_tei(service: Service, call: HttpCall, request: _TeiBody) -
 @as_tgi.route("POST /tokenize", "tokenize", claim=has_field("inputs"))
 async def tokenize_as_tgi(service: Service, call: HttpCall, request: _TgiBody) -> Any:
     """For a language model, it is answered in TGI's."""
-    model = choose_decoder(service, call, request.model or call.query.get("model"))
+    model = choose_decoder(service, call, request.model or None)
     fields = {"prompt": request.inputs, "add_special_tokens": request.add_special_tokens}
     translated = TokenizeRequest.translated(fields | {"pieces": True}, {"prompt": "inputs"})
     ids, starts, ends = await model.tokenize(call, translated)

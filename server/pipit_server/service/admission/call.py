@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from pipit_server.errors import DeadlineExceeded
 from pipit_server.service.admission.access import ANONYMOUS
@@ -49,6 +50,7 @@ class Call:
     arrived: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # set by gRPC; leaving after it counts as a timeout
     model: str = ""  # set only to a loaded model's name, since it labels metrics
+    url_models: list[str] = field(default_factory=list)  # as its path and its query name them
     body_bytes: int = 0
     held_bytes: int = 0  # how much of the body counts against the tracker's limit
     has_ended: bool = False
@@ -86,6 +88,12 @@ class Call:
         theirs = self.headers.get("x-request-id", "")
         is_plain = 0 < len(theirs) <= 200 and theirs.isascii() and theirs.isprintable()
         return theirs if is_plain else self.id
+
+    @property
+    def reply_headers(self) -> tuple[tuple[str, str], ...]:
+        """Every reply has these, which in gRPC are trailing metadata and must be ASCII."""
+        answered_by = [("x-pipit-model", quote(self.model, safe="+@"))] if self.model else []
+        return ("x-request-id", self.request_id), *answered_by
 
     def facts(self, outcome: str) -> dict[str, str | int]:
         """All that logs and traces say of it: never its key, its input or its output."""

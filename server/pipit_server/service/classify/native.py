@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pipit_server.errors import InvalidRequest
+from pipit_server.errors import InvalidRequest, ModelNotFound
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Pixels
@@ -20,17 +20,22 @@ async def classify(
     service: Service, call: Call, inputs: Inputs, options: ClassifyOptions
 ) -> dict[str, Any]:
     """With the named model, or else with the first that can take the input."""
-    if options.model is not None:
-        model = service.catalogue.choose(call, ServedClassifier, options.model)
+    catalogue = service.catalogue
+    if catalogue.named(call, options.model):
+        model = catalogue.choose(call, ServedClassifier, options.model)
         return reply(model, await model.classify(call, inputs, options))
-    is_images, refusals = isinstance(inputs, Images | Pixels), []
-    candidates = [x for x in service.catalogue.all_of(ServedClassifier) if x.takes(inputs)]
-    for model in candidates:
-        service.catalogue.assign(call, model)  # now, since one may be replaced as another is tried
-    for model in candidates:
-        call.model = model.name
+    is_images, refusals = isinstance(inputs, Images | Pixels), list[str]()
+    names = catalogue.names_for("images" if is_images else "rows")
+    for name in names:
         try:
-            if len(candidates) > 1 and not is_images:  # before it takes a place in this queue
+            model = catalogue.choose(call, ServedClassifier, None, [name])
+        except ModelNotFound:  # the input may have been meant for it, so no later model is tried
+            if not refusals:
+                raise
+            refusals.append(f"{name}: it is unloaded, so name any later model in `model`")
+            break
+        try:
+            if len(names) > 1 and not is_images:  # before it takes a place in this queue
                 await model.check(call, inputs, options)
             return reply(model, await model.classify(call, inputs, options))
         except InvalidRequest as error:

@@ -54,6 +54,10 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         return recipe if is_transformer else recipe._replace(dtype=self.settings.classifier_dtype)
 
     @property
+    def tasks(self) -> set[str]:
+        return {"rows" if isinstance(self.checkpoint.input, TableInput) else "images"}
+
+    @property
     def example(self) -> str:
         file = "rows.csv" if isinstance(self.checkpoint.input, TableInput) else "picture.jpg"
         return f"/classify --data-binary @{file}"

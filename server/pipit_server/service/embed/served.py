@@ -4,6 +4,7 @@ import json
 import reprlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,22 +22,28 @@ from pipit_model.encoders.text_reader import (
 )
 from pipit_model.inputs.texts import Texts
 from pipit_model.text.tokenizer import TextError
-from pipit_server.engine.batch.messages import Floats
+from pipit_server.engine.batch.messages import BatchFacts, Floats
 from pipit_server.errors import ContextOverflow, InvalidRequest
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
+from pipit_server.service.embed.tokens import decode, locate_tokens
+from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
+from pipit_server.service.generate.text_model import TokenSpans
 from pipit_server.service.one_pass import OnePassModel, OnePassTicket
+from pipit_server.service.tokens import ModelOfText
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
 _PARTS_AHEAD = 3
 _MOST_STRETCH = 4  # texts that will be cut may make a part so many times as long
 ITEM_OVERHEAD = 30  # in characters
+_TOKENIZE_FIELDS = {"model", "prompt", "add_special_tokens", "pieces"}
 _EXAMPLES = {
     "embedding": ("/embed", {"inputs": "Pipits nest on the ground."}),
     "reranker": ("/rerank", {"query": "What do pipits eat?", "texts": ["Pipits eat insects."]}),
     "token-classifier": ("/classify", {"texts": ["Ada Lovelace lived in London."]}),
     "text-classifier": ("/classify", {"texts": ["What a lovely bird!"]}),
 }
+KINDS = tuple(_EXAMPLES)
 
 
 Place = Callable[[int], str]  # what the caller calls the item at an index
@@ -48,7 +55,7 @@ class EncoderOutputs(NamedTuple):
     tokens: int  # that the model read
 
 
-class ServedEncoder(OnePassModel[EncoderCheckpoint]):
+class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoint, BatchFacts]):
     noun = "an encoder"
     context_length: int
 
@@ -62,6 +69,10 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         is_set, is_trained = "truncate" in settings.model_fields_set, bool(checkpoint.text_column)
         self.truncates = settings.truncate if is_set else is_trained
         self.dimensions = min(checkpoint.outputs, checkpoint.chain.dimensions or checkpoint.outputs)
+
+    @property
+    def tasks(self) -> set[str]:
+        return {self.checkpoint.kind, "tokenize"}
 
     @property
     def example(self) -> str:
@@ -157,6 +168,40 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint]):
         self._metrics.prompt_tokens.labels(self.name).inc(tokens)
         self._metrics.truncated_texts.labels(self.name).inc(int(truncated.sum()))
         return EncoderOutputs(values, truncated, tokens)
+
+    async def tokenize(self, call: Call, request: TokenizeRequest) -> TokenSpans:
+        for name in sorted(request.model_fields_set - _TOKENIZE_FIELDS):
+            if getattr(request, name) != TokenizeRequest.model_fields[name].default:
+                message = f"`{name}` is for language models, and {self.name} is an encoder"
+                raise InvalidRequest(message, name)
+        prefix = self.prompt(None) if request.add_special_tokens else ""
+        how = {"add_special_tokens": request.add_special_tokens, "for_pieces": request.pieces}
+        [found] = await self.tokenize_texts(
+            call, [prefix + (request.prompt or "")], "prompt", **how
+        )
+        for offsets in map(np.asarray, (found.starts, found.ends)):  # views of their arrays
+            offsets -= np.minimum(offsets, len(prefix))
+        return found
+
+    async def tokenize_texts(
+        self,
+        call: Call,
+        texts: Sequence[str],
+        param: str,
+        *,
+        add_special_tokens: bool,
+        for_pieces: bool = True,
+    ) -> list[TokenSpans]:
+        self.admit_unless_small(call, size := sum(map(len, texts)) + ITEM_OVERHEAD * len(texts))
+        work = partial(locate_tokens, add_special_tokens=add_special_tokens, for_pieces=for_pieces)
+        return await call.run(size, work, self.reader, texts, param, call.check)
+
+    async def detokenize(self, call: Call, request: DetokenizeRequest) -> str:
+        self.admit_unless_small(call, size := len(request.tokens))
+        return await call.run(size, decode, self.reader, self.name, request.tokens)
+
+    def piece(self, token: int) -> str:
+        return self.reader.piece(token)
 
     def reading(self, options: TextOptions) -> ReadOptions:
         """The request's choices, and the model's where it has made none."""

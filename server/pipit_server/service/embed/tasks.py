@@ -21,10 +21,11 @@ from pipit_server.service.service import Service
 Task = Literal["embed", "rerank", "classify", "score"]
 Fields = dict[str, Any]
 
+CLASSIFIERS = "text-classifier", "token-classifier", "reranker"
 _NEEDS: dict[Task, tuple[str, tuple[str, ...]]] = {
     "embed": ("an embedding model", ("embedding",)),
     "rerank": ("a reranker", ("reranker",)),
-    "classify": ("a text classifier", ("text-classifier", "token-classifier", "reranker")),
+    "classify": ("a text classifier", CLASSIFIERS),
     "score": ("a classifier of whole texts", ("text-classifier", "reranker")),
 }
 _QUERY_PROMPTS = ("query", "search_query")
@@ -47,20 +48,16 @@ class Scored(NamedTuple):
 def choose(service: Service, call: Call, name: str | None, task: Task) -> ServedEncoder:
     """Without a name, a reranker classifies only if nothing else does."""
     noun, kinds = _NEEDS[task]
-    loaded = {model.checkpoint.kind for model in service.catalogue.all_of(ServedEncoder)}
-    best = next((kind for kind in kinds if kind in loaded), None)
-    model = service.catalogue.choose(
-        call, ServedEncoder, name, lambda model: model.checkpoint.kind == best, noun
-    )
-    require(model, task, is_named=name is not None)
+    catalogue = service.catalogue
+    model = catalogue.choose(call, ServedEncoder, name, catalogue.names_for(*kinds), noun)
+    require(model, task)
     return model
 
 
-def require(model: ServedEncoder, task: Task, *, is_named: bool = True) -> None:
+def require(model: ServedEncoder, task: Task) -> None:
     noun, kinds = _NEEDS[task]
     if model.checkpoint.kind not in kinds:
-        lack = f"{model.name} is not" if is_named else "none of the models is"
-        raise InvalidRequest(f"this needs {noun}, and {lack} one", "model")
+        raise InvalidRequest(f"this needs {noun}, and {model.name} is not one", "model")
 
 
 async def embed(

@@ -18,9 +18,10 @@ Fields = dict[str, Any]
 def choose_decoder(
     service: Service, call: Call, name: str | None, chat: object = None
 ) -> ServedDecoder:
-    return service.catalogue.choose(
-        call, ServedDecoder, name, lambda model: not chat or model.can_chat()
-    )
+    catalogue = service.catalogue
+    # Where no model can chat, the first one says what it lacks.
+    defaults = (catalogue.names_for("chat") if chat else []) or catalogue.names_for("generate")
+    return catalogue.choose(call, ServedDecoder, name, defaults)
 
 
 async def generate(

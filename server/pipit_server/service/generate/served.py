@@ -28,10 +28,10 @@ from pipit_server.service.generate.schema import (
 )
 from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.text_model import TextModel, TokenSpans
-from pipit_server.service.served_model import ServedModel
+from pipit_server.service.tokens import ModelOfText
 
 
-class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
+class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
     noun, has_kv_cache = "a language model", True
 
     def _set_up(self) -> None:
@@ -63,6 +63,10 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
 
     def can_chat(self) -> bool:
         return self.text.prompter is not None
+
+    @property
+    def tasks(self) -> set[str]:
+        return {"generate", "tokenize"} | ({"chat"} if self.can_chat() else set())
 
     @property
     def example(self) -> str:
@@ -157,6 +161,9 @@ class ServedDecoder(ServedModel[DecoderCheckpoint, DecoderFacts]):
     async def detokenize(self, call: Call, request: DetokenizeRequest) -> str:
         self.admit_unless_small(call, len(request.tokens))
         return await call.run(len(request.tokens), self.text.detokenize, request.tokens)
+
+    def piece(self, token: int) -> str:
+        return self.text.tokenizer.piece(token)
 
 
 def _chat_size(call: Call, request: TextInput) -> int:

@@ -80,7 +80,7 @@ def test_eos_has_its_entry_too(client):
 
 
 def test_lm_eval_can_use_our_tokenizer(server):
-    assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"
+    assert server.http.get("/tokenizer_info?model=gpt2").json()["eos_token"] == "<|endoftext|>"
     body = {"prompt": "<|endoftext|>", "add_special_tokens": False}
     assert server.post("/tokenize", body)["tokens"] == [EOS]
 

@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from pipit_server.errors import ContextOverflow, ServiceError
+from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
 from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.rest.dialects.openai.replies import CompletionChoices, chat_choice, usage
 from pipit_server.rest.dialects.openai.requests import ChatBody, CompletionBody
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented, parameter
 from pipit_server.rest.routing import Dialect
+from pipit_server.service import tokens
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.deltas import ReplyDelta
 from pipit_server.service.generate.native import choose_decoder
@@ -60,8 +61,10 @@ async def chat_completions(service: Service, call: HttpCall, request: ChatBody) 
     """OpenAI's chat completions, with tools and reasoning, for a model that has a chat template."""
     asked = await call.parse(request.translate, await call.json())
     # TGI has one model, and its clients send these names whatever the model is.
-    name = None if asked.model in ("tgi", "dummy") else asked.model
-    model = choose_decoder(service, call, name, True)
+    placeholders = {"tgi", "dummy"}.difference(service.catalogue.names_for("generate"))
+    model = choose_decoder(
+        service, call, None if asked.model in placeholders else asked.model, True
+    )
     choice = partial(chat_choice, model.text, logprobs=request.logprobs, stream=asked.stream)
     kind = "chat.completion.chunk" if asked.stream else "chat.completion"
     envelope = _envelope(f"chatcmpl-{call.id}", kind, model)
@@ -71,18 +74,18 @@ async def chat_completions(service: Service, call: HttpCall, request: ChatBody) 
 @dialect.route("GET /v1/models", "list_models")
 async def list_models(service: Service, call: HttpCall) -> Any:
     """The language models, and then the encoders of text."""
-    cards = list(map(_card, service.catalogue.all_of(ServedDecoder)))
-    cards += map(_card, service.catalogue.all_of(ServedEncoder))
+    catalogue = service.catalogue
+    models: list[tokens.AnyModelOfText] = [*catalogue.all_of(ServedDecoder)]
+    models += catalogue.all_of(ServedEncoder)
+    listed = catalogue.listed(call)
+    cards = [_card(model) for model in models if model in listed]
     return {"object": "list", "data": cards, "has_more": False}
 
 
 @dialect.route("GET /v1/models/{name:path}", "list_models")
 async def retrieve_model(service: Service, call: HttpCall) -> Any:
     """One language model or encoder, by its name."""
-    name = call.request.path_params["name"]
-    if isinstance(service.catalogue.find(name), ServedEncoder):
-        return _card(service.catalogue.choose(call, ServedEncoder, name))
-    return _card(choose_decoder(service, call, name))
+    return _card(tokens.choose(service, call, call.request.path_params["name"]))
 
 
 @dialect.route(
@@ -90,7 +93,16 @@ async def retrieve_model(service: Service, call: HttpCall) -> Any:
 )
 async def tokenizer_info(service: Service, call: HttpCall) -> Any:
     """The names of the special tokens. With these, lm-eval uses the server's tokenizer."""
-    text = choose_decoder(service, call, call.query.get("model")).text
+    decoders = service.catalogue.all_of(ServedDecoder)
+    # lm-eval names its model only when it sends the ids, and they would be scored as they are.
+    if not call.url_models and len({model.text.tokenizer for model in decoders}) > 1:
+        names = ", ".join(model.name for model in decoders)
+        raise InvalidRequest(
+            f"the tokenizers of {names} are not all the same, so name one model in the URL: "
+            "/models/NAME/tokenizer_info, or for lm-eval a base_url of /models/NAME/v1/completions",
+            "model",
+        )
+    text = choose_decoder(service, call, None).text
     eos = text.tokenizer.piece(min(text.eos_ids)) if text.eos_ids else None
     return {"eos_token": eos, "bos_token": None, "pad_token": None} | text.tokenizer.named_tokens
 
@@ -124,7 +136,7 @@ def _envelope(reply_id: str, kind: str, model: ServedDecoder) -> dict[str, Any]:
     }
 
 
-def _card(model: ServedDecoder | ServedEncoder) -> dict[str, Any]:
+def _card(model: tokens.AnyModelOfText) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",
