@@ -39,7 +39,7 @@ def without_footer(
             recent.append(kept.cells)
             yield kept
         held.clear()
-    for line, row, _ in held:
+    for line, row, *_ in held:
         note(f"line {line} is left out as a total or a footer: {next(filter(None, row))!r:.40}")
 
 

@@ -15,6 +15,12 @@ class Record(NamedTuple):
     # nulls is surely a row, and has an empty cell for each column.
     cells: list[str]
     fault: Fault | None = None
+    inner_breaks: int = 0  # how many of the file's lines so far have ended inside a cell
+
+    @property
+    def row_number(self) -> int:
+        """As a spreadsheet shows it."""
+        return self.line - self.inner_breaks
 
 
 class Sheet(NamedTuple):

@@ -72,11 +72,11 @@ class TableFile:
             raise InputError(f"the table {'has a header but no rows' if header else 'is empty'}")
 
     def _fit(self, record: Record) -> Record:
-        (line, row, fault), width = record, len(self.header)
+        (line, row, fault, inner_breaks), width = record, len(self.header)
         is_short = len(row) < width and self._sheet.delimiter  # a workbook omits empty cells
         if not fault and (is_short or any(row[width:])):
             fault = Fault(f"{misfit(len(row), self.header)}, as in the header", line=line)
-        return Record(line, row[:width] + [""] * (width - len(row)), fault)
+        return Record(line, row[:width] + [""] * (width - len(row)), fault, inner_breaks)
 
     def parts(self, most_rows: int) -> Iterator["TablePart"]:
         records, first = iter(self), 0
@@ -115,7 +115,7 @@ class TableFile:
     def day_first(self, column: int) -> bool | None:
         """Whether the column's unambiguous dates begin with the day. None if they do not show."""
         if column not in self._orders:
-            texts = (row[column] for _, row, fault in self if not fault and column < len(row))
+            texts = (row[column] for _, row, fault, _ in self if not fault and column < len(row))
             self._orders[column] = dates.orders(texts)
         return next(iter(self._orders[column])) if len(self._orders[column]) == 1 else None
 
@@ -157,7 +157,7 @@ class TablePart:
         return f"row {self.first + row + 1} (line {self.records[row].line})"
 
     def texts(self, column: int) -> list[str]:
-        texts = [row[column] if column < len(row) else "" for _, row, _ in self.records]
+        texts = [row[column] if column < len(row) else "" for _, row, _, _ in self.records]
         return cells.computed(texts)
 
     def select(self, types: Mapping[str, str]) -> tuple[list[list[str]], dict[int, Fault]]:

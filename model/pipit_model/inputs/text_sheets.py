@@ -121,6 +121,7 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
     with io.TextIOWrapper(source.open(), encoding, newline="") as text:
         lines = _Lines(source, text)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        inner_breaks = 0
         while True:
             lines.of_row = []
             try:
@@ -130,10 +131,11 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
             except csv.Error:  # a cell is too long, or has quotes as no CSV writer puts them
                 row = None
             if row is not None and _is_one_row(lines.of_row, row, delimiter):
+                inner_breaks += len(lines.of_row) - 1
                 if any(tidied := list(map(cells.tidy, row))):
-                    yield Record(lines.number, tidied)
+                    yield Record(lines.number, tidied, None, inner_breaks)
                 elif row:
-                    yield Record(lines.number, [])
+                    yield Record(lines.number, [], None, inner_breaks)
                 continue
             # A quote that was left open may have swallowed rows. The last may begin a sound one.
             first, alone = lines.number - len(lines.of_row) + 1, lines.of_row
@@ -141,7 +143,7 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
                 lines.again, lines.number = alone.pop(), lines.number - 1
             for number, line in enumerate(alone, first):
                 if any((record := _alone(line, number, delimiter)).cells):
-                    yield record
+                    yield record._replace(inner_breaks=inner_breaks)
 
 
 def _is_one_row(lines: list[str], row: list[str], delimiter: str) -> bool:

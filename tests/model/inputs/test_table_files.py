@@ -181,7 +181,7 @@ def test_empty_rows_among_the_others_are_noted():
 
 def test_a_named_encoding_wins():
     data = "kind,a\nЖ,1".encode("koi8-r")
-    assert read(data, encoding="koi8-r") == ([(2, ["Ж", "1"], None)], [])
+    assert read(data, encoding="koi8-r") == ([(2, ["Ж", "1"], None, 0)], [])
     for name, cause in [
         ("utf-8", "line 2 is not in utf-8"),
         ("hex", "not the name"),

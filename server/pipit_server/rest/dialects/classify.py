@@ -38,6 +38,10 @@ _A_RED_DOT = (
 )
 
 
+class _FileOptions(ClassifyOptions):
+    origins: bool = False
+
+
 class _ClassifyBody(ClassifyOptions):
     features: list[Any] | dict[str, Any] | SkipJsonSchema[InstanceOf[LongList]] | None = Field(
         None, description="Rows or one row, each a list of cells or an object keyed by column."
@@ -81,13 +85,14 @@ async def classify(service: Service, call: HttpCall) -> Any:
         inputs = await call.parse(_from_json, body)
     elif _has_type(call, "multipart/form-data"):
         form, files, types = await _read_form(call)
-        options = ClassifyOptions.parse(fields | from_text(form))
-        inputs = await call.parse(_sort_files, files, types)
+        options = _FileOptions.parse(fields | from_text(form))
+        inputs = await call.parse(_sort_files, files, types, options)
     else:
-        options, files = ClassifyOptions.parse(fields), [call.body]
+        options, files = _FileOptions.parse(fields), [call.body]
         inputs = Images(files)
         if not _has_type(call, "image/"):
-            inputs = await call.parse(_sort_files, files, [call.headers.get("content-type")])
+            types = [call.headers.get("content-type")]
+            inputs = await call.parse(_sort_files, files, types, options)
     return await native.classify(service, call, inputs, options)
 
 
@@ -122,13 +127,13 @@ def from_text(fields: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _sort_files(files: list[bytes], types: list[str | None]) -> Inputs:
+def _sort_files(files: list[bytes], types: list[str | None], options: _FileOptions) -> Inputs:
     if not any(files):
         raise InvalidRequest("there is nothing to classify: no file was sent, or it has 0 bytes")
     if any(map(is_picture, files)):
         return Images(files)
     charsets = (parse_options_header((kind or "")[:200])[1].get(b"charset", b"") for kind in types)
-    return Tables(files, [charset.decode("latin-1") for charset in charsets])
+    return Tables(files, [charset.decode("latin-1") for charset in charsets], options.origins)
 
 
 async def _read_form(call: HttpCall) -> tuple[dict[str, str], list[bytes], list[str | None]]:

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 from pydantic import Field
@@ -43,6 +43,14 @@ class Rows:
 class Tables:
     files: list[bytes]  # CSV, TSV, .xlsx or Parquet
     charsets: Sequence[str | None] = ()  # that the files' content types name
+    wants_origins: bool = False
+
+
+class Origin(NamedTuple):
+    """Where in its file a row was found, since titles and empty rows get no result."""
+
+    row: int
+    first_cell: str
 
 
 @dataclass(frozen=True)

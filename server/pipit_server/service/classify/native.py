@@ -88,14 +88,15 @@ def reply(model: ServedClassifier | ServedEncoder, result: Classified) -> dict[s
     extras: list[str] = [name for name in ("logits", "truncated") if name in outputs]
 
     def describe(item: int) -> dict[str, Any]:
+        origin = {"origin": result.origins[item]._asdict()} if result.origins else {}
         if item in result.errors:
-            return _skipped(result.errors[item])
+            return _skipped(result.errors[item]) | origin
         scored = zip(ranked[item].tolist(), outputs["ranked_scores"][item].tolist(), strict=True)
         best, *top = ({"label": labels[i], "index": i, "score": score} for i, score in scored)
         others = {name: outputs[name][item].tolist() for name in extras}
         if item in result.warnings:
             others["warnings"] = result.warnings[item]
-        return best | {"top": top} | others
+        return best | {"top": top} | others | origin
 
     weight = ranked.shape[1] + (0 if logits is None else logits.shape[1])
     results = mapped(range(len(ranked)), describe, weight)

@@ -25,6 +25,7 @@ from pipit_server.service.classify.inputs import (
     ClassifyOptions,
     Images,
     Inputs,
+    Origin,
     Pixels,
     Rows,
     Tables,
@@ -46,6 +47,7 @@ class InputParts(NamedTuple):
     items: int  # in all
     read: Callable[[int], Awaitable[NetworkInputs]]  # the next part, from the item at this index
     notes: Sequence[str] = ()
+    origins: Sequence[Origin] = ()
     close: Callable[[], None] = lambda: None  # for a caller that wants no more of them
 
 
@@ -78,7 +80,9 @@ async def open_parts(
             size = sum(map(len, files))
             opened, encoded = await call.run(size, open_files, table, tables, how, call.check)
             size = max(size, opened.rows * width // 8)
-            return InputParts(opened.rows, lambda _: call.run(size, next, encoded), opened.notes)
+            return InputParts(
+                opened.rows, lambda _: call.run(size, next, encoded), opened.notes, opened.origins
+            )
         case ImageInput() as image, Pixels(values):
             batch = image.as_batch(values)
 
@@ -107,7 +111,7 @@ async def _read_in_sandbox(
         part: NetworkInputs = (await reading.next())[1] if first else first_part
         return part
 
-    return InputParts(opened.rows, read, opened.notes, reading.close)
+    return InputParts(opened.rows, read, opened.notes, opened.origins, reading.close)
 
 
 async def _decode_part(

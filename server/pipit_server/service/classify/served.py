@@ -22,6 +22,7 @@ from pipit_server.service.classify.inputs import (
     ClassifyOptions,
     Images,
     Inputs,
+    Origin,
     Pixels,
     check_count,
 )
@@ -40,6 +41,7 @@ class Classified:
     errors: dict[int, str] = field(default_factory=dict)  # by item
     warnings: dict[int, list[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()  # about a whole file
+    origins: Sequence[Origin] = ()
 
 
 class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
@@ -110,7 +112,8 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                 opened.callback(parts.close)
                 self._check_reply(parts.items, options, wanted)
                 wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
-                result, skips = Classified({}, notes=parts.notes), options.on_error == "skip"
+                result = Classified({}, notes=parts.notes, origins=parts.origins)
+                skips = options.on_error == "skip"
                 while done < parts.items:
                     part = await parts.read(done)
                     values = part.values if skips else part.whole()

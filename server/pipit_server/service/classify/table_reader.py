@@ -21,6 +21,7 @@ from pipit_server.service.classify.inputs import (
     MAX_LINES,
     MAX_ROWS,
     MAX_UNPACKED_BYTES,
+    Origin,
     Tables,
     too_many_rows,
 )
@@ -28,6 +29,7 @@ from pipit_server.service.classify.inputs import (
 MEMORY_MIB = 160
 # A table whose cells take less memory than this is kept from its counting, and not read again.
 _KEPT_BYTES, _BYTES_PER_CELL = 8 << 20, 64
+_ORIGIN_CHARACTERS = 100  # enough to recognise a row by
 
 
 class TableOptions(NamedTuple):
@@ -39,6 +41,7 @@ class TableOptions(NamedTuple):
 class Opened(NamedTuple):
     rows: int
     notes: Sequence[str]
+    origins: Sequence[Origin]  # if they are wanted
 
 
 def open_files(
@@ -51,15 +54,19 @@ def open_files(
     share = MAX_UNPACKED_BYTES // max(sum(map(is_binary, tables.files)), 1)
     files, count, size = [], 0, 0
     kept: list[TablePart] = []
+    origins: list[Origin] = []
     for data, charset in zip_longest(tables.files, tables.charsets):
         file = TableFile(Source(data, how.encoding or charset, check, share), table.names)
         files.append(file)
         for part in file.parts(how.rows_in_part):
-            for _, cells, fault in part.records:
+            for record in part.records:
+                cells, fault = record.cells, record.fault
                 if fault and not how.skips:
                     raise InputError(str(fault))
                 if (count := count + 1) > MAX_ROWS:
                     raise too_many_rows()
+                if tables.wants_origins:
+                    origins.append(Origin(record.row_number, cells[0][:_ORIGIN_CHARACTERS]))
                 if size <= _KEPT_BYTES:
                     size += _BYTES_PER_CELL * (len(cells) + 2) + sum(map(len, cells))
             kept.append(part)
@@ -67,7 +74,7 @@ def open_files(
                 kept.clear()
     parts = kept or chain.from_iterable(file.parts(how.rows_in_part) for file in files)
     notes = [note for file in files for note in file.notes]
-    return Opened(count, notes), map(table.read_part, parts)
+    return Opened(count, notes, origins), map(table.read_part, parts)
 
 
 def read_files(
@@ -78,6 +85,7 @@ def read_files(
     for part in parts:
         places = {row: part.place(row) for row in part.errors}  # without the file, to be pickled
         yield opened, replace(part, place=places.__getitem__)
+        opened = opened._replace(origins=())  # only the first is read, and they may be many
 
 
 def prepare() -> Callable[[socket.socket], None]:
