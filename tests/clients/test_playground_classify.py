@@ -1,9 +1,12 @@
 """The playground's Classify and Rank tabs, in headless Chromium."""
 
 import csv
+import io
 import re
 
+import openpyxl
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from pipit_server.cli.main import main
@@ -23,6 +26,13 @@ TRANSFER = """([kind, content, name, type]) => {
         ? new DragEvent(kind, { dataTransfer: transfer, bubbles: true, cancelable: true })
         : new ClipboardEvent(kind, { clipboardData: transfer, bubbles: true, cancelable: true });
     (document.querySelector(".cells input") ?? document.body).dispatchEvent(event);
+}"""
+DROP_SEVERAL = """(files) => {
+    const dataTransfer = new DataTransfer();
+    for (const [name, bytes] of files) {
+        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+    }
+    document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
 }"""
 
 
@@ -63,8 +73,107 @@ def test_every_row_of_a_table_is_counted_and_can_be_saved(visit, birds):
     *_, plain, warned, failed = lines = list(
         csv.DictReader(saved.value.path().read_text("utf-8-sig").splitlines())
     )
-    assert (len(lines), plain["row"], plain["label"]) == (58, "56", "'=raven()")
+    assert (len(lines), plain["row"], plain["label"]) == (58, "57", "'=raven()")
     assert "town" in warned["warnings"] and "big" in failed["error"] and not failed["label"]
+
+
+def download(page, button=0):
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="Download all").nth(button).click()
+    return list(csv.reader(io.StringIO(saved.value.path().read_text("utf-8-sig"))))
+
+
+def as_file(name, content, kind="application/octet-stream"):
+    return {"name": name, "mimeType": kind, "buffer": content}
+
+
+def test_saved_results_line_up_with_each_of_several_tables(visit, birds):
+    sheet = [
+        ["Survey of\n2026"],
+        [],
+        ["tag", "size", "home", "wing", "note"],
+        ["Å1", 10, "moor", 210, "seen\ntwice\n"],
+        ["", "", "", "", ""],
+        ["=B2", 90, "moor", 290, ""],
+        [],
+        [],
+        ["c3", "big", "moor", 1, ""],
+        ["d4", 10, "moor", 210, ""],
+    ]
+    csv.writer(text := io.StringIO()).writerows(sheet)
+    book = openpyxl.Workbook()
+    for row in sheet:
+        book.active.append(row)
+    book.active["A6"].data_type = "s"
+    book.save(binary := io.BytesIO())
+    page = visit(birds.url, "classify")
+    expect(page.locator(".cells input")).to_have_count(3)
+    files = {"a.csv": text.getvalue().encode(), "b.xlsx": binary.getvalue()}
+    files |= {"empty.csv": b"", "bare.csv": b"10,moor,210\n\n90,moor,290\n"}
+    page.set_input_files("[name=file]", [as_file(*file) for file in files.items()])
+    expect(page.locator(".scores h2")).to_have_text(list(files))
+    gap = ["", "", ""]
+    for button in (0, 1):
+        assert [row[:3] for row in download(page, button)] == [
+            *(gap, gap),
+            ["row", "first_cell", "label"],
+            ["4", "Å1", "pipit"],
+            gap,
+            ["6", "'=B2", "'=raven()"],
+            *(gap, gap),
+            ["9", "c3", ""],
+            ["10", "d4", "pipit"],
+        ]
+    bare = [["1", "10", "pipit"], gap, ["3", "90", "'=raven()"]]
+    assert [row[:3] for row in download(page, 2)] == bare
+
+
+def test_every_pasted_row_is_used(visit, birds):
+    page = visit(birds.url, "classify")
+    expect(page.locator(".cells input")).to_have_count(3)
+    # By itself, the second row's id would fit the column of sizes better than its size does.
+    rows = '701\t10\tmoor\t210\t"two\nlines"\r\n\r\n5\t99\tmoor\t295\t\r\n703\t15\tmoor\t215\t\r\n'
+    for header, above in (("", 0), ("id\tsize\thome\twing\tnote\n", 1)):
+        page.evaluate(TRANSFER, ["paste", header + rows])
+        expect(page.locator("#classify .summary")).to_contain_text("birds · 3 rows · Left out")
+        saved = [row[1:3] for row in download(page)]
+        assert saved[above:] == [["701", "pipit"], ["", ""], ["5", "'=raven()"], ["703", "pipit"]]
+    page.click("#classify [name=curl]")
+    expect(page.locator("#curl pre")).to_contain_text('["99","moor","295"]')
+    page.keyboard.press("Escape")
+    page.evaluate(TRANSFER, ["paste", "10,moor,210\n90,290\n"])
+    expect(page.locator("#classify .error")).to_contain_text("row 2 has 2 cells")
+
+
+def test_every_dropped_picture_is_used(visit, server):
+    Image.new("RGB", (64, 64), "teal").save(plain := io.BytesIO(), "PNG")
+    files = {"cat.jpg": (SAMPLES / "cat.jpg").read_bytes(), "broken.png": b"\x89PNG\r\n\x1a\n"}
+    files["海.png"] = plain.getvalue()
+    page = visit(server.url, "classify")
+    page.select_option("[name=model]", "resnet-50")
+    page.evaluate(DROP_SEVERAL, [[name, list(content)] for name, content in files.items()])
+    expect(page.locator("#classify .summary")).to_contain_text("3 pictures · 1 without a result")
+    expect(page.locator(".thumbnail")).to_have_count(2)
+    alone = server.http.post("/classify", content=files["海.png"]).json()["results"][0]["label"]
+    expected = [["cat.jpg", "Egyptian cat"], ["broken.png", ""], ["海.png", alone]]
+    assert [row[:2] for row in download(page)] == [["file", "label"], *expected]
+    page.click("#classify [name=curl]")
+    expect(page.locator("#curl pre")).to_have_text(re.compile("@cat.*@broken.*@海", re.DOTALL))
+
+
+def test_it_works_under_a_proxys_path_without_the_final_slash(visit, birds):
+    def strip_prefix(route):
+        found = re.fullmatch(f"{birds.url}/pipit/?(.*)", route.request.url)
+        if not found:
+            return route.fulfill(status=404)
+        reply = birds.http.get(f"/{found[1]}")
+        return route.fulfill(headers=dict(reply.headers), body=reply.content)
+
+    page = visit(birds.url, "classify")
+    page.route("**/*", strip_prefix)
+    page.goto(f"{birds.url}/pipit#/classify", wait_until="commit")
+    expect(page).to_have_url(f"{birds.url}/pipit/#/classify")
+    expect(page.locator(".cells input")).to_have_count(3)
 
 
 @pytest.mark.parametrize(

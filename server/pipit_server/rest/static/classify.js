@@ -3,9 +3,9 @@
 import { copyAsCurl } from "./curl.js";
 import { element, find, say } from "./dom.js";
 import { Pad } from "./pad.js";
-import { pastedRow } from "./pasted.js";
+import { pastedRows } from "./pasted.js";
 import { Results } from "./results.js";
-import { renderScores } from "./scores.js";
+import { renderPictures, renderScores, renderTables } from "./scores.js";
 import { chosenModel } from "./settings.js";
 
 const EXAMPLES = {
@@ -23,7 +23,8 @@ const pad = new Pad(find("canvas", form), (pixels) => {
 });
 const typed = new Map(); // the cells of each model that was left
 let model = null;
-let file = null;
+let files = [];
+let pasted = []; // rows, if there are several
 
 const rowKind = () => JSON.stringify([model.name, model.columns]);
 const takesText = () => model.kind in EXAMPLES;
@@ -73,56 +74,71 @@ function noteRowChange() {
   for (const input of inputs()) {
     input.style.setProperty("--shade", `${Math.min(4 * Number(input.value) || 0, 64)}%`);
   }
-  holdFile(null);
+  hold({});
 }
 
-function holdFile(chosen) {
-  file = chosen;
+/** Keeps the input that the cells cannot show. */
+function hold(input) {
+  ({ files = [], pasted = [] } = input);
   clearAnswer();
   form.elements.file.value = ""; // so that choosing the same file again counts as a change
   URL.revokeObjectURL(preview.src);
   preview.hidden = true;
-  if (file && !model.columns) preview.src = URL.createObjectURL(file);
+  if (files.length === 1 && !model.columns) preview.src = URL.createObjectURL(files[0]);
   const invitation = model.columns
-    ? "Drop or choose a table, or fill in a row below"
-    : "Drop, paste or choose a picture";
-  find(".drop span", form).textContent = file?.name ?? invitation;
+    ? "Drop or choose a table, or fill in or paste rows below"
+    : "Drop, paste or choose pictures";
+  const chosen = files.length > 1 ? `${files.length} files` : files[0]?.name;
+  find(".drop span", form).textContent = pasted.length ? `${pasted.length} pasted rows` : (chosen ?? invitation);
 }
 
-/** The route and the body. Cells go as typed, since the server reads numbers in text too. */
+/** The route, and each request's body. Cells go as typed, since the server reads numbers in text too. */
 function request() {
   if (takesText()) {
     const { text, truncate } = form.elements;
     return ["classify", { model: model.name, texts: [text.value], truncate: truncate.checked }];
   }
-  if (file || !model.columns) {
-    const skipping = model.columns ? "&on_error=skip" : ""; // a bad row shows its error in its place
-    return [`classify?model=${encodeURIComponent(model.name)}${skipping}`, file ?? new File([], "picture.jpg")];
+  if (files.length || !model.columns) {
+    const skipping = model.columns || files.length > 1 ? "&on_error=skip" : ""; // a bad item shows its error in its place
+    const origins = model.columns ? "&origins=true" : "";
+    const bodies = files.length ? files : [new File([], "picture.jpg")];
+    return [`classify?model=${encodeURIComponent(model.name)}${skipping}${origins}`, ...bodies];
   }
-  return ["classify", { model: model.name, features: [inputs().map((input) => input.value.trim() || null)] }];
+  const rows = pasted.length ? pasted.map((row) => row.cells) : [inputs().map((input) => input.value)];
+  const features = rows.map((row) => row.map((cell) => cell.trim() || null));
+  return ["classify", { model: model.name, features, ...(pasted.length && { on_error: "skip" }) }];
 }
 
 /** Even an empty input would get a label, and often a confident one. */
 function whatIsMissing() {
   if (takesText()) return form.elements.text.value.trim() ? "" : "Enter a text first.";
-  if (file) return "";
+  if (files.length || pasted.length) return "";
   if (model.source === "digits") return inputs().some((input) => Number(input.value) !== 0) ? "" : "Draw a digit first.";
   return inputs().some((input) => input.value.trim()) ? "" : "Fill in a row, or choose a table.";
 }
 
 function classifyNow() {
   if (whatIsMissing()) return results.refuse(whatIsMissing());
-  const asked = { text: form.elements.text.value, fileName: file?.name };
+  const asked = { text: form.elements.text.value, fileName: files[0]?.name ?? "pasted" };
   const isDrawn = pad.hasStrokes;
+  const withFacts = ([facts, elements]) => {
+    if (!isDrawn) requestAnimationFrame(() => results.reveal());
+    return [[model.name, ...facts, leftOut(pasted[0])], elements];
+  };
   clearAnswer("Classifying…");
+  if (files.length > 1) {
+    return results.askEach(request(), (replies) => withFacts((model.columns ? renderTables : renderPictures)(replies, files)));
+  }
   return results.ask(request(), (reply) => {
+    pasted.forEach(({ origin }, at) => (reply.results[at].origin = origin));
     const [{ label, score }] = reply.results;
     // The pad must not scroll away between two strokes, so it shows the answer itself.
     if (isDrawn) say(padAnswer, `${label} · ${(100 * score).toFixed()}%`);
-    else requestAnimationFrame(() => results.reveal());
-    return renderScores(reply, asked);
+    return withFacts(renderScores(reply, asked));
   });
 }
+
+const leftOut = (row) => (row?.extra.length ? `Left out, since no column takes it: ${row.extra.join(", ")}` : "");
 
 /** Why the model cannot read this file, where its name or type tells. */
 function whatIsWrongWith({ name, type }) {
@@ -137,21 +153,22 @@ function whatIsWrongWith({ name, type }) {
   return "";
 }
 
-function classifyFile([chosen]) {
-  if (!chosen) return;
-  const fault = whatIsWrongWith(chosen);
+function classifyFiles([...chosen]) {
+  if (!chosen.length) return;
+  const faults = chosen.map(whatIsWrongWith);
+  const fault = faults.every(Boolean) && faults[0]; // among good files, a bad one gets an error in its place
   pad.clear();
-  holdFile(fault ? null : chosen);
+  hold(fault ? {} : { files: chosen });
   if (fault) results.refuse(fault);
   else classifyNow();
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (file || model.columns || takesText()) classifyNow();
+  if (files.length || model.columns || takesText()) classifyNow();
   else form.elements.file.click();
 });
-form.elements.file.addEventListener("change", (event) => classifyFile(event.target.files));
+form.elements.file.addEventListener("change", (event) => classifyFiles(event.target.files));
 form.elements.clear.addEventListener("click", () => {
   if (takesText()) form.elements.text.value = "";
   clear();
@@ -160,7 +177,7 @@ form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
 form.elements.text.addEventListener("input", () => clearAnswer());
 form.elements.truncate.addEventListener("input", () => clearAnswer());
 preview.addEventListener("load", () => {
-  preview.hidden = !file;
+  preview.hidden = files.length !== 1;
   results.reveal();
 });
 cells.addEventListener("input", () => {
@@ -168,19 +185,24 @@ cells.addEventListener("input", () => {
   noteRowChange();
 });
 cells.addEventListener("paste", (event) => {
-  const row = pastedRow(event.clipboardData.getData("text"), model.column_details);
-  if (!row) return;
+  const { rows, fault } = pastedRows(event.clipboardData.getData("text"), model.column_details) ?? {};
+  if (!rows && !fault) return;
   event.preventDefault();
-  pad.clear();
-  fillRow(row.cells);
-  if (row.extra.length) results.summary.textContent = `Left out, since no column takes it: ${row.extra.join(", ")}`;
+  if (fault) return results.refuse(fault);
+  clear();
+  if (rows.length > 1) {
+    hold({ pasted: rows });
+    return classifyNow();
+  }
+  fillRow(rows[0].cells);
+  results.summary.textContent = leftOut(rows[0]);
 });
-addEventListener("paste", (event) => !form.hidden && model.image_shape && classifyFile(event.clipboardData.files));
+addEventListener("paste", (event) => !form.hidden && model.image_shape && classifyFiles(event.clipboardData.files));
 
 export const classify = {
   form,
   takes: (model) => model.label_count && model.kind !== "reranker",
   lacking: "This server has no classifier. Try: pipit serve microsoft/resnet-50 digits",
   use,
-  takeFiles: classifyFile,
+  takeFiles: classifyFiles,
 };

@@ -5,13 +5,17 @@ import { find } from "./dom.js";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-export async function copyAsCurl(route, body) {
+function curlCommand(route, body) {
   const lines = [`curl ${quoted(new URL(route, location.href).href)}`];
   // By its variable, because a command gets pasted where a key should not be.
   if (apiKey()) lines.push('-H "Authorization: Bearer $PIPIT_API_KEY"');
   const isFile = body instanceof File;
   lines.push(isFile ? `--data-binary ${quoted(`@${body.name}`)}` : `-d ${quoted(JSON.stringify(body))}`);
-  const command = lines.join(" \\\n  ");
+  return lines.join(" \\\n  ");
+}
+
+export async function copyAsCurl(route, ...bodies) {
+  const command = bodies.map((body) => curlCommand(route, body)).join("\n");
 
   find("#curl .hint").hidden = !apiKey();
   const text = find("#curl pre");

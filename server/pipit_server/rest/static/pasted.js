@@ -1,41 +1,59 @@
-// A line that was copied from a spreadsheet or a CSV file, as the cells of a model's columns.
+// Rows that were copied from a spreadsheet or a CSV file, as the cells of a model's columns.
 
 const MOST_EXTRA = 20;
 
 /**
- * The `cells`, and the `extra` values that belong to no column, such as a label or an id.
- * Gives null if the text is not a whole row.
+ * The `rows`, or a `fault` if they do not fit. Each has its `cells`, its `origin` in the text, and
+ * the `extra` values that belong to no column, such as a label or an id.
+ * Gives null for one line that is not a whole row.
  */
-export function pastedRow(text, columns) {
-  const lines = text.split(/\r?\n/).filter((line) => line.trim());
-  const mark = ["\t", ";"].find((candidate) => text.includes(candidate)) ?? ",";
-  const [first = [], second] = lines.slice(0, 2).map((line) => split(line, mark));
-  const places = columns.map(({ name }) => first.indexOf(name));
-  if (second && !places.includes(-1)) {
-    return { cells: places.map((at) => second[at] ?? ""), extra: second.filter((_, at) => !places.includes(at)) };
+export function pastedRows(text, columns) {
+  const mayHaveCommas = columns.length > 1 || text.includes(columns[0].name);
+  const mark = ["\t", ";"].find((candidate) => text.includes(candidate)) ?? (mayHaveCommas ? "," : "\t");
+  const lines = split(text, mark).filter(({ values }) => values.some(Boolean));
+  if (!lines.length) return null;
+  const width = lines[0].values.length;
+  const named = columns.map(({ name }) => lines[0].values.indexOf(name));
+  const hasHeader = lines.length > 1 && !named.includes(-1);
+  const isWholeRow = hasHeader || (width >= columns.length && width <= columns.length + MOST_EXTRA);
+  if (lines.length === 1 && (columns.length < 2 || !isWholeRow)) return null;
+  if (!isWholeRow) return { fault: `The pasted rows have ${width} cells, and the model takes ${columns.length}.` };
+  const body = hasHeader ? lines.slice(1) : lines;
+  const uneven = body.length > 1 && body.find(({ values }) => values.length !== width);
+  if (uneven) return { fault: `Pasted row ${uneven.row} has ${uneven.values.length} cells, and the first has ${width}.` };
+  const places = hasHeader ? named : bestPlaces(body, columns);
+  const rows = body.map(({ row, values }) => ({
+    cells: places.map((at) => values[at] ?? ""),
+    extra: values.filter((_, at) => !places.includes(at)),
+    origin: { row, first_cell: values[0] },
+  }));
+  return { rows };
+}
+
+/** Each row's number and values. A quoted value may span lines. */
+function split(text, mark) {
+  const value = new RegExp(`(?:"((?:[^"]|"")*)"|([^${mark}\\r\\n]*))(${mark}|\\r\\n?|\\n|$)`, "g");
+  const lines = [[]];
+  for (const [, quoted, bare, end] of text.matchAll(value)) {
+    lines.at(-1).push(quoted?.replaceAll('""', '"') ?? bare.trim());
+    if (end !== mark) lines.push([]);
   }
-  const surplus = first.length - columns.length;
-  return columns.length < 2 || surplus < 0 || surplus > MOST_EXTRA ? null : aligned(first, columns);
+  return lines.map((values, at) => ({ row: at + 1, values }));
 }
 
-function split(line, mark) {
-  const cells = `${mark}${line}`.matchAll(new RegExp(`${mark}(?:"((?:[^"]|"")*)"|([^${mark}]*))`, "g"));
-  return [...cells].map(([, quoted, bare]) => quoted?.replaceAll('""', '"') ?? bare.trim());
-}
-
-/** Keeps the values, in order, that best fit the columns. In a tie, the last ones are left out. */
-function aligned(values, columns) {
+/** The places, in order, whose values best fit the columns. In a tie, the last ones are left out. */
+function bestPlaces(lines, columns) {
+  const fitAt = (at, column) => lines.reduce((sum, { values }) => sum + fit(values[at], column), 0);
   // For each number of values that have been passed over, the best choice so far.
-  let best = Array.from({ length: values.length - columns.length + 1 }, () => ({ fit: 0, kept: [] }));
+  let best = Array.from({ length: lines[0].values.length - columns.length + 1 }, () => ({ fit: 0, kept: [] }));
   for (const [at, column] of columns.entries()) {
     let before = best[0];
     best = best.map((choice, passed) => {
       if (choice.fit > before.fit) before = choice;
-      return { fit: before.fit + fit(values[at + passed], column), kept: [...before.kept, at + passed] };
+      return { fit: before.fit + fitAt(at + passed, column), kept: [...before.kept, at + passed] };
     });
   }
-  const { kept } = best.reduce((a, b) => (b.fit > a.fit ? b : a));
-  return { cells: kept.map((at) => values[at]), extra: values.filter((_, at) => !kept.includes(at)) };
+  return best.reduce((a, b) => (b.fit > a.fit ? b : a)).kept;
 }
 
 function fit(value, { type, categories, least = -Infinity, most = Infinity }) {

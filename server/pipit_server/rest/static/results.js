@@ -29,12 +29,35 @@ export class Results {
   }
 
   /** `render` makes the response into facts and elements, and `reword` suits an error to the page. */
-  async ask([route, body], render, reword = (message) => message) {
+  ask([route, body], render, reword) {
+    return this.#run(async (signal) => {
+      const response = await call(route, body, signal);
+      return render(await response.json(), response.headers);
+    }, reword);
+  }
+
+  /** A request for each file, since a few photos would pass the limit of one. A bad file gets an `error`. */
+  askEach([route, ...files], render) {
+    return this.#run(async (signal) => {
+      const replies = [];
+      for (const file of files) {
+        this.summary.textContent = `Classifying ${replies.length + 1} of ${files.length}…`;
+        try {
+          replies.push(await (await call(route, file, signal)).json());
+        } catch (error) {
+          if (![400, 413].includes(error.status)) throw error;
+          replies.push({ results: [{ error }] });
+        }
+      }
+      return render(replies);
+    });
+  }
+
+  async #run(work, reword = (message) => message) {
     this.#latest?.abort();
     const { signal } = (this.#latest = new AbortController());
     try {
-      const response = await call(route, body, signal);
-      this.#show(...render(await response.json(), response.headers));
+      this.#show(...(await work(signal)));
     } catch (failure) {
       if (signal.aborted) return;
       this.clear();

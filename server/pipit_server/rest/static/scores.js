@@ -1,28 +1,57 @@
-// A classifier's reply on the page: scores, a table's counts and file, or a text's entities.
+// A classifier's reply on the page: scores, the counts of rows or pictures, or a text's entities.
 
 import { bar, element } from "./dom.js";
+import { picturesCsv, save, tableCsv } from "./saved.js";
 
-const MOST_ROWS_SHOWN = 50;
+const MOST_SHOWN = 50;
 const MOST_LABELS_COUNTED = 10;
 
-/** The facts for the summary, and the elements. `text` is the one that was classified, if any. */
-export function renderScores({ model, results: rows, notes = [] }, { text, fileName }) {
-  if (rows.length === 1) return [[model, ...notes], renderOne(rows[0], text)];
-  const failed = rows.filter((row) => row.error).length;
-  const warned = rows.filter((row) => row.warnings?.length).length;
-  const counts = [`${rows.length} rows`, failed && `${failed} without a result`, warned && `${warned} with warnings`];
-  const shown = rows.slice(0, MOST_ROWS_SHOWN);
-  const download = element("button", "", `Download all ${rows.length} rows as CSV`);
-  download.type = "button";
-  download.addEventListener("click", () => save(rows, `${fileName.replace(/\.[^.]*$/, "")}-labels.csv`));
-  const hint = shown.length < rows.length ? `The first ${shown.length} are shown below.` : "";
+// The exported functions give the facts for the summary, and the elements.
+
+/** `text` is the one that was classified, if any. Each of a table's rows has its `origin`. */
+export function renderScores({ results: rows, notes = [] }, { text, fileName }) {
+  if (rows.length === 1) return [notes, renderOne(rows[0], text)];
+  const download = () => save(tableCsv(rows), `${fileName.replace(/\.[^.]*$/, "")}-labels.csv`);
+  const [counts, elements] = renderMany(rows, "rows", ({ origin }) => [`Row ${origin.row}`], download);
+  return [[...counts, ...notes], elements];
+}
+
+export function renderTables(replies, files) {
+  const sections = replies.flatMap((reply, at) => {
+    const [facts, elements] = renderScores(reply, { fileName: files[at].name });
+    return [element("h2", "", files[at].name), element("p", "hint", facts.filter(Boolean).join(" · ")), ...elements];
+  });
+  return [[`${files.length} tables`], sections];
+}
+
+export function renderPictures(replies, files) {
+  const pictures = replies.map(({ results: [result] }, at) => ({ ...result, file: files[at] }));
+  const download = () => save(picturesCsv(pictures), "labels.csv");
+  return renderMany(pictures, "pictures", ({ file }) => [thumbnail(file), file.name], download);
+}
+
+function renderMany(items, noun, heading, download) {
+  const failed = items.filter((item) => item.error).length;
+  const warned = items.filter((item) => item.warnings?.length).length;
+  const shown = items.slice(0, MOST_SHOWN);
+  const button = element("button", "", `Download all ${items.length} ${noun} as CSV`);
+  button.type = "button";
+  button.addEventListener("click", download);
+  const hint = shown.length < items.length ? `The first ${shown.length} are shown below.` : "";
   return [
-    [model, ...counts, ...notes],
+    [`${items.length} ${noun}`, failed && `${failed} without a result`, warned && `${warned} with warnings`],
     [
-      element("div", "totals", ...labelCounts(rows), element("div", "actions", download, element("span", "hint", hint))),
-      ...shown.flatMap((row, at) => [element("p", "hint", `Row ${at + 1}`), ...renderOne(row)]),
+      element("div", "totals", ...labelCounts(items, noun), element("div", "actions", button, element("span", "hint", hint))),
+      ...shown.flatMap((item) => [element("p", "hint", ...heading(item)), ...renderOne(item)]),
     ],
   ];
+}
+
+function thumbnail(file) {
+  const image = Object.assign(element("img", "thumbnail"), { alt: "", src: URL.createObjectURL(file) });
+  // The browser cannot show every picture that the server can read.
+  image.decode().catch(() => image.remove()).finally(() => URL.revokeObjectURL(image.src));
+  return image;
 }
 
 function renderOne({ top = [], index, entities, truncated, warnings = [], error }, text) {
@@ -46,27 +75,11 @@ function renderEntities(entities, text) {
   return [marked, ...entities.map((entity) => bar(`${entity.text} (${entity.label})`, entity.score, false))];
 }
 
-function labelCounts(rows) {
+function labelCounts(items, noun) {
   const counts = new Map();
-  for (const { label, error } of rows) if (!error) counts.set(label, (counts.get(label) ?? 0) + 1);
+  for (const { label, error } of items) if (!error) counts.set(label, (counts.get(label) ?? 0) + 1);
   const commonest = [...counts].sort((a, b) => b[1] - a[1]).slice(0, MOST_LABELS_COUNTED);
-  const title = commonest.length < counts.size ? `Rows with the ${commonest.length} commonest labels` : "Rows with each label";
-  return [element("p", "hint", title), ...commonest.map(([label, count]) => bar(label, count / rows.length, false, count))];
-}
-
-function save(rows, name) {
-  const lines = rows.map(({ label = "", score = "", warnings = [], error }, at) =>
-    [at + 1, cell(label), score, cell(warnings.join("; ")), cell(error?.message ?? "")].join(","),
-  );
-  // Without the byte order mark, Excel would not read it as UTF-8.
-  const file = new Blob(["\ufeffrow,label,score,warnings,error\r\n", lines.join("\r\n"), "\r\n"], { type: "text/csv" });
-  const link = Object.assign(element("a"), { href: URL.createObjectURL(file), download: name });
-  link.click();
-  URL.revokeObjectURL(link.href);
-}
-
-/** A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first. */
-function cell(text) {
-  const isFormula = /^\s*[=+\-@]/.test(text) && Number.isNaN(Number(text));
-  return `"${isFormula ? "'" : ""}${text.replaceAll('"', '""')}"`;
+  const labels = commonest.length < counts.size ? `the ${commonest.length} commonest labels` : "each label";
+  const bars = commonest.map(([label, count]) => bar(label, count / items.length, false, count));
+  return [element("p", "hint", `How many ${noun} have ${labels}`), ...bars];
 }
