@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
@@ -16,8 +17,9 @@ from pipit_model.checkpoint.source import locate
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.decoders.roles import value_ranges
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Batch
-from pipit_model.kernels.definitions import pages_for
+from pipit_model.kernels.definitions import CPU, pages_for
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.bench.passages import PASSAGES
@@ -53,12 +55,12 @@ def divergences(folder: Path, texts: list[str], dtypes: list[str]) -> dict[str, 
 
 def _pipit(checkpoint: DecoderCheckpoint, dtype: str) -> Predict:
     decoder = load_decoder(checkpoint, dtype)
-    return lambda ids: decoder.logits(read_whole(decoder, ids))
+    return lambda ids: torch.as_tensor(decoder.logits(read_whole(decoder, ids)))
 
 
 def load_decoder(checkpoint: DecoderCheckpoint, dtype: str) -> Decoder[Any]:
-    spec, layout, cpu = checkpoint.spec, checkpoint.layout, torch.device("cpu")
-    kernels = choose_kernels(cpu, dtype, default_threads(), value_ranges(spec, layout))
+    spec, layout = checkpoint.spec, checkpoint.layout
+    kernels = choose_kernels(CPU, dtype, default_threads(), value_ranges(spec, layout))
     return Decoder(spec, layout, kernels)
 
 
@@ -76,11 +78,11 @@ def _llama_cpp(path: str, context: int) -> Predict:
     return predict
 
 
-def read_whole(decoder: Decoder[Any], ids: list[int]) -> Tensor:
+def read_whole(decoder: Decoder[Any], ids: list[int]) -> Array:
     """The states [T, width] of one text."""
 
-    def ints(values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32)
+    def ints(values: Any) -> Array:
+        return decoder.kernels.from_host(np.array(values, np.int32))
 
     count, pages = len(ids), pages_for(len(ids))
     every = ints(range(count))

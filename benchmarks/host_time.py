@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from pipit_model.kernels.definitions import CPU
+from pipit_model.kernels.torch_arrays import TorchArrays
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.host import collect_seldom
@@ -34,7 +36,7 @@ class IdleRunner(GraphRunner):
 def step_seconds(streams: int, in_worker: bool) -> float:
     """`in_worker` adds sorting the report by model, and framing it for the front end."""
     limits = EngineLimits(256, 4096, 256 * 10, 1024)
-    kernels = SimpleNamespace(device=torch.device("cpu"))
+    kernels = TorchArrays(CPU)
     decoder: Any = SimpleNamespace(kernels=kernels, adapters=set(), new_cache=lambda *sizes: [])
     queue: Any = SimpleNamespace(
         host_buffer=lambda words: torch.zeros(words, dtype=torch.int32),

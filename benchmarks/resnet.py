@@ -18,6 +18,7 @@ from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.inputs.pictures import ImageInput
+from pipit_model.kernels.definitions import CPU
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.host import keep_freed_blocks
 from pipit_server.kinds import checkpoint_type
@@ -25,6 +26,11 @@ from pipit_server.kinds import checkpoint_type
 Contender = Callable[[torch.Tensor], torch.Tensor]
 
 _PHOTO = Path(__file__).parents[1] / "docs/samples/cat.jpg"
+
+
+def in_pipit(checkpoint: ClassifierCheckpoint, dtype: str, threads: int) -> Contender:
+    network = ClassifierNetwork(checkpoint, choose_kernels(CPU, dtype, threads))
+    return lambda x: torch.as_tensor(network(x.numpy()))
 
 
 def onnx_runtime(model: Any, example: torch.Tensor, path: Path, threads: int) -> Contender:
@@ -76,7 +82,7 @@ def main() -> None:
     keep_freed_blocks()  # as the worker does
     start = time.perf_counter()
     checkpoint = ClassifierCheckpoint.open(folder)
-    pipit = ClassifierNetwork(checkpoint)
+    pipit = in_pipit(checkpoint, "float32", args.threads)
     print(f"Pipit loaded in {time.perf_counter() - start:.2f} s; {args.threads} threads")
     model = ResNetForImageClassification.from_pretrained(folder).eval()
     assert isinstance(checkpoint.input, ImageInput)
@@ -84,9 +90,7 @@ def main() -> None:
     x = torch.stack([side.rot90(n, (1, 2)) for side in (photo, photo.flip(2)) for n in range(4)])
     contenders: dict[str, Contender] = {
         "Pipit": pipit,
-        "Pipit, int16": ClassifierNetwork(
-            checkpoint, choose_kernels(x.device, "int16", args.threads)
-        ),
+        "Pipit, int16": in_pipit(checkpoint, "int16", args.threads),
         "torch eager": lambda x: model(x).logits,
     }
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-import torch
 
 from benchmarks.compare.contenders import MODELS
 from benchmarks.divergence import load_decoder, read_whole
@@ -37,9 +36,9 @@ def count_differences(decoder: Decoder[Any], passages: list[list[int]]) -> Count
     differing = Counter(dict.fromkeys(SETTINGS, 0))
     for seed, ids in enumerate(passages):
         states = read_whole(decoder, ids)
-        logits, positions = decoder.logits(states), torch.arange(len(ids), dtype=torch.int32) + 1
-        draws = Draws(torch.zeros_like(positions), positions)
-        state = SamplingState(1, len(ids), decoder.spec.vocab_size, states.device)
+        logits, positions = decoder.logits(states), decoder.kernels.arange(len(ids)) + 1
+        draws = Draws(0 * positions, positions)
+        state = SamplingState(1, len(ids), decoder.spec.vocab_size, decoder.kernels)
         for name, params in SETTINGS.items():
             state.assign(0, replace(params, seed=seed), ids, 1)
             whole = decoder.kernels.sample(logits, state, draws).tokens

@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.batch import Adapters
 from pipit_model.kernels.cuda.backend import CudaKernels
 from pipit_model.kernels.cuda.low_rank import compute_change
@@ -20,8 +21,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class CublasKernels(CudaKernels):
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
-        own_bias = None if bias is None else bias.to(self.device, self.dtype)
+    def pack(self, weight: HostArray, bias: HostArray | None, role: Role = ORDINARY) -> Matrix:
+        own_bias = None if bias is None else self.from_host(bias, self.dtype)
         return Matrix(super().pack(weight, None).weight, self.dtype, own_bias)
 
     def linear(

@@ -9,8 +9,8 @@ from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
-from pipit_model.kernels.selection import torch_kernels
-from pipit_model.kernels.self_check import compare_with_reference
+from pipit_model.kernels.reference_check import compare_with_reference
+from pipit_model.kernels.torch_selection import torch_kernels
 from tests.support import delta_cases, expert_cases, sampling_cases
 from tests.support import kernel_cases as cases
 

@@ -136,7 +136,7 @@ def _one_pass_case(name: str, dtype: str, device: str, folder: Path) -> tuple[An
     if name in ("mlp", "cnn", "resnet", "vit"):
         shape = (8,) if name == "mlp" else (3, 32, 32)
         items = torch.randn(3, *shape)
-        outputs = _save_classifier(name, folder)(items)
+        outputs = save_classifier(name, folder)(items)
         expected, inputs = getattr(outputs, "logits", outputs), items.numpy()
     else:
         expected, inputs = _save_text_model(*name.split(), folder)
@@ -147,7 +147,7 @@ def _one_pass_case(name: str, dtype: str, device: str, folder: Path) -> tuple[An
     return recipe, inputs, expected.numpy()
 
 
-def _save_classifier(name: str, folder: Path) -> Any:
+def save_classifier(name: str, folder: Path) -> Any:
     from pipit_model import export_classifier
     from tests.support.ordinary_cnn import Ordinary
 
@@ -207,7 +207,7 @@ def check_worker(device: str, root: Path) -> str:
 
 
 async def _through_worker(loads: Any, requests: Any, device: str) -> tuple[Outputs, Any]:
-    worker, events = await WorkerProcess.start(1, "text"), asyncio.Queue[Any]()
+    worker, events = await WorkerProcess.start(device, 1, "text"), asyncio.Queue[Any]()
     worker.on_event = events.put_nowait
     ending = asyncio.create_task(worker.wait())
     ending.add_done_callback(lambda _: events.put_nowait("the worker ended"))

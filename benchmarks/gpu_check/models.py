@@ -13,12 +13,13 @@ from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
-from pipit_model.kernels.selection import choose_kernels, torch_kernels
+from pipit_model.kernels.torch_selection import torch_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import GraphRunner
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.padding import attend_without_padding
 
 
@@ -58,7 +59,7 @@ def new_kernels(subject: Subject, variant: str) -> Kernels[Any]:
     if variant == "torch":
         return torch_kernels(device, weights)
     if not subject.on_gpu:  # the interpreter is too slow for whole engines
-        kernels: Any = choose_kernels(device, subject.dtype, threads=1)
+        kernels: Any = CpuOnTorch(weights, threads=1)
         kernels.attention = partial(attend_without_padding, kernels.attention)
         return kernels
     from benchmarks.gpu_check.cublas import CublasKernels

@@ -22,6 +22,15 @@ def missing_extra(feature: str, extra: str) -> str:
     return f"{feature} needs an extra: {install_command(*packages)}"
 
 
+def has_torch() -> bool:
+    """Serving on the C kernels needs none, so this does not import it."""
+    return find_spec("torch") is not None
+
+
+def missing_torch(feature: str) -> str:
+    return f"{feature} needs torch, which is not installed: {install_command('torch')}"
+
+
 def install_command(*packages: str) -> str:
     if find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *packages])

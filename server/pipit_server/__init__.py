@@ -13,7 +13,7 @@ __all__ = ["Classifier", "Encoder", "LanguageModel"]
 
 
 def __getattr__(name: str) -> object:
-    """Late, because the library imports torch and the server's front end must not."""
+    """Late, because the library imports the engines, which the server's front end does not need."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return resolve_name(f"pipit_server.library:{name}")

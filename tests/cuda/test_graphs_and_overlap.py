@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
+from pipit_model.kernels.formats.floats import FLOAT32
 from pipit_model.kernels.sampling import SamplingParams
-from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import EngineLimits, WindowLimits
@@ -22,9 +22,9 @@ from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import bucket_sizes
 from tests.cuda.simulated_queue import SimulatedQueue, SimulatedRunner, watched_decoder
 from tests.support.audits import audit
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.engines import Outputs, run
 from tests.support.families import save_family
-from tests.support.kernel_cases import CPU
 from tests.support.sampling_cases import random_params
 from tests.support.tiny_models import TINY_VOCAB
 
@@ -34,7 +34,7 @@ ROOMY = EngineLimits(max_running=6, step_tokens=40, pages=48, context_length=128
 @pytest.fixture(scope="module", params=["gpt2", "qwen3"])
 def new_decoder(request, models):
     checkpoint = DecoderCheckpoint.open(models[request.param][0])
-    kernels = choose_kernels(CPU, "float32", 1)
+    kernels = CpuOnTorch(FLOAT32, 1)
     return lambda: watched_decoder(checkpoint, kernels)
 
 
@@ -95,7 +95,7 @@ def test_a_sequence_moves_on_to_the_graphs_with_a_wide_table(new_decoder, plain,
 
 def test_windows_and_shared_layers_in_padded_graphs(tmp_path):
     save_family(tmp_path, "gemma 4")
-    checkpoint, kernels = DecoderCheckpoint.open(tmp_path), choose_kernels(CPU, "float32", 1)
+    checkpoint, kernels = DecoderCheckpoint.open(tmp_path), CpuOnTorch(FLOAT32, 1)
     requests = [request_of(n, prompt_length=3 + 13 * n, max_tokens=30) for n in range(6)]
     engine = Engine(Runner(watched_decoder(checkpoint, kernels), ROOMY, TINY_VOCAB), ROOMY)
     window = WindowLimits(checkpoint.spec.window, pages=9, sequence_pages=5)

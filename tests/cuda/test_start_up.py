@@ -14,20 +14,20 @@ from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import kernels_for
-from pipit_model.kernels import devices, selection
+from pipit_model.kernels import devices, nvidia_driver, torch_selection
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.kernels.formats.floats import FLOAT32
+from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
 from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.reference_check import compare_with_reference
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import choose_kernels
-from pipit_model.kernels.self_check import compare_with_reference
 from pipit_server.engine import loading
 from pipit_server.engine.batch import loading as batch_loading
 from pipit_server.engine.batch.messages import BatchRecipe
 from pipit_server.engine.decoder.messages import Request
-from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, resolve_limits
+from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, StateSizes, resolve_limits
 from tests.cuda import interpreter
 from tests.support.engines import open_engine, run
 from tests.support.kernel_cases import CPU
@@ -44,7 +44,10 @@ def gpu(monkeypatch):
     """An H100 that holds its tensors on the host."""
     card = SimpleNamespace(capability=(9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card.capability)
-    monkeypatch.setattr(selection, "TorchKernels", lambda _, weights: TorchKernels(CPU, weights))
+    monkeypatch.setattr(
+        torch_selection, "TorchKernels", lambda _, weights: TorchKernels(CPU, weights)
+    )
+    monkeypatch.setattr(nvidia_driver, "may_have_gpu", lambda: True)
     return card
 
 
@@ -57,13 +60,12 @@ def gpu(monkeypatch):
     ],
 )
 def test_an_unusable_gpu_is_explained(monkeypatch, caplog, build, driver, advice):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", build)
-    monkeypatch.setattr(devices, "_ask_driver", lambda: (driver, 1))
-    assert devices.choose_device("cpu") == CPU
+    monkeypatch.setattr(nvidia_driver, "version_and_count", lambda: (driver, 1))
+    assert devices.choose_device("cpu") == devices.CPU
     assert not caplog.text
-    assert devices.choose_device("auto") == devices.choose_device("auto") == CPU
+    assert devices.choose_device("auto") == devices.choose_device("auto") == devices.CPU
     assert len(re.findall(f"RUNNING ON THE CPU.*{advice}", caplog.text)) == 1
     with pytest.raises(DeviceError, match=advice):
         devices.choose_device("cuda")
@@ -77,7 +79,7 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_left(monkeypatch, caplog, gpu):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
     monkeypatch.setattr(torch, "ones", fail)
-    assert devices.choose_device("auto") == CPU
+    assert devices.choose_device("auto") == devices.CPU
     assert "no kernels for sm_70: install its build for an older CUDA" in caplog.text
 
 
@@ -263,7 +265,9 @@ def test_missing_triton_means_a_loud_fallback(without_triton, caplog):
 
 def test_the_pool_follows_the_limits_and_the_free_memory():
     def pool_bytes(free, **options):
-        limits = resolve_limits(EngineOptions(**options), "cuda", 1024, GPT2_TOKEN_BYTES, free)
+        limits = resolve_limits(
+            EngineOptions(**options), "cuda", StateSizes(1024, GPT2_TOKEN_BYTES), free
+        )
         return limits.pages * 16 * GPT2_TOKEN_BYTES
 
     assert pool_bytes(80 << 30) == 256 * 1024 * GPT2_TOKEN_BYTES
@@ -278,11 +282,11 @@ def test_the_pool_follows_the_limits_and_the_free_memory():
     [
         (
             "blocks.Loader.matrix",
-            "it had 900 MiB free, but the weights take 0 MiB in int16$",
+            "it had 900 MiB free, but the weights take 0 MiB in float16$",
         ),
         (
             "decoder.Decoder.new_cache",
-            "it had 900 MiB free, .* the KV cache takes 28 MiB, .* --kv-cache-tokens",
+            "it had 900 MiB free, .* the KV cache takes 24 MiB, .* --kv-cache-tokens",
         ),
     ],
 )
@@ -290,6 +294,7 @@ def test_running_out_of_memory_gives_the_numbers(models, monkeypatch, failing, m
     def allocate(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: TorchKernels(CPU, FLOAT16))
     monkeypatch.setattr(f"pipit_model.decoders.{failing}", allocate)
     monkeypatch.setattr(loading, "_free_bytes", lambda device: 900 << 20)
     with pytest.raises(DeviceError, match=message):

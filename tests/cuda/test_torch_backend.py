@@ -1,13 +1,15 @@
 """The fallback on torch's own operations, which are the same calls on the CPU as on a GPU."""
 
 import pytest
+import torch
 from torch.nn import functional
 
 from benchmarks.gpu_check import kind_checks
 from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.plain import attention
 from pipit_model.kernels.plain.backend import TorchKernels
-from pipit_model.kernels.self_check import Sizes, compare_with_reference
+from pipit_model.kernels.reference_check import compare_with_reference
+from pipit_model.kernels.self_check import Sizes
 from pipit_server.engine import loading
 from pipit_server.engine.batch import loading as batch_loading
 from tests.support import kernel_cases as cases
@@ -22,7 +24,7 @@ SPANS = [(0, 150), *((end - 1, end) for end in (1, 15, 16, 17, 129, 300, 700)), 
 @pytest.mark.parametrize("weights", [FLOAT32, FLOAT16, BFLOAT16], ids=lambda own: own.name)
 def test_it_holds_weights_in_their_format_and_passes_the_self_check(weights):
     kernels = TorchKernels(cases.CPU, weights)
-    assert kernels.pack(cases.noise(3, 4), None).weight.dtype == weights.dtype
+    assert kernels.pack(cases.noise(3, 4), None).weight.dtype == getattr(torch, weights.name)
     compare_with_reference(kernels)
     compare_with_reference(kernels, Sizes(96, 6, 3, 40, 200, 1000, 300))
 
@@ -84,7 +86,7 @@ def test_every_family(tmp_path, monkeypatch, case):
     ],
 )
 def test_every_other_kind_in_16_bits(tmp_path, monkeypatch, name):
-    for chooser in ("choose_kernels", "kernels_for"):
+    for chooser in ("choose_classifier_kernels", "kernels_for"):
         monkeypatch.setattr(batch_loading, chooser, lambda *_: TorchKernels(cases.CPU, FLOAT16))
     assert kind_checks.check_one_pass(name, "float16", "cpu", tmp_path).startswith("within")
 

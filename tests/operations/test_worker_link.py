@@ -12,7 +12,7 @@ from pipit_server.worker.messages import HEADER, AddRequest
 @pytest.mark.parametrize(("is_whole", "status"), [(True, 1), (False, 0)])
 def test_a_command_that_cannot_be_read_is_a_failure_unless_the_link_ended(is_whole, status, capfd):
     async def send_garbage():
-        worker = await WorkerProcess.start(1, "text")
+        worker = await WorkerProcess.start("cpu", 1, "text")
         worker._transport.write(HEADER.pack(7 if is_whole else 8) + b"garbage")
         worker._transport.close()
         return await worker.wait()
@@ -25,7 +25,7 @@ def test_the_grammar_of_many_prompts_is_sent_once():
     grammar = Grammar("regex", "a" * 250_000)
 
     async def bytes_waiting():
-        worker = await WorkerProcess.start(1, "text")
+        worker = await WorkerProcess.start("cpu", 1, "text")
         for number in range(1024):
             worker.send(AddRequest(0, Request(number, [1], 1, grammar=grammar)))
         await asyncio.sleep(0)

@@ -16,7 +16,7 @@ def outputs(folder, items, kernels, stage_tokens, apart=False):
     texts, _, errors = reader.read(items, ReadOptions(), {})
     assert not errors
     parts = [texts[at : at + 1] for at in range(len(texts))] if apart else [texts]
-    return torch.cat([finished(network.run([part])) for part in parts])
+    return torch.cat([torch.tensor(finished(network.run([part]))) for part in parts])
 
 
 def check_network(kernels, tolerance, folder):

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import torch
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
@@ -10,6 +11,7 @@ from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.torch_arrays import as_tensor
 
 CPU = torch.device("cpu")
 TEXT_LENGTHS = [1, 17, 330, 0, 6, 64]
@@ -61,7 +63,7 @@ def ragged_batch(spans, device=CPU, spare_pages=2):
 
 def poison(pages):
     """Bytes of all ones make every scale of an integer cache NaN."""
-    for stored in (pages.keys, pages.values):
+    for stored in map(as_tensor, (pages.keys, pages.values)):
         stored.fill_(torch.nan if stored.is_floating_point() else 255)
 
 
@@ -175,7 +177,7 @@ def attend_both_ways(backend, lengths, head_dim, reach, extras, rows=None):
     qkv = torch.cat([noise(length, 9 * head_dim) for length in lengths]).to(backend.device)
     angles, bias = noise(400, head_dim // 2).to(backend.device), noise(3, 799).to(backend.device)
     added = (Rotary(angles.cos(), angles.sin()), bias) if extras else ()
-    sequences = Sequences(ints([0, *itertools.accumulate(lengths)]))
+    sequences = Sequences(np.array([0, *itertools.accumulate(lengths)], np.int32))
     how = SelfAttention(3, head_dim**-0.5, reach, *added)
     return backend.self_attention(qkv, sequences, rows or range(len(qkv)), how)
 

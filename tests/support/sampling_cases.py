@@ -16,7 +16,7 @@ def sample_rows(
     """Row i draws the token after histories[i] with params[i]. Returns the samples and state."""
     histories = histories or [[0]] * len(params)
     longest, device = max(map(len, histories)), kernels.device
-    state = SamplingState(len(params), longest, drawable or logits.shape[1], device)
+    state = SamplingState(len(params), longest, drawable or logits.shape[1], kernels)
     for row, (sampling, history) in enumerate(zip(params, histories, strict=True)):
         state.assign(row, sampling, history, prompt_length)
     draws = Draws(
@@ -92,7 +92,7 @@ def check_bad_rows_fail_alone(kernels):
 def check_several_draws_of_one_sequence(kernels):
     """Prompt positions are scored, and each later one is penalised for what precedes it alone."""
     logits = torch.tensor([[0.0, 5.0, 4.0, 3.0]]).repeat(4, 1).to(kernels.device)
-    state = SamplingState(1, 8, 4, kernels.device)
+    state = SamplingState(1, 8, 4, kernels)
     state.assign(0, SamplingParams(temperature=0, presence_penalty=2, logprobs=0), [1, 3, 1, 2], 2)
     draws = Draws(ints([0] * 4, kernels.device), ints([1, 2, 3, 4], kernels.device))
     samples = kernels.sample(logits, state, draws)

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
@@ -22,9 +23,7 @@ from pipit_model.checkpoint.tensors import (
     read_header,
     usual_name,
 )
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from pipit_model.kernels.arrays import HostArray
 
 _NOT_IMPLEMENTED = (
     *("use_dora", "use_qalora", "lora_bias", "layer_replication", "trainable_token_indices"),
@@ -77,13 +76,13 @@ class MergedTensor(StoredTensor):
     base: StoredTensor
     first_output: int = 0  # where the change begins, if it is to only some of the outputs
 
-    def read(self) -> "Tensor":
-        # In float64, so that torch's order of summation cannot show in the rounded weights.
-        change = self.up.read().double() @ self.down.read().double() * self.scale
-        merged = self.base.read().double().clone()
+    def read(self) -> HostArray:
+        # In float64, so that the order of summation cannot show in the rounded weights.
+        up, down, merged = (x.read().astype(np.float64) for x in (self.up, self.down, self.base))
+        change = up @ down * self.scale
         by_output = merged.T if self.transposed else merged
         by_output[self.first_output : self.first_output + len(change)] += change
-        return merged.float()
+        return merged.astype(np.float32)
 
     def digest(self) -> bytes:
         return self.base.digest() + self.down.digest() + self.up.digest()

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from safetensors import safe_open
+import numpy as np
 
 from pipit_model.checkpoint.lora import MergedTensor
 from pipit_model.checkpoint.parts import IN_A_BLOCK, Part
@@ -38,18 +38,16 @@ class LowRankPairs:
         count = sum(math.prod(factor.shape) for factor in factors)
         return f"an adapter of {count:,} parameters, which shares these weights of its base:"
 
-    def read(self, parts: list[Part]) -> Iterator[LowRank | None]:
-        """The change to each part. Opening the file for each tensor would take most of the time."""
-        import torch
-
-        with safe_open(next(iter(self.by_name.values())).down.path, "pt") as file:
-            for part in parts:
-                downs, ups = [], []
-                for weight in part.weights:
-                    if pair := self.by_name.get(weight.name):
-                        downs.append(file.get_tensor(pair.down.name).float())
-                        ups.append(file.get_tensor(pair.up.name).float() * pair.scale)
-                    else:
-                        ups.append(torch.empty(weight.shape[part.transposed], 0))
-                up = part.arrange(torch.block_diag(*ups))
-                yield LowRank(torch.cat(downs), up) if downs else None
+    def change_to(self, part: Part) -> LowRank | None:
+        pairs = [self.by_name.get(weight.name) for weight in part.weights]
+        if not any(pairs):
+            return None
+        down = np.concatenate([pair.down.read() for pair in pairs if pair], dtype=np.float32)
+        ups, first = [], 0
+        for weight, pair in zip(part.weights, pairs, strict=True):
+            ups.append(up := np.zeros((weight.shape[part.transposed], len(down)), np.float32))
+            if pair:  # each tensor's outputs take only its own ranks
+                end = first + pair.down.shape[0]
+                up[:, first:end] = pair.up.read().astype(np.float32) * pair.scale
+                first = end
+        return LowRank(down, part.arrange(np.concatenate(ups)))

@@ -4,14 +4,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import NOT_FOR_TEXT, StoredTensor, TensorIndex
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import Activation
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # The names that transformers' configs use.
 ACTIVATIONS: dict[str, Activation] = {
@@ -58,29 +57,34 @@ class Part:
         inputs = (len(self.columns),) if self.columns else shapes[0][1:]
         return len(self.rows or range(sum(shape[0] for shape in shapes))), *inputs
 
-    def read(self) -> "tuple[Tensor, Tensor | None]":
+    def read(self) -> tuple[HostArray, HostArray | None]:
         """The weight, as [out, in] if it is a matrix, and the bias [out]."""
-        import torch
-
         weights = [w.read().T if self.transposed else w.read() for w in self.weights]
-        bias = torch.cat([bias.read() for bias in self.biases]) if self.biases else None
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        bias = _stacked([bias.read() for bias in self.biases]) if self.biases else None
+        weight = _stacked(weights)
         if self.member is not None:
             weight = weight[self.member]
         if self.columns:
             weight = weight[:, self.columns.start : self.columns.stop]
         return self.arrange(weight), None if bias is None else self.arrange(bias)
 
-    def arrange(self, stored: "Tensor") -> "Tensor":
+    def arrange(self, stored: HostArray) -> HostArray:
         """Picks and orders this part's outputs, which are the first axis of `stored`."""
         if self.interleaved_heads:
-            by_head = stored.unflatten(0, (self.interleaved_heads, 3, -1))
-            stored = by_head.transpose(0, 1).flatten(0, 2)
+            by_head = stored.reshape(self.interleaved_heads, 3, -1, *stored.shape[1:])
+            stored = by_head.swapaxes(0, 1).reshape(stored.shape)
         if self.gated_heads:
-            count, stored = self.weights[0].shape[0], stored.clone()
-            by_head = stored[:count].unflatten(0, (self.gated_heads, 2, -1))
-            stored[:count] = by_head.flip(1).transpose(0, 1).flatten(0, 2)
+            pairs, others = np.split(stored, [self.weights[0].shape[0]])
+            by_head = pairs.reshape(self.gated_heads, 2, -1, *stored.shape[1:])
+            stored = np.concatenate([by_head[:, ::-1].swapaxes(0, 1).reshape(pairs.shape), others])
         return stored[self.rows.start : self.rows.stop] if self.rows else stored
+
+
+def _stacked(arrays: list[HostArray]) -> HostArray:
+    if len(arrays) == 1:
+        return arrays[0]
+    is_mixed = len({array.dtype for array in arrays}) > 1
+    return np.concatenate(arrays, dtype=np.float32 if is_mixed else None)
 
 
 @dataclass(frozen=True)

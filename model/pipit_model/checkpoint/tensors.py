@@ -2,28 +2,26 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import ml_dtypes
+import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.other_formats import pickle_error, refuse_other_formats
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.weight_cache import folder as cache_folder
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _OTHER_NAMES = {
     r"^(embed_out|language_model\.lm_head)\.": "lm_head.",
     r"^(model\.language_model|language_model\.model)\.": "model.",
@@ -47,25 +45,33 @@ class StoredTensor:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
 
-    def read(self) -> "Tensor":
-        # The file is mapped anew each time, so that a tensor leaves memory once it is packed.
-        with safe_open(self.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
+    def read(self) -> HostArray:
+        """It is mapped anew each time, so that it leaves memory once it is packed."""
+        span = _spans(cache_folder.stamp(self.path))[self.name]
+        mapped = np.memmap(self.path, np.uint8, "c", span.start, len(span))
+        return np.ndarray(self.shape, _FLOAT_TYPES[self.dtype], mapped)
 
     def holds_same_values(self, other: "StoredTensor") -> bool:
         return self.dtype == other.dtype and self.digest() == other.digest()
 
     def digest(self) -> bytes:
-        # From the raw bytes, since only torch could give us a bfloat16 array.
+        span, digest = _spans(cache_folder.stamp(self.path))[self.name], xxhash.xxh3_128()
         with self.path.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            start, end = json.loads(file.read(header_size))[self.name]["data_offsets"]
-            file.seek(start, os.SEEK_CUR)
-            digest = xxhash.xxh3_128()
-            for at in range(start, end, _READ_BYTES):
-                digest.update(file.read(min(_READ_BYTES, end - at)))
+            file.seek(span.start)
+            for at in span[::_READ_BYTES]:
+                digest.update(file.read(min(_READ_BYTES, span.stop - at)))
         return digest.digest()
+
+
+@lru_cache(maxsize=8)
+def _spans(stamp: cache_folder.Stamp) -> dict[str, range]:
+    """Where each tensor's bytes lie in a file. safetensors' own reader would copy them."""
+    with Path(stamp[0]).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    offsets = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: range(start + first, start + end) for name, (first, end) in offsets.items()}
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 from tqdm import tqdm
 
 from pipit_model.checkpoint.parts import Part
+from pipit_model.kernels.arrays import Array, HostArray
 from pipit_model.kernels.definitions import NormKind, Rotation
 from pipit_model.kernels.interface import Kernels, Norm
 
@@ -34,27 +34,26 @@ def with_progress(layers: Sequence[Layer]) -> Iterator[Layer]:
         yield layer
 
 
-def copy_to(kernels: Kernels[Any], tensor: Tensor) -> Tensor:
-    """A copy, so that the model does not change with the file that was mapped."""
-    return tensor.to(kernels.device, torch.float32, copy=True)
+def copy_to(kernels: Kernels[Any], values: HostArray) -> Array:
+    return kernels.from_host(values, np.float32)
 
 
 def load_norm(
     kernels: Kernels[Any], part: Part, kind: NormKind, epsilon: float, offset: float = 0
 ) -> Norm:
     weight, bias = part.read()
-    bias = None if bias is None else copy_to(kernels, bias)
-    return Norm(kind, copy_to(kernels, weight) + offset, bias, epsilon)
+    scale = copy_to(kernels, weight.astype(np.float32) + offset)
+    return Norm(kind, scale, None if bias is None else copy_to(kernels, bias), epsilon)
 
 
 def rotary_tables(
     kernels: Kernels[Any], rotation: Rotation, context: int, short_length: int | None = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Array, Array]:
     runs = [(min(short_length or context, context), rotation.frequencies)]
     if short_length and short_length < context:
         runs.append((context, rotation.long_frequencies))
     # The angles are float32, as in training. Their cosines go through float64, so that they do not
     # depend on which float32 routine this processor has.
-    parts = [torch.outer(torch.arange(n).float(), torch.tensor(speeds)) for n, speeds in runs]
-    angles, size = torch.cat(parts).double(), rotation.magnitude
-    return copy_to(kernels, angles.cos().mul_(size)), copy_to(kernels, angles.sin().mul_(size))
+    parts = [np.outer(np.arange(n, dtype=np.float32), np.array(f, np.float32)) for n, f in runs]
+    angles, size = np.concatenate(parts, dtype=np.float64), rotation.magnitude
+    return copy_to(kernels, np.cos(angles) * size), copy_to(kernels, np.sin(angles) * size)

@@ -7,9 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import StoredTensor
@@ -17,9 +15,9 @@ from pipit_model.checkpoint.weights import copy_to
 from pipit_model.classifiers import layers as kinds
 from pipit_model.classifiers.layers import INPUT, Description, Layer, Shape, find_shapes
 from pipit_model.kernels import definitions
+from pipit_model.kernels.arrays import Array, HostArray
 from pipit_model.kernels.interface import Kernels, Norm
 from pipit_model.kernels.picture_windows import Axis, Window
-from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.stages import Stages, finished
 
 _FUSED = get_args(definitions.Activation)
@@ -28,17 +26,15 @@ _LARGE = 1 << 18
 
 
 class _Step(NamedTuple):
-    run: Callable[..., Tensor]
+    run: Callable[..., Array]
     sources: tuple[int, ...]
 
 
 class ClassifierNetwork:
     """Between its steps, pictures are [N, height, width, channels]."""
 
-    def __init__(self, model: Description, kernels: Kernels[Any] | None = None) -> None:
-        """By default on the CPU, in float32."""
-        kernels = kernels or choose_kernels(torch.device("cpu"), "float32", torch.get_num_threads())
-        self._device, shapes = kernels.device, find_shapes(model.layers, model.input.shape)
+    def __init__(self, model: Description, kernels: Kernels[Any]) -> None:
+        self._kernels, shapes = kernels, find_shapes(model.layers, model.input.shape)
         self._steps = _Builder(model.layers, shapes, kernels).steps  # by the number of their result
         self._last_reader = {x: at for at, step in self._steps.items() for x in step.sources}
         large = [number for number in self._steps if math.prod(shapes[number]) >= _LARGE]
@@ -49,30 +45,33 @@ class ClassifierNetwork:
     def weigh(self, items: NDArray[np.float32]) -> range:
         return range(len(items) + 1)
 
-    def run(self, parts: list[NDArray[np.float32]]) -> Stages[Tensor]:
-        """From parts [n, *input shape] to float32 logits [N, outputs], with pauses."""
-        x = _joined([part.transpose(0, 2, 3, 1) if part.ndim == 4 else part for part in parts])
-        pieces = [{INPUT: piece} for piece in (x.split(1) if self._alone else [x.to(self._device)])]
+    def run(self, parts: list[NDArray[np.float32]]) -> Stages[NDArray[np.float32]]:
+        """From parts [n, *input shape] to logits [N, outputs], with pauses."""
+        kernels, items = self._kernels, parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if items.ndim == 4:
+            items = items.transpose(0, 2, 3, 1)
+        groups = np.split(items, len(items)) if self._alone else [items]
+        pieces = [{INPUT: kernels.from_host(group, np.float32)} for group in groups]
         for results in pieces:
             yield from self._advance(results, self._alone)
         if len(pieces) > 1:
-            results = {at: _joined([piece[at].numpy() for piece in pieces]) for at in results}
+            results = {at: kernels.concatenate([piece[at] for piece in pieces]) for at in results}
         del pieces
         yield from self._advance(results, self._together)
-        return results[max(results)].float()
+        return kernels.to_host(kernels.astype(results[max(results)], np.float32))
 
-    def _advance(self, results: dict[int, Tensor], numbers: list[int]) -> Stages[None]:
+    def _advance(self, results: dict[int, Array], numbers: list[int]) -> Stages[None]:
         for number in numbers:
             run, sources = self._steps[number]
             results[number] = run(*(results[source] for source in sources))
             for source in set(sources):
                 if self._last_reader[source] == number:
                     del results[source]
-            if results[number].dim() == 4:
+            if results[number].ndim == 4:
                 yield
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return finished(self.run([x.numpy()]))
+    def __call__(self, items: NDArray[np.float32]) -> NDArray[np.float32]:
+        return finished(self.run([items]))
 
 
 class _Builder:
@@ -116,10 +115,10 @@ class _Builder:
 
     def _product(self, layer: kinds.Conv | kinds.Linear, sources: tuple[int, ...]) -> _Step:
         weight, kernels = _read(layer.weight), self._kernels
-        bias = _read(layer.bias) if layer.bias else weight.new_zeros(len(weight))
+        bias = _read(layer.bias) if layer.bias else np.zeros(len(weight), np.float32)
         if norm := self._take_next(lambda x: isinstance(x, kinds.BatchNorm)):
             scale, shift = _scale_and_shift(norm)
-            weight, bias = (weight.movedim(0, -1) * scale).movedim(-1, 0), bias * scale + shift
+            weight, bias = (weight.T * scale).T, bias * scale + shift
         activation = self._take_activation(*_FUSED)
         if isinstance(layer, kinds.Linear):
             packed = kernels.pack(weight, bias)
@@ -132,7 +131,7 @@ class _Builder:
         rectifies = bool(self._take_activation("relu"))
         return _Step(lambda x, y: convolve(x, activation, y, rectifies), (*sources, other))
 
-    def _function(self, layer: Layer, shape: Shape) -> Callable[..., Tensor]:
+    def _function(self, layer: Layer, shape: Shape) -> Callable[..., Array]:
         kernels = self._kernels
         match layer:
             case kinds.BatchNorm():
@@ -151,7 +150,7 @@ class _Builder:
                 whole = Window(Axis(shape[1]), Axis(shape[2]))
                 return lambda x: kernels.pool(x, whole, layer.reduce, False)
             case kinds.Flatten():
-                return lambda x: x.movedim(-1, 1).flatten(1).contiguous()
+                return lambda x: kernels.contiguous(_by_place(x).swapaxes(1, 2)).reshape(len(x), -1)
             case kinds.Unflatten():
                 return lambda x: x[:, None, None]
             case kinds.Add():
@@ -159,55 +158,51 @@ class _Builder:
             case kinds.Multiply():
                 return self._combine
             case kinds.Concatenate():
-                return lambda *parts: torch.cat(parts, -1)
+                return lambda *parts: kernels.concatenate(parts, -1)
         raise TypeError(f"{layer} has no implementation")
 
     def _combine(
-        self, x: Tensor, factor: Tensor | None = None, addend: Tensor | None = None, **how: Any
-    ) -> Tensor:
+        self, x: Array, factor: Array | None = None, addend: Array | None = None, **how: Any
+    ) -> Array:
         factor, addend = (None if y is None else _by_place(y) for y in (factor, addend))
-        return self._kernels.combine(_by_place(x), factor, addend, **how).view(x.shape)
+        return self._kernels.combine(_by_place(x), factor, addend, **how).reshape(x.shape)
 
-    def _group_norm(self, layer: kinds.GroupNorm, shape: Shape) -> Callable[[Tensor], Tensor]:
-        size = math.prod(shape) // layer.groups
-        plain = Norm("layer", self._place(torch.ones(size)), None, layer.epsilon)
+    def _group_norm(self, layer: kinds.GroupNorm, shape: Shape) -> Callable[[Array], Array]:
+        kernels, size = self._kernels, math.prod(shape) // layer.groups
+        plain = Norm("layer", self._place(np.ones(size)), None, layer.epsilon)
         gain, offset = self._gain_and_offset(layer, shape[0])
 
-        def run(x: Tensor) -> Tensor:
-            grouped = _by_place(x).unflatten(2, (layer.groups, -1)).transpose(1, 2).contiguous()
-            normed = self._kernels.norm(grouped.view(-1, size), plain).view(grouped.shape)
-            return self._combine(normed.transpose(1, 2).contiguous().view(x.shape), gain, offset)
+        def run(x: Array) -> Array:
+            by_place = x.reshape(len(x), -1, layer.groups, shape[0] // layer.groups)
+            by_group = kernels.contiguous(by_place.swapaxes(1, 2))  # [N, groups, places, channels]
+            normed = kernels.norm(by_group.reshape(-1, size), plain).reshape(by_group.shape)
+            restored = kernels.contiguous(normed.swapaxes(1, 2)).reshape(x.shape)
+            return self._combine(restored, gain, offset)
 
         return run
 
     def _gain_and_offset(
         self, layer: kinds.LayerNorm | kinds.GroupNorm, width: int
-    ) -> tuple[Tensor, Tensor | None]:
-        gain = self._place(_read(layer.weight) if layer.weight else torch.ones(width))
+    ) -> tuple[Array, Array | None]:
+        gain = self._place(_read(layer.weight) if layer.weight else np.ones(width))
         return gain, self._place(_read(layer.bias)) if layer.bias else None
 
 
-def _joined(parts: list[NDArray[np.float32]]) -> Tensor:
-    """In numpy, since torch would wake its own threads, which then spin beside ours."""
-    out = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.float32)
-    return torch.from_numpy(np.concatenate(parts, out=out))
-
-
-def _by_place(x: Tensor) -> Tensor:
+def _by_place(x: Array) -> Array:
     """Pictures, rows, or one value for each channel, as [N, places, channels]."""
-    return x.view(x.shape[0] if x.dim() > 1 else 1, -1, x.shape[-1])
+    return x.reshape(x.shape[0] if x.ndim > 1 else 1, -1, x.shape[-1])
 
 
-def _read(stored: StoredTensor) -> Tensor:
-    tensor = stored.read().float()
-    if not tensor.sum().isfinite():
+def _read(stored: StoredTensor) -> HostArray:
+    values = stored.read().astype(np.float32, copy=False)
+    if not np.isfinite(values).all():
         raise CheckpointError(f"{stored.path}: `{stored.name}` holds NaN or infinity")
-    return tensor
+    return values
 
 
-def _scale_and_shift(norm: kinds.BatchNorm) -> tuple[Tensor, Tensor]:
+def _scale_and_shift(norm: kinds.BatchNorm) -> tuple[HostArray, HostArray]:
     """At inference a batch norm is x * scale + shift, each [channels]."""
-    scale = (_read(norm.variance) + norm.epsilon).rsqrt()
+    scale = 1 / np.sqrt(_read(norm.variance) + norm.epsilon)
     if norm.weight:
         scale = scale * _read(norm.weight)
     shift = -_read(norm.mean) * scale

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from pipit_model.checkpoint.parts import Part
 from pipit_model.checkpoint.weights import copy_to, load_norm, rotary_tables
@@ -17,6 +16,7 @@ from pipit_model.decoders.layout import (
     FeedForwardLayout,
 )
 from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Adapters, Batch
 from pipit_model.kernels.definitions import DeltaNet, Experts
 from pipit_model.kernels.experts import Mixture
@@ -27,7 +27,7 @@ from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.weight_cache.matrices import Packing
 
 State = KVPages | RecurrentSlots  # what a mixer keeps for all the sequences
-Branch = Callable[[Tensor, Adapters | None, Tensor | None], Tensor]  # as a feed-forward is called
+Branch = Callable[[Array, Adapters | None, Array | None], Array]  # as a feed-forward is called
 
 
 class Loader:
@@ -57,7 +57,7 @@ class Loader:
         return load_norm(self.kernels, part, spec.norm, spec.norm_epsilon, spec.norm_offset)
 
     def weightless_norm(self, width: int) -> Norm:
-        ones = torch.ones(width, device=self.kernels.device)
+        ones = copy_to(self.kernels, np.ones(width))
         return Norm("rms", ones, None, self.spec.norm_epsilon)
 
     def optional_norm(self, part: Part | None) -> Norm | None:
@@ -77,7 +77,7 @@ class LoadedAttention:
                 load.weightless_norm(spec.head_dim) if spec.normalises_values else None,
             )
 
-    def __call__(self, x: Tensor, batch: Batch, pages: KVPages) -> Tensor:
+    def __call__(self, x: Array, batch: Batch, pages: KVPages) -> Array:
         """[T, width] -> [T, heads * head_dim]. The block applies the output matrix."""
         kernels, spec, rotary = self._kernels, self._spec, self._rotary
         qkv = kernels.linear(x, self._qkv, adapters=batch.adapters)
@@ -98,22 +98,23 @@ class LoadedDeltaNet:
     def __init__(self, spec: DeltaNet, layout: DeltaNetLayout, load: Loader) -> None:
         self._kernels, self._projection = load.kernels, load.matrix(layout.projection)
         weights = (
-            layout.convolution.read()[0][:, 0].T.contiguous(),
-            layout.log_decay_rate.read()[0].double().exp(),  # float32's differs between processors
+            layout.convolution.read()[0][:, 0].T,
+            # In float64, since float32's `exp` differs between processors.
+            np.exp(layout.log_decay_rate.read()[0].astype(np.float64)),
             layout.decay_bias.read()[0],
             layout.norm.read()[0],
         )
         taps, rate, bias, norm = (copy_to(load.kernels, weight) for weight in weights)
         self._rule = DeltaRule(spec, taps, rate, bias, norm, load.spec.norm_epsilon)
 
-    def __call__(self, x: Tensor, batch: Batch, slots: RecurrentSlots) -> Tensor:
+    def __call__(self, x: Array, batch: Batch, slots: RecurrentSlots) -> Array:
         """[T, width] -> [T, value_heads * value_dim]. The block applies the output matrix."""
         projected = self._kernels.linear(x, self._projection, adapters=batch.adapters)
         return self._kernels.delta_rule(projected, slots, batch, self._rule)
 
 
 # What loads each kind of mixer in a spec.
-_MIXERS: dict[type, Callable[[Any, Any, Loader], Callable[[Tensor, Batch, Any], Tensor]]] = {
+_MIXERS: dict[type, Callable[[Any, Any, Loader], Callable[[Array, Batch, Any], Array]]] = {
     Attention: LoadedAttention,
     DeltaNet: LoadedDeltaNet,
 }
@@ -125,7 +126,7 @@ class LoadedFeedForward:
         self._gate = load.matrix(layout.gate) if layout.gate else None
         self._up, self._down = load.matrix(layout.up), load.matrix(layout.down)
 
-    def __call__(self, x: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Array, adapters: Adapters | None, residual: Array | None) -> Array:
         """[T, width] -> [T, width], added to the residual if there is one."""
         linear = self._kernels.linear
         wide = linear(x, self._up, activation=self._activation, gate=self._gate, adapters=adapters)
@@ -138,7 +139,7 @@ class LoadedExperts:
         matrices = tuple((pack(expert.gate_up), pack(expert.down)) for expert in layout.experts)
         self._mixture = Mixture(spec, copy_to(load.kernels, layout.router.read()[0]), matrices)
 
-    def __call__(self, x: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Array, adapters: Adapters | None, residual: Array | None) -> Array:
         """An adapter that changes an expert or the router has been merged into them."""
         return self._kernels.mix_experts(x, self._mixture, residual)
 
@@ -160,16 +161,16 @@ class Block:
         self._mixer_out_norm = load.optional_norm(layout.mixer_out_norm)
         self._ffn_out_norm = load.optional_norm(layout.ffn_out_norm)
 
-    def __call__(self, x: Tensor, batch: Batch, state: State, is_last: bool) -> Tensor:
+    def __call__(self, x: Array, batch: Batch, state: State, is_last: bool) -> Array:
         """[T, width] -> [T, width]. The last block with state keeps only `batch.sample_at`."""
         kernels, adapters = self._kernels, batch.adapters
         mixed = self._mixer(kernels.norm(x, self._mixer_norm), batch, state)
         if is_last and len(batch.sample_at) != len(x):
             # Every layer has stored its state, so nothing reads the other tokens from here on.
-            x, mixed = (rows.index_select(0, batch.sample_at) for rows in (x, mixed))
+            x, mixed = (kernels.take_rows(rows, batch.sample_at) for rows in (x, mixed))
             adapters = adapters and replace(adapters, by_row=adapters.by_row[batch.sample_at])
 
-        def project(inputs: Tensor, adapters: Adapters | None, residual: Tensor | None) -> Tensor:
+        def project(inputs: Array, adapters: Adapters | None, residual: Array | None) -> Array:
             return kernels.linear(inputs, self._mixer_out, residual=residual, adapters=adapters)
 
         stream = self._add(x, project, mixed, adapters, self._mixer_out_norm)
@@ -178,12 +179,12 @@ class Block:
 
     def _add(
         self,
-        stream: Tensor,
+        stream: Array,
         branch: Branch,
-        x: Tensor,
+        x: Array,
         adapters: Adapters | None,
         norm: Norm | None,
-    ) -> Tensor:
+    ) -> Array:
         """stream + branch_scale * norm(branch(x)), in the branch's last product where it can be."""
         kernels, scale = self._kernels, self._spec.branch_scale
         if norm is None and scale == 1:

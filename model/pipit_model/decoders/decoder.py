@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Generic
 
-from torch import Tensor
-
 from pipit_model.checkpoint.lora_pairs import LowRankPairs
 from pipit_model.checkpoint.weights import with_progress
 from pipit_model.decoders.blocks import Block, Loader, State
@@ -12,6 +10,7 @@ from pipit_model.decoders.layer_inputs import LayerInput
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.roles import find_roles
 from pipit_model.decoders.spec import DecoderSpec
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.interface import Kernels, Packed
@@ -49,10 +48,9 @@ class Decoder(Generic[Packed]):
 
     def add_adapter(self, number: int, pairs: LowRankPairs) -> None:
         """Safe while another thread runs steps that do not name this number."""
-        changes = pairs.read([part for part, _ in self._matrices])
         try:
-            for (_, matrix), change in zip(self._matrices, changes, strict=True):
-                self.kernels.adapt(matrix, number, change)
+            for part, matrix in self._matrices:
+                self.kernels.adapt(matrix, number, pairs.change_to(part))
         except BaseException:
             self.remove_adapter(number)
             raise
@@ -85,7 +83,7 @@ class Decoder(Generic[Packed]):
                 cache.append(cache[mixer.reads_layer])
         return cache
 
-    def forward(self, token_ids: Tensor, batch: Batch, cache: list[State]) -> Tensor:
+    def forward(self, token_ids: Array, batch: Batch, cache: list[State]) -> Array:
         """Feeds token_ids [T] into the cache. Gives the hidden states [S, width] at sample_at."""
         kernels = self.kernels
         x = self._scaled(kernels.embed(self._tokens, token_ids), self.spec.embedding_scale)
@@ -98,25 +96,25 @@ class Decoder(Generic[Packed]):
             if not len(x):  # the middle of a prompt, once its state is stored
                 break
             if len(x) != len(token_ids) and (layer_input or self.spec.shared_layers):
-                token_ids, batch = token_ids[batch.sample_at], batch.sampled_only()
+                token_ids, batch = token_ids[batch.sample_at], batch.sampled_only(kernels)
             if layer_input:
                 x = layer_input(x, token_ids, batch.adapters)
         return x
 
-    def logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Array) -> Array:
         """[S, width] -> [S, vocab]"""
         return self.kernels.logits(self._head_inputs(states), self._head, self.spec.logit_cap)
 
-    def draw(self, states: Tensor, state: SamplingState, draws: Draws) -> Samples:
+    def draw(self, states: Array, state: SamplingState, draws: Draws) -> Samples:
         """Samples a token for each of states [S, width]. The caller bounds S, and so the logits."""
         x, cap = self._head_inputs(states), self.spec.logit_cap
         return self.kernels.draw(x, self._head, state, draws, cap)
 
-    def _head_inputs(self, states: Tensor) -> Tensor:
+    def _head_inputs(self, states: Array) -> Array:
         return self._scaled(self.normed(states), self.spec.logit_scale / (self.spec.logit_cap or 1))
 
-    def normed(self, states: Tensor) -> Tensor:
+    def normed(self, states: Array) -> Array:
         return self.kernels.norm(states, self._final_norm)
 
-    def _scaled(self, x: Tensor, factor: float) -> Tensor:
+    def _scaled(self, x: Array, factor: float) -> Array:
         return x if factor == 1 else self.kernels.scale(x, factor)

@@ -7,11 +7,10 @@ of its ordinary embedding. The residual stream gates that input, and the result 
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from pipit_model.checkpoint.parts import Part
 from pipit_model.decoders.blocks import Loader
 from pipit_model.decoders.layout import LayerInputLayout
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Adapters
 from pipit_model.kernels.definitions import Activation
 
@@ -34,9 +33,9 @@ class LayerInput:
         self._norm = replace(plain, weight=plain.weight * _HALF_ROOT)
         self._gate, self._out = load.matrix(layout.gate), load.matrix(layout.out)
         self._out_norm = load.norm(layout.out_norm)
-        self._stream_scale = float(layout.stream_scale.read()[0])
+        self._stream_scale = float(layout.stream_scale.read()[0].item())
 
-    def __call__(self, x: Tensor, token_ids: Tensor, adapters: Adapters | None) -> Tensor:
+    def __call__(self, x: Array, token_ids: Array, adapters: Adapters | None) -> Array:
         """[T, width] -> [T, width]: stream_scale * (x + branch)."""
         kernels, scale = self._kernels, self._stream_scale
         gated = kernels.gated(x, self._gate, self._activation, self._inputs(token_ids), adapters)
@@ -44,7 +43,7 @@ class LayerInput:
         branch = kernels.norm(kernels.linear(gated, self._out, adapters=adapters), self._out_norm)
         return kernels.scale(branch, scale, stream)
 
-    def _inputs(self, token_ids: Tensor) -> Tensor:
+    def _inputs(self, token_ids: Array) -> Array:
         """Each layer computes only its share, so the last ones can skip the unsampled tokens."""
         kernels = self._kernels
         # The model multiplies the embedding by √width and divides its projection by as much.

@@ -8,20 +8,19 @@ all but cancel them, and the last blocks take them out again.
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+
+import ml_dtypes
+import numpy as np
 
 from pipit_model.checkpoint.parts import Part, named_parts
 from pipit_model.decoders.layout import AttentionLayout, DecoderLayout, DeltaNetLayout
 from pipit_model.decoders.spec import Attention, DecoderSpec
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.formats.role import Role, Sensitive
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _BLOCKS_FOR_EACH_SENSITIVE = 12
-_ROWS_AT_ONCE = 64  # so that their copy in float64 stays in the cache
 
 
 def find_roles(
@@ -77,22 +76,24 @@ def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> Sensitive:
     )
 
 
-def _norm_sizes(norm: Part, offset: float) -> "Tensor":
-    return _relative_to_median((norm.read()[0].double() + offset).abs())
+def _norm_sizes(norm: Part, offset: float) -> HostArray:
+    return _relative_to_median(np.abs(norm.read()[0].astype(np.float64) + offset))
 
 
-def _product_sizes(up: Part, gate: Part | None) -> "Tensor":
+def _product_sizes(up: Part, gate: Part | None) -> HostArray:
     # Squared, because an outlying activation stands out far more than the rows that make it.
-    return _relative_to_median((_row_lengths(up) * (_row_lengths(gate) if gate else 1)).square())
+    return _relative_to_median((_row_lengths(up) * (_row_lengths(gate) if gate else 1)) ** 2)
 
 
-def _row_lengths(part: Part) -> "Tensor":
-    import torch
+def _row_lengths(part: Part) -> HostArray:
+    weight = part.read()[0]
+    lengths: HostArray = np.sqrt(np.einsum("oi,oi->o", weight, weight, dtype=np.float64))
+    return lengths
 
-    pieces = part.read()[0].split(_ROWS_AT_ONCE)
-    return torch.cat([torch.linalg.vector_norm(rows.double(), dim=1) for rows in pieces])
 
-
-def _relative_to_median(sizes: "Tensor") -> "Tensor":
+def _relative_to_median(sizes: HostArray) -> HostArray:
     """Rounded coarsely, so that every processor gets the same whatever its order of summation."""
-    return (sizes / sizes.nanmedian()).nan_to_num(1).clamp(0.05, 1e4).bfloat16().float()
+    with np.errstate(all="ignore"):
+        relative = sizes / np.nanquantile(sizes, 0.5, method="lower")
+    bounded: HostArray = np.nan_to_num(relative, nan=1).clip(0.05, 1e4).astype(np.float32)
+    return bounded.astype(ml_dtypes.bfloat16).astype(np.float32)

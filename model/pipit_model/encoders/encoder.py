@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from pipit_model.checkpoint.parts import Part
 from pipit_model.checkpoint.weights import copy_to, load_norm, rotary_tables
 from pipit_model.encoders.layout import EncoderBlock, EncoderLayout
+from pipit_model.kernels.arrays import Array, HostArray
 from pipit_model.kernels.batch import Sequences
-from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
+from pipit_model.kernels.recording import Recording, SharedOutputs
 from pipit_model.kernels.stages import Stages, finished
 from pipit_model.weight_cache.matrices import Packing
 
 # Python would take a third of a pass over so few tokens, so its kernel calls are recorded.
 _REPLAYED_TOKENS = 32
+
+
+class _RecordedPass(NamedTuple):
+    recording: Recording
+    starts: HostArray  # which it reads
+    states: Array  # which it writes
 
 
 class _LoadedBlock:
@@ -54,30 +60,31 @@ class EncoderBlocks:
         }
         self._first_norm, self._final_norm = map(self._load, (layout.first_norm, layout.final_norm))
         self._blocks = list(map(self._block, layout.blocks))
-        # A recording holds only kernel calls, and arranging the heads takes torch's as well.
+        # A recording holds only kernel calls, and arranging the heads moves arrays as well.
         can_replay = kernels.replay == "recordings" and not layout.blocks[0].query_norm
         self._most_replayed = min(_REPLAYED_TOKENS, stage_tokens) if can_replay else 0
-        self._outputs = SharedOutputs(_REPLAYED_TOKENS)
-        self._embeddings = torch.empty(_REPLAYED_TOKENS, layout.width)
-        self._recordings: dict[tuple[int, int], tuple[Recording, Tensor, Tensor]] = {}
+        self._outputs = SharedOutputs(kernels, _REPLAYED_TOKENS)
+        self._embeddings = kernels.empty((self._most_replayed, layout.width), np.float32)
+        self._recordings: dict[tuple[int, int], _RecordedPass] = {}
 
-    def forward(self, x: Tensor, sequences: Sequences) -> Stages[Tensor]:
+    def forward(self, x: Array, sequences: Sequences) -> Stages[Array]:
         """From embeddings [T, width] to states of the same shape, valid until the next pass."""
-        shape, kernels = (len(x), len(sequences.starts)), cast(Any, self._kernels)
+        shape, kernels = (len(x), len(sequences.starts)), self._kernels
         if len(x) > self._most_replayed:
             return (yield from self._compute(x, sequences))
-        x = self._embeddings[: len(x)].copy_(x)
+        embeddings = self._embeddings[: len(x)]
+        embeddings[:] = x
         if shape not in self._recordings:
-            recording, starts = Recording(self._outputs), sequences.starts.clone()
+            recording, starts = Recording(self._outputs), sequences.starts.copy()
             with kernels.recording(recording):
-                states = finished(self._compute(x, Sequences(starts)))
-            self._recordings[shape] = recording, starts, states
+                states = finished(self._compute(embeddings, Sequences(starts)))
+            self._recordings[shape] = _RecordedPass(recording, starts, states)
         recording, starts, states = self._recordings[shape]
-        starts.copy_(sequences.starts)
+        starts[:] = sequences.starts
         recording.play()
         return states
 
-    def _compute(self, x: Tensor, sequences: Sequences) -> Stages[Tensor]:
+    def _compute(self, x: Array, sequences: Sequences) -> Stages[Array]:
         kernels, activation, count = self._kernels, self._layout.activation, len(x)
         size = math.ceil(count / math.ceil(count / self._stage_tokens))
         spans = [range(first, min(first + size, count)) for first in range(0, count, size)]
@@ -88,7 +95,7 @@ class EncoderBlocks:
                 qkv = kernels.linear(self._before(x, block.attention_norm), block.qkv)
                 projected.append(self._arrange_heads(qkv, block) if block.query_norm else qkv)
                 yield
-            qkv = _joined(projected)  # [T, 3 * heads * head_dim]
+            qkv = self._joined(projected)  # [T, 3 * heads * head_dim]
             for at, rows in enumerate(spans):
                 mixed = kernels.self_attention(qkv, sequences, rows, block.attention)
                 x = self._add(pieces[at], mixed, block.attention_out, block.attention_out_norm)
@@ -99,32 +106,37 @@ class EncoderBlocks:
                 x = self._add(x, wide, block.ffn_down, block.ffn_out_norm)
                 pieces[at] = self._after(x, block.ffn_norm)
                 yield
-        return _joined([self._norm(x, self._final_norm) for x in pieces])
+        return self._joined([self._norm(x, self._final_norm) for x in pieces])
 
-    def _arrange_heads(self, qkv: Tensor, block: _LoadedBlock) -> Tensor:
+    def _arrange_heads(self, qkv: Array, block: _LoadedBlock) -> Array:
         """Normalises the queries and keys, and gives each head its copy of a shared KV head."""
+        kernels, tokens = self._kernels, len(qkv)
         heads, size = self._layout.heads, self._layout.head_dim
         kv_heads = self._layout.kv_heads or heads
-        parts = qkv.unflatten(1, (-1, size)).split([heads, kv_heads, kv_heads], 1)
-        arranged = qkv.new_empty(len(qkv), 3, kv_heads, heads // kv_heads, size)
+        by_head = qkv.reshape(tokens, -1, size)  # [T, heads + 2 * kv_heads, head_dim]
+        parts = by_head[:, :heads], by_head[:, heads:-kv_heads], by_head[:, -kv_heads:]
+        arranged = kernels.empty((tokens, 3, kv_heads, heads // kv_heads, size), qkv.dtype)
         for at, norm in enumerate((block.query_norm, block.key_norm, None)):
-            rows = self._norm(parts[at].contiguous().view(-1, size), norm)
-            arranged[:, at] = rows.view(len(qkv), kv_heads, -1, size)
-        return arranged.flatten(1)
+            rows = self._norm(kernels.contiguous(parts[at]).reshape(-1, size), norm)
+            arranged[:, at] = rows.reshape(tokens, kv_heads, -1, size)
+        return arranged.reshape(tokens, -1)
 
-    def _add(self, residual: Tensor, x: Tensor, matrix: Any, norm: Norm | None) -> Tensor:
+    def _joined(self, pieces: list[Array]) -> Array:
+        return pieces[0] if len(pieces) == 1 else self._kernels.concatenate(pieces)
+
+    def _add(self, residual: Array, x: Array, matrix: Any, norm: Norm | None) -> Array:
         kernels = self._kernels
         if norm is None:
             return kernels.linear(x, matrix, residual=residual)
         return kernels.scale(kernels.norm(kernels.linear(x, matrix), norm), 1, residual)
 
-    def _before(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def _before(self, x: Array, norm: Norm | None) -> Array:
         return x if self._layout.norms_after else self._norm(x, norm)
 
-    def _after(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def _after(self, x: Array, norm: Norm | None) -> Array:
         return self._norm(x, norm) if self._layout.norms_after else x
 
-    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def _norm(self, x: Array, norm: Norm | None) -> Array:
         return x if norm is None else self._kernels.norm(x, norm)
 
     def _load(self, part: Part | None) -> Norm | None:
@@ -143,11 +155,7 @@ class EncoderBlocks:
         return _LoadedBlock(block, attention, self._matrix, self._load)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-
-def _by_distance(table: Tensor, context: int) -> Tensor:
+def _by_distance(table: HostArray, context: int) -> HostArray:
     """MPNet's [32, heads] as [heads, 2 * context - 1]. The last 16 are for keys after the query."""
 
     def bucket(distance: int) -> int:
@@ -155,4 +163,4 @@ def _by_distance(table: Tensor, context: int) -> Tensor:
         far = abs(distance)
         return (far if far < 8 else min((far * far).bit_length() + 1, 15)) + 16 * (distance > 0)
 
-    return table[[bucket(distance) for distance in range(1 - context, context)]].T.contiguous()
+    return table[[bucket(distance) for distance in range(1 - context, context)]].T

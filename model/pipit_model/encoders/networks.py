@@ -2,12 +2,11 @@
 
 from collections.abc import Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from pipit_model.checkpoint.weights import copy_to
 from pipit_model.decoders.decoder import Decoder
@@ -18,8 +17,9 @@ from pipit_model.encoders.head import OutputHead
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Ints, Texts
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Batch, Sequences
-from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_model.kernels.definitions import PAGE_TOKENS, Device
 from pipit_model.kernels.formats.ranges import ValueRanges
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
@@ -32,10 +32,10 @@ class TextEncoder:
         self, body: EncoderLayout, blocks: EncoderBlocks, head: OutputHead, kernels: Kernels[Any]
     ) -> None:
         self._encoder, self._head = blocks, head
-        self._padding_id, self._device = body.padding_id, kernels.device
+        self._padding_id, self._kernels = body.padding_id, kernels
         self._scale = body.embedding_scale
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
-        self._tokens = body.tokens.read()[0].to(kernels.device, kernels.dtype, copy=True)
+        self._tokens = kernels.from_host(body.tokens.read()[0], kernels.weights.cache.dtype)
         self._types, self._positions = (
             copy_to(kernels, part.read()[0]) if part else None
             for part in (body.token_types, body.positions)
@@ -44,17 +44,17 @@ class TextEncoder:
     def weigh(self, texts: Texts) -> list[int]:
         return list(texts.starts.tolist())
 
-    def run(self, parts: list[Texts]) -> Stages[Tensor]:
-        texts = Texts.join(parts)
+    def run(self, parts: list[Texts]) -> Stages[NDArray[np.float32]]:
+        texts, kernels = Texts.join(parts), self._kernels
         starts, by_token = texts.starts, np.vstack([texts.tokens, self._position_ids(texts)])
-        ids, types, positions = torch.from_numpy(by_token).to(self._device)
-        x = self._tokens.index_select(0, ids).float()  # [T, width]
+        ids, types, positions = kernels.from_host(by_token)
+        x = kernels.astype(kernels.take_rows(self._tokens, ids), np.float32)  # [T, width]
         if self._scale != 1:
             x *= self._scale
         for table, rows in ((self._types, types), (self._positions, positions)):
             if table is not None:
-                x += table.index_select(0, rows)
-        states = yield from self._encoder.forward(x, Sequences(torch.from_numpy(starts)))
+                x += kernels.take_rows(table, rows)
+        states = yield from self._encoder.forward(x, Sequences(starts))
         return self._head(states, starts[:-1] + texts.unpooled, starts[1:], starts[:-1])
 
     def _position_ids(self, texts: Texts) -> Ints:
@@ -72,13 +72,14 @@ class TextDecoder:
 
     def __init__(self, decoder: Decoder[Any], head: OutputHead, stage_tokens: int) -> None:
         self._decoder, self._head = decoder, head
-        self._stage_tokens, self._device = stage_tokens, decoder.kernels.device
+        self._stage_tokens = stage_tokens
 
     def weigh(self, texts: Texts) -> list[int]:
         return [0, *(_pages(texts).cumsum() * PAGE_TOKENS).tolist()]
 
-    def run(self, parts: list[Texts]) -> Stages[Tensor]:
+    def run(self, parts: list[Texts]) -> Stages[NDArray[np.float32]]:
         texts, decoder, states = Texts.join(parts), self._decoder, []
+        ints = partial(decoder.kernels.from_host, dtype=np.int32)
         starts, places, pages = texts.starts, texts.places, _pages(texts)
         first_pages, cache = pages.cumsum() - pages, decoder.new_cache(int(pages.sum()))
         slots = places + first_pages.repeat(texts.lengths) * PAGE_TOKENS
@@ -89,15 +90,20 @@ class TextDecoder:
             end = min(first + self._stage_tokens, len(places))
             span = slice(starts.searchsorted(first, "right") - 1, starts.searchsorted(end))
             bounds = np.append(starts[span].clip(first), end)
-            arrays = (
-                *(texts.tokens[0, first:end], places[first:end], slots[first:end], bounds - first),
-                *(bounds[1:] - starts[span], table[span], np.arange(end - first)),
+            ids = ints(texts.tokens[0, first:end])
+            batch = Batch(
+                positions=ints(places[first:end]),
+                slots=ints(slots[first:end]),
+                query_start=ints(bounds - first),
+                kv_len=ints(bounds[1:] - starts[span]),
+                block_table=ints(table[span]),
+                sample_at=decoder.kernels.arange(end - first),
+                max_query_len=int(np.diff(bounds).max()),
             )
-            ids, *rest = (torch.tensor(a, dtype=torch.int32, device=self._device) for a in arrays)
-            batch = Batch(*rest, max_query_len=int(np.diff(bounds).max()))  # type: ignore[arg-type, misc]
             states.append(decoder.normed(decoder.forward(ids, batch, cache)))
             yield
-        return self._head(torch.cat(states), starts[:-1] + texts.unpooled, starts[1:], starts[:-1])
+        joined = decoder.kernels.concatenate(states)
+        return self._head(joined, starts[:-1] + texts.unpooled, starts[1:], starts[:-1])
 
 
 class PictureEncoder:
@@ -113,7 +119,8 @@ class PictureEncoder:
         self._encoder = EncoderBlocks(body, kernels, stage_tokens, packing)
         self._head = OutputHead(head, kernels)
         self._kernels, (weight, bias) = kernels, body.tokens.read()
-        self._patch, self._projection = weight.shape[2:], kernels.pack(weight.flatten(1), bias)
+        self._patch = weight.shape[2:]
+        self._projection = kernels.pack(weight.reshape(len(weight), -1), bias)
         self._class_token = copy_to(kernels, body.class_token.read()[0])  # [1, 1, width]
         self._positions = copy_to(kernels, body.positions.read()[0])  # [1, tokens, width]
 
@@ -121,20 +128,30 @@ class PictureEncoder:
         tokens = self._positions.shape[1]
         return range(0, (len(pictures) + 1) * tokens, tokens)
 
-    def run(self, parts: list[NDArray[np.float32]]) -> Stages[Tensor]:
-        pixels = torch.from_numpy(np.concatenate(parts)).to(self._kernels.device)  # [N, C, H, W]
-        (height, width), count = self._patch, len(pixels)
-        patches = pixels.unfold(2, height, height).unfold(3, width, width).movedim(1, 3)
-        x = self._kernels.linear(patches.flatten(3).flatten(0, 2).contiguous(), self._projection)
-        x = torch.cat([self._class_token.expand(count, -1, -1), x.unflatten(0, (count, -1))], 1)
-        x, bounds = (x + self._positions).flatten(0, 1), np.array(self.weigh(pixels), np.int32)
-        states = yield from self._encoder.forward(x, Sequences(torch.from_numpy(bounds)))
+    def run(self, parts: list[NDArray[np.float32]]) -> Stages[NDArray[np.float32]]:
+        kernels, pictures = self._kernels, np.concatenate(parts)  # [N, C, H, W]
+        count, (_, tokens, width) = len(pictures), self._positions.shape
+        projected = kernels.linear(self._patches(kernels.from_host(pictures)), self._projection)
+        x = kernels.empty((count, tokens, width), np.float32)
+        x[:, :1], x[:, 1:] = self._class_token, projected.reshape(count, -1, width)
+        x += self._positions
+        bounds = np.array(self.weigh(pictures), np.int32)
+        states = yield from self._encoder.forward(x.reshape(-1, width), Sequences(bounds))
         return self._head(states, bounds[:-1], bounds[1:], bounds[:-1])
+
+    def _patches(self, pixels: Array) -> Array:
+        """[N, C, H, W] -> [N * patches, C * height * width]. Pixels past the last are left out."""
+        (count, channels, rows, columns), (height, width) = pixels.shape, self._patch
+        down, across = rows // height, columns // width
+        whole = pixels[:, :, : down * height, : across * width]
+        grid = whole.reshape(count, channels, down, height, across, width)
+        by_patch = grid.swapaxes(1, 2).swapaxes(3, 4).swapaxes(2, 3)  # [N, down, across, C, h, w]
+        return self._kernels.contiguous(by_patch).reshape(count * down * across, -1)
 
 
 def kernels_for(
     checkpoint: EncoderCheckpoint | VitCheckpoint,
-    device: torch.device,
+    device: Device,
     dtype: str,
     threads: int,
 ) -> Kernels[Any]:

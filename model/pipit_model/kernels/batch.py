@@ -1,16 +1,15 @@
-"""One step's work as flat int32 tensors: T tokens of B sequences, with no padding."""
+"""One step's work as flat int32 arrays: T tokens of B sequences, with no padding."""
 
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
+from pipit_model.kernels.arrays import Array, Arrays, HostArray
 
 
 @dataclass(frozen=True)
 class Adapters:
     """Whose low-rank changes each row gets. A number unknown to a matrix changes nothing."""
 
-    by_row: Tensor  # [T]
+    by_row: Array  # [T]
     present: tuple[int, ...]  # on the host
 
 
@@ -18,12 +17,12 @@ class Adapters:
 class Batch:
     """A GPU's kernels also take padding: empty sequences, and tokens after the last sequence."""
 
-    positions: Tensor  # [T] each token's place in its sequence, plus `short_length` in a long one
-    slots: Tensor  # [T] where its key and value go: page * PAGE_TOKENS + offset
-    query_start: Tensor  # [B + 1] sequence b owns tokens query_start[b] to query_start[b + 1]
-    kv_len: Tensor  # [B] tokens that the sequence has in the cache once these are stored
-    block_table: Tensor  # [B, W] its pages in order; entries past kv_len are never read
-    sample_at: Tensor  # [S] the tokens whose successors are wanted, ascending but for padding
+    positions: Array  # [T] each token's place in its sequence, plus `short_length` in a long one
+    slots: Array  # [T] where its key and value go: page * PAGE_TOKENS + offset
+    query_start: Array  # [B + 1] sequence b owns tokens query_start[b] to query_start[b + 1]
+    kv_len: Array  # [B] tokens that the sequence has in the cache once these are stored
+    block_table: Array  # [B, W] its pages in order; entries past kv_len are never read
+    sample_at: Array  # [S] the tokens whose successors are wanted, ascending but for padding
     # No sequence has more tokens than this in the batch. On the host, so that a GPU launch can be
     # sized without waiting for the device.
     max_query_len: int
@@ -31,18 +30,18 @@ class Batch:
     # [B, RECURRENCE_COLUMNS] for recurrent mixers. A row has the slot to start from or NO_SLOT, and
     # how many of that slot's guesses to replay. Then come pairs, in order: a slot to save the state
     # in, and after how many replayed and fed tokens. None starts from nothing and saves nothing.
-    recurrence: Tensor | None = None
+    recurrence: Array | None = None
     # For layers with a sliding window, if they have a pool of their own: other slots and pages.
     windowed: "Batch | None" = None
 
-    def with_window_pages(self, slots: Tensor, block_table: Tensor) -> "Batch":
+    def with_window_pages(self, slots: Array, block_table: Array) -> "Batch":
         return replace(self, windowed=replace(self, slots=slots, block_table=block_table))
 
-    def sampled_only(self) -> "Batch":
+    def sampled_only(self, arrays: Arrays) -> "Batch":
         """For layers that store nothing: each token at `sample_at` as a sequence that decodes."""
         kept, adapters, ends = self.sample_at, self.adapters, self.query_start[1:]
-        sequences = torch.searchsorted(ends, kept, right=True)  # [S]
-        counting = torch.arange(len(kept) + 1, dtype=torch.int32, device=kept.device)
+        sequences = arrays.searchsorted(ends, kept)  # [S]
+        counting = arrays.arange(len(kept) + 1)
         return replace(
             self,
             positions=self.positions[kept],
@@ -53,7 +52,7 @@ class Batch:
             sample_at=counting[:-1],
             max_query_len=1,
             adapters=adapters and replace(adapters, by_row=adapters.by_row[kept]),
-            windowed=self.windowed and self.windowed.sampled_only(),
+            windowed=self.windowed and self.windowed.sampled_only(arrays),
         )
 
 
@@ -61,4 +60,4 @@ class Batch:
 class Sequences:
     """Whole sequences, end to end."""
 
-    starts: Tensor  # [B + 1] on the host; sequence b owns tokens starts[b] to starts[b + 1]
+    starts: HostArray  # [B + 1]; sequence b owns tokens starts[b] to starts[b + 1]

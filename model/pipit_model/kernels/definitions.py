@@ -1,7 +1,7 @@
-"""The plain values that specs, the scheduler and the kernels all use. No torch."""
+"""The plain values that specs, the scheduler and the kernels all use."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "silu", "tanh", "sigmoid"]
 NormKind = Literal["layer", "rms"]
@@ -12,6 +12,20 @@ NO_SLOT = -1
 MOST_GUESSES = 8  # how many tokens recurrent state can roll back
 MOST_SAVES = 8  # how many slots a sequence can write in one step, as in csrc/kernels.h
 RECURRENCE_COLUMNS = 2 + 2 * MOST_SAVES  # of `Batch.recurrence`
+
+
+class Device(Protocol):
+    """`CPU`, or a torch.device."""
+
+    @property
+    def type(self) -> str: ...
+
+
+class _Cpu:
+    type = "cpu"
+
+
+CPU: Device = _Cpu()
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """What every backend implements. `reference.py` defines the results."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
-import torch
-from torch import Tensor
-
+from pipit_model.kernels.arrays import Array, Arrays, HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import Activation, DeltaNet, NormKind
 from pipit_model.kernels.experts import Mixture
@@ -14,6 +13,7 @@ from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.kv_cache import KVCache, KVPages
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
+from pipit_model.kernels.recording import Recording
 from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
@@ -24,8 +24,8 @@ Replay = Literal["graphs", "recordings"] | None
 @dataclass(frozen=True)
 class Norm:
     kind: NormKind
-    weight: Tensor  # [width] float32
-    bias: Tensor | None  # [width] float32
+    weight: Array  # [width] float32
+    bias: Array | None  # [width] float32
     epsilon: float
 
 
@@ -33,8 +33,8 @@ class Norm:
 class Rotary:
     """Dimension d of a head turns with dimension d + pairs. Those from 2 * pairs on stay."""
 
-    cos: Tensor  # [positions, pairs] float32
-    sin: Tensor  # [positions, pairs] float32
+    cos: Array  # [positions, pairs] float32
+    sin: Array  # [positions, pairs] float32
     # RMS norms over each head. Queries and keys get theirs before they turn.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -50,31 +50,29 @@ class SelfAttention:
     reach: int  # how many tokens to each side a query sees
     rotary: Rotary | None = None  # of whole heads, without norms
     # [heads, 2 * D + 1] float32. A scaled score gains bias[head, D + key's place - query's place].
-    bias: Tensor | None = None
+    bias: Array | None = None
 
 
 class Convolution(Protocol):
     def __call__(
         self,
-        x: Tensor,
+        x: Array,
         activation: Activation | None = None,
-        residual: Tensor | None = None,
+        residual: Array | None = None,
         rectifies: bool = False,
-    ) -> Tensor:
+    ) -> Array:
         """residual + activation(convolution(x)), and then a ReLU if it `rectifies`."""
 
 
-class Kernels(Protocol[Packed]):
-    """The cache is kept in `dtype`, and every sum is accumulated in float32 or exactly.
+class Kernels(Arrays, Protocol[Packed]):
+    """Every sum is accumulated in float32 or exactly.
 
-    Activations are contiguous [tokens, features] tensors, and pictures are contiguous
+    Activations are contiguous [tokens, features] arrays, and pictures are contiguous
     [N, height, width, channels]. No input is overwritten.
     """
 
     name: str
-    device: torch.device
     weights: WeightFormat
-    dtype: torch.dtype
     # Whether a row's bits are the same whatever else is in the batch.
     deterministic: bool
     # Whether a kernel is compiled when it first meets a shape, so it can fail after the self-check.
@@ -85,7 +83,10 @@ class Kernels(Protocol[Packed]):
     replay: Replay
     pace: int  # about how many times as fast as float32 arithmetic its products are
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Packed:
+    def recording(self, recording: Recording) -> AbstractContextManager[None]:
+        """Inside this, kernels are recorded and not run. Only if `replay` is "recordings"."""
+
+    def pack(self, weight: HostArray, bias: HostArray | None, role: Role = ORDINARY) -> Packed:
         """Take weight [out, in] and bias [out] from the host, in any float type and strides."""
 
     def adapt(self, layer: Packed, adapter: int, change: LowRank | None) -> None:
@@ -97,97 +98,97 @@ class Kernels(Protocol[Packed]):
     def new_slots(self, slots: int, sizes: DeltaNet) -> RecurrentSlots:
         """One layer's recurrent state, not initialised."""
 
-    def embed(self, table: Packed, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    def embed(self, table: Packed, ids: Array, residual: Array | None = None) -> Array:
         """table[ids] + residual. It reads a packed matrix so that a tied head is stored once."""
 
     def linear(
         self,
-        x: Tensor,
+        x: Array,
         layer: Packed,
         *,
         activation: Activation | None = None,
         gate: Packed | None = None,
-        residual: Tensor | None = None,
+        residual: Array | None = None,
         adapters: Adapters | None = None,
-    ) -> Tensor:
+    ) -> Array:
         """residual + activation(layer(x)), or residual + activation(gate(x)) * layer(x)."""
 
     def gated(
         self,
-        x: Tensor,
+        x: Array,
         gate: Packed,
         activation: Activation,
-        values: Tensor,
+        values: Array,
         adapters: Adapters | None = None,
-    ) -> Tensor:
+    ) -> Array:
         """activation(gate(x)) * values."""
 
-    def mix_experts(self, x: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
+    def mix_experts(self, x: Array, mixture: Mixture, residual: Array | None = None) -> Array:
         """residual + the weighted sum of each row's chosen experts. No other expert is read."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Array, norm: Norm) -> Array: ...
 
-    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+    def scale(self, x: Array, factor: float, residual: Array | None = None) -> Array:
         """residual + factor * x, in float32."""
 
     def rotate_and_store(
-        self, qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None
-    ) -> Tensor:
+        self, qkv: Array, pages: KVPages, batch: Batch, rotary: Rotary | None
+    ) -> Array:
         """Store the keys and values of qkv [T, (heads + 2 * kv_heads) * head_dim] at their slots.
 
         Returns the queries [T, heads * head_dim].
         """
 
     def rotate_queries(
-        self, queries: Tensor, head_dim: int, positions: Tensor, rotary: Rotary
-    ) -> Tensor:
+        self, queries: Array, head_dim: int, positions: Array, rotary: Rotary
+    ) -> Array:
         """What `rotate_and_store` does to queries [T, heads * head_dim], with nothing to store."""
 
     def attention(
-        self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
-    ) -> Tensor:
+        self, queries: Array, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+    ) -> Array:
         """Causal attention over the cache, which already holds the batch's own tokens.
 
         A query sees `window` tokens at most, counting its own. Earlier pages are not read.
         """
 
-    def delta_rule(self, x: Tensor, slots: RecurrentSlots, batch: Batch, rule: DeltaRule) -> Tensor:
+    def delta_rule(self, x: Array, slots: RecurrentSlots, batch: Batch, rule: DeltaRule) -> Array:
         """A gated DeltaNet, from x [T, output gates + inputs] to the heads' outputs [T, values].
 
         The sequences take effect in order, so one may start from a slot that an earlier one saves.
         """
 
     def self_attention(
-        self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
-    ) -> Tensor:
+        self, qkv: Array, sequences: Sequences, rows: range, how: SelfAttention
+    ) -> Array:
         """From qkv [T, 3 * width] of whole sequences, the results [len(rows), width]."""
 
     def convolution(
-        self, weight: Tensor, bias: Tensor, window: Window, shape: tuple[int, ...]
+        self, weight: HostArray, bias: HostArray, window: Window, shape: tuple[int, ...]
     ) -> Convolution:
         """Take weight [out, in / groups, h, w] from the host, for items of `shape` [in, H, W]."""
 
-    def pool(self, x: Tensor, window: Window, reduce: Reduction, counts_padding: bool) -> Tensor:
+    def pool(self, x: Array, window: Window, reduce: Reduction, counts_padding: bool) -> Array:
         """The window is not dilated, and has equal padding at both ends."""
 
     def combine(
         self,
-        x: Tensor,
-        factor: Tensor | None = None,
-        addend: Tensor | None = None,
+        x: Array,
+        factor: Array | None = None,
+        addend: Array | None = None,
         function: Function | None = None,
         slope: float = 0,
-    ) -> Tensor:
+    ) -> Array:
         """function(x * factor + addend), of [N, places, channels]. An operand may have 1 for N or
         for the places. `slope` is a leaky ReLU's."""
 
-    def logits(self, x: Tensor, head: Packed, cap: float | None) -> Tensor:
+    def logits(self, x: Array, head: Packed, cap: float | None) -> Array:
         """head(x) in float32, or with a soft cap, cap * tanh(head(x))."""
 
-    def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+    def sample(self, logits: Array, state: SamplingState, draws: Draws) -> Samples:
         """Choose a token for each row of logits [S, vocab], and record it in `state.tokens`."""
 
     def draw(
-        self, x: Tensor, head: Packed, state: SamplingState, draws: Draws, cap: float | None = None
+        self, x: Array, head: Packed, state: SamplingState, draws: Draws, cap: float | None = None
     ) -> Samples:
         """Samples from `logits`. A backend may skip tokens that are all but sure to lose."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from pipit_model.kernels.arrays import Array
 
 # A GPU shares one sequence's keys among programs only under a wider table of pages than this.
 SHORT_TABLE_PAGES = 24
@@ -12,8 +12,8 @@ SHORT_TABLE_PAGES = 24
 class KVPages:
     """Each backend picks the strides. A slot that was never written may hold anything."""
 
-    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
-    values: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    keys: Array  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    values: Array  # [pages, kv_heads, PAGE_TOKENS, head_dim]
 
 
 KVCache = list[KVPages]  # one for each layer

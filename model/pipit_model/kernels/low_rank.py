@@ -1,13 +1,12 @@
 """What an adapter adds to one matrix."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from pipit_model.kernels.arrays import HostArray
 
 
 class LowRank(NamedTuple):
-    """It adds up @ down. Both are float32."""
+    """It adds up @ down. Both are float32, on the host."""
 
-    down: "Tensor"  # [rank, inputs]
-    up: "Tensor"  # [outputs, rank]; block-diagonal if the matrix stacks several adapted tensors
+    down: HostArray  # [rank, inputs]
+    up: HostArray  # [outputs, rank]; block-diagonal if the matrix stacks several adapted tensors

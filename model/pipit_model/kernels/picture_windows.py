@@ -1,4 +1,4 @@
-"""How a convolution's or a pooling's window moves over a picture. No torch."""
+"""How a convolution's or a pooling's window moves over a picture."""
 
 from typing import Literal, NamedTuple
 

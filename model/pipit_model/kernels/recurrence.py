@@ -7,8 +7,7 @@ the guesses that turned out right, so that rolling back copies nothing.
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.definitions import DeltaNet
 
 
@@ -16,8 +15,8 @@ from pipit_model.kernels.definitions import DeltaNet
 class RecurrentSlots:
     """A backend may pad and order a slot as it likes. One never written may hold anything."""
 
-    matrices: Tensor  # [slots, value_heads, key_dim, value_dim] float32
-    inputs: Tensor  # [slots, taps - 1 + MOST_GUESSES, sizes.inputs] float32
+    matrices: Array  # [slots, value_heads, key_dim, value_dim] float32
+    inputs: Array  # [slots, taps - 1 + MOST_GUESSES, sizes.inputs] float32
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,8 @@ class DeltaRule:
     """The weights of a gated DeltaNet that lie between its two matrices, all float32."""
 
     sizes: DeltaNet
-    taps: Tensor  # [taps, channels], oldest first
-    decay_rate: Tensor  # [value_heads], positive
-    decay_bias: Tensor  # [value_heads]
-    norm_weight: Tensor  # [value_dim]
+    taps: Array  # [taps, channels], oldest first
+    decay_rate: Array  # [value_heads], positive
+    decay_bias: Array  # [value_heads]
+    norm_weight: Array  # [value_dim]
     norm_epsilon: float

@@ -1,23 +1,29 @@
 """The kernels in plain torch: the specification of every backend, and the fallback."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.kernels import reference_sampling, torch_ops
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, pages_for
-from pipit_model.kernels.experts import Mixture, shares_of
+from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, Device, pages_for
+from pipit_model.kernels.experts import Mixture
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
+from pipit_model.kernels.formats.rounding import rounded
 from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.kv_cache import KVCache, KVPages
 from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.recording import Recording
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
+from pipit_model.kernels.torch_arrays import TorchArrays, as_tensor, torch_dtype
 from pipit_model.kernels.torch_pictures import TorchPictures
 from pipit_model.kernels.torch_recurrence import TorchRecurrence
 
@@ -26,7 +32,7 @@ from pipit_model.kernels.torch_recurrence import TorchRecurrence
 class TorchMatrix:
     weight: Tensor  # [out, in] float32, rounded to the backend's format
     bias: Tensor | None  # [out] float32
-    changes: dict[int, LowRank] = field(default_factory=dict)  # by adapter
+    changes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # adapters' `LowRank`
 
     def product(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
@@ -36,7 +42,8 @@ class TorchMatrix:
         y = self.product(x)
         for adapter in adapters.present if adapters else ():
             if adapters and (change := self.changes.get(adapter)):
-                changed = torch.addmm(y, x.float() @ change.down.T, change.up.T)
+                down, up = change
+                changed = torch.addmm(y, x.float() @ down.T, up.T)
                 y = torch.where(adapters.by_row[:, None] == adapter, changed, y)
         return y
 
@@ -56,7 +63,17 @@ def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
     return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
-class ReferenceKernels(TorchPictures, TorchRecurrence):
+def shares_of(x: Tensor, mixture: Mixture) -> Tensor:
+    """[T, experts]: how much each expert counts for each row, and 0 if it was not chosen."""
+    # In float64, so that torch's order of summation, which depends on T, does not show.
+    odds = (x.double() @ mixture.router.double().T).softmax(1)
+    best, chosen = odds.topk(mixture.spec.chosen)
+    if mixture.spec.renormalises:
+        best = best / best.sum(1, keepdim=True)
+    return torch.zeros_like(odds).scatter(1, chosen, best).float()
+
+
+class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
     """The GPU backends derive from it, and some pack a matrix as another type."""
 
     name = "reference"
@@ -66,21 +83,26 @@ class ReferenceKernels(TorchPictures, TorchRecurrence):
     pace = 1
     product_dtype = torch.float32
 
-    def __init__(self, device: torch.device, weights: WeightFormat) -> None:
-        self.device, self.dtype = device, weights.cache.dtype
+    def __init__(self, device: Device, weights: WeightFormat) -> None:
+        super().__init__(device)
+        self.dtype = torch_dtype(weights.cache.dtype)  # of the KV cache
         self.weights = weights.with_cache(weights.cache, attention_bits=0)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Any:
+    def recording(self, recording: Recording) -> AbstractContextManager[None]:
+        raise NotImplementedError("torch's operations cannot be recorded")
+
+    def pack(self, weight: HostArray, bias: HostArray | None, role: Role = ORDINARY) -> Any:
+        held = rounded(self.weights, as_tensor(weight), role)
         return TorchMatrix(
-            self.weights.rounded(weight, role).to(self.device, torch.float32, copy=True),
-            None if bias is None else bias.to(self.device, torch.float32, copy=True),
+            held.to(self.device, torch.float32, copy=True),
+            None if bias is None else self.from_host(bias, np.float32),
         )
 
     def adapt(self, layer: Any, adapter: int, change: LowRank | None) -> None:
         if change is None:
             layer.changes.pop(adapter, None)
         else:
-            layer.changes[adapter] = LowRank(*(factor.to(self.device) for factor in change))
+            layer.changes[adapter] = self.from_host(change.down), self.from_host(change.up)
 
     def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         shape, dtype = (2, pages, kv_heads, PAGE_TOKENS, head_dim), self.dtype

@@ -19,7 +19,7 @@ _MIX_2 = 0x94D049BB133111EB - 2**64
 
 
 def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
-    out = Samples.empty(len(logits), logits.device)
+    out = Samples.empty(len(logits), state.arrays)
     places = zip(draws.rows.tolist(), draws.positions.tolist(), strict=True)
     for index, (row, position) in enumerate(places):
         wholes = state.wholes[row].tolist()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from pipit_model.kernels.arrays import Array, Arrays, DType
 from pipit_model.kernels.sampling import (
     GREEDY_BELOW,
     MAX_LOGIT_BIASES,
@@ -44,16 +44,19 @@ class SamplingState:
     it draws, so the next step finds its input here without a trip to the host.
     """
 
-    def __init__(self, rows: int, context_length: int, drawable: int, device: torch.device) -> None:
-        def table(columns: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(rows, columns, dtype=dtype, device=device)
+    def __init__(self, rows: int, context_length: int, drawable: int, arrays: Arrays) -> None:
+        def table(columns: int, dtype: DType) -> Array:
+            zeros = arrays.empty((rows, columns), dtype)
+            zeros[:] = 0
+            return zeros
 
+        self.arrays = arrays
         self.drawable = drawable  # ids from here up only pad the vocabulary
-        self.tokens = table(context_length + 1, torch.int32)
-        self.reals = table(len(Real), torch.float32)
-        self.wholes = table(len(Whole), torch.int64)
-        self.bias_ids = table(MAX_LOGIT_BIASES, torch.int32)
-        self.bias_values = table(MAX_LOGIT_BIASES, torch.float32)
+        self.tokens = table(context_length + 1, np.int32)
+        self.reals = table(len(Real), np.float32)
+        self.wholes = table(len(Whole), np.int64)
+        self.bias_ids = table(MAX_LOGIT_BIASES, np.int32)
+        self.bias_values = table(MAX_LOGIT_BIASES, np.float32)
 
     def assign(
         self, row: int, params: SamplingParams, tokens: Sequence[int], prompt_length: int
@@ -74,48 +77,42 @@ class SamplingState:
             prompt_length,
             len(params.logit_bias),
         )
-        write_row(self.reals, row, 0, reals)
-        write_row(self.wholes, row, 0, wholes)
+        self.arrays.write(self.reals[row], reals)
+        self.arrays.write(self.wholes[row], wholes)
         self.write_tokens(row, 0, tokens)
         if params.logit_bias:
             ids, values = zip(*params.logit_bias, strict=True)
-            write_row(self.bias_ids, row, 0, ids)
-            write_row(self.bias_values, row, 0, values)
+            self.arrays.write(self.bias_ids[row, : len(ids)], ids)
+            self.arrays.write(self.bias_values[row, : len(ids)], values)
 
     def write_tokens(self, row: int, position: int, tokens: Sequence[int]) -> None:
-        write_row(self.tokens, row, position, tokens)
-
-
-def write_row(table: Tensor, row: int, start: int, values: Sequence[float]) -> None:
-    """Without waiting for the device."""
-    source = torch.tensor(values, dtype=table.dtype, pin_memory=table.is_cuda)
-    table[row, start : start + len(values)].copy_(source, non_blocking=True)
+        self.arrays.write(self.tokens[row, position : position + len(tokens)], tokens)
 
 
 @dataclass(frozen=True)
 class Draws:
     """The S tokens that a step asks for. One inside the prompt is scored instead of drawn."""
 
-    rows: Tensor  # [S] int32, the state row
-    positions: Tensor  # [S] int32, the place of the wanted token in its sequence
+    rows: Array  # [S] int32, the state row
+    positions: Array  # [S] int32, the place of the wanted token in its sequence
     # [S, ceil(drawable / 32)] int32. Token t is allowed if bit t % 32 of word t // 32 is set.
-    masks: Tensor | None = None
+    masks: Array | None = None
 
 
 @dataclass(frozen=True)
 class Samples:
     """Logprobs come from the model's own distribution, and only as far as a row asked for them."""
 
-    tokens: Tensor  # [S] int32, or NO_TOKEN
-    logprobs: Tensor  # [S] float32
-    top_ids: Tensor  # [S, MAX_LOGPROBS] int32, likeliest first, ties by id
-    top_logprobs: Tensor  # [S, MAX_LOGPROBS] float32
+    tokens: Array  # [S] int32, or NO_TOKEN
+    logprobs: Array  # [S] float32
+    top_ids: Array  # [S, MAX_LOGPROBS] int32, likeliest first, ties by id
+    top_logprobs: Array  # [S, MAX_LOGPROBS] float32
 
     @classmethod
-    def empty(cls, count: int, device: torch.device) -> "Samples":
+    def empty(cls, count: int, arrays: Arrays) -> "Samples":
         return cls(
-            torch.empty(count, dtype=torch.int32, device=device),
-            torch.empty(count, dtype=torch.float32, device=device),
-            torch.empty(count, MAX_LOGPROBS, dtype=torch.int32, device=device),
-            torch.empty(count, MAX_LOGPROBS, dtype=torch.float32, device=device),
+            arrays.empty((count,), np.int32),
+            arrays.empty((count,), np.float32),
+            arrays.empty((count, MAX_LOGPROBS), np.int32),
+            arrays.empty((count, MAX_LOGPROBS), np.float32),
         )

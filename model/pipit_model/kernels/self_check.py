@@ -1,26 +1,25 @@
-"""Runs every kernel of a backend on one batch, and compares it with the reference."""
+"""Runs every kernel of a backend on one batch, for its results to be checked at each load."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from pipit_model.kernels.arrays import Array, HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, DeltaNet, Experts, pages_for
 from pipit_model.kernels.experts import Mixture
+from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.picture_windows import Axis, Window
 from pipit_model.kernels.recurrence import DeltaRule
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 
-# Of the largest value. A 16-bit cache can round a key the other way, and a GPU also rounds the
-# operands of its products.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_BYTE_TOLERANCE = 1e-1  # each product is off by 2%, and up to four follow each other here
+Noise = Callable[..., HostArray]  # from a shape, float32 values with a deviation near 1
+
 _INTEGER_TOKENS = 135  # attention in integers takes 128 keys at a time
 _MOST_EMBEDDINGS = 16384  # enough for the widest tile
 
@@ -41,33 +40,23 @@ class KernelMismatchError(Exception):
     pass
 
 
-def compare_with_reference(kernels: Kernels[Any], sizes: Sizes | None = None) -> None:
-    """With a model's own `sizes`, the reference runs on the same device, which is quicker."""
-    device = kernels.device if sizes else torch.device("cpu")
-    sizes = sizes or (Sizes(tokens=_INTEGER_TOKENS) if kernels.weights.attention_bits else Sizes())
-    expected = _exercise(ReferenceKernels(device, kernels.weights), sizes)
-    in_bytes = kernels.weights.attention_bits and kernels.weights.name != "int16"
-    tolerance = _BYTE_TOLERANCE if in_bytes else _TOLERANCE[kernels.dtype]
-    for name, result in _exercise(kernels, sizes).items():
-        error = float((result.to(device).float() - expected[name]).abs().max())
-        scale = float(expected[name].abs().max()) if result.is_floating_point() else 0
-        if not error <= tolerance * scale:
-            raise KernelMismatchError(f"{kernels.name}: {name} is off by {error:.3g}")
+def tiny_sizes(weights: WeightFormat) -> Sizes:
+    return Sizes(tokens=_INTEGER_TOKENS) if weights.attention_bits else Sizes()
 
 
-def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
+def exercise(kernels: Kernels[Any], sizes: Sizes, noise: Noise) -> dict[str, HostArray]:
+    """Each kernel's result. They are float32, except for the tokens."""
     width, heads, kv_heads, head_dim, ffn_width, vocab, tokens = sizes
-    generator, device = torch.Generator().manual_seed(0), kernels.device
 
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator)
+    def floats(values: HostArray) -> Array:
+        return kernels.from_host(values, np.float32)
 
     def matrix(outputs: int, inputs: int = width, *, has_bias: bool = True) -> Any:
         weight = noise(outputs, inputs) / inputs**0.5
         return kernels.pack(weight, noise(outputs) if has_bias else None)
 
-    def ints(values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
+    def ints(values: Any) -> Array:
+        return kernels.from_host(np.array(values, np.int32))
 
     # One sequence on pages in falling order, and one of a single token on page 0.
     page_list = list(range(pages_for(tokens), 0, -1))
@@ -81,15 +70,17 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
         sample_at=ints([tokens - 1, tokens]),
         max_query_len=tokens,
     )
-    angles, scale = noise(tokens, head_dim // 2).to(device), head_dim**-0.5
+    # In float64, since numpy's float32 functions differ between processors.
+    angles, scale = noise(tokens, head_dim // 2).astype(np.float64), head_dim**-0.5
+    rotary = Rotary(floats(np.cos(angles)), floats(np.sin(angles)))
     _, pages = kernels.new_cache(2, len(page_list) + 1, kv_heads, head_dim)
     embeddings = min(vocab, _MOST_EMBEDDINGS + vocab % 16)
     table = matrix(embeddings)
     x = kernels.embed(table, ints([5 * at % embeddings for at in range(tokens + 1)]))
-    weight, bias = noise(2, width).to(device)
+    weight, bias = floats(noise(2, width))
     normed = kernels.norm(x, Norm("layer", weight, bias, 1e-5))
     qkv = kernels.linear(normed, matrix((heads + 2 * kv_heads) * head_dim))
-    queries = kernels.rotate_and_store(qkv, pages, batch, Rotary(angles.cos(), angles.sin()))
+    queries = kernels.rotate_and_store(qkv, pages, batch, rotary)
     mixed = kernels.attention(queries, pages, batch, scale)
     up, gate, down = matrix(ffn_width), matrix(ffn_width), matrix(width, ffn_width)
     wide = kernels.linear(normed, up, activation="silu", gate=gate)
@@ -105,32 +96,32 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
     kernels.adapt(gate, 1, LowRank(noise(2, width) / width**0.5, noise(ffn_width, 2)))
     adapted = kernels.linear(x, gate, adapters=Adapters(batch.positions % 2, (1,)))
 
-    whole, how = Sequences(batch.query_start.cpu()), SelfAttention(heads, scale, tokens)
-    states = noise(tokens + 1, 3 * heads * head_dim).to(device)
+    whole, how = Sequences(kernels.to_host(batch.query_start)), SelfAttention(heads, scale, tokens)
+    states = floats(noise(tokens + 1, 3 * heads * head_dim))
     both_ways = kernels.self_attention(states, whole, range(tokens + 1), how)
 
     net = DeltaNet(key_heads=1, value_heads=2, key_dim=8, value_dim=8, taps=4)
-    parts = noise(net.taps, net.channels), noise(2).exp(), noise(2), noise(8)
-    taps, rate, shift, gain = (part.to(device) for part in parts)
+    parts = noise(net.taps, net.channels), np.exp(noise(2), dtype=np.float64), noise(2), noise(8)
+    taps, rate, shift, gain = map(floats, parts)
     recurrent = kernels.delta_rule(
-        noise(3, net.values + net.inputs).to(device),
+        floats(noise(3, net.values + net.inputs)),
         kernels.new_slots(0, net),
         replace(last, query_start=ints([0, 3])),
         DeltaRule(net, taps, rate, shift, gain, 1e-6),
     )
 
     experts = tuple((matrix(32, 16, has_bias=False), matrix(16, 16, has_bias=False)) for _ in "abc")
-    mixture = Mixture(Experts("silu", 3, 2, renormalises=True), noise(3, 16).to(device), experts)
+    mixture = Mixture(Experts("silu", 3, 2, renormalises=True), floats(noise(3, 16)), experts)
 
     padded = Axis(3, before=1, after=1)
-    pixels, square = noise(1, 10, 10, 16).to(device), Window(padded, padded)
+    pixels, square = floats(noise(1, 10, 10, 16)), Window(padded, padded)
     convolve = kernels.convolution(noise(16, 16, 3, 3) / 12, noise(16), square, (16, 10, 10))
 
-    state = SamplingState(2, 4, vocab, device)
+    state = SamplingState(2, 4, vocab, kernels)
     state.assign(0, SamplingParams(seed=1, top_k=20, top_p=0.9, logprobs=2), [0, 1], 1)
     state.assign(1, SamplingParams(temperature=0, repetition_penalty=1.5, logprobs=2), [1], 1)
-    samples = kernels.sample(noise(2, vocab).to(device), state, Draws(ints([0, 1]), ints([2, 1])))
-    return {
+    samples = kernels.sample(floats(noise(2, vocab)), state, Draws(ints([0, 1]), ints([2, 1])))
+    results = {
         "embed": x,
         "norm": normed,
         "linear": qkv,
@@ -144,11 +135,12 @@ def _exercise(kernels: Kernels[Any], sizes: Sizes) -> dict[str, Tensor]:
         "adapted linear": adapted,
         "scale": kernels.scale(x, 0.5, normed),
         "self_attention": both_ways,
-        "mix_experts": kernels.mix_experts(noise(5, 16).to(device), mixture),
+        "mix_experts": kernels.mix_experts(floats(noise(5, 16)), mixture),
         "delta_rule": recurrent,
         "convolution": convolve(pixels, None, pixels, True),
         "pool": kernels.pool(pixels, square, "mean", False),
         "combine": kernels.combine(pixels[0], pixels[0, :1], None, "hardswish"),
-        "sample": samples.tokens,
         "logprobs": samples.logprobs,
     }
+    on_host = {name: kernels.to_host(kernels.astype(y, np.float32)) for name, y in results.items()}
+    return on_host | {"sample": kernels.to_host(samples.tokens)}

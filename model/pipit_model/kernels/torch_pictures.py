@@ -7,10 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.kernels import torch_ops
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import Activation
 from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats.rounding import rounded
 from pipit_model.kernels.interface import Convolution
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
+from pipit_model.kernels.torch_arrays import as_tensor
 
 _FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
     "relu6": functional.relu6,
@@ -27,12 +30,13 @@ class TorchPictures:
     product_dtype: torch.dtype  # what weights are held and multiplied in
 
     def convolution(
-        self, weight: Tensor, bias: Tensor, window: Window, shape: tuple[int, ...]
+        self, weight: HostArray, bias: HostArray, window: Window, shape: tuple[int, ...]
     ) -> Convolution:
-        by_tap = weight.movedim(1, 3)
-        rounded = self.weights.rounded(by_tap.flatten(1)).reshape(by_tap.shape).movedim(3, 1)
-        weight, bias = (
-            tensor.to(self.device, self.product_dtype, copy=True) for tensor in (rounded, bias)
+        by_tap = as_tensor(weight).movedim(1, 3)
+        held = rounded(self.weights, by_tap.flatten(1)).reshape(by_tap.shape).movedim(3, 1)
+        filters, shifts = (
+            tensor.to(self.device, self.product_dtype, copy=True)
+            for tensor in (held, as_tensor(bias))
         )
         _, stride, dilation, before, after = zip(*window[:2], strict=True)
 
@@ -42,11 +46,11 @@ class TorchPictures:
             residual: Tensor | None = None,
             rectifies: bool = False,
         ) -> Tensor:
-            x, padding = x.to(weight.dtype).movedim(3, 1), before
+            x, padding = x.to(filters.dtype).movedim(3, 1), before
             if before != after:
                 x, padding = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
-            groups = x.shape[1] // weight.shape[1]
-            y = functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
+            groups = x.shape[1] // filters.shape[1]
+            y = functional.conv2d(x, filters, shifts, stride, padding, dilation, groups)
             y = torch_ops.finish_product(y.movedim(1, 3), activation, None, residual)
             return (y.relu_() if rectifies else y).contiguous()
 

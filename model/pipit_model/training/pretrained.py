@@ -20,7 +20,7 @@ from pipit_model.checkpoint.source import (
     is_adapter,
     locate,
 )
-from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex
+from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex, weight_files
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
@@ -97,7 +97,8 @@ def _copy_picture_model(
         name = base.layers[-1].tensors[0].name.removesuffix(".weight")
     if "architecture" in config:  # timm's
         config |= {"num_classes": len(labels), "label_names": labels}
-    tensors = {key: tensor.read() for key, tensor in stored.items()}
+    files = {path: safetensors.torch.load_file(path) for path in weight_files(base.folder)}
+    tensors = {key: files[tensor.path][tensor.name] for key, tensor in stored.items()}
     _write_tensors(folder, tensors | {f"{name}.weight": head.weight, f"{name}.bias": head.bias})
     if (base.folder / PREPROCESSOR_FILE).exists():
         shutil.copyfile(base.folder / PREPROCESSOR_FILE, folder / PREPROCESSOR_FILE)

@@ -1,6 +1,6 @@
 """The file that holds one model's packed matrices.
 
-It has three lines and then the tensors' bytes. The first line is a title, for `pipit cache`. The
+It has three lines and then the arrays' bytes. The first line is a title, for `pipit cache`. The
 third describes the matrices and holds checksums of the bytes. The second is a digest of the third
 and of the key, so it differs both when the file is out of date and when the third is damaged.
 """
@@ -17,15 +17,13 @@ from dataclasses import is_dataclass
 from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
 
-import torch
+import numpy as np
 import xxhash
-from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.cpu.memory import Slabs
 from pipit_model.weight_cache.folder import digest
 
-_CAPSULE = type(to_dlpack(torch.empty(0)))
 _PIECE_BYTES = 4 << 20  # small enough to be checked while it is still in the processor's cache
 _LINE_BYTES = 64 << 20
 _ALIGNMENT, _PAGE_BYTES = 64, 4096
@@ -36,55 +34,50 @@ class UnusableEntry(Exception):
 
 
 class Contents(NamedTuple):
-    """Dataclasses and named tuples, as pickles that refer to tensors by number."""
+    """Dataclasses and named tuples, as pickles that refer to arrays by number."""
 
     pickles: list[bytes]
-    tensors: list[Tensor]
+    arrays: list[HostArray]
 
     def add(self, packed: object) -> None:
-        """This uses up the object's DLPack capsules, so call `rebuild` for one that works."""
-        pickled, tensors, numbers = io.BytesIO(), self.tensors, dict[int, int]()
+        pickled, arrays = io.BytesIO(), self.arrays
 
         class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> tuple[int, bool] | None:
-                is_capsule = isinstance(value, _CAPSULE)
-                if not is_capsule and not isinstance(value, Tensor):
+            def persistent_id(self, value: Any) -> int | None:
+                if not isinstance(value, np.ndarray):
                     return None
-                if id(value) not in numbers:
-                    numbers[id(value)] = len(tensors)
-                    tensors.append((from_dlpack(value) if is_capsule else value).contiguous())
-                return numbers[id(value)], is_capsule
+                arrays.append(value)
+                return len(arrays) - 1
 
         Pickler(pickled).dump(packed)
         self.pickles.append(pickled.getvalue())
 
     def rebuild(self, number: int) -> Any:
-        return _Unpickler(self.pickles[number], self.tensors).load()
+        return _Unpickler(self.pickles[number], self.arrays).load()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, tensors: list[Tensor]) -> None:
+    def __init__(self, pickled: bytes, arrays: list[HostArray]) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._tensors = tensors
+        self._arrays = arrays
 
     def find_class(self, module: str, name: str) -> Any:
         """Only plain data, so that a file cannot name code to run."""
-        if module == "torch" or module.startswith("pipit_model."):
+        if module.startswith("pipit_model."):
             found = super().find_class(module, name)
-            if isinstance(found, torch.dtype) or is_dataclass(found) or hasattr(found, "_fields"):
+            if is_dataclass(found) or hasattr(found, "_fields"):
                 return found
         raise pickle.UnpicklingError(f"{module}.{name} is neither a dataclass nor a named tuple")
 
-    def persistent_load(self, reference: tuple[int, bool]) -> Any:
-        number, is_capsule = reference
-        return to_dlpack(self._tensors[number]) if is_capsule else self._tensors[number]
+    def persistent_load(self, number: int) -> HostArray:
+        return self._arrays[number]
 
 
 def to_pieces(title: str, key: str, contents: Contents) -> list[bytes | memoryview]:
-    pieces = list(_pieces(contents.tensors))
+    pieces = list(_pieces(contents.arrays))
     header = {
         "pickles": [base64.b64encode(pickled).decode() for pickled in contents.pickles],
-        "tensors": [(str(t.dtype).removeprefix("torch."), t.shape) for t in contents.tensors],
+        "arrays": [(a.dtype.name, a.shape) for a in contents.arrays],
         "checksums": list(map(xxhash.xxh3_64_intdigest, pieces)),
     }
     line = json.dumps(header).encode() + b"\n"
@@ -92,13 +85,13 @@ def to_pieces(title: str, key: str, contents: Contents) -> list[bytes | memoryvi
 
 
 def read(file: BinaryIO, key: str, threads: int) -> Contents:
-    """The tensors are copied and not mapped, so that they lie in huge pages and cannot change."""
+    """The arrays are copied and not mapped, so that they lie in huge pages and cannot change."""
     _, seal, line = (file.readline(_LINE_BYTES) for _ in range(3))
     if seal != f"{digest(key, line)}\n".encode():
         raise UnusableEntry("the weights or Pipit have changed since it was written")
     header = json.loads(line)
-    tensors = _allocate([(getattr(torch, dtype), shape) for dtype, shape in header["tensors"]])
-    pieces = list(_pieces(tensors))
+    arrays = _allocate([(np.dtype(dtype), shape) for dtype, shape in header["arrays"]])
+    pieces = list(_pieces(arrays))
     offsets = accumulate(map(len, pieces), initial=file.tell())
 
     def read_piece(piece: memoryview, offset: int) -> int:
@@ -108,23 +101,23 @@ def read(file: BinaryIO, key: str, threads: int) -> Contents:
     with ThreadPoolExecutor(threads) as pool:
         if list(pool.map(read_piece, pieces, offsets)) != header["checksums"]:
             raise UnusableEntry("it is damaged")
-    return Contents(list(map(base64.b64decode, header["pickles"])), tensors)
+    return Contents(list(map(base64.b64decode, header["pickles"])), arrays)
 
 
-def _allocate(kinds: list[tuple[torch.dtype, list[int]]]) -> list[Tensor]:
-    """In one block of memory, where each large tensor starts a page, as it does when packed."""
+def _allocate(kinds: list[tuple[np.dtype[Any], list[int]]]) -> list[HostArray]:
+    """In one block of memory, where each large array starts a page, as it does when packed."""
     spans, end = [], 0
     for dtype, shape in kinds:
         size = math.prod(shape) * dtype.itemsize
         start = end + -end % (_PAGE_BYTES if size >= _PAGE_BYTES else _ALIGNMENT)
         spans.append(slice(start, end := start + size))
-    memory = Slabs().empty(end, dtype=torch.uint8)
+    memory = Slabs().empty(end, dtype=np.uint8)
     return [
-        memory[s].view(dtype).view(shape) for s, (dtype, shape) in zip(spans, kinds, strict=True)
+        memory[s].view(dtype).reshape(shape) for s, (dtype, shape) in zip(spans, kinds, strict=True)
     ]
 
 
-def _pieces(tensors: list[Tensor]) -> Iterator[memoryview]:
-    for tensor in tensors:
-        data = tensor.flatten().view(torch.uint8).numpy().data
+def _pieces(arrays: list[HostArray]) -> Iterator[memoryview]:
+    for array in arrays:
+        data = array.ravel().view(np.uint8).data
         yield from (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
 import pipit_model
@@ -36,7 +35,7 @@ def _code_digest() -> str:
     """Of the files and not of a version number, which an editable install does not change."""
     files = sorted(Path(pipit_model.__file__).parent.rglob("*"))
     code = (path.read_bytes() for path in files if path.suffix in (".py", ".so") and path.is_file())
-    return folder.digest(*map(xxhash.xxh3_128_digest, code), torch.__version__, np.__version__)
+    return folder.digest(*map(xxhash.xxh3_128_digest, code), np.__version__)
 
 
 _IMPORTED_CODE = _code_digest()
@@ -82,8 +81,8 @@ def cached_packing(
     contents, start = entry.Contents([], []), time.monotonic()
 
     def pack_and_record(pack: Callable[[], Any]) -> Any:
-        contents.add(pack())
-        return contents.rebuild(-1)
+        contents.add(packed := pack())
+        return packed
 
     yield pack_and_record
     if time.monotonic() - start < WORTH_KEEPING_SECONDS:

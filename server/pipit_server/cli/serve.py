@@ -77,7 +77,8 @@ async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], S
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    worker = await WorkerProcess.start(settings.threads or default_threads(), settings.log_format)
+    threads = settings.threads or default_threads()
+    worker = await WorkerProcess.start(settings.device, threads, settings.log_format)
     collect_seldom()  # collections would take a fifth of the time of the imports below
     try:
         from pipit_server.cli.lifecycle import serve

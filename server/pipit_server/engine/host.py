@@ -47,9 +47,10 @@ def return_freed_memory() -> None:
 
 def keep_freed_blocks(size: int = _KEPT_BYTES) -> None:
     """Makes glibc keep `size` freed bytes, or each layer of a large step would fault its outputs
-    in afresh. It keeps twice the largest block that it has unmapped, so this frees such a block.
-    """
-    bytes(size // 2)
+    in afresh. Unlike `mallopt`, this leaves it free to keep more."""
+    # Whenever glibc unmaps a block, it raises its limit to twice that block's size.
+    mapped_block = bytes(size // 2)
+    del mapped_block
 
 
 def _control_groups(cgroups: Path, membership: Path) -> list[Path]:

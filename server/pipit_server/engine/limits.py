@@ -26,6 +26,17 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
+class StateSizes:
+    """What a model keeps for a sequence."""
+
+    context_length: int
+    token_bytes: int  # in the KV cache
+    window: int | None = None
+    window_bytes: int = 0  # the part of `token_bytes` that only the last `window` tokens need
+    recurrent_bytes: int = 0  # whatever the length
+
+
+@dataclass(frozen=True)
 class WindowLimits:
     """Layers with a sliding window have a pool of their own, since they need only recent pages."""
 
@@ -46,10 +57,9 @@ class EngineLimits:
     window: WindowLimits | None = None
     snapshots: int = 0  # how many copies of recurrent state are cached; 0 if the model has none
 
-    def cache_bytes(self, token_bytes: int, window_bytes: int) -> int:
-        """`window_bytes` is the part of a token's bytes that layers with a window store."""
+    def cache_bytes(self, sizes: StateSizes) -> int:
         freed = self.pages - self.window.pages if self.window else 0
-        return (self.pages * token_bytes - freed * window_bytes) * PAGE_TOKENS
+        return (self.pages * sizes.token_bytes - freed * sizes.window_bytes) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -74,48 +84,38 @@ class PoolTooLargeError(Exception):
 
 
 def resolve_limits(
-    options: EngineOptions,
-    device: str,
-    model_context: int,
-    token_bytes: int,
-    free_bytes: int,
-    pace: int = 1,
-    window: int | None = None,
-    window_bytes: int = 0,
-    recurrent_bytes: int = 0,
+    options: EngineOptions, device: str, sizes: StateSizes, free_bytes: int, pace: int = 1
 ) -> EngineLimits:
     """`free_bytes` is what the device has left beside the weights.
 
     `pace` is about how many times as fast as float32 arithmetic the products are.
-    Of a token's bytes, `window_bytes` are needed only for the last `window` tokens.
     """
     defaults = DEFAULTS[device]
     max_running, snapshots = options.max_running or defaults.max_running, 0
-    if recurrent_bytes:
-        sizes = token_bytes, free_bytes, recurrent_bytes
-        max_running, snapshots = _count_slots(options, device, *sizes)
-        free_bytes -= (max_running + snapshots) * recurrent_bytes
-    context = min(options.context_length or model_context, model_context)
+    if sizes.recurrent_bytes:
+        max_running, snapshots = _count_slots(options, device, sizes, free_bytes)
+        free_bytes -= (max_running + snapshots) * sizes.recurrent_bytes
+    context = min(options.context_length or sizes.context_length, sizes.context_length)
     # By default there is room for a full batch of streams, and for some prompt beside them.
     step_tokens = options.step_tokens or max(
         pace * max(defaults.step_tokens, _STEP_TOKENS_PER_THREAD * (options.threads or 1)),
         max_running + 32,
     )
-    page_bytes, budget = token_bytes * PAGE_TOKENS, None
+    page_bytes, budget = sizes.token_bytes * PAGE_TOKENS, None
     if options.kv_cache_tokens:
         pages = pages_for(options.kv_cache_tokens)
     else:
         one_context, budget = pages_for(context), free_bytes // 2
         pages = max(min(max_running * one_context, defaults.pool_bytes // page_bytes), one_context)
     limits = EngineLimits(max_running, step_tokens, pages, context, snapshots=snapshots)
-    if window and window < context:
+    if (window := sizes.window) and window < context:
         useful = max(max_running, _LEAST_WINDOWS) * (pages_for(window) + 1) + pages_for(step_tokens)
         one_sequence = pages_for(window + step_tokens) + 1
         limits = replace(limits, window=WindowLimits(window, min(pages, useful), one_sequence))
-    if budget is not None and limits.cache_bytes(token_bytes, window_bytes) > budget:
-        limits = _shrink(limits, budget // PAGE_TOKENS, token_bytes, window_bytes)
+    if budget is not None and limits.cache_bytes(sizes) > budget:
+        limits = _shrink(limits, budget // PAGE_TOKENS, sizes)
     tokens = limits.pages * PAGE_TOKENS
-    if (needed := limits.cache_bytes(token_bytes, window_bytes)) > free_bytes:
+    if (needed := limits.cache_bytes(sizes)) > free_bytes:
         raise PoolTooLargeError(
             f"a KV cache of {tokens:,} tokens needs {needed >> 20:,} MiB, "
             f"but {device} has {free_bytes >> 20:,} MiB free beside the weights: "
@@ -133,8 +133,9 @@ def resolve_limits(
     return _with_few_idle_pages(limits) if device == "cpu" and budget is not None else limits
 
 
-def _shrink(limits: EngineLimits, budget: int, token_bytes: int, window_bytes: int) -> EngineLimits:
+def _shrink(limits: EngineLimits, budget: int, sizes: StateSizes) -> EngineLimits:
     """So that the pools take `budget` bytes for each token of a page."""
+    token_bytes, window_bytes = sizes.token_bytes, sizes.window_bytes
     one_pool = max(budget // token_bytes, 1)
     window, full_bytes = limits.window, token_bytes - window_bytes
     if window is None or one_pool <= window.sequence_pages:
@@ -155,12 +156,13 @@ def _with_few_idle_pages(limits: EngineLimits) -> EngineLimits:
 
 
 def _count_slots(
-    options: EngineOptions, device: str, token_bytes: int, free_bytes: int, slot_bytes: int
+    options: EngineOptions, device: str, sizes: StateSizes, free_bytes: int
 ) -> tuple[int, int]:
     """How many sequences run, and how many snapshots are kept, in half of the free memory."""
-    defaults, slots = DEFAULTS[device], free_bytes // 2 // slot_bytes
+    defaults, slot_bytes = DEFAULTS[device], sizes.recurrent_bytes
+    slots = free_bytes // 2 // slot_bytes
     max_running = options.max_running or max(min(defaults.max_running, slots // 2), 1)
-    budget = (options.kv_cache_tokens or 0) * token_bytes or defaults.pool_bytes
+    budget = (options.kv_cache_tokens or 0) * sizes.token_bytes or defaults.pool_bytes
     wanted = min(max(budget // slot_bytes, _FEWEST_SNAPSHOTS), _MOST_SNAPSHOTS)
     snapshots = max(min(wanted, slots - max_running), 1)
     if (needed := (max_running + snapshots) * slot_bytes) > free_bytes:

@@ -5,13 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-import torch
-
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.decoders.roles import value_ranges
 from pipit_model.decoders.spec import DecoderSpec
-from pipit_model.encoders.checkpoint import DecoderBody
+from pipit_model.kernels.definitions import Device
 from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
@@ -23,11 +21,11 @@ from pipit_server.engine.decoder.scheduler import MOST_GUESSING_TOKENS
 from pipit_server.engine.decoder.speculation import LookupDrafter
 from pipit_server.engine.drafting.draft_model import DraftModel
 from pipit_server.engine.drafting.drafter import ModelDrafter
-from pipit_server.engine.fallback import build_or_fall_back, sizes_of
-from pipit_server.engine.limits import EngineLimits, EngineOptions, resolve_limits
-from pipit_server.engine.runners.device_queue import CudaQueue
+from pipit_server.engine.drafting.timed_runner import TimedRunner
+from pipit_server.engine.fallback import build_or_fall_back, decoder_sizes
+from pipit_server.engine.limits import EngineLimits, EngineOptions, StateSizes, resolve_limits
 from pipit_server.engine.runners.eager import Runner
-from pipit_server.engine.runners.graphs import GraphRunner
+from pipit_server.engine.runners.replay import ReplayRunner
 from pipit_server.engine.shared import SharedEngine
 
 
@@ -58,7 +56,7 @@ def load_engine(
             "torch's operations, whose results depend on the load: add --device cpu"
         )
     build = partial(_load_on, checkpoint, options, drawable or spec.vocab_size, draft)
-    sizes = sizes_of(DecoderBody(spec, checkpoint.layout))
+    sizes = decoder_sizes(spec, checkpoint.layout)
     return build_or_fall_back(kernels, sizes, build, options.deterministic)
 
 
@@ -89,22 +87,21 @@ def _load_on(
 ) -> tuple[Engine, DecoderFacts]:
     spec, device = checkpoint.spec, kernels.device
     free_at_first, limits = _free_bytes(device), None
-    dtype, token_bytes = kernels.weights.name, spec.kv_bytes_per_token(kernels.weights.kv_bytes)
-    window_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True)
+    dtype, sizes = kernels.weights.name, _state_sizes(spec, kernels)
     try:
         decoder = load_decoder(checkpoint, kernels, options)
         limits = _find_limits(decoder, options)
         if draft:
-            reserved = limits.cache_bytes(token_bytes, window_bytes)
+            reserved = limits.cache_bytes(sizes)
             reserved += (limits.max_running + limits.snapshots) * spec.recurrent_bytes
             engine = _build_with_draft(decoder, limits, drawable, draft, options, reserved)
         else:
             engine = _build_engine(decoder, limits, drawable, options.speculation)
-    except torch.OutOfMemoryError as error:
+    except kernels.out_of_memory as error:
         weight_bytes = checkpoint.weight_bytes(kernels.weights)
         need = f"the weights take {weight_bytes >> 20:,} MiB in {dtype}"
         if limits:
-            cache_bytes = limits.cache_bytes(token_bytes, window_bytes)
+            cache_bytes = limits.cache_bytes(sizes)
             need += (
                 f", the KV cache takes {cache_bytes >> 20:,} MiB, and steps "
                 f"of {limits.step_tokens:,} tokens and {limits.max_running:,} sequences need more "
@@ -113,8 +110,24 @@ def _load_on(
         raise DeviceError(
             f"{device.type} ran out of memory: it had {free_at_first >> 20:,} MiB free, but {need}"
         ) from error
-    facts = device.type, dtype, limits.max_running, kernels.name
-    return engine, DecoderFacts(*facts, _is_deterministic(spec, kernels), limits)
+    return engine, DecoderFacts(
+        device=device.type,
+        dtype=dtype,
+        max_running=limits.max_running,
+        kernels=kernels.name,
+        deterministic=_is_deterministic(spec, kernels),
+        limits=limits,
+    )
+
+
+def _state_sizes(spec: DecoderSpec, kernels: Kernels[Any]) -> StateSizes:
+    return StateSizes(
+        context_length=spec.context_length,
+        token_bytes=spec.kv_bytes_per_token(kernels.weights.kv_bytes),
+        window=spec.window,
+        window_bytes=spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True),
+        recurrent_bytes=spec.recurrent_bytes,
+    )
 
 
 def load_decoder(
@@ -133,11 +146,8 @@ def _find_limits(decoder: Decoder[Any], options: EngineOptions, reserved: int = 
     """`reserved` bytes look free, but belong to a KV cache that has not been written yet."""
     spec, kernels = decoder.spec, decoder.kernels
     host.return_freed_memory()
-    free = _free_bytes(kernels.device) - reserved
-    token_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes)
-    window_bytes = spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True)
-    sizes = token_bytes, free, kernels.pace, spec.window, window_bytes, spec.recurrent_bytes
-    limits = resolve_limits(options, kernels.device.type, spec.context_length, *sizes)
+    sizes, free = _state_sizes(spec, kernels), _free_bytes(kernels.device) - reserved
+    limits = resolve_limits(options, kernels.device.type, sizes, free, kernels.pace)
     return replace(limits, short_length=spec.short_length)
 
 
@@ -149,8 +159,6 @@ def _build_with_draft(
     options: EngineOptions,
     reserved: int,
 ) -> Engine:
-    from pipit_server.engine.drafting.timed_runner import TimedRunner  # it needs the C extension
-
     draft = _capped(draft, limits.context_length, draft.spec.short_length)
     options = replace(
         options, dtype="int4", max_running=MOST_GUESSING_TOKENS // 2, kv_cache_tokens=None
@@ -168,14 +176,15 @@ def _build_engine(
 ) -> Engine:
     kernels = decoder.kernels
     if kernels.replay == "recordings":
-        from pipit_server.engine.runners.replay import ReplayRunner  # it needs the C extension
-
         drafter = LookupDrafter() if speculation else None
         return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
     # Torch's recurrence and experts wait for the device, so they cannot be captured or overlapped.
     if kernels.replay == "graphs" and not (
         decoder.spec.recurrent_bytes or decoder.spec.has_experts
     ):
+        from pipit_server.engine.runners.device_queue import CudaQueue
+        from pipit_server.engine.runners.graphs import GraphRunner
+
         runner = GraphRunner(decoder, limits, drawable, CudaQueue(kernels.device))
         return Engine(runner, limits, overlap=True)
     engine = Engine(Runner(decoder, limits, drawable), limits)
@@ -194,5 +203,9 @@ def _warm_up(engine: Engine, compiles: bool) -> None:
             engine.step()
 
 
-def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.free_memory()
+def _free_bytes(device: Device) -> int:
+    if device.type == "cpu":
+        return host.free_memory()
+    from pipit_model.kernels import gpu
+
+    return gpu.free_bytes(device)

@@ -116,13 +116,14 @@ class Supervisor:
                 self.dispatch.deliver(event)
 
     async def _take_on(self, worker: WorkerProcess | None = None) -> WorkerProcess:
-        self._worker = worker or await WorkerProcess.start(self.threads, self._settings.log_format)
+        device, log_format = self._settings.device, self._settings.log_format
+        self._worker = worker or await WorkerProcess.start(device, self.threads, log_format)
         self._worker.on_event = self._on_event
         return self._worker
 
     async def _keep_running(self, first: WorkerProcess) -> None:
         pause, failed_starts = _FIRST_PAUSE_SECONDS, 0
-        fate = await self._outlive(first)
+        fate = await self._run_until_lost(first)
         while True:
             was_up = self._is_up.is_set()
             self._is_up.clear()
@@ -139,11 +140,11 @@ class Supervisor:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             self._metrics.engine_restarts.inc()
             try:
-                fate = await self._outlive(await self._take_on())
+                fate = await self._run_until_lost(await self._take_on())
             except OSError as error:
                 fate = f"could not be made: {error.strerror}"
 
-    async def _outlive(self, worker: WorkerProcess) -> str:
+    async def _run_until_lost(self, worker: WorkerProcess) -> str:
         """Runs the worker until it ends or hangs, and says which happened."""
         recovery = asyncio.create_task(self._recover(worker))
         ended = asyncio.create_task(worker.wait())

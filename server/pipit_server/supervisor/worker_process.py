@@ -28,18 +28,19 @@ class WorkerProcess(asyncio.Protocol):
         self._pings: deque[asyncio.Future[None]] = deque()
 
     @classmethod
-    async def start(cls, threads: int, log_format: str) -> Self:
+    async def start(cls, device: str, threads: int, log_format: str) -> Self:
+        # Idle threads of torch's or numpy's would spin on the cores that our kernels need.
+        defaults = {"GOMP_SPINCOUNT": "20000", "OPENBLAS_NUM_THREADS": "1"}
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 "-P",  # a file in the user's folder must not shadow a module
                 *("-m", "pipit_server.worker.main"),
-                *(str(theirs.fileno()), str(threads), log_format),
+                *(str(theirs.fileno()), device, log_format),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # torch's threads would spin for milliseconds after their work, on our cores.
-                env={"GOMP_SPINCOUNT": "20000", "OPENBLAS_NUM_THREADS": "1", **os.environ},
+                env={**defaults, **os.environ, "OMP_NUM_THREADS": str(threads)},  # for torch
                 start_new_session=True,  # Ctrl-C is for the front end, which drains first
             )
         worker = cls(process)

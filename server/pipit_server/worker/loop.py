@@ -12,8 +12,6 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import torch
-
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.devices import DeviceError
 from pipit_server.engine import host
@@ -129,10 +127,13 @@ class Worker:
             case messages.Unload(model) if model in self._models:
                 if self._models[model].is_shareable:
                     self._models[model].engine.leave(model)
-                del self._models[model]
+                device = self._models.pop(model).facts.device
                 gc.collect()
                 host.return_freed_memory()
-                torch.cuda.empty_cache()  # so that the next model sees the memory as free
+                if device == "cuda":
+                    from pipit_model.kernels import gpu
+
+                    gpu.release_memory()
             case Load():
                 threading.Thread(target=self._try_to_load, args=(message,), daemon=True).start()
             case _Built(model, hosted):

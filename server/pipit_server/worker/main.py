@@ -1,6 +1,6 @@
-"""Starts the worker, as `python -m pipit_server.worker.main SOCKET_FD THREADS LOG_FORMAT`.
+"""Starts the worker, as `python -m pipit_server.worker.main SOCKET_FD DEVICE LOG_FORMAT`.
 
-It first makes sure that it will end with the front end, because importing torch can take seconds.
+It first makes sure that it will end with the front end, because its imports can take seconds.
 """
 
 import ctypes
@@ -13,8 +13,11 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from importlib import import_module
+from pkgutil import resolve_name
 from typing import BinaryIO
 
+from pipit_server.kinds import KINDS
 from pipit_server.logs import configure_logging, trace_without_message
 from pipit_server.worker.messages import HEADER, Command, frame
 
@@ -24,7 +27,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    descriptor, threads, log_format = sys.argv[1:]
+    descriptor, device, log_format = sys.argv[1:]
     # A service manager may signal the whole group, but the front end needs us in order to drain.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -34,12 +37,10 @@ def main() -> None:
     configure_logging(log_format)
     try:
         gc.disable()  # importing makes a great many objects, and next to no garbage
-        import torch
-
+        _import_engines(device)
         from pipit_server.engine.host import collect_seldom
         from pipit_server.worker.loop import Worker
 
-        torch.set_num_threads(int(threads))
         sys.setswitchinterval(0.0002)  # a step takes the GIL back after each of its many kernels
         collect_seldom()
         gc.enable()
@@ -55,6 +56,17 @@ def main() -> None:
         # After half a step neither the pages nor the device can be trusted, so start afresh.
         logger.exception("The engine failed")
         os._exit(1)  # without waiting for other threads
+
+
+def _import_engines(device: str) -> None:
+    """Now, while the front end is busy with its own imports, and not when a model comes."""
+    from pipit_model.extras import has_torch
+    from pipit_model.kernels.devices import may_choose_gpu
+
+    if may_choose_gpu(device) and has_torch():
+        import_module("pipit_model.kernels.torch_selection")
+    for kind in KINDS:
+        resolve_name(kind.engine)
 
 
 def _read(link: socket.socket, obey: Callable[[Command], None]) -> None:

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from pipit_model import export_classifier
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.errors import ExportError
-from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
+from tests.support.classifier_networks import network_of
 from tests.support.ordinary_cnn import Ordinary
 
 
@@ -30,7 +30,7 @@ def seeded():
 
 def classify(folder, rows):
     checkpoint = ClassifierCheckpoint.open(folder)
-    logits = ClassifierNetwork(checkpoint)(torch.from_numpy(checkpoint.input.encode(rows)))
+    logits = network_of(checkpoint)(checkpoint.input.encode(rows))
     return checkpoint.score(logits.numpy())
 
 
@@ -117,14 +117,14 @@ def test_a_cnn_gives_its_modules_logits(tmp_path, name):
     checkpoint = ClassifierCheckpoint.open(tmp_path)
     assert checkpoint.kind == "cnn"
     assert checkpoint.parameters == sum(p.numel() for p in module.parameters())
-    torch.testing.assert_close(ClassifierNetwork(checkpoint)(x), module.eval()(x).detach())
+    torch.testing.assert_close(network_of(checkpoint)(x), module.eval()(x).detach())
 
 
 def test_an_ordinary_cnn_gives_its_modules_logits_and_the_same_bits_in_any_batch(tmp_path):
     module, x = Ordinary(), torch.randn(7, 3, 21, 22) * 3
     module(x)
     export_classifier(module, tmp_path, labels="abc", image_shape=(3, 21, 22))
-    network = ClassifierNetwork(ClassifierCheckpoint.open(tmp_path))
+    network = network_of(ClassifierCheckpoint.open(tmp_path))
     torch.testing.assert_close(network(x), module.eval()(x).detach(), atol=1e-4, rtol=1e-4)
     assert network(x).equal(torch.cat([network(own) for own in x.split([1, 2, 4])]))
 

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import ClassifierNetwork
+from tests.support.classifier_networks import network_of
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
@@ -30,7 +29,7 @@ def test_a_stored_folder_still_gives_its_answers(kind, version):
         x = checkpoint.input.encode(expected["rows"])
     else:
         x = checkpoint.input.decode((VERSION_1 / "cnn.png").read_bytes())[None]
-    scores = checkpoint.score(ClassifierNetwork(checkpoint)(torch.from_numpy(x)).numpy())
+    scores = checkpoint.score(network_of(checkpoint)(x).numpy())
     assert checkpoint.kind == kind
     np.testing.assert_allclose(scores.probabilities, expected["probabilities"], atol=1e-5)
     assert [checkpoint.labels[winner] for winner in scores.winners] == expected["labels"]

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
@@ -26,6 +25,7 @@ from tests.model.classifiers.record_references import (
     pictures,
     seeded_weights,
 )
+from tests.support.classifier_networks import network_of
 
 RECORDED = json.loads(REFERENCES.read_text())
 
@@ -57,7 +57,7 @@ def test_resnet_50_matches_transformers_from_files():
     pixels = processor([Image.open(p) for p in pictures()], return_tensors="pt").pixel_values
     with torch.no_grad():
         expected = model(pixels).logits.softmax(1).numpy()
-    network = ClassifierNetwork(checkpoint)
+    network = network_of(checkpoint)
     order, x = [0, 1, 2, 1, 0], decode(checkpoint)
     scores = checkpoint.score((logits := network(x[order])).numpy())
     assert logits[1:2].equal(network(x[1:2]))
@@ -65,7 +65,7 @@ def test_resnet_50_matches_transformers_from_files():
     assert (np.argsort(-scores.probabilities)[:, :5] == np.argsort(-expected[order])[:, :5]).all()
     assert "cat" in checkpoint.labels[scores.winners[0]]
     assert checkpoint.parameters == model.num_parameters()
-    fast = ClassifierNetwork(checkpoint, choose_kernels(torch.device("cpu"), "int16", 2))
+    fast = network_of(checkpoint, choose_kernels(torch.device("cpu"), "int16", 2))
     logits = fast(x)
     assert logits[1:2].equal(fast(x[1:2]))
     np.testing.assert_allclose(logits.softmax(1), expected, atol=0.01)
@@ -75,7 +75,7 @@ def test_resnet_50_matches_transformers_from_files():
 def test_resnet_18_matches_timm_from_files():
     checkpoint = ClassifierCheckpoint.open(locate(TIMM_MODEL, checkpoint_type))
     x = decode(checkpoint)
-    scores = checkpoint.score(ClassifierNetwork(checkpoint)(x).numpy())
+    scores = checkpoint.score(network_of(checkpoint)(x).numpy())
     for path, pixels, row in zip(pictures(), x, scores.probabilities, strict=True):
         expected = RECORDED["timm"]["pictures"][path.name]
         np.testing.assert_allclose(pixels.flatten()[::5003], expected["pixels"], atol=1e-5)
@@ -92,7 +92,7 @@ def test_a_bare_state_dict_matches_torchvision(tmp_path, name, prefix):
     save_file({prefix + key: w for key, w in weights.items()}, tmp_path / "model.safetensors")
     assert ClassifierCheckpoint.recognises(tmp_path)
     checkpoint = ClassifierCheckpoint.open(tmp_path)
-    logits = ClassifierNetwork(checkpoint)(decode(checkpoint))
+    logits = network_of(checkpoint)(decode(checkpoint))
     np.testing.assert_allclose(logits, recorded["logits"], atol=1e-4)
     assert checkpoint.labels == tuple("0123456")
 
@@ -113,7 +113,7 @@ def test_variants_match_transformers_on_either_backend(tmp_path, settings, in_c)
     for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.1), ("int8", 0.1)):
         cpu = torch.device("cpu")
         kernels = choose_kernels(cpu, dtype, 2) if in_c else ReferenceKernels(cpu, FORMATS[dtype])
-        logits = ClassifierNetwork(checkpoint, kernels)(x)
+        logits = network_of(checkpoint, kernels)(x)
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=tolerance)
     assert x.equal(before)
     assert checkpoint.labels == tuple(f"class {number}" for number in range(12))
@@ -153,7 +153,7 @@ def test_a_faulty_checkpoint_is_refused_by_name(tmp_path, change, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=cause):
-        ClassifierNetwork(ClassifierCheckpoint.open(tmp_path))
+        network_of(ClassifierCheckpoint.open(tmp_path))
 
 
 def test_pickled_weights_are_refused(tmp_path):

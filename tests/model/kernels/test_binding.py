@@ -8,14 +8,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats.floats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
-from tests.support.kernel_cases import CPU, ints, noise, poisoned_pages, ragged_batch
+from tests.support.cpu_on_torch import CpuOnTorch
+from tests.support.kernel_cases import ints, noise, poisoned_pages, ragged_batch
 
-KERNELS = CpuKernels(FLOAT16, 2, variants()[0])
+KERNELS = CpuOnTorch(FLOAT16, 2, variants()[0])
 LAYER = KERNELS.pack(noise(5, 8), None)
 BATCH, POOL = ragged_batch([(0, 3)])
 PAGES = poisoned_pages(KERNELS, POOL, 2, 4)
@@ -30,7 +31,7 @@ def store(rotary=None, **changes):
 
 
 def sample(row=0, position=1, history=(1,), vocab=9, masks=None, **params):
-    state = SamplingState(1, 4, 9, CPU)
+    state = SamplingState(1, 4, 9, KERNELS)
     state.assign(0, SamplingParams(**params), history, 1)
     return KERNELS.sample(noise(1, vocab), state, Draws(ints([row]), ints([position]), masks))
 
@@ -62,7 +63,7 @@ MISTAKES = {
     "logprobs is out of range": lambda: sample(logprobs=21),
     "drawable must be": lambda: sample(vocab=8),
     "masks must have size 1": lambda: sample(masks=ints([[1, 1]])),
-    "threads must be": lambda: CpuKernels(FLOAT16, 0, variants()[0]).embed(LAYER, ints([0])),
+    "threads must be": lambda: CpuOnTorch(FLOAT16, 0, variants()[0]).embed(LAYER, ints([0])),
 }
 
 

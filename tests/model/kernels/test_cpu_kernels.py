@@ -3,18 +3,20 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
-from pipit_model.kernels.cpu.recording import Recording
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.formats.integers import INT8, INT16
 from pipit_model.kernels.interface import Norm
+from pipit_model.kernels.recording import Recording
 from pipit_model.kernels.reference import ReferenceKernels
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import noise
 
 TOLERANCE = 2e-5
@@ -28,7 +30,7 @@ def product_tolerance(kernels):
 @pytest.fixture(params=itertools.product(variants(), FORMATS), ids="-".join)
 def kernels(request):
     variant, dtype = request.param
-    return CpuKernels(FORMATS[dtype], 2, variant)
+    return CpuOnTorch(FORMATS[dtype], 2, variant)
 
 
 def check_attention(kernels, compute):
@@ -41,7 +43,7 @@ def check_attention(kernels, compute):
 
 @pytest.fixture(params=variants())
 def sampler(request):
-    return CpuKernels(FLOAT32, 2, request.param)
+    return CpuOnTorch(FLOAT32, 2, request.param)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 13, 97])
@@ -71,7 +73,7 @@ def test_activations_over_their_whole_range(sampler, activation):
 @pytest.mark.parametrize("variant", variants())
 @pytest.mark.parametrize("largest", [1e-30, 1e-9, 0.999, 1, 7e4, 1e30, torch.inf])
 def test_bfloat16_weights_of_any_size_stay_exact(variant, largest):
-    kernels = CpuKernels(BFLOAT16, 2, variant)
+    kernels = CpuOnTorch(BFLOAT16, 2, variant)
     weight = torch.logspace(-9, 0, 200).view(20, 10) * min(largest, 1e30)
     weight[::2] *= -1
     weight[-1, -1] = largest
@@ -95,7 +97,7 @@ def test_norm(kernels, kind):
 @pytest.mark.parametrize("weights", [FLOAT32, FLOAT16, BFLOAT16], ids=lambda each: each.name)
 @pytest.mark.parametrize("variant", variants())
 def test_rotate_and_store(weights, variant, rotate, head_norms):
-    kernels = CpuKernels(weights, 2, variant)
+    kernels = CpuOnTorch(weights, 2, variant)
     for heads in [(2, 2, 64), (6, 2, 10), (4, 1, 80)]:
         cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms)
         cases.check_rotate_and_store(kernels, TOLERANCE, *heads, rotate, head_norms, pairs=3)
@@ -123,7 +125,7 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(kernels):
     numbers = [n * n % 7 % 4 for n in range(110)]
     together, other = (
         cases.adapted_product(kernels, numbers),
-        CpuKernels(kernels.weights, 1, variants()[-1]),
+        CpuOnTorch(kernels.weights, 1, variants()[-1]),
     )
     for row in (0, 1, 3, 108):
         alone = cases.adapted_product(other, numbers, slice(row, row + 1))
@@ -156,7 +158,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_variant(kernels):
 
     together = compute(kernels, x)
     for size, threads, variant in itertools.product((1, 4, 9), (1, 3), variants()):
-        backend = CpuKernels(kernels.weights, threads, variant)
+        backend = CpuOnTorch(kernels.weights, threads, variant)
         assert torch.equal(torch.cat([compute(backend, rows) for rows in x.split(size)]), together)
 
 
@@ -209,7 +211,7 @@ def test_a_cache_of_integers_holds_keys_and_values_of_any_size(weights, size):
         queries = backend.rotate_and_store(qkv, pages, batch, None)
         return backend.attention(queries, pages, batch, 0.2) / size
 
-    check_attention(CpuKernels(weights, 2, variants()[0]), compute)
+    check_attention(CpuOnTorch(weights, 2, variants()[0]), compute)
 
 
 def test_sixteen_bits_keep_keys_with_a_large_bias_better_than_float16():
@@ -222,7 +224,7 @@ def test_sixteen_bits_keep_keys_with_a_large_bias_better_than_float16():
         return backend.attention(queries, pages, batch, 128**-0.5)
 
     exact = attend(ReferenceKernels(cases.CPU, FLOAT32))
-    in_integers, in_floats = (attend(CpuKernels(f, 2, variants()[0])) for f in (INT16, FLOAT16))
+    in_integers, in_floats = (attend(CpuOnTorch(f, 2, variants()[0])) for f in (INT16, FLOAT16))
     assert (in_integers - exact).norm() < (in_floats - exact).norm() / 4
 
 
@@ -234,17 +236,18 @@ def test_self_attention(kernels, settings):
 @pytest.mark.parametrize("reach", [5, 400])
 def test_self_attention_has_the_same_bits_however_its_rows_are_cut(kernels, reach):
     whole = cases.attend_both_ways(kernels, [9, 330, 40], 32, reach, True)
-    other = CpuKernels(kernels.weights, 1, variants()[-1])
+    other = CpuOnTorch(kernels.weights, 1, variants()[-1])
     spans = [range(*ends) for ends in itertools.pairwise([0, 4, 50, 51, 345, 379])]
     pieces = [cases.attend_both_ways(other, [9, 330, 40], 32, reach, True, rows) for rows in spans]
     assert torch.equal(torch.cat(pieces), whole)
     assert torch.equal(cases.attend_both_ways(other, [330], 32, reach, True), whole[9:339])
 
 
-def test_a_recording_refuses_to_read_an_output_that_was_overwritten(sampler):
-    memory, norm = torch.empty(2, 1, 4), Norm("rms", torch.ones(4), None, 1e-5)
+def test_a_recording_refuses_to_read_an_output_that_was_overwritten():
+    sampler, ones = CpuKernels(FLOAT32, 1, variants()[0]), np.ones((1, 4), np.float32)
+    memory, norm = np.empty((2, 1, 4), np.float32), Norm("rms", ones[0], None, 1e-5)
     with sampler.recording(Recording(lambda call, rows, width: memory[call % 2])):
-        first = sampler.norm(torch.ones(1, 4), norm)
+        first = sampler.norm(ones, norm)
         sampler.norm(sampler.norm(first, norm), norm)
         with pytest.raises(RuntimeError, match="memory was reused"):
             sampler.norm(first, norm)

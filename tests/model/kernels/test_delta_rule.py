@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.formats.floats import FLOAT32
 from pipit_model.kernels.plain.backend import TorchKernels
 from tests.support import delta_cases
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import CPU, ints, noise, ragged_batch
 
 SIZES = [DeltaNet(2, 4, 12, 20, 4), DeltaNet(1, 1, 128, 128, 4), DeltaNet(3, 3, 7, 65, 1)]
@@ -17,7 +18,7 @@ SIZES = [DeltaNet(2, 4, 12, 20, 4), DeltaNet(1, 1, 128, 128, 4), DeltaNet(3, 3, 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_every_backend_agrees_and_the_c_variants_to_the_bit(sizes):
-    backends = [CpuKernels(FLOAT32, 1 + n, variant) for n, variant in enumerate(variants())]
+    backends = [CpuOnTorch(FLOAT32, 1 + n, variant) for n, variant in enumerate(variants())]
     for kernels in (TorchKernels(CPU, FLOAT32), backends[0]):
         delta_cases.check_delta_rule(kernels, 2e-4, sizes)
     first, *others = (torch.cat(delta_cases.two_steps(kernels, sizes)) for kernels in backends)
@@ -25,7 +26,7 @@ def test_every_backend_agrees_and_the_c_variants_to_the_bit(sizes):
 
 
 def test_a_saved_or_replayed_state_gives_the_bits_of_one_pass():
-    kernels, sizes = CpuKernels(FLOAT32, 2, variants()[0]), SIZES[0]
+    kernels, sizes = CpuOnTorch(FLOAT32, 2, variants()[0]), SIZES[0]
     batch, rule = ragged_batch([(0, 90)])[0], delta_cases.random_rule(sizes, CPU)
     x = noise(90, sizes.values + sizes.inputs)
     whole = kernels.delta_rule(x, kernels.new_slots(0, sizes), batch, rule)
@@ -45,7 +46,7 @@ def test_a_saved_or_replayed_state_gives_the_bits_of_one_pass():
     ],
 )
 def test_a_wrong_plan_is_named(plan, message):
-    kernels, sizes = CpuKernels(FLOAT32, 1, variants()[0]), SIZES[0]
+    kernels, sizes = CpuOnTorch(FLOAT32, 1, variants()[0]), SIZES[0]
     batch = replace(ragged_batch([(0, 3)])[0], recurrence=ints([delta_cases.padded(plan)]))
     x, rule = noise(3, sizes.values + sizes.inputs), delta_cases.random_rule(sizes, CPU)
     with pytest.raises(ValueError, match=message):

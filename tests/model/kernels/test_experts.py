@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
-from pipit_model.kernels.experts import shares_of
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats import FORMATS
+from pipit_model.kernels.reference import shares_of
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.expert_cases import check_experts, random_mixture
 from tests.support.kernel_cases import noise
 
@@ -15,7 +16,7 @@ TOLERANCE = {"int16": 5e-3, "int8": 1e-1, "int4": 1e-1}  # of rounding the activ
 
 
 def backend(dtype="float32", threads=2):
-    return CpuKernels(FORMATS[dtype], threads, variants()[0])
+    return CpuOnTorch(FORMATS[dtype], threads, variants()[0])
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
@@ -30,7 +31,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_variant(dtype):
     mixture = random_mixture(kernels, 75, 40, 5, 3)
     whole = kernels.mix_experts(x, mixture)
     for threads, variant in enumerate(variants(), 3):  # more threads than one row has experts
-        other = CpuKernels(FORMATS[dtype], threads, variant)
+        other = CpuOnTorch(FORMATS[dtype], threads, variant)
         pieces = [other.mix_experts(rows, mixture) for rows in x.split([1, 0, 7, 201, 1])]
         assert torch.equal(torch.cat(pieces), whole)
 

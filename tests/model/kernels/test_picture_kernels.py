@@ -6,10 +6,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.picture_windows import Axis, Function, Window
 from pipit_model.kernels.reference import ReferenceKernels
+from tests.support.cpu_on_torch import CpuOnTorch
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), FORMATS["float32"])
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int16": 1e-2, "int8": 1e-1}
@@ -23,11 +24,11 @@ def noise(*shape):
 
 def check(run, *batched, dtype="float32"):
     """`run` takes a backend and those tensors, or the same items of each."""
-    first, *others = (CpuKernels(FORMATS[dtype], 2, name) for name in variants())
+    first, *others = (CpuOnTorch(FORMATS[dtype], 2, name) for name in variants())
     result = run(first, *batched)
     tolerance = TOLERANCES[dtype]
     torch.testing.assert_close(result, run(REFERENCE, *batched), atol=tolerance, rtol=tolerance)
-    for kernels in (*others, CpuKernels(FORMATS[dtype], 1, variants()[0])):
+    for kernels in (*others, CpuOnTorch(FORMATS[dtype], 1, variants()[0])):
         assert run(kernels, *(own[-1:] for own in batched)).equal(result[-1:])
 
 
@@ -82,7 +83,7 @@ def test_values_are_combined(function):
 
 
 def test_nan_is_not_hidden():
-    kernels, x = CpuKernels(FORMATS["float32"], 1, variants()[0]), noise(1, 2, 2, 3)
+    kernels, x = CpuOnTorch(FORMATS["float32"], 1, variants()[0]), noise(1, 2, 2, 3)
     x[0, 0, 1, 1] = torch.nan
     expected = functional.relu6(x.amax((1, 2)))
     pooled = kernels.pool(x, Window(Axis(2), Axis(2)), "max", True)
@@ -92,7 +93,7 @@ def test_nan_is_not_hidden():
 
 
 def test_shapes_that_do_not_fit_are_refused():
-    kernels, window = CpuKernels(FORMATS["float32"], 1, variants()[0]), Window(Axis(1), Axis(1))
+    kernels, window = CpuOnTorch(FORMATS["float32"], 1, variants()[0]), Window(Axis(1), Axis(1))
     convolve = kernels.convolution(noise(4, 3, 1, 1), noise(4), window, (3, 2, 2))
     with pytest.raises(ValueError, match="x lacks these channels"):
         convolve(noise(1, 2, 2, 2))

@@ -5,16 +5,17 @@ import scipy.stats
 import torch
 from transformers.generation import logits_process
 
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats.floats import FLOAT32
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.reference_sampling import uniform_noise
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 from tests.support import sampling_cases
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import CPU, ints, noise
 
-KERNELS = CpuKernels(FLOAT32, 2, variants()[0])
+KERNELS = CpuOnTorch(FLOAT32, 2, variants()[0])
 REFERENCE = ReferenceKernels(CPU, FLOAT32)
 HISTORY = [3, 9, 9, 20, 20, 20]
 PROMPT_LENGTH = 3
@@ -80,7 +81,7 @@ def test_top_p_renormalises_what_it_keeps():
 
 def test_one_seed_draws_independently_from_position_to_position():
     count, logits = 6000, torch.tensor([0.5, 0.3, 0.2]).log()
-    state = SamplingState(1, count, 3, CPU)
+    state = SamplingState(1, count, 3, KERNELS)
     state.assign(0, SamplingParams(seed=1), [0], 1)
     draws = Draws(ints([0] * count), ints(range(1, count + 1)))
     tokens = KERNELS.sample(logits.repeat(count, 1), state, draws).tokens

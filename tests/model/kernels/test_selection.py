@@ -1,13 +1,18 @@
 """The start-up check, and the loud fallback."""
 
+import json
 import sys
 
 import pytest
 
 import pipit_model.kernels.cpu
+from pipit_model.kernels import selection
+from pipit_model.kernels.cpu import known_results
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.formats import suited_formats
 from pipit_model.kernels.formats.ranges import ValueRanges
+from pipit_model.kernels.reference_check import compare_with_reference
 from pipit_model.kernels.selection import choose_kernels
 from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
@@ -47,6 +52,36 @@ def test_a_backend_that_is_wrong_is_not_used(monkeypatch, caplog):
     assert (kernels.name, kernels.deterministic) == ("reference", False)
     assert "attention is off" in caplog.text
     assert "FALLING BACK" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_one_wrong_value_fails_the_self_check(monkeypatch, caplog, dtype):
+    scale = CpuKernels.scale
+
+    def scale_with_a_slip(*arguments):
+        out = scale(*arguments)
+        out[-1, -1] += 0.01
+        return out
+
+    monkeypatch.setattr(CpuKernels, "scale", scale_with_a_slip)
+    assert choose_kernels(CPU, dtype, 2).name == "reference"
+    assert "scale is off" in caplog.text
+
+
+@pytest.mark.parametrize("variant", variants())
+def test_the_stored_checksums_are_of_results_that_the_reference_gives_too(variant):
+    assert json.loads(known_results.STORED.read_text()) == known_results.all_checksums(variant)
+    for has_large_keys in (False, True):
+        for weights in suited_formats(ValueRanges(has_large_keys=has_large_keys)).values():
+            kernels = CpuKernels(weights, 2, variant)
+            compare_with_reference(kernels, new_noise=known_results.portable_noise)
+
+
+def test_with_neither_the_c_kernels_nor_torch_a_load_says_so(monkeypatch):
+    monkeypatch.setattr("pipit_model.kernels.cpu.backend.variants", list)
+    monkeypatch.setattr(selection, "has_torch", lambda: False)
+    with pytest.raises(DeviceError, match=r"C kernels cannot run here.* needs torch.* install"):
+        choose_kernels(CPU, "auto", 2)
 
 
 def test_deterministic_refuses_the_fallback(monkeypatch, tmp_path):

@@ -13,14 +13,15 @@ from benchmarks.divergence import load_decoder
 from benchmarks.short_head import count_differences
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels import reference_sampling
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats import FORMATS, integers
 from pipit_model.kernels.formats.integers import INT16
 from pipit_model.kernels.formats.role import Role
 from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN, SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 from pipit_server.bench.passages import PASSAGES
-from tests.support.kernel_cases import CPU, ints, noise
+from tests.support.cpu_on_torch import CpuOnTorch
+from tests.support.kernel_cases import ints, noise
 from tests.support.sampling_cases import random_params
 
 VOCAB, DRAWABLE, WIDTH = 5003, 4990, 300
@@ -31,7 +32,7 @@ HEAD = Role(VOCAB, is_drawn_from=True)
 @pytest.fixture(params=itertools.product(variants(), ["int16", "int8", "int4"]), ids="-".join)
 def kernels(request):
     variant, dtype = request.param
-    return CpuKernels(FORMATS[dtype], 2, variant)
+    return CpuOnTorch(FORMATS[dtype], 2, variant)
 
 
 def both_heads(kernels, bias):
@@ -43,7 +44,7 @@ def both_heads(kernels, bias):
 def draw(kernels, head, x, params, masks=None, cap=None):
     """Every seventh row scores a token of its prompt. The histories hold likely tokens."""
     likely = (x @ WEIGHT[:DRAWABLE].T).nan_to_num().topk(4).indices.tolist()
-    state = SamplingState(len(x), 4, DRAWABLE, CPU)
+    state = SamplingState(len(x), 4, DRAWABLE, kernels)
     for row, (settings, history) in enumerate(zip(params, likely, strict=True)):
         state.assign(row, settings, history, 4 if settings.seed % 7 == 3 else 1)
     return kernels.draw(x, head, state, Draws(ints(range(len(x))), ints([3] * len(x)), masks), cap)
@@ -77,7 +78,7 @@ def test_its_layout_changes_no_logit_and_no_embedding(kernels):
 
 
 def test_even_a_wrong_first_pass_lets_neither_logprobs_nor_neighbours_change_a_token():
-    kernels, rng, x = CpuKernels(INT16, 2, variants()[0]), random.Random(1), noise(40, WIDTH)
+    kernels, rng, x = CpuOnTorch(INT16, 2, variants()[0]), random.Random(1), noise(40, WIDTH)
     right = kernels.pack(WEIGHT, BIAS, HEAD)
     wrong = replace(right, rough=kernels.pack(WEIGHT.flip(0), None, HEAD).rough)
     params = [replace(random_params(rng, DRAWABLE), logprobs=None) for _ in x]
@@ -98,7 +99,7 @@ def test_odd_rows_fail_or_tie_alone(kernels):
 
 
 def test_floats_keep_the_whole_head():
-    assert CpuKernels(FORMATS["float32"], 1, variants()[0]).pack(WEIGHT, None, HEAD).rough is None
+    assert CpuOnTorch(FORMATS["float32"], 1, variants()[0]).pack(WEIGHT, None, HEAD).rough is None
 
 
 @pytest.mark.slow
@@ -114,7 +115,11 @@ def test_an_estimated_logprob_is_near_the_references_and_changes_no_token(kernel
     x, (short, whole) = noise(20, WIDTH) * 2, both_heads(kernels, BIAS)
     plain = [SamplingParams(seed=7 * n, temperature=n % 2, top_k=40) for n in range(len(x))]
     estimating = [replace(params, logprobs=ESTIMATED_LOGPROB) for params in plain]
-    with mock.patch.object(kernels, "sample", reference_sampling.sample):
+
+    def draw_as_the_reference(x, head, state, draws, cap):
+        return reference_sampling.sample(kernels.logits(x, head, cap), state, draws)
+
+    with mock.patch.object(kernels, "draw", draw_as_the_reference):
         expected = draw(kernels, whole, x, estimating).logprobs
     torch.testing.assert_close(draw(kernels, whole, x, estimating).logprobs, expected)
     estimated = draw(kernels, short, x, estimating)

@@ -11,10 +11,10 @@ from sklearn.datasets import load_digits
 from benchmarks.digits import write_digits
 from pipit_model.bundled import digits_folder
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
-from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.training.dataset import split
 from pipit_model.training.recipe import MLP
 from pipit_server.cli import CommandError, train
+from tests.support.classifier_networks import network_of
 
 DIGITS = load_digits()
 _, HELD_OUT = split(list("0123456789"), DIGITS.target, np.arange(len(DIGITS.target)), MLP, [])
@@ -40,7 +40,7 @@ def pipit_train(*arguments):
 
 
 def predict(checkpoint, x):
-    winners = checkpoint.score(ClassifierNetwork(checkpoint)(torch.from_numpy(x)).numpy()).winners
+    winners = checkpoint.score(network_of(checkpoint)(x).numpy()).winners
     return np.array([int(checkpoint.labels[winner]) for winner in winners])
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from pipit_server.engine.batch import engine as batch_engine
 from pipit_server.engine.batch.messages import BatchRequest
@@ -22,7 +21,7 @@ class Doubler:
     def run(self, parts):
         self.batches.append(items := np.concatenate(parts))
         yield from [None] * int(items.sum() // 4)
-        return torch.from_numpy(2 * items)
+        return 2 * items
 
 
 @pytest.fixture

@@ -1,25 +1,29 @@
 import pytest
 
 from pipit_server.engine import host
-from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, resolve_limits
+from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, StateSizes, resolve_limits
 
 TOKEN_BYTES = 32 << 10
 
 
 def test_a_small_model_takes_only_what_its_limits_need():
-    limits = resolve_limits(EngineOptions(max_running=2), "cpu", 100, TOKEN_BYTES, 1 << 40)
+    limits = resolve_limits(
+        EngineOptions(max_running=2), "cpu", StateSizes(100, TOKEN_BYTES), 1 << 40
+    )
     assert (limits.pages, limits.context_length) == (14, 100)
 
 
 def test_a_huge_context_is_capped_to_the_pool_and_logged(caplog):
-    limits = resolve_limits(EngineOptions(), "cpu", 131072, TOKEN_BYTES, 1 << 30)
+    limits = resolve_limits(EngineOptions(), "cpu", StateSizes(131072, TOKEN_BYTES), 1 << 30)
     assert limits.context_length == limits.pages * 16 == 16384
     assert "capped from 131072 to the 16384" in caplog.text
 
 
 def test_a_pool_that_cannot_fit_gives_the_numbers():
     with pytest.raises(PoolTooLargeError, match=r"65,536 tokens needs 2,048 MiB.*1,024 MiB free"):
-        resolve_limits(EngineOptions(kv_cache_tokens=65536), "cpu", 100, TOKEN_BYTES, 1 << 30)
+        resolve_limits(
+            EngineOptions(kv_cache_tokens=65536), "cpu", StateSizes(100, TOKEN_BYTES), 1 << 30
+        )
 
 
 @pytest.mark.parametrize(
@@ -51,5 +55,7 @@ def test_memory_follows_the_cgroup_limit(tmp_path):
     [({}, 1, 96), ({}, 2, 192), ({"threads": 8}, 2, 768), ({"step_tokens": 50}, 2, 50)],
 )
 def test_a_step_grows_with_the_speed_of_the_products(options, pace, tokens):
-    limits = resolve_limits(EngineOptions(**options), "cpu", 100, TOKEN_BYTES, 1 << 40, pace)
+    limits = resolve_limits(
+        EngineOptions(**options), "cpu", StateSizes(100, TOKEN_BYTES), 1 << 40, pace
+    )
     assert limits.step_tokens == tokens

@@ -10,6 +10,7 @@ from pipit_server.worker.loop import Worker
 from pipit_server.worker.messages import Abort, AddRequest, Load, Ping, Stepped
 from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
 from tests.support.audits import audit
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.engines import Outputs, open_engine, run
 from tests.support.tiny_models import save_tiny_model
 
@@ -33,7 +34,8 @@ def folder(tmp_path_factory):
 def reports_of(folder, requests, leaves_in_step, overlap, **options):
     engine = open_engine(folder, step_tokens=8, **options)
     if overlap:  # as on a GPU
-        decoder = watched_decoder(DecoderCheckpoint.open(folder), engine.runner.decoder.kernels)
+        kernels = CpuOnTorch(engine.runner.kernels.weights, 1)
+        decoder = watched_decoder(DecoderCheckpoint.open(folder), kernels)
         runner = SimulatedRunner(decoder, engine.limits)
         engine = Engine(runner, engine.limits, overlap=True)
     worker, reports, step = Worker(), [], engine.step

@@ -26,6 +26,8 @@ from pipit_model.classifiers.network import ClassifierNetwork
 from pipit_model.classifiers.table_input import TableInput
 from pipit_model.classifiers.tables import Column, NumberColumn
 from pipit_model.inputs.pictures import ImageInput
+from pipit_model.kernels.definitions import CPU
+from pipit_model.kernels.selection import choose_kernels
 
 Ending = Callable[[Tensor], Tensor]
 
@@ -108,12 +110,13 @@ def write_classifier(
         text = json.dumps(config, indent=2, default=_plain) + "\n"
         (staged / CONFIG_FILE).write_text(text, encoding="ascii")
         (staged / WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
+        kernels = choose_kernels(CPU, "float32", torch.get_num_threads())
         try:
-            network = ClassifierNetwork(ClassifierCheckpoint.open(staged))
+            network = ClassifierNetwork(ClassifierCheckpoint.open(staged), kernels)
         except CheckpointError as error:
             cause = str(error).replace(f"{staged}{os.sep}", "")
             raise ExportError(f"the result would not be a valid classifier: {cause}") from None
-        _compare(finish(network(probe)), expected)
+        _compare(finish(torch.from_numpy(network(probe.numpy()))), expected)
 
 
 def _plain(value: object) -> object:

@@ -1,1 +1,1 @@
-"""The CPU backend: C kernels in csrc/, and the Python that hands tensors to them."""
+"""The CPU backend: C kernels in csrc/, and the Python that hands arrays to them."""

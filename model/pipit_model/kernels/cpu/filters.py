@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.formats.packer import GROUP
 from pipit_model.kernels.picture_windows import Window
 
@@ -33,10 +33,10 @@ class Band(NamedTuple):
     first_channel: int
     channels: int
     first_output: int
-    matrices: list[Tensor]  # each [outputs, inputs]
+    matrices: list[HostArray]  # each [outputs, inputs]
 
 
-def bands(weight: Tensor, window: Window, shape: tuple[int, ...], dtype: str) -> Iterator[Band]:
+def bands(weight: HostArray, window: Window, shape: tuple[int, ...], dtype: str) -> Iterator[Band]:
     groups = shape[0] // weight.shape[1]
     outputs = len(weight) // groups
     merged = min(GROUP // math.gcd(GROUP, outputs), groups)  # so that bands meet between GROUPs
@@ -46,25 +46,26 @@ def bands(weight: Tensor, window: Window, shape: tuple[int, ...], dtype: str) ->
         side for side, (dtypes, least) in _SUITS.items() if dtype in dtypes and places >= least
     ]
     for first in range(0, groups, merged):
-        dense = _block_diagonal(weight[first * outputs : (first + merged) * outputs].split(outputs))
+        band = weight[first * outputs : (first + merged) * outputs]
+        dense = _block_diagonal(band.reshape(-1, outputs, *weight.shape[1:]))
         if is_plain and sides and not (dense.shape[0] % _PANEL or dense.shape[1] % _PANEL):
-            rows = _mixed(dense.permute(2, 3, 0, 1).contiguous(), sides[0])
+            rows = _mixed(dense.transpose(2, 3, 0, 1).copy(), sides[0])
             matrices = [matrix for row in rows for matrix in _mixed(row, sides[0])]
         else:
-            matrices = [dense.movedim(1, 3).flatten(1)]
+            matrices = [np.moveaxis(dense, 1, 3).reshape(len(dense), -1)]
         yield Band(first * weight.shape[1], dense.shape[1], first * outputs, matrices)
 
 
-def _block_diagonal(groups: tuple[Tensor, ...]) -> Tensor:
-    if len(groups) == 1:
-        return groups[0]
-    outputs, inputs, *kernel = groups[0].shape
-    dense = torch.zeros(len(groups), outputs, len(groups), inputs, *kernel)
+def _block_diagonal(groups: HostArray) -> HostArray:
+    count, outputs, inputs, *kernel = groups.shape
+    if count == 1:
+        return groups.squeeze(0)
+    dense = np.zeros((count, outputs, count, inputs, *kernel), np.float32)
     for at, group in enumerate(groups):
         dense[at, :, at] = group
-    return dense.flatten(2, 3).flatten(0, 1)
+    return dense.reshape(count * outputs, count * inputs, *kernel)
 
 
-def _mixed(taps: Tensor, side: int) -> list[Tensor]:
+def _mixed(taps: HostArray, side: int) -> list[HostArray]:
     """Value by value, since a matrix product's bits would depend on the processor."""
     return [taps[0] * a + taps[1] * b + taps[2] * c for a, b, c in _MIXES[side]]

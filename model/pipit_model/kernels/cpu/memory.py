@@ -3,47 +3,42 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from pipit_model.kernels.arrays import DType, HostArray
 
 _SLAB_BYTES = 64 << 20
 _SMALL_BYTES = 256 << 10
-_ALIGNMENT = 4096
-_VOCABULARY_WIDTH = 16_384  # in practice, only logits are wider
+_CACHE_LINE_BYTES, _PAGE_BYTES = 64, 4096
 
 
-def new_output(rows: int, width: int) -> Tensor:
-    """[rows, width] float32.
-
-    Torch aligns its blocks, and glibc 2.36 will not fit one into the hole that its like has left.
-    Scoring a prompt would spread its logits over several blocks, so those come from plain malloc.
-    """
-    if width <= _VOCABULARY_WIDTH:
-        return torch.empty(rows, width, dtype=torch.float32)
-    return torch.from_numpy(np.empty(rows * width, np.float32)).view(rows, width)
+def aligned_empty(shape: Sequence[int], dtype: DType) -> HostArray:
+    """numpy aligns only to 16 bytes, where a wider vector would straddle two cache lines."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE_BYTES)
 
 
 class Slabs:
-    """Cuts tensors from large mappings, each of which lives as long as any of its tensors.
+    """Cuts arrays from large mappings, each of which lives as long as any of its arrays.
 
     They are in huge pages. Small ones miss the TLB and take a fault each, which costs most of all
     in a virtual machine.
     """
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._rest: HostArray = np.empty(0, np.uint8)
 
-    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
+    def empty(self, *shape: int, dtype: DType) -> HostArray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _SMALL_BYTES:
-            return torch.empty(shape, dtype=dtype)
+            return aligned_empty(shape, dtype)
         if size > len(self._rest):
             length = -(-size // _SLAB_BYTES) * _SLAB_BYTES
             slab = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
                 slab.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(slab, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
-        return taken.view(dtype).view(shape)
+            self._rest = np.frombuffer(slab, np.uint8)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % _PAGE_BYTES :]
+        return taken.view(dtype).reshape(shape)

@@ -3,21 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from pipit_model.kernels.cpu.memory import Slabs
+from pipit_model.kernels.arrays import Arrays, DType, HostArray
+from pipit_model.kernels.cpu.arrays import Convert
+from pipit_model.kernels.cpu.memory import Slabs, aligned_empty
+from pipit_model.kernels.formats.floats import BFLOAT16
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.packer import BLOCK, GROUP, SPAN
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.low_rank import LowRank
-
-Capsule = Any  # a DLPack view, which keeps its tensor alive
 
 _PANEL, _BUNDLE = 16, 8
 
@@ -25,21 +23,21 @@ _PANEL, _BUNDLE = 16, 8
 class Weights(NamedTuple):
     inputs: int
     outputs: int
-    items: Capsule
+    items: HostArray
     unit: float = 1
     # Only for integers.
     bits: int = 0
-    scales: Capsule = None
-    centre: Capsule = None
-    spread: Capsule = None
+    scales: HostArray | None = None
+    centre: HostArray | None = None
+    spread: HostArray | None = None
     below: "Weights | None" = None  # further outputs, in other bits, after whole groups of these
     is_row_major: bool = False
 
 
 class Change(NamedTuple):
-    down: Capsule
-    up: Capsule
-    first_ranks: Capsule
+    down: HostArray
+    up: HostArray
+    first_ranks: HostArray
     unit: float
 
 
@@ -47,19 +45,23 @@ class Change(NamedTuple):
 class PackedMatrix:
     weights: Weights
     outputs: int
-    bias: Capsule | None
+    bias: HostArray | None
     changes: dict[int, Change] = field(default_factory=dict)  # by adapter; recordings see it live
     rough: Weights | None = None  # a head's copy in four bits, which csrc/short_head.h explains
+
+
+# csrc/quantise.h. It takes a weight, whether that is transposed, the input sizes, and what to fill.
+Quantise = Callable[[HostArray, bool, HostArray | None, Weights], None]
 
 
 class CpuPacker:
     """Each method takes a weight [outputs, inputs]."""
 
-    def __init__(self, quantise: Callable[[Capsule, bool, Capsule | None, Weights], None]) -> None:
-        self._quantise = quantise
+    def __init__(self, quantise: Quantise, convert: Convert) -> None:
+        self._quantise, self._convert = quantise, convert
         self._memory = Slabs()
 
-    def pack(self, weights: WeightFormat, weight: Tensor, role: Role = ORDINARY) -> Weights:
+    def pack(self, weights: WeightFormat, weight: HostArray, role: Role = ORDINARY) -> Weights:
         if not isinstance(weights, IntegerFormat):
             return self._floats(weight, weights.cache.dtype)
         packed = None
@@ -69,44 +71,58 @@ class CpuPacker:
         assert packed
         return packed
 
-    def _floats(self, weight: Tensor, dtype: torch.dtype) -> Weights:
+    def _floats(self, weight: HostArray, dtype: DType) -> Weights:
         outputs, inputs = weight.shape
-        whole, rest = divmod(outputs, GROUP)
-        grouped = self._memory.empty(whole + bool(rest), inputs, GROUP, dtype=dtype)
-        grouped[:whole] = weight[: whole * GROUP].unflatten(0, (whole, GROUP)).mT
-        if rest:
-            grouped[whole] = 0
-            grouped[whole, :, :rest] = weight[whole * GROUP :].T
-        grouped, unit = _as_float16(grouped) if dtype == torch.bfloat16 else (grouped, 1.0)
-        return Weights(inputs, outputs, to_dlpack(grouped), unit)
+        items = self._memory.empty(-(-outputs // GROUP), inputs, GROUP, dtype=dtype)
+        packed = self._fill(Weights(inputs, outputs, items), weight)
+        return self._as_float16(packed) if dtype == BFLOAT16.dtype else packed
 
-    def integers(self, weight: Tensor, bits: int, input_sizes: Tensor | None) -> Weights:
+    def _as_float16(self, packed: Weights) -> Weights:
+        """Turns bfloat16, in place, into float16 multiples of a unit.
+
+        Widening those takes one instruction and not two. Every weight above a billionth of the
+        largest stays exact, and the others are off by far less than a float32 sum can show.
+        """
+        # Floats of one sign are in the order of their bits, and numpy compares integers faster.
+        items = packed.items.ravel()
+        extremes = [items[items.view(bits).argmax()] for bits in (np.int16, np.uint16)]
+        largest = float(np.abs(np.array(extremes, np.float32)).max())
+        if not 2**-60 < largest < 2**60:  # or NaN
+            return packed
+        unit = math.ldexp(1, math.frexp(largest)[1] - 15)
+        self._convert(items, 1 / unit, items.view(np.float16))
+        return packed._replace(items=packed.items.view(np.float16), unit=unit)
+
+    def integers(self, weight: HostArray, bits: int, input_sizes: HostArray | None) -> Weights:
         """Those of 8 bits or fewer are rotated."""
         outputs, inputs = weight.shape
         stored = inputs + -inputs % (SPAN if bits <= 8 else _BUNDLE)
         groups, bundles, blocks = -(-outputs // GROUP), stored // _BUNDLE, -(-inputs // BLOCK)
-        items = self._memory.empty(groups, bundles, bits * GROUP, dtype=torch.uint8)
-        shapes = (groups, blocks, GROUP), (inputs,), (inputs,)
-        scalings = (to_dlpack(torch.empty(shape, dtype=torch.float32)) for shape in shapes)
-        packed = Weights(inputs, outputs, to_dlpack(items), 1, bits, *scalings)
-        weight = weight.float() if weight.dtype == torch.float64 else weight
-        transposed = weight.T.is_contiguous()
-        source = weight.T if transposed else weight.contiguous()
-        sizes = None if input_sizes is None else to_dlpack(input_sizes)
-        self._quantise(to_dlpack(source), transposed, sizes, packed)
+        items = self._memory.empty(groups, bundles, bits * GROUP, dtype=np.uint8)
+        scales = aligned_empty((groups, blocks, GROUP), np.float32)
+        centre, spread = (aligned_empty((inputs,), np.float32) for _ in range(2))
+        packed = Weights(inputs, outputs, items, 1, bits, scales, centre, spread)
+        return self._fill(packed, weight, input_sizes)
+
+    def _fill(
+        self, packed: Weights, weight: HostArray, input_sizes: HostArray | None = None
+    ) -> Weights:
+        weight = weight.astype(np.float32) if weight.dtype == np.float64 else weight
+        is_transposed = weight.flags.f_contiguous
+        source = weight.T if is_transposed else np.ascontiguousarray(weight)
+        self._quantise(source, is_transposed, input_sizes, packed)
         return packed
 
 
 def make_row_major(packed: Weights) -> Weights:
-    """Transposes each group's words in place. That uses up the capsule, so `packed` is spent."""
-    items = from_dlpack(packed.items)
-    for words in items.flatten(1).view(torch.int32).numpy():
+    """Transposes each group's words in place."""
+    for words in packed.items.reshape(len(packed.items), -1).view(np.int32):
         words[:] = words.reshape(-1, GROUP).T.ravel()
-    return packed._replace(items=to_dlpack(items), is_row_major=True)
+    return packed._replace(is_row_major=True)
 
 
-def pack_change(change: LowRank, dtype: torch.dtype) -> Change:
-    down, up = (factor.numpy() for factor in change)
+def pack_change(change: LowRank, arrays: Arrays, dtype: DType) -> Change:
+    down, up = change
     down = np.pad(down, ((0, -len(down) % _PANEL), (0, 0)))
     up = np.pad(up, ((0, -len(up) % GROUP), (0, len(down) - up.shape[1])))
     grouped = up.reshape(-1, GROUP, len(down)).swapaxes(1, 2)  # [groups, rank, GROUP]
@@ -118,23 +134,10 @@ def pack_change(change: LowRank, dtype: torch.dtype) -> Change:
     kept = grouped[np.arange(len(grouped))[:, None], first[:, None] + np.arange(reach)]
     panels = down.reshape(-1, _PANEL, down.shape[1]).swapaxes(1, 2)  # [panels, inputs, PANEL]
     # In units that bring them well inside float16's range.
-    units = [math.ldexp(1, math.frexp(np.abs(factor).max())[1] - 8) for factor in (panels, kept)]
-    factors = (
-        torch.empty(factor.shape, dtype=dtype).copy_(torch.from_numpy(factor / unit))
-        for factor, unit in zip((panels, kept), units, strict=True)
+    down_unit, up_unit = (math.ldexp(1, math.frexp(np.abs(x).max())[1] - 8) for x in (panels, kept))
+    return Change(
+        down=arrays.from_host(panels / down_unit, dtype),
+        up=arrays.from_host(kept / up_unit, dtype),
+        first_ranks=first.astype(np.int32),
+        unit=down_unit * up_unit,
     )
-    tensors = (*factors, torch.from_numpy(first.astype(np.int32)))
-    return Change(*map(to_dlpack, tensors), math.prod(units))  # type: ignore[call-arg]
-
-
-def _as_float16(weights: Tensor) -> tuple[Tensor, float]:
-    """Turns bfloat16, in place, into float16 multiples of the unit that it also returns.
-
-    Widening those takes one instruction and not two. Every weight above a billionth of the
-    largest stays exact, and the others are off by far less than a float32 sum can show.
-    """
-    largest = float(torch.stack(weights.aminmax()).abs().max())
-    if not 2**-60 < largest < 2**60:  # or NaN
-        return weights, 1.0
-    unit = math.ldexp(1, math.frexp(largest)[1] - 15)
-    return weights.view(torch.float16).copy_(weights.div_(unit)), unit

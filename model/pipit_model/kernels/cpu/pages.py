@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+import numpy as np
 
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.cpu.memory import Slabs
-from pipit_model.kernels.cpu.packing import Capsule
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.kv_cache import KVCache, KVPages
@@ -20,9 +19,9 @@ class Stored(NamedTuple):
     kv_heads: int
     head_dim: int
     bits: int  # 0 for floats
-    integers: Capsule = None
-    keys: Capsule = None
-    values: Capsule = None
+    integers: HostArray | None = None
+    keys: HostArray | None = None
+    values: HostArray | None = None
 
 
 @dataclass(frozen=True)
@@ -41,17 +40,17 @@ def new_cache(
     stored = Stored(0, kv_heads, head_dim, weights.attention_bits)
     if stored.bits:
         size = PAGE_TOKENS * weights.kv_bytes(head_dim)
-        keys = values = Slabs().empty(pages, heads, size, dtype=torch.uint8)
-        stored = stored._replace(integers=to_dlpack(keys))
+        keys = values = Slabs().empty(pages, heads, size, dtype=np.uint8)
+        stored = stored._replace(integers=keys)
     else:
         keys = Slabs().empty(pages, heads, head_dim, PAGE_TOKENS, dtype=weights.cache.dtype)
         values = Slabs().empty(pages, heads, PAGE_TOKENS, padded, dtype=weights.cache.dtype)
-        stored = stored._replace(keys=to_dlpack(keys), values=to_dlpack(values))
-        keys, values = keys.mT, values[..., :head_dim]
+        stored = stored._replace(keys=keys, values=values)
+        keys, values = keys.swapaxes(2, 3), values[..., :head_dim]
     return [
         _Pages(
-            keys.narrow(1, first, kv_heads),
-            values.narrow(1, first, kv_heads),
+            keys[:, first : first + kv_heads],
+            values[:, first : first + kv_heads],
             stored._replace(first_head=first),
         )
         for first in range(0, layers * kv_heads, kv_heads)

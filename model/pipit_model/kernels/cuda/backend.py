@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pipit_model.kernels import torch_ops
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.cuda import low_rank, rowwise
 from pipit_model.kernels.cuda.attention import attention
@@ -15,7 +16,7 @@ from pipit_model.kernels.cuda.logprobs import report_logprobs
 from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.cuda.self_attention import self_attention
-from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.definitions import Activation, Device
 from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
@@ -24,6 +25,7 @@ from pipit_model.kernels.kv_cache import KVPages
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.reference import ReferenceKernels, turned
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
+from pipit_model.kernels.torch_arrays import as_tensor
 
 
 class CudaKernels(ReferenceKernels):
@@ -35,15 +37,16 @@ class CudaKernels(ReferenceKernels):
     replay: Replay = "graphs"
     scan_tokens = 64
 
-    def __init__(self, device: torch.device, weights: WeightFormat) -> None:
+    def __init__(self, device: Device, weights: WeightFormat) -> None:
         if isinstance(weights, IntegerFormat):  # they are widened, so rotating would gain nothing
             weights = replace(weights, is_rotated=False, finer=None, attention_bits=0)
-        self.device, self.weights, self.dtype = device, weights, weights.cache.dtype
+        super().__init__(device, weights)
         self.product_dtype = self.dtype
         torch_ops.restrain_cudnn()
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> Matrix:
-        return pack(weight, bias, self.weights, self.device)
+    def pack(self, weight: HostArray, bias: HostArray | None, role: Role = ORDINARY) -> Matrix:
+        host_bias = None if bias is None else as_tensor(bias)
+        return pack(as_tensor(weight), host_bias, self.weights, self.device)
 
     def adapt(self, layer: Matrix, adapter: int, change: LowRank | None) -> None:
         if change is None:
@@ -100,7 +103,7 @@ class CudaKernels(ReferenceKernels):
         return self_attention(qkv, sequences, how, self.dtype)[rows.start : rows.stop]
 
     def sample(self, logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
-        samples = Samples.empty(logits.shape[0], self.device)
+        samples = Samples.empty(logits.shape[0], self)
         if logits.shape[0]:
             # Separate launches, so that every penalty has read the tokens before any is recorded.
             draw_tokens(compute_scores(logits, state, draws), state, draws, samples.tokens)

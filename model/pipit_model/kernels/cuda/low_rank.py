@@ -9,6 +9,7 @@ from pipit_model.kernels.cuda.linear import linear
 from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.torch_arrays import as_tensor
 
 _RANK_MULTIPLE = 16  # Triton would compile the product again for other sizes
 
@@ -18,10 +19,11 @@ def pack_factors(
 ) -> tuple[Matrix, Matrix]:
     # Trained factors can be tiny or huge, so each rank's row gets unit length and its column the
     # rest. Then 16 bits hold them, and the narrow activations between them.
-    lengths = change.down.norm(dim=1).clamp(min=torch.finfo().tiny)  # [rank]
+    down, up = map(as_tensor, change)
+    lengths = down.norm(dim=1).clamp(min=torch.finfo().tiny)  # [rank]
     padding = -len(lengths) % _RANK_MULTIPLE
-    down = functional.pad(change.down / lengths[:, None], (0, 0, 0, padding))
-    up = functional.pad(change.up * lengths, (0, padding))
+    down = functional.pad(down / lengths[:, None], (0, 0, 0, padding))
+    up = functional.pad(up * lengths, (0, padding))
     return pack(down, None, floats, device), pack(up, None, floats, device)
 
 

@@ -12,6 +12,7 @@ from pipit_model.kernels.formats.integers import IntegerFormat
 from pipit_model.kernels.formats.interface import WeightFormat
 from pipit_model.kernels.formats.packer import BLOCK
 from pipit_model.kernels.formats.quantise import quantise
+from pipit_model.kernels.torch_arrays import torch_dtype
 
 _BLOCK = tl.constexpr(BLOCK)
 
@@ -30,14 +31,15 @@ class Matrix:
 def pack(
     weight: Tensor, bias: Tensor | None, weights: WeightFormat, device: torch.device
 ) -> Matrix:
-    stored, scalings = weights.cache.dtype, None
+    stored = multiplied = torch_dtype(weights.cache.dtype)
+    scalings = None
     if isinstance(weights, IntegerFormat):
         small = quantise(weight, weights.bits)
         weight, stored = small.values, small.values.dtype
         scalings = torch.cat([small.centre, small.spread, small.scales.flatten()]).to(device)
     return Matrix(
         torch.empty(weight.shape, dtype=stored, device=device).copy_(weight),
-        weights.cache.dtype,
+        multiplied,
         None if bias is None else bias.to(device, torch.float32, copy=True),
         scalings,
     )

@@ -113,7 +113,7 @@ def _normalise(
 def rotate_and_store(qkv: Tensor, pages: KVPages, batch: Batch, rotary: Rotary | None) -> Tensor:
     _, kv_heads, _, head_dim = pages.keys.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads
-    queries = pages.keys.new_empty((tokens, heads * head_dim))
+    queries: Tensor = pages.keys.new_empty((tokens, heads * head_dim))
     query_norm, key_norm = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
     _rotate_and_store[(tokens,)](
         qkv,

@@ -25,7 +25,7 @@ def self_attention(
     qkv: Tensor, sequences: Sequences, how: SelfAttention, dtype: torch.dtype
 ) -> Tensor:
     if sequences not in _UPLOADED:
-        starts = sequences.starts
+        starts = torch.as_tensor(sequences.starts)
         places = torch.arange(len(qkv)) - starts[:-1].repeat_interleave(starts.diff())
         _UPLOADED[sequences] = starts.to(qkv.device, torch.int32), places.to(qkv.device)
     starts, places = _UPLOADED[sequences]

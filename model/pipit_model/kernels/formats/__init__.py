@@ -1,7 +1,4 @@
-"""The formats that a transformer's matrices can be held in, by the names that `--dtype` takes.
-
-A format's name and sizes are known without importing torch.
-"""
+"""The formats that a transformer's matrices can be held in, by the names that `--dtype` takes."""
 
 from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.formats.integers import INT8, INT16

@@ -1,27 +1,22 @@
 """Weights as floats, with a cache of the same type."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
-from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
+import ml_dtypes
+import numpy as np
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from pipit_model.kernels.formats.role import NONE_SENSITIVE, Sensitive
 
 
 @dataclass(frozen=True)
 class FloatFormat:
-    name: str  # torch's
-    item_bytes: int
+    dtype: np.dtype[Any]
     attention_bits: int = 0
 
     @property
-    def dtype(self) -> "torch.dtype":
-        import torch
-
-        dtype: torch.dtype = getattr(torch, self.name)
-        return dtype
+    def name(self) -> str:
+        return self.dtype.name
 
     @property
     def cache(self) -> "FloatFormat":
@@ -31,18 +26,15 @@ class FloatFormat:
         return self
 
     def kv_bytes(self, head_dim: int) -> int:
-        return 2 * head_dim * self.item_bytes
+        return 2 * head_dim * self.dtype.itemsize
 
     def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
-        return parameters * self.item_bytes
+        return parameters * self.dtype.itemsize
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:
         return 0
 
-    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
-        return weight.to(self.dtype)
 
-
-FLOAT32 = FloatFormat("float32", 4)
-FLOAT16 = FloatFormat("float16", 2)
-BFLOAT16 = FloatFormat("bfloat16", 2)
+FLOAT32 = FloatFormat(np.dtype(np.float32))
+FLOAT16 = FloatFormat(np.dtype(np.float16))
+BFLOAT16 = FloatFormat(np.dtype(ml_dtypes.bfloat16))

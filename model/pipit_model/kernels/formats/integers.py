@@ -1,14 +1,11 @@
 """Weights as integers with a scale for each block."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.formats.floats import FLOAT16, FloatFormat
 from pipit_model.kernels.formats.packer import BLOCK, SHORT_HEAD_FROM
-from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from pipit_model.kernels.formats.role import NONE_SENSITIVE, Role, Sensitive
 
 _PANEL, _SCALE_BYTES = 16, 12  # as in csrc/kernels.h
 
@@ -40,24 +37,10 @@ class IntegerFormat:
         is_short = self.attention_bits and outputs >= SHORT_HEAD_FROM
         return replace(self, bits=4).bytes_for(outputs * inputs) if is_short else 0
 
-    def split(self, weight: "Tensor", role: Role) -> "list[tuple[IntegerFormat, Tensor]]":
+    def split(self, weight: Array, role: Role) -> "list[tuple[IntegerFormat, Array]]":
         """The weight's outputs in their order, in parts that are each held in one format."""
         is_sensitive = role.sensitive_outputs == len(weight)
         return [(self.finer if self.finer and is_sensitive else self, weight)]
-
-    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
-        import torch
-
-        from pipit_model.kernels.formats.quantise import quantise
-        from pipit_model.kernels.formats.quantise_rotated import round_rotated
-
-        parts = [
-            round_rotated(rows, held.bits, role.input_sizes())
-            if held.is_rotated
-            else quantise(rows, held.bits).restored()
-            for held, rows in self.split(weight, role)
-        ]
-        return torch.cat(parts)
 
 
 # Named for what is multiplied. Wider weights would overflow a block's int32 sum.

@@ -1,23 +1,19 @@
 """What every weight format knows."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from pipit_model.kernels.formats.role import NONE_SENSITIVE, ORDINARY, Role, Sensitive
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from pipit_model.kernels.formats.floats import FloatFormat
+from pipit_model.kernels.formats.floats import FloatFormat
+from pipit_model.kernels.formats.role import NONE_SENSITIVE, Sensitive
 
 
 class WeightFormat(Protocol):
-    """A weight [outputs, inputs] may come in any float type and strides."""
+    """Its sizes. `rounding.py` defines the values that it holds."""
 
     @property
     def name(self) -> str: ...
 
     @property
-    def cache(self) -> "FloatFormat":
+    def cache(self) -> FloatFormat:
         """The type of the keys and values beside such weights, wherever those are floats."""
 
     @property
@@ -27,7 +23,7 @@ class WeightFormat(Protocol):
     def kv_bytes(self, head_dim: int) -> int:
         """The size of one head's key and value in the cache."""
 
-    def with_cache(self, cache: "FloatFormat", attention_bits: int) -> "WeightFormat":
+    def with_cache(self, cache: FloatFormat, attention_bits: int) -> "WeightFormat":
         """Itself, if it is made of floats, since its name then says what the cache is."""
 
     def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
@@ -35,6 +31,3 @@ class WeightFormat(Protocol):
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:
         """The size of the rough copy of a head that is drawn from, or 0 if it gets none."""
-
-    def rounded(self, weight: "Tensor", role: Role = ORDINARY) -> "Tensor":
-        """The values that the format holds for a weight. Every backend must agree with them."""

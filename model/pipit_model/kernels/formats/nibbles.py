@@ -1,14 +1,11 @@
 """Weights in four bits, with the sensitive ones in eight."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.formats.integers import INT8, IntegerFormat
 from pipit_model.kernels.formats.packer import GROUP
 from pipit_model.kernels.formats.role import NONE_SENSITIVE, Role, Sensitive
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _BYTES = replace(INT8, finer=None)
 
@@ -21,7 +18,7 @@ class NibbleFormat(IntegerFormat):
         others = parameters - sensitive.in_all
         return super().bytes_for(others) + self.finer.bytes_for(sensitive.in_all)
 
-    def split(self, weight: "Tensor", role: Role) -> "list[tuple[IntegerFormat, Tensor]]":
+    def split(self, weight: Array, role: Role) -> list[tuple[IntegerFormat, Array]]:
         cut = len(weight) - role.sensitive_outputs
         cut -= cut % GROUP if role.sensitive_outputs else 0
         parts = (self, weight[:cut]), (self.finer, weight[cut:])

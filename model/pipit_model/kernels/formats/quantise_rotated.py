@@ -24,11 +24,11 @@ _DEVIATION = np.float32(7.4)  # of the noise that they suit
 _FITS = 2
 
 
-def round_rotated(weight: Tensor, bits: int, input_sizes: Tensor | None) -> Tensor:
+def round_rotated(weight: Tensor, bits: int, input_sizes: Floats | None) -> Tensor:
     outputs, inputs = weight.shape
     measured = centre_and_spread(weight, torch.empty(min(outputs, 64), inputs))
     centre, deviation = (figure.numpy()[:, None] for figure in measured)
-    sizes = np.float32(1) if input_sizes is None else input_sizes.numpy()[:, None]
+    sizes = np.float32(1) if input_sizes is None else input_sizes[:, None]
     # This balances the weights against the activations, whose errors multiply.
     spread = np.sqrt(deviation / sizes) * _signs(inputs)[:, None]
     restored = np.empty((inputs, outputs), np.float32)

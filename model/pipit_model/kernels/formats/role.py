@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from pipit_model.kernels.arrays import HostArray
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,7 @@ class Role:
     # How many of its outputs, counted from the last, have errors that cost far more than most.
     sensitive_outputs: int = 0
     # Estimates how large each input is beside the others, as positive float32 [inputs].
-    input_sizes: "Callable[[], Tensor | None]" = lambda: None
+    input_sizes: Callable[[], HostArray | None] = lambda: None
     is_drawn_from: bool = False  # whether its outputs are the logits of `Kernels.draw`
 
 

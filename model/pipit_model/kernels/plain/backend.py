@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pipit_model.kernels import torch_ops
+from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.batch import Batch, Sequences
+from pipit_model.kernels.definitions import Device
 from pipit_model.kernels.formats.floats import FloatFormat
 from pipit_model.kernels.formats.role import ORDINARY, Role
 from pipit_model.kernels.interface import SelfAttention
@@ -15,6 +18,7 @@ from pipit_model.kernels.plain import attention, sampling
 from pipit_model.kernels.plain.self_attention import fused_self_attention
 from pipit_model.kernels.reference import ReferenceKernels, TorchMatrix
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
+from pipit_model.kernels.torch_arrays import as_tensor
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,17 @@ class TorchKernels(ReferenceKernels):
     needs_warm_up = True
     scan_tokens = 64
 
-    def __init__(self, device: torch.device, weights: FloatFormat) -> None:
+    def __init__(self, device: Device, weights: FloatFormat) -> None:
         super().__init__(device, weights)
-        self.product_dtype, self._keeps_sums = self.dtype, _gives_float32(device, self.dtype)
+        self.product_dtype, self._keeps_sums = self.dtype, _gives_float32(self.device, self.dtype)
         self._planned: dict[int | None, tuple[Batch, list[attention.Group]]] = {}  # by window
         if device.type == "cuda":
             torch_ops.restrain_cudnn()
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role = ORDINARY) -> TorchMatrix:
+    def pack(self, weight: HostArray, bias: HostArray | None, role: Role = ORDINARY) -> TorchMatrix:
         return _NarrowMatrix(
-            torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight),
-            None if bias is None else bias.to(self.device, torch.float32, copy=True),
+            self.empty(weight.shape, self.dtype).copy_(as_tensor(weight)),
+            None if bias is None else self.from_host(bias, np.float32),
             keeps_sums=self._keeps_sums,
         )
 

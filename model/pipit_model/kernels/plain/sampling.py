@@ -11,7 +11,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
-    out = Samples.empty(len(logits), logits.device)
+    out = Samples.empty(len(logits), state.arrays)
     rows, positions = draws.rows.long(), draws.positions.long()
     reals, wholes = state.reals[rows], state.wholes[rows]
     known = torch.cat([reals, wholes, rows[:, None], positions[:, None]], 1).cpu()

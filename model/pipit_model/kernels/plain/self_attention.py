@@ -27,7 +27,7 @@ _GROUPS = WeakKeyDictionary[Sequences, list[_PaddedGroup]]()  # every layer need
 
 def fused_self_attention(qkv: Tensor, sequences: Sequences, how: SelfAttention) -> Tensor:
     if sequences not in _GROUPS:
-        _GROUPS[sequences] = _group(sequences.starts.long(), qkv.device)
+        _GROUPS[sequences] = _group(torch.as_tensor(sequences.starts).long(), qkv.device)
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
     for group in _GROUPS[sequences]:
         out[group.tokens.flatten()[group.real]] = _attend(qkv, group, how)[group.real]

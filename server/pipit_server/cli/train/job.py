@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from pipit_model.classifiers.export.destination import check_destination
+from pipit_model.extras import has_torch, missing_torch
 from pipit_model.inputs.sheets import Source
 from pipit_model.training.dataset import Confusion
 from pipit_model.training.gap_words import GapWords
@@ -23,6 +24,8 @@ _FOR_ANY_FIT = ("validation", "seed", "balance", "folders_are_classes")
 
 
 def train_and_write(args: argparse.Namespace) -> None:
+    if not has_torch():
+        raise CommandError(missing_torch("training"))
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
     if args.threads is not None and args.threads < 1:
         raise CommandError(f"--threads is {args.threads}; it must be at least 1")
@@ -88,7 +91,6 @@ def _fit_head(args: argparse.Namespace, recipe: Recipe) -> None:
     from pipit_model.training.head import fit_head
 
     keep_freed_blocks()
-    torch.set_num_threads(1)  # its threads would spin beside those of the kernels
     base: Any
     if args.kind == "cnn":
         base = pretrained.open_picture_model(args.base)

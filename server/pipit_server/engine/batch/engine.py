@@ -3,11 +3,11 @@
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from pipit_server.engine.batch.messages import BatchReport, BatchRequest, Floats
 
@@ -20,7 +20,7 @@ class Network(Protocol):
     def weigh(self, items: Any) -> Sequence[int]:
         """The room that the first n items take, for each n from 0 to all of them."""
 
-    def run(self, parts: list[Any]) -> Generator[None, None, torch.Tensor]:
+    def run(self, parts: list[Any]) -> Generator[None, None, Floats]:
         """Pauses between its stages, and returns the rows of outputs, in the items' order."""
 
 
@@ -39,7 +39,7 @@ class _BatchLane:
     waiting: dict[str, dict[int, _QueuedRequest]] = field(default_factory=dict)
     # The requests in the running batch, each with its number of output rows there.
     shares: list[tuple[_QueuedRequest, int]] = field(default_factory=list)
-    stages: Generator[None, None, torch.Tensor] | None = None
+    stages: Generator[None, None, Floats] | None = None
 
     def queue(self, job: _QueuedRequest) -> None:
         self.waiting.setdefault(job.request.caller, {})[job.request.id] = job
@@ -60,10 +60,15 @@ class BatchEngine:
     """
 
     def __init__(
-        self, network: Network, max_running: int, room: int, count_rows: Callable[[Any], int] = len
+        self,
+        network: Network,
+        max_running: int,
+        room: int,
+        count_rows: Callable[[Any], int] = len,
+        computing: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`count_rows` says how many rows of outputs the network gives for some items."""
-        self._count_rows = count_rows
+        self._count_rows, self._computing = count_rows, computing
         self._network, self._max_running, self._room = network, max_running, room
         self._small, self._large = self._turns = [_BatchLane(), _BatchLane()]
         self._pending: dict[int, tuple[_BatchLane, _QueuedRequest]] = {}
@@ -92,7 +97,6 @@ class BatchEngine:
         elif all(sharer.is_aborted for sharer, _ in lane.shares):
             lane.shares, lane.stages = [], None
 
-    @torch.inference_mode()
     def step(self) -> BatchReport | None:
         """Returns None in the middle of a batch, so that the front end is not woken for nothing."""
         now, has_room = time.monotonic(), self._running < self._max_running
@@ -107,11 +111,12 @@ class BatchEngine:
             started = [job.request.id for job, _ in lane.shares if not job.outputs]
             size = sum(map(len, parts))
         try:
-            next(stages)
-            while time.monotonic() < now + _STEP_SECONDS:
+            with self._computing():
                 next(stages)
+                while time.monotonic() < now + _STEP_SECONDS:
+                    next(stages)
         except StopIteration as finish:
-            results = self._share_out(lane, finish.value.cpu().numpy())
+            results = self._share_out(lane, finish.value)
         if lane.stages and not size:
             return None
         return BatchReport(started, now, results, size, self._running)

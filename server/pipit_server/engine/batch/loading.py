@@ -5,25 +5,25 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.network import ClassifierNetwork
-from pipit_model.encoders.checkpoint import EncoderCheckpoint
+from pipit_model.encoders.checkpoint import DecoderBody, EncoderCheckpoint
+from pipit_model.encoders.layout import EncoderLayout
 from pipit_model.encoders.networks import PictureEncoder, kernels_for, text_network
 from pipit_model.encoders.vit_checkpoint import VitCheckpoint
 from pipit_model.inputs.texts import Texts
 from pipit_model.kernels.devices import choose_device
-from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
-from pipit_model.kernels.selection import choose_kernels, torch_kernels
+from pipit_model.kernels.selection import choose_classifier_kernels
+from pipit_model.kernels.self_check import Sizes
 from pipit_model.kernels.stages import finished
 from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
 from pipit_server.engine.batch.messages import BatchFacts, BatchRecipe, Items
-from pipit_server.engine.fallback import build_or_fall_back, sizes_of
+from pipit_server.engine.fallback import build_or_fall_back, decoder_sizes
 from pipit_server.engine.limits import DEFAULTS
 
 # Input values in one batch: on the CPU, four pictures of 224 by 224.
@@ -40,12 +40,7 @@ def load_classifier_engine(
     if recipe.dtype == "int4":
         raise CheckpointError("four bits would change a classifier's answers: use int8 or int16")
     device = choose_device(recipe.device)
-    if device.type == "cuda":  # where cuDNN does the work, and Triton would add only risk
-        # Integers would be served as float16 there, and no norm bounds a classifier's activations.
-        dtype = "float32" if recipe.dtype in ("int16", "int8") else recipe.dtype
-        kernels: Kernels[Any] = torch_kernels(device, FORMATS[dtype])
-    else:
-        kernels = choose_kernels(device, recipe.dtype, recipe.threads)
+    kernels = choose_classifier_kernels(device, recipe.dtype, recipe.threads)
     network, shape = ClassifierNetwork(recipe.checkpoint, kernels), recipe.checkpoint.input.shape
     room = min(max(_BATCH_VALUES[device.type] // math.prod(shape), 1), _MOST_ITEMS)
     samples = (np.zeros((count, *shape), np.float32) for count in (1, room))
@@ -80,7 +75,14 @@ def load_encoder_engine(
         return _engine(network, kernels, recipe.max_running, room, samples, count_rows)
 
     kernels = kernels_for(model, device, recipe.dtype, recipe.threads)
-    return build_or_fall_back(kernels, sizes_of(model.body), build, recipe.deterministic)
+    return build_or_fall_back(kernels, _sizes_of(model.body), build, recipe.deterministic)
+
+
+def _sizes_of(body: EncoderLayout | DecoderBody) -> Sizes:
+    if isinstance(body, DecoderBody):
+        return decoder_sizes(body.spec, body.layout)
+    ffn_width = body.blocks[0].ffn_up.shape[0]
+    return Sizes(body.width, body.heads, body.heads, body.head_dim, ffn_width)
 
 
 def _blank_texts(tokens: int, longest: int) -> Texts:
@@ -97,12 +99,18 @@ def _engine(
     count_rows: Callable[[Any], int] = len,
 ) -> tuple[BatchEngine, BatchFacts]:
     # On a GPU, an error that first showed under a request would take every model down with it.
-    with torch.inference_mode():
+    with kernels.computing():
         for items in samples if kernels.needs_warm_up else ():
-            finished(network.run([items])).cpu()
+            finished(network.run([items]))
     host.return_freed_memory()
     host.keep_freed_blocks()
     max_running = max_running or DEFAULTS[kernels.device.type].max_running
-    facts = kernels.device.type, kernels.weights.name, max_running
-    engine = BatchEngine(network, max_running, room, count_rows)
-    return engine, BatchFacts(*facts, kernels.name, kernels.deterministic, room)
+    facts = BatchFacts(
+        device=kernels.device.type,
+        dtype=kernels.weights.name,
+        max_running=max_running,
+        kernels=kernels.name,
+        deterministic=kernels.deterministic,
+        room=room,
+    )
+    return BatchEngine(network, max_running, room, count_rows, kernels.computing), facts

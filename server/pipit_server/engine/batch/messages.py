@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out. The front end shares these, so no torch."""
+"""What goes into the engine and what comes out. The front end shares these."""
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar

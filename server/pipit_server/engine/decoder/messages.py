@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out. The front end shares these, so no torch."""
+"""What goes into an engine and what comes out. The front end shares these."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field

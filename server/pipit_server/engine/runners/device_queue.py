@@ -7,6 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pipit_model.kernels.definitions import Device
+from pipit_model.kernels.torch_arrays import torch_device
+
 Action = Callable[[], None]
 
 
@@ -28,9 +31,9 @@ class DeviceQueue(Protocol):
 class CudaQueue:
     """The default stream. Only captures use another."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._capture_stream = torch.cuda.Stream(device)
+    def __init__(self, device: Device) -> None:
+        self._device = torch_device(device)
+        self._capture_stream = torch.cuda.Stream(self._device)
         # The graphs never run at once and keep nothing between runs, so they share their memory.
         self._pool = torch.cuda.graph_pool_handle()
         gc.collect()  # destroying an old graph in the middle of a capture would spoil it

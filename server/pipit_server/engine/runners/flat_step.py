@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipit_model.kernels.arrays import Array
+from pipit_model.kernels.batch import Adapters, Batch
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.scheduler import Chunk
 
@@ -12,24 +14,41 @@ Ints = NDArray[np.int32]
 
 
 class FlatStep(NamedTuple):
-    """T tokens of B sequences, with S draws. `Batch` and `Draws` explain the arrays."""
+    """T tokens of B sequences, with S draws. `Batch` and `Draws` explain the arrays.
 
-    token_rows: Ints  # [T] the state row in which each token is found
-    places: Ints  # [T] and its place there
-    models: Ints  # [T] `Adapters.by_row`
-    positions: Ints  # [T]
-    slots: Ints  # [T]
-    query_start: Ints  # [B + 1]
-    kv_len: Ints  # [B]
-    block_table: Ints  # [B, W]
-    sample_at: Ints  # [S]
-    recurrence: Ints  # [B, RECURRENCE_COLUMNS], or [B, 0] for a model without recurrent state
-    draw_rows: Ints  # [S]
-    draw_positions: Ints  # [S]
+    They are int32, and on the host until a runner has sent them to the device.
+    """
+
+    token_rows: Array  # [T] the state row in which each token is found
+    places: Array  # [T] and its place there
+    models: Array  # [T] `Adapters.by_row`
+    positions: Array  # [T]
+    slots: Array  # [T]
+    query_start: Array  # [B + 1]
+    kv_len: Array  # [B]
+    block_table: Array  # [B, W]
+    sample_at: Array  # [S]
+    recurrence: Array  # [B, RECURRENCE_COLUMNS], or [B, 0] for a model without recurrent state
+    draw_rows: Array  # [S]
+    draw_positions: Array  # [S]
 
     @property
     def max_query_len(self) -> int:
         return int(np.diff(self.query_start).max())
+
+    def batch(self, max_query_len: int, adapters: tuple[int, ...] | None) -> Batch:
+        """`adapters` are those that are present, or None to apply none."""
+        return Batch(
+            positions=self.positions,
+            slots=self.slots,
+            query_start=self.query_start,
+            kv_len=self.kv_len,
+            block_table=self.block_table,
+            sample_at=self.sample_at,
+            max_query_len=max_query_len,
+            adapters=None if adapters is None else Adapters(self.models, adapters),
+            recurrence=self.recurrence,
+        )
 
 
 def flatten(chunks: list[Chunk]) -> FlatStep:
@@ -54,18 +73,18 @@ def flatten(chunks: list[Chunk]) -> FlatStep:
     # A sequence knows its saved state's position. The tokens from there to `start` are replayed.
     recurrence[:, 1:2] = starts[:, None] - recurrence[:, 1:2]
     return FlatStep(
-        token_rows,
-        places,
-        models[owners],
-        places + shifts[owners],
-        slots,
-        query_start,
-        ends,
-        block_table,
-        sample_at,
-        recurrence,
-        token_rows[sample_at],
-        places[sample_at] + 1,
+        token_rows=token_rows,
+        places=places,
+        models=models[owners],
+        positions=places + shifts[owners],
+        slots=slots,
+        query_start=query_start,
+        kv_len=ends,
+        block_table=block_table,
+        sample_at=sample_at,
+        recurrence=recurrence,
+        draw_rows=token_rows[sample_at],
+        draw_positions=places[sample_at] + 1,
     )
 
 
@@ -73,20 +92,19 @@ def padding_step(count: int, row: int, page: int) -> FlatStep:
     """`count` sequences of one token, which all use the same state row and page."""
     rows, zeros, ones, pages = (np.full(count, value, np.int32) for value in (row, 0, 1, page))
     starts = np.arange(count + 1, dtype=np.int32)
-    slots = pages * PAGE_TOKENS
     return FlatStep(
-        rows,
-        zeros,
-        zeros,
-        zeros,
-        slots,
-        starts,
-        ones,
-        pages[:, None],
-        starts[:-1],
-        np.empty((count, 0), np.int32),
-        rows,
-        ones,
+        token_rows=rows,
+        places=zeros,
+        models=zeros,
+        positions=zeros,
+        slots=pages * PAGE_TOKENS,
+        query_start=starts,
+        kv_len=ones,
+        block_table=pages[:, None],
+        sample_at=starts[:-1],
+        recurrence=np.empty((count, 0), np.int32),
+        draw_rows=rows,
+        draw_positions=ones,
     )
 
 

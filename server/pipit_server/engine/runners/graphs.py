@@ -16,11 +16,12 @@ from pipit_model.decoders.decoder import Decoder
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.kv_cache import SHORT_TABLE_PAGES
 from pipit_model.kernels.sampling import MAX_LOGPROBS, SamplingParams
+from pipit_model.kernels.sampling_state import Samples
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Chunk, Plan
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, DeviceQueue
-from pipit_server.engine.runners.eager import Runner, pack_samples, unpack_samples
+from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.flat_step import FlatStep, Ints, build_masks, flatten, padding_step
 from pipit_server.engine.runners.graph_inputs import DecodeLayout, PromptLayout, Spares, aligned
 from pipit_server.engine.runners.transfers import Transfers
@@ -74,7 +75,7 @@ class GraphRunner(Runner):
         self._transfers = Transfers(queue)
         self._inputs = self._device_words(max(layout.words for layout in layouts))
         self._results = self._device_words(largest * _RESULT_WORDS).view(largest, -1)
-        self._counting = torch.arange(largest + 1, dtype=torch.int32, device=self.device)
+        self._counting = self.kernels.arange(largest + 1)
         # Every graph reads these masks. Only the first `_masked_rows` can forbid anything.
         self._masks = self._device_words(largest * -(-drawable // 32)).view(largest, -1).fill_(-1)
         self._masked_rows = 0
@@ -91,7 +92,7 @@ class GraphRunner(Runner):
             self._pages[sequence.row, : len(sequence.pages)] = sequence.pages
             self._shifts[sequence.row] = sequence.position_shift
         read = self._launch(plan)
-        return lambda: unpack_samples(read())
+        return lambda: _unpack_samples(read())
 
     def _launch(self, plan: Plan) -> Callable[[], Ints]:
         adapters, chunks = self._adapters_in(plan), plan.chunks
@@ -133,7 +134,8 @@ class GraphRunner(Runner):
     ) -> Callable[[], Ints]:
         tensors = self._send_arrays([*step] if masks is None else [*step, masks])
         allowed = None if masks is None else tensors.pop()
-        return self._transfers.fetch(self._compute(tensors, allowed, max_query_len, adapters))
+        parts = self._compute(FlatStep._make(tensors), allowed, max_query_len, adapters)
+        return self._transfers.fetch(torch.cat([_pack_samples(part) for part in parts]))
 
     def _send_arrays(self, arrays: list[Ints]) -> list[Tensor]:
         *starts, total = accumulate((aligned(array.size) for array in arrays), initial=0)
@@ -150,7 +152,7 @@ class GraphRunner(Runner):
         rows, places, batch, draws = layout.read(self._inputs, self._counting, self._masks)
         states = self._forward(rows, places, batch)
         samples = self.decoder.draw(states, self.state, draws)
-        pack_samples(samples, out=self._results[: layout.sequences])
+        _pack_samples(samples, out=self._results[: layout.sequences])
 
     def _warm_up_prefill(self, step_tokens: int) -> None:
         """Compiles the kernels that steps outside the graphs need, so that no request waits."""
@@ -181,4 +183,17 @@ class GraphRunner(Runner):
         return graphs
 
     def _device_words(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.int32, device=self.device)
+        words: Tensor = self.kernels.empty((count,), np.int32)
+        return words
+
+
+def _pack_samples(samples: Samples, out: Tensor | None = None) -> Tensor:
+    """[S, 2 + 2 * MAX_LOGPROBS] int32, so that one copy brings it all to the host."""
+    logprobs, top_logprobs = (t.view(torch.int32) for t in (samples.logprobs, samples.top_logprobs))
+    columns = [samples.tokens[:, None], logprobs[:, None], samples.top_ids, top_logprobs]
+    return torch.cat(columns, dim=1, out=out)
+
+
+def _unpack_samples(words: Ints) -> Drawn:
+    floats = words.view(np.float32)
+    return Drawn(words[:, 0], floats[:, 1], words[:, 2:-MAX_LOGPROBS], floats[:, -MAX_LOGPROBS:])

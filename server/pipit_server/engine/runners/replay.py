@@ -5,22 +5,19 @@ kernels runs several times slower than it would alone. For one stream that is a 
 """
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any
 
 import numpy as np
-import torch
 
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.kernels.cpu.backend import CpuKernels
-from pipit_model.kernels.cpu.packing import PackedMatrix
-from pipit_model.kernels.cpu.recording import Recording, SharedOutputs
 from pipit_model.kernels.definitions import RECURRENCE_COLUMNS, pages_for
+from pipit_model.kernels.recording import Recording, SharedOutputs
 from pipit_model.kernels.sampling_state import Draws
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Plan
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.runners.eager import Runner, batch_of
+from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.flat_step import FlatStep, build_masks, flatten
 
 _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
@@ -29,11 +26,9 @@ _MOST_TOKENS = 16  # beyond this, the arithmetic dwarfs the Python
 class ReplayRunner(Runner):
     """A result is valid until the next launch, so this cannot overlap steps."""
 
-    def __init__(self, decoder: Decoder[PackedMatrix], limits: EngineLimits, drawable: int) -> None:
+    def __init__(self, decoder: Decoder[Any], limits: EngineLimits, drawable: int) -> None:
         super().__init__(decoder, limits, drawable)
         host.keep_freed_blocks()
-        self._kernels = cast(CpuKernels, decoder.kernels)
-        self._history = self.state.tokens.numpy()
         # Every recording reads its step from these arrays, and writes the same outputs.
         table = np.zeros((_MOST_TOKENS, pages_for(limits.context_length)), np.int32)
         recurrence = np.zeros((_MOST_TOKENS, RECURRENCE_COLUMNS), np.int32)
@@ -41,9 +36,9 @@ class ReplayRunner(Runner):
         self._inputs = FlatStep(*columns)._replace(block_table=table, recurrence=recurrence)
         self._token_ids = np.zeros(_MOST_TOKENS, np.int32)
         self._masks = np.zeros((_MOST_TOKENS, -(-drawable // 32)), np.int32)
-        self._window_slots = torch.zeros(_MOST_TOKENS, dtype=torch.int32)
-        self._window_table = torch.zeros(table.shape, dtype=torch.int32)
-        self._outputs = SharedOutputs(_MOST_TOKENS)
+        self._window_slots = np.zeros(_MOST_TOKENS, np.int32)
+        self._window_table = np.zeros_like(table)
+        self._outputs = SharedOutputs(self.kernels, _MOST_TOKENS)
         self._recordings: dict[tuple[int, int, bool], tuple[Recording, Drawn]] = {}
 
     def launch(self, plan: Plan) -> Callable[[], Drawn]:
@@ -55,13 +50,12 @@ class ReplayRunner(Runner):
         shape = tokens, len(plan.chunks), masks is not None
         if masks is not None:
             self._masks[:tokens] = masks
-        self._token_ids[:tokens] = self._history[step.token_rows, step.places]
+        self._token_ids[:tokens] = self.state.tokens[step.token_rows, step.places]
         for buffer, array in zip(self._inputs, step, strict=True):
             buffer[tuple(map(slice, array.shape))] = array
         if self._windows:
-            rows, places = torch.from_numpy(step.token_rows), torch.from_numpy(step.places)
             sequences, width = step.block_table.shape
-            found = self._windows.find(rows, places, torch.from_numpy(step.query_start), width)
+            found = self._windows.find(step.token_rows, step.places, step.query_start, width)
             self._window_slots[:tokens], self._window_table[:sequences, :width] = found
         if shape not in self._recordings:
             self._recordings[shape] = self._record(step, has_masks=masks is not None)
@@ -70,17 +64,17 @@ class ReplayRunner(Runner):
         return lambda: drawn
 
     def _record(self, step: FlatStep, *, has_masks: bool) -> tuple[Recording, Drawn]:
-        inputs = [torch.from_numpy(a[: len(b)]) for a, b in zip(self._inputs, step, strict=True)]
-        ids = torch.from_numpy(self._token_ids[: len(step.places)])
-        masks = torch.from_numpy(self._masks[: len(ids)]) if has_masks else None
+        inputs = FlatStep._make(a[: len(b)] for a, b in zip(self._inputs, step, strict=True))
+        ids = self._token_ids[: len(step.places)]
+        masks = self._masks[: len(ids)] if has_masks else None
+        draws = Draws(inputs.draw_rows, inputs.draw_positions, masks)
         recording = Recording(self._outputs)
         # The C kernels find out for themselves which adapters are present.
-        batch = batch_of(inputs, len(ids), ())
+        batch = inputs.batch(len(ids), adapters=())
         if self._windows:
             table = self._window_table[: len(step.kv_len)]
             batch = batch.with_window_pages(self._window_slots[: len(ids)], table)
-        with self._kernels.recording(recording):
+        with self.kernels.recording(recording):
             states = self.decoder.forward(ids, batch, self.cache)
-            out = self.decoder.draw(states, self.state, Draws(inputs[-2], inputs[-1], masks))
-        columns = (out.tokens, out.logprobs, out.top_ids, out.top_logprobs)
-        return recording, Drawn(*(column.numpy() for column in columns))
+            out = self.decoder.draw(states, self.state, draws)
+        return recording, Drawn(out.tokens, out.logprobs, out.top_ids, out.top_logprobs)

@@ -7,14 +7,16 @@ import tokenizers
 import torch
 
 from benchmarks.divergence import divergences
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats.integers import INT8, INT16
 from pipit_model.kernels.formats.nibbles import INT4
 from pipit_model.kernels.formats.quantise import quantise
+from pipit_model.kernels.formats.rounding import rounded
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.decoder.messages import Request
 from tests.model.decoders.test_decoder import PROSE
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.engines import open_engine, run
 from tests.support.kernel_cases import noise
 
@@ -87,14 +89,14 @@ def restored_by(kernels, weight):
 )
 def kernels(request):
     weights, variant = request.param
-    return CpuKernels(weights, 3, variant)
+    return CpuOnTorch(weights, 3, variant)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_c_rounds_any_checkpoint_as_the_definition_does(kernels, dtype):
     for shape in [(1, 1), (1, 9), (70, 1), (64, 256), (131, 523)]:
         weight = (noise(*shape) * noise(shape[1]).exp() + noise(shape[1], seed=1)).to(dtype)
-        expected = kernels.weights.rounded(weight)
+        expected = rounded(kernels.weights, weight)
         spaced = weight.repeat_interleave(2, 1)[:, ::2]
         for strided in (weight, weight.T.contiguous().T, spaced):
             assert torch.equal(restored_by(kernels, strided), expected)
@@ -105,7 +107,7 @@ def test_c_treats_odd_weights_as_the_definition_does(kernels, odd):
     one, everywhere = noise(50, 300), noise(50, 300) * odd
     one[0, 2] = odd
     for weight in (one, everywhere):
-        expected = kernels.weights.rounded(weight)
+        expected = rounded(kernels.weights, weight)
         torch.testing.assert_close(
             restored_by(kernels, weight), expected, rtol=0, atol=0, equal_nan=True
         )
@@ -115,16 +117,16 @@ def test_c_treats_odd_weights_as_the_definition_does(kernels, odd):
 @pytest.mark.parametrize("variant", variants())
 def test_the_largest_rotated_sums_do_not_overflow(weights, variant):
     """A lone input turns into a block that is all at the limit, and it meets every weight."""
-    kernels, weight = CpuKernels(weights, 3, variant), noise(256, 256)
+    kernels, weight = CpuOnTorch(weights, 3, variant), noise(256, 256)
     weight[:, 0] += torch.eye(256)[0] * 1e3
     for x in (torch.eye(256), -torch.eye(256)[:6], torch.eye(256)[:1]):
         product = kernels.linear(x, kernels.pack(weight, None))
-        torch.testing.assert_close(product, x @ weights.rounded(weight).T, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(product, x @ rounded(weights, weight).T, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("variant", variants())
 def test_the_largest_sums_do_not_overflow(variant):
-    kernels = CpuKernels(INT16, 3, variant)
+    kernels = CpuOnTorch(INT16, 3, variant)
     weight = torch.tensor([[1.0], [-1.0]]).expand(2, 1024)
     x = torch.tensor([[3.0], [-3.0]]).expand(2, 1024).repeat(20, 1)
     for rows in (x[:1], x[:6], x):

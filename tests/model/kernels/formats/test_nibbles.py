@@ -5,22 +5,24 @@ import torch
 
 from benchmarks.divergence import divergences
 from pipit_model.kernels.batch import Adapters
-from pipit_model.kernels.cpu.backend import CpuKernels, variants
+from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.devices import DeviceError
 from pipit_model.kernels.formats.integers import INT8
 from pipit_model.kernels.formats.nibbles import INT4
 from pipit_model.kernels.formats.role import Role
+from pipit_model.kernels.formats.rounding import rounded
 from pipit_model.kernels.low_rank import LowRank
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.bench.passages import PASSAGES
 from tests.model.decoders.test_decoder import PROSE
+from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import CPU, ints, noise
 
 
 @pytest.fixture(params=variants())
 def kernels(request):
-    return CpuKernels(INT4, 3, request.param)
+    return CpuOnTorch(INT4, 3, request.param)
 
 
 def relative_error(got, wanted):
@@ -30,9 +32,9 @@ def relative_error(got, wanted):
 @pytest.mark.parametrize("power", [1, 3])
 def test_weights_lose_what_the_best_levels_lose_on_normal_noise(power):
     weight = noise(400, 1024) ** power  # cubes have heavy tails
-    rounded = INT4.rounded(weight)
-    assert 0.008 < relative_error(rounded, weight) < 0.0097  # Lloyd and Max give 0.0095
-    assert (rounded * weight).sum() / weight.square().sum() == pytest.approx(1, abs=0.001)
+    held = rounded(INT4, weight)
+    assert 0.008 < relative_error(held, weight) < 0.0097  # Lloyd and Max give 0.0095
+    assert (held * weight).sum() / weight.square().sum() == pytest.approx(1, abs=0.001)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 40])
@@ -41,22 +43,22 @@ def test_activations_lose_far_less_than_the_weights(kernels, rows, inputs):
     weight = noise(130, inputs)
     for x in (noise(rows, inputs), noise(rows, inputs) ** 5, torch.ones(rows, inputs)):
         product = kernels.linear(x, kernels.pack(weight, None))
-        assert relative_error(product, x @ INT4.rounded(weight).T) < 0.0008
+        assert relative_error(product, x @ rounded(INT4, weight).T) < 0.0008
 
 
 def test_an_input_that_is_known_to_be_large_gets_finer_weights(kernels):
     weight, sizes = noise(300, 512), torch.ones(512)
     sizes[7] = 400
-    role = Role(input_sizes=lambda: sizes)
-    rounded = kernels.embed(kernels.pack(weight, None, role), ints(range(300)))
-    assert torch.equal(rounded, INT4.rounded(weight, role))
-    assert relative_error(rounded[:, 7], weight[:, 7]) < 1e-4
+    role = Role(input_sizes=sizes.numpy)
+    held = kernels.embed(kernels.pack(weight, None, role), ints(range(300)))
+    assert torch.equal(held, rounded(INT4, weight, role))
+    assert relative_error(held[:, 7], weight[:, 7]) < 1e-4
 
 
 @pytest.mark.parametrize(("sensitive", "cut"), [(8, 192), (72, 128), (100, 64), (150, 0)])
 def test_sensitive_outputs_have_eight_bits_and_every_epilogue(kernels, sensitive, cut):
     weight, x, role = noise(200, 300) / 17, noise(9, 300), Role(sensitive)
-    assert torch.equal(INT4.rounded(weight, role)[cut:], INT8.rounded(weight[cut:]))
+    assert torch.equal(rounded(INT4, weight, role)[cut:], rounded(INT8, weight[cut:]))
 
     def compute(backend):
         layer = backend.pack(weight, noise(200), role)

@@ -20,6 +20,7 @@ from pipit_server.engine.limits import (
     EngineLimits,
     EngineOptions,
     PoolTooLargeError,
+    StateSizes,
     resolve_limits,
 )
 from tests.server.engine.decoder.test_scheduler import (
@@ -62,7 +63,7 @@ def test_any_crowd_chunk_size_and_thread_count(folder, dtype):
     for step_tokens, threads in [(1, 1), (5, 2), (17, 2)]:
         engine = open_engine(folder, dtype=dtype, step_tokens=step_tokens, threads=threads)
         for slots in engine.runner.cache[:2]:
-            slots.matrices.fill_(float("nan")), slots.inputs.fill_(float("nan"))
+            slots.matrices.fill(float("nan")), slots.inputs.fill(float("nan"))
         assert run(engine, *crowd[:3], request, *crowd[3:])[0] == expected
 
 
@@ -226,7 +227,9 @@ def test_long_prompts_take_few_snapshots_and_never_more_than_the_limit():
 def test_the_slots_are_sized_to_the_memory():
     def limits(free, **options):
         chosen = EngineOptions(**options)
-        return resolve_limits(chosen, "cpu", 4096, 12 << 10, free, recurrent_bytes=24 * MIB)
+        return resolve_limits(
+            chosen, "cpu", StateSizes(4096, 12 << 10, recurrent_bytes=24 * MIB), free
+        )
 
     assert (limits(1 << 40).max_running, limits(1 << 40).snapshots) == (64, 21)
     assert limits(1 << 40, kv_cache_tokens=204_800).snapshots == 100

@@ -8,7 +8,7 @@ import pytest
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
-from pipit_server.engine.limits import EngineOptions, WindowLimits, resolve_limits
+from pipit_server.engine.limits import EngineOptions, StateSizes, WindowLimits, resolve_limits
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.replay import ReplayRunner
 from tests.support.audits import audit
@@ -108,13 +108,16 @@ def test_a_request_resumes_wherever_its_last_window_is_still_cached(loaded):
 def test_the_pools_fit_in_half_of_the_memory_and_hold_a_longer_context(full_bytes, free_gib):
     """Gemma 3 4B's sizes, and those of a model with a window in every layer."""
     in_window, free = 116 << 10, free_gib << 30
-    sizes = (EngineOptions(), "cpu", 2**17, in_window + full_bytes, free, 1)
-    before, limits = resolve_limits(*sizes), resolve_limits(*sizes, 1024, in_window)
-    assert limits.cache_bytes(in_window + full_bytes, in_window) <= free // 2
+    sizes = StateSizes(2**17, in_window + full_bytes, window=1024, window_bytes=in_window)
+    limits = resolve_limits(EngineOptions(), "cpu", sizes, free)
+    before = resolve_limits(EngineOptions(), "cpu", replace(sizes, window=None), free)
+    assert limits.cache_bytes(sizes) <= free // 2
     assert limits.window.pages >= limits.window.sequence_pages
     assert limits.context_length >= min(3 * before.context_length, 2**17)
 
 
 def test_a_window_that_covers_the_context_needs_no_pool():
     options = EngineOptions(context_length=1024)
-    assert resolve_limits(options, "cpu", 2**17, 2000, 1 << 40, 1, 1024, 1000).window is None
+    assert (
+        resolve_limits(options, "cpu", StateSizes(2**17, 2000, 1024, 1000), 1 << 40).window is None
+    )

@@ -1,5 +1,4 @@
-// Checks tensors that arrive as DLPack capsules, which lets us read torch's memory without
-// linking against torch. After the first failed check, the others do nothing.
+// Checks the numpy arrays that a kernel is given. After the first failed check, the others do nothing.
 #pragma once
 
 #define Py_LIMITED_API 0x030B0000
@@ -7,77 +6,89 @@
 
 #include "kernels.h"
 
-// The layout of DLTensor, which the DLPack standard fixes.
+// How numpy's dtypes and arrays begin, which its ABI fixes. The buffer protocol has no bfloat16, and
+// would describe each of a step's thousand arguments anew.
 typedef struct {
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t type_code, type_bits;
-    uint16_t type_lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} dl_tensor;
+    PyObject_HEAD
+    PyObject *scalar_type;
+    char kind, code, byte_order;
+} numpy_dtype;
 
-enum { DL_CPU = 1, BYTES = BFLOAT16 + 1, INT32, INT64, UNBOUND = -1 };
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int ndim;
+    const Py_ssize_t *shape, *strides;
+    PyObject *base;
+    const numpy_dtype *dtype;
+    int flags;
+} numpy_array;
 
-static const struct {
-    uint8_t code, bits;
-    const char *name;
-} element_types[] = {
-    [FLOAT32] = {2, 32, "float32"}, [FLOAT16] = {2, 16, "float16"},
-    [BFLOAT16] = {4, 16, "bfloat16"}, [BYTES] = {1, 8, "uint8"},
-    [INT32] = {0, 32, "int32"}, [INT64] = {0, 64, "int64"},
+enum { NUMPY_CONTIGUOUS = 1, BYTES = BFLOAT16 + 1, INT32, INT64, NDARRAY, UNBOUND = -1 };
+
+static struct {
+    const char *module, *name;
+    PyObject *object;
+} numpy_types[] = {
+    [FLOAT32] = {"numpy", "float32"}, [FLOAT16] = {"numpy", "float16"},
+    [BFLOAT16] = {"ml_dtypes", "bfloat16"}, [BYTES] = {"numpy", "uint8"},
+    [INT32] = {"numpy", "int32"}, [INT64] = {"numpy", "int64"}, [NDARRAY] = {"numpy", "ndarray"},
 };
+
+static bool import_numpy_types(void) {
+    for (int type = 0; type <= NDARRAY; type++) {
+        PyObject *module = PyImport_ImportModule(numpy_types[type].module);
+        numpy_types[type].object = module ? PyObject_GetAttrString(module, numpy_types[type].name) : NULL;
+        Py_XDECREF(module);
+        if (!numpy_types[type].object) return false;
+    }
+    return true;
+}
 
 // CHECK is quicker, for a condition that is safe to evaluate even after a failure.
 #define CHECK(condition, ...) \
     ((condition) || PyErr_Occurred() ? (void)0 : (void)PyErr_Format(PyExc_ValueError, __VA_ARGS__))
 #define REQUIRE(condition, ...) CHECK(PyErr_Occurred() || (condition), __VA_ARGS__)
 
-static const dl_tensor *unwrap(PyObject *capsule, const char *name) {
+static const numpy_array *as_array(PyObject *object, const char *name) {
     if (PyErr_Occurred()) return NULL;
-    if (PyCapsule_IsValid(capsule, "dltensor")) return PyCapsule_GetPointer(capsule, "dltensor");
-    PyErr_Format(PyExc_TypeError, "%s must be a DLPack capsule", name);
+    if (PyObject_TypeCheck(object, (PyTypeObject *)numpy_types[NDARRAY].object)) return (numpy_array *)object;
+    PyErr_Format(PyExc_TypeError, "%s must be a numpy array", name);
     return NULL;
 }
 
-static bool has_type(const dl_tensor *tensor, int type) {
-    return tensor->type_code == element_types[type].code &&
-           tensor->type_bits == element_types[type].bits && tensor->type_lanes == 1;
+static bool has_type(const numpy_array *array, int type) {
+    return array->dtype->scalar_type == numpy_types[type].object && array->dtype->byte_order != '>';
 }
 
-// Which of the float types the tensor has. If it has none, `take` will say so.
-static item_type float_type_of(PyObject *capsule, const char *name) {
-    const dl_tensor *tensor = unwrap(capsule, name);
-    if (tensor && has_type(tensor, FLOAT16)) return FLOAT16;
-    return tensor && has_type(tensor, BFLOAT16) ? BFLOAT16 : FLOAT32;
+// Which of the float types the array has. If it has none, `take` will say so.
+static item_type float_type_of(PyObject *object, const char *name) {
+    const numpy_array *array = as_array(object, name);
+    if (array && has_type(array, FLOAT16)) return FLOAT16;
+    return array && has_type(array, BFLOAT16) ? BFLOAT16 : FLOAT32;
 }
 
-// The data of a contiguous CPU tensor. A size that is UNBOUND is read; any other must match.
-static void *take(PyObject *capsule, const char *name, int type, int ndim, int64_t *sizes[]) {
-    const dl_tensor *tensor = unwrap(capsule, name);
-    if (!tensor) return NULL;
-    CHECK(tensor->device_type == DL_CPU, "%s must be on the CPU", name);
-    CHECK(has_type(tensor, type), "%s must be %s", name, element_types[type].name);
-    CHECK(tensor->ndim == ndim, "%s must have %d dimensions, not %d", name, ndim, tensor->ndim);
+// The data of a contiguous array. A size that is UNBOUND is read; any other must match.
+static void *take(PyObject *object, const char *name, int type, int ndim, int64_t *sizes[]) {
+    const numpy_array *array = as_array(object, name);
+    if (!array) return NULL;
+    CHECK(has_type(array, type), "%s must be %s", name, numpy_types[type].name);
+    CHECK(array->ndim == ndim, "%s must have %d dimensions, not %d", name, ndim, array->ndim);
     if (PyErr_Occurred()) return NULL;
-    int64_t items = 1;
-    bool contiguous = true;
-    for (int axis = ndim - 1; axis >= 0; items *= tensor->shape[axis--]) {
-        const long long size = tensor->shape[axis];
+    for (int axis = ndim - 1; axis >= 0; axis--) {
+        const long long size = array->shape[axis];
         if (*sizes[axis] == UNBOUND) *sizes[axis] = size;
         CHECK(size == *sizes[axis], "%s must have size %lld on axis %d, not %lld", name,
               (long long)*sizes[axis], axis, size);
-        contiguous &= size == 1 || !tensor->strides || tensor->strides[axis] == items;
     }
-    CHECK(contiguous || items == 0, "%s must be contiguous", name);
-    return PyErr_Occurred() || !tensor->data ? NULL : (char *)tensor->data + tensor->byte_offset;
+    CHECK(array->flags & NUMPY_CONTIGUOUS, "%s must be contiguous", name);
+    return PyErr_Occurred() ? NULL : array->data;
 }
 
 // The Python argument has the name of the C variable.
-#define TAKE(capsule, type, ...)                                                        \
-    take(capsule, #capsule, type, sizeof((int64_t *[]){__VA_ARGS__}) / sizeof(int64_t *), \
-         (int64_t *[]){__VA_ARGS__})
-#define TAKE_OPTIONAL(capsule, ...) (capsule == Py_None ? NULL : TAKE(capsule, __VA_ARGS__))
+#define TAKE(array, type, ...) \
+    take(array, #array, type, sizeof((int64_t *[]){__VA_ARGS__}) / sizeof(int64_t *), (int64_t *[]){__VA_ARGS__})
+#define TAKE_OPTIONAL(array, ...) (array == Py_None ? NULL : TAKE(array, __VA_ARGS__))
 #define EXACTLY(size) (&(int64_t){size})
 
 // Checks values[first] to values[first + count - 1].

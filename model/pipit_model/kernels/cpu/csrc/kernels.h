@@ -83,7 +83,7 @@ static inline float *scales_at(const matrix *m, int64_t group, int64_t input) {
     return m->scales + (group * pieces(m->inputs, BLOCK) + input / BLOCK) * GROUP;
 }
 
-// Fills an integer matrix: its weights, scales, centre and spread.
+// Fills a matrix: its weights, and for integers its scales, centre and spread.
 typedef struct {
     item_type type;
     const char *source;  // [outputs, inputs], or [inputs, outputs] if it is transposed
@@ -91,6 +91,15 @@ typedef struct {
     matrix out;
     const float *input_sizes;  // [inputs], or NULL
 } quantise_job;
+
+// out = source * factor, in another float type. They may be the same memory if the types are as wide.
+typedef struct {
+    int64_t count;
+    item_type from, to;
+    const char *source;
+    char *out;
+    float factor;
+} convert_job;
 
 // What an adapter adds to a matrix: down * up * unit.
 typedef struct {
@@ -382,6 +391,7 @@ typedef struct {
     bool (*combine)(const combine_job *, int threads);
     bool (*route)(const route_job *, int threads);
     bool (*mix_experts)(const experts_job *, int threads);
+    bool (*convert)(const convert_job *, int threads);
 } variant;
 
 // The variants that this processor can run, fastest first; NULL past the last.

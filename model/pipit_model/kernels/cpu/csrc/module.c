@@ -115,11 +115,21 @@ static PyObject *py_quantise(PyObject *self, PyObject *args) {
     PARSE("OpOO", &source, &transposed, &input_sizes, &out);
     quantise_job job = {.transposed = transposed, .out = take_matrix(out)};
     int64_t *sizes[] = {&job.out.outputs, &job.out.inputs};
-    REQUIRE(job.out.bits && !job.out.is_row_major, "only integers in groups are quantised");
+    REQUIRE(!job.out.is_row_major, "a matrix is packed in groups");
     job.type = float_type_of(source, "source");
     job.source = TAKE(source, job.type, sizes[transposed], sizes[!transposed]);
     job.input_sizes = TAKE_OPTIONAL(input_sizes, FLOAT32, &job.out.inputs);
     RUN(quantise, job);
+}
+
+static PyObject *py_convert(PyObject *self, PyObject *args) {
+    PyObject *source, *out;
+    convert_job job = {.count = UNBOUND};
+    PARSE("OfO", &source, &job.factor, &out);
+    job.from = float_type_of(source, "source"), job.to = float_type_of(out, "out");
+    job.source = TAKE(source, job.from, &job.count);
+    job.out = TAKE(out, job.to, &job.count);
+    RUN(convert, job);
 }
 
 static PyObject *run_linear(int variant_index, int threads, linear_job job) {
@@ -526,6 +536,7 @@ static PyObject *py_variants(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"variants", py_variants, METH_NOARGS, NULL},
     {"quantise", py_quantise, METH_VARARGS, NULL},
+    {"convert", py_convert, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
     {"route", py_route, METH_VARARGS, NULL},
     {"mix_experts", py_mix_experts, METH_VARARGS, NULL},
@@ -547,4 +558,4 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__native(void) { return import_numpy_types() ? PyModuleDef_Init(&definition) : NULL; }

@@ -22,8 +22,8 @@ static windows take_windows(PyObject *x, PyObject *down, PyObject *across) {
     return w;
 }
 
-#define TAKE_BY_WINDOW(capsule, from, channels) \
-    TAKE(capsule, FLOAT32, &(from).pictures, &(from).down.outputs, &(from).across.outputs, channels)
+#define TAKE_BY_WINDOW(array, from, channels) \
+    TAKE(array, FLOAT32, &(from).pictures, &(from).down.outputs, &(from).across.outputs, channels)
 
 static operand take_operand(PyObject *values, combine_job *job) {
     if (values == Py_None) return (operand){0};

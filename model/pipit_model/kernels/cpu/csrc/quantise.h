@@ -1,5 +1,5 @@
-// Rounds a matrix of floats to integers, with the results that quantise.py and
-// quantise_rotated.py define.
+// Packs a matrix of floats: as floats, or as the integers that quantise.py and quantise_rotated.py
+// define.
 #pragma once
 
 #include "bundles.h"
@@ -160,8 +160,25 @@ static bool round_block(const void *context, int64_t task) {
     return true;
 }
 
+// One task is one group.
+static bool pack_floats(const void *context, int64_t group) {
+    const quantise_job *job = context;
+    const matrix m = job->out;
+    const int64_t item = item_bytes(m.type);
+    float square[SQUARE][SQUARE];
+    for (int64_t first = 0; first < m.inputs; first += SQUARE) {
+        read_square(job, group * GROUP, first, true, square);
+        char *out = m.weights + (group * m.inputs + first) * GROUP * item;
+        for (int64_t k = 0; k < smaller(SQUARE, m.inputs - first); k++)
+            for (int column = 0; column < GROUP; column += LANES)
+                narrow(m.type, out + (k * GROUP + column) * item, load(square[k] + column));
+    }
+    return true;
+}
+
 static bool quantise(const quantise_job *job, int threads) {
     const matrix *m = &job->out;
+    if (!m->bits) return run_tasks(pack_floats, job, pieces(m->outputs, GROUP), threads);
     run_tasks(measure_inputs, job, pieces(m->inputs, SQUARE), threads);
     raise_small_spreads(m);
     if (is_rotated(m)) balance_spreads(m, job->input_sizes);

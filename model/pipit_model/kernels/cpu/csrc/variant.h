@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "channelwise.h"
 #include "combine.h"
+#include "convert.h"
 #include "convolution.h"
 #include "delta_rule.h"
 #include "embed.h"
@@ -23,4 +24,4 @@
 #define VARIANT(name)                                                                \
     {name, quantise, float_linear, INTEGER_KERNELS, embed, norm, scale_rows, store, \
      attention, self_attention, delta_rule, sample, draw_from_head, convolve, channelwise, combine, \
-     route, mix_experts}
+     route, mix_experts, convert}
