@@ -13,6 +13,7 @@ from PIL import Image
 from pipit_client import Client, InvalidRequest, ModelNotFound
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.cli.main import main
+from tests.support.encoder_cases import REAL_ENCODERS
 from tests.support.producers import tiny_tokenizer
 from tests.support.servers import serving
 from tests.support.tiny_encoders import save_tiny_encoder
@@ -207,6 +208,30 @@ def test_a_model_may_have_the_name_that_tgis_clients_send(twins, admin, sources)
     assert answering(twins, "/v1/chat/completions", body) == "dummy"
 
 
+def test_a_hub_id_does_not_pass_to_another_revision(admin):
+    hub_id = REAL_ENCODERS["minilm"]
+    admin.load_model("old", f"{hub_id}@main")
+    admin.load_model("new", hub_id)
+    assert admin.embed("a", model=hub_id).model == "old"
+    admin.unload_model("old")
+    with pytest.raises(ModelNotFound):
+        admin.embed("a", model=hub_id)
+    admin.load_model("again", f"{hub_id}@main")
+    assert admin.embed("a", model=hub_id).model == "again"
+
+
+def test_a_chat_says_when_its_model_is_replaced(twins, admin, sources, monkeypatch, capsys):
+    def messages(keeps_history):
+        yield "Hi"
+        assert "another model" not in capsys.readouterr().err
+        admin.load_model("text", sources["text2"])
+        yield "Hi"
+
+    monkeypatch.setattr("pipit_server.cli.chat.conversation.read_messages", messages)
+    assert not main(["chat", "--max-tokens", "2", "--url", twins.url, "--api-key", "key"])
+    assert "[text is now another model" in capsys.readouterr().err
+
+
 def test_rows_that_fit_no_model_are_told_why(admin):
     admin.unload_model("rows2")
     with pytest.raises(InvalidRequest, match=r"^rows: .*64.*; rows2: it is unloaded"):
@@ -229,6 +254,7 @@ def test_commands_take_no_stand_in(twins, admin, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "method", "command"),
     [
+        ("vectors", "embed", ["embed", *"a" * 300]),
         ("labels", "classify_texts", ["classify", "--model", "labels", "--text", "a"]),
     ],
 )

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if not texts:
         raise CommandError("there is nothing to embed")
     with remote.connected(args) as client:
-        waiting = iter(texts)
+        waiting, first_model = iter(texts), None
         while numbers := list(islice(waiting, _TEXTS_A_CALL)):
             batch = [texts[number] for number in numbers]
             try:
@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
                 )
             except InvalidRequest as error:
                 raise CommandError(remote.one_line(_numbered(error.message, numbers))) from None
+            first_model = first_model or (reply.model, reply.model_version)
+            remote.require_same_model(first_model, (reply.model, reply.model_version))
             for at, (text, vector) in enumerate(zip(batch, reply.vectors, strict=True)):
                 if was_cut := at in reply.truncated:
                     print(f"pipit: text {numbers[at]} was cut to fit", file=sys.stderr)

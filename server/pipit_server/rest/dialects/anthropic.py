@@ -14,12 +14,12 @@ from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
 from pipit_server.piecewise.json_text import encode_json
 from pipit_server.rest.dialects.blocks import Fields, ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
-    NATIVE_FIELDS,
     NOT_IMPLEMENTED_IN_CHATS,
     ONLY_IN_CHAT_COMPLETIONS,
     ForeignBody,
     function_tool,
     joined_text,
+    native_fields,
     pick,
     switches,
 )
@@ -145,8 +145,8 @@ class MessagesBody(_Prompt):
 
     def translate(self, body: Fields) -> GenerateRequest:
         fields, begun = self.chat_fields()
-        fields = pick(body, *NATIVE_FIELDS) | fields
-        fields |= {"max_tokens": self.max_tokens or None, "stop": self.stop_sequences}
+        fields = native_fields(body) | fields
+        fields |= {"max_tokens": self.max_tokens or None, "stop": self.stop_sequences or None}
         return GenerateRequest.translated(
             fields,
             _NAMES | ({"json_schema": "output_format"} if self.output_format else {}),

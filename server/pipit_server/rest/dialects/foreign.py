@@ -17,11 +17,13 @@ from pipit_server.service.service import Service
 from pipit_server.validation import Strict
 
 # Fields of /generate that OpenAI's and Anthropic's routes take too, with the same meaning.
-NATIVE_FIELDS = (
+_NATIVE_FIELDS = (
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
     *("stream", "timeout", "regex", "allowed_texts", "json_schema"),
 )
+# What some clients send for a field that their user has not set. Such a seed is to be drawn.
+_UNSET = {"max_tokens": -1, "seed": -1, "top_p": -1, "stop": ""}
 # Fields that those routes refuse, unless they have these values. One that only tunes another, as
 # `dry_base` tunes `dry_multiplier`, changes nothing while that one is off, and so is ignored.
 Unsupported = dict[str, tuple[Any, ...]]
@@ -114,6 +116,12 @@ def has_field(name: str) -> Claim:
 def pick(body: Mapping[str, Any], *names: str) -> dict[str, Any]:
     """The fields that mean the same in the native API, which then validates them."""
     return {name: body[name] for name in names if name in body}
+
+
+def native_fields(body: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """The extras of OpenAI's and Anthropic's routes, with these others, where they are set."""
+    given = pick(body, *_NATIVE_FIELDS, *others)
+    return {name: value for name, value in given.items() if value != _UNSET.get(name)}
 
 
 def joined_text(content: Any, place: str) -> Any:

@@ -51,6 +51,7 @@ REFUSED = {
 }
 # These only tune what is off, or concern speed and caching.
 IDLE = {"dry_base": 1.75, "xtc_threshold": 0.1, "mirostat_tau": 5.0, "cache_prompt": True}
+UNSET = {"n_predict": -1, "top_p": -1, "stop": ""}
 
 
 def written(server, path, **fields):
@@ -61,7 +62,7 @@ def written(server, path, **fields):
 @pytest.mark.parametrize("path", BODIES)
 def test_each_is_refused_by_name_unless_it_changes_nothing(agents, path):
     neutral = {name: value for name, (value, _) in REFUSED.items()}
-    assert written(agents, path, **neutral, **IDLE, n_predict=-1) == written(agents, path)
+    assert written(agents, path, **neutral, **IDLE, **UNSET) == written(agents, path)
     for name, (_, value) in REFUSED.items():
         response = agents.http.post(path, json=BABBLING | BODIES[path] | {name: value})
         assert (response.status_code, f"`{name}`" in response.text) == (400, True), name
@@ -77,8 +78,9 @@ def test_those_that_are_honoured(agents, path):
         assert response.json()["error"]["param"] == next(iter(fields))
 
 
-def test_n_predict_can_lift_the_default_limit(agents):
-    endless = {"prompt": [5] * 1000, "ignore_eos": True, "n_predict": -1}
+@pytest.mark.parametrize("name", ["n_predict", "max_tokens"])
+def test_minus_one_lifts_the_default_limit(agents, name):
+    endless = {"prompt": [5] * 1000, "ignore_eos": True, name: -1}
     assert agents.post("/v1/completions", BABBLING | endless)["usage"]["total_tokens"] == 1024
 
 

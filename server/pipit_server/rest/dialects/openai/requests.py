@@ -7,13 +7,13 @@ from pydantic import Field
 from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects.foreign import (
-    NATIVE_FIELDS,
     NOT_IMPLEMENTED,
     NOT_IMPLEMENTED_IN_CHATS,
     THINKING_BUDGETS,
     ForeignBody,
     grammar_fields,
     joined_text,
+    native_fields,
     only_allowed,
     pick,
     switches,
@@ -65,12 +65,10 @@ class _Common(ForeignBody):
         return _NAMES if self.n_predict in (None, -1) else _NAMES | {"max_tokens": "n_predict"}
 
     def _native_fields(self, body: dict[str, Any], *extras: str) -> dict[str, Any]:
-        fields = pick(body, *NATIVE_FIELDS, "max_tokens", "max_new_tokens", *extras)
+        fields = native_fields(body, "max_tokens", "max_new_tokens", *extras)
         fields |= self.response_format.translate()
         if self.n_predict not in (None, -1):
             fields["max_tokens"] = self.n_predict
-        if fields.get("seed") == -1:  # which asks llama.cpp and vLLM to draw one
-            del fields["seed"]
         if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
             fields["seed"] = seed + 2**63  # OpenAI's seeds are signed
         has_penalty = fields.get("presence_penalty") or fields.get("frequency_penalty")
@@ -104,7 +102,7 @@ class CompletionBody(_Common):
             fields,
             self._names,
             copies=self.n,
-            default_max_tokens=None if self.n_predict == -1 else 16,
+            default_max_tokens=None if -1 in (self.n_predict, body.get("max_tokens")) else 16,
             score_prompt=self.echo and fields.get("logprobs") is not None,
             only_score=only_score,
         )

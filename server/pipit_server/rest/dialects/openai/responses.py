@@ -11,11 +11,11 @@ from pydantic import Field
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects.blocks import Fields, ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
-    NATIVE_FIELDS,
     NOT_IMPLEMENTED_IN_CHATS,
     ONLY_IN_CHAT_COMPLETIONS,
     ForeignBody,
     joined_text,
+    native_fields,
     pick,
     switches,
 )
@@ -33,7 +33,6 @@ from pipit_server.validation import too_long
 dialect = Dialect("OpenAI", error_format)
 
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "json_schema": "text.format"}
-_SAME = (*NATIVE_FIELDS, "chat_template_kwargs", "parallel_tool_calls")
 _LOGPROBS = "message.output_text.logprobs"  # nothing else that `include` names can arise here
 _ONCE = {"content", "reasoning"}  # what an assistant's turn can have only one of
 _DOCS = documented(
@@ -85,7 +84,7 @@ class ResponsesBody(ForeignBody):
             message = f"Pipit does not implement `include` of {_LOGPROBS}"
             raise InvalidRequest(f"{message}; /v1/chat/completions gives logprobs", "include")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        fields = pick(body, *_SAME) | {
+        fields = native_fields(body, "chat_template_kwargs", "parallel_tool_calls") | {
             "messages": system + _messages(self.input),
             "max_tokens": self.max_output_tokens,
             **toolbox.native_fields(self.tool_choice),
