@@ -25,7 +25,7 @@ from pipit_model.training.recipe import Recipe, TrainingError
 
 _UNSETTLED = GapWords()
 _NO_NAME = "it has no name"
-_COMMON_COUNT, _COMMON_SHARE = 10, 0.02  # a row that passes both is a case that must be learnt
+_FEW_CASES, _ROWS_PER_CASE = 50, 10  # such a table lists the same few cases over and over
 
 
 def read_table(
@@ -105,18 +105,14 @@ def _original_rows(columns: list[list[str]]) -> Indices:
     New data will have such a row again, so the model must not be kept from learning it.
     """
     originals = find_originals(zip(*columns, strict=True))
-    rows = len(originals)
-    if np.bincount(originals).max() == 1:
-        return originals
+    rows, cases = len(originals), len(np.unique(originals))
+    if cases == rows or cases <= min(_FEW_CASES, rows / _ROWS_PER_CASE):
+        return np.arange(rows)
     expected = np.full(rows, float(rows))  # how often chance gives each row, from its cells' shares
     for texts in columns:
-        expected *= _times_seen(find_originals(texts)) / rows
-    is_common = _times_seen(originals) > max(_COMMON_COUNT, _COMMON_SHARE * rows)
-    return np.where((expected >= 1) | is_common, np.arange(rows), originals)
-
-
-def _times_seen(originals: Indices) -> Indices:
-    return np.bincount(originals)[originals]
+        values = find_originals(texts)
+        expected *= np.bincount(values)[values] / rows
+    return np.where(expected >= 1, np.arange(rows), originals)
 
 
 def _position(table: TablePart, name: str) -> int:

@@ -199,6 +199,19 @@ def test_every_one_of_a_few_cases_is_learnt(columns):
     assert (len(set(data.training % 9)), data.notes) == (9, [])
 
 
+def test_a_rare_class_that_was_oversampled_is_validated_on_other_rows():
+    points = np.random.default_rng(0).normal(size=(105, 6)).round(4)
+    rows = [",".join(["no" if n < 100 else "yes", *map(str, x)]) for n, x in enumerate(points)]
+    rows += rows[100:] * 19
+    data = read("\n".join(["kind,a,b,c,d,e,f", *rows]))
+    assert {rows[at] for at in data.training}.isdisjoint(rows[at] for at in data.validation)
+
+
+def test_rows_that_agree_by_chance_are_no_copies():
+    choices = np.random.default_rng(0).integers(0, 8, (600, 2))
+    assert read("kind,a,b\n" + "".join(f"{a < b},x{a},y{b}\n" for a, b in choices)).notes == []
+
+
 def test_the_seed_decides_the_weights():
     data = read(CLEAN)
     first, again, other = (
