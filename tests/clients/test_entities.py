@@ -76,7 +76,8 @@ def test_the_command(ner, command, expected, tmp_path):
     assert all(f"{x.text} ({x.label} {x.score:.1%})" in shown for x in expected)
     (table := tmp_path / "in.csv").write_text(f"id,said\n1,{TEXT}\n2,\n", encoding="utf-8")
     flags = "--column", "said", "--keep", "id", "--on-error", "skip", "--url", ner.url
-    assert command("classify", table, *flags, "--out", tmp_path / "out.csv").code == 0
+    done = command("classify", table, *flags, "--out", tmp_path / "out.csv")
+    assert done.code == 0 and f"Wrote {len(expected) + 1} rows" in done.err
     *rows, last = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8").splitlines())
     written = [(x["id"], x["label"], x["entity"], int(x["start"]), int(x["end"])) for x in rows]
     assert written == [("1", x.label, x.text, x.start, x.end) for x in expected]

@@ -97,9 +97,8 @@ class EntityFinder:
         parts = self._reader.locate_in_parts(text[window.start : window.end], add_special=False)
         winners, best = scores.winners.tolist(), scores.probabilities.max(axis=1).tolist()
         for (token, start, end), winner, score in zip(chain(*parts), winners, best, strict=True):
-            found = _Token(
-                token, window.start + start, window.start + end, *self._tags[winner], score
-            )
+            prefix, label = self._tags[winner]
+            found = _Token(token, window.start + start, window.start + end, prefix, label, score)
             # Two windows may split a word differently, so a token can lie across their seam.
             if found.start in window.own or found.start < window.own.start < found.end:
                 yield found

@@ -99,7 +99,7 @@ class _Job:
         self.bar = tqdm(
             unit=" items", unit_scale=True, delay=1, disable=args.no_progress or not write or None
         )
-        self.has_failed, self._done = False, 0
+        self.has_failed, self._done, self._rows_written = False, 0, 0
         self._notes: list[str] = []
         self._counts = Counter[str]()  # of the items, by what is the matter with them
         self._examples = defaultdict[str, list[str]](list)
@@ -153,6 +153,7 @@ class _Job:
                 self._count(_FAR if far else _DOUBTFUL, f"{item.place}: {(far or warnings)[0]}")
             if self._write:
                 self._write(item.kept, result)
+                self._rows_written += len(result.entities) or 1
             else:
                 self._show(result, item, target)
         self._done += len(items)
@@ -181,7 +182,7 @@ class _Job:
             heading = f"warning: {count:,} of {self._done:,} items {matter}, such as"
             print(heading, *self._examples[matter], sep="\n", file=sys.stderr)
         if self._write:
-            print(f"Wrote {self._done:,} rows to {self._args.out}", file=sys.stderr)
+            print(f"Wrote {self._rows_written:,} rows to {self._args.out}", file=sys.stderr)
 
 
 def _count_lines(path: Path) -> int | None:
