@@ -13,7 +13,7 @@ TEXTS = [
     "A pipit is a small bird.",
     "",
     LONG,
-    "你好 世界。Привет, мир! مرحبا \N{BIRD} Ünïcode \ufb01",
+    "你好 世界。Привет, мир! مرحبا \N{BIRD} Ünïcode \ufb01 Jose\u0301 عَمّان \u2764\ufe0f",
     "  Spaces \n and <pad> [SEP] <mask> [MASK] ",
     PASSAGES[0],
 ]
