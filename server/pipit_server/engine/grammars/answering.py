@@ -1,5 +1,6 @@
 """The life of one grammar's process. The kernel enforces its limits by ending it."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -25,8 +26,13 @@ _SECONDS_FOR_FREE, _SECONDS_PER_MASK = 0.25, 0.003
 
 def prepare() -> Callable[[socket.socket], None]:
     """Runs in the launcher, which is given a pickled tokenizer and the EOS ids."""
-    index = index_vocabulary(pickle.load(sys.stdin.buffer), pickle.load(sys.stdin.buffer))
-    Matchers(index, "json_schema", '{"type": "string"}')  # builds tables that all children need
+    try:
+        tokenizer, eos = pickle.load(sys.stdin.buffer), pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):
+        sys.exit()  # the engine ended while it was sending them
+    index = index_vocabulary(tokenizer, eos)
+    with contextlib.suppress(GrammarError):  # a model of characters may have no quote
+        Matchers(index, "json_schema", '{"type": "string"}')  # builds tables that children need
     return_freed_memory()
     return partial(_serve_grammar, index=index)
 

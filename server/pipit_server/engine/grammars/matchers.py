@@ -4,24 +4,30 @@ import json
 import re
 import time
 from collections.abc import Container, Sequence
-from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from pipit_model.text.tokenizer import Tokenizer
-from pipit_server.engine.grammars.notations import rules_for_arguments, spelled
+from pipit_model.text.tokenizer import TextError, Tokenizer
+from pipit_server.engine.grammars.notations import rules_for_answer, rules_for_arguments, spelled
 from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Outlook
 from pipit_server.engine.grammars.schemas import SchemaError, enforceable
-from pipit_server.engine.grammars.usual_tokens import UsualTokens
+from pipit_server.engine.grammars.usual_tokens import UsualTokens, allows
 
-# JSON allows endless whitespace, and a small model will happily fill its reply with it.
-_LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-# An object with many optional keys in many forms needs wide rows. The process has its own limits.
-_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=1_000_000)
+# An object with many optional keys in many forms needs wide rows, and escapes need a large lexer.
+# The process has its own limits.
+_LIMITS = LLParserLimits(
+    verbose_errors=False,
+    max_items_in_row=50_000,
+    step_max_items=1_000_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=4_000_000,
+)
 # SentencePiece adds a space at the start of a text. To avoid that, forced text is tokenized after
 # this character, which merges with nothing.
 _LEAD = "\x02"
+# llguidance needs an EOS. For a model without one, this stands after its last token.
+_NO_EOS = b"<no EOS>"
 _LOOK_AHEAD_SECONDS = 0.05  # so that slow masks do not add up to the limit for one
 
 
@@ -35,13 +41,22 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, eos: list[int]) -> None:
-        self._encode = partial(tokenizer.encode, parse_special=False, add_special_tokens=False)
+        self._tokenizer = tokenizer
         self.tokens, self.special_token_ids = tokenizer.spellings, sorted(tokenizer.special_ids)
+        if not eos:
+            eos, self.tokens = [len(self.tokens)], [*self.tokens, _NO_EOS]
+            self.special_token_ids += eos
         # Only where it is needed, since it would change how Qwen splits `=name` or `_file`.
-        adds_space = self.tokens[self._encode("a")[0]] != b"a"
+        adds_space = any(self.tokens[token] != b"a" for token in self._encode("a"))
         self._lead = _LEAD if adds_space else ""
         self.eos_token_id, self._lead_tokens = eos[0], len(self._encode(self._lead))
         self.index: LLTokenizer | None = None
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            return self._tokenizer.encode(text, parse_special=False, add_special_tokens=False)
+        except TextError:  # a model of characters lacks one of these
+            return []
 
     def __call__(self, text: str | bytes) -> list[int]:
         """Tokenizes text that a grammar forces. It stays text even if it spells a special token."""
@@ -54,7 +69,7 @@ class _Vocabulary:
 
 def index_vocabulary(tokenizer: Tokenizer, eos: list[int]) -> LLTokenizer:
     vocabulary = _Vocabulary(tokenizer, eos)
-    vocabulary.index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=eos)
+    vocabulary.index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=eos or None)
     return vocabulary.index
 
 
@@ -66,6 +81,8 @@ class Matchers:
         self._start.compute_bitmask()  # the first mask builds most of the lexer
         if self._start.is_error():
             raise GrammarError(_cause(self._start))
+        has_eos = _NO_EOS not in index.decode_bytes([index.eos_token])
+        self._missing_eos = None if has_eos else index.eos_token
         calls = CallGrammar(*json.loads(source)) if kind == "tools" else None
         self._usual = UsualTokens(index, _special_ids(calls) if calls else [])
         # Each sequence's copy, with how many tokens of the reply it has consumed.
@@ -77,20 +94,34 @@ class Matchers:
         copy = self._copies.pop(sequence, None)
         matcher, consumed = copy or (self._start.deep_copy(), 0)
         matcher.consume_tokens(list(reply[consumed:]))
+        guesses: list[int] = []
         while True:
-            mask = self._usual.narrow(matcher, matcher.compute_bitmask())
-            if matcher.is_error():  # one that lies ahead is reported if the reply gets there
-                before = Outlook(outlook.forced[:-1], outlook.masks)
-                return before if before.masks else Failure("rejected", _cause(matcher))
+            mask = self._usual.narrow(matcher, whole := matcher.compute_bitmask())
+            mask = self._without_missing_eos(mask)
+            if matcher.is_error() or not mask:
+                if outlook.masks:  # an end that lies ahead is reported if the reply gets there
+                    return Outlook(outlook.forced[:-1], outlook.masks)
+                is_whole = not matcher.is_error()
+                return Failure("stop", "") if is_whole else Failure("rejected", _cause(matcher))
             outlook.masks.append(mask)
-            token = self._usual.forced_token(matcher, mask)
-            if token is None or len(outlook.forced) == most or time.process_time() > deadline:
+            if len(outlook.forced) == most or time.process_time() > deadline:
                 break
-            matcher.consume_token(token)
+            if not (guesses and allows(mask, guesses[0])):
+                guesses = self._usual.only_token(mask) or self._usual.guesses(matcher, whole)
+            if not (guesses and allows(mask, guesses[0])):
+                break
+            matcher.consume_token(token := guesses.pop(0))
             outlook.forced.append(token)
         matcher.rollback(len(outlook.forced))
         self._copies[sequence] = matcher, len(reply)
         return outlook
+
+    def _without_missing_eos(self, mask: bytes) -> bytes:
+        """Empty if nothing else is allowed."""
+        if self._missing_eos is None:
+            return mask
+        allowed = int.from_bytes(mask, "little") & ~(1 << self._missing_eos)
+        return allowed.to_bytes(len(mask), "little") if allowed else b""
 
     def keep_only(self, sequences: Container[int]) -> None:
         """Frees the other copies, with the lexer states that their masks have tried."""
@@ -100,6 +131,8 @@ class Matchers:
 def _cause(matcher: LLMatcher) -> str:
     """In place of llguidance's account of its own limits, which is of no use to a caller."""
     error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    if error.startswith("NoExtension"):
+        return "it needs a character for which the model has no token"
     is_limit = re.search("max is|fuel|[Tt]oo many|too big|too complex|^panic", error)
     advice = "give it fewer alternatives or repetitions"
     return f"it is too complex for the limits on a grammar: {advice}" if is_limit else error
@@ -113,12 +146,17 @@ def _translate(kind: str, source: str) -> str:
         return LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {texts}")
     if kind == "tools":
         return _from_calls(CallGrammar(*json.loads(source)))
-    return LLMatcher.grammar_from_json_schema(_held(json.loads(source), strict=True))
+    schema = json.loads(source)
+    return _from_rules(rules_for_answer("start", _held(schema, strict=True), schema))
 
 
-def _held(schema: Any, *, strict: bool, owner: str = "") -> str:
+def _from_rules(rules: list[str]) -> str:
+    return LLMatcher.grammar_from_lark("\n".join(dict.fromkeys(rules)))
+
+
+def _held(schema: Any, *, strict: bool, owner: str = "") -> dict[str, Any]:
     try:
-        return json.dumps(enforceable(schema, strict=strict) | {"x-guidance": _LAYOUT})
+        return enforceable(schema, strict=strict)
     except SchemaError as error:
         raise GrammarError(f"the schema of {owner}: {error}" if owner else str(error)) from None
 
@@ -138,5 +176,6 @@ def _from_calls(calls: CallGrammar) -> str:
     start = f"start: {spelled(calls.lead)} call {more} {spelled(calls.end)}"
     if calls.answer is not None:
         start += " | answer"
-        rules.append(f"answer: %json {_held(calls.answer, strict=True, owner='the answer')}")
-    return LLMatcher.grammar_from_lark("\n".join([start, f"call: {' | '.join(each)}", *rules]))
+        held = _held(calls.answer, strict=True, owner="the answer")
+        rules += rules_for_answer("answer", held, calls.answer)
+    return _from_rules([start, f"call: {' | '.join(each)}", *rules])

@@ -38,7 +38,7 @@ class Outlook(NamedTuple):
 
 
 class Failure(NamedTuple):
-    finish: Literal["rejected", "error"]
+    finish: Literal["rejected", "error", "stop"]  # the last is how a reply ends without an EOS
     reason: str  # a rejection's is for the caller, and an error's for the log
 
 

@@ -8,6 +8,8 @@ closing token such as `"]` passes for the opening quote. Every text stays within
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import islice
+from typing import cast
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -27,6 +29,8 @@ class UsualTokens:
         allowed = int.from_bytes(mask, "little")
         if (count := allowed.bit_count()) <= 1:
             return mask
+        if b"\\" in self._bytes and allows(mask, self._bytes[b"\\"]):
+            return mask  # inside a string, where any token is usual if an escape follows it
         forced = _forced(matcher)
         weighed = _tokens_in(mask) if count <= _MOST_WEIGHED else self._within(forced)
         dropped, needed = set(), set[int]()
@@ -40,16 +44,29 @@ class UsualTokens:
             allowed &= ~(1 << token)
         return allowed.to_bytes(len(mask), "little") if dropped else mask
 
-    def forced_token(self, matcher: LLMatcher, mask: bytes) -> int | None:
-        """The first token of the text that must come next, if any must. `mask` is narrowed."""
+    def only_token(self, mask: bytes) -> list[int]:
+        """Such as a marker. EOS is left out, since nothing is drawn after it."""
         allowed = int.from_bytes(mask, "little")
-        if allowed.bit_count() == 1:
-            token = allowed.bit_length() - 1
-        elif forced := _forced(matcher):
-            token = self._index.tokenize_bytes(forced)[0]
-        else:
-            return None
-        return token if allowed >> token & 1 and token != self._index.eos_token else None
+        token = allowed.bit_length() - 1
+        return [token] if allowed.bit_count() == 1 and token != self._index.eos_token else []
+
+    def guesses(self, matcher: LLMatcher, mask: bytes) -> list[int]:
+        """The tokens of the text that must come next, unless the model writes a needless escape."""
+        text, fed = b"", 0
+        while len(text) < _AHEAD_BYTES and not matcher.is_accepting():
+            text += (more := _forced(matcher) or self._only_byte(mask))
+            tokens = [self._bytes.get(bytes([byte])) for byte in more]
+            if not tokens or None in tokens:
+                break
+            fed += matcher.try_consume_tokens(cast(list[int], tokens))
+            mask = matcher.compute_bitmask()
+        matcher.rollback(fed)
+        return self._index.tokenize_bytes(text) if text else []
+
+    def _only_byte(self, mask: bytes) -> bytes:
+        allowed = (byte for byte, token in self._bytes.items() if allows(mask, token))
+        found = list(islice((byte for byte in allowed if byte != b"\\"), 2))
+        return found[0] if len(found) == 1 else b""
 
     def _within(self, forced: bytes) -> list[int]:
         """The tokens that spell a start of the forced text."""
@@ -96,6 +113,10 @@ class UsualTokens:
 
     def _spell(self, token: int) -> bytes:
         return self._index.decode_bytes([token])
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 def _tokens_in(mask: bytes) -> Iterator[int]:

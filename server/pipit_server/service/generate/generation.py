@@ -88,6 +88,8 @@ class Generation:
             # The engine runs ahead of us, so the tokens after a stop or a takeover are dropped.
             if takeover or transcript.stops.has_stopped:
                 break
+        if update.finish == "stop" and not update.token_ids:  # by a grammar, for want of an EOS
+            transcript.end()
         self._observe(before, now)
 
         if transcript.stops.has_stopped:
@@ -103,7 +105,7 @@ class Generation:
         elif update.finish == "rejected" and (grammar := self._request.grammar):
             param = self._asked.name_of(grammar.kind)
             self.error = InvalidRequest(f"`{param}` cannot be used: {update.reason}", param)
-        elif update.finish == "stop" and ids:
+        elif update.finish == "stop" and not self._asked.only_score:
             self._finish("tool_calls" if transcript.reader.calls else "stop_token")
         elif update.finish:
             self._finish("length")

@@ -57,6 +57,11 @@ class Transcript:
             return self._hold_to_budget()
         return takeover
 
+    def end(self) -> None:
+        """Gives out what is held back, for a reply that turns out to have had its last token."""
+        self.reader.end(by_token=False)
+        self._sort_pieces(is_last=True)
+
     def _hold_to_budget(self) -> Takeover | None:
         """Writes the closing marker once the reasoning's budget is spent, if an answer fits."""
         thinking, budget = self._rules.thinking, self._rules.reasoning_budget

@@ -187,6 +187,24 @@ def test_sequences_resume_after_a_kill_from_outside(rig, launcher, victim):
     assert outputs == rig.finish(2) * 2
 
 
+def test_a_sequence_resumes_after_its_process_froze(rig, launcher, monkeypatch):
+    monkeypatch.setattr(launcher, "hang_seconds", 0.3)
+    rig.add(0, LETTERS, tokens=20)
+    rig.run_until(lambda: rig.outputs[0].token_ids)
+    launcher.children[0].suspend()
+    outputs = rig.finish(0)
+    assert has_ended(launcher.children[0])
+    rig.add(1, LETTERS, tokens=20)
+    assert outputs == rig.finish(1)
+
+
+def test_a_launcher_whose_engine_died_while_it_started_is_silent(tokenizer, capfd):
+    launcher = GrammarLauncher(pickle.dumps(tokenizer)[:-1000], EOS)
+    with pytest.raises(ConnectionError):
+        launcher.fork()
+    assert capfd.readouterr().err == ""
+
+
 @pytest.mark.slow
 def test_a_process_that_is_killed_again_and_again_is_an_error(rig, launcher):
     launcher.suspends = True

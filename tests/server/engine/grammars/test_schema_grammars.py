@@ -13,11 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
+from pipit_server.engine.grammars.matchers import _LIMITS, _from_rules
+from pipit_server.engine.grammars.notations import rules_for_answer
 from pipit_server.engine.grammars.schemas import SchemaError, enforceable
 from pipit_server.engine.grammars.schemas.patterns import opposite
 
 BYTES = LLTokenizer("byte")
-LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 FLAG, TEXT, WHOLE = {"type": "boolean"}, {"type": "string"}, {"type": "integer"}
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
@@ -27,8 +28,8 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 
 
 def grammar_of(schema, strict=True):
-    written = enforceable(schema, strict=strict)
-    return LLMatcher(BYTES, LLMatcher.grammar_from_json_schema(written, LAYOUT), log_level=0)
+    rules = rules_for_answer("start", enforceable(schema, strict=strict), schema)
+    return LLMatcher(BYTES, _from_rules(rules), log_level=0, limits=_LIMITS)
 
 
 def allows(grammar, text):
@@ -46,7 +47,7 @@ def random_texts(grammar, count):
                 yield text.decode()
                 break
             mask = int.from_bytes(matcher.compute_bitmask(), "little")
-            allowed = [byte for byte in b'abc012"""]},[{-.ntf' if mask >> byte & 1]
+            allowed = [byte for byte in b'abc0126"""]},[{-.entfu\\' if mask >> byte & 1]
             if not (allowed := allowed or [byte for byte in range(255) if mask >> byte & 1]):
                 break
             text.append(generator.choice(allowed))
@@ -57,7 +58,12 @@ def is_valid(schema, text):
     """In decimals, since 0.3 is no multiple of 0.1 in floats."""
     exact = json.loads(json.dumps(schema), parse_float=Decimal)
     validator = jsonschema.validators.validator_for(schema)(exact)
-    return validator.is_valid(json.loads(text, parse_float=Decimal))
+    return validator.is_valid(json.loads(text, parse_float=exactly))
+
+
+def exactly(number):
+    value = Decimal(number)
+    return int(value) if value == value.to_integral_value() and value.adjusted() < 400 else value
 
 
 def having(required="", optional="", **rest):

@@ -100,7 +100,7 @@ def test_what_may_begin_a_value(smol, value, usual, unusual):
         ("allowed_texts", ["negative", "neutral", "positive"], ["negative", "neutral", "positive"]),
         ("allowed_texts", ["très", "für"], ["très", "für"]),
         ("regex", "The answer is (yes|no)", ["The answer is yes", "The answer is no"]),
-        ("json_schema", record(ok={"type": "boolean"}), ['{"ok": true}', '{"ok": false}']),
+        ("regex", r'\{"ok": (true|false)\}', ['{"ok": true}', '{"ok": false}']),
     ],
 )
 def test_choices_have_only_their_usual_tokens(smol, kind, grammar, texts):
@@ -176,3 +176,22 @@ def test_looking_ahead_gives_a_replays_masks_whichever_way_the_reply_goes(vocabu
                 if ids[-1] != foreseen:
                     break
         assert questions < len(ids) - 5
+
+
+@pytest.mark.parametrize("is_ascii", [False, True])
+def test_a_valid_reply_keeps_its_tokens_and_its_keys_are_guessed(smol, is_ascii):
+    schema = record(
+        city_of_birth={"enum": ["Bogotá", "Kraków"]},
+        größe={"type": "number", "maximum": 1},
+        mood=WORD | {"pattern": "^[^a]+$"},
+        day_of_birth={"type": "boolean"},
+    )
+    value = dict(zip(schema["properties"], ["Bogotá", 3e-05, "é\U0001f426", True], strict=True))
+    ids = smol.reference.encode(json.dumps(value, ensure_ascii=is_ascii)).ids
+    matchers, guessed = smol.matchers("json_schema", schema), []
+    for at, token in enumerate([*ids, smol.eos]):
+        forced, masks = matchers.look_ahead(0, ids[:at], most=32)
+        assert token in tokens_in(masks[0]), smol.spell(ids[:at])
+        guessed.append(smol.spell(forced))
+    assert guessed[0].startswith(b'{"city_of_birth":')
+    assert any(text.startswith(b' "day_of_birth":') for text in guessed)

@@ -68,6 +68,22 @@ def opposite(pattern: str) -> str | None:
     return None
 
 
+def for_whole_text(pattern: str) -> str:
+    """For all of each text in which `pattern` is found. Only anchors in its middle are left."""
+    ways = []
+    for pieces in _alternatives(_PIECE.findall(pattern)):
+        if pieces[:1] == ["("] and (pieces[1:2] != ["?"] or pieces[2:3] == [":"]):
+            after = pieces[3 if pieces[1:2] == ["?"] else 1 :]
+            inside = _take_group(after)
+            if not after:
+                ways.append(for_whole_text("".join(inside)))
+                continue
+        start, end = ("" if anchor in pieces else _REST for anchor in "^$")
+        middle = pieces[pieces[:1] == ["^"] : len(pieces) - (pieces[-1:] == ["$"])]
+        ways.append(start + "".join(middle) + end)
+    return "|".join(ways) or "()"
+
+
 def none_of_texts(texts: Iterable[str]) -> str:
     return _outside([list(map(_escaped, text)) for text in texts], is_whole_text=True)
 

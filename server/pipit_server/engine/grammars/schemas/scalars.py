@@ -68,6 +68,7 @@ def numbers(parts: Sequence[Schema], give_up: GiveUp) -> list[Node]:
         elif bound and abs(bound.value) >= _EXACT:  # past its rounding error, on the safe side
             within = min(max(bound.value, -_LARGEST), _LARGEST)
             form[side.lower()] = within + inward * 2 * math.ulp(within)
+            form[f"x-exact{side}"] = [repr(bound.value), bound.is_exclusive]  # for our own rules
         elif bound:
             form[f"exclusive{side}" if bound.is_exclusive else side.lower()] = bound.value
     for part in parts:
