@@ -29,3 +29,14 @@ def test_no_grammars_process_outlives_the_server(tiny_folder, pool):
         processes[1].suspend()
         server.process.kill()
         wait_until(lambda: all(map(has_ended, processes)))
+
+
+def test_a_frozen_process_is_replaced(tiny_folder, pool):
+    with serving(tiny_folder, "--hang-seconds", 2) as server:
+        reply = pool.submit(server.generate, **SLOW)
+        wait_until(lambda: len(server.worker.children(recursive=True)) == 2)
+        launcher, frozen = server.worker.children(recursive=True)
+        frozen.suspend()
+        wait_until(lambda: has_ended(frozen) and launcher.children())
+        with pytest.raises(Refused, match=r"400.*too complex"):  # a busy one is left to its limit
+            reply.result()

@@ -157,6 +157,9 @@ def save_reciter(folder, gpt2_folder, family, cue, scripts):
             parameter.zero_()
         model.transformer.ln_f.weight[:31], model.transformer.ln_f.bias[31] = 1, 1
         model.lm_head.weight[EOS, 31] = 30
+        # Like a trained model, it writes no needless escape.
+        escapes = [token for text, token in tokenizer.get_vocab().items() if "\\" in text]
+        model.lm_head.weight[escapes, 31] = -30
         for script in scripts:
             for word, following in pairwise(script):
                 model.transformer.wte.weight[tokenizer.token_to_id(word), words.index(word)] = 1

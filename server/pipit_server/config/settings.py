@@ -35,6 +35,7 @@ class ModelSettings(ModelOptions):
     source: str
     classifier_dtype: str = "float32"  # --dtype is meant for transformers; a table's sets this too
     sampling: SamplingFields = SamplingFields.parse({})
+    hang_seconds: float = ServerOptions.model_fields["hang_seconds"].default  # the server's
 
 
 class _ModelLayers(Options):
@@ -101,7 +102,9 @@ def load_settings(
 
     listed = models or variables.get("models", "").replace(",", " ").split()
     layers = _ModelLayers(
-        shared=_only(ModelOptions, shared), tables=tables, overrides=_only(ModelOptions, overrides)
+        shared=_only(ModelSettings, shared),
+        tables=tables,
+        overrides=_only(ModelSettings, overrides),
     )
     chosen: dict[str, ModelSettings] = {}
     in_file = [f"{name}={table['source']}" for name, table in tables.items() if table.get("source")]

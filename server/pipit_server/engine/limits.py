@@ -23,6 +23,7 @@ class EngineOptions:
     deterministic: bool = False
     speculation: bool = True  # only the CPU has arithmetic to spare for it
     no_weight_cache: bool = False
+    hang_seconds: float | None = None  # after which a grammar's idle process is replaced
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class SharedEngine:
             self._decoder.add_adapter(model, pairs)
             host.return_freed_memory()
         key = recipe.pickled_tokenizer, recipe.eos_token_ids
-        self._launchers[model] = self._by_vocabulary.setdefault(key, GrammarLauncher(*key))
+        launcher = GrammarLauncher(*key, recipe.options.hang_seconds)
+        self._launchers[model] = self._by_vocabulary.setdefault(key, launcher)
 
     def leave(self, model: int) -> None:
         self._launchers.pop(model, None)

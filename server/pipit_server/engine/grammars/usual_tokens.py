@@ -8,7 +8,6 @@ closing token such as `"]` passes for the opening quote. Every text stays within
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import islice
 from typing import cast
 
 from llguidance import LLMatcher, LLTokenizer
@@ -22,6 +21,7 @@ class UsualTokens:
     def __init__(self, index: LLTokenizer, special_ids: Sequence[int]) -> None:
         """`special_ids` are the special tokens that the grammar names."""
         self._index, self._bytes = index, _single_bytes(index)
+        self._all_but_backslash = sum(1 << at for byte, at in self._bytes.items() if byte != b"\\")
         self._endings = [index.eos_token, *special_ids]
 
     def narrow(self, matcher: LLMatcher, mask: bytes) -> bytes:
@@ -64,9 +64,8 @@ class UsualTokens:
         return self._index.tokenize_bytes(text) if text else []
 
     def _only_byte(self, mask: bytes) -> bytes:
-        allowed = (byte for byte, token in self._bytes.items() if allows(mask, token))
-        found = list(islice((byte for byte in allowed if byte != b"\\"), 2))
-        return found[0] if len(found) == 1 else b""
+        allowed = int.from_bytes(mask, "little") & self._all_but_backslash
+        return self._spell(allowed.bit_length() - 1) if allowed.bit_count() == 1 else b""
 
     def _within(self, forced: bytes) -> list[int]:
         """The tokens that spell a start of the forced text."""

@@ -30,7 +30,7 @@ def engine_requests(
     text.check_ids(biases, "logit_bias")
     text.check_ids(request.stop_token_ids, "stop_token_ids")
     stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else text.eos_ids)
-    grammar = _grammar(request, text)
+    grammar = _grammar(request)
     bias_pairs, is_cut = tuple(biases.items()), request.truncate or request.keep_last
 
     scored = 0
@@ -121,13 +121,10 @@ def _fit(
     return ids, asked
 
 
-def _grammar(request: GenerateRequest, text: TextModel) -> Grammar | None:
+def _grammar(request: GenerateRequest) -> Grammar | None:
     for kind in ("regex", "allowed_texts", "json_schema"):
         if (value := getattr(request, kind)) is not None:
-            param = request.name_of(kind)
-            if not text.eos_ids:
-                raise InvalidRequest(f"`{param}` needs a model that has an EOS token", param)
-            return Grammar(kind, grammar_source(value, param))
+            return Grammar(kind, grammar_source(value, request.name_of(kind)))
     return None
 
 
