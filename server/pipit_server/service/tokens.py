@@ -1,6 +1,5 @@
 """Tokenizing and detokenizing by any model of text, with the replies that all transports give."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,33 +7,11 @@ from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped, piecewise
 from pipit_server.service.admission.call import Call
 from pipit_server.service.catalogue import AnyModel
+from pipit_server.service.generate.model_of_text import ModelOfText
 from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
-from pipit_server.service.generate.text_model import TokenSpans
-from pipit_server.service.served_model import CheckpointType, FactsType, ServedModel
 from pipit_server.service.service import Service
 
 Fields = dict[str, Any]
-
-
-class ModelOfText(ServedModel[CheckpointType, FactsType]):
-    """A model that has a tokenizer, and so the task "tokenize"."""
-
-    noun = "a language model or an encoder"
-    context_length: int
-
-    @abstractmethod
-    async def tokenize(self, call: Call, request: TokenizeRequest) -> TokenSpans:
-        """The tokens that it would read for this input."""
-
-    @abstractmethod
-    async def detokenize(self, call: Call, request: DetokenizeRequest) -> str:
-        """With special tokens spelled out."""
-
-    @abstractmethod
-    def piece(self, token: int) -> str:
-        """One token's text."""
-
-
 AnyModelOfText = ModelOfText[Any, Any]
 _ANY_OF_TEXT = cast(type[AnyModelOfText], ModelOfText)  # mypy refuses an abstract class here
 

@@ -27,10 +27,10 @@ from pipit_server.errors import ContextOverflow, InvalidRequest
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
 from pipit_server.service.embed.tokens import decode, locate_tokens
+from pipit_server.service.generate.model_of_text import ModelOfText
 from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
 from pipit_server.service.generate.text_model import TokenSpans
 from pipit_server.service.one_pass import OnePassModel, OnePassTicket
-from pipit_server.service.tokens import ModelOfText
 
 # A request is tokenized a part at a time, only so far ahead that the engine's batches are full.
 _PARTS_AHEAD = 3

@@ -18,6 +18,7 @@ from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate.defaults import SamplingDefaults
 from pipit_server.service.generate.drafts import open_draft
 from pipit_server.service.generate.generation import Generation
+from pipit_server.service.generate.model_of_text import ModelOfText
 from pipit_server.service.generate.prompts import engine_requests
 from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.schema import (
@@ -28,7 +29,6 @@ from pipit_server.service.generate.schema import (
 )
 from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.text_model import TextModel, TokenSpans
-from pipit_server.service.tokens import ModelOfText
 
 
 class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
