@@ -46,7 +46,10 @@ def by_json_type(expected: str) -> Discriminator:
 class Strict(BaseModel):
     """No coercion, no NaN and no unknown field. A null stands for the default."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
+    # Each is built when it is first used, since building them all would hold up the start.
+    model_config = ConfigDict(
+        strict=True, extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True
+    )
     synonyms: ClassVar[Mapping[str, str]] = {}  # other names for fields
     internal: ClassVar[tuple[str, ...]] = ()  # fields that no body may set
 

@@ -48,7 +48,7 @@ class StoredTensor:
     def read(self) -> HostArray:
         """It is mapped anew each time, so that it leaves memory once it is packed."""
         span = _spans(cache_folder.stamp(self.path))[self.name]
-        mapped = np.memmap(self.path, np.uint8, "c", span.start, len(span))
+        mapped = np.memmap(str(self.path), np.uint8, "c", span.start, len(span))
         return np.ndarray(self.shape, _FLOAT_TYPES[self.dtype], mapped)
 
     def holds_same_values(self, other: "StoredTensor") -> bool:

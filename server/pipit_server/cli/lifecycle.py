@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from pipit_model.extras import missing_extra
 from pipit_server.addresses import join_address, reached_at
@@ -15,18 +15,20 @@ from pipit_server.cli import CommandError
 from pipit_server.config.settings import Settings, SettingsError
 from pipit_server.config.tls import Tls, load_tls
 from pipit_server.engine.host import collect_seldom
-from pipit_server.rest.server import RestServer
-from pipit_server.rpc.server import RpcServer
 from pipit_server.sandbox.launcher import kill_launchers
 from pipit_server.service.service import Service
 from pipit_server.supervisor.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
+    from pipit_server.rest.server import RestServer
+    from pipit_server.rpc.server import RpcServer
     from pipit_server.service.tracing import Tracing
 
 logger = logging.getLogger(__name__)
 
-Transport = RestServer | RpcServer
+Transport: TypeAlias = "RestServer | RpcServer"
+
+_HEAD_START_SECONDS = 0.5
 
 
 async def serve(
@@ -38,14 +40,22 @@ async def serve(
 ) -> None:
     service, transports = Service(settings), list[Transport]()
     tracing = _start_tracing(service, settings.otlp_endpoint) if settings.otlp_endpoint else None
+    await service.supervisor.start(worker)
+    loading = asyncio.create_task(service.catalogue.load_all())
+    begun = asyncio.create_task(service.supervisor.has_begun_loading.wait())
     try:
-        await service.supervisor.start(worker)
-        transports.append(await _listen(RestServer, service, tls, settings.port, "--port"))
-        transports.append(await _listen(RpcServer, service, tls, settings.grpc_port, "--grpc-port"))
+        # The first model is opened first, so that the worker packs it while the transports are
+        # imported. If it has to be downloaded, they do not wait, since they answer the probes.
+        await asyncio.wait(
+            [loading, begun], timeout=_HEAD_START_SECONDS, return_when=asyncio.FIRST_COMPLETED
+        )
+        rest, rpc = await asyncio.to_thread(_import_transports)
+        transports.append(await _listen(rest, service, tls, settings.port, "--port"))
+        transports.append(await _listen(rpc, service, tls, settings.grpc_port, "--grpc-port"))
         renew = partial(_renew_secrets, service, transports, read_again)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, renew)
         logger.info("Loading %s", ", ".join(model.name for model in settings.models))
-        if await _unless(signalled, service.catalogue.load_all()):
+        if await _unless(signalled, loading):
             collect_seldom()
             _announce(service, *(transport.port for transport in transports))
             await signalled.wait()
@@ -53,12 +63,20 @@ async def serve(
             logger.info("Finishing the open requests; signal again to stop at once")
             await _unless(signalled, service.drain())
     finally:
+        loading.cancel()
         await service.supervisor.stop()
         service.tracker.abandon_calls("the server is shutting down")
         kill_launchers()
         await asyncio.gather(*(transport.stop() for transport in transports))
         if tracing:
             tracing.close()
+
+
+def _import_transports() -> tuple[type[Transport], type[Transport]]:
+    from pipit_server.rest.server import RestServer
+    from pipit_server.rpc.server import RpcServer
+
+    return RestServer, RpcServer
 
 
 def _start_tracing(service: Service, endpoint: str) -> "Tracing":

@@ -47,6 +47,7 @@ class Supervisor:
         self._loads: dict[int, asyncio.Future[Facts]] = {}
         self._worker: WorkerProcess | None = None
         self._watcher: asyncio.Task[None] | None = None
+        self.has_begun_loading = asyncio.Event()
         self._is_up, self._up_since = asyncio.Event(), 0.0
         metrics.watch_worker(lambda: self._worker.pid if self._worker else 0)
 
@@ -96,6 +97,7 @@ class Supervisor:
         self._loads[command.model] = asyncio.Future()
         try:
             self._send(command)
+            self.has_begun_loading.set()
             return await self._loads[command.model]
         finally:
             del self._loads[command.model]

@@ -17,17 +17,27 @@ static void read_square(const quantise_job *job, int64_t output, int64_t input, 
     const int64_t height = job->transposed ? m->inputs : m->outputs;
     const int64_t width = job->transposed ? m->outputs : m->inputs;
     const int64_t top = job->transposed ? input : output, left = job->transposed ? output : input;
-    for (int64_t i = 0; i < SQUARE; i++) {
-        float items[SQUARE], line[SQUARE];
-        const char *from = (const char *)items;
-        const int64_t count = top + i < height ? smaller(SQUARE, width - left) : 0;
-        if (count < SQUARE) memset(items, 0, sizeof items);
-        if (count == SQUARE) from = job->source + ((top + i) * width + left) * item;
-        else if (count) memcpy(items, job->source + ((top + i) * width + left) * item, count * item);
-        float *to = by_input == job->transposed ? out[i] : line;
-        for (int j = 0; j < SQUARE; j += LANES) put(to + j, widen(job->type, from + j * item));
-        if (to == line)
-            for (int j = 0; j < SQUARE; j++) out[j][i] = line[j];
+    const bool is_whole = top + SQUARE <= height && left + SQUARE <= width;
+    const char *from = job->source + (top * width + left) * item;
+    int64_t stride = width * item;
+    _Alignas(vec) char padded[SQUARE * SQUARE * sizeof(float)];
+    if (!is_whole) {
+        memset(padded, 0, sizeof padded);
+        for (int64_t i = 0; i < smaller(SQUARE, height - top); i++)
+            memcpy(padded + i * SQUARE * item, from + i * stride, smaller(SQUARE, width - left) * item);
+        from = padded, stride = SQUARE * item;
+    }
+    // The lines are too short and too far apart for the processor to foresee them.
+    for (int i = 0; i < SQUARE && is_whole; i++) fetch(from + i * stride, SQUARE * item, false);
+    const item_type type = job->type;
+    const bool transposes = by_input != job->transposed;
+    for (int i = 0; i < SQUARE; i += LANES) {
+        for (int j = 0; j < SQUARE; j += LANES) {
+            vec x[LANES];
+            UNROLLED for (int k = 0; k < LANES; k++) x[k] = widen(type, from + (i + k) * stride + j * item);
+            if (transposes) transpose(x);
+            UNROLLED for (int k = 0; k < LANES; k++) put(transposes ? out[j + k] + i : out[i + k] + j, x[k]);
+        }
     }
 }
 

@@ -5,18 +5,6 @@
 
 #include "vec.h"
 
-INLINE void transpose(vec x[LANES]) {
-    const ivec lane = lane_numbers();
-    UNROLLED for (int half = 1; half < LANES; half *= 2) {
-        const ivec low = lane + (((lane & half) != 0) & (LANES - half));
-        UNROLLED for (int i = 0; i < LANES; i++) {
-            if (i & half) continue;
-            const vec a = x[i], b = x[i + half];
-            x[i] = pick_lanes(a, b, low), x[i + half] = pick_lanes(a, b, low + half);
-        }
-    }
-}
-
 INLINE int64_t picked_output(const linear_job *job, int64_t column) {
     return job->picks ? job->picks[smaller(column, job->layer.outputs - 1)] : column;
 }

@@ -28,6 +28,18 @@ INLINE vec pick_lanes(vec a, vec b, const ivec numbers) {
 #endif
 }
 
+INLINE void transpose(vec x[LANES]) {
+    const ivec lane = lane_numbers();
+    UNROLLED for (int half = 1; half < LANES; half *= 2) {
+        const ivec low = lane + (((lane & half) != 0) & (LANES - half));
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            if (i & half) continue;
+            const vec a = x[i], b = x[i + half];
+            x[i] = pick_lanes(a, b, low), x[i + half] = pick_lanes(a, b, low + half);
+        }
+    }
+}
+
 // Asks for memory that is about to be read or written.
 INLINE void fetch(const void *start, int64_t bytes, const bool to_write) {
     for (int64_t at = 0; at < bytes; at += CACHE_LINE) {
