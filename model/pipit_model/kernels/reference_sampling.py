@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN
-from pipit_model.kernels.sampling_state import Draws, Real, Samples, SamplingState, Whole
+from pipit_model.kernels.sampling_state import (
+    Draws,
+    FloatSetting,
+    IntegerSetting,
+    Samples,
+    SamplingState,
+)
 
 # SplitMix64's constants, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -22,24 +28,24 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
     out = Samples.empty(len(logits), state.arrays)
     places = zip(draws.rows.tolist(), draws.positions.tolist(), strict=True)
     for index, (row, position) in enumerate(places):
-        wholes = state.wholes[row].tolist()
+        integers = state.integers[row].tolist()
         if not logits[index].isfinite().all():
             token = NO_TOKEN
-        elif position < wholes[Whole.PROMPT_LENGTH]:
+        elif position < integers[IntegerSetting.PROMPT_LENGTH]:
             token = int(state.tokens[row, position])
         else:
             scores = penalise(logits[index, : state.drawable].clone(), state, row, position)
             if draws.masks is not None:
                 ids = torch.arange(state.drawable, device=logits.device)
                 scores[(draws.masks[index, ids // 32] >> ids % 32) & 1 == 0] = -torch.inf
-            token = _draw(scores, state.reals[row].tolist(), wholes, position)
-            if wholes[Whole.LOGPROBS] == ESTIMATED_LOGPROB:
+            token = _draw(scores, state.floats[row].tolist(), integers, position)
+            if integers[IntegerSetting.LOGPROBS] == ESTIMATED_LOGPROB:
                 out.logprobs[index] = scores.log_softmax(0)[token]
         out.tokens[index] = token
-        if token != NO_TOKEN and wholes[Whole.LOGPROBS] >= 0:
+        if token != NO_TOKEN and integers[IntegerSetting.LOGPROBS] >= 0:
             logprobs = logits[index].log_softmax(0)
             ranked = logits[index, : state.drawable].sort(descending=True, stable=True).indices
-            top = ranked[: wholes[Whole.LOGPROBS]]
+            top = ranked[: integers[IntegerSetting.LOGPROBS]]
             out.logprobs[index] = logprobs[token]
             out.top_ids[index, : len(top)] = top
             out.top_logprobs[index, : len(top)] = logprobs[top]
@@ -50,34 +56,38 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
 
 def penalise(scores: Tensor, state: SamplingState, row: int, position: int) -> Tensor:
     """In place."""
-    reals, wholes = state.reals[row], state.wholes[row].tolist()
-    biases = wholes[Whole.BIAS_COUNT]
+    floats, integers = state.floats[row], state.integers[row].tolist()
+    biases = integers[IntegerSetting.BIAS_COUNT]
     scores[state.bias_ids[row, :biases]] += state.bias_values[row, :biases]
     # The repetition penalty looks at the prompt too (transformers); the other two do not (OpenAI).
-    seen, penalty = state.tokens[row, :position], reals[Real.REPETITION_PENALTY]
+    seen, penalty = state.tokens[row, :position], floats[FloatSetting.REPETITION_PENALTY]
     scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    written, counts = seen[wholes[Whole.PROMPT_LENGTH] :].unique(return_counts=True)
-    scores[written] -= counts * reals[Real.FREQUENCY_PENALTY] + reals[Real.PRESENCE_PENALTY]
+    written, counts = seen[integers[IntegerSetting.PROMPT_LENGTH] :].unique(return_counts=True)
+    scores[written] -= (
+        counts * floats[FloatSetting.FREQUENCY_PENALTY] + floats[FloatSetting.PRESENCE_PENALTY]
+    )
     return scores
 
 
-def _draw(scores: Tensor, reals: list[float], wholes: list[int], position: int) -> int:
+def _draw(scores: Tensor, floats: list[float], integers: list[int], position: int) -> int:
     best = scores.max()
     if not best.isfinite():
         return NO_TOKEN
-    if reals[Real.TEMPERATURE] == 0:
+    if floats[FloatSetting.TEMPERATURE] == 0:
         return int(scores.argmax())
-    weights = ((scores - best) / reals[Real.TEMPERATURE]).exp().double()  # the best has weight 1
-    if wholes[Whole.TOP_K]:
-        weights[scores < scores.topk(wholes[Whole.TOP_K]).values[-1]] = 0
-    if reals[Real.TOP_P] < 1:
+    weights = (
+        ((scores - best) / floats[FloatSetting.TEMPERATURE]).exp().double()
+    )  # the best has weight 1
+    if integers[IntegerSetting.TOP_K]:
+        weights[scores < scores.topk(integers[IntegerSetting.TOP_K]).values[-1]] = 0
+    if floats[FloatSetting.TOP_P] < 1:
         ranked = scores.sort(descending=True)
         mass = weights[ranked.indices].cumsum(0)
-        last = torch.searchsorted(mass, reals[Real.TOP_P] * mass[-1])
+        last = torch.searchsorted(mass, floats[FloatSetting.TOP_P] * mass[-1])
         weights[scores < ranked.values[last]] = 0
-    weights[weights < reals[Real.MIN_P]] = 0
+    weights[weights < floats[FloatSetting.MIN_P]] = 0
     alive = weights.nonzero()[:, 0]
-    waits = -torch.log1p(-uniform_noise(wholes[Whole.SEED], position, alive))
+    waits = -torch.log1p(-uniform_noise(integers[IntegerSetting.SEED], position, alive))
     return int(alive[(weights[alive] / waits).argmax()])
 
 

@@ -15,8 +15,8 @@ from pipit_model.kernels.sampling import (
 )
 
 
-class Real(IntEnum):
-    """The columns of `SamplingState.reals`. kernels.h mirrors them."""
+class FloatSetting(IntEnum):
+    """The columns of `SamplingState.floats`. kernels.h mirrors them."""
 
     TEMPERATURE = 0  # 0 is greedy
     TOP_P = 1
@@ -26,8 +26,8 @@ class Real(IntEnum):
     FREQUENCY_PENALTY = 5
 
 
-class Whole(IntEnum):
-    """The columns of `SamplingState.wholes`. kernels.h mirrors them."""
+class IntegerSetting(IntEnum):
+    """The columns of `SamplingState.integers`. kernels.h mirrors them."""
 
     SEED = 0
     TOP_K = 1  # 0 is off
@@ -53,8 +53,8 @@ class SamplingState:
         self.arrays = arrays
         self.drawable = drawable  # ids from here up only pad the vocabulary
         self.tokens = table(context_length + 1, np.int32)
-        self.reals = table(len(Real), np.float32)
-        self.wholes = table(len(Whole), np.int64)
+        self.floats = table(len(FloatSetting), np.float32)
+        self.integers = table(len(IntegerSetting), np.int64)
         self.bias_ids = table(MAX_LOGIT_BIASES, np.int32)
         self.bias_values = table(MAX_LOGIT_BIASES, np.float32)
 
@@ -62,7 +62,7 @@ class SamplingState:
         self, row: int, params: SamplingParams, tokens: Sequence[int], prompt_length: int
     ) -> None:
         """Give `row` to a sequence that has these tokens so far, its prompt first."""
-        reals = (
+        floats = (
             params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
             params.top_p,
             params.min_p,
@@ -70,15 +70,15 @@ class SamplingState:
             params.presence_penalty,
             params.frequency_penalty,
         )
-        wholes = (
+        integers = (
             params.seed ^ params.prompt_hash,
             params.top_k if 0 < params.top_k < self.drawable else 0,
             -1 if params.logprobs is None else params.logprobs,
             prompt_length,
             len(params.logit_bias),
         )
-        self.arrays.write(self.reals[row], reals)
-        self.arrays.write(self.wholes[row], wholes)
+        self.arrays.write(self.floats[row], floats)
+        self.arrays.write(self.integers[row], integers)
         self.write_tokens(row, 0, tokens)
         if params.logit_bias:
             ids, values = zip(*params.logit_bias, strict=True)

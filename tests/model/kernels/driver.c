@@ -335,18 +335,18 @@ static void check_sample(int64_t vocab, int threads) {
     int32_t rows[DRAWS], positions[DRAWS], history[DRAWS][4], bias_ids[DRAWS], tokens[DRAWS];
     int32_t top_ids[DRAWS][TOP];
     float logprobs[DRAWS], top_logprobs[DRAWS][TOP];
-    sampling_reals reals[DRAWS];
-    sampling_wholes wholes[DRAWS];
+    sampling_floats floats[DRAWS];
+    sampling_integers integers[DRAWS];
     for (int32_t i = 0; i < DRAWS; i++) {
         rows[i] = bias_ids[i] = i, positions[i] = 3;
         for (int j = 0; j < 4; j++) history[i][j] = (int32_t)(random_bits() % 9);
-        reals[i] = (sampling_reals){i % 6 * 0.1f, i % 2 ? 0.8f : 1, i % 5 ? 0 : 0.2f, 1.2f, 0.1f, 0.2f};
-        wholes[i] = (sampling_wholes){i, i % 3 * 7, TOP, 1, 1};
+        floats[i] = (sampling_floats){i % 6 * 0.1f, i % 2 ? 0.8f : 1, i % 5 ? 0 : 0.2f, 1.2f, 0.1f, 0.2f};
+        integers[i] = (sampling_integers){i, i % 3 * 7, TOP, 1, 1};
     }
     uint32_t *masks = memset(room(DRAWS * pieces(vocab, 32) * 4), 0x55, DRAWS * pieces(vocab, 32) * 4);
     const float *logits = noise(DRAWS * vocab);
-    sample_job job = {DRAWS, vocab, vocab, 4, 1, TOP, logits, rows, positions, masks, history[0], reals,
-                      wholes, bias_ids, noise(DRAWS), tokens, logprobs, top_ids[0], top_logprobs[0]};
+    sample_job job = {DRAWS, vocab, vocab, 4, 1, TOP, logits, rows, positions, masks, history[0], floats,
+                      integers, bias_ids, noise(DRAWS), tokens, logprobs, top_ids[0], top_logprobs[0]};
     kernels->sample(&job, threads);
     for (int64_t i = 0; i < DRAWS; i++, logits += vocab) {
         double total = 0, best = -1;
@@ -373,17 +373,17 @@ static void check_short_head(int bits, int threads) {
 
     int32_t rows[DRAWS], positions[DRAWS], history[DRAWS][2] = {{0}}, tokens[2][DRAWS];
     float logprobs[2][DRAWS];
-    sampling_reals reals[DRAWS];
-    sampling_wholes wholes[DRAWS];
+    sampling_floats floats[DRAWS];
+    sampling_integers integers[DRAWS];
     for (int32_t i = 0; i < DRAWS; i++) {
         rows[i] = i, positions[i] = 1;
-        reals[i] = (sampling_reals){i * 0.3f, i > 3 ? 0.8f : 1, 0, 1.2f};
-        wholes[i] = (sampling_wholes){i, i % 2 * 7, i % 3 ? -1 : 0, 1};
+        floats[i] = (sampling_floats){i * 0.3f, i > 3 ? 0.8f : 1, 0, 1.2f};
+        integers[i] = (sampling_integers){i, i % 2 * 7, i % 3 ? -1 : 0, 1};
     }
     const linear_job product = {DRAWS, noise(DRAWS * INPUTS), whole, .out = room(DRAWS * VOCAB * 4)};
     kernels->integers.linear(&product, threads);
-    sample_job job = {DRAWS, VOCAB, VOCAB, 2, 0, 0, product.out, rows, positions, NULL, history[0], reals,
-                      wholes, .tokens = tokens[0], .logprobs = logprobs[0]};
+    sample_job job = {DRAWS, VOCAB, VOCAB, 2, 0, 0, product.out, rows, positions, NULL, history[0], floats,
+                      integers, .tokens = tokens[0], .logprobs = logprobs[0]};
     kernels->sample(&job, threads);
     job.tokens = tokens[1], job.logprobs = logprobs[1];
     kernels->draw(&(head_job){job, product.x, by_row, rough, room(DRAWS * VOCAB * 4), room(DRAWS * VOCAB * 4),
@@ -391,7 +391,7 @@ static void check_short_head(int bits, int threads) {
                   threads);
     for (int i = 0; i < DRAWS; i++) {
         expect("a token of the short head", (float)tokens[1][i], tokens[0][i], 0);
-        if (wholes[i].logprobs == 0) expect("its logprob", logprobs[1][i], logprobs[0][i], 0);
+        if (integers[i].logprobs == 0) expect("its logprob", logprobs[1][i], logprobs[0][i], 0);
     }
 }
 

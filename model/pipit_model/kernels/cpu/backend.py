@@ -290,7 +290,7 @@ def _output_by_window(x: Array, window: Window, channels: int) -> Array:
 def _sampling(state: SamplingState, draws: Draws, out: Samples) -> tuple[Any, ...]:
     return (
         *(state.drawable, draws.rows, draws.positions, draws.masks),
-        *(state.tokens, state.reals, state.wholes, state.bias_ids, state.bias_values),
+        *(state.tokens, state.floats, state.integers, state.bias_ids, state.bias_values),
         *(out.tokens, out.logprobs, out.top_ids, out.top_logprobs),
     )
 

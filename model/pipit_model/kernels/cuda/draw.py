@@ -16,14 +16,14 @@ from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.cuda.rowwise import block_for
 from pipit_model.kernels.cuda.scores import GROUP, Scores
 from pipit_model.kernels.sampling import NO_TOKEN
-from pipit_model.kernels.sampling_state import Draws, Real, SamplingState, Whole
+from pipit_model.kernels.sampling_state import Draws, FloatSetting, IntegerSetting, SamplingState
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
-_REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))
-_TEMPERATURE = tl.constexpr(Real.TEMPERATURE.value)
-_TOP_P, _MIN_P = tl.constexpr(Real.TOP_P.value), tl.constexpr(Real.MIN_P.value)
-_SEED, _TOP_K = tl.constexpr(Whole.SEED.value), tl.constexpr(Whole.TOP_K.value)
-_PROMPT_LENGTH = tl.constexpr(Whole.PROMPT_LENGTH.value)
+_FLOATS, _INTEGERS = tl.constexpr(len(FloatSetting)), tl.constexpr(len(IntegerSetting))
+_TEMPERATURE = tl.constexpr(FloatSetting.TEMPERATURE.value)
+_TOP_P, _MIN_P = tl.constexpr(FloatSetting.TOP_P.value), tl.constexpr(FloatSetting.MIN_P.value)
+_SEED, _TOP_K = tl.constexpr(IntegerSetting.SEED.value), tl.constexpr(IntegerSetting.TOP_K.value)
+_PROMPT_LENGTH = tl.constexpr(IntegerSetting.PROMPT_LENGTH.value)
 _TOP_RANK = tl.constexpr(0x7F800000)  # the rank of infinity
 
 
@@ -36,8 +36,8 @@ def draw_tokens(scores: Scores, state: SamplingState, draws: Draws, tokens: Tens
         draws.rows,
         draws.positions,
         state.tokens,
-        state.reals,
-        state.wholes,
+        state.floats,
+        state.integers,
         tokens,
         state.tokens.shape[1],
         chunks,
@@ -58,8 +58,8 @@ def _draw(
     rows: tl.tensor,
     positions: tl.tensor,
     history: tl.tensor,
-    reals: tl.tensor,
-    wholes: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
     tokens: tl.tensor,
     history_width: tl.tensor,
     chunks: tl.tensor,
@@ -71,8 +71,8 @@ def _draw(
     draw = tl.program_id(0).to(tl.int64)
     row, position = tl.load(rows + draw).to(tl.int64), tl.load(positions + draw)
     scores += draw * chunks * CHUNK
-    reals += row * _REALS
-    wholes += row * _WHOLES
+    floats += row * _FLOATS
+    integers += row * _INTEGERS
     recorded = history + row * history_width + position
 
     chunk = tl.arange(0, CHUNKS_BLOCK)
@@ -82,14 +82,14 @@ def _draw(
     token = tl.min(tl.where(bests == best, best_ids, chunks * CHUNK))
     if tl.abs(best) == float("inf"):
         token = tl.full((), _NO_TOKEN, tl.int32)
-    elif position < tl.load(wholes + _PROMPT_LENGTH):
+    elif position < tl.load(integers + _PROMPT_LENGTH):
         token = tl.load(recorded)
     else:
-        if tl.load(reals + _TEMPERATURE) > 0:
-            groups, top_k = chunks * (CHUNK // GROUP), tl.load(wholes + _TOP_K).to(tl.int32)
+        if tl.load(floats + _TEMPERATURE) > 0:
+            groups, top_k = chunks * (CHUNK // GROUP), tl.load(integers + _TOP_K).to(tl.int32)
             group_best, listed = group_best + draw * groups, listed + draw * groups
             count = _list_groups(group_best, groups, top_k, listed, CHUNKS_BLOCK * CHUNK // GROUP)
-            token = _sample((scores, listed, count), best, reals, wholes, position, CHUNK)
+            token = _sample((scores, listed, count), best, floats, integers, position, CHUNK)
         tl.store(recorded, token)
     tl.store(tokens + draw, token)
 
@@ -127,15 +127,15 @@ def _read(candidates: tl.tuple, first: tl.tensor, CHUNK: tl.constexpr) -> tuple[
 def _sample(
     candidates: tl.tuple,  # the row's scores, its list of groups, and the length of that
     best: tl.tensor,
-    reals: tl.tensor,
-    wholes: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
     position: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    temperature = tl.load(reals + _TEMPERATURE)
-    top_p, min_p = tl.load(reals + _TOP_P), tl.load(reals + _MIN_P)
-    top_k = tl.load(wholes + _TOP_K).to(tl.int32)
-    seed = tl.load(wholes + _SEED).to(tl.uint64)
+    temperature = tl.load(floats + _TEMPERATURE)
+    top_p, min_p = tl.load(floats + _TOP_P), tl.load(floats + _MIN_P)
+    top_k = tl.load(integers + _TOP_K).to(tl.int32)
+    seed = tl.load(integers + _SEED).to(tl.uint64)
     key = _split_mix(_split_mix(seed, tl.zeros((), tl.int32)), position)
 
     cut_off = tl.full((), -_TOP_RANK, tl.int32)

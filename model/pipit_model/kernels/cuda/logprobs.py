@@ -7,11 +7,14 @@ from torch import Tensor
 
 from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN
-from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState, Whole
+from pipit_model.kernels.sampling_state import Draws, IntegerSetting, Samples, SamplingState
 
 _BLOCK = tl.constexpr(4096)
 _NO_TOKEN, _MAX_LOGPROBS = tl.constexpr(NO_TOKEN), tl.constexpr(MAX_LOGPROBS)
-_WHOLES, _LOGPROBS = tl.constexpr(len(Whole)), tl.constexpr(Whole.LOGPROBS.value)
+_INTEGERS, _LOGPROBS = (
+    tl.constexpr(len(IntegerSetting)),
+    tl.constexpr(IntegerSetting.LOGPROBS.value),
+)
 
 
 def report_logprobs(logits: Tensor, state: SamplingState, draws: Draws, samples: Samples) -> None:
@@ -20,7 +23,7 @@ def report_logprobs(logits: Tensor, state: SamplingState, draws: Draws, samples:
     _report[(count,)](
         logits,
         draws.rows,
-        state.wholes,
+        state.integers,
         samples.tokens,
         samples.logprobs,
         samples.top_ids,
@@ -36,7 +39,7 @@ def report_logprobs(logits: Tensor, state: SamplingState, draws: Draws, samples:
 def _report(
     logits: tl.tensor,
     rows: tl.tensor,
-    wholes: tl.tensor,
+    integers: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     top_ids: tl.tensor,
@@ -47,7 +50,7 @@ def _report(
 ) -> None:
     await_inputs(CHAINED)
     draw = tl.program_id(0).to(tl.int64)
-    wanted = tl.load(wholes + tl.load(rows + draw) * _WHOLES + _LOGPROBS).to(tl.int32)
+    wanted = tl.load(integers + tl.load(rows + draw) * _INTEGERS + _LOGPROBS).to(tl.int32)
     chosen = tl.load(tokens + draw)
     if (wanted < 0) | (chosen == _NO_TOKEN):
         return

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.sampling import MAX_LOGIT_BIASES
-from pipit_model.kernels.sampling_state import Draws, Real, SamplingState, Whole
+from pipit_model.kernels.sampling_state import Draws, FloatSetting, IntegerSetting, SamplingState
 
 _CHUNK = 4096
 GROUP = tl.constexpr(64)  # neighbouring tokens, which top-k can rule out together by their best
 _LIST_BLOCK = tl.constexpr(256)
-_REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))
+_FLOATS, _INTEGERS = tl.constexpr(len(FloatSetting)), tl.constexpr(len(IntegerSetting))
 _BIASES = tl.constexpr(MAX_LOGIT_BIASES)
-_REPETITION = tl.constexpr(Real.REPETITION_PENALTY.value)
-_PRESENCE = tl.constexpr(Real.PRESENCE_PENALTY.value)
-_FREQUENCY = tl.constexpr(Real.FREQUENCY_PENALTY.value)
-_PROMPT_LENGTH = tl.constexpr(Whole.PROMPT_LENGTH.value)
-_BIAS_COUNT = tl.constexpr(Whole.BIAS_COUNT.value)
+_REPETITION = tl.constexpr(FloatSetting.REPETITION_PENALTY.value)
+_PRESENCE = tl.constexpr(FloatSetting.PRESENCE_PENALTY.value)
+_FREQUENCY = tl.constexpr(FloatSetting.FREQUENCY_PENALTY.value)
+_PROMPT_LENGTH = tl.constexpr(IntegerSetting.PROMPT_LENGTH.value)
+_BIAS_COUNT = tl.constexpr(IntegerSetting.BIAS_COUNT.value)
 
 
 class Scores(NamedTuple):
@@ -47,8 +47,8 @@ def compute_scores(logits: Tensor, state: SamplingState, draws: Draws) -> Scores
         # Not None, which would be another kernel to compile in the middle of serving.
         draws.rows if draws.masks is None else draws.masks,
         state.tokens,
-        state.reals,
-        state.wholes,
+        state.floats,
+        state.integers,
         state.bias_ids,
         state.bias_values,
         torch.empty_like(scores.values, dtype=torch.int32),
@@ -71,8 +71,8 @@ def _score(
     positions: tl.tensor,
     masks: tl.tensor,
     history: tl.tensor,
-    reals: tl.tensor,
-    wholes: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
     bias_ids: tl.tensor,
     bias_values: tl.tensor,
     tallies: tl.tensor,
@@ -90,14 +90,14 @@ def _score(
     await_inputs(CHAINED)
     draw, chunk, chunks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, position = tl.load(rows + draw).to(tl.int64), tl.load(positions + draw)
-    reals += row * _REALS
-    wholes += row * _WHOLES
+    floats += row * _FLOATS
+    integers += row * _INTEGERS
     scores += draw * chunks * CHUNK
     tallies += draw * chunks * CHUNK
-    prompt_length = tl.load(wholes + _PROMPT_LENGTH).to(tl.int32)
-    biases = tl.load(wholes + _BIAS_COUNT).to(tl.int32)
-    repetition = tl.load(reals + _REPETITION)
-    presence, frequency = tl.load(reals + _PRESENCE), tl.load(reals + _FREQUENCY)
+    prompt_length = tl.load(integers + _PROMPT_LENGTH).to(tl.int32)
+    biases = tl.load(integers + _BIAS_COUNT).to(tl.int32)
+    repetition = tl.load(floats + _REPETITION)
+    presence, frequency = tl.load(floats + _PRESENCE), tl.load(floats + _FREQUENCY)
 
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     score = tl.load(logits + draw * vocab + token, token < vocab, other=0.0)

@@ -334,10 +334,10 @@ static inline int64_t delta_inputs(const delta_job *job) { return delta_channels
 // One row each of the tables in sampling_state.py.
 typedef struct {
     float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-} sampling_reals;
+} sampling_floats;
 typedef struct {
     int64_t seed, top_k, logprobs, prompt_length, bias_count;
-} sampling_wholes;
+} sampling_integers;
 
 typedef struct {
     int64_t draws, vocab, drawable, history_width, bias_width, top_width;
@@ -345,8 +345,8 @@ typedef struct {
     const int32_t *rows, *positions;  // [draws]
     const uint32_t *masks;            // [draws, pieces(drawable, 32)], or NULL
     int32_t *history;                 // [state rows, history_width]
-    const sampling_reals *reals;      // [state rows]
-    const sampling_wholes *wholes;    // [state rows]
+    const sampling_floats *floats;      // [state rows]
+    const sampling_integers *integers;    // [state rows]
     const int32_t *bias_ids;          // [state rows, bias_width]
     const float *bias_values;         // [state rows, bias_width]
     int32_t *tokens;                  // [draws]

@@ -449,28 +449,28 @@ static PyObject *py_delta_rule(PyObject *self, PyObject *args) {
 
 static void check_draw(const sample_job *job, int64_t draw) {
     const int64_t row = job->rows[draw], position = job->positions[draw];
-    const sampling_wholes *wholes = &job->wholes[row];
-    const sampling_reals *reals = &job->reals[row];
-    REQUIRE(wholes->top_k >= 0 && wholes->top_k <= job->drawable, "top_k is out of range");
-    REQUIRE(wholes->logprobs <= job->top_width, "logprobs is out of range");
-    REQUIRE(wholes->prompt_length >= 0, "prompt_length is negative");
-    REQUIRE(wholes->bias_count >= 0 && wholes->bias_count <= job->bias_width, "too many biases");
-    REQUIRE(reals->temperature >= 0 && isfinite(reals->temperature), "temperature is out of range");
-    REQUIRE(reals->top_p >= 0, "top_p is out of range");
-    require_indices("bias_ids", job->bias_ids, row * job->bias_width, wholes->bias_count,
+    const sampling_integers *integers = &job->integers[row];
+    const sampling_floats *floats = &job->floats[row];
+    REQUIRE(integers->top_k >= 0 && integers->top_k <= job->drawable, "top_k is out of range");
+    REQUIRE(integers->logprobs <= job->top_width, "logprobs is out of range");
+    REQUIRE(integers->prompt_length >= 0, "prompt_length is negative");
+    REQUIRE(integers->bias_count >= 0 && integers->bias_count <= job->bias_width, "too many biases");
+    REQUIRE(floats->temperature >= 0 && isfinite(floats->temperature), "temperature is out of range");
+    REQUIRE(floats->top_p >= 0, "top_p is out of range");
+    require_indices("bias_ids", job->bias_ids, row * job->bias_width, integers->bias_count,
                     job->drawable);
     require_indices("history", job->history, row * job->history_width,
-                    position + (position < wholes->prompt_length), job->drawable);
+                    position + (position < integers->prompt_length), job->drawable);
 }
 
 // `parts` is what backend.py's `_sampling` gives.
 static sample_job take_sampling(PyObject *parts, int64_t draws, int64_t vocab) {
-    PyObject *rows, *positions, *masks, *history, *reals, *wholes, *bias_ids, *bias_values;
+    PyObject *rows, *positions, *masks, *history, *floats, *integers, *bias_ids, *bias_values;
     PyObject *tokens, *logprobs, *top_ids, *top_logprobs;
     int drawable;
     if (PyErr_Occurred() ||
-        !PyArg_ParseTuple(parts, "iOOOOOOOOOOOO", &drawable, &rows, &positions, &masks, &history, &reals,
-                          &wholes, &bias_ids, &bias_values, &tokens, &logprobs, &top_ids, &top_logprobs))
+        !PyArg_ParseTuple(parts, "iOOOOOOOOOOOO", &drawable, &rows, &positions, &masks, &history, &floats,
+                          &integers, &bias_ids, &bias_values, &tokens, &logprobs, &top_ids, &top_logprobs))
         return (sample_job){0};
     sample_job job = {draws, vocab, drawable, UNBOUND, UNBOUND, UNBOUND};
     int64_t state_rows = UNBOUND;
@@ -479,8 +479,8 @@ static sample_job take_sampling(PyObject *parts, int64_t draws, int64_t vocab) {
     job.positions = TAKE(positions, INT32, &job.draws);
     job.masks = TAKE_OPTIONAL(masks, INT32, &job.draws, EXACTLY(pieces(drawable, 32)));
     job.history = TAKE(history, INT32, &state_rows, &job.history_width);
-    job.reals = TAKE(reals, FLOAT32, &state_rows, EXACTLY(sizeof *job.reals / sizeof(float)));
-    job.wholes = TAKE(wholes, INT64, &state_rows, EXACTLY(sizeof *job.wholes / sizeof(int64_t)));
+    job.floats = TAKE(floats, FLOAT32, &state_rows, EXACTLY(sizeof *job.floats / sizeof(float)));
+    job.integers = TAKE(integers, INT64, &state_rows, EXACTLY(sizeof *job.integers / sizeof(int64_t)));
     job.bias_ids = TAKE(bias_ids, INT32, &state_rows, &job.bias_width);
     job.bias_values = TAKE(bias_values, FLOAT32, &state_rows, &job.bias_width);
     job.tokens = TAKE(tokens, INT32, &job.draws);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tile.h"
-#include "turn.h"
+#include "rope.h"
 
 enum { SPAN_QUERIES = 48 * TILE_ROWS };  // enough to pay for laying out the keys
 
@@ -36,7 +36,7 @@ INLINE void read_head(const self_attention_job *job, const query_span *span, int
     const int64_t dim = job->head_dim;
     const float *x = head_at(job, span, place, part, head);
     FOR_EACH_VEC(d, v, dim) put(out + d, load_upto(x + smaller(d, dim), dim - d, 0));
-    if (job->cos && part < 2) turn(out, dim, job->cos + place * (dim / 2), job->sin + place * (dim / 2));
+    if (job->cos && part < 2) apply_rope(out, dim, job->cos + place * (dim / 2), job->sin + place * (dim / 2));
 }
 
 INLINE float *result_at(const self_attention_job *job, const query_span *span, int64_t place, int64_t head) {

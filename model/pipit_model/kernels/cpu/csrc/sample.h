@@ -21,7 +21,7 @@ INLINE uint64_t split_mix(uint64_t state, uint64_t index) {
 }
 
 INLINE uint64_t noise_key(const sample_job *job, int64_t draw) {
-    return split_mix(split_mix(job->wholes[job->rows[draw]].seed, 0), job->positions[draw]);
+    return split_mix(split_mix(job->integers[job->rows[draw]].seed, 0), job->positions[draw]);
 }
 
 // Copies the logits into a padded row, and tells whether they are all finite.
@@ -65,21 +65,21 @@ static void rank(shortlist *list, int64_t wanted, int32_t *ids) {
 // `counts` is indexed by token id, and need not be initialised.
 static void penalise(const sample_job *job, int64_t draw, float *scores, int32_t *counts) {
     const int64_t row = job->rows[draw], position = job->positions[draw];
-    const sampling_reals *reals = &job->reals[row];
-    const sampling_wholes *wholes = &job->wholes[row];
-    for (int64_t i = row * job->bias_width; i < row * job->bias_width + wholes->bias_count; i++)
+    const sampling_floats *floats = &job->floats[row];
+    const sampling_integers *integers = &job->integers[row];
+    for (int64_t i = row * job->bias_width; i < row * job->bias_width + integers->bias_count; i++)
         scores[job->bias_ids[i]] += job->bias_values[i];
 
-    const float penalty = reals->repetition_penalty;
-    if (penalty == 1 && reals->presence_penalty == 0 && reals->frequency_penalty == 0) return;
+    const float penalty = floats->repetition_penalty;
+    if (penalty == 1 && floats->presence_penalty == 0 && floats->frequency_penalty == 0) return;
     const int32_t *history = job->history + row * job->history_width;
     for (int64_t i = 0; i < position; i++) counts[history[i]] = 0;
-    for (int64_t i = wholes->prompt_length; i < position; i++) counts[history[i]]++;
+    for (int64_t i = integers->prompt_length; i < position; i++) counts[history[i]]++;
     for (int64_t i = 0; i < position; i++) {
         const int32_t id = history[i], count = counts[id];
         if (count < 0) continue;
         scores[id] = scores[id] > 0 ? scores[id] / penalty : scores[id] * penalty;
-        if (count) scores[id] -= (float)count * reals->frequency_penalty + reals->presence_penalty;
+        if (count) scores[id] -= (float)count * floats->frequency_penalty + floats->presence_penalty;
         counts[id] = -1;  // done
     }
 }
@@ -94,27 +94,27 @@ static void apply_mask(const uint32_t *mask, float *scores, int64_t count) {
 }
 
 static int32_t draw_token(const sample_job *job, int64_t draw, sample_scratch *s) {
-    const sampling_reals *reals = &job->reals[job->rows[draw]];
-    const sampling_wholes *wholes = &job->wholes[job->rows[draw]];
+    const sampling_floats *floats = &job->floats[job->rows[draw]];
+    const sampling_integers *integers = &job->integers[job->rows[draw]];
     shortlist *list = &s->list;
     const float best = row_max(s->scores, job->drawable);
     if (!isfinite(best)) return NO_TOKEN;
-    if (reals->temperature == 0) {
+    if (floats->temperature == 0) {
         gather(list, s->scores, job->drawable, best);
         return list->ids[0];
     }
-    if (wholes->top_k) keep_best(list, s->scores, job->drawable, wholes->top_k);
+    if (integers->top_k) keep_best(list, s->scores, job->drawable, integers->top_k);
     else gather(list, s->scores, job->drawable, -INFINITY);
     for (int64_t at = 0; at < list->count; at += LANES) {
         vec scores = load_upto(list->scores + at, list->count - at, best);
-        put(s->weights + at, exponential((scores - best) / reals->temperature));
+        put(s->weights + at, exponential((scores - best) / floats->temperature));
     }
 
     float floor = -INFINITY;
-    if (reals->top_p < 1) {
+    if (floats->top_p < 1) {
         uint64_t total = 0;
         for (int64_t i = 0; i < list->count; i++) total += mass_of(s->weights[i]);
-        const uint64_t wanted = (uint64_t)ceil((double)total * reals->top_p);
+        const uint64_t wanted = (uint64_t)ceil((double)total * floats->top_p);
         floor = cut_off(list, s->weights, wanted ? wanted : 1);
     }
 
@@ -122,7 +122,7 @@ static int32_t draw_token(const sample_job *job, int64_t draw, sample_scratch *s
     int32_t winner = NO_TOKEN;
     double lead = 0;
     for (int64_t i = 0; i < list->count; i++) {
-        if (list->scores[i] < floor || s->weights[i] < reals->min_p) continue;
+        if (list->scores[i] < floor || s->weights[i] < floats->min_p) continue;
         const double uniform = ((double)(uint32_t)(split_mix(key, list->ids[i]) >> 32) + 0.5) * 0x1p-32;
         // The wait is at least `uniform`, which rules out most tokens without a logarithm.
         if (s->weights[i] <= lead * uniform) continue;
@@ -143,7 +143,7 @@ static bool begin_draw(const sample_job *job, int64_t draw, sample_scratch *s) {
 
 // Copies the logits to the scores, and reports the likeliest tokens. False if any is not finite.
 static bool read_logits(const sample_job *job, int64_t draw, const float *logits, sample_scratch *s) {
-    const int64_t wanted = job->wholes[job->rows[draw]].logprobs, top = smaller(wanted, job->drawable);
+    const int64_t wanted = job->integers[job->rows[draw]].logprobs, top = smaller(wanted, job->drawable);
     if (!copy_finite(logits, job->vocab, s->scores)) return false;
     if (wanted >= 0) {
         const float best = row_max(s->scores, job->vocab);
@@ -169,12 +169,12 @@ static void constrain(const sample_job *job, int64_t draw, sample_scratch *s) {
 static void end_draw(const sample_job *job, int64_t draw, const float *logits, sample_scratch *s) {
     const int64_t row = job->rows[draw], position = job->positions[draw];
     int32_t token;
-    if (position < job->wholes[row].prompt_length) {
+    if (position < job->integers[row].prompt_length) {
         token = job->history[row * job->history_width + position];
     } else {
         constrain(job, draw, s);
         token = draw_token(job, draw, s);
-        if (token != NO_TOKEN && job->wholes[row].logprobs == ESTIMATED_LOGPROB) {
+        if (token != NO_TOKEN && job->integers[row].logprobs == ESTIMATED_LOGPROB) {
             const float best = row_max(s->scores, job->drawable);
             job->logprobs[draw] = (float)(s->scores[token] - best - log_total(s->scores, job->drawable, best));
             logits = NULL;

@@ -20,17 +20,17 @@ typedef struct {
 
 // Top-p and min-p have no bound on the tokens that decide their cut-offs, unless top-k gives one.
 static bool is_short(const sample_job *job, int64_t draw) {
-    const sampling_reals *reals = &job->reals[job->rows[draw]];
-    const sampling_wholes *wholes = &job->wholes[job->rows[draw]];
-    if (job->positions[draw] < wholes->prompt_length) return false;
-    if (reals->temperature == 0) return true;
-    return wholes->top_k ? wholes->top_k <= MOST_SHORT_TOP_K : reals->top_p >= 1 && reals->min_p == 0;
+    const sampling_floats *floats = &job->floats[job->rows[draw]];
+    const sampling_integers *integers = &job->integers[job->rows[draw]];
+    if (job->positions[draw] < integers->prompt_length) return false;
+    if (floats->temperature == 0) return true;
+    return integers->top_k ? integers->top_k <= MOST_SHORT_TOP_K : floats->top_p >= 1 && floats->min_p == 0;
 }
 
 // Adds to each score about what its seeded noise is worth in `draw_token`: -temperature * ln(uniform).
 static void add_noise(const sample_job *job, int64_t draw, float *scores) {
     const uint64_t key = noise_key(job, draw);
-    const float factor = job->reals[job->rows[draw]].temperature * (0.693147181f * 0x1p-23f);
+    const float factor = job->floats[job->rows[draw]].temperature * (0.693147181f * 0x1p-23f);
     for (int64_t first = 0; first < job->drawable; first += PANEL) {
         int32_t uniform[PANEL];
         for (int i = 0; i < PANEL; i++) uniform[i] = (int32_t)(split_mix(key, first + i) >> 33) | 1;
@@ -51,8 +51,8 @@ static float *soft_capped(float *products, int64_t count, float cap) {
 // Leaves the candidates' exact logits in the scores, and -inf for all other tokens.
 static bool score_candidates(const head_job *job, int64_t draw, sample_scratch *s) {
     const sample_job *sampling = &job->sampling;
-    const bool is_greedy = sampling->reals[sampling->rows[draw]].temperature == 0;
-    const int64_t top_k = is_greedy ? 0 : sampling->wholes[sampling->rows[draw]].top_k;
+    const bool is_greedy = sampling->floats[sampling->rows[draw]].temperature == 0;
+    const int64_t top_k = is_greedy ? 0 : sampling->integers[sampling->rows[draw]].top_k;
     constrain(sampling, draw, s);
     if (!is_greedy && !top_k) add_noise(sampling, draw, s->scores);
     keep_best(&s->list, s->scores, sampling->drawable,
@@ -100,14 +100,14 @@ static bool multiply_rows(const head_job *job, const int32_t *rows, matrix layer
 
 static bool draw_from_head(const head_job *job, int threads) {
     const sample_job *sampling = &job->sampling;
-    int32_t *rows = malloc((2 * sampling->draws + 1) * sizeof *rows), roughs = 0, wholes = 0;
+    int32_t *rows = malloc((2 * sampling->draws + 1) * sizeof *rows), roughs = 0, integers = 0;
     if (!rows) return false;
     const head_plan plan = {job, rows, rows + sampling->draws};
     for (int64_t draw = 0; draw < sampling->draws; draw++) {
         // Logprobs need the whole head, but must not change the token, so such a draw takes both.
-        const bool wants_logprobs = sampling->wholes[sampling->rows[draw]].logprobs >= 0;
+        const bool wants_logprobs = sampling->integers[sampling->rows[draw]].logprobs >= 0;
         plan.rough_rows[draw] = is_short(sampling, draw) ? roughs++ : -1;
-        plan.whole_rows[draw] = wants_logprobs || !is_short(sampling, draw) ? wholes++ : -1;
+        plan.whole_rows[draw] = wants_logprobs || !is_short(sampling, draw) ? integers++ : -1;
     }
     const bool done = multiply_rows(job, plan.rough_rows, job->rough, job->rough_logits, threads) &&
                       multiply_rows(job, plan.whole_rows, job->exact, job->whole_logits, threads) &&

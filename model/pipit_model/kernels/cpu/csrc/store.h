@@ -3,7 +3,7 @@
 
 #include "integer_pages.h"
 #include "norm.h"
-#include "turn.h"
+#include "rope.h"
 
 enum {
     STORE_TOKENS = 3 * PANEL,
@@ -30,7 +30,7 @@ static void rotate(const store_job *job, int64_t token, const norm_params *norm,
     if (norm->weight) normalise(norm, out, dim, out);
     if (!job->cos) return;
     const int64_t at = job->positions[token] * job->pairs;
-    turn(out, 2 * job->pairs, job->cos + at, job->sin + at);
+    apply_rope(out, 2 * job->pairs, job->cos + at, job->sin + at);
 }
 
 // Writes round_up(dim, PANEL) items.
