@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import contextlib
 import logging
 import os
-import resource
 import signal
 from collections.abc import Callable
 from functools import partial
 
+from pipit_model.system import allow_many_open_files
 from pipit_server.addresses import is_loopback
 from pipit_server.cli.options import add_options
 from pipit_server.config.options import OPTIONS
@@ -49,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     quieten_libraries()
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    _allow_many_connections()
+    allow_many_open_files()  # the usual 1,024 are fewer than one model's queue
 
     import uvloop
 
@@ -86,10 +85,3 @@ async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], S
         await serve(settings, tls, worker, signalled, read_again)
     finally:
         await worker.kill()
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1024 open files is less than one model's queue."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS names a limit that it will not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

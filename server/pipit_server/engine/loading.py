@@ -13,6 +13,7 @@ from pipit_model.kernels.definitions import Device
 from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
+from pipit_model.system import return_freed_memory
 from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
@@ -145,7 +146,7 @@ def load_decoder(
 def _find_limits(decoder: Decoder[Any], options: EngineOptions, reserved: int = 0) -> EngineLimits:
     """`reserved` bytes look free, but belong to a KV cache that has not been written yet."""
     spec, kernels = decoder.spec, decoder.kernels
-    host.return_freed_memory()
+    return_freed_memory()
     sizes, free = _state_sizes(spec, kernels), _free_bytes(kernels.device) - reserved
     limits = resolve_limits(options, kernels.device.type, sizes, free, kernels.pace)
     return replace(limits, short_length=spec.short_length)

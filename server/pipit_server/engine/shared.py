@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from pipit_model.decoders.decoder import Decoder
-from pipit_server.engine import host
+from pipit_model.system import return_freed_memory
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderRecipe, StepReport
 from pipit_server.engine.grammars.constrained import ConstrainedEngine
@@ -25,7 +25,7 @@ class SharedEngine:
     def join(self, model: int, recipe: DecoderRecipe) -> None:
         if pairs := recipe.checkpoint.pairs:
             self._decoder.add_adapter(model, pairs)
-            host.return_freed_memory()
+            return_freed_memory()
         key = recipe.pickled_tokenizer, recipe.eos_token_ids
         launcher = GrammarLauncher(*key, recipe.options.hang_seconds)
         self._launchers[model] = self._by_vocabulary.setdefault(key, launcher)

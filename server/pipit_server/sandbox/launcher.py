@@ -101,7 +101,10 @@ class _LauncherProcess:
     def ask(self, command: int, *descriptors: int) -> int:
         with self._turn:
             with contextlib.suppress(OSError, psutil.NoSuchProcess):
-                socket.send_fds(self._control, [NUMBER.pack(command)], descriptors)
+                if descriptors:  # macOS is unreliable with an empty list of them
+                    socket.send_fds(self._control, [NUMBER.pack(command)], descriptors)
+                else:
+                    self._control.sendall(NUMBER.pack(command))
                 if reply := self._receive():
                     return int(NUMBER.unpack(reply)[0])
             self.stop()  # it may still be dying, and the next fork must not take it for alive

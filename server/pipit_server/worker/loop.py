@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.devices import DeviceError
-from pipit_server.engine import host
+from pipit_model.system import return_freed_memory
 from pipit_server.engine.facts import Facts
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.logs import trace_without_message
@@ -129,7 +129,7 @@ class Worker:
                     self._models[model].engine.leave(model)
                 device = self._models.pop(model).facts.device
                 gc.collect()
-                host.return_freed_memory()
+                return_freed_memory()
                 if device == "cuda":
                     from pipit_model.kernels import gpu
 

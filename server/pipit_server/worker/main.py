@@ -3,7 +3,6 @@
 It first makes sure that it will end with the front end, because its imports can take seconds.
 """
 
-import ctypes
 import gc
 import logging
 import os
@@ -17,13 +16,12 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import BinaryIO
 
+from pipit_model.system import Confinement
 from pipit_server.kinds import KINDS
 from pipit_server.logs import configure_logging, trace_without_message
 from pipit_server.worker.messages import HEADER, Command, frame
 
 logger = logging.getLogger("pipit_server.worker")
-
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -31,9 +29,7 @@ def main() -> None:
     # A service manager may signal the whole group, but the front end needs us in order to drain.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # The closed socket ends us too, but not while we are stopped or stuck holding the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    Confinement()  # the closed socket ends us too, but not while we are stopped or stuck
     configure_logging(log_format)
     try:
         gc.disable()  # importing makes a great many objects, and next to no garbage

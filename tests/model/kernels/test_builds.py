@@ -75,6 +75,15 @@ def test_neon_gives_the_same_bits(native, tmp_path):
     assert emulated == dict.fromkeys(["neon-dot", "neon"], native["avx2"])
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs the cross compiler")
+def test_clang_gives_the_same_bits_for_apples_processors(native, tmp_path):
+    require("aarch64-linux-gnu-gcc")  # for its linker and libc
+    like_macos = ["-mcpu=apple-m1", "-fsigned-char", "-U__linux__"]
+    flags = ["-O3", "-static", "--target=aarch64-linux-gnu", *like_macos]
+    emulated = run_driver(tmp_path, "clang", flags, 1, ["qemu-aarch64"])
+    assert emulated == dict.fromkeys(["neon-dot", "neon"], native["avx2"])
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler and AVX2")
 @pytest.mark.skipif("avx-vnni" in variants(), reason="AVX-VNNI is native here")
 def test_avx_vnni_gives_the_same_bits(native, tmp_path):

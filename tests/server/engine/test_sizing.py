@@ -1,5 +1,6 @@
 import pytest
 
+from pipit_model import system
 from pipit_server.engine import host
 from pipit_server.engine.limits import EngineOptions, PoolTooLargeError, StateSizes, resolve_limits
 
@@ -41,13 +42,16 @@ def test_threads_follow_the_cgroup_quota(tmp_path, monkeypatch, files, threads):
     for name, text in (files | {"membership": "0::/pod/box"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert host.default_threads(tmp_path, tmp_path / "membership") == threads
+    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "_MEMBERSHIP", tmp_path / "membership")
+    assert host.default_threads() == threads
 
 
-def test_memory_follows_the_cgroup_limit(tmp_path):
+def test_memory_follows_the_cgroup_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
+    assert host.free_memory() > 0
     (tmp_path / "memory.max").write_text("1000\n")
-    assert host.free_memory(tmp_path, tmp_path / "none") == 0
-    assert host.free_memory(tmp_path / "none", tmp_path / "none") > 0
+    assert host.free_memory() == 0
 
 
 @pytest.mark.parametrize(

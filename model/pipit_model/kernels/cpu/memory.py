@@ -1,6 +1,5 @@
 """Memory for weights, KV pages and kernels' outputs. Only what has been written is resident."""
 
-import contextlib
 import math
 import mmap
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipit_model.kernels.arrays import DType, HostArray
+from pipit_model.system import ask_for_huge_pages
 
 _SLAB_BYTES = 64 << 20
 _SMALL_BYTES = 256 << 10
@@ -37,8 +37,7 @@ class Slabs:
         if size > len(self._rest):
             length = -(-size // _SLAB_BYTES) * _SLAB_BYTES
             slab = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
-                slab.madvise(mmap.MADV_HUGEPAGE)
+            ask_for_huge_pages(slab)
             self._rest = np.frombuffer(slab, np.uint8)
         taken, self._rest = self._rest[:size], self._rest[size + -size % _PAGE_BYTES :]
         return taken.view(dtype).reshape(shape)

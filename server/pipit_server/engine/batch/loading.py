@@ -19,6 +19,7 @@ from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_classifier_kernels
 from pipit_model.kernels.self_check import Sizes
 from pipit_model.kernels.stages import finished
+from pipit_model.system import return_freed_memory
 from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.batch.engine import BatchEngine, Network
@@ -102,7 +103,7 @@ def _engine(
     with kernels.computing():
         for items in samples if kernels.needs_warm_up else ():
             finished(network.run([items]))
-    host.return_freed_memory()
+    return_freed_memory()
     host.keep_freed_blocks()
     max_running = max_running or DEFAULTS[kernels.device.type].max_running
     facts = BatchFacts(

@@ -11,9 +11,9 @@ from functools import partial
 
 from llguidance import LLTokenizer
 
+from pipit_model.system import return_freed_memory
 from pipit_server.engine.grammars.matchers import GrammarError, Matchers, index_vocabulary
 from pipit_server.engine.grammars.protocol import CPU_SECONDS, MEMORY_MIB, Failure, Outlook
-from pipit_server.engine.host import return_freed_memory
 from pipit_server.logs import trace_without_message
 from pipit_server.sandbox.limits import bytes_grown, limit_memory, limit_time
 

@@ -6,10 +6,14 @@
 
 #include "neon.h"
 
-// In assembly, since compilers disagree on how one file switches this extension on.
 INLINE vec add_byte_products(vec x, vec w, vec sum) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return (vec)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w);
+#else
+    // In assembly, since compilers disagree on how one file switches this extension on.
     __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(x), "w"(w));
     return sum;
+#endif
 }
 
 #define BYTES_SUM_TO_32_BITS true

@@ -41,7 +41,9 @@ static void find_variants(void) {
 #else
 static void find_variants(void) {
 #if defined(__aarch64__)
-#if defined(__linux__)
+#if defined(__ARM_FEATURE_DOTPROD)  // the compiler's target has it, as every Mac with Arm does
+    add_extended("neon-dot", neon_variant, neon_dot_kernels);
+#elif defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add_extended("neon-dot", neon_variant, neon_dot_kernels);
 #endif
     runnable[count++] = neon_variant;
