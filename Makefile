@@ -5,8 +5,9 @@ C_SOURCES := $(wildcard model/pipit_model/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/pipit_proto/*/*.proto)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 STUBS_TO ?= proto
+WHEELS := build/wheels
 
-.PHONY: serve test test-slow lint stubs check-stubs check-install test-ray gpu-check load soak
+.PHONY: serve test test-slow lint stubs check-stubs wheels check-install test-ray gpu-check load soak
 
 # As in: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 serve: $(VENV)/.installed
@@ -38,9 +39,19 @@ check-stubs: $(VENV)/.installed-dev
 		cmp $$fresh/$$stub proto/$$stub || { echo "Run: make stubs"; exit 1; }; \
 	done
 
+# Both distributions, into dist/. auditwheel names the oldest glibc that they run on.
+wheels:
+	rm -rf $(WHEELS) deploy/light/build
+	$(PYTHON) -m venv $(WHEELS)
+	$(WHEELS)/bin/pip install --quiet --constraint constraints.txt auditwheel build patchelf
+	$(WHEELS)/bin/python -m build --outdir $(WHEELS) .
+	$(WHEELS)/bin/python -m build --outdir $(WHEELS) --wheel deploy/light
+	PATH="$(CURDIR)/$(WHEELS)/bin:$$PATH" auditwheel repair --wheel-dir dist $(WHEELS)/*.whl
+
 check-install:
 	.ci/check-install
 	.ci/check-client-install
+	.ci/check-macos-build
 
 test-ray: $(VENV)/.installed-dev
 	$(INSTALL) '.[dev,ray]'

@@ -13,10 +13,8 @@ from pathlib import Path
 
 def missing_extra(feature: str, extra: str) -> str:
     """The message for a feature whose extra, a name from pyproject.toml, is not installed."""
-    # The Dockerfile lists its extras there. What is installed in a container does not outlast it.
-    if (listing := Path(sys.prefix, "image-extras")).exists():
-        extras = ",".join(filter(None, (listing.read_text().strip(), extra)))
-        return f"{feature} needs an extra: build the image with --build-arg EXTRAS={extras}"
+    if argument := _build_argument(extra):
+        return f"{feature} needs an extra: build the image with {argument}"
     listed = (line.partition(";") for line in requires("pipit-serve") or ())
     packages = [package.strip() for package, _, marker in listed if f'"{extra}"' in marker]
     return f"{feature} needs an extra: {install_command(*packages)}"
@@ -28,7 +26,17 @@ def has_torch() -> bool:
 
 
 def missing_torch(feature: str) -> str:
-    return f"{feature} needs torch, which is not installed: {install_command('torch')}"
+    advice = install_command("torch")
+    if argument := _build_argument("torch"):
+        advice = f"build the image with {argument}, or for a GPU with --target cuda"
+    return f"{feature} needs torch, which is not installed: {advice}"
+
+
+def _build_argument(extra: str) -> str | None:
+    """None outside our image. What is installed in a container does not outlast it."""
+    if not (listing := Path(sys.prefix, "image-extras")).exists():  # the Dockerfile writes it
+        return None
+    return "--build-arg EXTRAS=" + ",".join(filter(None, (listing.read_text().strip(), extra)))
 
 
 def install_command(*packages: str) -> str:

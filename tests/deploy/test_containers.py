@@ -57,7 +57,7 @@ def test_torchs_index_need_not_have_the_pinned_versions_of_its_dependencies(tmp_
         wheel.writestr(f"torch-{version}.dist-info/METADATA", metadata)
         wheel.writestr(f"torch-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
 
-    step = re.search(r"/pip (install .*? torch)$", DOCKERFILE, re.MULTILINE | re.DOTALL)[1]
+    step = re.search(r"/pip (install .*? torch) ;;", DOCKERFILE, re.DOTALL)[1]
     pip = f"'{sys.executable}' -m pip --disable-pip-version-check"
     done = subprocess.run(
         ["sh", "-c", f"{pip} {step} --dry-run --ignore-installed"],

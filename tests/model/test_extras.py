@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from pipit_model.extras import missing_extra
+from pipit_model.extras import missing_extra, missing_torch
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -57,3 +57,4 @@ def test_an_image_is_built_again_and_keeps_the_extras_that_it_had(monkeypatch, t
     (tmp_path / listing).write_text("tracing\n")
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     assert missing_extra("It", "heic").endswith("--build-arg EXTRAS=tracing,heic")
+    assert "--build-arg EXTRAS=tracing,torch, or for a GPU" in missing_torch("It")
