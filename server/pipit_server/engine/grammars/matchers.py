@@ -21,7 +21,7 @@ _LIMITS = LLParserLimits(
     max_items_in_row=50_000,
     step_max_items=1_000_000,
     initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=4_000_000,
+    step_lexer_fuel=600_000,
 )
 # SentencePiece adds a space at the start of a text. To avoid that, forced text is tokenized after
 # this character, which merges with nothing.
