@@ -34,7 +34,7 @@ def test_generate_as_json_and_as_a_chat(pipit, server, tmp_path):
     assert json.loads(pipit("generate", "Hi", *flags).out)["logprobs"] == expected["logprobs"]
     schema = tmp_path / "schema.json"
     schema.write_text('{"const": 42}')
-    assert pipit("generate", "Hi", "--model", "tiny", "--json-schema", schema).out == "42\n"
+    assert json.loads(pipit("generate", "Hi", "--model", "tiny", "--json-schema", schema).out) == 42
 
 
 def test_escape_codes_do_not_reach_a_terminal(pipit, monkeypatch):

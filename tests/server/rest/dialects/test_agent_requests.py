@@ -173,7 +173,7 @@ def test_a_call_that_we_cut_can_be_sent_back(agents, model):
     calls = next(
         reply["tool_calls"]
         for reply in replies
-        if any("city" in call["function"]["arguments"] for call in reply["tool_calls"])
+        if any('":' in call["function"]["arguments"] for call in reply["tool_calls"])
     )
     with pytest.raises(ValueError):
         json.loads(arguments := calls[0]["function"]["arguments"])
