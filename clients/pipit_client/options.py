@@ -25,6 +25,7 @@ Chat = Sequence[Message | Mapping[str, Any]]
 class GenerateOptions(TypedDict, total=False):
     """The fields of POST /generate. One that is left out, or None, takes the server's default."""
 
+    suffix: str | None
     max_tokens: int | None
     temperature: float | None
     top_k: int | None

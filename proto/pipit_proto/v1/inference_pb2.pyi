@@ -230,6 +230,7 @@ class GenerateRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name or full id. Unset: the first model that can take this input."""
     prompt: _builtins.str
@@ -270,6 +271,8 @@ class GenerateRequest(_message.Message):
     """Instead of `tool_choice`: the one tool that must be called."""
     parallel_tool_calls: _builtins.bool
     """False allows one call at most. Default: true if the model's template knows tools."""
+    suffix: _builtins.str
+    """The text after the reply, for a model with fill-in-the-middle tokens."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -331,10 +334,11 @@ class GenerateRequest(_message.Message):
         tool_choice: _builtins.str | None = ...,
         tool_name: _builtins.str | None = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
+        suffix: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "suffix", b"suffix", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "allowed_texts", b"allowed_texts", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "allowed_texts", b"allowed_texts", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -366,6 +370,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__suffix: _TypeAlias = _typing.Literal["suffix"]  # noqa: Y015
+    _WhichOneofArgType__suffix: _TypeAlias = _typing.Literal["_suffix", b"_suffix"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
@@ -410,6 +416,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__suffix) -> _WhichOneofReturnType__suffix | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload
@@ -503,6 +511,7 @@ class GenerateStreamRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     prompt: _builtins.str
     parse_special: _builtins.bool
@@ -525,6 +534,7 @@ class GenerateStreamRequest(_message.Message):
     tool_choice: _builtins.str
     tool_name: _builtins.str
     parallel_tool_calls: _builtins.bool
+    suffix: _builtins.str
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -574,10 +584,11 @@ class GenerateStreamRequest(_message.Message):
         tool_choice: _builtins.str | None = ...,
         tool_name: _builtins.str | None = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
+        suffix: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "suffix", b"suffix", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "allowed_texts", b"allowed_texts", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_model", b"_model", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_special", b"_parse_special", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_suffix", b"_suffix", "_temperature", b"_temperature", "_timeout", b"_timeout", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "add_special_tokens", b"add_special_tokens", "allowed_texts", b"allowed_texts", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "parse_special", b"parse_special", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "timeout", b"timeout", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -609,6 +620,8 @@ class GenerateStreamRequest(_message.Message):
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__suffix: _TypeAlias = _typing.Literal["suffix"]  # noqa: Y015
+    _WhichOneofArgType__suffix: _TypeAlias = _typing.Literal["_suffix", b"_suffix"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
@@ -653,6 +666,8 @@ class GenerateStreamRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__suffix) -> _WhichOneofReturnType__suffix | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload

@@ -20,10 +20,10 @@ from pipit_server.validation import Strict
 _NATIVE_FIELDS = (
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
-    *("stream", "timeout", "regex", "allowed_texts", "json_schema"),
+    *("stream", "timeout", "regex", "allowed_texts", "json_schema", "suffix"),
 )
 # What some clients send for a field that their user has not set. Such a seed is to be drawn.
-_UNSET = {"max_tokens": -1, "seed": -1, "top_p": -1, "stop": ""}
+_UNSET = {"max_tokens": -1, "seed": -1, "top_p": -1, "stop": "", "suffix": ""}
 # Fields that those routes refuse, unless they have these values. One that only tunes another, as
 # `dry_base` tunes `dry_multiplier`, changes nothing while that one is off, and so is ignored.
 Unsupported = dict[str, tuple[Any, ...]]

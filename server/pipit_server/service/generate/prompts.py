@@ -29,7 +29,10 @@ def engine_requests(
     biases = {int(token): bias for token, bias in request.logit_bias.items()}
     text.check_ids(biases, "logit_bias")
     text.check_ids(request.stop_token_ids, "stop_token_ids")
-    stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else text.eos_ids)
+    endings = text.eos_ids
+    if request.suffix is not None and text.infill:
+        endings |= text.infill.stop_ids
+    stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else endings)
     grammar = _grammar(request)
     bias_pairs, is_cut = tuple(biases.items()), request.truncate or request.keep_last
 
@@ -77,10 +80,12 @@ def _prompts(
     name = request.name_of
     for index, prompt in enumerate(request.prompts or [request.prompt or ""]):
         param = f"{name('prompts')}[{index}]" if request.prompts else name("prompt")
-        if not prompt:
+        if not (prompt or request.suffix):
             raise InvalidRequest(f"`{param}` must not be empty", param)
         if isinstance(prompt, str):
-            yield param, text.encode(prompt, param, request, check, context)
+            yield param, text.encode(prompt, param, request, check, context, request.suffix)
+        elif request.suffix is not None:
+            raise InvalidRequest(f"`suffix` needs text in `{param}`, and not token ids", "suffix")
         else:
             text.check_ids(prompt, param)
             yield param, prompt

@@ -123,6 +123,7 @@ class GenerateRequest(SamplingFields, TextInput):
         fail_fast=True,
         description="Several prompts, each answered as if it were sent alone.",
     )
+    suffix: Text | None = Field(None, description="The text after the reply, for a code model.")
     seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Default: drawn, and reported.")
     logit_bias: _Biases = Field({}, max_length=MAX_LOGIT_BIASES, description="By token id.")
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] = Field([])
@@ -171,6 +172,10 @@ class GenerateRequest(SamplingFields, TextInput):
             raise ValueError(f"`tools` cannot go with {given[0]}")
         if given and self.ignore_eos:
             raise ValueError(f"`ignore_eos` cannot go with {given[0]}, whose reply ends in EOS")
+        if self.suffix is not None and self.messages:
+            raise ValueError("`suffix` needs the text before it in `prompt`, and not a chat")
+        if self.suffix is not None and self.truncate:
+            raise ValueError("`truncate` cannot go with `suffix`: send less of the text around it")
         return self
 
 

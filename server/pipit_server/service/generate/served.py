@@ -100,6 +100,7 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
         places = self.queue.reserve(call, len(prompts) * request.copies)
         size = (
             sum(map(len, prompts))
+            + len(prompts) * len(request.suffix or "")
             + _chat_size(call, request)
             + len(request.begun)
             + call.body_bytes // 16

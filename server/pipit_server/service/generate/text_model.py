@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from pipit_model.checkpoint.source import locate
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.text.chat import ChatTemplate
+from pipit_model.text.infill import InfillPrompter
 from pipit_model.text.tokenizer import TextError, Tokenizer
 from pipit_model.text.tools.prompt import ChatPrompter
 from pipit_server.config.settings import ModelSettings
@@ -49,6 +50,7 @@ class TextModel:
         template_file = Path(settings.chat_template) if settings.chat_template else None
         template = ChatTemplate.find(tokenizer, template_file, folder)
         self.prompter = ChatPrompter(template, settings.tool_syntax) if template else None
+        self.infill = InfillPrompter.find(tokenizer)
         # A model's vocabulary may be padded beyond its tokenizer, or fall short of it.
         self.vocab_size = min(len(tokenizer), checkpoint.spec.vocab_size)
         # A chat fine-tune often names its end-of-turn token in the tokenizer's files alone.
@@ -73,13 +75,19 @@ class TextModel:
         how: TextInput,
         check: Check,
         context: int | None = None,
+        suffix: str | None = None,
     ) -> list[int]:
         """With a `context` length, a text far beyond it is refused before all is tokenized."""
-        if isinstance(prompt, str):
+        if not isinstance(prompt, str):
+            parts = self._chat_parts(how, check)
+        elif suffix is None:
             special = how.parse_special, how.add_special_tokens
             parts = self.tokenizer.encode_in_parts(prompt, *special)
+        elif self.infill:
+            parts = self.infill.encode_in_parts(prompt, suffix, how.add_special_tokens)
         else:
-            parts = self._chat_parts(how, check)
+            lack = "its tokenizer has no tokens for filling in the middle"
+            raise InvalidRequest(f"{self._name} cannot take a `suffix`: {lack}", "suffix")
         ids: list[int] = []
         shared: dict[int, int] = {}  # one int object for each id, to save memory
         for part in _checked(parts, param, check):

@@ -72,7 +72,7 @@ GENERATING = {
     "truncate": Trial(True, {"max_tokens": 1020}),
     "parse_special": True,
     "timeout": 1e-9,
-    "regex": "a",
+    **dict.fromkeys(("regex", "suffix"), "a"),
     "allowed_texts": ["a"],
     "json_schema": SCHEMA,
     "tools": [WEATHER],
@@ -143,7 +143,7 @@ ROUTES = {
         "agents",
         BABBLING | {"prompt": "It is <|endoftext|> raining"},
         NATIVE | declared(get_args(CompletionCreateParams)[0]) | declared(requests.CompletionBody),
-        OPENAI | {"suffix": "a", "parse_special": False, "tool_choice": "required"},
+        OPENAI | {"parse_special": False, "tool_choice": "required"},
         # The first two are for chats. The third needs a tokenizer that adds BOS.
         ("chat_template_kwargs", "parallel_tool_calls", "add_special_tokens"),
     ),

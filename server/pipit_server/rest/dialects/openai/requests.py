@@ -80,7 +80,6 @@ class _Common(ForeignBody):
 
 class CompletionBody(_Common):
     unsupported = NOT_IMPLEMENTED | {
-        "suffix": ("",),
         "tools": ([],),
         "tool_choice": ("auto", "none"),
         "messages": (),
