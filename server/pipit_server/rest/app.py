@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects import ROUTES, error_format_at
 from pipit_server.rest.guards import behind_guards
-from pipit_server.rest.openapi import docs_page
+from pipit_server.rest.openapi import DocumentedApp, docs_page
 from pipit_server.rest.playground import add_playground
 from pipit_server.rest.responses import json_response
 from pipit_server.rest.routing import RoutesAtAddress, by_exact_path, with_model_prefix
@@ -16,7 +16,7 @@ from pipit_server.service.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(
+    app = DocumentedApp(
         title="Pipit",
         version=service.version,
         summary="A fast, reproducible inference server for small models.",

@@ -4,12 +4,23 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 # A row for the `digits` model.
 A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 16, 2, 0, 0] * 6
+
+
+class DocumentedApp(FastAPI):
+    """Writes out its bodies' schemas only when they are asked for, so that a start need not."""
+
+    def openapi(self) -> dict[str, Any]:
+        for route in () if self.openapi_schema else self.routes:
+            if isinstance(route, APIRoute):
+                route.openapi_extra = _inline(route.openapi_extra, {})
+        return super().openapi()
 
 
 async def docs_page(request: Request) -> Response:
@@ -41,9 +52,8 @@ def documented(
     examples: Mapping[str, Any], model: type[BaseModel] | None = None, *, reply: Any
 ) -> dict[str, Any]:
     """What /docs shows for a route: example bodies by title, their schema, and a reply."""
-    schema: dict[str, Any] = model.model_json_schema() if model else {"type": "object"}
     body = {
-        "schema": _inline(schema, schema.pop("$defs", {})),
+        "schema": model or {"type": "object"},
         "examples": {
             title: {"summary": title, "value": value} for title, value in examples.items()
         },
@@ -55,7 +65,10 @@ def documented(
 
 
 def _inline(schema: Any, definitions: dict[str, Any]) -> Any:
-    """A reference to $defs would be looked up from the root of the whole document."""
+    """Writes out models and references, which would be looked up from the document's root."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        schema = schema.model_json_schema()
+        definitions = schema.pop("$defs", {})
     if isinstance(schema, list):
         return [_inline(item, definitions) for item in schema]
     if not isinstance(schema, dict):

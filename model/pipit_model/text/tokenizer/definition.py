@@ -1,5 +1,6 @@
 """Reads a tokenizer's files into the form of `tokenizer.json`, and what each token spells."""
 
+import codecs
 import json
 import re
 from collections.abc import Callable
@@ -24,8 +25,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_FROM_STAND_INS = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100))
-_BYTE_LETTERS = frozenset(map(chr, {*_PRINTABLE, *_FROM_STAND_INS}))
+_STAND_INS = enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100)
+_BYTE_OF_LETTER = {byte: byte for byte in _PRINTABLE} | dict(_STAND_INS)
 
 
 def read_definition(folder: Path, settings: TokenizerSettings) -> Definition:
@@ -111,9 +112,10 @@ def _speller(definition: Definition) -> Callable[[str], bytes]:
 
 
 def _spell_byte_level(piece: str) -> bytes:
-    if not _BYTE_LETTERS.issuperset(piece):  # an added token, which is plain text
+    try:
+        return codecs.charmap_encode(piece, "strict", _BYTE_OF_LETTER)[0]
+    except UnicodeEncodeError:  # an added token, which is plain text
         return piece.encode()
-    return piece.translate(_FROM_STAND_INS).encode("latin-1")
 
 
 def _from_old_files(settings: TokenizerSettings) -> Definition:
