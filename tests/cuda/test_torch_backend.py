@@ -1,17 +1,24 @@
 """The fallback on torch's own operations, which are the same calls on the CPU as on a GPU."""
 
+from typing import get_args
+
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from benchmarks.gpu_check import kind_checks
+from pipit_model.encoders.head import OutputHead
+from pipit_model.encoders.layout import HeadLayout, Normalize, PoolingMode
 from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from pipit_model.kernels.plain import attention
 from pipit_model.kernels.plain.backend import TorchKernels
 from pipit_model.kernels.reference_check import compare_with_reference
+from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.self_check import Sizes
 from pipit_server.engine import loading
 from pipit_server.engine.batch import loading as batch_loading
+from tests.cuda.host_arrays import NoHostArrays
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
 from tests.support.families import CASES, PLAIN, save_family
@@ -19,6 +26,29 @@ from tests.support.references import assert_matches_transformers
 
 EXACT = TorchKernels(cases.CPU, FLOAT32)
 SPANS = [(0, 150), *((end - 1, end) for end in (1, 15, 16, 17, 129, 300, 700)), (125, 131)]
+
+
+@pytest.fixture(autouse=True)
+def no_host_arrays():
+    with NoHostArrays():
+        yield
+
+
+def test_here_an_array_from_the_host_is_refused_as_on_a_gpu():
+    x, rows = torch.ones(3), np.arange(3)
+    for mistake in (lambda: x[rows], lambda: x * rows, lambda: np.concatenate([x, x])):
+        with pytest.raises(AssertionError, match=" read a"):
+            mistake()
+
+
+def test_every_pooling_agrees_with_that_of_the_c_kernels():
+    layout, states = HeadLayout(get_args(PoolingMode), (Normalize(),)), cases.noise(30, 8).numpy()
+    firsts, ends, starts = np.array([[0, 3, 12], [1, 10, 30], [0, 1, 10]], np.int32)
+    on_torch, in_c = (
+        OutputHead(layout, kernels)(kernels.from_host(states), firsts, ends, starts)
+        for kernels in (EXACT, choose_kernels(cases.CPU, "float32", 1))
+    )
+    np.testing.assert_allclose(on_torch, in_c, rtol=1e-6)
 
 
 @pytest.mark.parametrize("weights", [FLOAT32, FLOAT16, BFLOAT16], ids=lambda own: own.name)

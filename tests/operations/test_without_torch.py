@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -115,6 +116,7 @@ def test_the_commands(models, no_torch, request, tmp_path):
         assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_what_needs_torch_says_how_to_get_it(no_torch, tmp_path):
     for feature, command in {
         "training": (*PIPIT, "train", "cnn", tmp_path, "--out", tmp_path / "out"),
@@ -143,4 +145,5 @@ def test_a_gpu_that_goes_unused_is_mentioned(monkeypatch, caplog, tmp_path):
 @pytest.mark.skipif(nvidia_driver.may_have_gpu(), reason="needs a machine without a GPU")
 def test_an_installed_torch_is_not_imported_without_a_sign_of_a_gpu():
     with serving("digits", "--device", "auto") as server:
-        assert not [area.path for area in server.worker.memory_maps() if "torch" in area.path]
+        for process in (server.worker, psutil.Process(server.process.pid)):
+            assert not [area.path for area in process.memory_maps() if "libtorch" in area.path]

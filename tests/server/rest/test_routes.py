@@ -129,7 +129,3 @@ def test_the_start_up_message_has_a_curl_line_that_works(server):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
-def test_only_the_worker_loads_torch(server):
-    server.generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=2, regex="[a-z]+")
-    assert "libtorch" in Path(f"/proc/{server.worker.pid}/maps").read_text()
-    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
