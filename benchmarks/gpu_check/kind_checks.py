@@ -187,7 +187,9 @@ def _save_text_model(family: str, task: str, folder: Path) -> tuple[torch.Tensor
     ids = torch.cat(texts, 1).int().numpy()
     lengths = np.array([ids.shape[1] for ids in texts], np.int32)
     expected = torch.cat([row.flatten(0, -2) for row in rows])
-    return expected, Texts(np.vstack([ids, 0 * ids]), lengths, 0 * lengths)
+    # A decoder's head reads the last token that is not padding, which the reader points it to.
+    unpooled = lengths - 1 if family == "llama" else 0 * lengths
+    return expected, Texts(np.vstack([ids, 0 * ids]), lengths, unpooled)
 
 
 def check_worker(device: str, root: Path) -> str:

@@ -69,7 +69,7 @@ def check_exposure(settings: Settings) -> None:
 
 
 async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], Settings]) -> None:
-    """The worker comes first, so that it imports torch while this process imports the rest."""
+    """The worker comes first, so that its imports run beside those of this process."""
     from pipit_server.engine.host import collect_seldom, default_threads
     from pipit_server.supervisor.worker_process import WorkerProcess
 

@@ -33,7 +33,7 @@ def main() -> None:
     configure_logging(log_format)
     try:
         gc.disable()  # importing makes a great many objects, and next to no garbage
-        _import_engines(device)
+        _import_ahead(device)
         from pipit_server.engine.host import collect_seldom
         from pipit_server.worker.loop import Worker
 
@@ -54,15 +54,14 @@ def main() -> None:
         os._exit(1)  # without waiting for other threads
 
 
-def _import_engines(device: str) -> None:
-    """Now, while the front end is busy with its own imports, and not when a model comes."""
+def _import_ahead(device: str) -> None:
+    """What a load is likely to need, while the front end is still opening the first model."""
     from pipit_model.extras import has_torch
     from pipit_model.kernels.devices import may_choose_gpu
 
     if may_choose_gpu(device) and has_torch():
         import_module("pipit_model.kernels.torch_selection")
-    for kind in KINDS:
-        resolve_name(kind.engine)
+    resolve_name(KINDS[-1].engine)  # the usual kind's, which shares most modules with the others
 
 
 def _read(link: socket.socket, obey: Callable[[Command], None]) -> None:

@@ -4,9 +4,7 @@ import json
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
-import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -126,6 +124,3 @@ def test_the_start_up_message_has_a_curl_line_that_works(server):
     command = shlex.split(re.search(r"curl .*", server.log)[0])
     reply = subprocess.run([*command, "--noproxy", "*"], capture_output=True, check=True)
     assert json.loads(reply.stdout)["model"] == "gpt2"
-
-
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
