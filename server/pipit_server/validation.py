@@ -34,6 +34,11 @@ def _encodable(text: str) -> str:
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS), AfterValidator(_encodable)]
 
 
+def or_empty(kind: type[list[Any] | dict[Any, Any]], **rules: Any) -> Any:
+    """A field that is empty by default. Given `[]`, pydantic deep-copies it for each request."""
+    return Field(default_factory=kind, json_schema_extra={"default": kind()}, **rules)
+
+
 def by_json_type(expected: str) -> Discriminator:
     """Picks a union's branch by JSON type, so that an error speaks only of the one meant."""
     return Discriminator(
@@ -58,7 +63,7 @@ class Strict(BaseModel):
     def _normalise(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = cls.model_fields
+        known = cls.__pydantic_fields__
         fields: dict[str, Any] = {}
         for key, value in data.items():
             name = cls.synonyms.get(key, key)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, Tag
 
-from pipit_server.validation import Strict, by_json_type
+from pipit_server.validation import Strict, by_json_type, or_empty
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -46,4 +46,4 @@ class SamplingFields(Strict):
     repetition_penalty: float = _by_model(1.0, 1e-3, 1e3, "Counts the prompt too.")
     presence_penalty: float = _by_model(0.0, -2, 2, "For a token that the reply holds.")
     frequency_penalty: float = _by_model(0.0, -2, 2, "For each time that the reply holds it.")
-    stop: _Stops = Field([], description="Ends the reply, and is cut from its text.")
+    stop: _Stops = or_empty(list, description="Ends the reply, and is cut from its text.")

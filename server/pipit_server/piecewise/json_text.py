@@ -5,7 +5,6 @@ the memory, and half as long again. Pydantic's codec is several times as fast as
 numbers, but refuses lone surrogates, so whatever it refuses is tried again with `json`.
 """
 
-import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -155,8 +154,10 @@ class _PieceReader:
             not text.isascii() or b"\\ud" in text or b"\\uD" in text
         ):
             raise self._too_large(MAX_TEXT_BYTES, "bytes in one text")
-        with contextlib.suppress(ValueError):
+        try:
             return from_json(text, cache_strings=False)
+        except ValueError:
+            pass
         try:
             return json.loads(text.decode(errors="surrogatepass"))
         except json.JSONDecodeError as error:
@@ -184,10 +185,12 @@ def _refuse(value: object) -> None:
 
 def encode_json(value: Any) -> str:
     """ASCII only, because some clients split lines at U+2028 and U+0085. NaN is a ValueError."""
-    with contextlib.suppress(ValueError):
+    try:
         text = to_json(value, ensure_ascii=True).decode()
         if "NaN" not in text and "Infinity" not in text:
             return text
+    except ValueError:
+        pass
     return json.dumps(value, separators=(",", ":"), allow_nan=False, default=_refuse)
 
 

@@ -24,7 +24,7 @@ class _HeadWithBody:
         self._head: bytes | None = None  # empty once it has gone
 
     def write(self, data: bytes) -> None:
-        if self._head is None and b"\r\ncontent-length: " in data:
+        if self._head is None:
             self._head = data
             asyncio.get_running_loop().call_soon(self._flush)  # if no body follows
         else:

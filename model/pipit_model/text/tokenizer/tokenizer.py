@@ -103,8 +103,11 @@ class Tokenizer:
             for part in self.locate_in_parts(text, parse_special, add_special):
                 yield [token for token, _, _ in part]
             return
-        with self._explaining_failure(text, parse_special):
+        try:
             ids = self.encoder.encode(text, parse_special, add_special)
+        except BaseException:  # a `with` around the call would cost more than a short text
+            with self._explaining_failure(text, parse_special):
+                raise
         yield ids
 
     def locate_in_parts(
@@ -155,13 +158,17 @@ class IncrementalDecoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._spellings = tokenizer.spellings
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = b""
 
     def push(self, token: int) -> str:
-        return self._utf8.decode(self._spellings[token])
+        data = self._held + self._spellings[token]
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, Tag, model_validator
 from pydantic_core.core_schema import CoreSchema, no_info_after_validator_function
 
-from pipit_server.validation import Strict, Text, by_json_type
+from pipit_server.validation import Strict, Text, by_json_type, or_empty
 
 MAX_TOOLS = 512
 
@@ -75,7 +75,7 @@ class ChatTurn(Strict):
     role: Literal["system", "user", "assistant", "tool"]
     content: Text = ""
     reasoning: Text = ""
-    tool_calls: list[_PastCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[_PastCall] = or_empty(list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: Text | None = Field(None, description="The call whose result this is.")
 
     @model_validator(mode="after")

@@ -28,7 +28,7 @@ class Replies:
         self._unfinished = {generation: place for place, generation in enumerate(generations)}
         self._changed: dict[Generation, int] = {}
         self._error: ServiceError | None = None
-        self._has_news, self._is_over = asyncio.Event(), asyncio.Event()
+        self._news: asyncio.Future[None] | None = None  # while the reader waits
         call.cleanup.callback(self._cancel)
 
     def submit(self, count: int) -> None:
@@ -53,10 +53,11 @@ class Replies:
 
     async def stream(self) -> AsyncIterator[ReplyDelta]:
         """A slow reader gets fewer and longer deltas, so nothing piles up and nothing is lost."""
+        loop = asyncio.get_running_loop()
         while self._unfinished or self._changed:
             if not self._changed:
-                self._has_news.clear()
-                await self._has_news.wait()
+                self._news = loop.create_future()
+                await self._news
             for delta in self.take():
                 yield delta
         self.raise_if_failed()
@@ -71,7 +72,10 @@ class Replies:
             raise self._error
 
     async def wait(self) -> list[ReplyDelta]:
-        await self._is_over.wait()
+        self._changed = self._unfinished.copy()  # so that only the end is news
+        if self._unfinished:
+            self._news = asyncio.get_running_loop().create_future()
+            await self._news
         return self.whole()
 
     def whole(self) -> list[ReplyDelta]:
@@ -85,8 +89,9 @@ class Replies:
         if generation.error:
             self.fail(generation.error)
             return
-        self._changed[generation] = self._unfinished[generation]
-        self._has_news.set()
+        if generation not in self._changed:
+            self._changed[generation] = self._unfinished[generation]
+            self._wake_reader()
         if generation.finished:
             self._call.replies.append(generation.finished.usage)
             self._end(generation)
@@ -112,5 +117,8 @@ class Replies:
         self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
         self._places.release(1)
         if not self._unfinished:
-            self._has_news.set()
-            self._is_over.set()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)

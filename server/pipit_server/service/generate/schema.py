@@ -12,7 +12,7 @@ from pipit_model.kernels.sampling import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_SEE
 from pipit_server.config.sampling import SamplingFields
 from pipit_server.errors import InvalidRequest, ServiceError
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, ChatTurn, Tool, ToolChoice
-from pipit_server.validation import Strict, Text, by_json_type, too_long
+from pipit_server.validation import Strict, Text, by_json_type, or_empty, too_long
 
 MAX_TOKEN_IDS = 1_000_000
 MAX_PROMPTS = 1024
@@ -88,11 +88,12 @@ class TextInput(Strict):
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
-        names = Counter(tool.function.name for tool in self.tools)
-        if names and self.messages is None:
-            raise ValueError("`tools` needs a chat, in `messages`")
-        if names.total() > len(names):
-            raise ValueError(f"`tools` has more than one named {names.most_common()[0][0]}")
+        if self.tools:
+            if self.messages is None:
+                raise ValueError("`tools` needs a chat, in `messages`")
+            [(name, count)] = Counter(tool.function.name for tool in self.tools).most_common(1)
+            if count > 1:
+                raise ValueError(f"`tools` has more than one named {name}")
         if self.must_call and not self.callable_tools:
             raise ValueError("`tool_choice` asks for a tool that is not in `tools`")
         return self
@@ -125,8 +126,8 @@ class GenerateRequest(SamplingFields, TextInput):
     )
     suffix: Text | None = Field(None, description="The text after the reply, for a code model.")
     seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Default: drawn, and reported.")
-    logit_bias: _Biases = Field({}, max_length=MAX_LOGIT_BIASES, description="By token id.")
-    stop_token_ids: Annotated[list[int], Field(max_length=1024)] = Field([])
+    logit_bias: _Biases = or_empty(dict, max_length=MAX_LOGIT_BIASES, description="By token id.")
+    stop_token_ids: list[int] = or_empty(list, max_length=1024)
     ignore_eos: bool = False
     logprobs: int | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description="Each token's logprob, and the N likeliest."
@@ -168,7 +169,7 @@ class GenerateRequest(SamplingFields, TextInput):
             raise ValueError(f"send one of `prompt`, `prompts` and `messages`; received {got}")
         if len(given := self._given(info, "json_schema", "regex", "allowed_texts")) > 1:
             raise ValueError(f"send only one of {' and '.join(given)}")
-        if self.callable_tools and given and self.json_schema is None:
+        if given and self.callable_tools and self.json_schema is None:
             raise ValueError(f"`tools` cannot go with {given[0]}")
         if given and self.ignore_eos:
             raise ValueError(f"`ignore_eos` cannot go with {given[0]}, whose reply ends in EOS")

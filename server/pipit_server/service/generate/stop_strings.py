@@ -12,13 +12,14 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = tuple(sorted(stops))
+        self._initials = {stop[0] for stop in stops}
         self._held = ""
         self.has_stopped = False
         self.found: str | None = None
 
     def push(self, text: str, *, is_last: bool = False) -> str:
         """Returns the text that is now sure to be part of the reply."""
-        if not self._stops:
+        if not self._stops or (not self._held and self._initials.isdisjoint(text)):
             return text
         text = self._held + text
         new_ends = range(len(self._held) + 1, len(text) + 1)
