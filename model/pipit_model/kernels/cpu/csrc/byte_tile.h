@@ -32,20 +32,20 @@ INLINE void multiply_bytes_fixed(const integer_tile *t, const byte_weights kind,
     const int64_t ahead_bytes = pieces(t->ahead_bytes * panels, TILE_PANELS);
     const bool waits_for_memory = rows <= 3;  // then a span's worth of prefetches at once would stall it
     const byte_block *const x = t->x;
-    prefetcher ahead = {t->ahead, t->ahead};
+    prefetcher ahead = start_prefetching(t->ahead, t->ahead_bytes * t->bundles, rows);
     for (int first = 0; first < GROUP; first += panels * PANEL) {
         vec acc[TILE_ROWS][GROUP / LANES];
         ivec totals[TILE_ROWS][GROUP / LANES];
         FOR_EACH_SUM(r, v) acc[r][v] = splat(0), totals[r][v] = (ivec){0} - x[r].excess;
         for (int64_t k = 0; k < t->bundles * BUNDLE; k += SPAN) {
-            if (!waits_for_memory) prefetch_more(&ahead, ahead_bytes * (SPAN / BUNDLE));
+            if (!waits_for_memory) prefetch_more(&ahead, ahead_bytes * (SPAN / BUNDLE), rows);
             const char *span = t->weights + k * GROUP / (are_bytes ? 1 : 2);
 #define INPUT(r) splat_word(x[r].values + k + quad * QUAD)
 #define WEIGHTS(v)                                                         \
     (are_bytes ? load(span + (quad * GROUP + first + (v) * LANES) * QUAD) \
               : read_quads(span + quad / 2 * bundle_bytes(4), first + (v) * LANES, quad % 2))
             UNROLLED for (int quad = 0; quad < SPAN / QUAD; quad++) {
-                if (waits_for_memory && quad % (BUNDLE / QUAD) == 0) prefetch_more(&ahead, ahead_bytes);
+                if (waits_for_memory && quad % (BUNDLE / QUAD) == 0) prefetch_more(&ahead, ahead_bytes, rows);
                 __asm__("" : "+r"(span));  // read it again: no register is free to keep it
                 if (sums_in_32_bits) ADD_OUTER_PRODUCT(add_byte_products, INPUT, WEIGHTS);
                 else ADD_OUTER_PRODUCT(add_quad_products, INPUT, WEIGHTS);

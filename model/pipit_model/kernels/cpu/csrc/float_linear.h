@@ -59,5 +59,5 @@ static bool float_linear(const linear_job *job, int threads) {
         if (!x.items) return false;
         run_tasks(copy_row, &x, job->rows, threads);
     }
-    return run_tasks(float_patch, &x, count_patches(job, x.row_blocks), threads);
+    return run_patches(float_patch, &x, job, x.row_blocks, threads);
 }

@@ -23,7 +23,7 @@ typedef struct {
 INLINE void multiply_floats_fixed(const float_tile *t, const item_type type, const int rows) {
     const int panels = panels_per_pass(rows), vecs = panels * PANEL_VECS, item = item_bytes(type);
     const int64_t depth = t->depth, ahead_bytes = pieces(t->ahead_bytes * TURN * panels, TILE_PANELS);
-    prefetcher ahead = {t->ahead, t->ahead};
+    prefetcher ahead = start_prefetching(t->ahead, t->ahead_bytes * depth, rows);
     for (int first = 0; first < GROUP; first += panels * PANEL) {
         float *const sums = t->sums + first;
         const float *x = t->x, *const end = x + depth;
@@ -33,7 +33,7 @@ INLINE void multiply_floats_fixed(const float_tile *t, const item_type type, con
 #define INPUT(r) splat(x[(r) * TILE_DEPTH])
 #define WEIGHTS(v) widen(type, weights + (v) * LANES * item)
         while (end - x >= TURN) {
-            prefetch_more(&ahead, ahead_bytes);
+            prefetch_more(&ahead, ahead_bytes, rows);
             UNROLLED for (int k = 0; k < TURN; k++, x++, weights += GROUP * item)
                 ADD_OUTER_PRODUCT(add_product, INPUT, WEIGHTS);
         }

@@ -19,7 +19,7 @@ enum {
     LARGEST_SHORT_INPUT = INT32_MAX / BLOCK / 2048,  // beside weights of 12 bits
     UNPACK_FROM_TILES = 8,  // from so many, unpacking a block once beats unpacking it in each
     UNPACK_NIBBLES_FROM_ROWS = 7,
-    ONE_TILE_AHEAD = 4096,  // bytes, which a lone tile prefetches ahead of those that it reads
+    ONE_PASS_AHEAD = LANES == 16 ? 4096 : 1024,  // bytes, as measured with AVX-512 and with AVX2
 };
 
 typedef struct {
@@ -92,7 +92,9 @@ static bool integer_patch(const void *context, int64_t task) {
     const bool unpacks = layer->bits == 4
                              ? p.rows >= UNPACK_NIBBLES_FROM_ROWS && (p.tiles >= UNPACK_FROM_TILES || !SHIFTS_ARE_FREE)
                              : layer->bits == 12 && p.tiles >= UNPACK_FROM_TILES && !SHIFTS_ARE_FREE;
-    const int64_t distance = p.tiles > 1 || layer->bits == 4 ? BLOCK / BUNDLE * bytes : ONE_TILE_AHEAD;
+    // The first of several passes runs through the whole block, so all of it must have come by then.
+    const bool reads_in_order = p.tiles == 1 && takes_one_pass((int)p.rows) && layer->bits != 4;
+    const int64_t distance = reads_in_order ? ONE_PASS_AHEAD : BLOCK / BUNDLE * bytes;
     const byte_weights kind = layer->bits == 8 ? BYTES_OF_8_BITS : unpacks ? BYTES_OF_4_BITS : NIBBLES;
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * GROUP];
     _Alignas(CACHE_LINE) int16_t unpacked[BLOCK * GROUP];
@@ -147,5 +149,5 @@ static bool integer_linear(const linear_job *job, int threads) {
     x.centred = x.scales + blocks;
     narrow_rows(job, threads);
     run_tasks(round_rows, &x, pieces(job->rows, ROWS_AT_ONCE), threads);
-    return run_tasks(integer_patch, &x, count_patches(job, x.row_blocks), threads);
+    return run_patches(integer_patch, &x, job, x.row_blocks, threads);
 }

@@ -33,12 +33,12 @@ INLINE void multiply_integers_fixed(const integer_tile *t, const int bits, const
     const int panels = panels_per_pass(rows), vecs = panels * PANEL_VECS;
     const int64_t ahead_bytes = pieces(t->ahead_bytes * panels, TILE_PANELS);
     const integer_block *const x = t->x;
-    prefetcher ahead = {t->ahead, t->ahead};
+    prefetcher ahead = start_prefetching(t->ahead, t->ahead_bytes * t->bundles, rows);
     for (int first = 0; first < GROUP; first += panels * PANEL) {
         vec acc[TILE_ROWS][GROUP / LANES];
         FOR_EACH_SUM(r, v) acc[r][v] = splat(0);
         for (int64_t b = 0; b < t->bundles; b++) {
-            prefetch_more(&ahead, ahead_bytes);
+            prefetch_more(&ahead, ahead_bytes, rows);
             const char *bundle = t->weights + b * bundle_bytes(bits);
 #define INPUT(r) splat_word(x[r].values + b * BUNDLE + 2 * pair)
 #define WEIGHTS(v) read_pairs(bits, bundle, first + (v) * LANES, pair)

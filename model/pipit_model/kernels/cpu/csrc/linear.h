@@ -29,8 +29,14 @@ INLINE int64_t count_row_blocks(int64_t rows, int threads) {
     return rows >= threads * THREAD_ROWS ? round_up(fewest, threads) : fewest;
 }
 
-INLINE int64_t count_patches(const linear_job *job, int64_t row_blocks) {
-    return pieces(job->layer.outputs, GROUP) * row_blocks;
+// Threads share out the weights, unless there are so many rows that each takes its own.
+INLINE bool run_patches(task_function multiply, const void *context, const linear_job *job,
+                        int64_t row_blocks, int threads) {
+    const matrix *m = &job->layer;
+    const int64_t group_bytes =
+        m->bits ? group_bundles(m) * bundle_bytes(m->bits) : m->inputs * GROUP * (int64_t)item_bytes(m->type);
+    const extent weights = {m->weights, row_blocks == 1 ? pieces(m->outputs, GROUP) * group_bytes : 0};
+    return stream_tasks(multiply, context, pieces(m->outputs, GROUP) * row_blocks, threads, weights);
 }
 
 INLINE patch find_patch(const linear_job *job, int64_t row_blocks, int64_t task) {

@@ -14,6 +14,9 @@ enum {
     // Long enough to bridge the Python between two steps, and short enough to leave the cores
     // to torch's own threads when they have work.
     PATIENCE_NANOSECONDS = 500 * 1000,
+    FETCHED_WHILE_WAITING = 256 << 10,  // bytes, which fit the second-level cache of any core
+    LINES_PER_SPIN = 4,
+    FOLLOWER_BITS = 12,
 };
 
 // A run of tasks that nobody has claimed: the first in the low half, and the end in the high one.
@@ -30,6 +33,9 @@ static struct {
     const void *context;
     atomic_bool failed;
     atomic_int threads, sleepers;
+    _Alignas(64) _Atomic(const char *) next_start;  // a guess, which may be stale or torn
+    atomic_int_fast64_t next_bytes;
+    _Alignas(64) extent followers[1 << FOLLOWER_BITS], *last_follower;  // by a hash of a matrix
     int helpers;
     pthread_mutex_t in_use, sleep_lock;
     pthread_cond_t wake;
@@ -82,7 +88,24 @@ static void work(int self) {
 
 static bool has_work(int helper) { return !is_empty(atomic_load(&pool.shares[helper].bounds)); }
 
+// Goes on where it left off, since shorter loops come between two matrices.
+static void fetch_next_weights(int helper) {
+    static _Thread_local const char *matrix;
+    static _Thread_local int64_t at, end;
+    const int threads = atomic_load(&pool.threads);
+    const char *next = atomic_load(&pool.next_start);
+    if (next != matrix && helper < threads) {
+        const int64_t share_bytes = atomic_load(&pool.next_bytes) / threads;
+        matrix = next, at = helper * share_bytes;
+        end = at + (share_bytes < FETCHED_WHILE_WAITING ? share_bytes : FETCHED_WHILE_WAITING);
+    }
+    while (at < end && !has_work(helper))
+        for (int line = 0; line < LINES_PER_SPIN; line++, at += 64)
+            __builtin_prefetch((const void *)((uintptr_t)matrix + at), 0, 2);
+}
+
 static void await_work(int helper) {
+    fetch_next_weights(helper);
     int64_t deadline = nanoseconds() + PATIENCE_NANOSECONDS;
     for (unsigned spins = 1; !has_work(helper); spins++) {
         relax(spins);
@@ -133,7 +156,19 @@ static void prepare(void) {
     pthread_atfork(NULL, NULL, forget_helpers_after_fork);
 }
 
+static void expect_follower(extent weights) {
+    if (pool.last_follower) *pool.last_follower = weights;
+    const uint64_t hash = (uintptr_t)weights.start * 0x9E3779B97F4A7C15ULL;
+    pool.last_follower = &pool.followers[hash >> (64 - FOLLOWER_BITS)];
+    atomic_store(&pool.next_bytes, pool.last_follower->bytes);
+    atomic_store(&pool.next_start, pool.last_follower->start);
+}
+
 bool run_tasks(task_function function, const void *context, int64_t count, int threads) {
+    return stream_tasks(function, context, count, threads, (extent){0});
+}
+
+bool stream_tasks(task_function function, const void *context, int64_t count, int threads, extent weights) {
     pthread_once(&prepared, prepare);
     // A second caller, such as a model that is loading, works alone instead of waiting.
     if (threads < 2 || count < 2 || pthread_mutex_trylock(&pool.in_use) != 0) {
@@ -141,6 +176,7 @@ bool run_tasks(task_function function, const void *context, int64_t count, int t
             if (!function(context, task)) return false;
         return true;
     }
+    if (weights.bytes) expect_follower(weights);
     pool.function = function;
     pool.context = context;
     atomic_store(&pool.threads, threads);

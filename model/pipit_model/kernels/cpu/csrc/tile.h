@@ -15,6 +15,8 @@ INLINE int panels_per_pass(int rows) {
     return room >= 4 ? 4 : room >= 2 ? 2 : 1;
 }
 
+INLINE bool takes_one_pass(int rows) { return panels_per_pass(rows) == TILE_PANELS; }
+
 // Goes through the caller's acc[rows][vecs], of which both sizes are constants.
 #define FOR_EACH_SUM(r, v) \
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vecs; v++)
@@ -48,9 +50,19 @@ INLINE int panels_per_pass(int rows) {
 // Asks for memory at an even pace, while a tile works on what came before it.
 typedef struct {
     uintptr_t asked, due;  // which need not be valid addresses
+    int64_t half;          // how far the second half lies from the first, or 0 for one stream
 } prefetcher;
 
-INLINE void prefetch_more(prefetcher *p, int64_t bytes) {
-    for (p->due += bytes; p->asked < p->due; p->asked += CACHE_LINE)
+// A tile that takes several passes reads out of order, so the processor's own prefetcher adds no
+// stream. Memory is a tenth faster with two than with one, so such a tile asks for both halves at once.
+INLINE prefetcher start_prefetching(uintptr_t start, int64_t bytes, const int rows) {
+    return (prefetcher){start, start, takes_one_pass(rows) ? 0 : round_up(bytes / 2, CACHE_LINE)};
+}
+
+INLINE void prefetch_more(prefetcher *p, int64_t bytes, const int rows) {
+    const bool has_halves = !takes_one_pass(rows);
+    for (p->due += has_halves ? (bytes + 1) >> 1 : bytes; p->asked < p->due; p->asked += CACHE_LINE) {
         __builtin_prefetch((const void *)p->asked, 0, 2);
+        if (has_halves) __builtin_prefetch((const void *)(p->asked + p->half), 0, 2);
+    }
 }
