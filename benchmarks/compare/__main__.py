@@ -17,7 +17,7 @@ from benchmarks.compare.standings import rank
 from pipit_server.bench.errors import BenchError
 from pipit_server.bench.workloads import WORKLOADS
 
-_WORKLOADS = ["solo", "crowd", "long", "prefix", "deep"]
+_WORKLOADS = ["solo", "few", "crowd", "long", "prefix", "deep"]
 
 
 def _installation(args: argparse.Namespace) -> Installation:

@@ -60,6 +60,8 @@ _LLAMA_CPP = Contender(
     flags="--flash-attn on",
     flags_by_workload={
         **dict.fromkeys(("solo", "natural", "prose", "copy"), "-np 1 -c 1024"),
+        "few": "-np 4 -c 4096 --kv-unified",
+        "task": "-np 3 -c 3072 --kv-unified",  # a slot keeps each task's system prompt
         "crowd": "-np 16 -c 16384 --kv-unified",
         "deep": "-np 1 -c 8192",
         # Slots do not share a prefix, so each further one computes it again.
@@ -95,7 +97,7 @@ _OPENVINO = Contender(
     "openvino-fp16",
     flags=_ROOMY,
     flags_by_workload=dict.fromkeys(("solo", "long"), _BF16_KEYS)
-    | dict.fromkeys(("crowd", "prefix"), _U8_KEYS),
+    | dict.fromkeys(("few", "crowd", "prefix"), _U8_KEYS),
 )
 _OPENVINO_INT8 = Contender(
     "openvino-int8",
@@ -103,7 +105,8 @@ _OPENVINO_INT8 = Contender(
     "int8",
     "openvino-int8",
     flags=f"{_ROOMY} --property DYNAMIC_QUANTIZATION_GROUP_SIZE 256",
-    flags_by_workload={"solo": _BF16_KEYS} | dict.fromkeys(("crowd", "long", "prefix"), _U8_KEYS),
+    flags_by_workload={"solo": _BF16_KEYS}
+    | dict.fromkeys(("few", "crowd", "long", "prefix"), _U8_KEYS),
 )
 _CTRANSLATE2 = Contender(
     "ctranslate2-fp32",

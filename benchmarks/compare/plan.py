@@ -5,7 +5,6 @@ from fnmatch import fnmatchcase
 
 from benchmarks.compare.contenders import Contender
 from pipit_server.bench.errors import BenchError
-from pipit_server.bench.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,8 @@ def plan_turns(
 def _can_run(contender: Contender, workload: str) -> bool:
     if workload == "deep" and contender.model == "gpt2":  # its context is 1,024 tokens
         return False
-    # An interruption is about streams, and the libraries are not made to stream here.
-    return contender.is_server or not WORKLOADS[workload].interrupted_by
+    # The libraries are not made to stream or to chat here.
+    return contender.is_server or workload not in ("stall", "task")
 
 
 def _apply(exception: str, counts: dict[tuple[str, str], int]) -> None:

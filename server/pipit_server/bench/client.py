@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from pipit_server.bench.errors import BenchError
-from pipit_server.bench.workloads import SAMPLING, LoadRequest
+from pipit_server.bench.workloads import CHAT_SAMPLING, SAMPLING, Chat, LoadRequest
 
 
 @dataclass
@@ -63,9 +63,8 @@ class LoadClient:
         self._host, self._port = parts.hostname, port or (443 if self._tls else 80)
         self._model, self._timeout = model, timeout
         self._authority = parts.netloc.rpartition("@")[2]
-        root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1")
-        self._head = (
-            f"POST {root}/v1/completions HTTP/1.1\r\n"
+        self._root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        self._headers = (
             f"Host: {self._authority}\r\n"
             "Content-Type: application/json\r\n"
             "Connection: close\r\n"  # so the end of a reply is seen without parsing it
@@ -104,14 +103,20 @@ class LoadClient:
         return transport
 
     def _encode(self, request: LoadRequest) -> bytes:
-        fields = {
-            "prompt": request.prompt,
+        fields: dict[str, object]
+        if isinstance(chat := request.prompt, Chat):
+            turns = {"system": chat.system, "user": chat.user}
+            messages = [{"role": role, "content": text} for role, text in turns.items()]
+            route, fields = "chat/completions", {"messages": messages, **CHAT_SAMPLING}
+        else:
+            route = "completions"
+            fields = {"prompt": request.prompt, **SAMPLING, "ignore_eos": True}
+        fields |= {
             "max_tokens": request.max_tokens,
             "seed": request.seed,
-            **SAMPLING,
-            "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         body = json.dumps(fields | ({"model": self._model} if self._model else {})).encode()
-        return f"{self._head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+        head = f"POST {self._root}/v1/{route} HTTP/1.1\r\n{self._headers}"
+        return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body

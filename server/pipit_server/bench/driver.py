@@ -10,11 +10,15 @@ from pipit_server.bench.figures import Figures, Percentiles, first_token_waits, 
 from pipit_server.bench.replies import read_reply
 from pipit_server.bench.workloads import WARM_UP, LoadRequest, Workload, rng_for
 
+_EARLIER_CLIENTS = 16
+
 
 def measure(client: LoadClient, name: str, workload: Workload, seed: int) -> Figures:
     read_reply(asyncio.run(client.record(WARM_UP)))
     rng = rng_for(name, seed)
-    requests = workload.draw(rng)
+    drawn = workload.draw(rng)
+    earlier, requests = drawn[: workload.earlier_requests], drawn[workload.earlier_requests :]
+    asyncio.run(_send_all(client, earlier, _EARLIER_CLIENTS))
     intruder = workload.interrupted_by
     run = _run(client, workload, requests, intruder.draw(rng) if intruder else [])
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from pipit_server.bench.client import RecordedReply
 from pipit_server.bench.errors import BenchError
+from pipit_server.bench.workloads import Chat
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,14 @@ class _Replay(io.RawIOBase):
 
 
 def read_reply(recording: RecordedReply) -> TimedReply:
-    """Fails unless the server produced exactly the tokens that were asked for."""
+    """Fails unless the server produced exactly the tokens that were asked for. A chat may end."""
     arrivals: list[float] = []
     usage: dict[str, Any] = {}
     for now, event in _events(recording):
         if event.get("error"):
             raise BenchError(f"the stream ended in an error: {_message_of(event)}")
         usage = event.get("usage") or usage
-        choices = event.get("choices")
-        # Some servers close with a choice that holds only the finish reason.
-        if choices and (not arrivals or choices[0].get("text")):
+        if _has_tokens(event, is_first=not arrivals):
             arrivals.append(now)
     if "completion_tokens" not in usage:
         raise BenchError(
@@ -61,7 +60,7 @@ def read_reply(recording: RecordedReply) -> TimedReply:
             "or the server ignores stream_options.include_usage"
         )
     asked, produced = recording.request.max_tokens, usage["completion_tokens"]
-    if produced != asked:
+    if produced != asked and not isinstance(recording.request.prompt, Chat):
         raise BenchError(
             f"asked for {asked} tokens and got {produced}; the server must honour "
             "max_tokens and ignore_eos, and have room for them in its context"
@@ -70,6 +69,15 @@ def read_reply(recording: RecordedReply) -> TimedReply:
         raise BenchError(f"the server counted {produced} tokens but streamed none")
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     return TimedReply(recording.sent_at, arrivals, usage.get("prompt_tokens", 0), produced, cached)
+
+
+def _has_tokens(event: dict[str, Any], is_first: bool) -> bool:
+    """Some servers open a chat with only its role, and close with only the finish reason."""
+    if not (choices := event.get("choices")):
+        return False
+    if "delta" in choices[0]:
+        return bool(choices[0]["delta"].get("content"))
+    return is_first or bool(choices[0].get("text"))
 
 
 def _events(recording: RecordedReply) -> Iterator[tuple[float, dict[str, Any]]]:

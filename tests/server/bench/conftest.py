@@ -34,10 +34,11 @@ class Exchange(BaseHTTPRequestHandler):
 
     def tokens(self, count):
         for _ in range(count):
-            self.event(choices=[{"text": " a"}])
+            piece = {"text": " a"} if "prompt" in self.body else {"delta": {"content": " a"}}
+            self.event(choices=[piece])
 
     def end(self, produced):
-        usage = {"prompt_tokens": len(self.body["prompt"]), "completion_tokens": produced}
+        usage = {"prompt_tokens": len(self.body.get("prompt", "")), "completion_tokens": produced}
         self.event(choices=[], usage=usage)
         self.chunk("data: [DONE]\n\n")
         self.chunk("")

@@ -22,6 +22,7 @@ def bench(*arguments):
     ("name", "requests", "prompt", "output"),
     [
         ("solo", 3, (32, 32), (128, 128)),
+        ("few", 8, (16, 128), (32, 128)),
         ("crowd", 32, (16, 128), (32, 128)),
         ("long", 8, (768, 768), (8, 8)),
         ("prefix", 32, (520, 536), (32, 32)),
@@ -42,6 +43,24 @@ def test_workload_sends_its_sizes_and_counts_them(server, capsys, name, requests
     for kind in ("prompt", "output"):
         rate = figures[f"{kind}_tokens"] / figures["seconds"]
         assert figures[f"{kind}_tokens_per_second"] == pytest.approx(rate, rel=0.1)
+
+
+def test_task_times_only_new_chats_after_the_earlier_ones_and_lets_them_end(server, capsys):
+    def answer(exchange):
+        exchange.begin()
+        exchange.event(choices=[{"delta": {"role": "assistant"}}])
+        exchange.tokens(5)
+        exchange.end(5)
+
+    server.answer = answer
+    bench("--url", server.url, "task", "--json")
+    systems, users = zip(*(body["messages"] for body in server.bodies), strict=True)
+    assert len({message["content"] for message in users}) == len(users) == 69
+    assert len({message["content"] for message in systems[-3:]}) == 3
+    assert {exchange.path for exchange in server.seen[1:]} == {"/v1/chat/completions"}
+    assert not any("ignore_eos" in body for body in server.bodies)
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["requests"], figures["output_tokens"]) == (9, 45)
 
 
 def test_prefix_prompts_share_512_tokens_and_then_differ(server):
@@ -172,7 +191,7 @@ def test_a_server_that_is_down_is_one_line():
 
 
 def test_bad_arguments_are_named_before_any_load(server, capsys):
-    with pytest.raises(BenchError, match="unknown workload 'crwod'; choose from solo, crowd"):
+    with pytest.raises(BenchError, match="unknown workload 'crwod'; choose from solo, few, crowd"):
         bench("--url", server.url, "solo", "crwod")
     with pytest.raises(BenchError, match="must look like http://HOST:PORT"):
         bench("--url", server.url.removeprefix("http://"))
