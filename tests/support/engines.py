@@ -1,6 +1,7 @@
 """Drives an engine in process."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_server.engine.limits import EngineOptions
@@ -55,7 +56,17 @@ def open_engine(folder, draft=None, **options):
 
 def drafter_of(guess):
     """An engine's drafter, from a function of one sequence and the most that it may guess."""
-    return lambda rooms: {sequence: guess(sequence, room) for sequence, room in rooms.items()}
+    return SimpleNamespace(
+        guess=lambda rooms: {sequence: guess(sequence, room) for sequence, room in rooms.items()},
+        remember=lambda sequence: None,
+    )
+
+
+def fix_cost(runner, fixed, per_token):
+    """In seconds a step, so that no decision depends on this machine's speed."""
+    runner.cost.of = lambda tokens: fixed + per_token * tokens
+    runner.cost.per_prompt_token = per_token
+    runner.cost.record = lambda *_: None
 
 
 def run(engine, *requests):

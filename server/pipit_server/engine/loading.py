@@ -19,14 +19,13 @@ from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request
 from pipit_server.engine.decoder.scheduler import MOST_GUESSING_TOKENS
-from pipit_server.engine.decoder.speculation import LookupDrafter
 from pipit_server.engine.drafting.draft_model import DraftModel
-from pipit_server.engine.drafting.drafter import ModelDrafter
+from pipit_server.engine.drafting.draft_steps import DraftSteps
+from pipit_server.engine.drafting.drafter import MeasuredDrafter
 from pipit_server.engine.drafting.timed_runner import TimedRunner
 from pipit_server.engine.fallback import build_or_fall_back, decoder_sizes
 from pipit_server.engine.limits import EngineLimits, EngineOptions, StateSizes, resolve_limits
 from pipit_server.engine.runners.eager import Runner
-from pipit_server.engine.runners.replay import ReplayRunner
 from pipit_server.engine.shared import SharedEngine
 
 
@@ -168,8 +167,8 @@ def _build_with_draft(
     small_limits = _find_limits(small, options, reserved)
     small_runner = TimedRunner(small, small_limits, drawable)
     runner = TimedRunner(decoder, limits, drawable)
-    drafter = ModelDrafter(DraftModel(small_runner, small_limits), runner.cost, small_runner.cost)
-    return Engine(runner, limits, drafter=drafter)
+    draft_steps = DraftSteps(DraftModel(small_runner, small_limits), runner.cost, small_runner.cost)
+    return Engine(runner, limits, drafter=MeasuredDrafter(runner.cost, draft_steps))
 
 
 def _build_engine(
@@ -177,8 +176,8 @@ def _build_engine(
 ) -> Engine:
     kernels = decoder.kernels
     if kernels.replay == "recordings":
-        drafter = LookupDrafter() if speculation else None
-        return Engine(ReplayRunner(decoder, limits, drawable), limits, drafter=drafter)
+        timed = TimedRunner(decoder, limits, drawable)
+        return Engine(timed, limits, drafter=MeasuredDrafter(timed.cost) if speculation else None)
     # Torch's recurrence and experts wait for the device, so they cannot be captured or overlapped.
     if kernels.replay == "graphs" and not (
         decoder.spec.recurrent_bytes or decoder.spec.has_experts

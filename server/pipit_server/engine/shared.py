@@ -33,6 +33,8 @@ class SharedEngine:
     def leave(self, model: int) -> None:
         self._launchers.pop(model, None)
         self._decoder.remove_adapter(model)
+        if self._plain.drafter:
+            self._plain.drafter.forget(model)
 
     @property
     def has_work(self) -> bool:

@@ -12,9 +12,10 @@ from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine import loading
 from pipit_server.engine.decoder.messages import Request
-from pipit_server.engine.drafting.estimates import StepCost
+from pipit_server.engine.drafting.estimates import Acceptance, Guess, StepCost
+from pipit_server.engine.drafting.lookup import Lookup
 from tests.support.audits import audit
-from tests.support.engines import Outputs, open_engine, run
+from tests.support.engines import Outputs, fix_cost, open_engine, run
 from tests.support.tiny_models import save_tiny_model
 
 CONTEXT = {"max_position_embeddings": 512}
@@ -43,13 +44,10 @@ def plain(root):
 
 
 def with_draft(root, draft="model", model_cost=(50, 1), draft_cost=(3, 0.3), **options):
-    """The costs are fixed, so that no decision depends on this machine's speed."""
     engine = open_engine(root / "model", root / draft, threads=1, **options)
-    small = engine.drafter.draft.runner
-    for runner, (fixed, per_token) in ((engine.runner, model_cost), (small, draft_cost)):
-        runner.cost.of = lambda tokens, a=fixed, b=per_token: a + b * tokens
-        runner.cost.per_prompt_token = per_token
-        runner.cost.record = lambda *_: None
+    small = engine.drafter.draft_steps.draft.runner
+    fix_cost(engine.runner, *model_cost)
+    fix_cost(small, *draft_cost)
     engine.draft_steps, launch = [], small.launch
 
     def noting_sizes(plan):
@@ -68,14 +66,34 @@ def test_the_same_bits_in_fewer_steps(root, plain, sampling):
     assert outputs.steps < 80  # random weights lose much in four bits
 
 
-def test_the_draft_follows_the_model_exactly_if_both_have_the_same_weights(root):
-    """So its pages, its roll-back after wrong look-ups and its penalties are all right."""
+def test_the_draft_follows_the_model_exactly_if_both_have_the_same_weights(root, monkeypatch):
+    """So its pages and its penalties are right."""
+    monkeypatch.setattr(Lookup, "guesses", lambda *_: iter(()))
     for sampling in (SAMPLINGS[0], SAMPLINGS[3], SamplingParams(temperature=0.2, min_p=0.1)):
         request = Request(0, [1, 2, 3, 4, 1, 2, 3, 5] * 3, 200, sampling)
         engine = with_draft(root, dtype="int4")
-        engine.drafter._lookups.is_copying = lambda _: False
         outputs = run(engine, request)
         assert outputs.guessed == 200 - outputs.steps > 100
+
+
+def test_the_draft_goes_on_from_guesses_by_look_up_and_rolls_back_the_wrong_ones(root, monkeypatch):
+    request = Request(0, list(range(30)), 200, SAMPLINGS[3])
+    truth = [*request.prompt_ids, *run(with_draft(root, dtype="int4"), request)[0].token_ids, 0]
+    verdicts = []
+
+    def sure_of_every_third(self, tokens, guessed):
+        if (position := len(tokens) + len(guessed)) % 3 == 0:
+            yield Guess(truth[position] ^ (position % 12 == 0), "look-up", 1)
+
+    monkeypatch.setattr(Lookup, "guesses", sure_of_every_third)
+    monkeypatch.setattr(Acceptance, "record", lambda _, *verdict: verdicts.append(verdict))
+    outputs = run(with_draft(root, dtype="int4"), request)
+    assert outputs[0].token_ids == truth[30:-1]
+    by_look_up = [was_right for guess, was_right in verdicts if guess.evidence == "look-up"]
+    by_draft = [was_right for guess, was_right in verdicts if guess.evidence != "look-up"]
+    assert min(by_look_up.count(True), by_look_up.count(False)) > 10
+    assert len(by_draft) > 80
+    assert all(by_draft)
 
 
 def test_a_model_and_a_draft_that_free_the_pages_behind_their_windows(tmp_path):
@@ -85,7 +103,7 @@ def test_a_model_and_a_draft_that_free_the_pages_behind_their_windows(tmp_path):
     engine = with_draft(tmp_path)
     outputs = run(engine, request)
     assert outputs == expected
-    assert engine.drafter.draft.limits.window
+    assert engine.drafter.draft_steps.draft.limits.window
     assert outputs.guessed > 30
 
 
@@ -102,7 +120,7 @@ def test_a_model_and_a_draft_that_free_the_pages_behind_their_windows(tmp_path):
 )
 def test_any_traffic_in_a_small_pool(root, plain, arrivals, draft, step_tokens):
     engine = with_draft(root, draft, kv_cache_tokens=128, step_tokens=step_tokens)
-    outputs, requests, small = Outputs(), [], engine.drafter.draft
+    outputs, requests, small = Outputs(), [], engine.drafter.draft_steps.draft
     for length, tokens, sampling, pause in arrivals:
         prompt = [token % 9 for token in range(length)]
         requests.append(Request(len(requests), prompt, tokens, SAMPLINGS[sampling], frozenset({7})))

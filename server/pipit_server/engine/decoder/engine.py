@@ -90,6 +90,12 @@ class Engine:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
 
+    def guesses_for(self, request_id: int) -> list[int]:
+        """What the next step would feed, for a constraint that has yet to make their masks."""
+        if (sequence := self._sequences.get(request_id)) is None:
+            return []
+        return self.scheduler.guess_early().get(sequence, [])
+
     def step(self) -> StepReport:
         """If it raises, every request is dropped, and so is the prefix cache."""
         try:

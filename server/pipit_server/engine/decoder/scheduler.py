@@ -1,8 +1,8 @@
 """Decides what each step computes. Prefill and decoding share one budget of tokens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pipit_server.engine.decoder.sequence import NO_ROW, Sequence
 from pipit_server.engine.decoder.state import StatePool
@@ -13,9 +13,19 @@ MOST_GUESSING_TOKENS = 16
 _NO_GUESSES: list[int] = []
 _new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
-# Is given every running sequence with how many of its next tokens may be guessed, and returns
-# guesses for any of them. The step keeps those that are right.
-Drafter = Callable[[Mapping[Sequence, int]], dict[Sequence, list[int]]]
+
+class Drafter(Protocol):
+    def guess(self, rooms: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Is given every running sequence, with how many of its next tokens may be guessed.
+
+        Returns guesses for any of them. The step keeps those that are right.
+        """
+
+    def remember(self, sequence: Sequence) -> None:
+        """The sequence has ended."""
+
+    def forget(self, model: int) -> None:
+        """The model has been unloaded."""
 
 
 class Chunk(NamedTuple):
@@ -50,6 +60,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_running)))
         self._step_tokens = step_tokens
         self._drafter = drafter
+        self._early_guesses: dict[Sequence, list[int]] | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -61,12 +72,25 @@ class Scheduler:
             self.waiting.remove(sequence)
         else:
             self._stop_running(sequence)
+        if self._drafter:
+            self._drafter.remember(sequence)
+
+    def guess_early(self) -> dict[Sequence, list[int]]:
+        """The next plan's guesses, also for sequences whose constraints have yet to make masks.
+
+        Such a constraint takes the guesses that it allows as its `forced` tokens.
+        """
+        if self._early_guesses is None:
+            self._early_guesses = self._ask_drafter(before_masks=True)
+        return self._early_guesses
 
     def plan(self) -> Plan:
         """The sequences advance as if the plan had already run, so the caller must run it."""
         plan, budget, index = Plan(), self._step_tokens, 0
         running, add = self.running, plan.chunks.append
-        guessed = self._ask_drafter()
+        guessed, self._early_guesses = self._early_guesses, None
+        if guessed is None:
+            guessed = self._ask_drafter(before_masks=False)
         while index < len(running) and budget > 0:
             sequence = running[index]
             # Plain decoding is written out here, since on a GPU this loop sees hundreds of streams.
@@ -115,15 +139,19 @@ class Scheduler:
         self.waiting.put_back(sequence)
         plan.preempted.append(sequence.request.model)
 
-    def _ask_drafter(self) -> dict[Sequence, list[int]]:
+    def _ask_drafter(self, before_masks: bool) -> dict[Sequence, list[int]]:
         running, tokens = self.running, min(MOST_GUESSING_TOKENS, self._step_tokens)
         if self._drafter is None or not 0 < len(running) <= tokens // 2:
             return {}
         rooms = dict.fromkeys(running, 0)
         for sequence in running:
-            if sequence.uncomputed == 1 and not sequence.constraint:
-                rooms[sequence] = self._room_to_guess(sequence, tokens // len(running) - 1)
-        return self._drafter(rooms)
+            constraint = sequence.constraint
+            takes_guesses = not constraint or (before_masks and not constraint.is_ready)
+            if takes_guesses and sequence.computed + 1 == sequence.next_draw == len(
+                sequence.tokens
+            ):
+                rooms[sequence] = self._room_to_guess(sequence, tokens - len(running))
+        return self._drafter.guess(rooms)
 
     def _room_to_guess(self, sequence: Sequence, budget: int) -> int:
         left = sequence.steady_length - len(sequence.tokens)

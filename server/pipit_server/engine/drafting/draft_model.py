@@ -16,9 +16,10 @@ from pipit_server.engine.runners.eager import Runner
 _SHORT_CHUNK = 16
 # Top-p and min-p need the whole head unless top-k bounds them, and a guess need not be exact.
 _DRAFT_TOP_K = 128
+_FIRST_ACCEPTANCE, _ACCEPTANCE_RATE = 0.7, 0.1  # and how far one verdict moves it
 
 
-class Guess(NamedTuple):
+class Drafted(NamedTuple):
     token: int
     confidence: float  # the draft's probability for it
 
@@ -32,25 +33,31 @@ class Shadow(Sequence):
             sampling = replace(sampling, top_k=sampling.top_k or _DRAFT_TOP_K)
         super().__init__(replace(sequence.request, sampling=sampling))
         self.tokens, self.next_draw, self.row = sequence.tokens, len(sequence.tokens), row
-        self.guesses: list[Guess] = []
+        self.acceptance = _FIRST_ACCEPTANCE  # how often the draft has lately been right in it
         self.guessed_from = 0  # the position of the first guess
+        self.fed: list[int] = []  # the guesses that the draft has read, its own or not
+        self.drawn: dict[int, int] = {}  # its own, by position
 
     @property
     def lag(self) -> int:
         """How many accepted tokens the draft has yet to read."""
         return len(self.tokens) - self.settled
 
-    def judge(self) -> list[tuple[Guess, bool]]:
-        """Says which guesses the model drew, up to the first miss, and rolls back to there."""
-        verdicts = []
-        for guess, token in zip(self.guesses, self.tokens[self.guessed_from :], strict=False):
-            verdicts.append((guess, guess.token == token))
-            if guess.token != token:
+    def judge(self) -> None:
+        """Compares the guesses with what the model drew, and rolls back to the first miss."""
+        position = self.guessed_from
+        for token in self.tokens[position:] if self.drawn else ():
+            if position in self.drawn:
+                was_right = self.drawn[position] == token
+                self.acceptance += _ACCEPTANCE_RATE * (was_right - self.acceptance)
+            fed_at = position - self.guessed_from
+            # The last accepted token is left for the next step to feed.
+            if self.fed[fed_at : fed_at + 1] != [token] or position + 1 == len(self.tokens):
                 break
-        if self.guesses:
-            self.computed = min(self.computed, self.guessed_from + max(len(verdicts) - 1, 0))
-        self.guesses = []
-        return verdicts
+            position += 1
+        if self.drawn:
+            self.computed = min(self.computed, position)
+        self.fed, self.drawn = [], {}
 
 
 class DraftModel:
@@ -58,8 +65,9 @@ class DraftModel:
         self.runner, self.limits, self.pool = runner, limits, StatePool(limits)
         self.shadows: dict[Sequence, Shadow] = {}
 
-    def keep_only(self, running: Collection[Sequence]) -> None:
-        """The shadows must have been judged, or wrong guesses would enter the prefix cache."""
+    def follow(self, running: Collection[Sequence]) -> None:
+        for shadow in self.shadows.values():
+            shadow.judge()  # first, or wrong guesses would enter the prefix cache
         for sequence in self.shadows.keys() - running:
             self.pool.release(self.shadows.pop(sequence))
 
@@ -77,48 +85,42 @@ class DraftModel:
             self.shadows[sequence] = shadow
         return self.shadows[sequence]
 
+    def can_feed(self, shadow: Shadow, guesses: int) -> bool:
+        fits = len(shadow.tokens) + guesses <= self.limits.context_length
+        return fits and guesses < self.pool.most_guesses
+
     def read(self, shadow: Shadow, count: int) -> None:
         """Feeds the next `count` accepted tokens, and draws nothing."""
-        if chunk := self._chunk(shadow, shadow.computed + count, draws=0, hints=[]):
+        if chunk := self._chunk(shadow, shadow.computed + count, draws=0, guessed=[]):
             self.runner.launch(Plan([chunk], unusual=[chunk]))()
 
-    def guess(self, hints: Mapping[Shadow, list[int]]) -> dict[Shadow, list[Guess]]:
-        """One step, which gives each shadow's next guess and one more for each hint that it drew.
-
-        Hints are guesses from elsewhere, which the draft checks as the model checks the draft's.
-        The caller adds to `Shadow.guesses` what it gets, or the start of that.
-        """
+    def draw(self, guesses: Mapping[Shadow, list[int]]) -> dict[Shadow, Drafted]:
+        """One step, which gives the token after each shadow's guesses so far."""
         chunks = {}
-        for shadow, hinted in hints.items():
-            shadow.guessed_from = len(shadow.tokens)
-            known = len(shadow.tokens) + len(shadow.guesses)
-            fed = known + len(hinted) - shadow.computed
-            draws = fed if fed <= _SHORT_CHUNK else len(hinted) + 1
-            if chunk := self._chunk(shadow, known + len(hinted), draws, hinted):
+        for shadow, guessed in guesses.items():
+            end = len(shadow.tokens) + len(guessed)
+            count = end - shadow.computed
+            if chunk := self._chunk(shadow, end, count if count <= _SHORT_CHUNK else 1, guessed):
                 chunks[shadow] = chunk
         if not chunks:
             return {}
         drawn = self.runner.launch(Plan([*chunks.values()], unusual=[*chunks.values()]))()
-        tokens, logprobs, end = drawn.tokens.tolist(), drawn.logprobs.tolist(), 0
-        found: dict[Shadow, list[Guess]] = {shadow: [] for shadow in chunks}
+        found, last = {}, -1
         for shadow, chunk in chunks.items():
-            end += len(chunk.draws)
-            for at, hint in enumerate([*chunk.guesses, None], end - len(chunk.guesses) - 1):
-                if tokens[at] != NO_TOKEN:
-                    found[shadow].append(Guess(tokens[at], math.exp(logprobs[at])))
-                if tokens[at] != hint:
-                    break
-            shadow.computed -= len(chunk.guesses) - max(len(found[shadow]) - 1, 0)  # wrong hints
+            last += len(chunk.draws)
+            shadow.guessed_from, shadow.fed = len(shadow.tokens), guesses[shadow].copy()
+            shadow.drawn[chunk.end] = token = int(drawn.tokens[last])
+            if token != NO_TOKEN:
+                found[shadow] = Drafted(token, math.exp(drawn.logprobs[last]))
         return found
 
-    def _chunk(self, shadow: Shadow, end: int, draws: int, hints: list[int]) -> Chunk | None:
+    def _chunk(self, shadow: Shadow, end: int, draws: int, guessed: list[int]) -> Chunk | None:
         if not self.pool.grow(shadow, end):
             return None
         # The last step's draws may have overwritten accepted tokens, which penalties look at.
-        first = max(shadow.computed - _SHORT_CHUNK, 0)
-        tokens = shadow.tokens[first:end] + [guess.token for guess in shadow.guesses]
-        self.runner.state.write_tokens(shadow.row, first, tokens)
-        chunk = Chunk(shadow, shadow.computed, end, range(end + 1 - draws, end + 1), hints)
+        first = max(shadow.settled - _SHORT_CHUNK, 0)
+        self.runner.state.write_tokens(shadow.row, first, shadow.tokens[first:end] + guessed)
+        chunk = Chunk(shadow, shadow.computed, end, range(end + 1 - draws, end + 1), [])
         shadow.computed = end
         self.pool.advance(shadow)
         return chunk

@@ -1,131 +1,80 @@
-"""Decides, step by step, for which sequences the draft guesses and how far.
+"""The one policy for all guesses: gather them from each source, and feed those that pay."""
 
-A guess gains a token only if it and all before it are right. It costs a step of the draft, and one
-more token in the model's step. It is made if that raises the expected tokens a second.
-"""
-
+import time
+from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from pipit_server.engine.decoder.sequence import Sequence
-from pipit_server.engine.decoder.speculation import LookupDrafter
-from pipit_server.engine.drafting.draft_model import DraftModel, Shadow
+from pipit_server.engine.drafting.chains import Chain, choose
+from pipit_server.engine.drafting.draft_steps import DraftSteps
+from pipit_server.engine.drafting.earlier_replies import EarlierReplies
 from pipit_server.engine.drafting.estimates import Acceptance, StepCost
+from pipit_server.engine.drafting.lookup import Lookup
 
-# While the draft does not pay, it gets this share of the time to find out whether it would again.
-_PROBING_SHARE = 0.01
-_SEQUENCE_MEMORY = 0.9  # as in estimates.py, for how well the draft does on one reply
-
-
-@dataclass(eq=False)
-class _Run:
-    """One sequence's guesses for the coming step."""
-
-    sequence: Sequence
-    shadow: Shadow
-    room: int
-    acceptance: float  # of a guess that has not been made yet
-    hints: list[int]
-    chance: float = 1  # that all its guesses so far are right
-    kept: int = 0  # how many of the shadow's guesses are worth checking
+MOST_MEMORIES = 64  # past them the longest unused is dropped, such as that of a revoked key
+# Beside a tiny model even looking up is slow. It may take what it saves, and this share of a step.
+_LOOKUP_SHARE = 0.02
+_MOST_SPARE_SECONDS = 0.002
 
 
-class ModelDrafter:
-    """The two costs are measured by the runners of the model and of the draft."""
+class _Memory(NamedTuple):
+    """All that is learnt from one caller's requests to one model. No other pair sees any of it."""
 
-    def __init__(self, draft: DraftModel, model_cost: StepCost, draft_cost: StepCost) -> None:
-        self.draft, self._model_cost, self._draft_cost = draft, model_cost, draft_cost
-        self._lookups, self._acceptance = LookupDrafter(), Acceptance()
-        self._by_sequence = WeakKeyDictionary[Sequence, float]()  # acceptance
-        self._probing_seconds = 0.0
+    acceptance: Acceptance
+    replies: EarlierReplies
 
-    def __call__(self, rooms: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        self._learn()
-        self.draft.keep_only(rooms)
-        guesses = self._lookups(rooms)
-        # Beside a prompt, a step has no arithmetic to spare.
-        if not self._model_cost.of(1) or any(sequence.uncomputed > 1 for sequence in rooms):
-            return guesses
-        self._probing_seconds += _PROBING_SHARE * self._model_cost.of(len(rooms))
-        runs = []
-        for sequence, room in rooms.items():
-            if not room or self._lookups.is_copying(sequence):
-                continue
-            if (shadow := self.draft.shadow_of(sequence)) and shadow.lag:
-                room = min(room, self.draft.limits.context_length - len(sequence.tokens) + 1)
-                room = min(room, self.draft.pool.most_guesses)
-                acceptance = self._by_sequence.setdefault(sequence, self._acceptance.overall)
-                hints = guesses.get(sequence, [])[: room - 1]
-                runs.append(_Run(sequence, shadow, room, acceptance, hints))
-        runs = self._catch_up(self._worth_starting(runs, len(rooms)))
-        self._extend(runs, len(rooms))
-        for run in runs:
-            guesses[run.sequence] = [guess.token for guess in run.shadow.guesses[: run.kept]]
+
+class MeasuredDrafter:
+    """`cost` is kept up to date by the model's runner."""
+
+    def __init__(self, cost: StepCost, draft_steps: DraftSteps | None = None) -> None:
+        self._cost, self.draft_steps = cost, draft_steps
+        self._memories = OrderedDict[tuple[int, str], _Memory]()  # least recently used first
+        self._chains: dict[Sequence, Chain] = {}
+
+    def guess(self, rooms: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        self._chains = {sequence: self._chain_of(sequence) for sequence in rooms}
+        chains = list(self._chains.values())
+        for chain in chains:
+            chain.restart(rooms[chain.sequence])
+        if not (token_seconds := self._cost.of(len(chains)) / len(chains)):
+            return {}  # no step has been timed yet
+        drafting = self.draft_steps.extend(chains) if self.draft_steps else 0
+        for chain in chains:
+            chain.spare_seconds += _LOOKUP_SHARE * token_seconds
+            if chain.spare_seconds > 0:
+                start = time.thread_time()
+                chain.look_up()
+                chain.spare_seconds -= time.thread_time() - start
+        guesses = {}
+        for chain, count in choose(chains, self._cost, drafting).guesses.items():
+            guesses[chain.sequence] = chain.tokens[:count]
+            saved = sum(chain.chances[:count]) * token_seconds
+            chain.spare_seconds = min(chain.spare_seconds + saved, _MOST_SPARE_SECONDS)
         return guesses
 
-    def _learn(self) -> None:
-        for sequence, shadow in self.draft.shadows.items():
-            for guess, was_right in shadow.judge():
-                self._acceptance.record(guess.confidence, was_right)
-                before = _SEQUENCE_MEMORY * self._by_sequence[sequence]
-                self._by_sequence[sequence] = before + (1 - _SEQUENCE_MEMORY) * was_right
+    def remember(self, sequence: Sequence) -> None:
+        self._chains.pop(sequence, None)
+        first = sequence.prompt_length + len(sequence.request.output_ids)
+        if len(sequence.tokens) > first + 1:  # a lone token is a score or a probe, and no reply
+            self._memory_of(sequence).replies.add(sequence.tokens, first)
 
-    def _worth_starting(self, runs: list[_Run], batch: int) -> list[_Run]:
-        """Those whose replies should save more than the draft needs to read their text so far."""
-        model, draft, chosen = self._model_cost, self._draft_cost, []
-        cost = self._cost_of_more(batch, len(runs))
-        for run in runs:
-            saving = run.acceptance * model.of(batch) / batch - cost / len(runs)
-            # Most replies end well before their limit.
-            steps_left = (run.sequence.max_length - len(run.sequence.tokens)) / 2
-            if saving * steps_left > draft.per_prompt_token * (run.shadow.lag - 1):
-                chosen.append(run)
-        if runs and not chosen:
-            cheapest = min(runs, key=lambda run: run.shadow.lag)
-            if self._probing_seconds < draft.of(cheapest.shadow.lag) + cost:
-                return []
-            chosen = [cheapest]
-        self._probing_seconds = 0
-        return chosen
+    def forget(self, model: int) -> None:
+        for key in [key for key in self._memories if key[0] == model]:
+            del self._memories[key]
 
-    def _catch_up(self, runs: list[_Run]) -> list[_Run]:
-        """Those that can guess now. A long prompt is read over several steps, so none stalls."""
-        budget, ready = self.draft.limits.step_tokens, []
-        for run in sorted(runs, key=lambda run: run.shadow.lag):
-            if run.shadow.lag > budget:
-                if budget:
-                    self.draft.read(run.shadow, budget)
-                break
-            budget -= run.shadow.lag
-            ready.append(run)
-        return ready
+    def _chain_of(self, sequence: Sequence) -> Chain:
+        if chain := self._chains.get(sequence):
+            return chain
+        acceptance, replies = self._memory_of(sequence)
+        return Chain(sequence, Lookup(acceptance, replies), acceptance)
 
-    def _extend(self, runs: list[_Run], batch: int) -> None:
-        # How many tokens the model's step feeds, how many it should yield, and the draft's time.
-        fed, expected, drafting, step_cost = batch, float(batch), 0.0, self._model_cost.of
-        while runs:
-            found = self.draft.guess({run.shadow: run.hints for run in runs})
-            drafting += self._draft_cost.of(len(runs))
-            going_on = []
-            for run in runs:
-                run.hints, goes_on = [], False
-                for guess in found.get(run.shadow, ()):
-                    run.shadow.guesses.append(guess)
-                    run.chance *= self._acceptance.given(guess.confidence)
-                    is_last = guess.token in run.sequence.request.stop_token_ids
-                    rate = expected / (drafting + step_cost(fed))
-                    pays = run.chance > rate * (step_cost(fed + 1) - step_cost(fed))
-                    if not (goes_on := pays and not is_last):
-                        break
-                    run.kept, fed, expected = run.kept + 1, fed + 1, expected + run.chance
-                if goes_on and run.kept < run.room:
-                    going_on.append(run)
-            gain = sum(run.chance * run.acceptance for run in going_on)
-            rate = expected / (drafting + step_cost(fed))
-            runs = going_on if gain > rate * self._cost_of_more(fed, len(going_on)) else []
-
-    def _cost_of_more(self, fed: int, guesses: int) -> float:
-        """The seconds of one step of the draft, and of checking the guesses that it gives."""
-        checking = self._model_cost.of(fed + guesses) - self._model_cost.of(fed)
-        return self._draft_cost.of(guesses) + checking
+    def _memory_of(self, sequence: Sequence) -> _Memory:
+        key = sequence.request.model, sequence.request.caller
+        if key not in self._memories:
+            self._memories[key] = _Memory(Acceptance(), EarlierReplies())
+        self._memories.move_to_end(key)
+        if len(self._memories) > MOST_MEMORIES:
+            self._memories.popitem(last=False)
+        return self._memories[key]

@@ -1,5 +1,8 @@
 """What steps cost and how often guesses are right, both measured while the engine runs."""
 
+from collections.abc import Hashable
+from typing import NamedTuple
+
 from pipit_server.engine.decoder.scheduler import MOST_GUESSING_TOKENS
 
 # A size of step that has not been timed lately is assumed to cost only this much more for each
@@ -7,8 +10,7 @@ from pipit_server.engine.decoder.scheduler import MOST_GUESSING_TOKENS
 _ASSUMED_GROWTH, _STEPS_REMEMBERED = 1.04, 1000
 # How far one timing moves the estimate for its own size of step, and those for all sizes.
 _SIZE_RATE, _SCALE_RATE = 0.2, 0.1
-_MEMORY = 0.98  # the weight that earlier guesses keep when one more has been judged
-_CONFIDENCE_BANDS = 10
+_CHANCE_RATE = 0.03  # how far one verdict moves the chance of guesses like it
 
 
 class StepCost:
@@ -29,7 +31,9 @@ class StepCost:
             return self.per_prompt_token * tokens
         if not (sizes := self._by_size):
             return 0
-        nearest = max((size for size in sizes if size <= tokens), default=min(sizes))
+        nearest = tokens
+        if tokens not in sizes:
+            nearest = max((size for size in sizes if size < tokens), default=min(sizes))
         return self._scale * sizes[nearest] * _ASSUMED_GROWTH ** (tokens - nearest)
 
     def record(self, tokens: int, seconds: float) -> None:
@@ -47,21 +51,21 @@ class StepCost:
                 del self._by_size[size]
 
 
+class Guess(NamedTuple):
+    token: int
+    evidence: Hashable  # guesses with equal evidence are expected to be right equally often
+    chance: float  # that it is right, if all before it are
+
+
 class Acceptance:
-    """How often the model draws the draft's token, by the probability that the draft gave it."""
+    """How often the model has drawn the guessed token, for each sort of evidence."""
 
     def __init__(self) -> None:
-        self.overall = 0.7
-        self._bands = [(band + 1) / _CONFIDENCE_BANDS for band in range(_CONFIDENCE_BANDS)]
+        self._chances: dict[Hashable, float] = {}
 
-    def given(self, confidence: float) -> float:
-        return self._bands[_band(confidence)]
+    def rate(self, token: int, evidence: Hashable, prior: float) -> Guess:
+        return Guess(token, evidence, self._chances.get(evidence, prior))
 
-    def record(self, confidence: float, was_right: bool) -> None:
-        self.overall = _MEMORY * self.overall + (1 - _MEMORY) * was_right
-        band = _band(confidence)
-        self._bands[band] = _MEMORY * self._bands[band] + (1 - _MEMORY) * was_right
-
-
-def _band(confidence: float) -> int:
-    return min(int(confidence * _CONFIDENCE_BANDS), _CONFIDENCE_BANDS - 1)
+    def record(self, guess: Guess, was_right: bool) -> None:
+        chance = self._chances.get(guess.evidence, guess.chance)
+        self._chances[guess.evidence] = chance + _CHANCE_RATE * (was_right - chance)

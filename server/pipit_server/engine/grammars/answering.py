@@ -59,9 +59,9 @@ def _answer_questions(link: socket.socket, index: LLTokenizer) -> None:
         matchers.keep_only(question := pickle.load(stream))
         replies = {sequence: reply for sequence, reply in question.items() if reply is not None}
         answer, masks, most_forced = {}, 0, min(_MOST_FORCED, _MOST_MASKS // len(replies))
-        for sequence, reply in replies.items():
+        for sequence, (reply, drafted) in replies.items():
             limit_time(CPU_SECONDS)
-            answer[sequence] = outlook = matchers.look_ahead(sequence, reply, most_forced)
+            answer[sequence] = outlook = matchers.look_ahead(sequence, reply, most_forced, drafted)
             masks += len(outlook.masks) if isinstance(outlook, Outlook) else 1
             if bytes_grown() > most_bytes:
                 matchers.keep_only(())  # each is built again from its reply

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Finish, Grammar, Request, StepReport, Update
 from pipit_server.engine.grammars.processes import GrammarLauncher, GrammarProcess
-from pipit_server.engine.grammars.protocol import Answer, Failure, Question
+from pipit_server.engine.grammars.protocol import Answer, Failure, Progress, Question
 from pipit_server.logs import trace_without_message
 
 logger = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ class ConstrainedEngine:
                 if group.answer or not group.process:
                     continue
                 question: Question = {
-                    request_id: None if masks.is_ready else masks.reply
+                    request_id: None if masks.is_ready else self._progress(masks)
                     for request_id, masks in islice(group.members.items(), most)
                 }
                 if any(reply is not None for reply in question.values()):
@@ -139,6 +139,9 @@ class ConstrainedEngine:
                     group.answer.add_done_callback(lambda _: self._wake())
                     soon += [group.answer] * is_compiled
         return soon
+
+    def _progress(self, masks: _Masks) -> Progress:
+        return Progress(masks.reply, self._engine.guesses_for(masks.request.id))
 
     def _with_processes(self, groups: list[_Group], share: int) -> list[_Group]:
         """Starts as many processes as one caller may have, and returns the groups that have one."""

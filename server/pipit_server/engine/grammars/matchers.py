@@ -88,13 +88,19 @@ class Matchers:
         # Each sequence's copy, with how many tokens of the reply it has consumed.
         self._copies: dict[int, tuple[LLMatcher, int]] = {}
 
-    def look_ahead(self, sequence: int, reply: Sequence[int], most: int) -> Outlook | Failure:
-        """The mask after `reply`, and those through at most so many tokens of forced text."""
+    def look_ahead(
+        self, sequence: int, reply: Sequence[int], most: int, drafted: Sequence[int] = ()
+    ) -> Outlook | Failure:
+        """The mask after `reply`, and those through at most so many further tokens.
+
+        These are the text that is forced, and then what is allowed of the `drafted` tokens.
+        """
         deadline, outlook = time.process_time() + _LOOK_AHEAD_SECONDS, Outlook([], [])
         copy = self._copies.pop(sequence, None)
         matcher, consumed = copy or (self._start.deep_copy(), 0)
         matcher.consume_tokens(list(reply[consumed:]))
         guesses: list[int] = []
+        is_forced = True
         while True:
             mask = self._usual.narrow(matcher, whole := matcher.compute_bitmask())
             mask = self._without_missing_eos(mask)
@@ -106,8 +112,10 @@ class Matchers:
             outlook.masks.append(mask)
             if len(outlook.forced) == most or time.process_time() > deadline:
                 break
-            if not (guesses and allows(mask, guesses[0])):
+            if is_forced and not (guesses and allows(mask, guesses[0])):
                 guesses = self._usual.only_token(mask) or self._usual.guesses(matcher, whole)
+                if not guesses and list(drafted[: len(outlook.forced)]) == outlook.forced:
+                    guesses, is_forced = list(drafted[len(outlook.forced) :]), False
             if not (guesses and allows(mask, guesses[0])):
                 break
             matcher.consume_token(token := guesses.pop(0))

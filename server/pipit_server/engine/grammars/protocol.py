@@ -28,11 +28,16 @@ class CallGrammar(NamedTuple):
     quote: Sequence[str | int] = ()  # around a string, in Gemma's notation
 
 
+class Progress(NamedTuple):
+    reply: Sequence[int]  # all of it, so that a new process can take over from one that was killed
+    drafted: list[int]  # guesses at the next tokens
+
+
 class Outlook(NamedTuple):
     """What a sequence's grammar says of its next tokens."""
 
     # The usual spelling of any text that is forced next. The model may yet choose another, such as
-    # a token that goes on past the end of that text.
+    # a token that goes on past the end of that text. The drafter's guesses may follow.
     forced: list[int]
     masks: list[bytes]  # for the next token, and for the one after each of `forced`
 
@@ -42,8 +47,7 @@ class Failure(NamedTuple):
     reason: str  # a rejection's is for the caller, and an error's for the log
 
 
-# For each sequence under the grammar, its whole reply so far, or None if it needs no mask now.
-# So a new process can take over from one that was killed, and needs no history.
-Question = dict[int, Sequence[int] | None]
+# For each sequence under the grammar, or None if it needs no mask now.
+Question = dict[int, Progress | None]
 # It covers each reply in the question. After a failure of the whole answer, the process ends.
 Answer = dict[int, Outlook | Failure] | Failure

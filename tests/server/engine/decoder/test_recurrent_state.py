@@ -30,7 +30,7 @@ from tests.server.engine.decoder.test_scheduler import (
     half_right_drafter,
 )
 from tests.support.audits import audit
-from tests.support.engines import Outputs, drafter_of, open_engine, run
+from tests.support.engines import Outputs, drafter_of, fix_cost, open_engine, run
 from tests.support.tiny_models import TINY_VOCAB, save_tiny_model
 
 SAMPLING = SamplingParams(seed=9, logprobs=2)
@@ -138,9 +138,8 @@ def test_a_recurrent_draft_rolls_back_with_its_model(folder):
     """With the same weights, a draft whose state is right guesses nearly every token."""
     request = Request(0, text(40), 120, SamplingParams(temperature=0.1, seed=1, logprobs=1))
     engine = open_engine(folder, folder, dtype="int4", threads=1)
-    for runner, cost in ((engine.runner, 50), (engine.drafter.draft.runner, 0.1)):
-        runner.cost.of = lambda tokens, fixed=cost: fixed + tokens / 100
-        runner.cost.per_prompt_token, runner.cost.record = 0.01, lambda *_: None
+    fix_cost(engine.runner, 50, 0.01)
+    fix_cost(engine.drafter.draft_steps.draft.runner, 0.1, 0.01)
     outputs = run(engine, request)
     assert outputs == run(open_engine(folder, dtype="int4", speculation=False), request)
     assert outputs.steps < 30

@@ -16,7 +16,7 @@ from pipit_server.engine.decoder.messages import Grammar, Request
 from pipit_server.engine.grammars.constrained import ConstrainedEngine
 from pipit_server.engine.grammars.processes import GrammarLauncher
 from tests.operations.support import has_ended
-from tests.support.engines import Outputs, open_engine
+from tests.support.engines import Outputs, fix_cost, open_engine
 from tests.support.servers import wait_until
 
 EOS = frozenset({50256})
@@ -135,6 +135,29 @@ def test_forced_text_takes_one_step_and_keeps_its_bits(tiny_folder, launcher):
     assert draws[2] <= 7
     rig.add(1, pattern, tokens=6, sampling=sampling)
     assert rig.finish(1)[0].token_ids == outputs[0].token_ids[:6]
+
+
+@pytest.mark.parametrize("has_draft", [False, True])
+def test_guesses_that_the_grammar_allows_save_steps_and_keep_the_bits(
+    tiny_folder, launcher, has_draft
+):
+    sampling = SamplingParams(seed=3, top_k=20, frequency_penalty=0.5, logprobs=2)
+    # The first teaches guesses, of which the last forbids some.
+    patterns = "[^0-9]{2000}", "[^0-9]{2000}", "[^0-9z]{90}, and then [^0-9a]{2000}"
+    plain = Rig(open_engine(tiny_folder, dtype="int4", speculation=False), launcher)
+    engine = open_engine(tiny_folder, tiny_folder if has_draft else None, dtype="int4")
+    fix_cost(engine.runner, 50, 0.1)
+    if has_draft:
+        fix_cost(engine.drafter.draft_steps.draft.runner, 1, 0.01)
+    guessing, steps = Rig(engine, launcher), []
+    for number, pattern in enumerate(patterns):
+        with mock.patch.object(engine.runner, "launch", wraps=engine.runner.launch) as launch:
+            for rig in (plain, guessing):
+                rig.add(number, pattern, tokens=60, sampling=sampling)
+            assert guessing.finish(number) == plain.finish(number)
+        steps.append(launch.call_count)
+    assert steps[1] < 25
+    assert steps[0] < 55 if has_draft else steps[0] > 55
 
 
 def test_preempted_sequences_go_on_as_they_would_alone(tiny_folder, launcher):
