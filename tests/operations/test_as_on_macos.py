@@ -37,7 +37,7 @@ def test_the_watchdog_caps_a_readers_memory(server):
     reader = idle_reader(server)
     [watchdog] = reader.children()
     assert reader.rlimit(resource.RLIMIT_AS) == resource.getrlimit(resource.RLIMIT_AS)
-    response = read_workbook(server, uploads.wide_values(300_000))
+    response = read_workbook(server, uploads.empty_cells(3_000_000))
     assert response.status_code == 413
     assert "the limit of 160 MiB" in response.json()["error"]["message"]
     wait_until(lambda: has_ended(watchdog))
