@@ -10,8 +10,8 @@ from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.low_rank import LowRank
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.torch_arrays import as_tensor
+from tests.support.rounding_reference import RoundingReference
 
 CPU = torch.device("cpu")
 TEXT_LENGTHS = [1, 17, 330, 0, 6, 64]
@@ -28,7 +28,7 @@ def ints(values, device=CPU):
 
 def assert_agrees(kernels, compute, tolerance):
     """`compute(backend)` returns a tensor or a tuple of them."""
-    results, expected = compute(kernels), compute(ReferenceKernels(CPU, kernels.weights))
+    results, expected = compute(kernels), compute(RoundingReference(kernels.weights))
     if isinstance(results, torch.Tensor):
         results, expected = (results,), (expected,)
     for result, wanted in zip(results, expected, strict=True):

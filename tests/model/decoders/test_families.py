@@ -1,8 +1,10 @@
 """Windows, partial rotation, further norms, multipliers and parallel blocks, by family."""
 
+import re
 from dataclasses import replace
 
 import pytest
+import torch
 import transformers
 
 from pipit_model.checkpoint.errors import CheckpointError
@@ -10,14 +12,46 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.support.engines import open_engine, run
-from tests.support.families import CASES, LONG, rewrite_config, save_family
+from tests.support.families import CASES, LONG, PLAIN, rewrite_config, save_family
 from tests.support.references import assert_matches_transformers
-from tests.support.tiny_models import reference_logprobs
+from tests.support.tiny_models import TINY_VOCAB, reference_logprobs
+
+READS_THE_NORM = re.compile(r"\.([qkv]_proj|qkv_proj|query_key_value|c_attn|in_proj_\w+)\.weight")
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_matches_transformers(tmp_path, case):
     assert_matches_transformers(tmp_path, save_family(tmp_path, case))
+
+
+def add_outliers(model):
+    """As in trained models: a few channels are far larger than the rest, among the mixers' inputs
+    and within the feed-forward layers, and the weights that read them are as much smaller."""
+    parameters = dict(model.named_parameters())
+    for name, scale in parameters.items():
+        block, _, norm = name.removesuffix(".weight").rpartition(".")
+        if norm in ("input_layernorm", "ln_1") and name.endswith(".weight"):
+            scale.data[[3, 17]] *= 30
+            for other, weight in parameters.items():
+                if other.startswith(f"{block}.") and READS_THE_NORM.search(other):
+                    (weight.data.T if "c_attn" in other else weight.data)[:, [3, 17]] /= 30
+        if norm == "up_proj" and name.endswith(".weight"):
+            scale.data[5] *= 100
+            parameters[f"{block}.down_proj.weight"].data[:, 5] /= 100
+
+
+@pytest.mark.parametrize("case", CASES | PLAIN)
+def test_with_outliers_it_stays_near_transformers_in_the_default_format(tmp_path, case):
+    add_outliers(model := save_family(tmp_path, case))
+    model.save_pretrained(tmp_path)
+    prompt = [(7 * n) % TINY_VOCAB for n in range(100)]
+    engine = open_engine(tmp_path)
+    assert engine.runner.kernels.weights.name == "int16"
+    output = run(engine, Request(0, prompt, 1, SamplingParams(logprobs=0), score_prompt=True))[0]
+    expected = reference_logprobs(model, prompt)[range(99), prompt[1:]]
+    errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
+    # The random weights of these two magnify any rounding.
+    assert errors.mean() < (0.04 if case == "gemma" or case.startswith("qwen3.5") else 0.01)
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,14 @@ from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import noise
+from tests.support.rounding_reference import RoundingReference
 
 TOLERANCE = 2e-5
 
 
 def product_tolerance(kernels):
-    """Activations are rounded to 13 bits beside int16 weights, 8 beside int8, and under 7."""
-    return {"int8": 0.1, "int16": 3e-3, "int4": 0.2}.get(kernels.weights.name, TOLERANCE)
+    """Beside int16 weights, activations are rounded to 13 bits, which the reference leaves out."""
+    return 3e-3 if kernels.weights is INT16 else TOLERANCE
 
 
 @pytest.fixture(params=itertools.product(variants(), FORMATS), ids="-".join)
@@ -107,6 +108,20 @@ def test_rotate_and_store(weights, variant, rotate, head_norms):
 def test_attention(kernels, heads):
     decodes = [(end - 1, end) for end in (1, 15, 16, 17, 63, 64, 65, 128, 129, 300)]
     check_attention(kernels, lambda b: cases.attend(b, [(0, 33), *decodes, (14, 270)], *heads))
+
+
+@pytest.mark.parametrize("variant", variants())
+@pytest.mark.parametrize("heads", [(9, 3, 64), (8, 1, 7), (2, 1, 80), (1, 1, 128)])
+def test_attention_in_bytes_is_off_only_by_its_rounding(variant, heads):
+    spans = [(0, 33), (128, 129), (299, 300), (14, 270)]
+    result, expected = (
+        cases.attend(backend, spans, *heads)
+        for backend in (CpuOnTorch(INT8, 2, variant), RoundingReference(INT8))
+    )
+    # Now and then a weight lies so near the middle of two bytes that it rounds the other way.
+    errors = (result - expected).abs()
+    assert errors.quantile(0.98) < TOLERANCE
+    assert errors.max() < 1e-2
 
 
 @pytest.mark.parametrize("window", [1, 3, 16, 17, 70])

@@ -12,7 +12,7 @@ from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.expert_cases import check_experts, random_mixture
 from tests.support.kernel_cases import noise
 
-TOLERANCE = {"int16": 5e-3, "int8": 1e-1, "int4": 1e-1}  # of rounding the activations
+TOLERANCE = {"int16": 5e-3, "int8": 1e-2, "int4": 1e-2}
 
 
 def backend(dtype="float32", threads=2):
