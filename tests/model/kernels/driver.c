@@ -115,6 +115,22 @@ static matrix random_matrix(item_type type, int bits, int64_t inputs, int64_t ou
     return m;
 }
 
+// From one type of float to another, both as a matrix and as a flat run.
+static void check_floats(item_type from, item_type to, int threads) {
+    enum { INPUTS = 131, OUTPUTS = 70, COUNT = INPUTS * OUTPUTS };
+    const double tolerance = to == BFLOAT16 ? 0x1p-8 : to == FLOAT16 ? 0x1p-11 : 0;
+    const matrix m = {to, 0, INPUTS, OUTPUTS, room(2 * GROUP * INPUTS * item_bytes(to))};
+    const quantise_job job = {from, random_items(from, COUNT), random_bits() & 1, m};
+    char *flat = room(COUNT * item_bytes(to));
+    kernels->quantise(&job, threads);
+    kernels->convert(&(convert_job){COUNT, from, to, job.source, flat, 4}, threads);
+    for (int64_t at = 0; at < COUNT; at++) {
+        const double packed = job.transposed ? weight(&m, at % OUTPUTS, at / OUTPUTS) : weight(&m, at / INPUTS, at % INPUTS);
+        expect("packed floats", (float)packed, item(from, job.source, at), tolerance);
+        expect("convert", (float)item(to, flat, at), 4 * item(from, job.source, at), tolerance);
+    }
+}
+
 static double activated(activation_kind kind, double x) {
     switch (kind) {
     case GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
@@ -475,6 +491,7 @@ int main(int count, char **arguments) {
         }
         for (int64_t rows = 1; rows < 9; rows += 1 + (rows > 3), free_all()) check_rotated(4, rows, threads);
         check_rotated(8, 7, threads);
+        for (int types = 0; types < 9; types++, free_all()) check_floats(types / 3, types % 3, threads);
         for (int side = 0; side <= 4; side += 2, free_all()) check_pictures(side, 0, threads);
         check_pictures(0, 12, threads);
         for (int64_t width = 1; width < 50; width += 3, free_all())
