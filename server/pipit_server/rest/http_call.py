@@ -26,11 +26,9 @@ MODEL_IN_PATH = "pipit.model_in_path"  # a scope's key for the NAME of /models/N
 
 _CHUNK_BYTES = 256 << 10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
+_UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), *_UNBUFFERED]
+_LINES_HEADERS = [(b"content-type", b"application/x-ndjson"), *_UNBUFFERED]
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
@@ -51,6 +49,7 @@ class HttpCall(Call):
         self.extra_headers: list[tuple[bytes, bytes]] = []  # for the reply; a route may add some
         self.truncated_texts: Iterable[Any] = ()  # for each text of an encoder: was it cut?
         self.names_events = False  # if true, a streamed event has its `type` in an `event:` line
+        self._event_start, self._event_end = "data: ", "\n\n"
         self._json: dict[str, Any] | None = None
         in_url = request.scope.get(MODEL_IN_PATH), self.query.get("model")
         self.url_models = [name for name in in_url if name]
@@ -106,12 +105,17 @@ class HttpCall(Call):
             service.tracker.hold_body(self, len(self.body))
         return True
 
+    def stream_as_lines(self) -> None:
+        """Each event becomes a bare line of JSON, and not a server-sent event."""
+        self._reply_headers, self._event_start, self._event_end = _LINES_HEADERS, "", "\n"
+
     async def send_events(self, events: AsyncIterator[Any], last_line: bytes) -> None:
         async for event in events:
             try:
                 data = self._event(event)
             except HoldsLongList:
-                await self._send_texts(chain([self._heading(event)], write_json(event), ["\n\n"]))
+                texts = chain([self._heading(event)], write_json(event), [self._event_end])
+                await self._send_texts(texts)
             else:
                 await self._send_chunk(data)
         await self._send_chunk(last_line, is_last=True)
@@ -125,10 +129,11 @@ class HttpCall(Call):
         await self._send_chunk(b"", is_last=True)
 
     def _heading(self, event: Any) -> str:
-        return f"event: {event.get('type', 'error')}\ndata: " if self.names_events else "data: "
+        name = f"event: {event.get('type', 'error')}\n" if self.names_events else ""
+        return name + self._event_start
 
     def _event(self, event: Any) -> bytes:
-        return f"{self._heading(event)}{encode_json(event)}\n\n".encode()
+        return f"{self._heading(event)}{encode_json(event)}{self._event_end}".encode()
 
     async def _send_texts(self, texts: Iterator[str]) -> None:
         """Each chunk is made only when the client has taken the one before."""
