@@ -7,6 +7,7 @@ import tempfile
 import textwrap
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,13 @@ _ENGINE_CHECKS = (
     "invariance",
     "capture_while_serving",
 )
+_SERVER_CHECKS = (
+    "replies_equal_the_engines",
+    "the_other_calls",
+    "metrics_add_up",
+    "a_worker_killed_in_mid_stream",
+    "locust",
+)
 
 
 class Session:
@@ -77,16 +85,19 @@ class Session:
         return outcome.value
 
     def run_side_by_side(
-        self, jobs: dict[object, list[Job]], by: float, *, always: bool = False
+        self,
+        jobs: dict[object, list[Job]],
+        by: float,
+        *,
+        keep: Sequence[object] = (),
+        always: bool = False,
     ) -> dict[object, list[Any]]:
         """A lane needs a core, so with few of them the last lanes wait for the first."""
 
         def run_lane(lane: object) -> list[Any]:
             results = [self.run(lane, job, by, always=always) for job in jobs[lane]]
-            if lane in self._lanes and not (
-                isinstance(lane, tuple) and isinstance(lane[1], Workload)
-            ):
-                self._lanes[lane].close()  # only a compiled baseline is of further use
+            if lane in self._lanes and lane not in keep:
+                self._lanes[lane].close()
             return results
 
         at_once = min(os.cpu_count() or 1, _MOST_LANES) if self.device == "cuda" else 1
@@ -174,6 +185,32 @@ def _model_jobs(subject: Subject) -> dict[object, list[Job]]:
     }
 
 
+def _server_lane(subject: Subject) -> object:
+    return subject.name, "server"
+
+
+def _on_server(title: str, function: str, *arguments: object) -> Job:
+    return Job(title, ".server_checks.on_server", (function, *arguments))
+
+
+def _server_jobs(subject: Subject) -> dict[object, list[Job]]:
+    checks = _SERVER_CHECKS if subject.family == "gpt2" else _SERVER_CHECKS[:1]
+    titles = {check: f"the server of {subject.name}: {check.replace('_', ' ')}" for check in checks}
+    jobs = [
+        _on_server(title, f".server_checks.{check}", subject) for check, title in titles.items()
+    ]
+    return {_server_lane(subject): jobs}
+
+
+def _trained_jobs(device: str, root: Path) -> dict[object, list[Job]]:
+    comparisons = (
+        Job(f"a trained GPT, {dtype}", ".trained_checks.against_torch", (dtype, device, root))
+        for dtype in ("float16", "int8", "bfloat16", "float32")
+    )
+    training = Job("a trained GPT: training", ".trained_checks.train", (device, root))
+    return {"trained": [training, *comparisons]}
+
+
 def _baseline_jobs(subject: Subject) -> dict[object, list[Job]]:
     function = ".timing.compile_transformers"
     return {
@@ -193,21 +230,38 @@ def _time(
 ) -> dict[Subject, report.Rates]:
     """The figures that matter most come first, in case time runs out."""
     rates: dict[Subject, report.Rates] = {subject: defaultdict(dict) for subject in models}
-    for name, arguments in _PIPIT_RUNS.items():
+
+    def time_engine(name: str) -> None:
         for subject in models:
-            job = Job(
-                f"timing {subject.name} in {name}", ".timing.time_pipit", (subject, *arguments)
-            )
+            arguments = subject, *_PIPIT_RUNS[name]
+            job = Job(f"timing {subject.name} in {name}", ".timing.time_pipit", arguments)
             rates[subject][name] = session.run("timing", job) or {}
-    for static, kind in [(True, "static cache, compiled"), (False, "eager")]:
+
+    def time_transformers(static: bool) -> None:
+        name = report.PEERS[static]
         for subject in models:
             for load in subject.workloads:
                 has_lane = (subject.name, load) in compiled
                 if has_lane or not static:
-                    title = _baseline_title(subject, load, kind)
+                    title = _baseline_title(subject, load, name.partition(", ")[2])
                     job = Job(title, ".timing.time_transformers", (subject, load, static))
                     lane = (subject.name, load) if has_lane else "timing"
-                    rates[subject][f"transformers, {kind}"] |= session.run(lane, job) or {}
+                    rates[subject][name] |= session.run(lane, job) or {}
+
+    time_engine(report.DEFAULT)
+    for transport, name in report.STREAMS.items():
+        for subject in models:
+            title = f"timing {subject.name} in {name}"
+            job = _on_server(title, ".server_timing.time_streams", subject, transport)
+            rates[subject][name] = session.run(_server_lane(subject), job) or {}
+    time_transformers(static=True)
+    title = "timing an encoder beside sentence-transformers"
+    session.run(
+        _server_lane(models[0]), _on_server(title, ".server_timing.time_encoder", models[0])
+    )
+    for name in list(_PIPIT_RUNS)[1:]:
+        time_engine(name)
+    time_transformers(static=False)
     return rates
 
 
@@ -222,22 +276,27 @@ def _check_and_time(session: Session, root: Path) -> None:
         ]
         for s in models
     }
-    session.run_side_by_side(first, _WEIGHTS_BY, always=True)
+    encoder = Job("random weights for an encoder", ".models.save_random_encoder", (models[0],))
+    session.run_side_by_side(first | {"encoder": [encoder]}, _WEIGHTS_BY, always=True)
     session.close(keep=[None, "timing"])
 
     # What a user meets first comes first.
     jobs: dict[object, list[Job]] = {}
     for group in (
+        *map(_server_jobs, models),
         *map(_model_jobs, models),
+        _trained_jobs(device, root),
         _kind_jobs(device, root),
         _kernel_jobs(device),
         *map(_baseline_jobs, models),
     ):
         jobs |= group
-    results = session.run_side_by_side(jobs, _CHECKS_BY)
+    # Servers and compiled baselines are kept for the timings, which could not wait for them.
     baselines = [(s.name, load) for s in models for load in s.workloads]
+    servers = list(map(_server_lane, models))
+    results = session.run_side_by_side(jobs, _CHECKS_BY, keep=[*servers, *baselines])
     compiled: list[object] = [lane for lane in baselines if results[lane][0]]
-    session.close(keep=[None, "timing", *compiled])
+    session.close(keep=[None, "timing", *servers, *compiled])
 
     job = Job("timing a copy", ".timing.copy_bandwidth", (device,))
     bandwidth = session.run("timing", job, always=True)

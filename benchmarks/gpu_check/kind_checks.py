@@ -37,7 +37,7 @@ _EMBEDDING_GEMMA = {
     "head_dim": 256,
     "layer_types": ["sliding_attention", "full_attention"],
 }
-_TOLERANCE = {"float32": 2e-3, "float16": 5e-2, "bfloat16": 3e-1, "int16": 5e-2, "int8": 3e-1}
+TOLERANCE = {"float32": 2e-3, "float16": 5e-2, "bfloat16": 3e-1, "int16": 5e-2, "int8": 3e-1}
 
 
 def check_family(case: str, dtype: str, device: str, root: Path) -> str:
@@ -104,7 +104,7 @@ def _compare(output: Any, model: Any, dtype: str) -> str:
 
 
 def _within(error: Any, dtype: str) -> str:
-    assert error <= _TOLERANCE[dtype], f"it is off by {float(error):.3g}"
+    assert error <= TOLERANCE[dtype], f"it is off by {float(error):.3g}"
     return f"within {float(error):.2g}"
 
 

@@ -1,5 +1,6 @@
 """Runs jobs in other processes, so that a crash, a hang or a spoilt CUDA context ends one job."""
 
+import contextlib
 import multiprocessing
 import time
 import traceback
@@ -7,6 +8,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
+
+import psutil
 
 
 class Job(NamedTuple):
@@ -46,6 +49,9 @@ class Lane:
     def close(self) -> None:
         if self._running:
             process, link = self._running
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children():  # such as a server
+                    child.kill()
             process.kill()
             process.join()
             link.close()

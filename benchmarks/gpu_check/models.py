@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import tokenizers
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from pipit_model.kernels.devices import choose_device
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.torch_selection import torch_kernels
+from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
@@ -41,7 +43,36 @@ def save_random_model(subject: Subject) -> str:
         if parameter.ndim == 1:  # or a skipped bias or scale would not show
             parameter.data += torch.randn_like(parameter) * 0.05
     model.to(getattr(torch, subject.dtype)).save_pretrained(subject.folder)
+    _save_tokenizer(subject, config.vocab_size)
     return f"{DecoderCheckpoint.open(subject.folder).parameters:,} parameters"
+
+
+def _save_tokenizer(subject: Subject, size: int) -> None:
+    """It reads a text byte by byte. The other ids spell made-up words."""
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces += (f"\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}w{n}" for n in range(size - len(pieces)))
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(subject.folder / "tokenizer.json"))
+
+
+def save_random_encoder(subject: Subject) -> str:
+    library, words = import_transformers(), tokenizers.BertWordPieceTokenizer()
+    words.train_from_iterator(PASSAGES, min_frequency=1, show_progress=False)
+    tokenizer = library.BertTokenizer(vocab=words.get_vocab(), model_max_length=256)
+    layers, width = (6, 384) if subject.on_gpu else (1, 32)
+    config = library.BertConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        num_attention_heads=width // 32,
+        intermediate_size=4 * width,
+    )
+    torch.manual_seed(0)
+    for part in (tokenizer, model := library.BertModel(config)):
+        part.save_pretrained(subject.encoder_folder)
+    return f"{model.num_parameters():,} parameters"
 
 
 def load_in_transformers(subject: Subject, dtype: str) -> Any:

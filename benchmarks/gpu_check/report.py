@@ -6,6 +6,8 @@ Rates = dict[str, dict[Workload, float]]  # tokens per second, by contender
 
 DEFAULT, CUBLAS = "Pipit", "Pipit, cuBLAS products"
 TORCH = "Pipit on torch's operations"
+STREAMS = {"HTTP": "Pipit, streams through HTTP", "gRPC": "Pipit, streams through gRPC"}
+PEERS = {True: "transformers, static cache, compiled", False: "transformers, eager"}
 
 
 def speed_table(
@@ -21,6 +23,16 @@ def speed_table(
         }
     rows["Pipit's ratio to cuBLAS products"] = {
         w: f"{default[w] / rate:.2f}" for w, rate in rates.get(CUBLAS, {}).items() if w in default
+    }
+    for transport, name in STREAMS.items():
+        rows[f"{transport}'s share of the engine (goal: 80%)"] = {
+            w: f"{rate / default[w]:.0%}" for w, rate in rates.get(name, {}).items() if w in default
+        }
+    peers = [rates.get(name, {}) for name in PEERS.values()]
+    rows["Pipit's ratio to the best peer (goal: 2)"] = {
+        w: f"{rate / best:.2f}"
+        for w, rate in default.items()
+        if (best := max(peer.get(w, 0) for peer in peers))
     }
     heading = {w: f"{w.streams} x ({w.prompt_tokens}+{w.new_tokens})" for w in loads}
     table = {f"{subject.name}, {subject.dtype}, tokens/s": heading, **rows}

@@ -27,6 +27,11 @@ class Subject:
         return self.device == "cuda"
 
     @property
+    def encoder_folder(self) -> Path:
+        """Of random weights in all-MiniLM-L6-v2's shape, which are served beside GPT-2."""
+        return self.folder.with_name("encoder")
+
+    @property
     def long_workload(self) -> Workload:
         return Workload(1, self.long_prompt, self.workloads[0].new_tokens)
 
@@ -45,7 +50,7 @@ _LLAMA_1B = {
     "tie_word_embeddings": True,
 }
 _TINY_LLAMA = _LLAMA_1B | {
-    "vocab_size": 200,
+    "vocab_size": 300,
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 1,
@@ -55,7 +60,7 @@ _TINY_LLAMA = _LLAMA_1B | {
     "max_position_embeddings": 128,
     "initializer_range": 0.2,
 }
-_TINY_GPT2 = {"vocab_size": 200, "n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 128}
+_TINY_GPT2 = {"vocab_size": 300, "n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 128}
 
 
 def subjects(root: Path, device: str) -> list[Subject]:

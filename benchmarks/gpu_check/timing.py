@@ -21,7 +21,7 @@ from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.limits import DEFAULTS, EngineLimits
 
-_REPEATS = 3
+REPEATS = 3
 _GREEDY = SamplingParams(temperature=0)
 _SAMPLED = SamplingParams(temperature=0.8, top_k=50, top_p=0.9)
 
@@ -44,7 +44,7 @@ def copy_bandwidth(device: str) -> float:
             target.copy_(source)
         target[0].item()
 
-    return 2 * copies * source.nbytes / _median_seconds(copy)
+    return 2 * copies * source.nbytes / median_seconds(copy)
 
 
 def bytes_per_token(subject: Subject) -> dict[Workload, float]:
@@ -133,13 +133,13 @@ def _prompts(load: Workload, vocab: int) -> list[list[int]]:
 
 
 def _rate(load: Workload, work: Callable[[], None]) -> float:
-    return load.streams * load.new_tokens / _median_seconds(work)
+    return load.streams * load.new_tokens / median_seconds(work)
 
 
-def _median_seconds(work: Callable[[], None]) -> float:
+def median_seconds(work: Callable[[], None]) -> float:
     work()
     seconds = []
-    for _ in range(_REPEATS):
+    for _ in range(REPEATS):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)

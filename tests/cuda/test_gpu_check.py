@@ -32,6 +32,10 @@ def test_the_cpu_mode_passes():
         "kernel attention",
         "tiny Llama: invariance",
         "share of bandwidth",
+        "a worker killed in mid stream",
+        "a trained GPT, int8",
+        "streams through gRPC",
+        "beside sentence-transformers",
     ):
         assert expected in result.stdout
 
@@ -71,11 +75,15 @@ def test_a_lane_outlives_an_error_a_crash_and_a_hang():
     assert last != first
 
 
-def test_the_table_gives_the_share_of_bandwidth_and_the_ratio_to_cublas():
+def test_the_table_gives_the_shares_and_the_ratios():
     subject = subjects(Path(), "cuda")[0]
     solo = subject.workloads[0]
     rates = {report.DEFAULT: {solo: 2000}, report.CUBLAS: {solo: 1600}}
+    rates |= {report.STREAMS["HTTP"]: {solo: 1700}}
+    rates |= {report.PEERS[True]: {solo: 800}, report.PEERS[False]: {solo: 100}}
     table = report.speed_table(subject, rates, {solo: 250e6}, 2e12)
     cells = {line[:42].strip(): line[42:].split() for line in table.splitlines()}
     assert cells["share of bandwidth, Pipit"] == ["25%", "-", "-", "-"]
     assert cells["Pipit's ratio to cuBLAS products"][0] == "1.25"
+    assert cells["HTTP's share of the engine (goal: 80%)"][0] == "85%"
+    assert cells["Pipit's ratio to the best peer (goal: 2)"] == ["2.50", "-", "-", "-"]
