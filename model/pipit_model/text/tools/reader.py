@@ -85,6 +85,11 @@ class ReplyReader:
     def is_calling(self) -> bool:
         return self._read in (self._read_name, self._read_arguments)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the rest of the reply is its answer as it comes, and so need not be pushed."""
+        return self._read == self._read_plain and not (self._may_take_back or self._answer_closing)
+
     def push(self, text: str, *, is_special: bool = False) -> None:
         """Reads one token. A special token is dropped unless it is a marker that is due here."""
         if self.is_reasoning:

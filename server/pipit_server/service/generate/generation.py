@@ -8,16 +8,16 @@ from pipit_model.text.tokenizer import Tokenizer
 from pipit_model.text.tools.reader import Rules, Takeover
 from pipit_server.engine.decoder.messages import Request, Started, Update
 from pipit_server.errors import Internal, InvalidRequest, ServiceError
-from pipit_server.metrics import DecoderMetrics
 from pipit_server.service.admission.call import ReplyUsage
 from pipit_server.service.generate.deltas import Began, Cause, Finished, PackedLogprobs, ReplyDelta
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.steering import Steering
+from pipit_server.service.generate.token_metrics import TokenMetrics
 from pipit_server.service.generate.transcript import Transcript
 
 
 class Generation:
-    """The text is made as tokens arrive, so a reply ends on time even if nobody reads it.
+    """Its text is watched as tokens arrive, so a reply ends on time even if nobody reads it.
 
     A chat's reply can take up to three requests to the engine: one that only compiles the tools'
     grammar, one that generates freely, and one that goes on under the grammar once a call opens.
@@ -34,7 +34,7 @@ class Generation:
         truncated_tokens: int,
         arrived: float,
         tokenizer: Tokenizer,
-        metrics: DecoderMetrics,
+        metrics: TokenMetrics,
         steering: Steering | None = None,
     ) -> None:
         self.id = request.id
@@ -45,17 +45,21 @@ class Generation:
         self._request = _first_part(request, steering) if steering else request
         stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop
         self._transcript = Transcript(
-            request, tokenizer, stops, steering.rules if steering else Rules()
+            self._request, tokenizer, stops, steering.rules if steering else Rules()
         )
         self._prompt_logprobs: list[PackedLogprobs] = []
-        self._has_begun = False
+        self._has_begun, self._only_scores = False, asked.only_score
         self._cached_tokens, self._truncated_tokens = 0, truncated_tokens
         self._started: float | None = None
-        self._arrived = self._first_token = self._last_token = arrived
+        self._first_token: float | None = None
+        self._arrived = self._last_token = arrived
 
     def engine_request(self) -> Request:
+        self._transcript.catch_up()
         output_ids = [token.id for token in self._transcript.tokens]
-        return replace(self._request, id=self.id, output_ids=output_ids)
+        if (self.id, output_ids) != (self._request.id, self._request.output_ids):
+            self._request = replace(self._request, id=self.id, output_ids=output_ids)
+        return self._request
 
     def fail(self, error: ServiceError) -> None:
         self.error = error
@@ -69,29 +73,35 @@ class Generation:
             self._metrics.cached_tokens.inc(started.cached_tokens)
 
     def apply(self, update: Update, now: float) -> None:
-        self.engine_is_done, transcript = update.finish is not None, self._transcript
-        if self._request.only_checks and update.finish == "stop" and self._steering:
+        finish, transcript = update.finish, self._transcript
+        self.engine_is_done = finish is not None
+        if finish == "stop" and self._request.only_checks and self._steering:
             self._steering.usable.append(self._steering.digest)
             self._request = replace(self._request, grammar=None, only_checks=False)
             self.on_next_part(self)
             return
-        self._prompt_logprobs += map(PackedLogprobs, update.prompt_logprobs)
+        if update.prompt_logprobs:
+            self._prompt_logprobs += map(PackedLogprobs, update.prompt_logprobs)
         before, takeover = transcript.settled, None
-        ids = [] if self._asked.only_score else update.token_ids  # the engine samples one anyway
-        for index, token in enumerate(ids):
-            takeover = transcript.append(
-                token,
-                update.logprobs[index] if update.logprobs else None,
-                is_stop=token in self._request.stop_token_ids,
-                is_last=update.finish in ("stop", "length") and index == len(ids) - 1,
-            )
-            # The engine runs ahead of us, so the tokens after a stop or a takeover are dropped.
-            if takeover or transcript.stops.has_stopped:
-                break
-        if update.finish == "stop" and not update.token_ids:  # by a grammar, for want of an EOS
+        if update.token_ids and not self._only_scores:  # for which the engine samples one anyway
+            is_last = finish in ("stop", "length")
+            takeover = transcript.extend(update.token_ids, update.logprobs, is_last)
+        elif finish == "stop" and not update.token_ids:  # by a grammar, for want of an EOS
             transcript.end()
-        self._observe(before, now)
+        if gained := transcript.settled - before:
+            if before:
+                self._metrics.gaps += [(now - self._last_token) / gained] * gained
+            else:
+                self._first_token = now
+                self._metrics.count_first_tokens(gained, now - self._arrived)
+        self._last_token = now
+        if finish or takeover or transcript.stops.has_stopped:
+            self._end_part(update, takeover)
+        self.on_change(self)
 
+    def _end_part(self, update: Update, takeover: Takeover | None) -> None:
+        transcript = self._transcript
+        transcript.catch_up()
         if transcript.stops.has_stopped:
             self._finish("stop_string")
         elif takeover and len(transcript.tokens) < self._request.max_tokens:
@@ -105,11 +115,10 @@ class Generation:
         elif update.finish == "rejected" and (grammar := self._request.grammar):
             param = self._asked.name_of(grammar.kind)
             self.error = InvalidRequest(f"`{param}` cannot be used: {update.reason}", param)
-        elif update.finish == "stop" and not self._asked.only_score:
+        elif update.finish == "stop" and not self._only_scores:
             self._finish("tool_calls" if transcript.reader.calls else "stop_token")
         elif update.finish:
             self._finish("length")
-        self.on_change(self)
 
     def take(self, place: int) -> ReplyDelta:
         """What the reply has gained since this was last called."""
@@ -122,24 +131,14 @@ class Generation:
         if not takeover.is_free:
             request = _constrained(self._request, self._steering, takeover.lead)
             self._request = replace(request, free_tokens=len(self._transcript.tokens))
+            self._transcript.stop_ids = request.stop_token_ids
         self.on_next_part(self)
-
-    def _observe(self, before: int, now: float) -> None:
-        gained = self._transcript.settled - before
-        self._metrics.generated_tokens.inc(gained)
-        if before == 0:
-            self._first_token = now
-        if before == 0 and gained:
-            self._metrics.first_token.observe(now - self._arrived)
-        else:
-            for _ in range(gained):
-                self._metrics.inter_token.observe((now - self._last_token) / gained)
-        self._last_token = now
 
     def _finish(self, cause: Cause) -> None:
         transcript = self._transcript
         counts = len(self._request.prompt_ids), len(transcript.tokens), self._cached_tokens
-        moments = self._started or self._arrived, self._first_token, time.monotonic()
+        first_token = self._first_token or self._last_token
+        moments = self._started or self._arrived, first_token, time.monotonic()
         queued, first, last = (moment - self._arrived for moment in moments)
         usage = ReplyUsage(*counts, self._truncated_tokens, queued, first, last)
         self.finished = Finished(

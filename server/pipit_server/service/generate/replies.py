@@ -84,8 +84,6 @@ class Replies:
         return [generation.take(place) for place, generation in enumerate(self._generations)]
 
     def _note_change(self, generation: Generation) -> None:
-        if generation not in self._unfinished:
-            return
         if generation.error:
             self.fail(generation.error)
             return
@@ -114,6 +112,8 @@ class Replies:
 
     def _end(self, generation: Generation) -> None:
         del self._unfinished[generation]
+        # Without this cycle, its tokens are freed when the call ends and need no collection.
+        generation.on_change = generation.on_next_part = lambda _: None
         self._dispatch.withdraw(generation, engine_is_done=generation.engine_is_done)
         self._places.release(1)
         if not self._unfinished:

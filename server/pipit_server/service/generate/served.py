@@ -12,7 +12,6 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
 from pipit_server.engine.limits import EngineOptions
-from pipit_server.metrics import DecoderMetrics
 from pipit_server.service.admission.call import Call, too_late
 from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate.defaults import SamplingDefaults
@@ -29,6 +28,7 @@ from pipit_server.service.generate.schema import (
 )
 from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.text_model import TextModel, TokenSpans
+from pipit_server.service.generate.token_metrics import TokenMetrics
 
 
 class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
@@ -59,7 +59,7 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
     def attach(self, facts: DecoderFacts) -> None:
         super().attach(facts)
         self.context_length = facts.limits.context_length
-        self._series = DecoderMetrics(self._metrics, self.name)  # a failed load leaves none
+        self._series = TokenMetrics(self._metrics, self.name)  # a failed load leaves none
 
     def can_chat(self) -> bool:
         return self.text.prompter is not None
@@ -148,6 +148,7 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
                 self._count_guesses(update.guessed, max(len(update.token_ids) - 1, 0))
             if generation := self._dispatch.ticket(update.request_id):
                 generation.apply(update, now)
+        self._series.count_gaps()
 
     def _count_guesses(self, made: int, right: int) -> None:
         self._guesses, self._right_guesses = self._guesses + made, self._right_guesses + right

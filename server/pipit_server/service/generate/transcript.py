@@ -1,7 +1,8 @@
 """A reply's tokens as text: its reasoning, its answer up to any stop string, and its calls."""
 
 import hashlib
-from itertools import groupby
+from itertools import groupby, repeat, zip_longest
+from operator import attrgetter
 
 from pipit_model.text.tokenizer import Tokenizer
 from pipit_model.text.tools import reader
@@ -10,12 +11,22 @@ from pipit_server.engine.decoder.messages import Logprobs, Request
 from pipit_server.service.generate.deltas import CallDelta, PackedLogprobs, Token
 from pipit_server.service.generate.stop_strings import StopFilter
 
+_NUMBER = attrgetter("number")
+_MOST_UNREAD = 32  # tokens, so that no single turn of the event loop reads whole replies
+
 
 class Transcript:
+    """Where no text can end or steer the reply, tokens wait and are then read together."""
+
     def __init__(
         self, request: Request, tokenizer: Tokenizer, stops: list[str], rules: Rules
     ) -> None:
-        self.tokens: list[Token] = []
+        self.tokens: list[Token] = []  # those that have been read
+        self.settled = 0  # final tokens. The last few may go if a grammar takes over before them.
+        self.stop_ids = request.stop_token_ids
+        self._unread: list[int] = []
+        self._unread_logprobs: list[PackedLogprobs] = []
+        self._has_stops, self._may_wait = bool(stops), False
         self.stops, self.reader = StopFilter(stops), ReplyReader(rules)
         self._tokenizer, self._decoder = tokenizer, tokenizer.incremental()
         self._request, self._rules, self._taken = request, rules, 0
@@ -27,21 +38,41 @@ class Transcript:
         self._answer: list[str] = []
         self._calls: list[reader.CallPiece] = []
 
-    @property
-    def settled(self) -> int:
-        """How many tokens are final. The last few may go if a grammar takes over before them."""
-        return len(self.tokens) - self.reader.unsettled
+    def extend(self, ids: list[int], logprobs: list[Logprobs], is_last: bool) -> Takeover | None:
+        self._unread += ids
+        if logprobs:
+            self._unread_logprobs += map(PackedLogprobs, logprobs)
+        if is_last or not self._may_wait or len(self._unread) >= _MOST_UNREAD:
+            return self.catch_up(is_last)
+        self.settled += len(ids)
+        return None
 
-    def append(
-        self, token: int, logprobs: Logprobs | None, *, is_stop: bool, is_last: bool
-    ) -> Takeover | None:
-        is_special = token in self._tokenizer.special_ids
-        text = "" if is_stop or is_special else self._decoder.push(token)
-        if is_last and not self.reader.is_calling:
-            text += self._decoder.flush()
-        if self._skips_space and text:
-            text, self._skips_space = text.removeprefix(" "), False
-        self.tokens.append(Token(token, text, logprobs and PackedLogprobs(logprobs)))
+    def catch_up(self, is_last: bool = False) -> Takeover | None:
+        """The engine runs ahead of us, so the tokens after a stop or a takeover are dropped."""
+        ids, logprobs, takeover = self._unread, self._unread_logprobs, None
+        self._unread, self._unread_logprobs = [], []
+        while ids and not (self._may_wait or takeover or self.stops.has_stopped):
+            takeover = self._read(ids.pop(0), logprobs[:1], is_last and not ids)
+            del logprobs[:1]
+            self._may_wait = self.reader.is_plain and not (self._has_stops or self._skips_space)
+        if ids and self._may_wait and not takeover:
+            self._answer.append(self._decode(ids, logprobs, is_last))
+        self.settled = len(self.tokens) - self.reader.unsettled
+        return takeover
+
+    def _decode(self, ids: list[int], logprobs: list[PackedLogprobs], flushes: bool) -> str:
+        special, stop_ids, decode = self._tokenizer.special_ids, self.stop_ids, self._decoder.push
+        texts = ["" if token in stop_ids or token in special else decode(token) for token in ids]
+        if flushes:
+            texts[-1] += self._decoder.flush()
+        if self._skips_space and texts[0]:
+            texts[0], self._skips_space = texts[0].removeprefix(" "), False
+        self.tokens += map(tuple.__new__, repeat(Token), zip_longest(ids, texts, logprobs))
+        return "".join(texts)
+
+    def _read(self, token: int, logprobs: list[PackedLogprobs], is_last: bool) -> Takeover | None:
+        text = self._decode([token], logprobs, is_last and not self.reader.is_calling)
+        is_special, is_stop = token in self._tokenizer.special_ids, token in self.stop_ids
         if is_special and not is_stop:
             self.reader.push(self._tokenizer.piece(token), is_special=True)
         if text or is_stop or not is_special:
@@ -59,8 +90,10 @@ class Transcript:
 
     def end(self) -> None:
         """Gives out what is held back, for a reply that turns out to have had its last token."""
+        self.catch_up()
         self.reader.end(by_token=False)
         self._sort_pieces(is_last=True)
+        self.settled = len(self.tokens)
 
     def _hold_to_budget(self) -> Takeover | None:
         """Writes the closing marker once the reasoning's budget is spent, if an answer fits."""
@@ -72,13 +105,14 @@ class Transcript:
             return None
         self._decoder = self._tokenizer.incremental()  # without the bytes of a broken character
         for token in closing:
-            self.append(token, None, is_stop=False, is_last=False)
+            self._read(token, [], is_last=False)
         return Takeover(0, None, is_free=True)
 
     def take(self) -> tuple[str, str, list[CallDelta], list[Token]]:
         """The reasoning, text, calls and tokens that are new since this was last called."""
+        self.catch_up()
         calls = []
-        for number, group in groupby(self._calls, lambda piece: piece.number):
+        for number, group in groupby(self._calls, _NUMBER):
             _, (name, *_), arguments = zip(*group, strict=True)
             calls.append(
                 CallDelta(number, name and self._call_id(number), name, "".join(arguments))
