@@ -18,7 +18,7 @@ from benchmarks.gpu_check.timing import REPEATS, median_seconds
 from pipit_proto.v1 import inference_pb2 as pb
 from tests.support.servers import Server
 
-_LEAST_COSINE = 0.999
+_LEAST_COSINE = 0.9999
 
 
 def time_streams(server: Server, subject: Subject, transport: str) -> dict[Workload, float]:
@@ -53,11 +53,13 @@ def time_encoder(server: Server, subject: Subject) -> str:
 
     peer = SentenceTransformer(str(subject.encoder_folder), device="cpu")
     peer.to(subject.device, torch.float16 if subject.on_gpu else torch.float32)
+    [described] = server.http.get("/models/encoder/info").json()["models"]
+    peer.max_seq_length = described["context_length"]
     loads = {name: x if subject.on_gpu else x[:1] for name, x in workloads(0).items()}
     texts = loads["passages"][0]
     ours = np.array(server.post("/embed", {"inputs": texts, "truncate": True}))
     cosine = (ours * peer.encode(texts, normalize_embeddings=True)).sum(axis=1).min()
-    assert cosine >= _LEAST_COSINE, f"the cosine to sentence-transformers' vector is {cosine:.4f}"
+    assert cosine >= _LEAST_COSINE, f"the cosine to sentence-transformers' vector is {cosine:.5f}"
 
     def ask_peer(batches: Batches) -> None:
         for batch in batches:
