@@ -182,6 +182,8 @@ class Model:
     chat_defaults: dict[str, float] = field(default_factory=dict)
     draft: str | None = None  # the model that guesses tokens for it
     draft_acceptance: float | None = None  # the share of guessed tokens that were right
+    on_demand: bool = False  # its first request loads it, and it is never a default
+    loaded: bool = True
 
 
 def read_delta(fields: Fields) -> Delta:

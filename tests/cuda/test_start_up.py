@@ -296,6 +296,6 @@ def test_running_out_of_memory_gives_the_numbers(models, monkeypatch, failing, m
 
     monkeypatch.setattr(loading, "choose_kernels", lambda *_: TorchKernels(CPU, FLOAT16))
     monkeypatch.setattr(f"pipit_model.decoders.{failing}", allocate)
-    monkeypatch.setattr(loading, "_free_bytes", lambda device: 900 << 20)
+    monkeypatch.setattr(loading, "free_bytes", lambda device: 900 << 20)
     with pytest.raises(DeviceError, match=message):
         open_engine(models["gpt2"][0], kv_cache_tokens=65536)

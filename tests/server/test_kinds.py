@@ -13,7 +13,7 @@ from pipit_server.cli.main import main
 from pipit_server.config.settings import load_settings
 from pipit_server.engine.facts import Facts
 from pipit_server.metrics import Metrics
-from pipit_server.service.catalogue import open_model
+from pipit_server.service.loader import open_model
 from pipit_server.service.served_model import ServedModel
 from pipit_server.supervisor.dispatch import Dispatch
 from pipit_server.worker.loop import Worker

@@ -16,6 +16,7 @@ import huggingface_hub as hf
 from huggingface_hub import constants
 
 from pipit_model.checkpoint.errors import CheckpointError, HubDown
+from pipit_model.checkpoint.offline import MAY_DOWNLOAD
 
 _LISTING_SECONDS = 60
 _CACHED_LISTING_SECONDS = 2  # the most that a start from the cache waits for a silent network
@@ -42,11 +43,14 @@ class Revision:
 
     def newest(self) -> "Snapshot":
         """The commit that the hub has under this name now."""
+        _require_downloads(self.repo, "its weights")
         with _explaining(self.repo if self.name == "main" else f"{self.repo}@{self.name}"):
             return Snapshot(self, *_ask_hub(self.repo, self.name, _LISTING_SECONDS))
 
     def serve_from(self, snapshot: "Snapshot") -> None:
         """Pins the commit. One that was just downloaded is shown to other programs too."""
+        if not MAY_DOWNLOAD.get():
+            return
         is_download = snapshot.hub_files is not None
         for ref in [self._pin, self._ref] if is_download else [self._pin]:
             if snapshot.commit not in (self.name, _read(ref)):
@@ -85,6 +89,7 @@ class Snapshot:
     def fetch(self, filename: str) -> bool:
         """Downloads the file, with a progress bar, if it exists and is not here yet."""
         if self.offers(filename) and not self.holds(filename):
+            _require_downloads(self.repo, filename)
             with _explaining(self.repo, filename):
                 hf.hf_hub_download(self.repo, filename, revision=self.commit, library_name="pipit")
         return self.holds(filename)
@@ -96,12 +101,19 @@ class Snapshot:
 
         with contextlib.suppress(CachedRepoTreeNotFoundError):
             return {file.path for file in hf.get_cached_repo_tree(self.repo, revision=self.commit)}
+        if not MAY_DOWNLOAD.get():
+            return "the hub is not asked"
         if not os.access(self.folder, os.W_OK):
             return "it is read-only"
         try:
             return _ask_hub(self.repo, self.commit, _CACHED_LISTING_SECONDS)[1]
         except Exception as error:  # the hub's HTTP library differs between its versions
             return f"the hub cannot be asked ({_cause(error)})"
+
+
+def _require_downloads(repo: str, lack: str) -> None:
+    if not MAY_DOWNLOAD.get():
+        raise CheckpointError(f"the cache lacks {lack}: run `pipit pull {repo}`")
 
 
 def _ask_hub(repo: str, revision: str, timeout: float) -> tuple[str, set[str]]:

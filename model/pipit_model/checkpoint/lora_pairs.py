@@ -33,9 +33,13 @@ class LowRankPairs:
             pairs[tensor.name] = tensor
         return cls(pairs) if pairs else None
 
-    def summary(self) -> str:
+    @property
+    def parameters(self) -> int:
         factors = (factor for pair in self.by_name.values() for factor in (pair.down, pair.up))
-        count = sum(math.prod(factor.shape) for factor in factors)
+        return sum(math.prod(factor.shape) for factor in factors)
+
+    def summary(self) -> str:
+        count = self.parameters
         return f"an adapter of {count:,} parameters, which shares these weights of its base:"
 
     def change_to(self, part: Part) -> LowRank | None:

@@ -38,7 +38,12 @@ class ChatTemplate:
         cls, tokenizer: Tokenizer, file: Path | None = None, folder: Path | None = None
     ) -> "ChatTemplate | None":
         """The template in `file`, or else in `folder`, which defaults to the tokenizer's."""
-        folder = folder or tokenizer.folder
+        sources, path = cls.read_sources(folder or tokenizer.folder, file)
+        return cls(sources, path, tokenizer) if "default" in sources else None
+
+    @staticmethod
+    def read_sources(folder: Path, file: Path | None) -> tuple[dict[str, str], Path]:
+        """The templates' texts by their names, and the file that has the default one."""
         path = file or folder / CHAT_TEMPLATE_FILES["default"]
         sources: Any
         if file or path.exists():
@@ -52,7 +57,7 @@ class ChatTemplate:
             sources["tool_use"] = _read(for_tools)
         texts = ((name, sources.get(name)) for name in CHAT_TEMPLATE_FILES)
         usable = {name: text for name, text in texts if isinstance(text, str) and text.strip()}
-        return cls(usable, path, tokenizer) if "default" in usable else None
+        return usable, path
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn. It has BOS if the model wants one."""

@@ -1865,6 +1865,8 @@ class Model(_message.Message):
     CHAT_DEFAULTS_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     DRAFT_ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    ON_DEMAND_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
     """"decoder", "mlp", "cnn", "resnet", "vit", "embedding", "reranker", "text-classifier" or
@@ -1905,6 +1907,11 @@ class Model(_message.Message):
     """The hub id or folder of the model that guesses tokens for this one."""
     draft_acceptance: _builtins.float
     """The share of guessed tokens that were right, once there have been any."""
+    on_demand: _builtins.bool
+    """A model on demand is loaded by its first request, and is never a default. While it is not
+    loaded, it has only the fields that its config gives.
+    """
+    loaded: _builtins.bool
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1957,14 +1964,21 @@ class Model(_message.Message):
         chat_defaults: Global___SamplingDefaults | None = ...,
         draft: _builtins.str = ...,
         draft_acceptance: _builtins.float | None = ...,
+        on_demand: _builtins.bool = ...,
+        loaded: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance", "chat_defaults", b"chat_defaults", "draft_acceptance", b"draft_acceptance", "prompt_defaults", b"prompt_defaults"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance", "_loaded", b"_loaded", "chat_defaults", b"chat_defaults", "draft_acceptance", b"draft_acceptance", "loaded", b"loaded", "prompt_defaults", b"prompt_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance", "base_version", b"base_version", "chat", b"chat", "chat_defaults", b"chat_defaults", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "draft", b"draft", "draft_acceptance", b"draft_acceptance", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "parameters", b"parameters", "prompt_defaults", b"prompt_defaults", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "truncate", b"truncate", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance", "_loaded", b"_loaded", "base_version", b"base_version", "chat", b"chat", "chat_defaults", b"chat_defaults", "column_details", b"column_details", "columns", b"columns", "context_length", b"context_length", "deterministic", b"deterministic", "dimensions", b"dimensions", "draft", b"draft", "draft_acceptance", b"draft_acceptance", "dtype", b"dtype", "image_shape", b"image_shape", "kernels", b"kernels", "kind", b"kind", "kv_cache_tokens", b"kv_cache_tokens", "label_count", b"label_count", "loaded", b"loaded", "max_running", b"max_running", "max_waiting", b"max_waiting", "name", b"name", "on_demand", b"on_demand", "parameters", b"parameters", "prompt_defaults", b"prompt_defaults", "prompt_names", b"prompt_names", "source", b"source", "text_column", b"text_column", "tool_prompt", b"tool_prompt", "tool_syntax", b"tool_syntax", "truncate", b"truncate", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft_acceptance: _TypeAlias = _typing.Literal["draft_acceptance"]  # noqa: Y015
     _WhichOneofArgType__draft_acceptance: _TypeAlias = _typing.Literal["_draft_acceptance", b"_draft_acceptance"]  # noqa: Y015
+    _WhichOneofReturnType__loaded: _TypeAlias = _typing.Literal["loaded"]  # noqa: Y015
+    _WhichOneofArgType__loaded: _TypeAlias = _typing.Literal["_loaded", b"_loaded"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_acceptance) -> _WhichOneofReturnType__draft_acceptance | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loaded) -> _WhichOneofReturnType__loaded | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
 

@@ -54,7 +54,8 @@ async def serve(
         transports.append(await _listen(rpc, service, tls, settings.grpc_port, "--grpc-port"))
         renew = partial(_renew_secrets, service, transports, read_again)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, renew)
-        logger.info("Loading %s", ", ".join(model.name for model in settings.models))
+        if settings.models:
+            logger.info("Loading %s", ", ".join(model.name for model in settings.models))
         if await _unless(signalled, loading):
             collect_seldom()
             _announce(service, *(transport.port for transport in transports))
@@ -120,7 +121,10 @@ def _banner(service: Service, port: int, grpc_port: int) -> str:
     """Says that the server is ready, and what to try first."""
     info, host = service.info(), reached_at(service.settings.host)
     url = f"{'https' if service.settings.tls_cert else 'http'}://{join_address(host, port)}"
-    rows = [("model", _describe(model)) for model in info["models"]]
+    rows = [("model", _describe(model)) for model in info["models"] if not model["on_demand"]]
+    if service.settings.on_demand:
+        count = len(info["models"]) - len(rows)
+        rows.append(("models", f"{count} on demand, which `pipit models` lists"))
     rows.append(("device", f"{info['device']}, {info['threads']} threads"))
     if info["kernels"]:
         promise = "reproducible" if info["deterministic"] else "NOT reproducible"
@@ -132,8 +136,9 @@ def _banner(service: Service, port: int, grpc_port: int) -> str:
     table = "\n".join(f"  {title:<8}{text}" for title, text in rows)
     variable = "${PIPIT_API_KEY%%,*}" if service.access.has_several_keys else "$PIPIT_API_KEY"
     key = f' -H "Authorization: Bearer {variable}"' if service.access.needs_key else ""
-    first = max(service.catalogue.models, key=lambda model: model.has_kv_cache)  # text, if any
-    example = f"curl {url}{first.example}{key}"
+    models = service.catalogue.models
+    first = max(models, key=lambda model: model.has_kv_cache, default=None)  # text, if any
+    example = f"curl {url}{first.example if first else '/v1/models'}{key}"
     return f"\nPipit {info['version']} is ready.\n{table}\n\nTry:\n  {example}\n"
 
 

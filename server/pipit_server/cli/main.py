@@ -23,6 +23,7 @@ _COMMANDS = {
     "classify": ("classify:add_arguments", "classify pictures, texts or the rows of tables"),
     "embed": ("embed:add_arguments", "turn texts into vectors on a running server"),
     "models": ("models:add_arguments", "list, load or unload the models of a running server"),
+    "list": ("model_files:add_list_arguments", "list the downloaded models"),
     "pull": ("model_files:add_pull_arguments", "download models now, or update cached ones"),
     "cache": ("model_files:add_cache_arguments", "list or clear the weight cache"),
     "inspect": (

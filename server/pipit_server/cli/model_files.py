@@ -1,17 +1,20 @@
-"""`pipit pull`, `inspect` and `cache`: the commands on the models' files on this machine."""
+"""`pipit list`, `pull`, `inspect` and `cache`: the commands on this machine's model files."""
 
 import argparse
 import json
 import time
 from functools import partial
 
+from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.lora import Adapter
+from pipit_model.checkpoint.offline import cached_repos
 from pipit_model.checkpoint.source import locating
 from pipit_model.checkpoint.summaries import format_bytes, format_table
 from pipit_model.weight_cache import folder
 from pipit_server.cli import CommandError
 from pipit_server.cli.options import add_options
 from pipit_server.cli.remote import harmless
+from pipit_server.config.settings import load_settings
 from pipit_server.kinds import checkpoint_type, open_checkpoint
 
 _TITLE_BYTES = 1 << 16
@@ -30,6 +33,27 @@ def pull(args: argparse.Namespace) -> None:
             if adapter := Adapter.find(found, base):
                 adapter.locate_base(checkpoint_type, refresh=True)
         print(f"{model} is in {found}")
+
+
+def add_list_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "`pipit serve --on-demand` offers these. SIZE is that of a model's files."
+    parser.set_defaults(run=list_downloads)
+
+
+def list_downloads(args: argparse.Namespace) -> None:
+    from pipit_server.service.listing import list_downloaded
+
+    rows, refusals = [["MODEL", "KIND", "PARAMETERS", "SIZE"]], []
+    for hub_id in cached_repos():
+        try:
+            _, model = list_downloaded(load_settings([hub_id], {}, {}).models[0])
+        except (CheckpointError, OSError) as error:
+            refusals.append(f"{hub_id} cannot be served: {error}")
+        else:
+            sizes = f"{model.checkpoint.parameters:,}", format_bytes(model.file_bytes)
+            rows.append([hub_id, model.kind, *sizes])
+    table = format_table(rows) if rows[1:] else ["No model is ready: `pipit pull` downloads one."]
+    print(harmless("\n".join([*table, *[""] * bool(refusals), *refusals]).lstrip("\n")))
 
 
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:

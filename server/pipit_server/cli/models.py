@@ -54,11 +54,18 @@ def _name_and_source(text: str) -> tuple[str, str]:
 
 
 def _table(models: list["Model"]) -> str:
-    rows = [("NAME", "KIND", "PARAMETERS", "DTYPE", "TAKES", "SOURCE")]
+    rows: list[tuple[str, ...]] = [("NAME", "KIND", "PARAMETERS", "DTYPE", "TAKES", "SOURCE")]
     rows += [(m.name, m.kind, f"{m.parameters:,}", m.dtype, _takes(m), m.source) for m in models]
+    if any(model.on_demand for model in models):
+        states = ["LOADED", *map(_state, models)]
+        rows = [(*row[:-1], state, row[-1]) for row, state in zip(rows, states, strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return remote.harmless("\n".join(lines))
+
+
+def _state(model: "Model") -> str:
+    return ("yes" if model.loaded else "no") if model.on_demand else "always"
 
 
 def _takes(model: "Model") -> str:

@@ -35,12 +35,17 @@ def add_model_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def models_named(client: "Client", name: str | None) -> "list[Model]":
-    """The models with this name or source, or all of the server's if no name is given."""
+    """The models with this name or source, or all that can be a default if no name is given."""
     models = client.models()
-    if named := [model for model in models if name in (None, model.name, model.source)]:
-        return named
     if name is None:
-        raise CommandError("the server has no model")
+        if staying := [model for model in models if not model.on_demand]:
+            return staying
+        lack = "default model: give --model" if models else "model"
+        raise CommandError(f"the server has no {lack}")
+    if named := [model for model in models if name in (model.name, model.source)]:
+        return named
+    if len(named := [model for model in models if model.name.partition("/")[2] == name]) == 1:
+        return named
     loaded = ", ".join(model.name for model in models) or "none"
     raise CommandError(one_line(f"no model is named {name!r}; loaded: {loaded}"))
 

@@ -27,6 +27,11 @@ class ServerOptions(Options):
     threads: int | None = Field(
         None, ge=1, le=256, description="CPU threads (default: the usable cores, up to 16)"
     )
+    memory_gib: float | None = Field(
+        None, gt=0, le=2**20, description="what all models may take (default: most of what is free)"
+    )
+    on_demand: bool = Field(False, description="load any downloaded model at its first request")
+    idle_seconds: float = Field(300, ge=0, description="unload such a model when idle this long")
     grace_seconds: float = Field(25, ge=0, description="time to finish requests at shutdown")
     hang_seconds: float = Field(
         30, gt=0, description="restart an engine that does nothing for this long"

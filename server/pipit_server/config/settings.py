@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,20 @@ class Settings(ServerOptions):
             model = model.model_copy(update={"classifier_dtype": model.dtype})
         return self.model_copy(update={"models": (model,)})
 
+    def offered(self, hub_ids: Iterable[str]) -> list[ModelSettings]:
+        """For --on-demand: the tables that have a source, and then these downloaded models."""
+        layers, offered = self.layers, []
+        for name, table in layers.tables.items():
+            if table.get("source"):
+                offered.append(layers.resolve(name, table["source"], {}))
+        for hub_id in hub_ids:
+            # As at the start, a table without a source may be named by the id's last part.
+            last_part = hub_id.rpartition("/")[2]
+            is_own = "source" not in layers.tables.get(last_part, {})
+            found = layers.resolve(last_part if is_own else hub_id, hub_id, {})
+            offered.append(found.model_copy(update={"name": hub_id}))
+        return offered
+
     def another_model(self, name: str, table: Mapping[str, Any]) -> ModelSettings:
         """For a model that is loaded at run time. `table` beats the server's own settings."""
         if not _NAME.fullmatch(name) or len(name) > 200:
@@ -108,16 +122,17 @@ def load_settings(
     )
     chosen: dict[str, ModelSettings] = {}
     in_file = [f"{name}={table['source']}" for name, table in tables.items() if table.get("source")]
-    for text in listed or in_file or DEFAULT_MODELS:
+    server = _only(ServerOptions, shared | overrides)
+    is_complete = bool(listed or server.get("on_demand"))
+    for text in listed if is_complete else in_file or DEFAULT_MODELS:
         name, source = _split_name(text)
         if name in chosen:
             raise SettingsError(f"two models are named {name}: tell them apart as NAME={source}")
         if text == name:  # a bare name may be that of a table in the config file
             source = tables.get(name, {}).get("source", source)
         chosen[name] = layers.resolve(name, source, {})
-    if not listed and (unused := tables.keys() - chosen.keys()):
+    if not is_complete and (unused := tables.keys() - chosen.keys()):
         raise SettingsError(f"{config}: [models.{min(unused)}] needs a `source`")
-    server = _only(ServerOptions, shared | overrides)
     server["api_key"] = _gather_keys(ServerOptions(**server))
     return Settings(**server, models=tuple(chosen.values()), layers=layers)
 

@@ -1,11 +1,13 @@
 """How large an engine is: what the user asked for, and what it gets."""
 
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
+from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
+from pipit_model.kernels.formats.interface import WeightFormat
 
-logger = logging.getLogger(__name__)
+MOST_DRAFTED = 8  # sequences for which a draft model guesses at once
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class EngineOptions:
     speculation: bool = True  # only the CPU has arithmetic to spare for it
     no_weight_cache: bool = False
     hang_seconds: float | None = None  # after which a grammar's idle process is replaced
+    # The bytes that the ledger leaves for the caches. Engines are shared whatever it is.
+    room: int | None = field(default=None, compare=False)
+
+
+def draft_options(options: EngineOptions) -> EngineOptions:
+    return replace(options, dtype="int4", max_running=MOST_DRAFTED, kv_cache_tokens=None)
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,16 @@ class StateSizes:
     window: int | None = None
     window_bytes: int = 0  # the part of `token_bytes` that only the last `window` tokens need
     recurrent_bytes: int = 0  # whatever the length
+
+    @classmethod
+    def of(cls, spec: DecoderSpec, weights: WeightFormat) -> Self:
+        return cls(
+            context_length=spec.context_length,
+            token_bytes=spec.kv_bytes_per_token(weights.kv_bytes),
+            window=spec.window,
+            window_bytes=spec.kv_bytes_per_token(weights.kv_bytes, only_in_windows=True),
+            recurrent_bytes=spec.recurrent_bytes,
+        )
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,10 @@ class EngineLimits:
     def cache_bytes(self, sizes: StateSizes) -> int:
         freed = self.pages - self.window.pages if self.window else 0
         return (self.pages * sizes.token_bytes - freed * sizes.window_bytes) * PAGE_TOKENS
+
+    def state_bytes(self, sizes: StateSizes) -> int:
+        """The KV cache and all recurrent state."""
+        return self.cache_bytes(sizes) + (self.max_running + self.snapshots) * sizes.recurrent_bytes
 
 
 @dataclass(frozen=True)
@@ -122,14 +144,7 @@ def resolve_limits(
             f"but {device} has {free_bytes >> 20:,} MiB free beside the weights: "
             "lower --kv-cache-tokens, or free some memory"
         )
-    if tokens < context:
-        logger.warning(
-            "The context is capped from %d to the %d tokens that the KV cache holds. "
-            "--kv-cache-tokens raises it.",
-            context,
-            tokens,
-        )
-        limits = replace(limits, context_length=tokens)
+    limits = replace(limits, context_length=min(context, tokens))
     # The host's memory is taken only as pages are written, so old prefixes would fill it for good.
     return _with_few_idle_pages(limits) if device == "cpu" and budget is not None else limits
 

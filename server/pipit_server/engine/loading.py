@@ -1,5 +1,6 @@
 """Builds an engine for a decoder: the device, the kernels, the weights and the pool."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,15 +19,22 @@ from pipit_model.weight_cache.matrices import cached_packing
 from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request
-from pipit_server.engine.decoder.scheduler import MOST_GUESSING_TOKENS
 from pipit_server.engine.drafting.draft_model import DraftModel
 from pipit_server.engine.drafting.draft_steps import DraftSteps
 from pipit_server.engine.drafting.drafter import MeasuredDrafter
 from pipit_server.engine.drafting.timed_runner import TimedRunner
 from pipit_server.engine.fallback import build_or_fall_back, decoder_sizes
-from pipit_server.engine.limits import EngineLimits, EngineOptions, StateSizes, resolve_limits
+from pipit_server.engine.limits import (
+    EngineLimits,
+    EngineOptions,
+    StateSizes,
+    draft_options,
+    resolve_limits,
+)
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.shared import SharedEngine
+
+logger = logging.getLogger(__name__)
 
 
 def load(recipe: DecoderRecipe, wake: Callable[[], None]) -> tuple[SharedEngine, DecoderFacts]:
@@ -86,14 +94,13 @@ def _load_on(
     kernels: Kernels[Any],
 ) -> tuple[Engine, DecoderFacts]:
     spec, device = checkpoint.spec, kernels.device
-    free_at_first, limits = _free_bytes(device), None
-    dtype, sizes = kernels.weights.name, _state_sizes(spec, kernels)
+    free_at_first, limits = free_bytes(device), None
+    dtype, sizes = kernels.weights.name, StateSizes.of(spec, kernels.weights)
     try:
         decoder = load_decoder(checkpoint, kernels, options)
         limits = _find_limits(decoder, options)
         if draft:
-            reserved = limits.cache_bytes(sizes)
-            reserved += (limits.max_running + limits.snapshots) * spec.recurrent_bytes
+            reserved = limits.state_bytes(sizes)
             engine = _build_with_draft(decoder, limits, drawable, draft, options, reserved)
         else:
             engine = _build_engine(decoder, limits, drawable, options.speculation)
@@ -120,16 +127,6 @@ def _load_on(
     )
 
 
-def _state_sizes(spec: DecoderSpec, kernels: Kernels[Any]) -> StateSizes:
-    return StateSizes(
-        context_length=spec.context_length,
-        token_bytes=spec.kv_bytes_per_token(kernels.weights.kv_bytes),
-        window=spec.window,
-        window_bytes=spec.kv_bytes_per_token(kernels.weights.kv_bytes, only_in_windows=True),
-        recurrent_bytes=spec.recurrent_bytes,
-    )
-
-
 def load_decoder(
     checkpoint: DecoderCheckpoint, kernels: Kernels[Any], options: EngineOptions
 ) -> Decoder[Any]:
@@ -146,8 +143,16 @@ def _find_limits(decoder: Decoder[Any], options: EngineOptions, reserved: int = 
     """`reserved` bytes look free, but belong to a KV cache that has not been written yet."""
     spec, kernels = decoder.spec, decoder.kernels
     return_freed_memory()
-    sizes, free = _state_sizes(spec, kernels), _free_bytes(kernels.device) - reserved
-    limits = resolve_limits(options, kernels.device.type, sizes, free, kernels.pace)
+    sizes, free = StateSizes.of(spec, kernels.weights), free_bytes(kernels.device)
+    room = free if options.room is None else min(free, options.room)
+    limits = resolve_limits(options, kernels.device.type, sizes, room - reserved, kernels.pace)
+    if limits.context_length < spec.context_length:
+        logger.warning(
+            "The context is capped from %d to the %d tokens that the KV cache holds. "
+            "--kv-cache-tokens raises it.",
+            spec.context_length,
+            limits.context_length,
+        )
     return replace(limits, short_length=spec.short_length)
 
 
@@ -160,9 +165,7 @@ def _build_with_draft(
     reserved: int,
 ) -> Engine:
     draft = _capped(draft, limits.context_length, draft.spec.short_length)
-    options = replace(
-        options, dtype="int4", max_running=MOST_GUESSING_TOKENS // 2, kv_cache_tokens=None
-    )
+    options = draft_options(options)
     small = load_decoder(draft, _choose_kernels(draft, options), options)
     small_limits = _find_limits(small, options, reserved)
     small_runner = TimedRunner(small, small_limits, drawable)
@@ -203,7 +206,7 @@ def _warm_up(engine: Engine, compiles: bool) -> None:
             engine.step()
 
 
-def _free_bytes(device: Device) -> int:
+def free_bytes(device: Device) -> int:
     if device.type == "cpu":
         return host.free_memory()
     from pipit_model.kernels import gpu

@@ -17,7 +17,8 @@ from pipit_server.errors import ServiceError
 from pipit_server.metrics import Metrics
 from pipit_server.service.admission.call import Call
 from pipit_server.service.admission.lanes import Lanes
-from pipit_server.service.catalogue import Model, open_model
+from pipit_server.service.catalogue import Model
+from pipit_server.service.loader import open_model
 from pipit_server.supervisor.dispatch import Dispatch
 from pipit_server.worker.loop import Worker
 

@@ -47,7 +47,7 @@ def _method(
                 if (size := request.ByteSize()) > MAX_MESSAGE_BYTES:
                     raise too_long("the message", size, "bytes", MAX_MESSAGE_BYTES, None)
                 service.tracker.hold_body(call, size)
-                reply = await method(service, call, request)
+                reply = await service.catalogue.answer(call, lambda: method(service, call, request))
                 grpc_context.set_trailing_metadata([*call.reply_headers, signature])
                 if rpc.server_streaming:
                     async for fields in reply:

@@ -112,14 +112,19 @@ class RoutesAtAddress(APIRoute):
         route, response = self._usual, None
         call = HttpCall(route.endpoint or "", Request(scope, receive), send)
         tracked = self._service.tracker.track(call) if route.endpoint else contextlib.nullcontext()
+
+        async def attempt() -> Response | None:
+            nonlocal route
+            route = await choose_route(self._service, self._routes, call)
+            return await self._answer(route, call)
+
         try:
             # A client that leaves brings this deadline forward, which cancels the work.
             async with asyncio.timeout(None) as leaving:
                 with tracked:
                     if route.endpoint:
                         await self._read(call, leaving)
-                    route = await choose_route(self._service, self._routes, call)
-                    response = await self._answer(route, call)
+                    response = await self._service.catalogue.answer(call, attempt)
         except TimeoutError:
             return
         except ServiceError as error:

@@ -158,7 +158,8 @@ def _row(row: pb.Row) -> Sequence[float] | Fields:
 
 async def _list_models(service: Service, call: Call, message: Any) -> Fields:
     service.catalogue.require_open()
-    return {"models": [model.describe() for model in service.catalogue.models]}
+    await service.catalogue.discover()
+    return {"models": [listing.describe() for listing in service.catalogue.listings()]}
 
 
 METHODS: dict[str, tuple[str, Method]] = {

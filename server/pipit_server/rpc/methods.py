@@ -63,7 +63,7 @@ def _handler(
                 service.tracker.hold_body(call, len(data))
                 message = await call.parse(wire.decode, request_type, data, call.check)
                 del data
-                reply = await method(service, call, message)
+                reply = await service.catalogue.answer(call, lambda: method(service, call, message))
                 if rpc.server_streaming:
                     async for fields in reply:
                         encoded = await _encode(call, response_type, fields)

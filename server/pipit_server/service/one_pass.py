@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipit_model.kernels.formats import FORMATS, usual_format
 from pipit_server.engine.batch.messages import (
     BatchFacts,
     BatchRecipe,
@@ -46,6 +47,10 @@ class OnePassModel(ServedModel[CheckpointType, BatchFacts]):
         basics = self.checkpoint, device, settings.dtype, settings.max_running, threads
         sizes = settings.step_tokens, self.context_length
         return BatchRecipe(*basics, settings.deterministic, *sizes, settings.no_weight_cache)
+
+    def footprint(self, device: str) -> tuple[int, int]:
+        weights = FORMATS[usual_format(device, self.recipe(device, 1).dtype)]
+        return weights.bytes_for(self.checkpoint.parameters), 0
 
     def describe(self) -> dict[str, Any]:
         facts = {"kernels": self.facts.kernels, "deterministic": self.facts.deterministic}

@@ -38,6 +38,7 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
         self.version = fingerprint(checkpoint.files, remembers=not settings.no_weight_cache)
         self.handle = dispatch.new_id()
         self._dispatch, self._metrics = dispatch, metrics
+        self.outlined = self.outline(settings, checkpoint)
         self._set_up()
 
     def _set_up(self) -> None:
@@ -46,6 +47,19 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
     @abstractmethod
     def recipe(self, device: str, threads: int) -> Any:
         """What the worker builds its engine from."""
+
+    @classmethod
+    def outline(cls, settings: ModelSettings, checkpoint: CheckpointType) -> dict[str, Any]:
+        """The part of `describe` that is quick to tell without loading, with the `kind`."""
+        return {"kind": cls.noun}
+
+    def footprint(self, device: str) -> tuple[int, int]:
+        """The bytes of its engine without caches, and those that it shares with no other model."""
+        return 4 * self.checkpoint.parameters, 0
+
+    def fit_caches(self, recipe: Any, device: str, room: int) -> tuple[Any, int]:
+        """If it `has_kv_cache`: a recipe whose caches are sized by `room` bytes, and their size."""
+        return recipe, 0
 
     def attach(self, facts: FactsType) -> None:
         """Called once the worker has loaded it."""
@@ -86,7 +100,7 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
         """A path and the rest of a curl command, for the banner."""
 
     def describe(self) -> dict[str, Any]:
-        """For /info. A subclass adds `kind` and what else it has."""
+        """For /info. A subclass adds what it knows only once it is loaded."""
         return {
             "name": self.name,
             "source": self.settings.source,
@@ -95,4 +109,10 @@ class ServedModel(ABC, Generic[CheckpointType, FactsType]):
             "dtype": self.facts.dtype,
             "max_running": self.queue.max_running,
             "max_waiting": self.queue.max_waiting,
+            **self.outlined,
+            "loaded": True,
+            "on_demand": False,
         }
+
+
+AnyModel = ServedModel[Any, Any]

@@ -41,19 +41,20 @@ class Service:
     @property
     def why_not_ready(self) -> str | None:
         why = self.catalogue.why_closed or self.supervisor.why_not_ready
-        return why or (None if self.catalogue.models else "no model is loaded")
+        can_serve = self.catalogue.models or self.settings.on_demand
+        return why or (None if can_serve else "no model is loaded")
 
     def require_ready(self) -> None:
         if reason := self.why_not_ready:
             raise Unavailable(reason)
 
     def info(self, call: Call | None = None) -> dict[str, Any]:
-        models = self.catalogue.listed(call) if call else self.catalogue.models
-        described = [model.describe() for model in models]
+        listings = self.catalogue.listings(call)
+        described = [listing.describe() for listing in listings]
         on_kernels = [facts for facts in described if "kernels" in facts]
         return {
             "version": self.version,
-            "device": models[0].facts.device if models else None,
+            "device": self.catalogue.device,
             "kernels": ", ".join(sorted({facts["kernels"] for facts in on_kernels})) or None,
             "threads": self.supervisor.threads,
             "deterministic": bool(on_kernels)

@@ -6,9 +6,10 @@ from typing import Any, cast
 from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped, piecewise
 from pipit_server.service.admission.call import Call
-from pipit_server.service.catalogue import AnyModel
 from pipit_server.service.generate.model_of_text import ModelOfText
 from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
+from pipit_server.service.listing import Listing
+from pipit_server.service.served_model import AnyModel
 from pipit_server.service.service import Service
 
 Fields = dict[str, Any]
@@ -27,7 +28,7 @@ def choose(service: Service, call: Call, name: str | None, chat: object = None) 
     return catalogue.choose(call, _ANY_OF_TEXT, name, defaults)
 
 
-def require_one_at_most(likely: Sequence[AnyModel]) -> None:
+def require_one_at_most(likely: Sequence[AnyModel | Listing]) -> None:
     """Another model's tokens look just as plausible, so a guess would go unnoticed."""
     if len(likely) > 1:
         names = ", ".join(model.name for model in likely)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_server.config.settings import Settings
@@ -14,7 +15,7 @@ from pipit_server.metrics import Metrics
 from pipit_server.supervisor.dispatch import Dispatch
 from pipit_server.supervisor.watchdog import until_hung
 from pipit_server.supervisor.worker_process import WorkerProcess
-from pipit_server.worker.messages import Event, Load, Loaded, LoadFailed, Unload
+from pipit_server.worker.messages import Event, Load, Loaded, LoadFailed, Measure, Measured, Unload
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ _FAILED_STARTS_TO_WAIT_FOR = 3
 
 class LoadError(CheckpointError):
     """The worker could not load a model."""
+
+
+class WorkerLost(LoadError):
+    """It ended or hung during the load."""
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Supervisor:
         self._metrics, self._on_change = metrics, on_change
         self.dispatch = Dispatch()
         self._models: dict[int, _Model] = {}
-        self._loads: dict[int, asyncio.Future[Facts]] = {}
+        self._loads: dict[int, asyncio.Future[Any]] = {}
         self._worker: WorkerProcess | None = None
         self._watcher: asyncio.Task[None] | None = None
         self.has_begun_loading = asyncio.Event()
@@ -66,19 +71,21 @@ class Supervisor:
         if self._watcher:
             self._watcher.cancel()
         self.dispatch.refuse("the server is shutting down")
-        self._fail_loads("the server is shutting down")
+        self._fail_loads(LoadError("the server is shutting down"))
         if self._worker:
             await self._worker.kill()
 
+    async def measure(self) -> Measured:
+        await self._until_up()
+        command = Measure(self.dispatch.new_id(), self._settings.device)
+        return cast(Measured, await self._ask(command))
+
     async def load(self, name: str, command: Load) -> Facts:
         """It is loaded again after each restart, unless its files have changed."""
-        while not self._is_up.is_set():
-            if refusal := self.dispatch.refusals.get(None):
-                raise LoadError(refusal)
-            await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+        await self._until_up()
         self._models[command.model] = _Model(name, command, _stamps(command))
         try:
-            return await self._load(command)
+            return cast(Facts, await self._ask(command))
         except BaseException:
             self.unload(command.model)
             raise
@@ -89,11 +96,17 @@ class Supervisor:
         self._send(Unload(handle))
         self._on_change()
 
-    def _send(self, command: Load | Unload) -> None:
+    async def _until_up(self) -> None:
+        while not self._is_up.is_set():
+            if refusal := self.dispatch.refusals.get(None):
+                raise LoadError(refusal)
+            await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+
+    def _send(self, command: Load | Unload | Measure) -> None:
         if self._worker:
             self._worker.send(command)
 
-    async def _load(self, command: Load) -> Facts:
+    async def _ask(self, command: Load | Measure) -> Any:
         self._loads[command.model] = asyncio.Future()
         try:
             self._send(command)
@@ -111,6 +124,9 @@ class Supervisor:
                     self._send(Unload(handle))  # it was given up while it loaded
                 if (load := self._loads.get(handle)) and not load.done():
                     load.set_result(facts)
+            case Measured(handle):
+                if (load := self._loads.get(handle)) and not load.done():
+                    load.set_result(event)
             case LoadFailed(handle, reason):
                 if (load := self._loads.get(handle)) and not load.done():
                     load.set_exception(LoadError(reason))
@@ -129,7 +145,7 @@ class Supervisor:
         while True:
             was_up = self._is_up.is_set()
             self._is_up.clear()
-            self._fail_loads(f"the engine's process {fate}")
+            self._fail_loads(WorkerLost(f"the engine's process {fate}"))
             has_culprit = self.dispatch.note_crash()
             if has_culprit or (was_up and time.monotonic() - self._up_since > _STEADY_SECONDS):
                 pause = _FIRST_PAUSE_SECONDS
@@ -186,7 +202,7 @@ class Supervisor:
             # A replayed reply must not go on with other weights than it began with.
             if _stamps(model.command) != model.stamps:
                 raise LoadError("its files have changed or gone, so it must be loaded anew")
-            if (await self._load(model.command)).promises != model.promises:
+            if (await self._ask(model.command)).promises != model.promises:
                 self._send(Unload(handle))
                 raise LoadError("it no longer gets the device, kernels and context that it had")
         except LoadError as error:
@@ -197,10 +213,10 @@ class Supervisor:
         else:
             self.dispatch.refusals.pop(handle, None)
 
-    def _fail_loads(self, reason: str) -> None:
+    def _fail_loads(self, error: LoadError) -> None:
         for load in self._loads.values():
             if not load.done():
-                load.set_exception(LoadError(reason))
+                load.set_exception(error)
 
 
 def _stamps(command: Load) -> list[tuple[int, int] | None]:

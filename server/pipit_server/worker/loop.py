@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from pipit_model.checkpoint.errors import CheckpointError
-from pipit_model.kernels.devices import DeviceError
+from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.system import return_freed_memory
 from pipit_server.engine.facts import Facts
 from pipit_server.engine.limits import PoolTooLargeError
+from pipit_server.engine.loading import free_bytes
 from pipit_server.logs import trace_without_message
 from pipit_server.worker import messages
-from pipit_server.worker.messages import Command, Event, Load, LoadFailed
+from pipit_server.worker.messages import Command, Event, Load, LoadFailed, Measure, Measured
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class _Woken(NamedTuple):
     first_model: int
 
 
-_Message = Command | _Built | LoadFailed | _Woken
+_Message = Command | _Built | LoadFailed | Measured | _Woken
 
 
 class Worker:
@@ -134,12 +135,12 @@ class Worker:
                     from pipit_model.kernels import gpu
 
                     gpu.release_memory()
-            case Load():
+            case Load() | Measure():
                 threading.Thread(target=self._try_to_load, args=(message,), daemon=True).start()
             case _Built(model, hosted):
                 self._models[model] = hosted
                 return messages.Loaded(model, hosted.facts)
-            case LoadFailed():
+            case LoadFailed() | Measured():
                 return message
         return None
 
@@ -149,9 +150,13 @@ class Worker:
         hosted.is_due = True
         return hosted.engine
 
-    def _try_to_load(self, command: Load) -> None:
+    def _try_to_load(self, command: Load | Measure) -> None:
         try:
-            self.load(command)
+            if isinstance(command, Load):
+                self.load(command)
+            else:
+                device = choose_device(command.device)
+                self._inbox.put(Measured(command.model, device.type, free_bytes(device)))
         except (CheckpointError, DeviceError, PoolTooLargeError) as error:
             self._inbox.put(LoadFailed(command.model, str(error)))
         except Exception as error:

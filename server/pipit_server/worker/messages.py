@@ -27,6 +27,13 @@ class Unload(NamedTuple):
     model: int
 
 
+class Measure(NamedTuple):
+    """Asks for the device and its free memory, before any model is loaded."""
+
+    model: int  # as if it were a load, so that it can fail as one
+    device: str
+
+
 class Ping(NamedTuple):
     """The thread that steps answers this, between two steps."""
 
@@ -41,7 +48,7 @@ class Abort(NamedTuple):
     request_id: int
 
 
-Command = Load | Unload | Ping | AddRequest | Abort
+Command = Load | Unload | Measure | Ping | AddRequest | Abort
 
 
 # To the front end.
@@ -55,6 +62,12 @@ class Loaded(NamedTuple):
 class LoadFailed(NamedTuple):
     model: int
     reason: str
+
+
+class Measured(NamedTuple):
+    model: int
+    device: str
+    free_bytes: int
 
 
 class AddFailed(NamedTuple):
@@ -71,7 +84,7 @@ class Stepped(NamedTuple):
     seconds: float = 0  # of the worker's time, since the model's last report
 
 
-Event = Loaded | LoadFailed | AddFailed | Pong | Stepped
+Event = Loaded | LoadFailed | Measured | AddFailed | Pong | Stepped
 
 
 def frame(message: list[Command] | Event) -> bytes:

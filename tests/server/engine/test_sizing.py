@@ -14,10 +14,9 @@ def test_a_small_model_takes_only_what_its_limits_need():
     assert (limits.pages, limits.context_length) == (14, 100)
 
 
-def test_a_huge_context_is_capped_to_the_pool_and_logged(caplog):
+def test_a_huge_context_is_capped_to_the_pool():
     limits = resolve_limits(EngineOptions(), "cpu", StateSizes(131072, TOKEN_BYTES), 1 << 30)
     assert limits.context_length == limits.pages * 16 == 16384
-    assert "capped from 131072 to the 16384" in caplog.text
 
 
 def test_a_pool_that_cannot_fit_gives_the_numbers():

@@ -11,6 +11,13 @@ FORMATS: dict[str, WeightFormat] = {
 }
 
 
+def usual_format(device: str, dtype: str) -> str:
+    """The name of a format as large as the one that `dtype` leads to on this type of device."""
+    if dtype not in ("auto", "int16"):
+        return dtype
+    return "int16" if device == "cpu" else "float16"
+
+
 def suited_formats(ranges: ValueRanges) -> dict[str, WeightFormat]:
     """FORMATS, with KV caches that can hold such a model's keys and values."""
     cache = BFLOAT16 if ranges.overflows_float16 else FLOAT16

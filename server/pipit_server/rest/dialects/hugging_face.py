@@ -14,7 +14,6 @@ from pipit_server.rest.dialects.foreign import ForeignBody, pick
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
 from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.catalogue import AnyModel
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes
 from pipit_server.service.classify.native import classify
 from pipit_server.service.embed import tasks
@@ -27,6 +26,7 @@ from pipit_server.service.embed.schema import (
     Texts,
 )
 from pipit_server.service.embed.served import KINDS, ServedEncoder
+from pipit_server.service.served_model import AnyModel
 from pipit_server.service.service import Service
 from pipit_server.validation import Text
 
@@ -113,10 +113,13 @@ async def _has_inputs(service: Service, call: HttpCall) -> bool:
 
 async def _has_texts(service: Service, call: HttpCall) -> bool:
     """Without a text classifier, `inputs` is a picture, however damaged."""
-    can_classify = bool(service.catalogue.names_for(*tasks.CLASSIFIERS))
-    return (
-        can_classify and await _has_inputs(service, call) and not await _is_picture(service, call)
+    catalogue, body = service.catalogue, await json_body(call) or {}
+    if "inputs" not in body:
+        return False
+    can_classify = catalogue.names_for(*tasks.CLASSIFIERS) or isinstance(
+        _named_model(service, call, body), ServedEncoder
     )
+    return bool(can_classify) and not await _is_picture(service, call)
 
 
 async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:

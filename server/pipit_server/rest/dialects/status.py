@@ -30,6 +30,7 @@ async def ready(service: Service, call: HttpCall) -> Any:
 @dialect.route("GET /info", None)
 async def info(service: Service, call: HttpCall) -> Any:
     """The version, device and kernels, whether seeds are reproducible, and each model's limits."""
+    await service.catalogue.discover()
     return service.info(call)
 
 

@@ -49,10 +49,11 @@ class Call:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # set by gRPC; leaving after it counts as a timeout
-    model: str = ""  # set only to a loaded model's name, since it labels metrics
+    model: str = ""  # set only to a served model's name, since it labels metrics
     url_models: list[str] = field(default_factory=list)  # as its path and its query name them
     body_bytes: int = 0
     held_bytes: int = 0  # how much of the body counts against the tracker's limit
+    load_seconds: float = 0  # that it waited for a model on demand
     has_ended: bool = False
     next_pause: float = math.inf  # when its work on a thread next yields the GIL
     replies: list[ReplyUsage] = field(default_factory=list)  # those that have finished
@@ -92,7 +93,7 @@ class Call:
     @property
     def reply_headers(self) -> tuple[tuple[str, str], ...]:
         """Every reply has these, which in gRPC are trailing metadata and must be ASCII."""
-        answered_by = [("x-pipit-model", quote(self.model, safe="+@"))] if self.model else []
+        answered_by = [("x-pipit-model", quote(self.model, safe="+@/"))] if self.model else []
         return ("x-request-id", self.request_id), *answered_by
 
     def facts(self, outcome: str) -> dict[str, str | int]:

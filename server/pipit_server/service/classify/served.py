@@ -14,6 +14,7 @@ from pipit_model.classifiers.scores import LabelScores
 from pipit_model.classifiers.table_input import TableInput
 from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.pictures import ImageInput
+from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import BatchRecipe
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.service.admission.call import Call
@@ -64,15 +65,16 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         file = "rows.csv" if isinstance(self.checkpoint.input, TableInput) else "picture.jpg"
         return f"/classify --data-binary @{file}"
 
-    def describe(self) -> dict[str, Any]:
-        source, kind, labels = self.checkpoint.input, self.checkpoint.kind, self.checkpoint.labels
+    @classmethod
+    def outline(cls, settings: ModelSettings, checkpoint: ClassifierCheckpoint) -> dict[str, Any]:
+        source, kind, labels = checkpoint.input, checkpoint.kind, checkpoint.labels
         takes: dict[str, Any] = {"image_shape": source.shape}
         if isinstance(source, TableInput):
             takes = {
                 "columns": source.names,
                 "column_details": [x.describe() for x in source.columns],
             }
-        return super().describe() | {"kind": kind, **takes, "label_count": len(labels)}
+        return {"kind": kind, **takes, "label_count": len(labels)}
 
     def takes(self, inputs: Inputs) -> bool:
         return isinstance(self.checkpoint.input, ImageInput) == isinstance(inputs, Images | Pixels)

@@ -22,12 +22,13 @@ from pipit_model.encoders.text_reader import (
 )
 from pipit_model.inputs.texts import Texts
 from pipit_model.text.tokenizer import TextError
+from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import BatchFacts, Floats
 from pipit_server.errors import ContextOverflow, InvalidRequest
 from pipit_server.service.admission.call import INLINE_SIZE, Call
 from pipit_server.service.embed.schema import TextOptions
 from pipit_server.service.embed.tokens import decode, locate_tokens
-from pipit_server.service.generate.model_of_text import ModelOfText
+from pipit_server.service.generate.model_of_text import TOKEN_BYTES, ModelOfText
 from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequest
 from pipit_server.service.generate.text_model import TokenSpans
 from pipit_server.service.one_pass import OnePassModel, OnePassTicket
@@ -55,6 +56,10 @@ class EncoderOutputs(NamedTuple):
     tokens: int  # that the model read
 
 
+def _dimensions(checkpoint: EncoderCheckpoint) -> int:
+    return min(checkpoint.outputs, checkpoint.chain.dimensions or checkpoint.outputs)
+
+
 class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoint, BatchFacts]):
     noun = "an encoder"
     context_length: int
@@ -65,10 +70,8 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoi
         folder = named or checkpoint.tokenizer_folder
         self.reader = TextReader(checkpoint, folder, settings.context_length)
         self.context_length = self.reader.limit
-        # A head that Pipit trained learnt from cut texts, so it is served in the same way.
-        is_set, is_trained = "truncate" in settings.model_fields_set, bool(checkpoint.text_column)
-        self.truncates = settings.truncate if is_set else is_trained
-        self.dimensions = min(checkpoint.outputs, checkpoint.chain.dimensions or checkpoint.outputs)
+        self.truncates: bool = self.outlined["truncate"]
+        self.dimensions = _dimensions(checkpoint)
 
     @property
     def tasks(self) -> set[str]:
@@ -79,16 +82,26 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoi
         path, body = _EXAMPLES[self.checkpoint.kind]
         return f"{path} -d '{json.dumps(body)}'"
 
-    def describe(self) -> dict[str, Any]:
-        labels = self.checkpoint.labels
-        return super().describe() | {
-            "kind": self.checkpoint.kind,
-            "context_length": self.context_length,
-            "truncate": self.truncates,
-            "prompt_names": list(self.checkpoint.chain.prompts),
-            **({"label_count": len(labels)} if labels else {"dimensions": self.dimensions}),
-            **({"text_column": column} if (column := self.checkpoint.text_column) else {}),
+    @classmethod
+    def outline(cls, settings: ModelSettings, checkpoint: EncoderCheckpoint) -> dict[str, Any]:
+        labels, column = checkpoint.labels, checkpoint.text_column
+        caps = checkpoint.chain.max_tokens, checkpoint.body.context_length, settings.context_length
+        is_set = "truncate" in settings.model_fields_set
+        return {
+            "kind": checkpoint.kind,
+            "context_length": min(filter(None, caps)),
+            # A head that Pipit trained learnt from cut texts, so it is served in the same way.
+            "truncate": settings.truncate if is_set else bool(column),
+            "prompt_names": list(checkpoint.chain.prompts),
+            **({"label_count": len(labels)} if labels else {"dimensions": _dimensions(checkpoint)}),
+            **({"text_column": column} if column else {}),
         }
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"context_length": self.context_length}
+
+    def footprint(self, device: str) -> tuple[int, int]:
+        return super().footprint(device)[0], TOKEN_BYTES * self.reader.vocab_size
 
     async def encode(
         self,

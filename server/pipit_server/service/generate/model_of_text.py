@@ -7,6 +7,8 @@ from pipit_server.service.generate.schema import DetokenizeRequest, TokenizeRequ
 from pipit_server.service.generate.text_model import TokenSpans
 from pipit_server.service.served_model import CheckpointType, FactsType, ServedModel
 
+TOKEN_BYTES = 1024  # about what a tokenizer takes for each token of its vocabulary
+
 
 class ModelOfText(ServedModel[CheckpointType, FactsType]):
     """A model that has a tokenizer, and so the task "tokenize"."""

@@ -5,19 +5,23 @@ import json
 import time
 from collections import deque
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.definitions import PAGE_TOKENS
+from pipit_model.text.chat import ChatTemplate
+from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
 from pipit_server.engine.limits import EngineOptions
 from pipit_server.service.admission.call import Call, too_late
 from pipit_server.service.admission.queue import Places
+from pipit_server.service.generate import footprint
 from pipit_server.service.generate.defaults import SamplingDefaults
 from pipit_server.service.generate.drafts import open_draft
 from pipit_server.service.generate.generation import Generation
-from pipit_server.service.generate.model_of_text import ModelOfText
+from pipit_server.service.generate.model_of_text import TOKEN_BYTES, ModelOfText
 from pipit_server.service.generate.prompts import engine_requests
 from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.schema import (
@@ -56,6 +60,16 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
         options = EngineOptions(**same)
         return DecoderRecipe(self.checkpoint, options, self._base_version, *tokens, self._draft)
 
+    def footprint(self, device: str) -> tuple[int, int]:
+        weights = footprint.weight_bytes(self.checkpoint, device, self.settings.dtype)
+        if self._draft:
+            weights += footprint.weight_bytes(self._draft, device, "int4")
+        adapter = self.checkpoint.pairs.parameters if self.checkpoint.pairs else 0
+        return weights + TOKEN_BYTES * self.text.vocab_size, 4 * adapter
+
+    def fit_caches(self, recipe: DecoderRecipe, device: str, room: int) -> tuple[Any, int]:
+        return footprint.fit_caches(recipe, device, room)
+
     def attach(self, facts: DecoderFacts) -> None:
         super().attach(facts)
         self.context_length = facts.limits.context_length
@@ -74,13 +88,26 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
         body = chat if self.can_chat() else {"prompt": "Hello, my name is", "max_tokens": 20}
         return f"/generate -d '{json.dumps(body)}'"
 
+    @classmethod
+    def outline(cls, settings: ModelSettings, checkpoint: DecoderCheckpoint) -> dict[str, Any]:
+        file = Path(settings.chat_template) if settings.chat_template else None
+        templates, _ = ChatTemplate.read_sources(checkpoint.tokenizer_folder, file)
+        defaults = SamplingDefaults(checkpoint.generation, settings.sampling)
+        caps = checkpoint.spec.context_length, settings.context_length
+        return {
+            "kind": "decoder",
+            "chat": "default" in templates,
+            "context_length": min(filter(None, caps)),
+            "prompt_defaults": defaults.describe(is_chat=False),
+            "chat_defaults": defaults.describe(is_chat=True),
+        }
+
     def describe(self) -> dict[str, Any]:
         tools = {}
         if prompter := self.text.prompter:
             way = "built-in" if prompter.is_built_in else "template"
             tools = {"tool_syntax": prompter.syntax.name, "tool_prompt": way}
         return super().describe() | {
-            "kind": "decoder",
             "kernels": self.facts.kernels,
             "deterministic": self.facts.deterministic,
             "vocab_size": self.text.vocab_size,
@@ -90,8 +117,6 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
             "base_version": self._base_version,
             "draft": self.settings.draft if self._draft else None,
             "draft_acceptance": self._right_guesses / self._guesses if self._guesses else None,
-            "prompt_defaults": self._defaults.describe(is_chat=False),
-            "chat_defaults": self._defaults.describe(is_chat=True),
             **tools,
         }
 

@@ -13,12 +13,13 @@ from pipit_server.rest.dialects.openai.requests import ChatBody, CompletionBody
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.openapi import documented, parameter
 from pipit_server.rest.routing import Dialect
-from pipit_server.service import tokens
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.deltas import ReplyDelta
+from pipit_server.service.generate.model_of_text import ModelOfText
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.served import ServedDecoder
+from pipit_server.service.listing import Listing
 from pipit_server.service.service import Service
 
 _COMPLETIONS = documented(
@@ -75,17 +76,20 @@ async def chat_completions(service: Service, call: HttpCall, request: ChatBody) 
 async def list_models(service: Service, call: HttpCall) -> Any:
     """The language models, and then the encoders of text."""
     catalogue = service.catalogue
-    models: list[tokens.AnyModelOfText] = [*catalogue.all_of(ServedDecoder)]
-    models += catalogue.all_of(ServedEncoder)
-    listed = catalogue.listed(call)
-    cards = [_card(model) for model in models if model in listed]
+    await catalogue.discover()
+    models = [*catalogue.all_of(ServedDecoder), *catalogue.all_of(ServedEncoder)]
+    listed = {listing.name for listing in catalogue.listings(call)}
+    cards = [_card(model) for model in models if model.name in listed]
     return {"object": "list", "data": cards, "has_more": False}
 
 
 @dialect.route("GET /v1/models/{name:path}", "list_models")
 async def retrieve_model(service: Service, call: HttpCall) -> Any:
     """One language model or encoder, by its name."""
-    return _card(tokens.choose(service, call, call.request.path_params["name"]))
+    model = service.catalogue.listing(call.request.path_params["name"])
+    if not issubclass(model.served, ModelOfText):
+        raise InvalidRequest(f"this needs {ModelOfText.noun}, and {model.name} is not one", "model")
+    return _card(model)
 
 
 @dialect.route(
@@ -94,11 +98,13 @@ async def retrieve_model(service: Service, call: HttpCall) -> Any:
 async def tokenizer_info(service: Service, call: HttpCall) -> Any:
     """The names of the special tokens. With these, lm-eval uses the server's tokenizer."""
     decoders = service.catalogue.all_of(ServedDecoder)
+    staying = [model for model in service.catalogue.models if isinstance(model, ServedDecoder)]
+    unread = len(decoders) - len(staying)  # the tokenizers of models on demand may be any
     # lm-eval names its model only when it sends the ids, and they would be scored as they are.
-    if not call.url_models and len({model.text.tokenizer for model in decoders}) > 1:
+    if not call.url_models and len({model.text.tokenizer for model in staying}) + unread > 1:
         names = ", ".join(model.name for model in decoders)
         raise InvalidRequest(
-            f"the tokenizers of {names} are not all the same, so name one model in the URL: "
+            f"the tokenizers of {names} may not all be the same, so name one model in the URL: "
             "/models/NAME/tokenizer_info, or for lm-eval a base_url of /models/NAME/v1/completions",
             "model",
         )
@@ -136,15 +142,15 @@ def _envelope(reply_id: str, kind: str, model: ServedDecoder) -> dict[str, Any]:
     }
 
 
-def _card(model: tokens.AnyModelOfText) -> dict[str, Any]:
+def _card(model: Listing) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",
-        "created": model.loaded_at,
+        "created": model.created,
         "owned_by": "pipit",
         # For Anthropic's clients, which use the same path.
         "type": "model",
         "display_name": model.name,
-        "created_at": datetime.fromtimestamp(model.loaded_at, UTC).isoformat(),
+        "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
         "max_model_len": model.context_length,
     }
