@@ -69,7 +69,7 @@ class Settings(ServerOptions):
         [model] = self.models
         if model.dtype != "auto":
             model = model.model_copy(update={"classifier_dtype": model.dtype})
-        return self.model_copy(update={"models": (model,)})
+        return self.model_copy(update={"models": (model,), "on_demand": False})
 
     def offered(self, hub_ids: Iterable[str]) -> list[ModelSettings]:
         """For --on-demand: the tables that have a source, and then these downloaded models."""

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 # load, so that loading takes a small share of the time. It forfeits the rest by pausing for one.
 _LOADS_PER_TURN = 4
 _SHORTEST_LOAD_SECONDS = 0.3  # or a client's time between two requests would count as a pause
+_LONGEST_LOAD_SECONDS = 5  # only the first takes longer, since it packs the weights
 _NOTICE_SECONDS = 1  # for a model's open calls to end, before another is told to leave as well
 _POLL_SECONDS = 0.01
 _RETRY_SECONDS = 5  # until then, a load that failed fails again at once and unloads no other model
@@ -217,7 +218,7 @@ class OnDemand:
             raise LoadError(f"{offer.name} no longer gets the kernels and context that it had")
         offer.model, offer.last_used = model, time.monotonic()
         seconds += offer.last_used - start
-        offer.load_seconds = max(seconds, _SHORTEST_LOAD_SECONDS)
+        offer.load_seconds = min(max(seconds, _SHORTEST_LOAD_SECONDS), _LONGEST_LOAD_SECONDS)
         offer.turn_ends = offer.last_used + _LOADS_PER_TURN * offer.load_seconds
         self.keep(offer, self._settings.idle_seconds)
         logger.info("Loaded %s in %.1f s, version %s", offer.name, seconds, model.version)
