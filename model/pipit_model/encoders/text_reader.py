@@ -157,7 +157,8 @@ class TextReader:
         enough = self.limit + _SPARE_TOKENS
         size = min(enough * CHARACTERS_A_TOKEN, WINDOW_CHARACTERS)
         long = [key for key in keys if len(key[1]) > 2 * size]
-        found = self._tokenize([prompt + text[:size].rpartition(" ")[0] for prompt, text in long])
+        beginnings = [prompt + text[:size].rpartition(" ")[0] for prompt, text in long]
+        found = self._tokenize(beginnings) if long else []
         return {key: bare for key, bare in zip(long, found, strict=True) if bare.length > enough}
 
     def _read_long(self, text: str, how: ReadOptions, is_paired: bool, check: Check) -> _BareTokens:

@@ -67,7 +67,7 @@ class Host(Generic[Model]):
 
     async def _drive(self, call: Call, work: Callable[[Call], Coroutine[Any, Any, T]]) -> T:
         call.lanes, task = Lanes(self._threads), asyncio.create_task(work(call))
-        with call.cleanup:
+        with contextlib.closing(call.cleanup):
             while not task.done():
                 if call.has_ended:
                     task.cancel()

@@ -95,7 +95,7 @@ class LanguageModel:
                 )
                 generations += model.prepare(call, requests[-1])
         bar = tqdm(total=len(generations), unit="prompt", disable=not progress)
-        with bar, self._host.turn, client_errors(), call.cleanup:
+        with bar, self._host.turn, client_errors(), contextlib.closing(call.cleanup):
             call.cleanup.callback(self._host.step, 0)  # last, to end whatever was cancelled
             replies = model.start(call, generations, model.queue.reserve(call, len(generations)))
             self._run(call, replies, bar)

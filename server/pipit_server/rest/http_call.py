@@ -24,6 +24,7 @@ SLOWEST_BYTES_PER_SECOND = 16 << 10
 HAS_ARRIVED = "pipit.has_arrived"  # a scope's key, set once the whole body has been received
 MODEL_IN_PATH = "pipit.model_in_path"  # a scope's key for the NAME of /models/NAME/...
 
+_UNWATCHED_SECONDS = 0.1  # a call that ends sooner is not worth a task to watch its client
 _CHUNK_BYTES = 256 << 10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
@@ -44,7 +45,8 @@ def headers_of(scope: Scope) -> dict[str, str]:
 class HttpCall(Call):
     def __init__(self, endpoint: str, request: Request, send: Send = empty_send) -> None:
         super().__init__("rest", endpoint, headers_of(request.scope))
-        self.request, self.body, self.has_begun_reply = request, b"", False
+        self.request, self.body = request, b""
+        self.has_begun_reply = self.has_left = False
         self._send, self._reply_headers = send, _STREAM_HEADERS
         self.extra_headers: list[tuple[bytes, bytes]] = []  # for the reply; a route may add some
         self.truncated_texts: Iterable[Any] = ()  # for each text of an encoder: was it cut?
@@ -75,8 +77,8 @@ class HttpCall(Call):
             self._json = await self.parse(read_object, self.body, "the body", *options)
         return self._json
 
-    async def read_body(self, service: Service, limit: int) -> bool:
-        """Reads and decompresses the body. Returns False if the client left before its end."""
+    async def read_body(self, service: Service, limit: int) -> None:
+        """Reads and decompresses the body. A client that leaves before its end cancels the call."""
         body, seconds = bytearray(), service.settings.slow_client_seconds
         declared = self.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
@@ -93,7 +95,8 @@ class HttpCall(Call):
                     if slowness and (deadline := slowness.when()):
                         slowness.reschedule(deadline + len(data) / SLOWEST_BYTES_PER_SECOND)
                 else:
-                    return False
+                    self.has_left = True
+                    raise asyncio.CancelledError
         except TimeoutError:
             raise TooSlow(
                 f"the body stopped at {len(body):,} bytes; the limit is {seconds:g} s, "
@@ -103,7 +106,20 @@ class HttpCall(Call):
         if encoding := self.headers.get("content-encoding", "").strip().lower():
             self.body = await self.run(limit, _decompressed, self.body, encoding, limit)
             service.tracker.hold_body(self, len(self.body))
-        return True
+
+    def cancel_on_leaving(self) -> None:
+        """Cancels the running task when the client leaves. Call it after the body is read."""
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+
+        async def watch() -> None:
+            await self.request.receive()  # after the body, only a disconnect can come
+            self.has_left = task.cancel()
+
+        def start_watching() -> None:
+            self.cleanup.callback(loop.create_task(watch()).cancel)
+
+        self.cleanup.callback(loop.call_later(_UNWATCHED_SECONDS, start_watching).cancel)
 
     def stream_as_lines(self) -> None:
         """Each event becomes a bare line of JSON, and not a server-sent event."""
@@ -123,10 +139,14 @@ class HttpCall(Call):
     async def send_last_event(self, event: Any) -> None:
         await self._send_chunk(self._event(event), is_last=True)
 
-    async def send_long_json(self, value: Any) -> None:
-        self._reply_headers = _JSON_HEADERS
-        await self._send_texts(write_json(value))
-        await self._send_chunk(b"", is_last=True)
+    async def send_json(self, value: Any) -> None:
+        try:
+            body = encode_json(value).encode()
+            self._reply_headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(body))]
+        except HoldsLongList:
+            body, self._reply_headers = b"", _JSON_HEADERS
+            await self._send_texts(write_json(value))
+        await self._send_chunk(body, is_last=True)
 
     def _heading(self, event: Any) -> str:
         name = f"event: {event.get('type', 'error')}\n" if self.names_events else ""

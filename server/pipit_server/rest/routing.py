@@ -17,14 +17,11 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipit_server.errors import ServiceError
-from pipit_server.piecewise.json_text import HoldsLongList
 from pipit_server.rest.http_call import MAX_TEXT_BODY_BYTES, MODEL_IN_PATH, HttpCall
 from pipit_server.rest.openapi import operation
-from pipit_server.rest.responses import ErrorFormat, error_response, json_response, native_error
+from pipit_server.rest.responses import ErrorFormat, error_response, native_error
 from pipit_server.service.service import Service
 from pipit_server.validation import Strict
-
-_UNWATCHED_SECONDS = 0.03  # a call that ends sooner is not worth a task to watch its client
 
 Function = TypeVar("Function", bound=Callable[..., Awaitable[Any]])
 Claim = Callable[[Service, HttpCall], Awaitable[bool]]
@@ -119,14 +116,15 @@ class RoutesAtAddress(APIRoute):
             return await self._answer(route, call)
 
         try:
-            # A client that leaves brings this deadline forward, which cancels the work.
-            async with asyncio.timeout(None) as leaving:
-                with tracked:
-                    if route.endpoint:
-                        await self._read(call, leaving)
-                    response = await self._service.catalogue.answer(call, attempt)
-        except TimeoutError:
-            return
+            with tracked:
+                if route.endpoint:
+                    await call.read_body(self._service, route.dialect.max_body_bytes)
+                    call.cancel_on_leaving()
+                response = await self._service.catalogue.answer(call, attempt)
+        except asyncio.CancelledError:
+            if call.has_left:
+                return
+            raise
         except ServiceError as error:
             if call.has_begun_reply:
                 await call.send_last_event(route.dialect.error_format(error)[1])
@@ -136,32 +134,16 @@ class RoutesAtAddress(APIRoute):
             response.raw_headers.extend(call.added_headers)
             await response(scope, receive, send)
 
-    async def _read(self, call: HttpCall, leaving: asyncio.Timeout) -> None:
-        async def watch() -> None:
-            await call.request.receive()  # after the body, only a disconnect can come
-            leaving.reschedule(0)
-
-        if not await call.read_body(self._service, self._usual.dialect.max_body_bytes):
-            leaving.reschedule(0)
-            await asyncio.Future()
-
-        def start_watching() -> None:
-            call.cleanup.callback(asyncio.create_task(watch()).cancel)
-
-        timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, start_watching)
-        call.cleanup.callback(timer.cancel)
-
     async def _answer(self, route: Route, call: HttpCall) -> Response | None:
-        """Returns None if it has sent the reply itself, as a stream or in chunks."""
+        """Returns None if it has sent the reply itself."""
         reply = await route.reply(self._service, call)
         if inspect.isasyncgen(reply):
             await call.send_events(reply, route.dialect.last_line)
-            return None
-        try:
-            return reply if isinstance(reply, Response) else json_response(reply)
-        except HoldsLongList:
-            await call.send_long_json(reply)
-            return None
+        elif isinstance(reply, Response):
+            return reply
+        else:
+            await call.send_json(reply)
+        return None
 
 
 def with_model_prefix(app: ASGIApp, routes: Mapping[str, list[Route]]) -> ASGIApp:

@@ -54,6 +54,7 @@ class Catalogue:
         self._loader = Loader(settings, supervisor, metrics)
         self._on_demand = OnDemand(settings, self._loader, metrics)
         self._history: list[_Record] = []  # in the order of loading
+        self._names_by_tasks: dict[tuple[str, ...], list[str]] = {}
         self._calls = Counter[AnyModel]()  # how many open calls are using each model
         self._one_load_at_a_time = asyncio.Lock()
 
@@ -160,9 +161,11 @@ class Catalogue:
         Among those that the server started with, an earlier task goes before a later one.
         """
         self.require_open()
-        able = [record for record in self._history if not record.tasks.isdisjoint(tasks)]
-        first = [x for task in tasks for x in able if x.is_from_start and task in x.tasks]
-        return list(dict.fromkeys(record.name for record in first + able))
+        if tasks not in self._names_by_tasks:
+            able = [record for record in self._history if not record.tasks.isdisjoint(tasks)]
+            first = [x for task in tasks for x in able if x.is_from_start and task in x.tasks]
+            self._names_by_tasks[tasks] = list(dict.fromkeys(x.name for x in first + able))
+        return self._names_by_tasks[tasks].copy()
 
     def default(self, names: Sequence[str]) -> AnyModel | None:
         """The model that has the first of these names, from `names_for`."""
@@ -270,6 +273,7 @@ class Catalogue:
         record = _Record(model.name, model.settings.source, frozenset(model.tasks), is_from_start)
         if record not in self._history:
             self._history.append(record)
+            self._names_by_tasks.clear()
 
     def _unload_if_unused(self, model: AnyModel, ended_calls: int = 0) -> None:
         self._calls[model] -= ended_calls

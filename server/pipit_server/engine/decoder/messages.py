@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pipit_model.kernels.sampling import SamplingParams
@@ -104,4 +105,5 @@ class StepReport(NamedTuple):
 
 
 def _from_columns(started: list[Started], columns: tuple[Any, ...], *rest: Any) -> StepReport:
-    return StepReport(started, list(map(Update._make, zip(*columns, strict=True))), *rest)
+    updates = map(tuple.__new__, repeat(Update), zip(*columns, strict=True))  # outruns `_make`
+    return StepReport(started, list(updates), *rest)

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import math
-import secrets
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -37,6 +37,21 @@ class ReplyUsage(NamedTuple):
     total_seconds: float
 
 
+class Cleanup(list[Callable[[], object]]):
+    """The part of an ExitStack that a call needs, at a fraction of its cost."""
+
+    def callback(self, function: Callable[..., object], /, *arguments: Any, **named: Any) -> None:
+        self.append(partial(function, *arguments, **named))
+
+    def close(self) -> None:
+        try:
+            while self:
+                self.pop()()
+        finally:
+            if self:  # one has raised
+                self.close()
+
+
 @dataclass
 class Call:
     transport: str
@@ -46,7 +61,7 @@ class Call:
     caller: str = ANONYMOUS
     shares_quotas: bool = False  # with other keys
     lanes: Lanes = field(init=False, repr=False)
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    id: str = field(default_factory=lambda: os.urandom(12).hex())
     arrived: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # set by gRPC; leaving after it counts as a timeout
     model: str = ""  # set only to a served model's name, since it labels metrics
@@ -58,7 +73,7 @@ class Call:
     next_pause: float = math.inf  # when its work on a thread next yields the GIL
     replies: list[ReplyUsage] = field(default_factory=list)  # those that have finished
     # Whatever the call still holds when it ends, in whichever way, is given back through this.
-    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    cleanup: Cleanup = field(default_factory=Cleanup)
 
     async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
         """Off the event loop unless it is small. Long work should `check` now and then."""
@@ -93,8 +108,7 @@ class Call:
     @property
     def reply_headers(self) -> tuple[tuple[str, str], ...]:
         """Every reply has these, which in gRPC are trailing metadata and must be ASCII."""
-        answered_by = [("x-pipit-model", quote(self.model, safe="+@/"))] if self.model else []
-        return ("x-request-id", self.request_id), *answered_by
+        return ("x-request-id", self.request_id), *_answered_by(self.model)
 
     def facts(self, outcome: str) -> dict[str, str | int]:
         """All that logs and traces say of it: never its key, its input or its output."""
@@ -126,6 +140,11 @@ class Call:
                 yield
         except TimeoutError:
             raise too_late(seconds) from None
+
+
+@cache
+def _answered_by(model: str) -> list[tuple[str, str]]:
+    return [("x-pipit-model", quote(model, safe="+@/"))] if model else []
 
 
 def too_late(timeout: float) -> DeadlineExceeded:

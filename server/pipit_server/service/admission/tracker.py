@@ -48,8 +48,10 @@ class CallTracker:
         self._open[call.id] = task = asyncio.current_task()
         self.none_open.clear()
         try:
-            with call.cleanup:
+            try:
                 yield
+            finally:
+                call.cleanup.close()
             outcome = "ok"
         except asyncio.CancelledError:
             if not (task and self._why_abandoned) or task.uncancel():
@@ -96,7 +98,8 @@ class CallTracker:
         now, call.has_ended = time.monotonic(), True
         if outcome == "cancelled" and now >= call.deadline:
             outcome = DeadlineExceeded.type
-        self.bodies.change(call.caller, -call.held_bytes)
+        if call.held_bytes:
+            self.bodies.change(call.caller, -call.held_bytes)
         count, duration = self._metrics.of_calls(call.model, call.transport, call.endpoint, outcome)
         count.inc()
         duration.observe(now - call.arrived)

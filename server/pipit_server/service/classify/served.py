@@ -1,7 +1,7 @@
 """One classifier as the front end sees it."""
 
 import contextlib
-from collections.abc import Awaitable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -16,7 +16,7 @@ from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.pictures import ImageInput
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.batch.messages import BatchRecipe
-from pipit_server.errors import InvalidRequest, TooLarge
+from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
     MAX_IMAGES,
@@ -81,7 +81,7 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
 
     async def check(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> None:
         """Raises InvalidRequest if the inputs do not fit this model. It takes no place."""
-        with _refusing(inputs):
+        try:
             async with call.within(options.timeout):
                 parts, done = await self._open(call, inputs, options), 0
                 with contextlib.closing(parts):
@@ -90,6 +90,8 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                         if options.on_error == "skip" and len(part.errors) < len(part.values):
                             return
                         done += len(part.whole())
+        except InputError as error:
+            raise _refusal(error, inputs) from None
 
     def _open(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Awaitable[InputParts]:
         return open_parts(call, self.checkpoint, self._reader, self.facts.device, inputs, options)
@@ -107,29 +109,38 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         places = len(inputs.files) if isinstance(inputs, Images) else 1
         check_count(places, MAX_IMAGES, "images")
         self.queue.reserve(call, places)
-        kept: list[Outputs] = []
-        with _refusing(inputs), contextlib.ExitStack() as opened:
+        try:
             async with call.within(options.timeout):
-                parts, done = await self._open(call, inputs, options), 0
-                opened.callback(parts.close)
-                self._check_reply(parts.items, options, wanted)
-                wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
-                result = Classified({}, notes=parts.notes, origins=parts.origins)
-                skips = options.on_error == "skip"
-                while done < parts.items:
-                    part = await parts.read(done)
-                    values = part.values if skips else part.whole()
-                    logits, scores = await self._compute(call, values, is_first=not done)
-                    for at in () if scores.finite.all() else np.flatnonzero(~scores.finite):
-                        cause = f"has values so large that {self.name} overflows"
-                        if not skips:
-                            raise InvalidRequest(f"item {done + at + 1} {cause}")
-                        part.errors.setdefault(int(at), Fault(cause, subject="the item"))
-                    result.errors |= {done + at: str(fault) for at, fault in part.errors.items()}
-                    result.warnings |= {done + at: texts for at, texts in part.warnings.items()}
-                    arguments = (wanted, options.top_k, logits, scores)
-                    kept.append(await call.run(logits.size // 16, _keep, *arguments))
-                    done += len(logits)
+                parts = await self._open(call, inputs, options)
+                with contextlib.closing(parts):
+                    return await self._classify_parts(call, parts, options, wanted)
+        except InputError as error:
+            raise _refusal(error, inputs) from None
+
+    async def _classify_parts(
+        self, call: Call, parts: InputParts, options: ClassifyOptions, wanted: Collection[str]
+    ) -> Classified:
+        self._check_reply(parts.items, options, wanted)
+        wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
+        result = Classified({}, {}, {}, parts.notes, parts.origins)
+        kept: list[Outputs] = []
+        done, skips = 0, options.on_error == "skip"
+        while done < parts.items:
+            part = await parts.read(done)
+            values = part.values if skips else part.whole()
+            logits, scores = await self._compute(call, values, is_first=not done)
+            for at in (~scores.finite).nonzero()[0].tolist():
+                cause = f"has values so large that {self.name} overflows"
+                if not skips:
+                    raise InvalidRequest(f"item {done + at + 1} {cause}")
+                part.errors.setdefault(at, Fault(cause, subject="the item"))
+            for at, fault in part.errors.items():
+                result.errors[done + at] = str(fault)
+            for at, texts in part.warnings.items():
+                result.warnings[done + at] = texts
+            arguments = (wanted, options.top_k, logits, scores)
+            kept.append(await call.run(logits.size // 16, _keep, *arguments))
+            done += len(logits)
         result.outputs = kept[0]
         if len(kept) > 1:
             result.outputs = {name: np.concatenate([x[name] for x in kept]) for name in wanted}
@@ -166,12 +177,8 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         return [(x, scores[slice(*rows)]) for x, rows in zip(outputs, bounds, strict=True)]
 
 
-@contextlib.contextmanager
-def _refusing(inputs: Inputs) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise refusal(error, "", "images" if isinstance(inputs, Images) else "features") from None
+def _refusal(error: InputError, inputs: Inputs) -> ServiceError:
+    return refusal(error, "", "images" if isinstance(inputs, Images) else "features")
 
 
 def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: LabelScores) -> Outputs:

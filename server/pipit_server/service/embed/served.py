@@ -184,7 +184,8 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoi
 
     async def tokenize(self, call: Call, request: TokenizeRequest) -> TokenSpans:
         for name in sorted(request.model_fields_set - _TOKENIZE_FIELDS):
-            if getattr(request, name) != TokenizeRequest.model_fields[name].default:
+            default = TokenizeRequest.model_fields[name].get_default(call_default_factory=True)
+            if getattr(request, name) != default:
                 message = f"`{name}` is for language models, and {self.name} is an encoder"
                 raise InvalidRequest(message, name)
         prefix = self.prompt(None) if request.add_special_tokens else ""

@@ -51,11 +51,11 @@ class TextInput(Strict):
     messages: list[ChatTurn] | None = Field(
         None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
     )
-    chat_template_kwargs: dict[Text, bool] = Field(
-        {}, max_length=16, description="Switches of the chat template, such as `enable_thinking`."
+    chat_template_kwargs: dict[Text, bool] = or_empty(
+        dict, max_length=16, description="Switches of the chat template, such as `enable_thinking`."
     )
-    tools: list[Tool] = Field(
-        [], max_length=MAX_TOOLS, fail_fast=True, description="Functions that a chat may call."
+    tools: list[Tool] = or_empty(
+        list, max_length=MAX_TOOLS, fail_fast=True, description="Functions that a chat may call."
     )
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = Field(
