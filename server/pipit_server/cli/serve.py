@@ -8,6 +8,8 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
+from pydantic import BaseModel
+
 from pipit_model.system import allow_many_open_files
 from pipit_server.addresses import is_loopback
 from pipit_server.cli.options import add_options
@@ -79,6 +81,7 @@ async def _start(settings: Settings, tls: Tls | None, read_again: Callable[[], S
     threads = settings.threads or default_threads()
     worker = await WorkerProcess.start(settings.device, threads, settings.log_format)
     collect_seldom()  # collections would take a fifth of the time of the imports below
+    BaseModel.model_config["defer_build"] = True  # FastAPI's own models are needed only for /docs
     try:
         from pipit_server.cli.lifecycle import serve
 
