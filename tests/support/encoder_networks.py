@@ -20,5 +20,5 @@ def outputs(folder, items, kernels, stage_tokens, apart=False):
 
 
 def check_network(kernels, tolerance, folder):
-    items = ["A small bird.", ("Is it a bird or a plane?", "It is a bird, and a very small one.")]
+    items = ["A small bird.", "Is it a bird or a plane? It is a bird, and a very small one."]
     assert_agrees(kernels, lambda backend: outputs(folder, items, backend, 400), 5 * tolerance)
