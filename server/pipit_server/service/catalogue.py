@@ -150,6 +150,10 @@ class Catalogue:
     def listing(self, name: str) -> Listing:
         return self._listing(self._find(name))
 
+    def asked_for(self, call: Call, name: str) -> Listing:
+        """The listing of the model that the call's URL or else `name` asks for."""
+        return self._listing(self._named(call, name or None) or self._find(name))
+
     async def opened(self, name: str) -> AnyModel:
         """The model with its tokenizer and template. Unless it is loaded, it has no `facts`."""
         found = self._find(name)
@@ -226,6 +230,17 @@ class Catalogue:
         raise ModelNotFound(f"no model is named {reprlib.repr(name)}; {self._choices()}", "model")
 
     def _look_up(self, name: str) -> AnyModel | Offer | None:
+        """Ollama's clients add a tag to a name and ignore its case, in OpenAI's dialect too."""
+        bare = name.removesuffix(":latest")
+        if model := self._look_up_exactly(bare):
+            return model
+        known = {*self._on_demand.offers, *(record.name for record in self._history)}
+        known |= {split_revision(record.source)[0] for record in self._history}
+        known |= {hub_id.partition("/")[2] for hub_id in known}
+        alike = [other for other in known if other.lower() == bare.lower()]
+        return self._look_up_exactly(alike[0]) if len(alike) == 1 else None
+
+    def _look_up_exactly(self, name: str) -> AnyModel | Offer | None:
         """By its name, or else by its hub id or folder, or else by the last part of a hub id."""
         if model := self._loaded(name):
             return model
@@ -241,7 +256,7 @@ class Catalogue:
                     return model
             return None
         ids = {*offers, *(split_revision(record.source)[0] for record in self._history)}
-        alike = [hub_id for hub_id in ids if hub_id.partition("/")[2] == name]
+        alike = [hub_id for hub_id in ids if hub_id.partition("/")[1:] == ("/", name)]
         return offers.get(alike[0]) if len(alike) == 1 else None
 
     def _is_taken(self, name: str) -> bool:

@@ -29,7 +29,7 @@ class ChatPrompter:
         known = next(found, None) if syntax == "auto" else SYNTAXES.get(syntax)
         self.syntax = known or HERMES
         self._reasoning = ReasoningSwitch(template)
-        self.thinking = self._reasoning.markers
+        self.thinking, self.can_think = self._reasoning.markers, self._reasoning.can_think
         self.switches = template.variables | {*SWITCHES}
         markup = source, self.syntax.write([("", "{}")]), *(self.thinking or ())
         self._tags = template.tokenizer.tag_pattern("".join(markup))

@@ -28,6 +28,8 @@ class ReasoningSwitch:
         if self.markers and "".join(_ANSWER_MARKERS) in source:
             self.markers = Thinking(*self.markers[:2], *_ANSWER_MARKERS)
         self._name = next((name for name in SWITCHES if name in template.variables), None)
+        # Granite 4's tokenizer has the markers, though the model never reasons.
+        self.can_think = bool(self._name or (self.markers and self.markers.closing in source))
         # Granite 3 asks for reasoning in its stock system prompt, which any other one replaces.
         self._request = ""
         with suppress(TextError):

@@ -13,6 +13,8 @@ from pipit_server.rest.dialects import (
     tgi,
     tokens,
 )
+from pipit_server.rest.dialects.ollama import models as ollama_models
+from pipit_server.rest.dialects.ollama import routes as ollama
 from pipit_server.rest.dialects.openai import embeddings, responses
 from pipit_server.rest.dialects.openai import routes as openai
 from pipit_server.rest.responses import ErrorFormat, native_error
@@ -22,6 +24,7 @@ from pipit_server.rest.routing import Route
 DIALECTS = (
     *(native.dialect, classify.dialect, openai.dialect, tokens.as_tei, tokens.as_tgi, tgi.dialect),
     *(tei.dialect, embeddings.dialect, cohere.dialect, responses.dialect, anthropic.dialect),
+    *(ollama.dialect, ollama.for_embedding, ollama_models.dialect),
     *(hugging_face.at_root, hugging_face.at_classify),
     *(kserve.dialect, admin.dialect, status.dialect),
 )

@@ -78,7 +78,10 @@ ONLY_IN_CHAT_COMPLETIONS: Unsupported = {
     **dict.fromkeys(("response_format", "reasoning_effort"), ()),
 }
 # For a field that a client sends although its user has not set it.
-_ADVICE = {"typical_p": ". With LangChain, use HuggingFaceEndpoint(typical_p=None)"}
+_ADVICE = {
+    "typical_p": ". With LangChain, use HuggingFaceEndpoint(typical_p=None)",
+    "context": ". Send the whole conversation to /api/chat",
+}
 
 
 class ForeignBody(Strict):
@@ -134,6 +137,14 @@ def joined_text(content: Any, place: str) -> Any:
             message = f"`{place}` has a part of type {kind} without a text; Pipit reads only text"
             raise InvalidRequest(message, place.partition("[")[0])
     return "\n".join(part["text"] for part in content)
+
+
+def known_fields(wrapper: dict[str, Any], *of_function: str) -> dict[str, Any]:
+    """A tool or a call, without the fields that clients add for themselves."""
+    known = pick(wrapper, "type", "function")
+    if isinstance(function := known.get("function"), dict):
+        known["function"] = pick(function, "name", *of_function)
+    return known
 
 
 def function_tool(tool: Mapping[str, Any], schema_key: str) -> dict[str, Any]:

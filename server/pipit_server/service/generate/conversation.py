@@ -57,7 +57,7 @@ def _turns(messages: list[ChatTurn], param: str, check: Callable[[], None]) -> I
         check()
         calls, whole, texts, answers = [], [], [message.content], None
         for call_id, name, text in message.tool_calls:
-            arguments = _arguments(text, f"the call {reprlib.repr(call_id)} to {name}", param)
+            arguments = read_arguments(text, f"the call {reprlib.repr(call_id)} to {name}", param)
             calls.append((call_id, PastCall(f"{(count := count + 1):09}", name, arguments or {})))
             if arguments is None:
                 texts.append(f"I called {name} with arguments that are not valid: {text}")
@@ -79,7 +79,7 @@ def _turns(messages: list[ChatTurn], param: str, check: Callable[[], None]) -> I
         yield Turn(message.role, content, message.reasoning, tuple(whole), answers)
 
 
-def _arguments(text: str, subject: str, param: str) -> dict[str, Any] | None:
+def read_arguments(text: str, subject: str, param: str) -> dict[str, Any] | None:
     """None unless they are a JSON object, which those of a call cut by `max_tokens` are not.
 
     No template can write such a call, so the model is told of it in words, and can try again.

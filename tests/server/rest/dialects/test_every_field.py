@@ -11,6 +11,7 @@ from functools import reduce
 from typing import NamedTuple, get_args
 
 import cohere
+import ollama
 import pytest
 from anthropic.types.beta import (
     BetaOutputConfigParam,
@@ -18,6 +19,7 @@ from anthropic.types.beta import (
     message_create_params,
 )
 from huggingface_hub import ChatCompletionInput, TextGenerationInputGenerateParameters
+from ollama import _types as ollama_types
 from openai.types import CompletionCreateParams, EmbeddingCreateParams
 from openai.types.chat import completion_create_params
 from openai.types.responses import ResponseTextConfigParam, response_create_params
@@ -129,6 +131,32 @@ class Route(NamedTuple):
     without_effect: tuple = ()
 
 
+def of_ollama(request):
+    return {*request.model_fields} | declared(ollama.Options, "options.")
+
+
+OLLAMA_BODY = {"model": "babbler", "stream": False, "options.seed": 1, "options.num_predict": 12}
+OLLAMA = GENERATING | {
+    **dict.fromkeys(("system", "template"), "a"),
+    **dict.fromkeys(("raw", "logprobs"), True),
+    "top_logprobs": Trial(2, {"logprobs": True}),
+    "format": SCHEMA,
+    "think": Trial(False, {"model": "agent"}),
+    "context": [1],
+    "images": ["AA=="],
+    **{f"options.{name}": GENERATING[name] for name in ("temperature", "top_k", "top_p", "stop")},
+    **{f"options.{name}": 2 for name in ("seed", "num_predict", "mirostat", "repeat_last_n")},
+    **{f"options.{name}": 0.01 for name in ("repeat_penalty", "typical_p", "tfs_z")},
+    **{f"options.{name}_penalty": -2 for name in ("presence", "frequency")},
+}
+# Most tune how llama.cpp loads a model, and the mirostat's two only count when that is on.
+OLLAMA_WITHOUT_EFFECT = (
+    "keep_alive",
+    *(f"options.num_{name}" for name in ("ctx", "batch", "gpu", "thread", "keep")),
+    *(f"options.{name}" for name in ("numa", "main_gpu", "low_vram", "f16_kv", "logits_all")),
+    *(f"options.{name}" for name in ("vocab_only", "use_mmap", "use_mlock", "embedding_only")),
+    *(f"options.{name}" for name in ("mirostat_tau", "mirostat_eta", "penalize_newline")),
+)
 NATIVE = declared(GenerateRequest)
 BABBLING = {"model": "babbler", "seed": 1, "max_tokens": 12}
 ROUTES = {
@@ -256,6 +284,27 @@ ROUTES = {
             }.items()
         },
     ),
+    "/api/chat": Route(
+        "agents",
+        OLLAMA_BODY | {"messages": ASK},
+        of_ollama(ollama_types.ChatRequest),
+        OLLAMA,
+        OLLAMA_WITHOUT_EFFECT,
+    ),
+    "/api/generate": Route(
+        "agents",
+        OLLAMA_BODY | {"prompt": "It is raining"},
+        of_ollama(ollama_types.GenerateRequest),
+        OLLAMA,
+        (*OLLAMA_WITHOUT_EFFECT, "width", "height", "steps"),  # for models that draw
+    ),
+    "/api/embed": Route(
+        "encoders",
+        {"input": "A bird."},
+        {*ollama_types.EmbedRequest.model_fields},
+        ENCODING | {"truncate": Trial(False, {"input": LONG})},
+        ("keep_alive", "options"),
+    ),
     "/v1/embeddings": Route(
         "encoders",
         {"input": "A bird."},
@@ -291,7 +340,7 @@ ROUTES = {
 # What differs between two runs of one request, or only repeats the request.
 _UNSTEADY = re.compile(
     r"^(id|item_id|created|created_at|timing|input_tokens|cache.*tokens|instructions|tools"
-    r"|tool_choice|parallel_tool_calls)$"
+    r"|tool_choice|parallel_tool_calls|.*_duration)$"
 )
 
 
@@ -304,7 +353,7 @@ def reply_to(server, path, fields):
     response = server.http.post(path, json=body)
     if response.status_code != 200:
         return response.status_code, response.text
-    if "event-stream" in response.headers["content-type"]:  # whose pieces depend on timing
+    if response.headers["content-type"] != "application/json":  # its pieces depend on timing
         return 200, ("a stream", '"usage"' in response.text)
 
     def steady(pairs):

@@ -1,6 +1,7 @@
 """Deltas as the choices of OpenAI's replies."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from pipit_model.kernels.sampling import MAX_LOGPROBS
@@ -56,9 +57,7 @@ class CompletionChoices:
         return by_text
 
 
-def chat_choice(
-    text: TextModel, delta: ReplyDelta, *, logprobs: bool, stream: bool
-) -> dict[str, Any]:
+def chat_logprobs(text: TextModel, delta: ReplyDelta) -> Sequence[Any]:
     def scored(token: int, logprob: float) -> dict[str, Any]:
         return {
             "token": text.tokenizer.piece(token),
@@ -71,6 +70,12 @@ def chat_choice(
         top = [scored(*candidate) for candidate in token.logprobs.top]
         return scored(token.id, token.logprobs.chosen) | {"top_logprobs": top}
 
+    return mapped(delta.tokens, with_top, MAX_LOGPROBS)
+
+
+def chat_choice(
+    text: TextModel, delta: ReplyDelta, *, logprobs: bool, stream: bool
+) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant"} if delta.began else {}
     message["content"] = (delta.text or None) if delta.calls else delta.text
     if delta.reasoning:  # clients read one or the other
@@ -80,7 +85,7 @@ def chat_choice(
     return {
         "index": delta.reply,
         "delta" if stream else "message": message,
-        "logprobs": {"content": mapped(delta.tokens, with_top, MAX_LOGPROBS)} if logprobs else None,
+        "logprobs": {"content": chat_logprobs(text, delta)} if logprobs else None,
         "finish_reason": delta.finished and delta.finished.finish_reason,
     }
 

@@ -13,6 +13,7 @@ from pipit_server.rest.dialects.foreign import (
     ForeignBody,
     grammar_fields,
     joined_text,
+    known_fields,
     native_fields,
     only_allowed,
     pick,
@@ -123,18 +124,10 @@ class _ChatMessage(ForeignBody):
             "content": joined_text(self.content, f"messages[{index}].content"),
             "reasoning": self.reasoning or self.reasoning_content,
             "tool_calls": [
-                _known(call, "arguments") | pick(call, "id") for call in self.tool_calls
+                known_fields(call, "arguments") | pick(call, "id") for call in self.tool_calls
             ],
             "tool_call_id": self.tool_call_id,
         }
-
-
-def _known(wrapper: dict[str, Any], *of_function: str) -> dict[str, Any]:
-    """A tool or a call, without the fields that clients add for themselves."""
-    known = pick(wrapper, "type", "function")
-    if isinstance(function := known.get("function"), dict):
-        known["function"] = pick(function, "name", *of_function)
-    return known
 
 
 class ChatBody(_Common):
@@ -159,7 +152,9 @@ class ChatBody(_Common):
     def translate(self, body: dict[str, Any]) -> GenerateRequest:
         fields = self._native_fields(body, "chat_template_kwargs", "parallel_tool_calls")
         fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
-        fields["tools"] = [_known(t, "description", "parameters", "strict") for t in self.tools]
+        fields["tools"] = [
+            known_fields(t, "description", "parameters", "strict") for t in self.tools
+        ]
         fields["tool_choice"] = choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))
