@@ -133,6 +133,7 @@ def test_a_name_keeps_its_model_whatever_is_downloaded_later(hub, folders, capsy
         first = bits(server, "m1")
         put_in_cache(hub.cache, "birds/m1", folders[2], commit="b")
         put_in_cache(hub.cache, "others/m1", folders[3])
+        put_in_cache(hub.cache, "m3", folders[4])
         assert bits(server, "others/m1") == bits(server, "m3") != first
         assert refusal(server, "m1").status == 404
         assert bits(server, "birds/m1") == first

@@ -91,8 +91,10 @@ class OnDemand:
         async with self._reading:
             if (stamp := await in_background(cache_stamp)) == self._cache_stamp:
                 return
+            # An old id without an owner, such as gpt2, must not take over another's last part.
+            known = {*self.offers, *(name.partition("/")[2] for name in self.offers)}
             for settings in self._settings.offered(await in_background(cached_repos)):
-                if settings.name not in self.offers and not is_taken(settings.name):
+                if settings.name not in {*known, *self.offers} and not is_taken(settings.name):
                     await self._offer(settings)
             self._cache_stamp = stamp
 
