@@ -10,7 +10,6 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.decoders.decoder import Decoder
 from pipit_model.decoders.roles import value_ranges
 from pipit_model.decoders.spec import DecoderSpec
-from pipit_model.kernels.definitions import Device
 from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
@@ -24,6 +23,7 @@ from pipit_server.engine.drafting.draft_steps import DraftSteps
 from pipit_server.engine.drafting.drafter import MeasuredDrafter
 from pipit_server.engine.drafting.timed_runner import TimedRunner
 from pipit_server.engine.fallback import build_or_fall_back, decoder_sizes
+from pipit_server.engine.free_memory import free_bytes
 from pipit_server.engine.limits import (
     EngineLimits,
     EngineOptions,
@@ -204,11 +204,3 @@ def _warm_up(engine: Engine, compiles: bool) -> None:
         engine.add(Request(0, [0] * (longest >> halvings), 2, caller=f"warm-up {halvings}"))
         while engine.has_work:
             engine.step()
-
-
-def free_bytes(device: Device) -> int:
-    if device.type == "cpu":
-        return host.free_memory()
-    from pipit_model.kernels import gpu
-
-    return gpu.free_bytes(device)

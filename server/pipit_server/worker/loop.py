@@ -16,8 +16,8 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.system import return_freed_memory
 from pipit_server.engine.facts import Facts
+from pipit_server.engine.free_memory import free_bytes
 from pipit_server.engine.limits import PoolTooLargeError
-from pipit_server.engine.loading import free_bytes
 from pipit_server.logs import trace_without_message
 from pipit_server.worker import messages
 from pipit_server.worker.messages import Command, Event, Load, LoadFailed, Measure, Measured
