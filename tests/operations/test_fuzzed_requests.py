@@ -71,6 +71,10 @@ _SOUND_BODIES = [
             "parameters": {"max_new_tokens": 2, "grammar": {"type": "regex", "value": "a"}},
         },
     ),
+    (
+        "/api/generate",
+        {"prompt": "a", "keep_alive": "5m", "format": "json", "options": {"num_predict": 2}},
+    ),
     ("/v1/completions", {"prompt": ["a"], "max_tokens": 2, "n": 2, "echo": True, "logprobs": 1}),
     (
         "/v1/chat/completions",
