@@ -116,9 +116,9 @@ def check_one_pass(name: str, dtype: str, device: str, root: Path) -> str:
 
     def outputs_for(batch: Any) -> Any:
         engine.add(BatchRequest(0, batch))
-        while not ((report := engine.step()) and report.results):
+        while not ((reports := engine.step()) and reports[0].results):
             pass
-        return report.results[0][1]
+        return reports[0].results[0][1]
 
     outputs = outputs_for(items)
     verdict = _within(np.abs(outputs - expected).max() / np.abs(expected).max(), dtype)

@@ -160,5 +160,5 @@ def test_callers_take_turns_in_a_classifiers_batches():
     engine.abort(1)
     started = []
     while engine.has_work:
-        started += report.started if (report := engine.step()) else []
+        started += reports[0].started if (reports := engine.step()) else []
     assert started == [0, 5, 2, 3, 4]

@@ -39,6 +39,7 @@ class MultiplierCheckpoint:
 
 class Recipe(NamedTuple):
     checkpoint: MultiplierCheckpoint
+    shared_as = None
 
 
 @dataclass
@@ -69,12 +70,15 @@ class Engine:
     def __init__(self, factor):
         self.factor, self.has_work = factor, []
 
+    def join(self, model, recipe):
+        self.model = model
+
     def add(self, request):
         self.has_work.append(request)
 
     def step(self):
         requests, self.has_work = self.has_work, []
-        return [(request.id, request.value * self.factor) for request in requests]
+        return {self.model: [(request.id, request.value * self.factor) for request in requests]}
 
 
 def load(recipe, wake):

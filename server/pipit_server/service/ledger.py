@@ -55,7 +55,7 @@ class Ledger:
         return _total([*self.claims.values(), claim]) <= self.capacity
 
     def without_caches(self, model: AnyModel, command: Load, *, stays: bool) -> Claim:
-        engine = getattr(command.recipe, "shared_as", model.handle)
+        engine = command.recipe.shared_as or model.handle
         engine_bytes, own_bytes = model.footprint(self.device)
         if model.has_kv_cache and self._has_keys:
             engine_bytes += _MOST_TABLES * _TABLE_BYTES

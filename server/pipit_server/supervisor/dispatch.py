@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+from pipit_server.engine.contract import EngineRequest
 from pipit_server.errors import Internal, ServiceError, Unavailable
 from pipit_server.supervisor.worker_process import WorkerProcess
 from pipit_server.worker.messages import Abort, AddFailed, AddRequest, Command, Event, Stepped
@@ -35,7 +36,7 @@ class Ticket(Protocol):
 
     id: int
 
-    def engine_request(self) -> Any:
+    def engine_request(self) -> EngineRequest:
         """What an engine needs in order to do the part that is not done yet."""
 
     def fail(self, error: ServiceError) -> None: ...

@@ -9,12 +9,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.system import return_freed_memory
+from pipit_server.engine.contract import HostedEngine, LoadEngine
 from pipit_server.engine.facts import Facts
 from pipit_server.engine.free_memory import free_bytes
 from pipit_server.engine.limits import PoolTooLargeError
@@ -27,16 +28,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Hosted:
-    """An engine, which has `add(request)`, `abort(request_id)`, `has_work` and `step()`.
-
-    A step returns a report for its model, or None. Models whose recipes have the same `shared_as`
-    share an engine: they `join(model, recipe)` and `leave(model)` it, and it reports by model.
-    """
-
-    engine: Any
+    engine: HostedEngine
     facts: Facts
     first_model: int
-    is_shareable: bool
     seconds: float = 0  # spent in its steps
     unreported: float = 0  # seconds of steps that no report has counted yet
     is_due: bool = False  # it has work, or its gauges have changed
@@ -83,29 +77,27 @@ class Worker:
             if (answer := self._handle(message)) is not None:
                 yield answer
         hosted = min((h for h in self._models.values() if h.is_due), key=lambda h: h.seconds)
-        start, report = time.perf_counter(), hosted.engine.step()
+        start, reports = time.perf_counter(), hosted.engine.step()
         self._clock = hosted.seconds
         took = time.perf_counter() - start
         hosted.seconds, hosted.unreported = hosted.seconds + took, hosted.unreported + took
         hosted.is_due = hosted.engine.has_work
-        if report is None or report == {}:
+        if not reports:
             return
-        reports = report if hosted.is_shareable else {hosted.first_model: report}
         share, hosted.unreported = hosted.unreported / len(reports), 0
         yield from (messages.Stepped(model, report, share) for model, report in reports.items())
 
-    def load(self, command: Load) -> Any:
+    def load(self, command: Load) -> Facts:
         """On the caller's thread. Returns the facts, and the model serves from the next turn."""
         model, kind, recipe = command
-        key = getattr(recipe, "shared_as", None)
         with self._loading:
-            if (hosted := self._shareable.get(key)) is None:
-                wake = partial(self._inbox.put, _Woken(model))
-                engine, facts = resolve_name(kind.engine)(recipe, wake)
-                hosted = _Hosted(engine, facts, model, is_shareable=key is not None)
-            if hosted.is_shareable:
-                hosted.engine.join(model, recipe)
-                self._shareable[key] = hosted
+            if (hosted := self._shareable.get(recipe.shared_as)) is None:
+                load: LoadEngine = resolve_name(kind.engine)
+                engine, facts = load(recipe, partial(self._inbox.put, _Woken(model)))
+                hosted = _Hosted(engine, facts, model)
+            hosted.engine.join(model, recipe)
+            if recipe.shared_as is not None:
+                self._shareable[recipe.shared_as] = hosted
         self._inbox.put(_Built(model, hosted))
         return hosted.facts
 
@@ -126,8 +118,7 @@ class Worker:
             case messages.Ping():
                 return messages.Pong()
             case messages.Unload(model) if model in self._models:
-                if self._models[model].is_shareable:
-                    self._models[model].engine.leave(model)
+                self._models[model].engine.leave(model)
                 device = self._models.pop(model).facts.device
                 gc.collect()
                 return_freed_memory()
@@ -144,7 +135,7 @@ class Worker:
                 return message
         return None
 
-    def _wake(self, model: int) -> Any:
+    def _wake(self, model: int) -> HostedEngine:
         hosted = self._models[model]
         hosted.seconds = max(hosted.seconds, self._clock)  # no credit for time spent idle
         hosted.is_due = True

@@ -5,8 +5,9 @@ The two ends are a parent and its child on a private socket pair, so pickle is s
 
 import pickle
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from pipit_server.engine.contract import EngineRequest, Recipe
 from pipit_server.engine.facts import Facts
 from pipit_server.kinds import Kind
 
@@ -20,7 +21,7 @@ HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 class Load(NamedTuple):
     model: int
     kind: Kind
-    recipe: Any  # what the kind's engine is built from; it has a `checkpoint`
+    recipe: Recipe
 
 
 class Unload(NamedTuple):
@@ -40,7 +41,7 @@ class Ping(NamedTuple):
 
 class AddRequest(NamedTuple):
     model: int
-    request: Any  # of the kind that this model's engine takes
+    request: EngineRequest  # of the kind that this model's engine takes
 
 
 class Abort(NamedTuple):
@@ -80,7 +81,7 @@ class Pong(NamedTuple):
 
 class Stepped(NamedTuple):
     model: int
-    report: Any  # one for all the model's requests together
+    report: object  # one for all the model's requests together
     seconds: float = 0  # of the worker's time, since the model's last report
 
 

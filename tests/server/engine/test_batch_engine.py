@@ -42,7 +42,7 @@ def add(engine, number, weights):
 def finish(engine):
     results = []
     while engine.has_work:
-        results += report.results if (report := engine.step()) else []
+        results += reports[0].results if (reports := engine.step()) else []
     return {number: values[:, 0].tolist() for number, values in results}
 
 
@@ -59,7 +59,7 @@ def test_a_query_passes_a_batch_that_is_under_way_and_all_that_wait(engine):
         add(engine, number, [400] * 20)
     engine.step()
     add(engine, 99, [3])
-    assert [number for number, _ in engine.step().results] == [99]
+    assert [number for number, _ in engine.step()[0].results] == [99]
 
 
 def test_a_batch_stops_when_all_its_requests_have_gone(engine):
@@ -67,7 +67,7 @@ def test_a_batch_stops_when_all_its_requests_have_gone(engine):
         add(engine, number, [30])
     engine.step()
     engine.abort(0)
-    assert engine.step() is None
+    assert engine.step() == {}
     engine.abort(1)
-    assert engine.step().started == [2]
+    assert engine.step()[0].started == [2]
     assert finish(engine) == {2: [60]}

@@ -45,9 +45,9 @@ def reports_of(folder, requests, leaves_in_step, overlap, **options):
         if len(reports) == leaves_in_step:
             for message in (Ping(), Ping(), Ping(), Abort(MODEL, LEAVER.id)):
                 worker.send(message)
-        return step()
+        return {MODEL: step()}
 
-    engine.step = interrupted_step
+    engine.step, engine.join, engine.shared_as = interrupted_step, lambda *_: None, None
     worker.load(Load(MODEL, Kind("", "", f"{__name__}:given"), engine))
     for request in requests:
         worker.send(AddRequest(MODEL, request))

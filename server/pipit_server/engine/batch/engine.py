@@ -72,6 +72,13 @@ class BatchEngine:
         self._network, self._max_running, self._room = network, max_running, room
         self._small, self._large = self._turns = [_BatchLane(), _BatchLane()]
         self._pending: dict[int, tuple[_BatchLane, _QueuedRequest]] = {}
+        self._model = 0
+
+    def join(self, model: int, recipe: object) -> None:
+        self._model = model
+
+    def leave(self, model: int) -> None:
+        """Its one model takes the whole engine with it."""
 
     @property
     def has_work(self) -> bool:
@@ -97,12 +104,12 @@ class BatchEngine:
         elif all(sharer.is_aborted for sharer, _ in lane.shares):
             lane.shares, lane.stages = [], None
 
-    def step(self) -> BatchReport | None:
-        """Returns None in the middle of a batch, so that the front end is not woken for nothing."""
+    def step(self) -> dict[int, BatchReport]:
+        """Empty in the middle of a batch, so that the front end is not woken for nothing."""
         now, has_room = time.monotonic(), self._running < self._max_running
         lane = next((x for x in self._turns if x.stages or (x.waiting and has_room)), None)
         if lane is None:
-            return BatchReport([], now, [], 0, 0)
+            return {self._model: BatchReport([], now, [], 0, 0)}
         self._turns.sort(key=lambda other: other is lane)
         started, size, results = [], 0, []
         if not (stages := lane.stages):
@@ -118,8 +125,8 @@ class BatchEngine:
         except StopIteration as finish:
             results = self._share_out(lane, finish.value)
         if lane.stages and not size:
-            return None
-        return BatchReport(started, now, results, size, self._running)
+            return {}
+        return {self._model: BatchReport(started, now, results, size, self._running)}
 
     def _form_batch(self, lane: _BatchLane) -> list[Any]:
         parts: list[Any] = []

@@ -27,6 +27,10 @@ class BatchRecipe(NamedTuple, Generic[AnyCheckpoint]):
     context_length: int | None = None
     no_weight_cache: bool = False
 
+    @property
+    def shared_as(self) -> None:
+        return None
+
 
 @dataclass(frozen=True)
 class BatchFacts(Facts):
