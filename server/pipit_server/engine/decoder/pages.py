@@ -27,6 +27,7 @@ class PageCache:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
+        self._published: dict[Sequence, int] = {}  # how many of its pages have been offered
 
     @property
     def available(self) -> int:
@@ -50,6 +51,16 @@ class PageCache:
             self._holders[page] = 1
             pages.append(page)
         return True
+
+    def _publish_full_pages(self, sequence: Sequence, pages: list[int], first: int) -> None:
+        """Offer its pages of accepted tokens to others. `pages` starts at its page `first`.
+
+        This may happen as soon as a step is planned: each layer stores the whole batch's keys
+        before any query reads them. So requests that arrive together compute a prefix once.
+        """
+        while (index := self._published[sequence]) < sequence.settled // PAGE_TOKENS:
+            self._publish(pages[index - first], sequence.page_hash(index))
+            self._published[sequence] += 1
 
     def _publish(self, page: int, digest: bytes) -> None:
         # A cached page is computed again if another store lacks that prefix. The new page takes
@@ -91,27 +102,21 @@ class PagePool(PageCache):
 
     def attach(self, sequence: Sequence, start: int) -> None:
         sequence.pages = self._share(self._cached(sequence, start))
-        sequence.published_pages = len(sequence.pages)
+        self._published[sequence] = len(sequence.pages)
         self.grow(sequence, len(sequence.tokens))
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         return self._extend(sequence.pages, pages_for(tokens))
 
     def advance(self, sequence: Sequence) -> int:
-        """Offer its full pages of accepted tokens to other sequences.
-
-        This may happen as soon as a step is planned: each layer stores the whole batch's keys
-        before any query reads them. So requests that arrive together compute a prefix once.
-        """
-        while (index := sequence.published_pages) < sequence.settled // PAGE_TOKENS:
-            self._publish(sequence.pages[index], sequence.page_hash(index))
-            sequence.published_pages += 1
+        self._publish_full_pages(sequence, sequence.pages, 0)
         return len(sequence.pages) * PAGE_TOKENS
 
     def release(self, sequence: Sequence) -> None:
         self.advance(sequence)
         self._let_go(reversed(sequence.pages))  # so that a prefix outlives its continuations
-        sequence.pages, sequence.published_pages = [], 0
+        sequence.pages = []
+        del self._published[sequence]
 
     def _cached(self, sequence: Sequence, limit: int) -> list[int]:
         """The pages that hold the start of the sequence, up to `limit` tokens."""

@@ -94,13 +94,13 @@ class Scheduler:
         while index < len(running) and budget > 0:
             sequence = running[index]
             # Plain decoding is written out here, since on a GPU this loop sees hundreds of streams.
-            if (end := sequence.next_draw) <= sequence.routine_end and sequence not in guessed:
+            if (end := sequence.next_draw) <= sequence.prepared_length and sequence not in guessed:
                 sequence.computed, sequence.next_draw = end, end + 1
                 add(_new(Chunk, (sequence, end - 1, end, range(end, end + 1), _NO_GUESSES)))
                 index += 1
                 budget -= 1
                 continue
-            if sequence.must_turn_long:
+            if sequence.needs_long_rope:
                 self._preempt(sequence, plan)
                 continue
             index += 1
@@ -113,7 +113,7 @@ class Scheduler:
         # After a preemption memory is short, and the victim may still have a token in flight.
         while self.waiting and self._free_rows and budget > 0 and not plan.preempted:
             sequence = self.waiting.next(self.running)
-            sequence.turn_long_if_due()
+            sequence.switch_to_long_rope_if_due()
             if not sequence.uncomputed or not self.pool.admit(sequence, spare=len(self.running)):
                 break
             sequence.row = self._free_rows.pop()
@@ -172,7 +172,7 @@ class Scheduler:
         sequence.computed, sequence.next_draw = end, max(sequence.next_draw, end + 1)
         prepared = self.pool.advance(sequence)
         if end >= len(sequence.tokens) and not sequence.constraint:
-            sequence.routine_end = min(prepared, sequence.steady_length)
+            sequence.prepared_length = min(prepared, sequence.steady_length)
         plan.chunks.append(chunk)
         plan.unusual.append(chunk)
         return chunk
@@ -181,4 +181,4 @@ class Scheduler:
         self.running.remove(sequence)
         self.pool.release(sequence)
         self._free_rows.append(sequence.row)
-        sequence.row, sequence.routine_end = NO_ROW, 0
+        sequence.row, sequence.prepared_length = NO_ROW, 0

@@ -49,21 +49,20 @@ class Sequence:
         # The first position that no planned step scores or draws. It runs ahead of `tokens`
         # while a step is in flight.
         self.next_draw = 1 if request.score_prompt and not request.output_ids else len(self.tokens)
-        self.routine_end = 0  # up to this length, a decoding step needs nothing of the state pool
+        self.prepared_length = 0  # up to here, a decoding step needs nothing of the state pool
         self.is_scored = request.score_prompt or request.sampling.logprobs is not None
         self.prompt_logprobs: list[Logprobs] = []
         self.pages: list[int] = []
         self._page_hashes: list[bytes] = []
-        self.published_pages = 0
         # Layers with a sliding window have other pages, of which the first `passed_pages` are gone.
         self.window_pages: list[int] = []
-        self.passed_pages = self.published_window_pages = 0
+        self.passed_pages = 0
         self.seen_before = 0  # how many of its tokens had cached pages when it was admitted
         self.recurrence: tuple[int, ...] = ()  # for its next chunk, as recurrent.py plans it
         self.row = NO_ROW  # in the sampling state, while it runs
         self.is_over = False
-        # With LongRoPE, a sequence that outgrows this length "turns long": all its keys are
-        # computed anew with other angles, which it selects by shifting its positions.
+        # With LongRoPE, a sequence that outgrows this length has all its keys computed anew with
+        # the long context's angles, which it selects by shifting its positions.
         self._short_length = short_length
         self.position_shift = 0
 
@@ -84,17 +83,17 @@ class Sequence:
 
     @property
     def steady_length(self) -> int:
-        """How many of its tokens can be fed before it ends or must turn long."""
-        turns_long = self._short_length and not self.position_shift
-        return min(self.max_length - 1, (turns_long and self._short_length) or self.max_length)
+        """How many of its tokens can be fed before it ends or needs LongRoPE's long angles."""
+        may_switch = self._short_length and not self.position_shift
+        return min(self.max_length - 1, (may_switch and self._short_length) or self.max_length)
 
     @property
-    def must_turn_long(self) -> bool:
+    def needs_long_rope(self) -> bool:
         return self.steady_length < max(len(self.tokens), self.next_draw) < self.max_length
 
-    def turn_long_if_due(self) -> None:
+    def switch_to_long_rope_if_due(self) -> None:
         """Only for a waiting sequence, which has no state to lose."""
-        if self._short_length and self.must_turn_long:
+        if self._short_length and self.needs_long_rope:
             self.position_shift, self._page_hashes = self._short_length, []
 
     @property

@@ -34,7 +34,7 @@ class WindowPagePool(PageCache):
     def attach(self, sequence: Sequence, start: int) -> None:
         sequence.window_pages = self._share(self._cached(sequence, start))
         sequence.passed_pages = self._first_seen(start)
-        sequence.published_window_pages = start // PAGE_TOKENS
+        self._published[sequence] = start // PAGE_TOKENS
         self.grow(sequence, min(len(sequence.tokens), start + self._step_tokens))
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -52,15 +52,14 @@ class WindowPagePool(PageCache):
 
     def advance(self, sequence: Sequence) -> int:
         pages, passed = sequence.window_pages, sequence.passed_pages
-        while (index := sequence.published_window_pages) < sequence.settled // PAGE_TOKENS:
-            self._publish(pages[index - passed], sequence.page_hash(index))
-            sequence.published_window_pages += 1
+        self._publish_full_pages(sequence, pages, passed)
         return (passed + len(pages)) * PAGE_TOKENS
 
     def release(self, sequence: Sequence) -> None:
         self.advance(sequence)
         self._let_go(reversed(sequence.window_pages))
         sequence.window_pages = []
+        del self._published[sequence]
 
     def _first_seen(self, position: int) -> int:
         """The index of the oldest page that the token at this position attends to."""

@@ -69,7 +69,8 @@ class EarlierReplies:
 
 def _hash_with(ngram_hash: _Hash, token_before: _Hash) -> _Hash:
     mixed: _Hash = (ngram_hash ^ (ngram_hash >> 32) ^ (token_before + 1)) * _MULTIPLIER
-    return mixed & ((1 << _HASH_BITS) - 1)
+    mixed &= (1 << _HASH_BITS) - 1
+    return mixed
 
 
 def _slot_and_tag(ngram_hash: _Hash) -> tuple[_Hash, _Hash]:

@@ -15,7 +15,7 @@ from pipit_server.engine.grammars.schemas.reading import (
     Bound,
     Schema,
     SchemaError,
-    UnheldError,
+    UnenforceableError,
 )
 
 Together = tuple[Schema, ...]  # schemas that one value must fit, all of them
@@ -107,7 +107,9 @@ class Splitter:
             if not schema.origin or len(split) <= max(MOST_CASES, len(cases)):
                 cases = list(dict.fromkeys(split))
             elif self._strict:
-                raise UnheldError(schema.origin, "it makes too many combinations, so use fewer")
+                raise UnenforceableError(
+                    schema.origin, "it makes too many combinations, so use fewer"
+                )
         return cases
 
     def _add_rules(self, cases: list[Case], schema: Schema) -> list[Case]:

@@ -41,7 +41,7 @@ class SchemaError(ValueError):
     """The message is for whoever wrote the schema."""
 
 
-class UnheldError(SchemaError):
+class UnenforceableError(SchemaError):
     """The schema is sound, but has a rule that no grammar can hold."""
 
     def __init__(self, rule: str, advice: str = "leave it out") -> None:
@@ -260,7 +260,7 @@ class _Reader:
             elif keyword == "oneOf":
                 schema.all_of.append(_exactly_one(self._list(node, keyword), origin))
             elif keyword in ("$dynamicRef", "$recursiveRef") and self._strict:
-                raise UnheldError(origin, "use `$ref`")
+                raise UnenforceableError(origin, "use `$ref`")
         if excluded := self._inner(node, "not"):
             schema.none_of, schema.origin = [excluded], node.at("not")
         if condition := self._inner(node, "if"):

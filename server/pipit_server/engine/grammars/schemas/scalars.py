@@ -9,10 +9,10 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pipit_server.engine.grammars.schemas import patterns
-from pipit_server.engine.grammars.schemas.reading import Bound, Schema, UnheldError
+from pipit_server.engine.grammars.schemas.reading import Bound, Schema, UnenforceableError
 
 Node = dict[str, Any]
-GiveUp = Callable[[UnheldError], None]  # raises, or lets the caller go on without the rule
+GiveUp = Callable[[UnenforceableError], None]  # raises, or lets the caller go on without the rule
 
 # llguidance refuses any other, although a format is only an annotation.
 ENFORCED_FORMATS = (
@@ -51,7 +51,9 @@ def _is_unsatisfiable(schema: Node) -> bool:
 def listed(values: Sequence[Any], give_up: GiveUp) -> list[Node]:
     for value in values:
         if type(value) is int and abs(value) > _EXACT:
-            give_up(UnheldError(f"the constant {value!s:.40}", "give one so large as a string"))
+            give_up(
+                UnenforceableError(f"the constant {value!s:.40}", "give one so large as a string")
+            )
             return [{"type": "integer"}]
     return [{"enum": list(values)}] if values else []
 
@@ -64,7 +66,9 @@ def numbers(parts: Sequence[Schema], give_up: GiveUp) -> list[Node]:
     form: Node = {"type": "integer" if is_integer else "number"}
     for bound, side, inward in ((low, "Minimum", 1), (high, "Maximum", -1)):
         if bound and bound.value * inward >= _LARGEST / 10:
-            give_up(UnheldError(f"the {side.lower()} at {parts[0].place}", "it is too large"))
+            give_up(
+                UnenforceableError(f"the {side.lower()} at {parts[0].place}", "it is too large")
+            )
         elif bound and abs(bound.value) >= _EXACT:  # past its rounding error, on the safe side
             within = min(max(bound.value, -_LARGEST), _LARGEST)
             form[side.lower()] = within + inward * 2 * math.ulp(within)
@@ -73,7 +77,7 @@ def numbers(parts: Sequence[Schema], give_up: GiveUp) -> list[Node]:
             form[f"exclusive{side}" if bound.is_exclusive else side.lower()] = bound.value
     for part in parts:
         if part.multiple_of and fault_of({"type": "number", "multipleOf": part.multiple_of}):
-            give_up(UnheldError(f"`multipleOf` at {part.place}", "it has too many digits"))
+            give_up(UnenforceableError(f"`multipleOf` at {part.place}", "it has too many digits"))
         elif part.multiple_of:
             form.setdefault("allOf", []).append({"multipleOf": part.multiple_of})
     return [] if len(form) > 1 and _is_unsatisfiable(form) else [form]
@@ -112,7 +116,7 @@ def strings(parts: Sequence[Schema], least: int, most: float, give_up: GiveUp) -
             rules += held
             if not is_whole:
                 advice = "write it without look-around, word boundaries and back-references"
-                give_up(UnheldError(f"`pattern` at {part.place}", advice))
+                give_up(UnenforceableError(f"`pattern` at {part.place}", advice))
         if part.format in ENFORCED_FORMATS:
             formats += [{"format": part.format}]
             formats += [{"pattern": pattern} for pattern in _CALENDAR.get(part.format, [])]
@@ -125,7 +129,7 @@ def strings(parts: Sequence[Schema], least: int, most: float, give_up: GiveUp) -
         return [form]
     if _is_unsatisfiable(form):
         return []
-    give_up(UnheldError(f"the string at {parts[0].place}", "give it fewer or plainer rules"))
+    give_up(UnenforceableError(f"the string at {parts[0].place}", "give it fewer or plainer rules"))
     return [_string([], least, most)]
 
 

@@ -23,7 +23,7 @@ from pipit_server.engine.grammars.schemas.reading import (
     NOTHING,
     Schema,
     SchemaError,
-    UnheldError,
+    UnenforceableError,
 )
 
 Node = dict[str, Any]
@@ -37,7 +37,7 @@ class Writer:
         """If `is_shallow`, only the plain rules of the outermost value and its scalars are kept."""
         self._strict, self._is_shallow = strict, is_shallow
         self._splitter, self._depth = Splitter(strict, ignores_alternatives=is_shallow), 0
-        self._written: dict[Together, Node | bool | UnheldError] = {(): True}
+        self._written: dict[Together, Node | bool | UnenforceableError] = {(): True}
         self._definitions: dict[str, Node | bool] = {}
 
     def document(self, schema: Schema) -> Node:
@@ -69,15 +69,15 @@ class Writer:
                 written = self._definitions[name] = is_free or _either(forms)
                 if is_free or not any(form.get("type") in ("array", "object") for form in forms):
                     self._written[schemas] = written
-            except UnheldError as error:
+            except UnenforceableError as error:
                 self._written[schemas] = error
             finally:
                 self._depth -= 1
-        if isinstance(known := self._written[schemas], UnheldError):
+        if isinstance(known := self._written[schemas], UnenforceableError):
             raise known
         return known
 
-    def _give_up(self, error: UnheldError) -> None:
+    def _give_up(self, error: UnenforceableError) -> None:
         """The caller goes on without the rule, unless the schema is strict."""
         if self._strict:
             raise error
@@ -110,7 +110,7 @@ class Writer:
         if not overlap:
             return self._of(rest)
         advice = "its alternatives overlap, so use `anyOf`" if "`oneOf`" in origin else None
-        unheld = UnheldError(origin, advice or "say what is allowed instead")
+        unheld = UnenforceableError(origin, advice or "say what is allowed instead")
         forms: list[Node] = []
         failure = None
         for way in ways_to_fail(rest, schema):
@@ -119,7 +119,7 @@ class Writer:
                 waiting = (*((each, origin) for each, _ in narrowed.excluded), *rest.excluded)
                 try:
                     found = self._of(excluding(narrowed, waiting))
-                except UnheldError as error:
+                except UnenforceableError as error:
                     failure = failure or (unheld if error.rule == OPPOSITE else error)
                     continue
                 forms += [form for form in found if form not in forms]
@@ -134,7 +134,7 @@ class Writer:
     def _arrays(self, case: Case) -> list[Node]:
         least, most = case.sizes
         for rule in filter(None, (part.unheld for part in case.parts)):
-            self._give_up(UnheldError(rule))
+            self._give_up(UnenforceableError(rule))
         # The items that `contains` asks for come first after those that have a place of their own.
         fixed = max((len(part.prefix_items) for part in case.parts), default=0)
         contained = [inner for part in case.parts for inner in part.contains]
@@ -142,7 +142,7 @@ class Writer:
         demanded = [self._value((*case.item(math.inf), inner)) for inner in contained]
         if demanded and (fixed + len(demanded) > most or False in (*prefix, *demanded)):
             place = next(part.place for part in case.parts if part.contains)
-            self._give_up(UnheldError(f"`contains` at {place}"))
+            self._give_up(UnenforceableError(f"`contains` at {place}"))
         elif demanded:
             prefix, least = prefix + demanded, max(least, fixed + len(demanded))
         items = most > len(prefix) and self._value(case.item(math.inf))
@@ -155,7 +155,7 @@ class Writer:
             if not prefix and (sets := _sets(items, least, most)) is not None:
                 return sets
             advice = "leave it out, or give the items an `enum` of at most five values"
-            self._give_up(UnheldError(f"`uniqueItems` at {unique.place}", advice))
+            self._give_up(UnenforceableError(f"`uniqueItems` at {unique.place}", advice))
         rules = {"prefixItems": prefix, "items": items, "minItems": least, "maxItems": most}
         usual = {"prefixItems": [], "items": True, "minItems": 0, "maxItems": math.inf}
         rules = {keyword: rule for keyword, rule in rules.items() if rule != usual[keyword]}
@@ -196,7 +196,7 @@ class Writer:
         if patterns and not scalars.are_distinct_keys(patterns):
             place = next(part.place for part in parts if part.pattern_properties)
             advice = "use patterns without look-around, of which no key can match two"
-            self._give_up(UnheldError(f"`patternProperties` at {place}", advice))
+            self._give_up(UnenforceableError(f"`patternProperties` at {place}", advice))
             return {}, True
         written = {}
         for pattern in patterns:
@@ -220,7 +220,7 @@ class Writer:
             return listed, {"|".join(filter(None, spelled)): others}, False
         advice = "give it only an `enum`, a `pattern` or lengths, with no `patternProperties`"
         self._give_up(
-            UnheldError(f"`propertyNames` at {rules[0].place.rpartition('/')[0]}", advice)
+            UnenforceableError(f"`propertyNames` at {rules[0].place.rpartition('/')[0]}", advice)
         )
         return [], patterns, others
 
@@ -239,7 +239,7 @@ class Writer:
         if is_open and len(optional) < max(least, 1):
             form = form | {"required": required + optional}
             if least - len(optional) > 1:  # nothing keeps the model from writing one key twice
-                self._give_up(UnheldError(f"`minProperties` at {place}", "name the keys"))
+                self._give_up(UnenforceableError(f"`minProperties` at {place}", "name the keys"))
             fewest, at_most = case.sizes
             limit = {"maxProperties": int(at_most)} if at_most < math.inf else {}
             return [form | {"minProperties": fewest} | limit]
@@ -247,7 +247,7 @@ class Writer:
         choices = list(islice(_choices(optional, max(int(least), 0), most), limit_of_forms + 1))
         if len(choices) > limit_of_forms:
             advice = "its optional keys make too many combinations"
-            self._give_up(UnheldError(f"the number of properties at {place}", advice))
+            self._give_up(UnenforceableError(f"the number of properties at {place}", advice))
             return [form]
         if most < math.inf:
             form = form | {"patternProperties": {}, "additionalProperties": False}
