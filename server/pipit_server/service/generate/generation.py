@@ -95,6 +95,8 @@ class Generation:
                 self._first_token = now
                 self._metrics.count_first_tokens(gained, now - self._arrived)
         self._last_token = now
+        if finish == "error" and update.token_ids:
+            self.on_change(self)  # a stream gets the tokens that came before the error in its step
         if finish or takeover or transcript.stops.has_stopped:
             self._end_part(update, takeover)
         self.on_change(self)
