@@ -177,4 +177,4 @@ def test_looking_up_takes_only_a_share_of_steps_that_it_does_not_help(monkeypatc
     monkeypatch.setattr(policy.time, "thread_time", clock.__next__)
     guesses_for(drafter_with(lambda tokens: 0.001), replied([0], []), range(1, 1001))
     seconds_looking_up = next(clock) / 2
-    assert 0 < seconds_looking_up < 0.03
+    assert 0 < seconds_looking_up < 0.015

@@ -150,7 +150,8 @@ class Scheduler:
             if takes_guesses and sequence.computed + 1 == sequence.next_draw == len(
                 sequence.tokens
             ):
-                rooms[sequence] = self._room_to_guess(sequence, tokens - len(running))
+                # An equal share, or one sure reply would make every step long for the others.
+                rooms[sequence] = self._room_to_guess(sequence, tokens // len(running) - 1)
         return self._drafter.guess(rooms)
 
     def _room_to_guess(self, sequence: Sequence, budget: int) -> int:

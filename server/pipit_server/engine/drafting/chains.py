@@ -10,7 +10,7 @@ from pipit_server.engine.decoder.sequence import Sequence
 from pipit_server.engine.drafting.estimates import Acceptance, Guess, StepCost
 from pipit_server.engine.drafting.lookup import Lookup
 
-_LEAST_CHANCE = 0.08  # a chain that is less likely than this pays on no processor
+_LEAST_CHANCE = 0.08  # a guess that is less likely would be fed only by an error in the timings
 
 
 class Chain:
@@ -34,13 +34,14 @@ class Chain:
 
     def restart(self, room: int) -> None:
         """Learns from the last guesses, up to the first miss, whether or not a step fed them."""
-        drawn = self.sequence.tokens[self._first_position :] if self._guesses else []
-        for guess, token in zip(self._guesses, drawn, strict=False):
-            self.acceptance.record(guess, guess.token == token)
-            if guess.token != token:
-                break
+        if self._guesses:
+            drawn = self.sequence.tokens[self._first_position :]
+            for guess, token in zip(self._guesses, drawn, strict=False):
+                self.acceptance.record(guess, guess.token == token)
+                if guess.token != token:
+                    break
+            self._guesses, self.tokens, self.chances = [], [], []
         self.room, self._first_position = room, len(self.sequence.tokens)
-        self._guesses, self.tokens, self.chances = [], [], []
 
     def _add(self, guess: Guess) -> None:
         self._guesses.append(guess)
@@ -75,7 +76,9 @@ def choose(chains: list[Chain], cost: StepCost, seconds_spent: float) -> Choice:
 
     Every size is tried, since the cost jumps where a kernel's tile is full, and is flat after it.
     """
-    offers = [(chance, chain) for chain in chains for chance in chain.chances]
+    offers = [
+        (chance, chain) for chain in chains for chance in chain.chances if chance >= _LEAST_CHANCE
+    ]
     offers.sort(key=lambda offer: -offer[0])
     batch = len(chains)
     expected, best_count, best_rate = float(batch), 0, batch / (seconds_spent + cost.of(batch))

@@ -14,7 +14,7 @@ from pipit_server.engine.drafting.lookup import Lookup
 
 MOST_MEMORIES = 64  # past them the longest unused is dropped, such as that of a revoked key
 # Beside a tiny model even looking up is slow. It may take what it saves, and this share of a step.
-_LOOKUP_SHARE = 0.02
+_LOOKUP_SHARE = 0.01
 _MOST_SPARE_SECONDS = 0.002
 
 
@@ -47,6 +47,8 @@ class MeasuredDrafter:
                 start = time.thread_time()
                 chain.look_up()
                 chain.spare_seconds -= time.thread_time() - start
+        if not any(chain.tokens for chain in chains):
+            return {}
         guesses = {}
         for chain, count in choose(chains, self._cost, drafting).guesses.items():
             guesses[chain.sequence] = chain.tokens[:count]
