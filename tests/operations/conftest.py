@@ -56,6 +56,7 @@ def shared_keyed_server(tiny_folder, tmp_path_factory, with_faults):
         *(f"tiny={tiny_folder}", "digits", cnn, "--threads", 1, "--log-requests"),
         *("--max-running", 2, "--max-waiting", 18, "--slow-client-seconds", SLOW_SECONDS),
         *("--api-key-file", keys, "--admin-key", ADMIN, "--cors-origin", "https://app.example"),
+        *("--speculation", "off"),  # so that a reply's length says how long it runs
         environment=with_faults | {"PIPIT_API_KEY": ALICE},
     ) as server:
         use_key(server, ALICE)

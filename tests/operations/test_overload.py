@@ -29,7 +29,6 @@ VERBOSE = LONG | {"max_tokens": 1000, "logprobs": 20}
 
 
 def test_a_flood_leaves_another_key_a_place_and_a_turn(keyed, brake, pool):
-    # With one seed, speculation saves each of them the same steps.
     request = LONG | {"max_tokens": 100, "seed": 1}
     with brake():
         flood = [pool.submit(keyed.generate, TRANSPORTS[n % 4], **request) for n in range(24)]

@@ -71,8 +71,11 @@ def test_metrics_add_up(server):
         "batch_size_count": 10,
     }
     before = {name: server.metric(name, model="tiny") for name in names}
+    saved_before = server.metric("accepted_draft_tokens_total", model="tiny")
     for transport in ("sse", "grpc"):
         server.generate(transport, model="tiny", prompt=list(range(77, 117)), max_tokens=5, seed=0)
+    saved_steps = server.metric("accepted_draft_tokens_total", model="tiny") - saved_before
+    names["batch_size_count"] -= saved_steps
     assert {name: server.metric(name, model="tiny") - before[name] for name in names} == names
 
 

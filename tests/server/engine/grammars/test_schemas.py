@@ -34,7 +34,7 @@ class Toy(pydantic.BaseModel):
 
 def sample(server, schema, count=12):
     """What random weights make of it. They take any liberty that the grammar leaves them."""
-    body = {"model": "tiny", "prompt": "a", "n": count, "max_tokens": 400, "seed": 1}
+    body = {"model": "tiny", "prompt": "a", "n": count, "max_tokens": 1000, "seed": 1}
     body |= {"json_schema": schema, "logit_bias": END_OF_STRING}
     replies = server.post("/v1/completions", body)["choices"]
     values = [json.loads(reply["text"]) for reply in replies]
@@ -102,7 +102,7 @@ def test_a_record_as_zod_writes_it_has_keys_of_its_own(server):
         ({"allOf": [{"$ref": "#/$defs/a"}, having("b")], "$defs": {"a": having("a")}}, ["ab"]),
         ({"$ref": "#/x/a~1b", **having("b"), "x": {"a/b": having("a")}}, ["ab"]),
         ({"anyOf": [having("a"), having("b")]}, ["a", "b"]),
-        (having("a", "b", required=[], anyOf=[{"required": ["b"]}]), ["ab", "b"]),
+        (having("a", "b", required=[], anyOf=[{"required": ["b"]}]), ["ab", "b", "ba"]),
     ],
 )
 def test_an_object_gets_just_the_keys_that_its_schemas_name(server, schema, keys):

@@ -77,9 +77,8 @@ def test_with_a_schema_in_a_crowd_and_preempted(server):
 def test_preempted_with_other_chunks_and_threads(alone, threads, step_tokens):
     flags = ["--threads", threads, "--step-tokens", step_tokens, "--kv-cache-tokens", 224]
     with serving("openai-community/gpt2", *flags) as server:
-        assert in_a_crowd(server) == [alone] * 4
-        # Copies that outgrow the pool together, so that one of them is surely preempted.
-        before = server.metric("preemptions_total")
+        # Copies that outgrow the pool together, while no earlier reply can hurry one of them on.
         fields = REQUEST | {"prompt": None, "prompts": [REQUEST["prompt"]] * 6}
         assert [bits(reply) for reply in server.generate(**fields)["results"]] == [alone] * 6
-        assert server.metric("preemptions_total") > before
+        assert server.metric("preemptions_total") > 0
+        assert in_a_crowd(server) == [alone] * 4

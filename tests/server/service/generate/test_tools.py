@@ -167,11 +167,6 @@ def test_preemption_and_a_crash_in_mid_call_change_nothing(agents):
         def ask(seed):
             return client.stream(ASK, tools=tools, seed=seed, max_tokens=250)
 
-        seeds = [derive_seed(0, copy) for copy in range(6)]
-        replies = [ask(seed).result() for seed in seeds]
-        alone = list(map(essence, replies))
-        assert list(threads.map(lambda seed: essence(ask(seed).result()), seeds)) == alone
-
         preemptions = agents.metric("preemptions_total")
         # The copies of one request start together, so they surely outgrow the pool.
         body = {"messages": ASK, "tools": tools, "seed": 0, "max_tokens": 250, "n": 6}
@@ -180,6 +175,11 @@ def test_preemption_and_a_crash_in_mid_call_change_nothing(agents):
             choice["message"]["tool_calls"][0]["function"]["arguments"] for choice in choices
         ]
         assert agents.metric("preemptions_total") > preemptions
+
+        seeds = [derive_seed(0, copy) for copy in range(6)]
+        replies = [ask(seed).result() for seed in seeds]
+        alone = list(map(essence, replies))
+        assert list(threads.map(lambda seed: essence(ask(seed).result()), seeds)) == alone
         assert crowded == [called(reply)[0][1] for reply in replies]
 
         restarts, stream, worker = agents.metric("engine_restarts_total"), ask(0), agents.worker
