@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pipit_model.checkpoint.summaries import format_bytes
 from pipit_server.config.settings import Settings
+from pipit_server.engine.drafting.earlier_replies import MOST_TABLES, TABLE_BYTES
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.service.served_model import AnyModel
 from pipit_server.supervisor.supervisor import LoadError
@@ -15,8 +16,6 @@ from pipit_server.worker.messages import Load, Measured
 
 # By default, this and a tenth of the free memory are left for the front end and the running step.
 _MARGIN_BYTES = 192 << 20
-# Speculation keeps a table of earlier replies for each key and model, and up to 64 in one engine.
-_TABLE_BYTES, _MOST_TABLES = 2 << 20, 64
 
 
 class DoesNotFit(LoadError):
@@ -58,9 +57,9 @@ class Ledger:
         engine = command.recipe.shared_as or model.handle
         engine_bytes, own_bytes = model.footprint(self.device)
         if model.has_kv_cache and self._has_keys:
-            engine_bytes += _MOST_TABLES * _TABLE_BYTES
+            engine_bytes += MOST_TABLES * TABLE_BYTES
         elif model.has_kv_cache:
-            own_bytes += 2 * _TABLE_BYTES  # for the admin's key, and for no key
+            own_bytes += 2 * TABLE_BYTES  # for the admin's key, and for no key
         return self._checked(model, Claim(engine, engine_bytes, own_bytes, stays))
 
     def plan(self, model: AnyModel, command: Load, *, stays: bool) -> tuple[Load, Claim]:

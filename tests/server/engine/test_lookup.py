@@ -14,8 +14,8 @@ from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
 from pipit_server.engine.decoder.sequence import Sequence
 from pipit_server.engine.drafting import drafter as policy
-from pipit_server.engine.drafting.drafter import MOST_MEMORIES, MeasuredDrafter
-from pipit_server.engine.drafting.earlier_replies import EarlierReplies
+from pipit_server.engine.drafting.drafter import MeasuredDrafter
+from pipit_server.engine.drafting.earlier_replies import MOST_TABLES, TABLE_BYTES, EarlierReplies
 from pipit_server.engine.drafting.estimates import Acceptance, StepCost
 from pipit_server.engine.drafting.lookup import Lookup
 from tests.support.engines import fix_cost, open_engine, run
@@ -111,13 +111,13 @@ def test_what_is_remembered_is_bounded():
     drafter, rng = drafter_with(lambda tokens: 1), random.Random(0)
     tracemalloc.start()
     try:
-        for number in range(3 * MOST_MEMORIES):
+        for number in range(3 * MOST_TABLES):
             reply = rng.choices(range(50_000), k=2000)
             drafter.remember(replied([1], reply, caller=f"key-{number % 2 * number}"))
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert MOST_MEMORIES * 2 << 20 < held < (MOST_MEMORIES * 2 + 1) << 20
+    assert MOST_TABLES * TABLE_BYTES < held < (MOST_TABLES * 2 + 1) << 20
 
 
 def test_the_table_names_the_majority_that_plain_counting_finds():

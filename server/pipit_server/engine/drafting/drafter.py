@@ -8,11 +8,10 @@ from typing import NamedTuple
 from pipit_server.engine.decoder.sequence import Sequence
 from pipit_server.engine.drafting.chains import Chain, choose
 from pipit_server.engine.drafting.draft_steps import DraftSteps
-from pipit_server.engine.drafting.earlier_replies import EarlierReplies
+from pipit_server.engine.drafting.earlier_replies import MOST_TABLES, EarlierReplies
 from pipit_server.engine.drafting.estimates import Acceptance, StepCost
 from pipit_server.engine.drafting.lookup import Lookup
 
-MOST_MEMORIES = 64  # past them the longest unused is dropped, such as that of a revoked key
 # Beside a tiny model even looking up is slow. It may take what it saves, and this share of a step.
 _LOOKUP_SHARE = 0.01
 _MOST_SPARE_SECONDS = 0.002
@@ -77,6 +76,6 @@ class MeasuredDrafter:
         if key not in self._memories:
             self._memories[key] = _Memory(Acceptance(), EarlierReplies())
         self._memories.move_to_end(key)
-        if len(self._memories) > MOST_MEMORIES:
+        if len(self._memories) > MOST_TABLES:
             self._memories.popitem(last=False)
         return self._memories[key]

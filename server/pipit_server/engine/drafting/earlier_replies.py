@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 LONGEST_NGRAM = 8
-_SLOT_BITS = 17  # 2 MiB, which holds the n-grams of about the last 15,000 new tokens
+_SLOT_BITS = 17  # for the n-grams of about the last 15,000 new tokens
+TABLE_BYTES = 16 << _SLOT_BITS
+MOST_TABLES = 64  # in an engine. The longest unused is then dropped, such as a revoked key's.
 _MULTIPLIER, _HASH_BITS = 0x9E3779B97F4A7C15, 64
 _MOST_VOTES = 7  # so that an old habit soon gives way to a new one
 
