@@ -84,9 +84,9 @@ function handOver(from, to) {
   from.disabled = true;
 }
 
-/** The server advises a field that this page does not have. */
+/** The server names fields that this page does not have. */
 function inOurTerms(message, body, context) {
-  if (!message.includes("`truncate`")) return message;
+  if (!/`truncate`|must fit the context/.test(message)) return message;
   const advice = body.messages ? "Start a new chat, shorten the message" : "Shorten the prompt";
   return `This and its reply do not fit the model's context of ${context} tokens. ${advice}, or lower Max tokens.`;
 }
