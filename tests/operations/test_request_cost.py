@@ -41,8 +41,8 @@ def subject(tmp_path_factory):
         ("rows-empty", 11_000_000, "refused", 150),
         ("pictures", 256, "served", 200),
         ("png-rgba", 8000, "served", 256 + 100),
-        ("webp", 8000, "served", 256 + 100),
-        ("avif", 8000, "served", 256 + 100),
+        ("webp", 7100, "served", 850),  # Pillow takes 16 bytes a pixel to decode it
+        ("avif", 8000, "served", 576 + 100),  # and 9 for this
         ("jpeg-progressive", 8000, "served", 256 + 200),
         ("xlsx-empty-cells", 15_000_000, "refused", 200),
         ("grpc-parquet", 300_000, "refused", 200),
