@@ -6,6 +6,8 @@ from collections import Counter
 
 import httpx
 
+from pipit_server.bench.workloads import CHAT_SAMPLING
+
 PROMPTS = {
     "chat": (
         "Explain how vaccines train the immune system.",
@@ -22,15 +24,13 @@ PROMPTS = {
         "Write a Bash script that backs up a folder to a dated archive.",
     ),
 }
-# Every cut-off is named, because servers have different defaults.
-SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0}
 
 
 def _ask(server: httpx.Client, prompt: str, seed: int, max_tokens: int) -> tuple[str, int, float]:
     """The reply, its tokens, and its seconds, which include reading the prompt."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
     start = time.perf_counter()
-    response = server.post("/v1/chat/completions", json=body | SAMPLING | {"seed": seed})
+    response = server.post("/v1/chat/completions", json=body | CHAT_SAMPLING | {"seed": seed})
     seconds, reply = time.perf_counter() - start, response.raise_for_status().json()
     return reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"], seconds
 

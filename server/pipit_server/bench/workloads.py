@@ -13,7 +13,8 @@ from pipit_server.bench.passages import PASSAGES, to_continue, to_repeat
 from pipit_server.bench.tasks import TASKS
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
-CHAT_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0}  # Pipit's defaults
+# Pipit's defaults for a chat. Every cut-off is named, because servers have different ones.
+CHAT_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0}
 # Past the bytes and special tokens, and within the vocabularies of GPT-2 and the Llama family.
 _TOKEN_IDS = range(300, 40_000)
 

@@ -147,9 +147,8 @@ class Scheduler:
         for sequence in running:
             constraint = sequence.constraint
             takes_guesses = not constraint or (before_masks and not constraint.is_ready)
-            if takes_guesses and sequence.computed + 1 == sequence.next_draw == len(
-                sequence.tokens
-            ):
+            is_decoding = sequence.computed + 1 == sequence.next_draw == len(sequence.tokens)
+            if takes_guesses and is_decoding:
                 # An equal share, or one sure reply would make every step long for the others.
                 rooms[sequence] = self._room_to_guess(sequence, tokens // len(running) - 1)
         return self._drafter.guess(rooms)
