@@ -13,8 +13,9 @@ class ServiceError(Exception):
     grpc_code: ClassVar[str]
     retry_seconds: ClassVar[int | None] = None
 
-    def __init__(self, message: str, param: str | None = None) -> None:
-        self.message = _printable(message)
+    def __init__(self, message: str, param: str | None = None, **details: int | str) -> None:
+        """`details` let a program explain the error in its own terms, and not parse the message."""
+        self.message, self.details = _printable(message), details
         self.param = None if param is None else _printable(param)[:100]
         super().__init__(self.message)
 
@@ -31,9 +32,9 @@ class ContextOverflow(InvalidRequest):
     """A prompt beyond the context. Dialects reword `cause`, since agents look for set phrases."""
 
     def __init__(
-        self, cause: str, param: str, context: int, advice: str = ", or set `truncate`"
+        self, cause: str, param: str, context: int, advice: str = ", or set `truncate`", **item: str
     ) -> None:
-        super().__init__(cause + advice, param)
+        super().__init__(cause + advice, param, context_length=context, **item)
         self.cause, self.context = cause, context
 
 

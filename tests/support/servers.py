@@ -43,9 +43,10 @@ def clean_environment(**extra):
 
 
 class Refused(Exception):
-    def __init__(self, type, message, param, status):
+    def __init__(self, type, message, param, status, **details):
         super().__init__(f"{status} {type}: {message}")
         self.type, self.message, self.param, self.status = type, message, param, status
+        self.details = details
 
 
 class Server:

@@ -106,7 +106,9 @@ class NumberColumn(_Scaled):
 
     def describe(self) -> dict[str, Any]:
         ends = dict(zip(("least", "most"), self.seen or (), strict=False))
-        return {"name": self.name, "type": self.type, "example": f"{self.mean:.6g}", **ends}
+        is_whole = ends and all(end % 1 == 0 for end in ends.values())  # as years and counts are
+        example = str(round(self.mean)) if is_whole else f"{self.mean:.6g}"
+        return {"name": self.name, "type": self.type, "example": example, **ends}
 
 
 @dataclass(frozen=True)

@@ -200,9 +200,8 @@ def _unambiguous(number: str) -> str:
 
 def _check_size(source: Source, size: int) -> None:
     if size > source.most_bytes:
-        raise InputTooLargeError(
-            f"the table unpacks to more than the limit of {source.most_bytes:,.0f} bytes"
-        )
+        limit = f"{source.most_bytes / 2**20:.3g} MiB"
+        raise InputTooLargeError(f"the table unpacks to more than the limit of {limit}")
 
 
 @contextlib.contextmanager
@@ -215,6 +214,8 @@ def _explaining_failure(kind: str) -> Iterator[None]:
         if _hides_lack_of_memory(error):
             raise MemoryError from None
         cause = cells.tidy(str(error))[:200]
+        if isinstance(error, KeyError):  # which names a file that the archive lacks
+            cause = "it holds something else, or is damaged. Save the table as .xlsx or CSV"
         raise InputError(f"the file is not text, and cannot be read as {kind}: {cause}") from None
 
 

@@ -13,6 +13,10 @@ class InputTooLargeError(InputError):
     """The input is over a limit, which the message gives."""
 
 
+class EncodingError(InputError):
+    """A text file is not in the encoding that it was read in."""
+
+
 class Fault(NamedTuple):
     """Why one item cannot be classified. The other items of its request still can."""
 

@@ -27,6 +27,7 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
 )
 
+_TEXT = re.compile(rb"([ -~]{6,40})(?:[ -~\r\n]|$)")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1.{4,40}hei[cx])", re.DOTALL)
 _SIGNATURES = re.compile(
     rb"GIF8[79]a|RIFF....WEBP|(II|MM)([*+]\0|\0[*+])|....ftyp(avi[fs]|m[is]f1)",
@@ -206,7 +207,7 @@ def _load(data: bytes, admit: Admit | None) -> tuple[Image.Image, object]:
 def _open(data: bytes) -> Image.Image:
     """Only its header has been read."""
     if not data:
-        raise InputError("the image is empty (0 bytes)")
+        raise InputError("the image is empty")
     Image.init()
     if _HEIC.match(data) and "HEIF" not in Image.OPEN:
         learn_heic()
@@ -215,10 +216,10 @@ def _open(data: bytes) -> Image.Image:
         try:
             picture = Image.open(io.BytesIO(data), formats=formats)
         except UnidentifiedImageError:
-            raise InputError(
-                f"the data is not an image in one of {', '.join(formats)}: "
-                f"it starts with {data[:12]!r}"
-            ) from None
+            cause = f"the data is not an image in one of {', '.join(formats)}"
+            if text := _TEXT.match(data):  # such as a web page that was saved in its place
+                cause += f": it is text, which begins {text[1].decode()!r}"
+            raise InputError(cause) from None
     _check_size(*picture.size)
     return picture
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from pipit_model.inputs import cells
-from pipit_model.inputs.errors import Fault, InputError
+from pipit_model.inputs.errors import EncodingError, Fault, InputError
 from pipit_model.inputs.sheets import Record, Sheet, Source
 
 MAX_ROW_CHARACTERS = 2_000_000
@@ -109,7 +109,7 @@ class _Lines:
             line += max(before.count(b"\n"), before.count(b"\r"))
             start = re.split(rb"[\r\n]", before[-12:])[-1]
             context = f", at {repr(start + after[:1])[1:]}"
-        return InputError(
+        return EncodingError(
             f"line {line} is not in {self._text.encoding}{context}. Remove that byte if it is a "
             "stray one. Otherwise save the file as CSV in UTF-8, or name its encoding with "
             "--encoding (`?encoding=` over HTTP, `encoding=` in Python). Excel's plain CSV is "

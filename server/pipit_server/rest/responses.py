@@ -13,7 +13,7 @@ ErrorFormat = Callable[[ServiceError], tuple[int, Any]]  # gives the status and 
 
 def native_error(error: ServiceError) -> tuple[int, Any]:
     fields = {"message": error.message, "type": error.type, "param": error.param}
-    return error.http_status, {"error": fields}
+    return error.http_status, {"error": fields | error.details}
 
 
 def json_response(content: Any, status: int = 200) -> Response:

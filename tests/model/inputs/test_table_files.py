@@ -238,8 +238,8 @@ def test_a_small_file_may_not_unpack_to_a_huge_table():
     repeated = pd.DataFrame({"kind": pd.Categorical(["a" * 1000] * 10_000)}).to_parquet()
     for data in (file.getvalue(), repeated):
         assert len(data) < 10_000
-        with pytest.raises(InputTooLargeError, match="unpacks to more than the limit of 1,000,000"):
-            read(data, most_bytes=1e6)
+        with pytest.raises(InputTooLargeError, match="unpacks to more than the limit of 1 MiB"):
+            read(data, most_bytes=2**20)
 
 
 def test_parquet_texts_without_a_dictionary_are_read():

@@ -108,7 +108,7 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
     status, kind = _ERRORS.get(error.type, (error.http_status, error.type))
     if isinstance(error, EmptyField):
         status, kind = 400, "Empty"
-    return status, {"error": error.message, "error_type": kind}
+    return status, {"error": error.message, "error_type": kind, **error.details}
 
 
 dialect = Dialect("Encoders", error_format, MAX_UPLOAD_BYTES)

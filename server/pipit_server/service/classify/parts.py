@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.table_input import NetworkInputs, TableInput
 from pipit_model.inputs.binary_sheets import is_binary
-from pipit_model.inputs.errors import Fault, InputError, InputTooLargeError
+from pipit_model.inputs.errors import EncodingError, Fault, InputError, InputTooLargeError
 from pipit_model.inputs.pictures import ImageInput
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
 from pipit_server.piecewise.long_lists import pieces_of
@@ -98,7 +98,7 @@ async def open_parts(
 
 def refusal(error: Exception, place: str, param: str) -> ServiceError:
     kind = TooLarge if isinstance(error, InputTooLargeError) else InvalidRequest
-    return kind(f"{place}{error}", param)
+    return kind(f"{place}{error}", "encoding" if isinstance(error, EncodingError) else param)
 
 
 async def _read_in_sandbox(

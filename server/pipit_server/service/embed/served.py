@@ -132,8 +132,8 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoi
             if errors is None:
                 cause = f"`{name(at)}`: {error}"
                 if isinstance(error, TooLongError):
-                    raise ContextOverflow(cause, param, self.context_length, advice="")
-                raise InvalidRequest(cause, param)
+                    raise ContextOverflow(cause, param, self.context_length, "", item=name(at))
+                raise InvalidRequest(cause, param, item=name(at), cause=str(error))
             errors[at] = str(error)
 
         async def read(part: slice, size: int, known: Known) -> Texts:
