@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -165,11 +166,14 @@ def test_offline_a_file_that_may_matter_is_named(hub, monkeypatch, kind, name):
         locate(f"org/{kind}", checkpoint_type)
 
 
-def test_a_decoder_that_embeds_is_known_though_its_chain_was_left_out(hub, monkeypatch, tmp_path):
+@pytest.mark.parametrize("saved_as", ["LlamaModel", "LlamaForCausalLM"])
+def test_a_decoder_that_embeds_is_known_though_its_chain_was_left_out(
+    hub, monkeypatch, tmp_path, saved_as
+):
     sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
-    body = transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_attention_heads=2))
-    body.save_pretrained(folder := tmp_path / "embedder")
-    files = [path.name for path in folder.iterdir()]  # all that transformers would fetch
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    getattr(transformers, saved_as)(config).save_pretrained(folder := tmp_path / "embedder")
+    files = ["config.json", "model.safetensors"]  # all that transformers' AutoModel would fetch
     chain = [
         {"path": "", "type": "sentence_transformers.models.Transformer"},
         {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
@@ -215,7 +219,20 @@ def test_a_cache_with_no_notes_of_missing_files_starts_without_the_hub(
         go_offline(monkeypatch)
     assert contents(locate("org/old-layout", checkpoint_type)) == hub.files["old-layout"]
     assert len(hub.requests) <= 1
-    assert "`pipit pull org/old-layout` settles it" in caplog.text
+    assert re.search(r"modules\.json.*`pipit pull org/old-layout` settles it", caplog.text)
+
+
+@pytest.mark.parametrize("outage", ["offline", "hang up"])
+def test_without_the_hub_a_pull_finds_what_is_cached(hub, monkeypatch, capsys, caplog, outage):
+    assert main(["pull", "org/adapter"]) == 0
+    online = capsys.readouterr().out
+    hub.faults = {"*": outage}
+    if outage == "offline":
+        go_offline(monkeypatch)
+    assert (main(["pull", "org/adapter"]), capsys.readouterr().out) == (0, online)
+    assert "may not be the newest" in caplog.text
+    assert main(["pull", "org/resnet"]) == 1
+    assert "cannot fetch org/resnet" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -6,4 +6,4 @@ class CheckpointError(Exception):
 
 
 class HubDown(CheckpointError):
-    """The cache does not say whether a file exists, and the hub cannot be asked."""
+    """The hub cannot be reached, and the cache does not have the answer."""

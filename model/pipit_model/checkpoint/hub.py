@@ -7,7 +7,6 @@ nothing here touches it while the cache has the answer.
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
@@ -43,9 +42,16 @@ class Revision:
 
     def newest(self) -> "Snapshot":
         """The commit that the hub has under this name now."""
+        from huggingface_hub.errors import HfHubHTTPError
+
         _require_downloads(self.repo, "its weights")
-        with _explaining(self.repo if self.name == "main" else f"{self.repo}@{self.name}"):
+        try:
             return Snapshot(self, *_ask_hub(self.repo, self.name, _LISTING_SECONDS))
+        except Exception as error:  # the hub's HTTP library differs between its versions
+            source = self.repo if self.name == "main" else f"{self.repo}@{self.name}"
+            is_answer = isinstance(error, HfHubHTTPError | ValueError)
+            failure = CheckpointError if is_answer else HubDown
+            raise failure(f"cannot fetch {source}: {_cause(error)}") from None
 
     def serve_from(self, snapshot: "Snapshot") -> None:
         """Pins the commit. One that was just downloaded is shown to other programs too."""
@@ -90,8 +96,11 @@ class Snapshot:
         """Downloads the file, with a progress bar, if it exists and is not here yet."""
         if self.offers(filename) and not self.holds(filename):
             _require_downloads(self.repo, filename)
-            with _explaining(self.repo, filename):
+            try:
                 hf.hf_hub_download(self.repo, filename, revision=self.commit, library_name="pipit")
+            except Exception as error:
+                cause = _cause(error)
+                raise CheckpointError(f"cannot fetch {self.repo}: {filename}: {cause}") from None
         return self.holds(filename)
 
     @cached_property
@@ -107,7 +116,7 @@ class Snapshot:
             return "it is read-only"
         try:
             return _ask_hub(self.repo, self.commit, _CACHED_LISTING_SECONDS)[1]
-        except Exception as error:  # the hub's HTTP library differs between its versions
+        except Exception as error:
             return f"the hub cannot be asked ({_cause(error)})"
 
 
@@ -124,14 +133,6 @@ def _ask_hub(repo: str, revision: str, timeout: float) -> tuple[str, set[str]]:
     return info.sha, {file.rfilename for file in info.siblings}
 
 
-@contextlib.contextmanager
-def _explaining(*names: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub's HTTP library differs between its versions
-        raise CheckpointError(f"cannot fetch {': '.join([*names, _cause(error)])}") from None
-
-
 def _cause(error: BaseException) -> str:
     from huggingface_hub import errors
 
@@ -145,7 +146,7 @@ def _cause(error: BaseException) -> str:
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             return "there is no such folder or hub model (a private one needs HF_TOKEN)"
         case errors.OfflineModeIsEnabled():
-            return "HF_HUB_OFFLINE forbids fetching what the cache lacks"
+            return "HF_HUB_OFFLINE forbids it"
         case errors.HfHubHTTPError(response=response):
             return f"the hub answered {response.status_code} {response.reason_phrase}"
     return " ".join(str(error).split()) or type(error).__name__

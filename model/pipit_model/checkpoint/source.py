@@ -11,7 +11,7 @@ from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError, HubDown
 from pipit_model.checkpoint.other_formats import gguf_error, refuse_other_formats
-from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, TensorIndex, weight_files
+from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot
@@ -97,11 +97,17 @@ def locating(source: str, kind_of: KindOf, *, refresh: bool = False) -> Iterator
     from pipit_model.checkpoint.hub import Revision
 
     revision = Revision(*split_revision(source))
-    cached = [] if refresh else revision.cached()
-    if snapshot := next((found for found in cached if _has_large_files(found, kind_of)), None):
+    cached = next((found for found in revision.cached() if _has_large_files(found, kind_of)), None)
+    try:
+        snapshot = cached if cached and not refresh else revision.newest()
+    except HubDown as error:
+        if not cached:
+            raise
+        logger.warning("%s. The copy in the cache stays, and may not be the newest", error)
+        snapshot = cached
+    if snapshot is cached:
         _complete(snapshot, kind_of)
     else:
-        snapshot = revision.newest()
         _download(snapshot, kind_of)
     yield snapshot.folder
     revision.serve_from(snapshot)
@@ -175,7 +181,9 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
         if kind_of:
             if not is_adapter(snapshot.folder):
                 snapshot.fetch(CONFIG_FILE)
-            _fetch_modules(snapshot)
+            # It decides the kind. Each kind to which it matters asks for it again.
+            with contextlib.suppress(HubDown):
+                snapshot.fetch(MODULES_FILE)
             kind_of(snapshot.folder).fetch_side_files(snapshot, essential=True)
     except HubDown as error:
         raise CheckpointError(
@@ -188,17 +196,6 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
             fetch_text_files(snapshot)
     except HubDown as error:  # most models lack one of these, and most caches do not note it
         logger.warning("%s; going on without it. `pipit pull %s` settles it", error, snapshot.repo)
-
-
-def _fetch_modules(snapshot: "Snapshot") -> None:
-    """Comes before the choice of a kind, since it makes an embedding model even of a decoder."""
-    try:
-        snapshot.fetch(MODULES_FILE)
-    except HubDown:
-        # Few caches note its absence, so only a decoder saved without its head has to know.
-        folder = snapshot.folder
-        if not is_adapter(folder) and "embed_tokens.weight" in TensorIndex.read(folder):
-            raise
 
 
 def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
@@ -214,7 +211,7 @@ def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
     # A repository with weights of its own is that model, even beside an adapter.
     if not (snapshot.holds(CONFIG_FILE) and any(map(snapshot.offers, (WEIGHTS_FILE, INDEX_FILE)))):
         snapshot.fetch(ADAPTER_CONFIG_FILE)
-    _fetch_modules(snapshot)
+    snapshot.fetch(MODULES_FILE)  # which makes an embedding model even of a decoder
     kind = kind_of(snapshot.folder)
     kind.screen(snapshot.folder)
     for essential in (True, False):

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.errors import HubDown
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.lora_pairs import LowRankPairs
 from pipit_model.checkpoint.parts import refuse_unused
 from pipit_model.checkpoint.source import (
     CONFIG_FILE,
+    MODULES_FILE,
     fetch_text_files,
     fetch_tokenizer,
     has_tokenizer,
@@ -66,6 +68,7 @@ FAMILIES: dict[str, Family] = {
 
 _GENERATION_FILE = "generation_config.json"
 _TEXT_ARCHITECTURE = re.compile(r"(LMHead|DoubleHeads|GPT2|Llama|Qwen\d)Model$|ForCausalLM$")
+_BODY_ARCHITECTURE = re.compile(r"(?<!LMHead)Model$")
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,16 @@ class DecoderCheckpoint:
 
     @staticmethod
     def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+        if essential and is_adapter(snapshot.folder):  # or the base's tokenizer would be used
+            fetch_tokenizer(snapshot)
+        try:
+            snapshot.fetch(MODULES_FILE)  # with it, this would be an embedding model
+        except HubDown:
+            # Few caches note its absence, so a model that seems to generate gets only a warning.
+            if not (essential and _seems_to_generate(snapshot)):
+                raise
         if not essential:
             fetch_text_files(snapshot)
-        elif is_adapter(snapshot.folder):  # or the base's tokenizer would be used
-            fetch_tokenizer(snapshot)
 
     @classmethod
     def open(cls, folder: Path, other_base: str | None = None) -> "DecoderCheckpoint":
@@ -177,6 +186,19 @@ class DecoderCheckpoint:
             "",
             f"{share:.0%} of the KV bytes are kept only for the last {spec.window:,} tokens",
         ]
+
+
+def _seems_to_generate(snapshot: "Snapshot") -> bool:
+    """Whether it was saved with its head, and put in the cache by a program that generates."""
+    folder = snapshot.folder
+    if adapter := Adapter.find(folder):
+        return bool(adapter.config.get("task_type") != "FEATURE_EXTRACTION")
+    try:
+        snapshot.offers(_GENERATION_FILE)  # no other program asks for it
+    except HubDown:
+        return False
+    is_body = _BODY_ARCHITECTURE.search(Config.read(folder / CONFIG_FILE).architecture)
+    return not is_body and "embed_tokens.weight" not in TensorIndex.read(folder)
 
 
 def _choose_family(config: Config) -> Family:
