@@ -9,6 +9,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
+CHAT = [{"role": "user", "content": "Hi!"}]
 # A row for the `digits` model.
 A_ONE = [0, 0, 0, 12, 14, 2, 0, 0] + [0, 0, 4, 16, 16, 2, 0, 0] + [0, 0, 0, 14, 16, 2, 0, 0] * 6
 
@@ -49,19 +50,21 @@ def parameter(name: str, place: str) -> dict[str, Any]:
 
 
 def documented(
-    examples: Mapping[str, Any], model: type[BaseModel] | None = None, *, reply: Any
+    examples: Mapping[str, Any], model: type[BaseModel] | None = None, *, reply: Any = None
 ) -> dict[str, Any]:
     """What /docs shows for a route: example bodies by title, their schema, and a reply."""
-    body = {
-        "schema": model or {"type": "object"},
-        "examples": {
-            title: {"summary": title, "value": value} for title, value in examples.items()
-        },
-    }
+    by_title = {title: {"summary": title, "value": value} for title, value in examples.items()}
+    body = {"schema": model or {"type": "object"}, "examples": by_title}
+    shown = {"200": {"content": {"application/json": {"example": reply}}}} if reply else {}
     return {
         "requestBody": {"required": True, "content": {"application/json": body}},
-        "responses": {"200": {"content": {"application/json": {"example": reply}}}},
+        "responses": shown,
     }
+
+
+def example(**body: Any) -> dict[str, Any]:
+    """A body to try, for a route whose fields and reply another server's reference describes."""
+    return documented({"Example": body})
 
 
 def _inline(schema: Any, definitions: dict[str, Any]) -> Any:

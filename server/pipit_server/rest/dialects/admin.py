@@ -9,10 +9,7 @@ from pipit_server.service.service import Service
 
 dialect = Dialect("Admin")
 
-_LOAD = documented(
-    {"From the hub": {"source": "distilbert/distilgpt2", "max_running": 16}},
-    reply={"name": "small", "kind": "decoder", "version": "0123456789abcdef", "max_running": 16},
-)
+_LOAD = documented({"From the hub": {"source": "distilbert/distilgpt2", "max_running": 16}})
 
 
 @dialect.route("PUT /admin/models/{name}", "load_model", _LOAD)

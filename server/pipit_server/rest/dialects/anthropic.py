@@ -12,11 +12,13 @@ from pydantic_core import from_json
 
 from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
 from pipit_server.piecewise.json_text import encode_json
-from pipit_server.rest.dialects.blocks import Fields, ReplyBlock, answer
+from pipit_server.rest.dialects.blocks import ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
     NOT_IMPLEMENTED_IN_CHATS,
     ONLY_IN_CHAT_COMPLETIONS,
+    Fields,
     ForeignBody,
+    Tools,
     function_tool,
     joined_text,
     native_fields,
@@ -24,9 +26,9 @@ from pipit_server.rest.dialects.foreign import (
     switches,
 )
 from pipit_server.rest.http_call import HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import CHAT, example
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.generate.chat_schema import MAX_TOOLS, ChatTurn
+from pipit_server.service.generate.chat_schema import ChatTurn
 from pipit_server.service.generate.deltas import Finished
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest, TokenizeRequest
@@ -57,7 +59,6 @@ _DELTAS = {
 }
 # Claude Code begins its system prompt with this line. It changes, which would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-_EXAMPLE = {"messages": [{"role": "user", "content": "Hi!"}], "max_tokens": 16}
 
 
 class _Turn(ForeignBody):
@@ -105,7 +106,7 @@ class _Prompt(ForeignBody):
     model: Text | None = None
     system: Any = None
     messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = []
     tool_choice: _ToolChoice = _ToolChoice.parse({})
     thinking: _Thinking = _Thinking.parse({})
     output_config: _OutputConfig = _OutputConfig.parse({})
@@ -259,23 +260,18 @@ class _MessageWriter:
         }
 
     def _shown(self, block: ReplyBlock) -> Fields:
-        is_hidden = block.kind == "reasoning" and not self._shows_thinking
-        return _content(block) | ({"thinking": ""} if is_hidden else {})
-
-
-def _content(block: ReplyBlock) -> Fields:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    try:  # a call that was cut keeps its whole members, as it does in a client that streams
-        arguments = from_json(block.text or "{}", allow_partial=True)
-        encode_json(arguments)
-    except ValueError:
-        raise InvalidRequest(
-            f"the call to {block.name} has too large a number, or is nested too deeply", "tools"
-        ) from None
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            thoughts = block.text if self._shows_thinking else ""
+            return {"type": "thinking", "thinking": thoughts, "signature": ""}
+        try:  # a call that was cut keeps its whole members, as it does in a client that streams
+            arguments = from_json(block.text or "{}", allow_partial=True)
+            encode_json(arguments)
+        except ValueError:
+            message = f"the call to {block.name} has too large a number, or is nested too deeply"
+            raise InvalidRequest(message, "tools") from None
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
 def _error(error: ServiceError) -> tuple[int, Any]:
@@ -289,24 +285,14 @@ def _error(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("Anthropic", _error, prefix="/v1/messages/")
 
 
-@dialect.route(
-    "POST /v1/messages",
-    "messages",
-    documented(
-        {"With a chat model": _EXAMPLE}, reply={"content": [{"type": "text", "text": "Hi!"}]}
-    ),
-)
+@dialect.route("POST /v1/messages", "messages", example(messages=CHAT, max_tokens=16))
 async def messages(service: Service, call: HttpCall, request: MessagesBody) -> Any:
     """Anthropic's messages, with tools and thinking."""
     translated = await call.parse(request.translate, await call.json())
     return await answer(service, call, translated, partial(_MessageWriter, call.id, request))
 
 
-@dialect.route(
-    "POST /v1/messages/count_tokens",
-    "tokenize",
-    documented({"With a chat model": _EXAMPLE}, reply={"input_tokens": 32}),
-)
+@dialect.route("POST /v1/messages/count_tokens", "tokenize", example(messages=CHAT))
 async def count_tokens(service: Service, call: HttpCall, request: _Prompt) -> Any:
     """The length of the prompt that these messages and tools make."""
     fields, begun = await call.parse(request.chat_fields)

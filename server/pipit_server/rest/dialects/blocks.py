@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from pipit_server.rest.dialects.foreign import Fields
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.service.generate.deltas import Finished, ReplyDelta
 from pipit_server.service.generate.native import choose_decoder
 from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.service import Service
-
-Fields = dict[str, Any]
 
 
 @dataclass

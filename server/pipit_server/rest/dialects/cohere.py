@@ -12,7 +12,7 @@ from pipit_server.rest.dialects import tei
 from pipit_server.rest.dialects.foreign import ForeignBody, has_field, pick
 from pipit_server.rest.dialects.openai.embeddings import encode_vector
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import example
 from pipit_server.rest.responses import native_error
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
@@ -26,14 +26,7 @@ _NAMES = {
     "max_text_tokens": "max_tokens_per_doc",
     "return_text": "return_documents",
 }
-_DOCS = documented(
-    {"Two documents": {"query": tei.QUERY, "documents": tei.ANSWERS}},
-    reply={"results": [{"index": 1, "relevance_score": 0.99, "truncated": False}]},
-)
-_EMBED_DOCS = documented(
-    {"A query": {"texts": [tei.QUERY], "input_type": "search_query"}},
-    reply={"embeddings": {"float": [[0.04, -0.1]]}},
-)
+_RERANK = example(query=tei.QUERY, documents=tei.ANSWERS)
 
 
 def _error(error: ServiceError) -> tuple[int, Any]:
@@ -54,8 +47,8 @@ def _translate(body: dict[str, Any]) -> tei.RerankBody:
 
 
 @dialect.route("POST /rerank", "rerank", claim=has_field("documents"))
-@dialect.route("POST /v2/rerank", "rerank", _DOCS)
-@dialect.route("POST /v1/rerank", "rerank", _DOCS)
+@dialect.route("POST /v2/rerank", "rerank", _RERANK)
+@dialect.route("POST /v1/rerank", "rerank", _RERANK)
 async def rerank_documents(service: Service, call: HttpCall) -> Any:
     """A body with `documents` is answered in Cohere's dialect, which cuts long texts."""
     request = await call.parse(_translate, await call.json())
@@ -108,7 +101,7 @@ class EmbedTextsBody(ForeignBody):
 
 
 @dialect.route("POST /v1/embed", "embed", is_listed=False)
-@dialect.route("POST /v2/embed", "embed", _EMBED_DOCS)
+@dialect.route("POST /v2/embed", "embed", example(texts=[tei.QUERY], input_type="search_query"))
 async def embed_texts(service: Service, call: HttpCall, request: EmbedTextsBody) -> Any:
     """Cohere's embed, which cuts long texts unless `truncate` is NONE."""
     model = tei.choose(service, call, request.model, "embed")

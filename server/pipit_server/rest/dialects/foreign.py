@@ -2,7 +2,8 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -13,15 +14,19 @@ from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.routing import Claim
 from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.schema import grammar_source
+from pipit_server.service.listing import Listing
 from pipit_server.service.service import Service
 from pipit_server.validation import Strict
 
+Fields = dict[str, Any]
+Tools = Annotated[list[Fields], Field(max_length=MAX_TOOLS, fail_fast=True)]  # or their calls
+
 # Fields of /generate that OpenAI's and Anthropic's routes take too, with the same meaning.
-_NATIVE_FIELDS = (
+_NATIVE_FIELDS = {
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
     *("stream", "timeout", "regex", "allowed_texts", "json_schema", "suffix"),
-)
+}
 # What some clients send for a field that their user has not set. Such a seed is to be drawn.
 _UNSET = {"max_tokens": -1, "seed": -1, "top_p": -1, "stop": "", "suffix": ""}
 # Fields that those routes refuse, unless they have these values. One that only tunes another, as
@@ -93,11 +98,21 @@ class ForeignBody(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        for name, harmless in cls.unsupported.items() if isinstance(data, dict) else ():
-            if data.get(name) is not None and data[name] not in harmless:
-                raise _UnsupportedError(name, data[name])
-        return data
+    def _drop_unknown(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known, unsupported, fields = _names_in(cls), cls.unsupported, {}
+        for name, value in data.items():
+            if name in unsupported and value is not None and value not in unsupported[name]:
+                raise _UnsupportedError(name, value)
+            if name in known:
+                fields[name] = value
+        return fields
+
+
+@cache
+def _names_in(body: type[ForeignBody]) -> set[str]:
+    return {field.alias or name for name, field in body.model_fields.items()} | {*body.synonyms}
 
 
 class _UnsupportedError(ValueError):
@@ -116,15 +131,24 @@ def has_field(name: str) -> Claim:
     return claim
 
 
-def pick(body: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def named_model(service: Service, call: HttpCall, body: Fields) -> Listing | None:
+    """The model that the URL or a body that is not yet validated names. This loads nothing."""
+    name = given if isinstance(given := body.get("model"), str) else ""
+    return service.catalogue.asked_for(call, name) if name or call.url_models else None
+
+
+def pick(body: Mapping[str, Any], *names: str) -> Fields:
     """The fields that mean the same in the native API, which then validates them."""
     return {name: body[name] for name in names if name in body}
 
 
-def native_fields(body: Mapping[str, Any], *others: str) -> dict[str, Any]:
+def native_fields(body: Mapping[str, Any], *others: str) -> Fields:
     """The extras of OpenAI's and Anthropic's routes, with these others, where they are set."""
-    given = pick(body, *_NATIVE_FIELDS, *others)
-    return {name: value for name, value in given.items() if value != _UNSET.get(name)}
+    return {
+        name: value
+        for name, value in body.items()
+        if (name in _NATIVE_FIELDS or name in others) and value != _UNSET.get(name)
+    }
 
 
 def joined_text(content: Any, place: str) -> Any:
@@ -139,7 +163,7 @@ def joined_text(content: Any, place: str) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
-def known_fields(wrapper: dict[str, Any], *of_function: str) -> dict[str, Any]:
+def known_fields(wrapper: Fields, *of_function: str) -> Fields:
     """A tool or a call, without the fields that clients add for themselves."""
     known = pick(wrapper, "type", "function")
     if isinstance(function := known.get("function"), dict):
@@ -147,13 +171,13 @@ def known_fields(wrapper: dict[str, Any], *of_function: str) -> dict[str, Any]:
     return known
 
 
-def function_tool(tool: Mapping[str, Any], schema_key: str) -> dict[str, Any]:
+def function_tool(tool: Mapping[str, Any], schema_key: str) -> Fields:
     """A tool in the native form, from a dialect that does not wrap it in `function`."""
     function = pick(tool, "name", "description", "strict")
     return {"function": function | {"parameters": tool.get(schema_key)}}
 
 
-def switches(fields: Mapping[str, Any], *, thinks: bool) -> dict[str, Any]:
+def switches(fields: Mapping[str, Any], *, thinks: bool) -> Fields:
     """`chat_template_kwargs` with the switch for reasoning, unless the client has set that."""
     given = fields.get("chat_template_kwargs") or {}
     if not isinstance(given, dict) or any(name in given for name in SWITCHES):
@@ -163,19 +187,19 @@ def switches(fields: Mapping[str, Any], *, thinks: bool) -> dict[str, Any]:
 
 class _Allowed(ForeignBody):
     mode: Literal["auto", "required"]
-    tools: list[dict[str, Any]] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools
 
 
-def _name_of(tool: dict[str, Any]) -> str:
+def _name_of(tool: Fields) -> str:
     function = tool.get("function", tool)
     return str(function.get("name") if isinstance(function, dict) else function)
 
 
 def only_allowed(
-    tools: list[dict[str, Any]],
+    tools: list[Fields],
     allowed: Any,
-    names_meant: Callable[[dict[str, Any]], list[str]] = lambda entry: [_name_of(entry)],
-) -> dict[str, Any]:
+    names_meant: Callable[[Fields], list[str]] = lambda entry: [_name_of(entry)],
+) -> Fields:
     """OpenAI's `allowed_tools`, as a shorter list of tools."""
     choice = _Allowed.parse(allowed)
     names = {name for entry in choice.tools for name in names_meant(entry)}
@@ -186,7 +210,7 @@ def only_allowed(
     return {"tools": kept, "tool_choice": choice.mode}
 
 
-def grammar_fields(kind: str, value: Any, param: str) -> dict[str, Any]:
+def grammar_fields(kind: str, value: Any, param: str) -> Fields:
     """From TGI's `{type, value}`. A schema may come as JSON text, and wrapped with a name."""
     if kind == "regex":
         return {"regex": value}

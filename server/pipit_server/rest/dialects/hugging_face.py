@@ -10,9 +10,8 @@ from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import piecewise
 from pipit_server.rest.dialects import tei, tgi
 from pipit_server.rest.dialects.classify import from_text, json_body
-from pipit_server.rest.dialects.foreign import ForeignBody, pick
+from pipit_server.rest.dialects.foreign import ForeignBody, Unsupported, named_model, pick
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
-from pipit_server.rest.openapi import documented
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, image_bytes
 from pipit_server.service.classify.native import classify
@@ -26,7 +25,6 @@ from pipit_server.service.embed.schema import (
     Texts,
 )
 from pipit_server.service.embed.served import KINDS, ServedEncoder
-from pipit_server.service.served_model import AnyModel
 from pipit_server.service.service import Service
 from pipit_server.validation import Text
 
@@ -36,10 +34,9 @@ at_classify = Dialect("Classifiers")
 _ONLY_TO_EMBED = {"normalize", "dimensions", "encoding_format", "input_type"}
 _ONLY_FOR_ENCODERS = {"prompt_name", "truncate", "truncation_direction"}
 # Each asks for a task that Pipit does not do, such as zero-shot classification.
-_OF_OTHER_TASKS: dict[str, tuple[Any, ...]] = dict.fromkeys(
+_OF_OTHER_TASKS: Unsupported = dict.fromkeys(
     ("candidate_labels", "aggregation_strategy", "ignore_labels", "stride", "targets"), ()
 )
-_ANY_TASK = documented(tgi.EXAMPLE, reply=[{"generated_text": "Hello, my name is John."}])
 
 
 class _PictureParameters(ForeignBody):
@@ -91,7 +88,7 @@ async def _flattened(call: HttpCall) -> dict[str, Any]:
     return await call.parse(lambda: in_url | body | parameters)
 
 
-@at_root.route("POST /", "generate", _ANY_TASK)
+@at_root.route("POST /", "generate", tgi.EXAMPLE)
 async def any_task(service: Service, call: HttpCall, request: tgi.Body) -> Any:
     """Generate in TGI's dialect, with the prompt in the text by default."""
     return await tgi.generate(service, call, request, at_root=True)
@@ -116,17 +113,16 @@ async def _has_texts(service: Service, call: HttpCall) -> bool:
     catalogue, body = service.catalogue, await json_body(call) or {}
     if "inputs" not in body:
         return False
-    can_classify = catalogue.names_for(*tasks.CLASSIFIERS) or isinstance(
-        _named_model(service, call, body), ServedEncoder
-    )
+    named = named_model(service, call, body)
+    can_classify = catalogue.names_for(*tasks.CLASSIFIERS) or (named and named.kind in KINDS)
     return bool(can_classify) and not await _is_picture(service, call)
 
 
 async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
     """The named model decides, or else the body. One that fits two tasks is refused."""
     catalogue, body = service.catalogue, await call.json()
-    if named := _named_model(service, call, body):
-        return isinstance(named, ServedEncoder)
+    if named := named_model(service, call, body):
+        return named.kind in KINDS
     encoders, decoders = catalogue.names_for(*KINDS), catalogue.names_for("generate")
     if not (encoders and decoders):
         return bool(encoders)
@@ -140,11 +136,6 @@ async def _is_for_an_encoder(service: Service, call: HttpCall) -> bool:
         names = " or ".join(f"?model={name}" for name in (decoders[0], rivals[0]))
         raise InvalidRequest(f"two tasks could be meant: end the URL in {names}", "model")
     return False
-
-
-def _named_model(service: Service, call: HttpCall, body: dict[str, Any]) -> AnyModel | None:
-    name = body.get("model")
-    return service.catalogue.named(call, name if name and isinstance(name, str) else None)
 
 
 def _hinted_task(fields: dict[str, Any]) -> tasks.Task | None:
@@ -164,7 +155,7 @@ async def classify_texts(service: Service, call: HttpCall) -> Any:
     request = await call.parse(_TextsBody.parse, await _flattened(call))
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     fields = pick(dict(request), *TextOptions.model_fields)
-    model = tasks.choose(service, call, request.model, "classify")
+    model = tei.choose(service, call, request.model, "classify")
     if model.checkpoint.kind == "token-classifier":
         return await _entities(call, model, request, fields | {"texts": texts})
     fields |= {"texts": texts, "function": request.function_to_apply}
@@ -204,11 +195,11 @@ async def classify_picture(service: Service, call: HttpCall) -> Any:
 async def encode(service: Service, call: HttpCall) -> Any:
     """An encoder extracts features, compares sentences or classifies, as its kind allows."""
     body, fields = await call.json(), await _flattened(call)
-    catalogue = service.catalogue
     if not (task := _hinted_task(fields)):
+        catalogue = service.catalogue
         likely = catalogue.names_for(*_likely_kinds(body)) or catalogue.names_for(*KINDS)
-        model = _named_model(service, call, body) or catalogue.default(likely)
-        task = "embed" if model and "embedding" in model.tasks else "classify"
+        model = named_model(service, call, body) or catalogue.default(likely)
+        task = "embed" if model and model.describe()["kind"] == "embedding" else "classify"
     if task == "classify":
         call.endpoint = "classify"
         return await classify_texts(service, call)
@@ -223,7 +214,7 @@ async def _compare(service: Service, call: HttpCall, body: _SimilarityBody) -> A
 
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
     request = EmbedRequest.model_construct(**dict(body), texts=texts)
-    model = tasks.choose(service, call, request.model, "embed")
+    model = tei.choose(service, call, request.model, "embed")
     encoded = await tasks.embed(call, model, request, "inputs", place)
     tei.note(call, encoded)
     source, others = encoded.values[0], encoded.values[1:]

@@ -51,20 +51,8 @@ class _InferBody(ForeignBody):
     outputs: list[_NamedTensor] = Field([], max_length=MAX_TENSORS, fail_fast=True)
 
 
-_INFER = documented(
-    {
-        "A row, for digits": {
-            "inputs": [{"name": "features", "shape": [1, 64], "datatype": "FP32", "data": A_ONE}],
-            "outputs": [{"name": "label"}],
-        }
-    },
-    _InferBody,
-    reply={
-        "model_name": "digits",
-        "model_version": "0123456789abcdef",
-        "outputs": [{"name": "label", "datatype": "BYTES", "shape": [1], "data": ["1"]}],
-    },
-)
+_A_ROW = {"name": "features", "shape": [1, 64], "datatype": "FP32", "data": A_ONE}
+_INFER = documented({"A row, for digits": {"inputs": [_A_ROW]}}, _InferBody)
 
 
 def _model(service: Service, call: HttpCall) -> ServedClassifier:

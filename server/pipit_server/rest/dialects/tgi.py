@@ -11,7 +11,7 @@ from pipit_server.errors import ServiceError
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects.foreign import ForeignBody, grammar_fields, has_field, pick
 from pipit_server.rest.http_call import HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import example
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.generate.deltas import Finished, ReplyDelta, Token
 from pipit_server.service.generate.native import choose_decoder
@@ -28,7 +28,7 @@ _ERRORS = {
     "internal": (424, "generation"),
 }
 _FINISH = {"length": "length", "stop_token": "eos_token", "stop_string": "stop_sequence"}
-EXAMPLE = {"Greedy": {"inputs": "Hello, my name is", "parameters": {"max_new_tokens": 8}}}
+EXAMPLE = example(inputs="Hello, my name is", parameters={"max_new_tokens": 8})
 
 
 class _TgiGrammar(ForeignBody):
@@ -108,9 +108,7 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("TGI", error_format)
 
 
-@dialect.route(
-    "POST /generate_stream", "generate", documented(EXAMPLE, reply={"token": {"text": " John"}})
-)
+@dialect.route("POST /generate_stream", "generate", EXAMPLE)
 async def generate_stream(service: Service, call: HttpCall, request: Body) -> Any:
     """One server-sent event for each token."""
     return await generate(service, call, request.model_copy(update={"stream": True}))

@@ -7,7 +7,7 @@ import numpy as np
 from pipit_server.errors import ServiceError
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei, tgi
-from pipit_server.rest.dialects.foreign import ForeignBody, has_field
+from pipit_server.rest.dialects.foreign import ForeignBody, has_field, named_model
 from pipit_server.rest.http_call import HttpCall
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed.served import KINDS, ServedEncoder
@@ -41,13 +41,12 @@ class _TgiBody(_TokenizeOptions, tgi.Body):
 async def _may_be_for_an_encoder(service: Service, call: HttpCall) -> bool:
     if "inputs" not in (body := await call.json()):
         return False
-    name = body.get("model")
     try:
-        named = service.catalogue.named(call, name if name and isinstance(name, str) else None)
+        named = named_model(service, call, body)
     except ServiceError:  # which the other route reports
         return False
     if named:
-        return isinstance(named, ServedEncoder)
+        return named.kind in KINDS
     return not body.get("parameters") and bool(service.catalogue.names_for(*KINDS))
 
 

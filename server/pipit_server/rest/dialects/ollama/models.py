@@ -4,10 +4,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pipit_server.errors import Forbidden
-from pipit_server.rest.dialects.ollama.requests import Fields, ModelBody
+from pipit_server.rest.dialects.foreign import Fields
+from pipit_server.rest.dialects.ollama.requests import ModelBody
 from pipit_server.rest.dialects.ollama.routes import error_format
 from pipit_server.rest.http_call import HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import example
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.listing import Listing
@@ -15,7 +16,6 @@ from pipit_server.service.service import Service
 
 dialect = Dialect("Ollama", error_format)
 
-_SHOW = documented({"By name": {"model": "gpt2"}}, reply={"capabilities": ["completion"]})
 _API_VERSION = "0.24.0"  # Ollama's and not Pipit's, since clients compare it with Ollama's releases
 _NEVER = 2**33  # a Unix time in the year 2242
 _INSTEAD = {
@@ -60,7 +60,7 @@ async def ps(service: Service, call: HttpCall) -> Any:
     return {"models": [loaded(listing) for listing in _listings(service, call) if listing.model]}
 
 
-@dialect.route("POST /api/show", "list_models", _SHOW)
+@dialect.route("POST /api/show", "list_models", example(model="gpt2"))
 async def show(service: Service, call: HttpCall, request: _ShowBody) -> Any:
     """What a model can do, and its context length. This does not load it."""
     listing = service.catalogue.asked_for(call, request.model or request.name)

@@ -10,12 +10,10 @@ from pydantic import Field, Tag
 
 from pipit_model.kernels.sampling import MAX_LOGPROBS
 from pipit_server.errors import InvalidRequest
-from pipit_server.rest.dialects.foreign import ForeignBody, known_fields, pick
+from pipit_server.rest.dialects.foreign import Fields, ForeignBody, Tools, known_fields, pick
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, ChatTurn
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
 from pipit_server.validation import Text, by_json_type
-
-Fields = dict[str, Any]
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _SPAN = rf"([0-9]+(?:\.[0-9]+)?)({'|'.join(_SECONDS)})"
@@ -123,7 +121,7 @@ class _Message(ForeignBody):
 
 class ChatBody(TextBody):
     messages: list[_Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Fields] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = []
 
     def translate(self, body: Fields) -> GenerateRequest:
         """If the last turn is the assistant's, the model continues it."""

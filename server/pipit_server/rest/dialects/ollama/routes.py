@@ -10,17 +10,11 @@ from typing import Any
 from pipit_server.errors import ContextOverflow, Overloaded, ServiceError
 from pipit_server.piecewise.long_lists import piecewise
 from pipit_server.rest.dialects import tei
-from pipit_server.rest.dialects.foreign import pick
-from pipit_server.rest.dialects.ollama.requests import (
-    ChatBody,
-    Fields,
-    GenerateBody,
-    ModelBody,
-    TextBody,
-)
+from pipit_server.rest.dialects.foreign import Fields, pick
+from pipit_server.rest.dialects.ollama.requests import ChatBody, GenerateBody, ModelBody, TextBody
 from pipit_server.rest.dialects.openai.replies import chat_logprobs
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import CHAT, example
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest
@@ -32,12 +26,7 @@ from pipit_server.service.generate.schema import GenerateRequest
 from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.service import Service
 
-_HI = {"messages": [{"role": "user", "content": "Hi!"}], "stream": False}
-_CHAT = documented({"With a chat model": _HI}, reply={"message": {"content": "Hello!"}})
-_PROMPT = {"prompt": "Hello, my name is", "options": {"num_predict": 2}, "stream": False}
-_GENERATE = documented({"A prompt": _PROMPT}, reply={"response": " John.", "done": True})
-_EMBED = documented({"A text": {"input": ["A bird."]}}, reply={"embeddings": [[0.04, -0.1]]})
-_EMBEDDINGS = documented({"A text": {"prompt": "A bird."}}, reply={"embedding": [0.04, -0.1]})
+_GENERATE = example(prompt="Hello, my name is", options={"num_predict": 2}, stream=False)
 
 
 def error_format(error: ServiceError) -> tuple[int, Any]:
@@ -49,7 +38,7 @@ dialect = Dialect("Ollama", error_format, prefix="/api/")
 for_embedding = Dialect("Ollama", error_format, MAX_UPLOAD_BYTES)
 
 
-@dialect.route("POST /api/chat", "ollama_chat", _CHAT)
+@dialect.route("POST /api/chat", "ollama_chat", example(messages=CHAT, stream=False))
 async def chat(service: Service, call: HttpCall, request: ChatBody) -> Any:
     """Ollama's chat, with tools and thinking. Without messages, it loads or unloads the model."""
     if not request.messages:
@@ -73,7 +62,7 @@ async def generate(service: Service, call: HttpCall, request: GenerateBody) -> A
     return await _answer(call, model, request, asked, _as_response, ending)
 
 
-@for_embedding.route("POST /api/embed", "ollama_embed", _EMBED)
+@for_embedding.route("POST /api/embed", "ollama_embed", example(input=["A bird."]))
 async def embed(service: Service, call: HttpCall, request: ModelBody) -> Any:
     """One normalised vector for each text. A text that is too long is cut, by default."""
     body = await call.json()
@@ -90,7 +79,7 @@ async def embed(service: Service, call: HttpCall, request: ModelBody) -> Any:
     }
 
 
-@for_embedding.route("POST /api/embeddings", "ollama_embed", _EMBEDDINGS)
+@for_embedding.route("POST /api/embeddings", "ollama_embed", example(prompt="A bird."))
 async def embeddings(service: Service, call: HttpCall, request: GenerateBody) -> Any:
     """The older route, which gives one text's vector as the model makes it."""
     if not request.prompt:

@@ -9,18 +9,13 @@ from pipit_server.piecewise.long_lists import mapped
 from pipit_server.rest.dialects import tei
 from pipit_server.rest.dialects.openai.routes import error_format
 from pipit_server.rest.http_call import MAX_UPLOAD_BYTES, HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import example
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
 from pipit_server.service.embed.schema import EmbedRequest
 from pipit_server.service.service import Service
 
 dialect = Dialect("OpenAI", error_format, MAX_UPLOAD_BYTES)
-
-_DOCS = documented(
-    {"Two texts": {"input": ["A bird.", "A plane."]}},
-    reply={"data": [{"index": 0, "embedding": [0.04, -0.1], "truncated": False}]},
-)
 
 
 class EmbeddingsBody(EmbedRequest, tei.EmbeddingBody):
@@ -45,7 +40,7 @@ def encode_vector(kind: str, vector: Floats) -> Any:
     return vector.tolist()
 
 
-@dialect.route("POST /v1/embeddings", "embeddings", _DOCS)
+@dialect.route("POST /v1/embeddings", "embeddings", example(input=["A bird.", "A plane."]))
 async def embeddings(service: Service, call: HttpCall) -> Any:
     """OpenAI's embeddings. It also takes the options of /embed."""
     request = await call.parse(_translate, await call.json())

@@ -11,6 +11,7 @@ from pipit_server.rest.dialects.foreign import (
     NOT_IMPLEMENTED_IN_CHATS,
     THINKING_BUDGETS,
     ForeignBody,
+    Tools,
     grammar_fields,
     joined_text,
     known_fields,
@@ -19,10 +20,11 @@ from pipit_server.rest.dialects.foreign import (
     pick,
     switches,
 )
-from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
+from pipit_server.validation import or_empty
 
 _NAMES = {"json_schema": "response_format", "prompts": "prompt"}
+_FOR_CHATS = "chat_template_kwargs", "parallel_tool_calls", "tool_choice"
 
 
 class _StreamOptions(ForeignBody):
@@ -59,7 +61,7 @@ class _Common(ForeignBody):
     n: int = Field(1, ge=1, le=128)
     n_predict: int | None = Field(None, ge=-1)  # llama.cpp's `max_tokens`, where -1 sets no limit
     stream_options: _StreamOptions = _StreamOptions()
-    response_format: _ResponseFormat = _ResponseFormat(type="text")
+    response_format: _ResponseFormat | None = None
 
     @property
     def _names(self) -> dict[str, str]:
@@ -67,7 +69,8 @@ class _Common(ForeignBody):
 
     def _native_fields(self, body: dict[str, Any], *extras: str) -> dict[str, Any]:
         fields = native_fields(body, "max_tokens", "max_new_tokens", *extras)
-        fields |= self.response_format.translate()
+        if self.response_format:
+            fields |= self.response_format.translate()
         if self.n_predict not in (None, -1):
             fields["max_tokens"] = self.n_predict
         if type(seed := fields.get("seed")) is int and -(2**63) <= seed < 0:
@@ -113,21 +116,21 @@ class _ChatMessage(ForeignBody):
 
     role: str
     content: Any = ""
-    tool_calls: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: Tools = or_empty(list)
     tool_call_id: Any = None
     reasoning: Any = None
     reasoning_content: Any = None
 
     def translate(self, index: int) -> dict[str, Any]:
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": joined_text(self.content, f"messages[{index}].content"),
-            "reasoning": self.reasoning or self.reasoning_content,
-            "tool_calls": [
-                known_fields(call, "arguments") | pick(call, "id") for call in self.tool_calls
-            ],
-            "tool_call_id": self.tool_call_id,
-        }
+        role = "system" if self.role == "developer" else self.role
+        turn = {"role": role, "content": joined_text(self.content, f"messages[{index}].content")}
+        if reasoning := self.reasoning or self.reasoning_content:
+            turn["reasoning"] = reasoning
+        if calls := self.tool_calls:
+            turn["tool_calls"] = [known_fields(x, "arguments") | pick(x, "id") for x in calls]
+        if self.tool_call_id is not None:
+            turn["tool_call_id"] = self.tool_call_id
+        return turn
 
 
 class ChatBody(_Common):
@@ -141,8 +144,7 @@ class ChatBody(_Common):
     synonyms = dict.fromkeys(THINKING_BUDGETS, "thinking_token_budget")
 
     messages: list[_ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Any = None
+    tools: Tools = or_empty(list)
     reasoning_effort: str | None = None
     thinking_token_budget: int = Field(-1, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -150,12 +152,12 @@ class ChatBody(_Common):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def translate(self, body: dict[str, Any]) -> GenerateRequest:
-        fields = self._native_fields(body, "chat_template_kwargs", "parallel_tool_calls")
+        fields = self._native_fields(body, *_FOR_CHATS)
         fields["messages"] = [m.translate(index) for index, m in enumerate(self.messages)]
         fields["tools"] = [
             known_fields(t, "description", "parameters", "strict") for t in self.tools
         ]
-        fields["tool_choice"] = choice = self.tool_choice
+        choice = fields.get("tool_choice")
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             fields |= only_allowed(fields["tools"], choice.get("allowed_tools"))
         effort, budget = self.reasoning_effort, self.thinking_token_budget

@@ -12,8 +12,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from pipit_server.errors import InvalidRequest
-from pipit_server.rest.dialects.blocks import Fields
-from pipit_server.rest.dialects.foreign import ForeignBody, function_tool, only_allowed
+from pipit_server.rest.dialects.foreign import Fields, ForeignBody, function_tool, only_allowed
 from pipit_server.service.generate.chat_schema import MAX_TOOLS, Name
 from pipit_server.validation import Text, too_long
 

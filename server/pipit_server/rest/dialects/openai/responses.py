@@ -9,11 +9,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipit_server.errors import InvalidRequest
-from pipit_server.rest.dialects.blocks import Fields, ReplyBlock, answer
+from pipit_server.rest.dialects.blocks import ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
     NOT_IMPLEMENTED_IN_CHATS,
     ONLY_IN_CHAT_COMPLETIONS,
+    Fields,
     ForeignBody,
+    Tools,
     joined_text,
     native_fields,
     pick,
@@ -22,9 +24,8 @@ from pipit_server.rest.dialects.foreign import (
 from pipit_server.rest.dialects.openai.response_tools import Toolbox, past_call
 from pipit_server.rest.dialects.openai.routes import error_format
 from pipit_server.rest.http_call import HttpCall
-from pipit_server.rest.openapi import documented
+from pipit_server.rest.openapi import example
 from pipit_server.rest.routing import Dialect
-from pipit_server.service.generate.chat_schema import MAX_TOOLS
 from pipit_server.service.generate.deltas import Finished
 from pipit_server.service.generate.schema import MAX_MESSAGES, GenerateRequest
 from pipit_server.service.service import Service
@@ -35,10 +36,6 @@ dialect = Dialect("OpenAI", error_format)
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "json_schema": "text.format"}
 _LOGPROBS = "message.output_text.logprobs"  # nothing else that `include` names can arise here
 _ONCE = {"content", "reasoning"}  # what an assistant's turn can have only one of
-_DOCS = documented(
-    {"With a chat model": {"input": "Hi!", "max_output_tokens": 16}},
-    reply={"output": [{"type": "message", "content": [{"type": "output_text", "text": "Hello!"}]}]},
-)
 
 
 class _TextFormat(ForeignBody):
@@ -71,7 +68,7 @@ class ResponsesBody(ForeignBody):
 
     input: Any
     instructions: Any = None
-    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Any = None
@@ -234,7 +231,7 @@ def _part(block: ReplyBlock) -> Fields:
     return {**part, "annotations": []} if block.kind == "text" else part
 
 
-@dialect.route("POST /v1/responses", "responses", _DOCS)
+@dialect.route("POST /v1/responses", "responses", example(input="Hi!", max_output_tokens=16))
 async def responses(service: Service, call: HttpCall, request: ResponsesBody) -> Any:
     """OpenAI's responses. Nothing is stored, so send the whole conversation each time."""
     toolbox = await call.parse(Toolbox, request.tools)

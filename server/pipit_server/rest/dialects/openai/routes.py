@@ -11,7 +11,7 @@ from pipit_server.piecewise.long_lists import VALUES_AT_ONCE, mapped
 from pipit_server.rest.dialects.openai.replies import CompletionChoices, chat_choice, usage
 from pipit_server.rest.dialects.openai.requests import ChatBody, CompletionBody
 from pipit_server.rest.http_call import HttpCall
-from pipit_server.rest.openapi import documented, parameter
+from pipit_server.rest.openapi import CHAT, example, parameter
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed.served import ServedEncoder
 from pipit_server.service.generate.deltas import ReplyDelta
@@ -22,16 +22,8 @@ from pipit_server.service.generate.served import ServedDecoder
 from pipit_server.service.listing import Listing
 from pipit_server.service.service import Service
 
-_COMPLETIONS = documented(
-    {"Greedy": {"prompt": "Hello, my name is", "max_tokens": 8, "temperature": 0}},
-    reply={
-        "choices": [{"index": 0, "text": " John. I'm a writer, and", "finish_reason": "length"}]
-    },
-)
-_CHAT = documented(
-    {"With a chat model": {"messages": [{"role": "user", "content": "Hi!"}], "max_tokens": 16}},
-    reply={"choices": [{"index": 0, "message": {"role": "assistant", "content": "Hello!"}}]},
-)
+_COMPLETION = example(prompt="Hello, my name is", max_tokens=8, temperature=0)
+_CHAT = example(messages=CHAT, max_tokens=16)
 
 
 def error_format(error: ServiceError) -> tuple[int, Any]:
@@ -47,7 +39,7 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("OpenAI", error_format, last_line=b"data: [DONE]\n\n")
 
 
-@dialect.route("POST /v1/completions", "completions", _COMPLETIONS)
+@dialect.route("POST /v1/completions", "completions", _COMPLETION)
 async def completions(service: Service, call: HttpCall, request: CompletionBody) -> Any:
     """OpenAI's completions, with `n`, `echo`, logprobs and streaming."""
     asked = await call.parse(request.translate, await call.json())
@@ -62,10 +54,9 @@ async def chat_completions(service: Service, call: HttpCall, request: ChatBody) 
     """OpenAI's chat completions, with tools and reasoning, for a model that has a chat template."""
     asked = await call.parse(request.translate, await call.json())
     # TGI has one model, and its clients send these names whatever the model is.
-    placeholders = {"tgi", "dummy"}.difference(service.catalogue.names_for("generate"))
-    model = choose_decoder(
-        service, call, None if asked.model in placeholders else asked.model, True
-    )
+    if (name := asked.model) in ("tgi", "dummy"):
+        name = name if name in service.catalogue.names_for("generate") else None
+    model = choose_decoder(service, call, name, True)
     choice = partial(chat_choice, model.text, logprobs=request.logprobs, stream=asked.stream)
     kind = "chat.completion.chunk" if asked.stream else "chat.completion"
     envelope = _envelope(f"chatcmpl-{call.id}", kind, model)
