@@ -8,7 +8,7 @@ from typing import Literal, get_args, get_origin
 from pipit_server.config.options import OPTIONS
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+def add_options(parser: argparse._ActionsContainer, names: Iterable[str]) -> None:
     """A flag that is not given stays out of the result, so a variable or the config file counts."""
     add = partial(parser.add_argument, default=argparse.SUPPRESS)
     for name in names:

@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 from pydantic import BaseModel
 
@@ -26,8 +27,21 @@ from pipit_server.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
+# The help's sections. Any option that they do not name is listed last, under tuning.
+_EVERYDAY = "host", "port", "grpc_port", "api_key", "dtype", "context_length", "device", "on_demand"
+_SECTIONS = {
+    "how a model is read": ("base", "tokenizer", "chat_template", "tool_syntax", "truncate"),
+    "access": ("api_key_file", "admin_key", "no_auth", "public_metrics", "cors_origin"),
+    "TLS": ("tls_cert", "tls_key", "tls_client_ca"),
+    "logs and traces": ("log_format", "log_requests", "otlp_endpoint"),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [[NAME=]MODEL[@REVISION] ...] [options]"
+    parser.description = (
+        "Serve models over REST and gRPC. Example: pipit serve HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
     parser.epilog = "A flag beats the variable PIPIT_<FLAG>, which beats the config file."
     parser.add_argument(
         "models",
@@ -37,7 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"Hugging Face ids or folders (default: {' '.join(DEFAULT_MODELS)})",
     )
     parser.add_argument("--config", metavar="FILE", help="TOML file of settings")
-    add_options(parser, OPTIONS)
+    add_options(parser, _EVERYDAY)
+    for title, names in _SECTIONS.items():
+        add_options(parser.add_argument_group(title), names)
+    named = {*_EVERYDAY, *chain(*_SECTIONS.values())}
+    tuning = parser.add_argument_group("tuning (the defaults suit most servers)")
+    add_options(tuning, [name for name in OPTIONS if name not in named])
     parser.set_defaults(run=run)
 
 

@@ -31,7 +31,7 @@ class ServerOptions(Options):
         None, gt=0, le=2**20, description="what all models may take (default: most of what is free)"
     )
     on_demand: bool = Field(False, description="load any downloaded model at its first request")
-    idle_seconds: float = Field(300, ge=0, description="unload such a model when idle this long")
+    idle_seconds: float = Field(300, ge=0, description="unload a model on demand after this long")
     grace_seconds: float = Field(25, ge=0, description="time to finish requests at shutdown")
     hang_seconds: float = Field(
         30, gt=0, description="restart an engine that does nothing for this long"
@@ -45,7 +45,9 @@ class ServerOptions(Options):
         description="time between tokens past which the metrics call many streams too many",
     )
     api_key: Several = Field(
-        (), repr=False, description="require this key; may be repeated; `ps` shows flags"
+        (),
+        repr=False,
+        description="require this key; may be repeated; PIPIT_API_KEY hides it from ps",
     )
     api_key_file: str | None = Field(None, min_length=1, description="file of keys, one a line")
     no_auth: bool = Field(
@@ -76,7 +78,7 @@ class ModelOptions(Options):
     """These apply to each model, and a [models.NAME] table sets them for one."""
 
     dtype: Dtype = Field(
-        "auto", description="of a transformer's weights; auto is int16, or 16-bit floats on a GPU"
+        "auto", description="precision of the weights; auto is int16, or 16-bit floats on a GPU"
     )
     max_running: int | None = Field(
         None, ge=1, le=4096, description="requests in one batch (default: 64, or 256 on a GPU)"

@@ -1,10 +1,13 @@
 """Starting `pipit serve`, and failing to."""
 
+import re
 import subprocess
 
 import pytest
 import torch
 
+from pipit_server.cli.main import main
+from pipit_server.config.options import OPTIONS
 from tests.support.servers import PIPIT, clean_environment, serving
 
 
@@ -16,6 +19,19 @@ def failure(*arguments):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     return result.stderr.splitlines()[-1]
+
+
+def test_the_help_begins_with_the_everyday_flags_and_ends_with_tuning(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    usage, *sections = capsys.readouterr().out.split("\n\n")
+    assert "--" not in usage
+    groups = [flags for text in sections if (flags := re.findall(r"^  --([\w-]+)", text, re.M))]
+    everyday, *_, tuning = groups
+    assert {"host", "port", "dtype"} <= set(everyday) and len(everyday) < 10
+    assert {"step-tokens", "kv-cache-tokens", "max-running"} <= set(tuning)
+    listed = sorted(flag.replace("-", "_") for flags in groups for flag in flags)
+    assert listed == sorted(["config", *OPTIONS])
 
 
 def test_ports_in_use(server, tiny_folder):
