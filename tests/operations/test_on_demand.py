@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import threading
@@ -126,6 +127,32 @@ def test_no_request_downloads_or_names_a_path(hub, folders, tmp_path):
     assert all(f"{repo} " in listed for repo in DOZEN) and listed.count(" decoder ") == 12
     assert "partial cannot be served: the cache lacks its weights: run `pipit pull" in listed
     assert "orphan cannot be served" in listed
+
+
+def test_list_advises_a_pull_only_where_it_could_help(hub, folders):
+    def without_weights(repo, **changes):
+        snapshot = put_in_cache(hub.cache, repo, folders[0])
+        (snapshot / "model.safetensors").unlink()
+        config = json.loads((snapshot / "config.json").read_text())
+        (snapshot / "config.json").write_text(json.dumps(config | changes))
+        return snapshot
+
+    without_weights("odd/partial")
+    without_weights("odd/family", model_type="t5")
+    without_weights("odd/packed", quantization_config={"bits": 4})
+    (gguf := without_weights("odd/llama-cpp") / "config.json").rename(gguf.with_suffix(".gguf"))
+    absent = without_weights("odd/pickled").parents[1] / ".no_exist/a"
+    absent.mkdir(parents=True)
+    for name in ("model.safetensors", "model.safetensors.index.json", "adapter_config.json"):
+        (absent / name).touch()  # as transformers notes them
+    environment = clean_environment(**hub.environment)
+    listed = subprocess.check_output([*PIPIT, "list"], env=environment, text=True)
+    causes = dict(re.findall(r"odd/(\S+) cannot be served: (.*)", listed))
+    assert [name for name, cause in causes.items() if "pipit pull" in cause] == ["partial"]
+    assert "`model_type` is 't5'" in causes["family"]
+    assert "`quantization_config`" in causes["packed"]
+    assert "is in GGUF" in causes["llama-cpp"]
+    assert "reads safetensors only" in causes["pickled"]
 
 
 def test_a_name_keeps_its_model_whatever_is_downloaded_later(hub, folders, capsys):

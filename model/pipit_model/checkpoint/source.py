@@ -113,6 +113,20 @@ def locating(source: str, kind_of: KindOf, *, refresh: bool = False) -> Iterator
     revision.serve_from(snapshot)
 
 
+def screen_cached(source: str, kind_of: Callable[[Path], type[Checkpoint]]) -> None:
+    """Refuses a model whose files in the cache already show that no download would help."""
+    from pipit_model.checkpoint.hub import Revision
+
+    for snapshot in Revision(*split_revision(source)).cached()[:1]:
+        if any(snapshot.folder.rglob("*.gguf")) and not snapshot.holds(CONFIG_FILE):
+            raise gguf_error(snapshot.repo)
+        if snapshot.holds(CONFIG_FILE) or is_adapter(snapshot.folder):
+            kind_of(snapshot.folder).screen(snapshot.folder)
+        with contextlib.suppress(HubDown):  # the cache does not say which files the hub has
+            if not any(map(snapshot.offers, (WEIGHTS_FILE, INDEX_FILE, ADAPTER_CONFIG_FILE))):
+                _require(snapshot, WEIGHTS_FILE)
+
+
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() or all(
         (folder / name).exists() for name in ("vocab.json", "merges.txt")

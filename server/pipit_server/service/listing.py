@@ -1,14 +1,16 @@
 """What can be said of a model whether or not it is loaded."""
 
 import time
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.offline import without_downloads
-from pipit_model.checkpoint.source import Checkpoint
+from pipit_model.checkpoint.source import Checkpoint, screen_cached
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_server.config.settings import ModelSettings
-from pipit_server.kinds import Kind, open_checkpoint
+from pipit_server.kinds import Kind, checkpoint_type, open_checkpoint
 from pipit_server.service.served_model import AnyModel
 
 
@@ -62,7 +64,11 @@ class Listing(NamedTuple):
 def list_downloaded(settings: ModelSettings) -> tuple[Kind, Listing]:
     """Reads its configs and the headers of its weights."""
     with without_downloads():
-        kind, checkpoint = open_checkpoint(settings.source, settings.base)
+        try:
+            kind, checkpoint = open_checkpoint(settings.source, settings.base)
+        except CheckpointError:  # which may advise a download in vain
+            screen_cached(settings.source, partial(checkpoint_type, other_base=settings.base))
+            raise
     served: type[AnyModel] = resolve_name(kind.served)
     version = fingerprint(checkpoint.files, remembers=not settings.no_weight_cache)
     facts = version, served.outline(settings, checkpoint), int(time.time())
