@@ -39,7 +39,7 @@ class _BaseClient(Generic[S]):
         tls_key: File | None = None,
     ) -> None:
         self._attempts = Attempts(timeout, retries)
-        endpoint = Endpoint(url, api_key, tls_ca, tls_cert, tls_key)
+        endpoint = Endpoint(url, api_key or "", tls_ca, tls_cert, tls_key)
         self._transport = resolve_name(self._transports[endpoint.uses_grpc])(endpoint)
 
     def stream(

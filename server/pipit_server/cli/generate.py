@@ -12,18 +12,6 @@ from pipit_server.cli import CommandError, remote
 if TYPE_CHECKING:
     from pipit_client import Stream
 
-SAMPLING = (
-    "max_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "seed",
-    "stop",
-)
-_OPTIONS = (*SAMPLING, "logprobs", "truncate", "regex", "allowed_texts")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = 'Example: pipit generate "Once upon a time" --max-tokens 40'
@@ -63,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     if args.chat or args.system is not None:
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
         prompt = [*system, {"role": "user", "content": prompt}]
-    options: Any = {name: getattr(args, name) for name in _OPTIONS}
+    options = generate_options(args)
     with remote.connected(args) as client:
         if args.json_schema:
             options["json_schema"] = _read_schema(Path(args.json_schema))
@@ -74,6 +62,13 @@ def run(args: argparse.Namespace) -> None:
                 show(stream, [])
                 if stream.result().finish_reason == "length" and args.max_tokens is None:
                     print("[the reply was cut at its limit: see --max-tokens]", file=sys.stderr)
+
+
+def generate_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that are named after options of the client's `generate`."""
+    from pipit_client import GenerateOptions
+
+    return {name: getattr(args, name) for name in GenerateOptions.__annotations__ if name in args}
 
 
 def show(stream: "Stream", texts: list[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pipit_client import Message, Model, PipitError, Stream, Unauthenticated
 from pipit_server.cli import CommandError, remote
 from pipit_server.cli.chat.messages import read_messages
-from pipit_server.cli.generate import SAMPLING, show
+from pipit_server.cli.generate import generate_options, show
 
 _HELP = "Ctrl-C stops a reply, Alt-Enter starts a new line, /clear forgets the chat, Ctrl-D leaves."
 _REPLY_TOKENS = 512  # the room that is kept for a reply, but at most a quarter of the context
@@ -79,7 +79,7 @@ class _Conversation:
     def __init__(self, partner: _Partner, args: argparse.Namespace) -> None:
         self._partner, self._context = partner, partner.model.context_length or 0
         self._version = partner.model.version
-        self._options = {name: getattr(args, name) for name in SAMPLING}
+        self._options = generate_options(args)
         self._opening = [Message(role="system", content=args.system)] if args.system else []
         self._turns: list[Message] = []  # a user's and a reply, by turns
 
