@@ -1,11 +1,13 @@
 """The Prometheus metrics. Every label's values come from a fixed set, never from a request."""
 
 import functools
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import prometheus_client
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
 from pipit_server.config.options import TARGET_TOKEN_SECONDS
 from pipit_server.saturation import InterTokenLoad
@@ -15,6 +17,19 @@ _SECONDS = (
     *(0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300),
 )
 _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+
+class Counter(prometheus_client.Counter):
+    """Only the event loop counts, so this and the histogram skip the library's locks."""
+
+    def inc(self, amount: float = 1, exemplar: object = None) -> None:
+        self._value._value += amount
+
+
+class Histogram(prometheus_client.Histogram):
+    def observe(self, amount: float, exemplar: object = None, times: int = 1) -> None:
+        self._sum._value += amount * times
+        self._buckets[bisect_left(self._upper_bounds, amount)]._value += times
 
 
 class Occupancy(Protocol):
@@ -100,19 +115,3 @@ class Metrics:
             for gauge in (self.running, self.waiting, self.kv_usage):
                 gauge.labels(model)  # older clients refuse to remove what is not there
                 gauge.remove(model)
-
-
-class DecoderMetrics:
-    """One decoder's series, looked up once because they change with every token."""
-
-    def __init__(self, metrics: Metrics, model: str) -> None:
-        self.batch_size = metrics.batch_size.labels(model)
-        self.queue = metrics.queue.labels(model)
-        self.first_token = metrics.first_token.labels(model)
-        self.inter_token = metrics.inter_token.labels(model)
-        self.prompt_tokens = metrics.prompt_tokens.labels(model)
-        self.cached_tokens = metrics.cached_tokens.labels(model)
-        self.generated_tokens = metrics.generated_tokens.labels(model)
-        self.draft_tokens = metrics.draft_tokens.labels(model)
-        self.accepted_draft_tokens = metrics.accepted_draft_tokens.labels(model)
-        self.preemptions = metrics.preemptions.labels(model)

@@ -3,6 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -21,6 +22,7 @@ from pipit_server.errors import EmptyField, InvalidRequest, ServiceError, TooLar
 
 MAX_TEXT_CHARACTERS = 2_000_000
 MAX_TEXTS = 10_000  # in one request to an encoder
+_NEEDS_CARE = {type(None), dict}  # a null is dropped, and an object's length is checked
 
 
 def _encodable(text: str) -> str:
@@ -63,6 +65,8 @@ class Strict(BaseModel):
     def _normalise(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if _settable(cls).issuperset(data) and _NEEDS_CARE.isdisjoint(map(type, data.values())):
+            return data
         known = cls.__pydantic_fields__
         fields: dict[str, Any] = {}
         for key, value in data.items():
@@ -88,6 +92,11 @@ class Strict(BaseModel):
             return cls.model_validate(data, context=names)
         except ValidationError as error:
             raise _explain(error.errors(include_url=False)[0], names or {}) from None
+
+
+@cache
+def _settable(model: type[Strict]) -> set[str]:
+    return model.model_fields.keys() - model.internal - model.synonyms.keys()
 
 
 def too_long(subject: str, length: int, unit: str, limit: int, param: str | None) -> TooLarge:

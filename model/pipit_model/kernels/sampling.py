@@ -14,7 +14,7 @@ NO_TOKEN = -1
 ESTIMATED_LOGPROB = -2
 
 
-@dataclass(frozen=True)
+@dataclass
 class SamplingParams:
     seed: int = 0
     temperature: float = 1.0

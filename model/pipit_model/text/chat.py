@@ -31,6 +31,8 @@ class ChatTemplate:
             self._templates = {name: environment.from_string(tree) for name, tree in trees.items()}
         except (jinja2.TemplateError, RecursionError) as error:
             raise CheckpointError(f"the chat template in {origin} is not valid: {error}") from None
+        for template in self._templates.values():
+            template.globals = dict(template.globals)  # each render copies them, a ChainMap slowly
         self.tokenizer, self.source = tokenizer, "".join(sources.values())
 
     @classmethod

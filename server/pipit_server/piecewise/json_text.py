@@ -38,6 +38,12 @@ def read_json(
 
     Errors call the document `subject`. `check` is called now and then, and may raise to stop.
     """
+    if len(document) <= _PIECE_BYTES and document.startswith(b'{"'):  # as most are
+        check_nesting(document, subject, param)
+        try:
+            return from_json(document, cache_strings=False)
+        except ValueError:
+            pass  # the reader explains it
     return _PieceReader(document, subject, param, long_lists, check).read()
 
 

@@ -1,9 +1,11 @@
 """The FastAPI application."""
 
 import reprlib
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects import ROUTES, error_format_at
@@ -15,8 +17,17 @@ from pipit_server.rest.routing import RoutesAtAddress, by_exact_path, with_model
 from pipit_server.service.service import Service
 
 
+class _App(DocumentedApp):
+    middleware_stack: ASGIApp
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Any:
+        """FastAPI's own adds two coroutines, through which each event of a stream would pass."""
+        scope["app"] = self
+        return self.middleware_stack(scope, receive, send)
+
+
 def create_app(service: Service) -> FastAPI:
-    app = DocumentedApp(
+    app = _App(
         title="Pipit",
         version=service.version,
         summary="A fast, reproducible inference server for small models.",

@@ -4,13 +4,14 @@ offer to upgrade. This leans on its internals, so pyproject.toml bounds its vers
 
 import asyncio
 from http import HTTPStatus
+from itertools import chain
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge, TooSlow
-from pipit_server.rest.http_call import HAS_ARRIVED
+from pipit_server.rest.http_call import HAS_ARRIVED, ON_LEAVING
 from pipit_server.rest.responses import error_response
 
 MAX_HEADER_BYTES = 64 << 10
@@ -20,24 +21,18 @@ class _HeadWithBody:
     """uvicorn writes a reply's head and body apart, which costs a packet and a system call."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.is_closing = transport, transport.is_closing
+        self._transport = transport
+        self.is_closing, self.close = transport.is_closing, transport.close
         self._head: bytes | None = None  # empty once it has gone
 
     def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-            asyncio.get_running_loop().call_soon(self._flush)  # if no body follows
-        else:
-            self._transport.write(self._head + data if self._head else data)
+        if self._head is not None:
+            self._transport.write(self._head + data)
             self._head = b""
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if self._head and not self.is_closing():
-            self.write(b"")
+        elif data.startswith(b"HTTP/1.1 100"):  # the client waits for this
+            self._transport.write(data)
+        else:
+            self._head = data
 
 
 class GuardedConnection(HttpToolsProtocol):
@@ -59,6 +54,8 @@ class GuardedConnection(HttpToolsProtocol):
             if timer:
                 timer.cancel()
         super().connection_lost(exc)
+        if self.cycle and (leave := self.cycle.scope.get(ON_LEAVING)):
+            leave()  # type: ignore[operator]
 
     def data_received(self, data: bytes) -> None:
         if self._header_bytes is not None:
@@ -102,7 +99,7 @@ class GuardedConnection(HttpToolsProtocol):
         if self._read_timer:
             self._read_timer.cancel()
             self._read_timer = None
-        if len(self.url) + sum(len(k) + len(v) for k, v in self.headers) > MAX_HEADER_BYTES:
+        if len(self.url) + sum(map(len, chain(*self.headers))) > MAX_HEADER_BYTES:
             self._refusal = _too_long()
             raise self._refusal  # the parser stops, with an error of its own
         if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
@@ -111,7 +108,8 @@ class GuardedConnection(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([*lines, b"", b""])
         else:
             super().on_headers_complete()
-            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
+            if self.scope["method"] != "HEAD":
+                self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_chunk_header(self) -> None:
         self._header_bytes = 0  # trailers follow, if this is the last chunk

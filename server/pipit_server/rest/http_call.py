@@ -4,14 +4,13 @@ import asyncio
 import json
 import zlib
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
-from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 from fastapi import Request
-from starlette.requests import empty_send
-from starlette.types import Scope, Send
+from starlette.requests import empty_receive, empty_send
+from starlette.types import Receive, Scope, Send
 
 from pipit_server.errors import InvalidRequest, TooLarge, TooSlow
 from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_object, write_json
@@ -22,9 +21,9 @@ MAX_TEXT_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20
 SLOWEST_BYTES_PER_SECOND = 16 << 10
 HAS_ARRIVED = "pipit.has_arrived"  # a scope's key, set once the whole body has been received
+ON_LEAVING = "pipit.on_leaving"  # a scope's key for what to call when the connection is lost
 MODEL_IN_PATH = "pipit.model_in_path"  # a scope's key for the NAME of /models/NAME/...
 
-_UNWATCHED_SECONDS = 0.1  # a call that ends sooner is not worth a task to watch its client
 _CHUNK_BYTES = 256 << 10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
@@ -34,27 +33,34 @@ _LINES_HEADERS = [(b"content-type", b"application/x-ndjson"), *_UNBUFFERED]
 
 def headers_of(scope: Scope) -> dict[str, str]:
     """The first value of each header, as a dict. Starlette's searches a list on every lookup."""
-    if (headers := scope.get("pipit.headers")) is None:
+    if "pipit.headers" not in scope:
         pairs = reversed(scope["headers"])
-        headers = scope["pipit.headers"] = {
-            k.decode("latin-1"): v.decode("latin-1") for k, v in pairs
-        }
-    return cast(dict[str, str], headers)
+        scope["pipit.headers"] = {k.decode("latin-1"): v.decode("latin-1") for k, v in pairs}
+    headers: dict[str, str] = scope["pipit.headers"]
+    return headers
 
 
 class HttpCall(Call):
-    def __init__(self, endpoint: str, request: Request, send: Send = empty_send) -> None:
-        super().__init__("rest", endpoint, headers_of(request.scope))
-        self.request, self.body = request, b""
-        self.has_begun_reply = self.has_left = False
-        self._send, self._reply_headers = send, _STREAM_HEADERS
+    body = b""
+    has_begun_reply = has_left = False
+    truncated_texts: Iterable[Any] = ()  # for each text of an encoder: was it cut?
+    names_events = False  # if true, a streamed event has its `type` in an `event:` line
+    _reply_headers, _event_start, _event_end = _STREAM_HEADERS, "data: ", "\n\n"
+    _json: dict[str, Any] | None = None
+
+    def __init__(
+        self, endpoint: str, scope: Scope, receive: Receive = empty_receive, send: Send = empty_send
+    ) -> None:
+        super().__init__("rest", endpoint, headers_of(scope))
+        self._scope, self._receive, self._send = scope, receive, send
         self.extra_headers: list[tuple[bytes, bytes]] = []  # for the reply; a route may add some
-        self.truncated_texts: Iterable[Any] = ()  # for each text of an encoder: was it cut?
-        self.names_events = False  # if true, a streamed event has its `type` in an `event:` line
-        self._event_start, self._event_end = "data: ", "\n\n"
-        self._json: dict[str, Any] | None = None
-        in_url = request.scope.get(MODEL_IN_PATH), self.query.get("model")
-        self.url_models = [name for name in in_url if name]
+        if scope["query_string"] or MODEL_IN_PATH in scope:
+            in_url = scope.get(MODEL_IN_PATH), self.query.get("model")
+            self.url_models = [name for name in in_url if name]
+
+    @property
+    def request(self) -> Request:
+        return Request(self._scope)
 
     @property
     def added_headers(self) -> list[tuple[bytes, bytes]]:
@@ -63,7 +69,7 @@ class HttpCall(Call):
 
     @property
     def query(self) -> dict[str, str]:
-        return dict(self.request.query_params) if self.request.scope["query_string"] else {}
+        return dict(self.request.query_params) if self._scope["query_string"] else {}
 
     @cached_property
     def looks_like_json(self) -> bool:
@@ -78,48 +84,44 @@ class HttpCall(Call):
         return self._json
 
     async def read_body(self, service: Service, limit: int) -> None:
-        """Reads and decompresses the body. A client that leaves before its end cancels the call."""
-        body, seconds = bytearray(), service.settings.slow_client_seconds
+        """Reads and decompresses the body. From here on, a client that leaves cancels the call."""
+        self._scope[ON_LEAVING] = partial(self._leave, asyncio.current_task())
+        self.cleanup.callback(self._scope.pop, ON_LEAVING)
         declared = self.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
             raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
-        has_arrived = HAS_ARRIVED in self.request.scope
-        try:
-            async with nullcontext() if has_arrived else asyncio.timeout(seconds) as slowness:
-                while (message := await self.request.receive())["type"] == "http.request":
-                    body += (data := message.get("body", b""))
-                    _check_size(len(body), limit)
-                    service.tracker.hold_body(self, len(body))
-                    if not message.get("more_body"):
-                        break
-                    if slowness and (deadline := slowness.when()):
-                        slowness.reschedule(deadline + len(data) / SLOWEST_BYTES_PER_SECOND)
-                else:
-                    self.has_left = True
-                    raise asyncio.CancelledError
-        except TimeoutError:
-            raise TooSlow(
-                f"the body stopped at {len(body):,} bytes; the limit is {seconds:g} s, "
-                f"and a second more for every {SLOWEST_BYTES_PER_SECOND:,} bytes"
-            ) from None
-        self.body = bytes(body)
-        if encoding := self.headers.get("content-encoding", "").strip().lower():
+        if HAS_ARRIVED in self._scope:  # which spares a timer
+            self.body = await self._read_to_end(service, limit, bytearray(), None)
+        else:
+            body, seconds = bytearray(), service.settings.slow_client_seconds
+            try:
+                async with asyncio.timeout(seconds) as slowness:
+                    self.body = await self._read_to_end(service, limit, body, slowness)
+            except TimeoutError:
+                raise TooSlow(
+                    f"the body stopped at {len(body):,} bytes; the limit is {seconds:g} s, "
+                    f"and a second more for every {SLOWEST_BYTES_PER_SECOND:,} bytes"
+                ) from None
+        if encoding := self.headers.get("content-encoding"):
             self.body = await self.run(limit, _decompressed, self.body, encoding, limit)
             service.tracker.hold_body(self, len(self.body))
 
-    def cancel_on_leaving(self) -> None:
-        """Cancels the running task when the client leaves. Call it after the body is read."""
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task
+    async def _read_to_end(
+        self, service: Service, limit: int, body: bytearray, slowness: asyncio.Timeout | None
+    ) -> bytes:
+        while (message := await self._receive())["type"] == "http.request":
+            body += (data := message.get("body", b""))
+            _check_size(len(body), limit)
+            service.tracker.hold_body(self, len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+            if slowness and (deadline := slowness.when()):
+                slowness.reschedule(deadline + len(data) / SLOWEST_BYTES_PER_SECOND)
+        self.has_left = True
+        raise asyncio.CancelledError
 
-        async def watch() -> None:
-            await self.request.receive()  # after the body, only a disconnect can come
-            self.has_left = task.cancel()
-
-        def start_watching() -> None:
-            self.cleanup.callback(loop.create_task(watch()).cancel)
-
-        self.cleanup.callback(loop.call_later(_UNWATCHED_SECONDS, start_watching).cancel)
+    def _leave(self, task: asyncio.Task[Any] | None) -> None:
+        self.has_left = task is not None and task.cancel()
 
     def stream_as_lines(self) -> None:
         """Each event becomes a bare line of JSON, and not a server-sent event."""
@@ -178,6 +180,7 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _decompressed(body: bytes, encoding: str, limit: int) -> bytes:
+    encoding = encoding.strip().lower()
     if encoding in ("br", "zstd", "compress") or "," in encoding:
         raise InvalidRequest(f"the body is in {encoding!r:.40}; Pipit decodes gzip and deflate")
     if encoding not in ("gzip", "x-gzip", "deflate"):  # some clients put a charset in this header

@@ -10,9 +10,10 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from types import AsyncGeneratorType
 from typing import Any, NamedTuple, TypeVar
 
-from fastapi import Request, Response
+from fastapi import Response
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -107,20 +108,26 @@ class RoutesAtAddress(APIRoute):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, response = self._usual, None
-        call = HttpCall(route.endpoint or "", Request(scope, receive), send)
+        call = HttpCall(route.endpoint or "", scope, receive, send)
         tracked = self._service.tracker.track(call) if route.endpoint else contextlib.nullcontext()
 
-        async def attempt() -> Response | None:
+        async def attempt() -> Any:
             nonlocal route
-            route = await choose_route(self._service, self._routes, call)
-            return await self._answer(route, call)
+            if len(self._routes) > 1:
+                route = await choose_route(self._service, self._routes, call)
+            return await route.reply(self._service, call)
 
         try:
             with tracked:
                 if route.endpoint:
                     await call.read_body(self._service, route.dialect.max_body_bytes)
-                    call.cancel_on_leaving()
-                response = await self._service.catalogue.answer(call, attempt)
+                reply = await self._service.catalogue.answer(call, attempt)
+                if isinstance(reply, AsyncGeneratorType):
+                    await call.send_events(reply, route.dialect.last_line)
+                elif isinstance(reply, Response):
+                    response = reply
+                else:
+                    await call.send_json(reply)
         except asyncio.CancelledError:
             if call.has_left:
                 return
@@ -133,17 +140,6 @@ class RoutesAtAddress(APIRoute):
         if response is not None:
             response.raw_headers.extend(call.added_headers)
             await response(scope, receive, send)
-
-    async def _answer(self, route: Route, call: HttpCall) -> Response | None:
-        """Returns None if it has sent the reply itself."""
-        reply = await route.reply(self._service, call)
-        if inspect.isasyncgen(reply):
-            await call.send_events(reply, route.dialect.last_line)
-        elif isinstance(reply, Response):
-            return reply
-        else:
-            await call.send_json(reply)
-        return None
 
 
 def with_model_prefix(app: ASGIApp, routes: Mapping[str, list[Route]]) -> ASGIApp:

@@ -32,6 +32,7 @@ class RestServer:
         config = uvicorn.Config(
             create_app(service),
             http=partial(GuardedConnection, service.settings.slow_client_seconds),  # type: ignore[arg-type]
+            interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,

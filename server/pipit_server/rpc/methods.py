@@ -1,6 +1,5 @@
 """Wraps each RPC in a tracked call, and turns the service's errors into statuses."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
@@ -12,9 +11,10 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from pipit_server.errors import InvalidRequest, ServiceError, TooSlow
+from pipit_server.errors import InvalidRequest, ServiceError
 from pipit_server.piecewise.long_lists import LongList
 from pipit_server.rpc import wire
+from pipit_server.rpc.transfers import Transfers
 from pipit_server.service.admission.call import Call
 from pipit_server.service.service import Service
 
@@ -47,8 +47,7 @@ def _handler(
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_type = message_factory.GetMessageClass(rpc.input_type)
     response_type = message_factory.GetMessageClass(rpc.output_type)
-
-    slow_seconds = service.settings.slow_client_seconds
+    transfers = Transfers(service.settings.slow_client_seconds)
 
     async def handle(messages: object, context: Context) -> bytes | None:
         response, call = None, Call("grpc", endpoint, as_headers(context.invocation_metadata()))
@@ -57,7 +56,7 @@ def _handler(
                 if (left := context.time_remaining()) is not None:
                     # A little early, since the client rounds up the time that it tells us.
                     call.deadline = time.monotonic() + 0.98 * left - 0.05
-                data = await _within(slow_seconds, context.read())
+                data = await transfers.await_one(context.read())
                 if not isinstance(data, bytes):
                     raise InvalidRequest("the call ended without a whole request message")
                 service.tracker.hold_body(call, len(data))
@@ -67,7 +66,7 @@ def _handler(
                 if rpc.server_streaming:
                     async for fields in reply:
                         encoded = await _encode(call, response_type, fields)
-                        await _within(slow_seconds, context.write(encoded))
+                        await transfers.await_one(context.write(encoded))
                 else:
                     response = await _encode(call, response_type, reply)
         except ServiceError as error:
@@ -81,20 +80,8 @@ def _handler(
     return grpc.stream_unary_rpc_method_handler(handle)
 
 
-async def _within(seconds: float, transfer: Awaitable[object]) -> object:
-    """Reads or writes one message, and gives up on a client that stalls."""
-    try:
-        async with asyncio.timeout(seconds):
-            return await transfer
-    except TimeoutError:
-        limit = f"the limit of {seconds:g} s"
-        raise TooSlow(f"a message was not sent or not read within {limit}") from None
-    except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
-        raise asyncio.CancelledError from error  # the client has left, and gRPC has yet to tell us
-
-
 async def _encode(call: Call, kind: type[Message], fields: Mapping[str, Any]) -> bytes:
-    if not any(type(value) is LongList for value in fields.values()):
+    if LongList not in map(type, fields.values()):
         return kind(**fields).SerializeToString()
     # A piece at a time, so that other replies get their turns.
     parts, encoded = wire.encode_in_parts(kind, fields), []

@@ -70,7 +70,7 @@ class ReplyReader:
         if rules.starts_thinking:
             self._read = self._read_reasoning
         elif not rules.thinking:
-            self._read = self._read_first_words
+            self._read = self._read_first_words if rules.syntax else self._read_plain
 
     @property
     def unsettled(self) -> int:

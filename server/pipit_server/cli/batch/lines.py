@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-from fastapi import Request
-
 from pipit_server.cli import CommandError
 from pipit_server.cli.batch.files import Line
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge, Unavailable
@@ -79,7 +77,7 @@ async def _call_route(service: Service, path: str, body: Fields) -> tuple[Any, l
     """The reply, and the indices of the texts that an encoder truncated."""
     # pandas writes a column of integers that has a gap as floats.
     body |= {key: int(x) for key, x in body.items() if type(x) is float and x.is_integer()}
-    call = HttpCall("", Request({"type": "http", "headers": [], "query_string": b""}))
+    call = HttpCall("", {"type": "http", "headers": [], "query_string": b""})
     call.body = json.dumps(body).encode()
     with service.tracker.track(call):
         service.tracker.hold_body(call, len(call.body))

@@ -48,7 +48,7 @@ class Grammar(NamedTuple):
     source: str  # the pattern, or the JSON of the schema, of the list of texts or of a CallGrammar
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """All of a sequence's state. With `output_ids`, it goes on exactly where it left off."""
 

@@ -28,9 +28,11 @@ class Access:
 
     def identify(self, headers: Mapping[str, str]) -> str:
         """Digests are compared, and all of them, so that the time taken tells nothing."""
-        scheme, _, key = _authorization(headers).partition(" ")
         caller = ANONYMOUS
-        if self._callers and scheme.lower() == "bearer":
+        if not self._callers:
+            return caller
+        scheme, _, key = _authorization(headers).partition(" ")
+        if scheme.lower() == "bearer":
             sent = _digest(key.strip())
             for digest, name in self._callers:
                 if hmac.compare_digest(sent, digest):

@@ -5,9 +5,8 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -23,6 +22,7 @@ T = TypeVar("T")
 INLINE_SIZE = 2000
 _LIGHT_SIZE = 100_000
 _PAUSE_EVERY_SECONDS = 0.01
+_NO_LIMIT = contextlib.nullcontext()
 
 
 class ReplyUsage(NamedTuple):
@@ -52,28 +52,28 @@ class Cleanup(list[Callable[[], object]]):
                 self.close()
 
 
-@dataclass
 class Call:
-    transport: str
-    endpoint: str
-    headers: Mapping[str, str] = field(repr=False)
+    """The defaults are the class's, so that a call pays only for what it changes."""
+
     # The tracker sets these three.
-    caller: str = ANONYMOUS
-    shares_quotas: bool = False  # with other keys
-    lanes: Lanes = field(init=False, repr=False)
-    id: str = field(default_factory=lambda: os.urandom(12).hex())
-    arrived: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf  # set by gRPC; leaving after it counts as a timeout
-    model: str = ""  # set only to a served model's name, since it labels metrics
-    url_models: list[str] = field(default_factory=list)  # as its path and its query name them
-    body_bytes: int = 0
-    held_bytes: int = 0  # how much of the body counts against the tracker's limit
-    load_seconds: float = 0  # that it waited for a model on demand
-    has_ended: bool = False
-    next_pause: float = math.inf  # when its work on a thread next yields the GIL
-    replies: list[ReplyUsage] = field(default_factory=list)  # those that have finished
-    # Whatever the call still holds when it ends, in whichever way, is given back through this.
-    cleanup: Cleanup = field(default_factory=Cleanup)
+    caller = ANONYMOUS
+    shares_quotas = False  # with other keys
+    lanes: Lanes
+    deadline = math.inf  # set by gRPC; leaving after it counts as a timeout
+    model = ""  # set only to a served model's name, since it labels metrics
+    url_models: Sequence[str] = ()  # as its path and its query name them
+    body_bytes = 0
+    held_bytes = 0  # how much of the body counts against the tracker's limit
+    load_seconds = 0.0  # that it waited for a model on demand
+    has_ended = False
+    next_pause = math.inf  # when its work on a thread next yields the GIL
+
+    def __init__(self, transport: str, endpoint: str, headers: Mapping[str, str]) -> None:
+        self.transport, self.endpoint, self.headers = transport, endpoint, headers
+        self.id, self.arrived = os.urandom(12).hex(), time.monotonic()
+        self.replies: list[ReplyUsage] = []  # those that have finished
+        # Whatever the call still holds when it ends, in whichever way, is given back through this.
+        self.cleanup = Cleanup()
 
     async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
         """Off the event loop unless it is small. Long work should `check` now and then."""
@@ -85,9 +85,9 @@ class Call:
         self.next_pause = math.inf
         return result
 
-    async def parse(self, work: Callable[..., T], *arguments: Any) -> T:
+    def parse(self, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         """Like `run`, for work whose cost grows with the size of the body."""
-        return await self.run(self.body_bytes // 16, work, *arguments)
+        return self.run(self.body_bytes // 16, work, *arguments)
 
     def check(self) -> None:
         """Ends the work of a thread that nobody waits for any more."""
@@ -131,7 +131,7 @@ class Call:
 
     def within(self, seconds: float | None) -> contextlib.AbstractAsyncContextManager[None]:
         """Gives up so many seconds after the call's arrival."""
-        return self._timing_out(seconds) if seconds else contextlib.nullcontext()
+        return self._timing_out(seconds) if seconds else _NO_LIMIT
 
     @contextlib.asynccontextmanager
     async def _timing_out(self, seconds: float) -> AsyncIterator[None]:

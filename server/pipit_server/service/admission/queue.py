@@ -1,6 +1,6 @@
 """Bounded amounts that keys share fairly: above all, the places in each model's queue."""
 
-from collections import Counter
+from collections import defaultdict
 
 from pipit_server.errors import Overloaded, TooLarge
 from pipit_server.service.admission.call import Call
@@ -14,14 +14,15 @@ class Quota:
     def __init__(self, capacity: int) -> None:
         """One caller may take the whole capacity, unless several keys share it."""
         self.capacity, self.used = capacity, 0
-        self._held = Counter[str]()
+        self._held = defaultdict[str, int](int)
 
     def has_room(self, amount: int) -> bool:
         return self.used + amount <= self.capacity
 
     def is_fair(self, call: Call, amount: int) -> bool:
-        held, free = self._held[call.caller], self.capacity - self.used - amount
-        return not (call.shares_quotas and held) or held + amount <= _HELD_PER_FREE * free
+        if not (call.shares_quotas and (held := self._held[call.caller])):
+            return True
+        return held + amount <= _HELD_PER_FREE * (self.capacity - self.used - amount)
 
     def change(self, caller: str, amount: int) -> None:
         self.used += amount
@@ -37,15 +38,17 @@ class Places:
 
     def release(self, count: int | None = None) -> None:
         """Give back so many, or all that are left."""
-        count = self._count if count is None else min(count, self._count)
-        self._count -= count
-        self._quota.change(self._caller, -count)
+        if self._count:
+            count = self._count if count is None else min(count, self._count)
+            self._count -= count
+            self._quota.change(self._caller, -count)
 
 
 class ModelQueue:
     def __init__(self, model: str, max_running: int, max_waiting: int) -> None:
         self._model = model
         self.max_running, self.max_waiting = max_running, max_waiting
+        self._limits = f"{max_running} running and {max_waiting} waiting"
         self.quota = Quota(max_running + max_waiting)
         # As the engine last reported.
         self.running = 0
@@ -57,7 +60,7 @@ class ModelQueue:
 
     def reserve(self, call: Call, count: int = 1) -> Places:
         """Takes all the places or none. Call it before costly work, so that a refusal is quick."""
-        limits = f"{self.max_running} running and {self.max_waiting} waiting"
+        limits = self._limits
         if count > self.quota.capacity:
             raise TooLarge(f"this asks for {count} replies, but {self._model} takes {limits}")
         if not self.quota.has_room(count):

@@ -15,6 +15,8 @@ from pipit_server.service.generate.steering import Steering
 from pipit_server.service.generate.token_metrics import TokenMetrics
 from pipit_server.service.generate.transcript import Transcript
 
+_NO_RULES = Rules()
+
 
 class Generation:
     """Its text is watched as tokens arrive, so a reply ends on time even if nobody reads it.
@@ -44,9 +46,8 @@ class Generation:
         self._asked, self._metrics, self._steering = asked, metrics, steering
         self._request = _first_part(request, steering) if steering else request
         stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop
-        self._transcript = Transcript(
-            self._request, tokenizer, stops, steering.rules if steering else Rules()
-        )
+        rules = steering.rules if steering else _NO_RULES
+        self._transcript = Transcript(self._request, tokenizer, stops, rules)
         self._prompt_logprobs: list[PackedLogprobs] = []
         self._has_begun, self._only_scores = False, asked.only_score
         self._cached_tokens, self._truncated_tokens = 0, truncated_tokens
@@ -93,7 +94,8 @@ class Generation:
                 self._metrics.gaps += [(now - self._last_token) / gained] * gained
             else:
                 self._first_token = now
-                self._metrics.count_first_tokens(gained, now - self._arrived)
+                self._metrics.generated_tokens.inc(gained)
+                self._metrics.first_token.observe(now - self._arrived)
         self._last_token = now
         if finish == "error" and update.token_ids:
             self.on_change(self)  # a stream gets the tokens that came before the error in its step
@@ -138,11 +140,15 @@ class Generation:
 
     def _finish(self, cause: Cause) -> None:
         transcript = self._transcript
-        counts = len(self._request.prompt_ids), len(transcript.tokens), self._cached_tokens
-        first_token = self._first_token or self._last_token
-        moments = self._started or self._arrived, first_token, time.monotonic()
-        queued, first, last = (moment - self._arrived for moment in moments)
-        usage = ReplyUsage(*counts, self._truncated_tokens, queued, first, last)
+        usage = ReplyUsage(
+            prompt_tokens=len(self._request.prompt_ids),
+            completion_tokens=len(transcript.tokens),
+            cached_tokens=self._cached_tokens,
+            truncated_tokens=self._truncated_tokens,
+            queue_seconds=(self._started or self._arrived) - self._arrived,
+            first_token_seconds=(self._first_token or self._last_token) - self._arrived,
+            total_seconds=time.monotonic() - self._arrived,
+        )
         self.finished = Finished(
             cause,
             self._request.sampling.seed,
@@ -156,8 +162,11 @@ def _first_part(request: Request, steering: Steering) -> Request:
     if steering.rules.is_constrained and not steering.rules.thinking:
         return _constrained(request, steering, None)
     # A grammar that would fail in the middle of a reply is refused before the reply begins.
-    later = None if steering.digest in steering.usable else steering.grammar(None)
-    return replace(request, grammar=later, only_checks=later is not None)
+    later = steering.grammar(None)
+    if later is None:
+        return request
+    is_new = steering.digest not in steering.usable
+    return replace(request, grammar=later if is_new else None, only_checks=is_new)
 
 
 def _constrained(request: Request, steering: Steering, lead: str | None) -> Request:

@@ -26,21 +26,16 @@ def engine_requests(
     new_id: Callable[[], int],
 ) -> Iterator[tuple[Request, int]]:
     """One for each copy of each prompt, with the number of tokens truncated from that prompt."""
-    biases = {int(token): bias for token, bias in request.logit_bias.items()}
-    text.check_ids(biases, "logit_bias")
-    text.check_ids(request.stop_token_ids, "stop_token_ids")
-    endings = text.eos_ids
-    if request.suffix is not None and text.infill:
-        endings |= text.infill.stop_ids
-    stop_ids = frozenset(request.stop_token_ids) | (set() if request.ignore_eos else endings)
-    grammar = _grammar(request)
-    bias_pairs, is_cut = tuple(biases.items()), request.truncate or request.keep_last
+    biases = _biases(request, text) if request.logit_bias else ()
+    stop_ids, grammar = _stop_ids(request, text), _grammar(request)
+    is_cut = request.truncate or request.keep_last
 
     scored = 0
     for param, whole in _prompts(text, request, call.check, None if is_cut else context):
         ids, max_tokens = _fit(whole, param, context, request)
-        scored += request.copies * (len(ids) * request.score_prompt + (request.max_tokens or 0))
-        _check_logprobs(scored, request.logprobs)
+        if request.logprobs is not None:
+            scored += request.copies * (len(ids) * request.score_prompt + (request.max_tokens or 0))
+            _check_logprobs(scored, request.logprobs)
         seed = secrets.randbits(_JAVASCRIPT_BITS) if request.seed is None else request.seed
         prompt_hash = _hash(struct.pack(f"<{len(ids)}i", *ids))
         for copy in range(request.copies):
@@ -53,7 +48,7 @@ def engine_requests(
                 repetition_penalty=request.repetition_penalty,
                 presence_penalty=request.presence_penalty,
                 frequency_penalty=request.frequency_penalty,
-                logit_bias=bias_pairs,
+                logit_bias=biases,
                 logprobs=request.logprobs,
                 prompt_hash=prompt_hash,
             )
@@ -62,8 +57,22 @@ def engine_requests(
             yield built, len(whole) - len(ids)
 
 
-def _check_logprobs(tokens: int, top_count: int | None) -> None:
-    if top_count is not None and tokens * (top_count + 1) > MAX_REPLY_LOGPROBS:
+def _biases(request: GenerateRequest, text: TextModel) -> tuple[tuple[int, float], ...]:
+    biases = {int(token): bias for token, bias in request.logit_bias.items()}
+    text.check_ids(biases, "logit_bias")
+    return tuple(biases.items())
+
+
+def _stop_ids(request: GenerateRequest, text: TextModel) -> frozenset[int]:
+    text.check_ids(request.stop_token_ids, "stop_token_ids")
+    endings = frozenset() if request.ignore_eos else text.eos_ids
+    if request.suffix is not None and text.infill and not request.ignore_eos:
+        endings |= text.infill.stop_ids
+    return endings.union(request.stop_token_ids)
+
+
+def _check_logprobs(tokens: int, top_count: int) -> None:
+    if tokens * (top_count + 1) > MAX_REPLY_LOGPROBS:
         raise TooLarge(
             f"the reply would hold more than the limit of {MAX_REPLY_LOGPROBS:,} logprobs: "
             "ask for fewer prompts, tokens or `logprobs`",

@@ -109,8 +109,8 @@ class TextInput(Strict):
         return [tool for tool in self.tools if tool.function.name == choice.function.name]
 
     def _given(self, info: ValidationInfo, *fields: str) -> list[str]:
-        names = info.context or {}
-        return [f"`{names.get(name, name)}`" for name in fields if getattr(self, name) is not None]
+        names, given = info.context or {}, self.model_fields_set
+        return [f"`{names.get(name, name)}`" for name in fields if name in given]
 
 
 class GenerateRequest(SamplingFields, TextInput):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import deque
+from functools import cached_property
 
 from pipit_model.text.tools.arguments import GemmaArguments
 from pipit_model.text.tools.reader import Rules
@@ -49,8 +50,11 @@ class Steering:
             schemas=self._schemas,
         )
         self._grammars: dict[str | None, Grammar | None] = {}
-        source = json.dumps([first.caller, self.grammar(None)])
-        self.digest = hashlib.sha256(source.encode()).digest()
+        self._caller = first.caller
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(json.dumps([self._caller, self.grammar(None)]).encode()).digest()
 
     def grammar(self, lead: str | None) -> Grammar | None:
         """The grammar of all that follows the reasoning, or else of a call that the model opened.

@@ -1,27 +1,27 @@
-"""Counts a step's tokens together, since each change of a metric takes a lock."""
+"""One language model's series, looked up once because they change with every step."""
 
-from bisect import bisect_left
 from itertools import groupby
 
-from pipit_server.metrics import DecoderMetrics, Metrics
+from pipit_server.metrics import Metrics
 
 
-class TokenMetrics(DecoderMetrics):
+class TokenMetrics:
     def __init__(self, metrics: Metrics, model: str) -> None:
-        super().__init__(metrics, model)
+        self.batch_size = metrics.batch_size.labels(model)
+        self.queue = metrics.queue.labels(model)
+        self.first_token = metrics.first_token.labels(model)
+        self.inter_token = metrics.inter_token.labels(model)
+        self.prompt_tokens = metrics.prompt_tokens.labels(model)
+        self.cached_tokens = metrics.cached_tokens.labels(model)
+        self.generated_tokens = metrics.generated_tokens.labels(model)
+        self.draft_tokens = metrics.draft_tokens.labels(model)
+        self.accepted_draft_tokens = metrics.accepted_draft_tokens.labels(model)
+        self.preemptions = metrics.preemptions.labels(model)
         self.gaps: list[float] = []  # the seconds before each of this step's tokens
-
-    def count_first_tokens(self, count: int, seconds: float) -> None:
-        self.generated_tokens.inc(count)
-        self.first_token.observe(seconds)
 
     def count_gaps(self) -> None:
         """At the end of a step, whose streams have nearly all waited equally long."""
-        histogram = self.inter_token
+        self.generated_tokens.inc(len(self.gaps))
         for seconds, equal_gaps in groupby(self.gaps):
-            count = len(list(equal_gaps))
-            self.generated_tokens.inc(count)
-            # The library has no public way to observe one value many times.
-            histogram._sum.inc(seconds * count)
-            histogram._buckets[bisect_left(histogram._upper_bounds, seconds)].inc(count)
+            self.inter_token.observe(seconds, times=len(list(equal_gaps)))
         self.gaps.clear()

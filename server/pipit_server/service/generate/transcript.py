@@ -26,7 +26,7 @@ class Transcript:
         self.stop_ids = request.stop_token_ids
         self._unread: list[int] = []
         self._unread_logprobs: list[PackedLogprobs] = []
-        self._has_stops, self._may_wait = bool(stops), False
+        self._has_stops = bool(stops)
         self.stops, self.reader = StopFilter(stops), ReplyReader(rules)
         self._tokenizer, self._decoder = tokenizer, tokenizer.incremental()
         self._request, self._rules, self._taken = request, rules, 0
@@ -34,6 +34,7 @@ class Transcript:
         # grammar, a leading space was asked for and stays.
         is_free = rules.begins_turn and not rules.is_constrained
         self._skips_space = is_free and tokenizer.adds_leading_space
+        self._may_wait = self._is_plain()
         self._reasoning: list[str] = []
         self._answer: list[str] = []
         self._calls: list[reader.CallPiece] = []
@@ -49,16 +50,21 @@ class Transcript:
 
     def catch_up(self, is_last: bool = False) -> Takeover | None:
         """The engine runs ahead of us, so the tokens after a stop or a takeover are dropped."""
+        if not self._unread:
+            return None
         ids, logprobs, takeover = self._unread, self._unread_logprobs, None
         self._unread, self._unread_logprobs = [], []
         while ids and not (self._may_wait or takeover or self.stops.has_stopped):
             takeover = self._read(ids.pop(0), logprobs[:1], is_last and not ids)
             del logprobs[:1]
-            self._may_wait = self.reader.is_plain and not (self._has_stops or self._skips_space)
+            self._may_wait = self._is_plain()
         if ids and self._may_wait and not takeover:
             self._answer.append(self._decode(ids, logprobs, is_last))
         self.settled = len(self.tokens) - self.reader.unsettled
         return takeover
+
+    def _is_plain(self) -> bool:
+        return self.reader.is_plain and not (self._has_stops or self._skips_space)
 
     def _decode(self, ids: list[int], logprobs: list[PackedLogprobs], flushes: bool) -> str:
         special, stop_ids, decode = self._tokenizer.special_ids, self.stop_ids, self._decoder.push
@@ -111,16 +117,19 @@ class Transcript:
     def take(self) -> tuple[str, str, list[CallDelta], list[Token]]:
         """The reasoning, text, calls and tokens that are new since this was last called."""
         self.catch_up()
-        calls = []
-        for number, group in groupby(self._calls, _NUMBER):
-            _, (name, *_), arguments = zip(*group, strict=True)
-            calls.append(
-                CallDelta(number, name and self._call_id(number), name, "".join(arguments))
-            )
+        calls = self._call_deltas() if self._calls else []
         reasoning, text = "".join(self._reasoning), "".join(self._answer)
         tokens = self.tokens[self._taken : self.settled]
         self._taken, self._reasoning, self._answer, self._calls = self.settled, [], [], []
         return reasoning, text, calls, tokens
+
+    def _call_deltas(self) -> list[CallDelta]:
+        deltas = []
+        for number, group in groupby(self._calls, _NUMBER):
+            _, (name, *_), arguments = zip(*group, strict=True)
+            call_id = name and self._call_id(number)
+            deltas.append(CallDelta(number, call_id, name, "".join(arguments)))
+        return deltas
 
     def _sort_pieces(self, is_last: bool) -> None:
         answer = ""

@@ -2,6 +2,7 @@
 
 import random
 
+import prometheus_client
 import pytest
 import tokenizers
 
@@ -46,7 +47,7 @@ def test_a_steps_gaps_are_counted_as_the_library_counts_them():
     series.count_gaps()
     series.count_gaps()
     for gap in gaps:
-        histogram.labels("theirs").observe(gap)
+        prometheus_client.Histogram.observe(histogram.labels("theirs"), gap)
     [family] = histogram.collect()
     ours, theirs = (
         [x.value for x in family.samples if x.labels["model"] == model and "created" not in x.name]
