@@ -12,6 +12,7 @@ from fastapi import Request
 from starlette.requests import empty_receive, empty_send
 from starlette.types import Receive, Scope, Send
 
+from pipit_model.checkpoint.summaries import format_bytes
 from pipit_server.errors import InvalidRequest, TooLarge, TooSlow
 from pipit_server.piecewise.json_text import HoldsLongList, encode_json, read_object, write_json
 from pipit_server.service.admission.call import Call
@@ -89,7 +90,8 @@ class HttpCall(Call):
         self.cleanup.callback(self._scope.pop, ON_LEAVING)
         declared = self.headers.get("content-length", "")
         if declared.isdigit() and int(declared) > limit:
-            raise TooLarge(f"the body has {int(declared):,} bytes; the limit is {limit:,}")
+            size, most = format_bytes(int(declared)), format_bytes(limit)
+            raise TooLarge(f"the body has {size}, which is more than the limit of {most}")
         if HAS_ARRIVED in self._scope:  # which spares a timer
             self.body = await self._read_to_end(service, limit, bytearray(), None)
         else:
@@ -176,7 +178,7 @@ class HttpCall(Call):
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise TooLarge(f"the body has more than the limit of {limit:,} bytes")
+        raise TooLarge(f"the body has more than the limit of {format_bytes(limit)}")
 
 
 def _decompressed(body: bytes, encoding: str, limit: int) -> bytes:

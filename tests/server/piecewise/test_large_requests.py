@@ -157,7 +157,7 @@ def test_compressed_bodies(server):
     for content, encoding in ((packed, "gzip"), (zlib.compress(body), "Deflate"), (body, "UTF-8")):
         assert post(content, encoding).json()["tokens"] == [15496, 995]
     for content, encoding, status, cause in (
-        (gzip.compress(body + b" "), "gzip", 413, "4,194,304 bytes"),
+        (gzip.compress(body + b" "), "gzip", 413, "the limit of 4.0 MiB"),
         (packed[:-1], "gzip", 400, "cut short"),
         (packed + b"more", "gzip", 400, "goes on after its end"),
         (b"{}", "gzip", 400, "not valid gzip"),
