@@ -25,14 +25,14 @@ _TEMPLATE = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% e
 _MOST_CLIENTS = 256
 _SECONDS_AT_A_RATE = 2
 _PROBE_SECONDS = 0.02
+_BARE_TARGETS = ("/generate", "Generate", "GenerateStream")
 
 
 @contextlib.contextmanager
-def stand_in_server(python: str) -> Iterator[Server]:
+def stand_in_server(command: list[str]) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile("w") as template, contextlib.ExitStack() as running:
         print(_TEMPLATE, end="", file=template, flush=True)
         flags = "--threads", 1, "--max-running", _MOST_CLIENTS, "--chat-template", template.name
-        command = [python, "-m", "pipit_server"]
         hook = {"PYTHONPATH": str(Path(__file__).with_name("stand_in"))}
         yield running.enter_context(serving(*_MODELS, *flags, command=command, environment=hook))
         with contextlib.redirect_stdout(io.StringIO()):  # the log is of use only after a failure
@@ -125,15 +125,21 @@ def main() -> None:
     add = parser.add_argument
     add("cases", nargs="*", default=["*"], help="patterns of titles, such as 'event /generate *'")
     add("--against", metavar="PYTHON", help="the interpreter of another installation of Pipit")
+    add("--bare", action="store_true", help="beside uvicorn and gRPC with nothing behind them")
     add("--clients", type=int, nargs="*", default=[1, 32, _MOST_CLIENTS])
     add("--pairs", type=int, default=3, help="trials of each case on each server")
     add("--rates", type=int, nargs="*", default=[10_000, 50_000, 170_000, 400_000, 1_000_000])
     arguments = parser.parse_args()
     every = (case for clients in arguments.clients for case in cases(clients))
     chosen = [case for case in every if any(fnmatch(case.title, p) for p in arguments.cases)]
+    pythons = filter(None, [sys.executable, arguments.against])
+    commands = [[python, "-m", "pipit_server"] for python in pythons]
+    if arguments.bare:
+        commands.append([sys.executable, str(Path(__file__).with_name("bare.py"))])
+        chosen = [case for case in chosen if case.unit != "token" and case.target in _BARE_TARGETS]
+        arguments.rates = []
     with contextlib.ExitStack() as running:
-        pythons = filter(None, [sys.executable, arguments.against])
-        servers = [running.enter_context(stand_in_server(python)) for python in pythons]
+        servers = [running.enter_context(stand_in_server(command)) for command in commands]
         if chosen:
             uvloop.run(compare_costs(servers, sorted(chosen, key=lambda c: c[:2]), arguments.pairs))
         if arguments.rates:

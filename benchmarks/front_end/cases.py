@@ -13,6 +13,8 @@ Unit = Literal["token", "event", "request"]
 
 CONTEXT_TOKENS = 1000  # that GPT-2 has room for
 _WORK = {"token": 30_000, "event": 2_000, "request": 1_000}  # in one trial
+# Below capacity, since a server that has fallen behind is spared its waking for each report.
+_STEPS_A_SECOND, _MOST_TOKENS_A_SECOND = 3_000, 40_000
 _EVENTS_A_SECOND = 4_000  # slow enough for each token to be an event of its own
 _TEXT = "Hello world"
 _DIGIT = (Path(__file__).parents[2] / "docs/samples/digit.csv").read_text().split()[1]
@@ -52,7 +54,8 @@ def generating(tokens: int, rate: int, *, stream: bool) -> dict[str, Any]:
 
 def cases(clients: int) -> Iterator[Case]:
     tokens = min(max(_WORK["token"] // clients, 400), CONTEXT_TOKENS)
-    for target, body in generating(tokens, 0, stream=False).items():
+    rate = min(_STEPS_A_SECOND * clients, _MOST_TOKENS_A_SECOND)
+    for target, body in generating(tokens, rate, stream=False).items():
         yield Case("token", target, clients, body, 1 if clients > 1 else 5, tokens)
     tokens = min(max(_WORK["event"] // clients, 40), CONTEXT_TOKENS)
     for target, body in generating(tokens, _EVENTS_A_SECOND, stream=True).items():
