@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from benchmarks.compare.machine import features
 from pipit_server.bench.errors import BenchError
 
 MODELS = {
@@ -69,6 +70,7 @@ _LLAMA_CPP = Contender(
         "stall": "-np 8 -c 8192 --no-kv-unified -b 128",  # a short step makes a short stall
     },
 )
+_LLAMA_CPP_Q8 = replace(_LLAMA_CPP, name="llama.cpp-q8", precision="int8", file_format="gguf-q8_0")
 # It does not run GPT-2.
 _IK_LLAMA_CPP = Contender(
     "ik_llama.cpp-f16",
@@ -89,24 +91,24 @@ _IK_LLAMA_CPP_Q8 = replace(
     flags=f"{_IK_LLAMA_CPP.flags} -ctk q8_0",
 )
 _ROOMY = "--batch-tokens 1024 --cache-gb 1"
-_BF16_KEYS, _U8_KEYS = (f"--property KV_CACHE_PRECISION {kind}" for kind in ("bf16", "u8"))
+_HAS_BF16 = "avx512_bf16" in features()
+_U8_KEYS = "--property KV_CACHE_PRECISION u8"
+_FLOAT_KEYS = f"--property KV_CACHE_PRECISION {'bf16' if _HAS_BF16 else 'f32'}"
 _OPENVINO = Contender(
     "openvino-fp16",
     "openvino",
     "16-bit",
     "openvino-fp16",
-    flags=_ROOMY,
-    flags_by_workload=dict.fromkeys(("solo", "long"), _BF16_KEYS)
-    | dict.fromkeys(("few", "crowd", "prefix"), _U8_KEYS),
+    flags=f"{_ROOMY} {_FLOAT_KEYS}",
+    flags_by_workload=dict.fromkeys(("few", "crowd", "prefix"), _U8_KEYS) if _HAS_BF16 else {},
 )
 _OPENVINO_INT8 = Contender(
     "openvino-int8",
     "openvino",
     "int8",
     "openvino-int8",
-    flags=f"{_ROOMY} --property DYNAMIC_QUANTIZATION_GROUP_SIZE 256",
-    flags_by_workload={"solo": _BF16_KEYS}
-    | dict.fromkeys(("few", "crowd", "long", "prefix"), _U8_KEYS),
+    flags=f"{_ROOMY} --property DYNAMIC_QUANTIZATION_GROUP_SIZE 256 {_U8_KEYS}",
+    flags_by_workload={"solo": _FLOAT_KEYS} if _HAS_BF16 else {},
 )
 _CTRANSLATE2 = Contender(
     "ctranslate2-fp32",
@@ -130,7 +132,7 @@ CONTENDERS = (
     _CTRANSLATE2,
     Contender("transformers-fp32", "transformers", "16-bit", "transformers"),
     Contender("pipit-int8", "pipit", "int8", flags="--dtype int8"),
-    replace(_LLAMA_CPP, name="llama.cpp-q8", precision="int8", file_format="gguf-q8_0"),
+    _LLAMA_CPP_Q8,
     _OPENVINO_INT8,
     _PIPIT_INT8_NOSPEC,
     replace(
@@ -138,13 +140,15 @@ CONTENDERS = (
     ),
     _smollm2(_LLAMA_CPP),
     _smollm2(_PIPIT_NOSPEC),
-    _smollm2(replace(_OPENVINO, flags=f"{_ROOMY} {_BF16_KEYS}", flags_by_workload={})),
+    _smollm2(replace(_OPENVINO, flags_by_workload={})),
     _smollm2(_IK_LLAMA_CPP),
+    _smollm2(_LLAMA_CPP_Q8),
     _smollm2(_PIPIT_INT8_NOSPEC),
     _smollm2(_IK_LLAMA_CPP_Q8),
     _smollm2(_OPENVINO_INT8),
     _in_four_bits(_LLAMA_CPP, "llama.cpp-q4_0", file_format="gguf-q4_0"),
     _in_four_bits(_PIPIT, "pipit-int4-nospec", flags="--dtype int4 --speculation off"),
+    _in_four_bits(_IK_LLAMA_CPP, "ik_llama.cpp-q4_0", file_format="gguf-q4_0"),
     _in_four_bits(_LLAMA_CPP, "llama.cpp-q4_k_m", file_format="gguf-q4_k_m"),
 )
 

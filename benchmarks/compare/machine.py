@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,18 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def features() -> list[str]:
+    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
+    return [feature for feature in _FEATURES if feature in flags]
+
+
 def describe_machine() -> dict[str, Any]:
     cpu_info = Path("/proc/cpuinfo").read_text()
     name = re.search(r"^model name\s*: (.+)$", cpu_info, re.MULTILINE)
     gflops, read_rate = _measure_ceilings()
     return {
         "processor": name[1] if name else platform.machine(),
-        "features": [feature for feature in _FEATURES if feature in cpu_info.split()],
+        "features": features(),
         "cores": usable_cores(),
         "fp32_gflops": gflops,
         "read_gb_per_second": read_rate,
