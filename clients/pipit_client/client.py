@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing
 from pkgutil import resolve_name
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, get_args
@@ -14,7 +14,7 @@ from pipit_client.endpoint import DEFAULT_URL, Endpoint, File
 from pipit_client.errors import PipitError
 from pipit_client.options import Chat, GenerateOptions, Prompt, generate_fields
 from pipit_client.results import Fields
-from pipit_client.streams import AsyncStream, Stream
+from pipit_client.streams import STREAMING, AsyncReplies, AsyncStream, Replies, Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class _BaseClient(Generic[S]):
     # For REST and for gRPC. They are named and not imported, so that only the one in use is loaded.
     _transports: tuple[str, str]
     _stream_type: type[S]
-    _events: Callable[..., Any]
+    _send: Callable[..., Any]
 
     def __init__(
         self,
@@ -52,18 +52,14 @@ class _BaseClient(Generic[S]):
     ) -> S:
         """As `generate` or `chat`, but gives the reply as it grows."""
         fields = generate_fields(prompt, model, options)
-        return self._stream_type(self._events(fields, timeout))
+        return self._stream_type(self._send(STREAMING, fields, timeout))
 
 
 def _blocking(prepare: Callable[P, calls.Prepared[T]]) -> Callable[Concatenate["Client", P], T]:
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = prepare(*args, **kwargs)
-        attempts = self._attempts.for_call(call.timeout)
-        while True:
-            try:
-                return call.read(self._transport.call(call.operation, call.fields, attempts))
-            except PipitError as error:
-                time.sleep(attempts.pause_after(error))
+        [reply] = self._send(call.operation, call.fields, call.timeout)
+        return call.read(reply)
 
     return _documented(method, prepare)
 
@@ -76,12 +72,8 @@ def _awaitable(
             call = await asyncio.to_thread(prepare, *args, **kwargs)
         else:
             call = prepare(*args, **kwargs)
-        attempts = self._attempts.for_call(call.timeout)
-        while True:
-            try:
-                return call.read(await self._transport.call(call.operation, call.fields, attempts))
-            except PipitError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+        [reply] = [reply async for reply in self._send(call.operation, call.fields, call.timeout)]
+        return call.read(reply)
 
     return _documented(method, prepare)
 
@@ -128,14 +120,14 @@ class Client(_BaseClient[Stream], AbstractContextManager["Client"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _events(self, fields: Fields, limit: float | None) -> Generator[Fields, None, None]:
+    def _send(self, operation: str, fields: Fields, limit: float | None) -> Replies:
         attempts = self._attempts.for_call(limit)
         while True:
             try:
-                with closing(self._transport.stream(fields, attempts)) as events:
-                    for event in events:
+                with closing(self._transport.send(operation, fields, attempts)) as replies:
+                    for reply in replies:
                         attempts.forbid_retries()
-                        yield event
+                        yield reply
                 return
             except PipitError as error:
                 time.sleep(attempts.pause_after(error))
@@ -165,14 +157,14 @@ class AsyncClient(_BaseClient[AsyncStream], AbstractAsyncContextManager["AsyncCl
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _events(self, fields: Fields, limit: float | None) -> AsyncGenerator[Fields, None]:
+    async def _send(self, operation: str, fields: Fields, limit: float | None) -> AsyncReplies:
         attempts = self._attempts.for_call(limit)
         while True:
             try:
-                async with aclosing(self._transport.stream(fields, attempts)) as events:
-                    async for event in events:
+                async with aclosing(self._transport.send(operation, fields, attempts)) as replies:
+                    async for reply in replies:
                         attempts.forbid_retries()
-                        yield event
+                        yield reply
                 return
             except PipitError as error:
                 await asyncio.sleep(attempts.pause_after(error))

@@ -6,7 +6,7 @@ import json
 import ssl
 import struct
 import time
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote
@@ -17,6 +17,7 @@ from pipit_client import errors
 from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
 from pipit_client.results import Fields
+from pipit_client.streams import STREAMING, AsyncReplies, Replies
 
 _CONNECT_SECONDS = 10
 # For error replies that do not come from Pipit, such as a proxy's.
@@ -35,19 +36,13 @@ class RestTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._http = endpoint.url, httpx2.Client(**_settings(endpoint))
 
-    def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
-        with _typed_errors(self._url, attempts):
-            return _reply(operation, self._http.request(**_request(operation, fields, attempts)))
-
-    def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
-        request = _stream_request(fields, attempts)
+    def send(self, operation: str, fields: Fields, attempts: Attempts) -> Replies:
+        request = _request(operation, fields, attempts)
         with _typed_errors(self._url, attempts), self._http.stream(**request) as response:
-            if not response.is_success:
-                response.read()
-                raise _refusal(response)
-            for line in response.iter_lines():
-                if event := _event(line, attempts):
-                    yield event
+            if operation == STREAMING and response.is_success:
+                yield from filter(None, (_event(line, attempts) for line in response.iter_lines()))
+            else:
+                yield _reply(operation, response, response.read())
 
     def close(self) -> None:
         self._http.close()
@@ -57,21 +52,16 @@ class AsyncRestTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._url, self._http = endpoint.url, httpx2.AsyncClient(**_settings(endpoint))
 
-    async def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
-        with _typed_errors(self._url, attempts):
-            response = await self._http.request(**_request(operation, fields, attempts))
-            return _reply(operation, response)
-
-    async def stream(self, fields: Fields, attempts: Attempts) -> AsyncGenerator[Fields, None]:
-        request = _stream_request(fields, attempts)
+    async def send(self, operation: str, fields: Fields, attempts: Attempts) -> AsyncReplies:
+        request = _request(operation, fields, attempts)
         with _typed_errors(self._url, attempts):
             async with self._http.stream(**request) as response:
-                if not response.is_success:
-                    await response.aread()
-                    raise _refusal(response)
-                async for line in response.aiter_lines():
-                    if event := _event(line, attempts):
-                        yield event
+                if operation == STREAMING and response.is_success:
+                    async for line in response.aiter_lines():
+                        if event := _event(line, attempts):
+                            yield event
+                else:
+                    yield _reply(operation, response, await response.aread())
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -96,6 +86,9 @@ def _request(operation: str, fields: Fields, attempts: Attempts) -> dict[str, An
     left, rest = attempts.seconds_left(), dict(fields)
     timeout = httpx2.Timeout(left, connect=min(left, _CONNECT_SECONDS))
     request: dict[str, Any] = {"method": "POST", "url": operation.lower(), "timeout": timeout}
+    if operation == STREAMING:
+        # httpx's timeout starts anew with each read, so the server must end a stream that stalls.
+        request["url"], rest["stream"], rest["timeout"] = "generate", True, left
     if operation == "ListModels":
         return request | {"method": "GET", "url": "info"}
     if operation in ("LoadModel", "UnloadModel"):
@@ -118,12 +111,6 @@ def _request(operation: str, fields: Fields, attempts: Attempts) -> dict[str, An
     return request | {"content": body, "headers": {"content-type": "application/json"}}
 
 
-def _stream_request(fields: Fields, attempts: Attempts) -> dict[str, Any]:
-    """httpx's timeout starts anew with each read, so the server must end a stream that stalls."""
-    streamed = {**fields, "stream": True, "timeout": attempts.seconds_left()}
-    return _request("Generate", streamed, attempts)
-
-
 @contextlib.contextmanager
 def _typed_errors(url: str, attempts: Attempts) -> Iterator[None]:
     try:
@@ -135,11 +122,11 @@ def _typed_errors(url: str, attempts: Attempts) -> Iterator[None]:
         raise errors.ConnectionFailed(f"no answer from {url}: {cause}") from error
 
 
-def _reply(operation: str, response: httpx2.Response) -> Fields:
+def _reply(operation: str, response: httpx2.Response, body: bytes) -> Fields:
     if not response.is_success:
         raise _in_our_terms(operation, _refusal(response))
     with contextlib.suppress(ValueError, LookupError):
-        if isinstance(fields := json.loads(response.content or "{}"), dict):
+        if isinstance(fields := json.loads(body or "{}"), dict):
             return _as_grpc_has_it(operation, fields)
     raise errors.PipitError(f"{response.url} did not answer as a Pipit server does")
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from pipit_client import errors
 from pipit_client.attempts import Attempts
 from pipit_client.endpoint import Endpoint
 from pipit_client.results import Fields
+from pipit_client.streams import STREAMING, AsyncReplies, Replies
 from pipit_proto.v1 import admin_pb2
 from pipit_proto.v1 import inference_pb2 as pb
 from pipit_proto.v1.admin_pb2_grpc import AdminStub
@@ -45,17 +46,14 @@ class RpcTransport:
         self._channel = _open_channel(grpc, endpoint)
         self._stubs = InferenceStub(self._channel), AdminStub(self._channel)
 
-    def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
+    def send(self, operation: str, fields: Fields, attempts: Attempts) -> Replies:
         with _typed_errors(self._url, attempts):
-            return _reply(_start(self._stubs, operation, fields, self._metadata, attempts))
-
-    def stream(self, fields: Fields, attempts: Attempts) -> Generator[Fields, None, None]:
-        call = _start(self._stubs, "GenerateStream", fields, self._metadata, attempts)
-        try:
-            with _typed_errors(self._url, attempts):
-                yield from map(_reply, call)
-        finally:
-            call.cancel()
+            answer = _start(self._stubs, operation, fields, self._metadata, attempts)
+            try:
+                yield from map(_reply, answer if operation == STREAMING else [answer])
+            finally:
+                if operation == STREAMING:
+                    answer.cancel()
 
     def close(self) -> None:
         self._channel.close()
@@ -72,17 +70,15 @@ class AsyncRpcTransport:
         self._channel = _open_channel(grpc.aio, self._endpoint)
         return InferenceStub(self._channel), AdminStub(self._channel)
 
-    async def call(self, operation: str, fields: Fields, attempts: Attempts) -> Fields:
+    async def send(self, operation: str, fields: Fields, attempts: Attempts) -> AsyncReplies:
         call = _start(self._stubs, operation, fields, self._metadata, attempts)
-        with _typed_errors(self._endpoint.url, attempts):
-            return _reply(await call)
-
-    async def stream(self, fields: Fields, attempts: Attempts) -> AsyncGenerator[Fields, None]:
-        call = _start(self._stubs, "GenerateStream", fields, self._metadata, attempts)
         try:
             with _typed_errors(self._endpoint.url, attempts):
-                async for message in call:
-                    yield _reply(message)
+                if operation == STREAMING:
+                    async for message in call:
+                        yield _reply(message)
+                else:
+                    yield _reply(await call)
         finally:
             call.cancel()
 

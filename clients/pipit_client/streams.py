@@ -8,6 +8,10 @@ from itertools import groupby
 from pipit_client.errors import ConnectionFailed, PipitError
 from pipit_client.results import Completion, Delta, Fields, ToolCall, read_completion, read_delta
 
+STREAMING = "GenerateStream"  # the only operation that has more than one reply
+Replies = Generator[Fields, None, None]
+AsyncReplies = AsyncGenerator[Fields, None]
+
 
 class _Collector:
     def __init__(self) -> None:
@@ -48,7 +52,7 @@ class _Collector:
 class Stream(_Collector, Iterator[Delta], AbstractContextManager["Stream"]):
     """Yields deltas. The first read sends the request, and closing cancels it on the server."""
 
-    def __init__(self, events: Generator[Fields, None, None]) -> None:
+    def __init__(self, events: Replies) -> None:
         super().__init__()
         self._events = events
 
@@ -74,7 +78,7 @@ class Stream(_Collector, Iterator[Delta], AbstractContextManager["Stream"]):
 class AsyncStream(_Collector, AsyncIterator[Delta], AbstractAsyncContextManager["AsyncStream"]):
     """Yields deltas. The first read sends the request, and closing cancels it on the server."""
 
-    def __init__(self, events: AsyncGenerator[Fields, None]) -> None:
+    def __init__(self, events: AsyncReplies) -> None:
         super().__init__()
         self._events = events
 
