@@ -4,8 +4,10 @@ import http.client
 import io
 import json
 import socket
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, cast
 
 from pipit_server.bench.client import RecordedReply
@@ -22,26 +24,14 @@ class TimedReply:
     cached_tokens: int
 
 
-class _Replay(io.RawIOBase):
-    """Stands in for the socket. `now` is when the last byte handed out had arrived."""
+class _Replay(io.BufferedReader):
+    """Stands in for the socket, and for the file that http.client makes of it."""
 
-    def __init__(self, recording: RecordedReply) -> None:
-        self.now = recording.sent_at
-        self._packets = iter(recording.packets)
-        self._unread = b""
+    def makefile(self, mode: str) -> "_Replay":
+        return self
 
-    def makefile(self, mode: str) -> "io.BufferedReader[_Replay]":
-        return io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._unread:
-            self.now, self._unread = next(self._packets, (self.now, b""))
-        data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
-        buffer[: len(data)] = data
-        return len(data)
+    def close(self) -> None:
+        """It stays open, since its position tells when the last line arrived."""
 
 
 def read_reply(recording: RecordedReply) -> TimedReply:
@@ -81,7 +71,9 @@ def _has_tokens(event: dict[str, Any], is_first: bool) -> bool:
 
 
 def _events(recording: RecordedReply) -> Iterator[tuple[float, dict[str, Any]]]:
-    replay = _Replay(recording)
+    packets = recording.packets
+    ends = list(accumulate(len(data) for _, data in packets))
+    replay = _Replay(io.BytesIO(b"".join(data for _, data in packets)))
     response = http.client.HTTPResponse(cast(socket.socket, replay))
     try:
         response.begin()
@@ -91,7 +83,8 @@ def _events(recording: RecordedReply) -> Iterator[tuple[float, dict[str, Any]]]:
             raise BenchError(f"asked for a stream of events and got {kind}")
         for line in response:
             if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                yield replay.now, _parse_event(data)
+                arrival, _ = packets[bisect_left(ends, replay.tell())]
+                yield arrival, _parse_event(data)
     except http.client.HTTPException as error:
         raise BenchError(f"the reply was cut short or is not HTTP: {error!r:.200}") from None
 
