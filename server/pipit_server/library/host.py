@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
@@ -51,9 +52,10 @@ class Host(Generic[Model]):
 
     def step(self, timeout: float) -> bool:
         """False if there was nothing to do."""
-        events = list(self._worker.turn(timeout))
-        for event in events:
-            self._dispatch.deliver(event)
+        with _holding_interrupts():
+            events = list(self._worker.turn(timeout))
+            for event in events:
+                self._dispatch.deliver(event)
         return bool(events) or self._worker.is_busy
 
     def run(self, work: Callable[[Call], Coroutine[Any, Any, T]]) -> T:
@@ -73,6 +75,23 @@ class Host(Generic[Model]):
                     task.cancel()
                 await asyncio.wait([task], timeout=0 if self.step(0) else _IDLE_SECONDS)
         return task.result()
+
+
+@contextlib.contextmanager
+def _holding_interrupts() -> Iterator[None]:
+    """Ctrl+C waits for the end of a step, in the middle of which it would cost the prefix cache."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if held:
+            usual(*held[0])
 
 
 @contextlib.contextmanager

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
@@ -18,7 +16,6 @@ from pipit_server.config.options import Dtype
 from pipit_server.library.host import Host, client_errors
 from pipit_server.service.admission.call import Call
 from pipit_server.service.generate.native import render
-from pipit_server.service.generate.replies import Replies
 from pipit_server.service.generate.schema import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from pipit_server.service.generate.served import ServedDecoder
 
@@ -51,7 +48,7 @@ class LanguageModel:
         flags |= {
             "device": device,
             "dtype": dtype,
-            "draft": None if draft is None else os.fspath(draft),
+            "draft": draft,
             "threads": threads,
             "max_running": max_running,
             "kv_cache_tokens": kv_cache_tokens,
@@ -98,7 +95,15 @@ class LanguageModel:
         with bar, self._host.turn, client_errors(), contextlib.closing(call.cleanup):
             call.cleanup.callback(self._host.step, 0)  # last, to end whatever was cancelled
             replies = model.start(call, generations, model.queue.reserve(call, len(generations)))
-            self._run(call, replies, bar)
+            start, tokens = time.monotonic(), 0
+            while not replies.is_over:
+                seen = len(call.replies)
+                self._host.step(_INTERRUPT_SECONDS)
+                for usage in call.replies[seen:]:
+                    tokens += usage.completion_tokens
+                    rate = tokens / (time.monotonic() - start)
+                    bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
+                    bar.update()
             fields = [
                 render(call, model, requests[delta.reply], delta) for delta in replies.whole()
             ]
@@ -135,7 +140,7 @@ class LanguageModel:
                     replies = model.start(call, generations, model.queue.reserve(call))
                 is_over = False
                 while not is_over:
-                    with host.turn, _holding_interrupts():
+                    with host.turn:
                         host.step(0 if replies.is_over else _INTERRUPT_SECONDS)
                         deltas, is_over = replies.take(), replies.is_over
                     yield from (render(call, model, request, delta) for delta in deltas)
@@ -143,39 +148,3 @@ class LanguageModel:
         finally:
             with host.turn:
                 call.cleanup.close()
-
-    def _run(self, call: Call, replies: Replies, bar: "tqdm[Any]") -> None:
-        start, done, tokens = time.monotonic(), 0, 0
-        with _holding_interrupts() as deliver_interrupt:
-            while not replies.is_over:
-                self._host.step(_INTERRUPT_SECONDS)
-                for usage in call.replies[done:]:
-                    done, tokens = done + 1, tokens + usage.completion_tokens
-                    rate = tokens / (time.monotonic() - start)
-                    bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
-                    bar.update()
-                deliver_interrupt()
-
-
-@contextlib.contextmanager
-def _holding_interrupts() -> Iterator[Callable[[], None]]:
-    """Ctrl+C waits for the function that this yields.
-
-    In the middle of a step it would cost the prefix cache.
-    """
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield lambda: None
-        return
-    held: list[Any] = []
-
-    def deliver() -> None:
-        while held:
-            usual(*held.pop())
-
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield deliver
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        deliver()
