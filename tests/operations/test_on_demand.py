@@ -8,10 +8,12 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psutil
 import pytest
 
 from pipit_client import Client
+from pipit_proto.v1 import inference_pb2 as pb
 from pipit_server.cli.main import main
 from tests.operations.test_two_of_a_kind import CNN, REQUESTS, answering
 from tests.support.mock_hub import MockHub
@@ -102,6 +104,21 @@ def test_requests_share_one_load_and_an_idle_model_leaves(hub, folders):
         assert server.metric("memory_claimed_bytes") == before
         assert bits(server, "birds/m1") == first != bits(server, "stays")
         assert loads(server, model="birds/m1") == 2
+
+
+def test_a_timeout_ends_the_wait_for_a_load_which_goes_on_for_others(hub):
+    with serving(*SMALL, environment=hub.environment) as server, ThreadPoolExecutor(1) as pool:
+        server.worker.suspend()
+        try:
+            patient = pool.submit(bits, server, "m1")
+            for transport in TRANSPORTS:
+                with pytest.raises(Refused, match=r"`timeout` of 0\.05 s"):
+                    server.generate(transport, **ASKED, model="m1", timeout=0.05)
+            assert not patient.done()
+        finally:
+            server.worker.resume()
+        assert patient.result() == bits(server, "m1")
+        assert loads(server) == 1
 
 
 @pytest.mark.slow
@@ -264,7 +281,7 @@ def test_a_dozen_models_in_room_for_three_lose_nothing_when_the_worker_is_killed
 
 
 @pytest.mark.slow
-def test_every_route_loads_its_model(hub, tmp_path, gpt2_folder):
+def test_every_route_loads_its_model_or_stops_waiting_at_its_timeout(hub, tmp_path, gpt2_folder):
     save_babbler(tmp_path / "text", gpt2_folder, "built-in")
     save_tiny_encoder(tmp_path / "vectors")
     for name, labels in (("ranks", 1), ("labels", 2)):
@@ -276,6 +293,24 @@ def test_every_route_loads_its_model(hub, tmp_path, gpt2_folder):
     config.write_text("".join(f"[models.{n}]\nsource = '{s}'\n" for n, s in sources.items()))
     flags = *SMALL, "--config", config, "--idle-seconds", 0
     with serving(*flags, environment=hub.environment) as server:
+        server.worker.suspend()  # so that no load can end
+        try:
+            for name, requests in REQUESTS.items():
+                for path, body in requests:
+                    is_tgis = name == "text" and "inputs" in body
+                    if not (is_tgis or "token" in path or body.get("inputs") == "PICTURE"):
+                        hasty = body | {"model": name, "timeout": 0.01}
+                        assert answering(server, path, hasty) == 504, path
+            for method, request in (
+                (server.stub.Embed, pb.EmbedRequest(model="vectors", texts=["a"])),
+                (server.stub.Rerank, pb.RerankRequest(model="ranks", query="a", texts=["b"])),
+                (server.stub.Classify, pb.ClassifyRequest(model="rows", csv=b"1")),
+            ):
+                request.timeout = 0.01
+                with pytest.raises(grpc.RpcError, match="within its `timeout`"):
+                    method(request)
+        finally:
+            server.worker.resume()
         for name, requests in REQUESTS.items():
             for path, body in requests:
                 assert answering(server, path, body | {"model": name}) == name, path

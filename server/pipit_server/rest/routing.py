@@ -99,6 +99,7 @@ class RoutesAtAddress(APIRoute):
             lambda: None,
             methods=[method],
             name=usual.function.__name__,
+            response_class=Response,  # or /docs would show "string" as a reply
             tags=[usual.dialect.tag],
             description="\n\n".join(inspect.getdoc(route.function) or "" for route in described),
             include_in_schema=usual.docs is not None,

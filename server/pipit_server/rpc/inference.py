@@ -105,6 +105,7 @@ async def _detokenize(service: Service, call: Call, message: Any) -> Fields:
 async def _classify(service: Service, call: Call, message: Any) -> Fields:
     chosen = [name for name in ClassifyOptions.model_fields if message.HasField(name)]
     options = ClassifyOptions.parse({name: getattr(message, name) for name in chosen})
+    call.timeout = options.timeout
     given = message.features, message.images, message.HasField("csv"), message.texts
     if sum(map(bool, given)) != 1:
         raise InvalidRequest("send one of `features`, `images`, `csv` and `texts`")
@@ -121,6 +122,7 @@ def _items(texts: Sequence[pb.TextItem]) -> list[str | list[str]]:
 
 async def _embed(service: Service, call: Call, message: Any) -> Fields:
     request = await call.parse(lambda: EmbedRequest.parse({"texts": []} | _fields(message)))
+    call.timeout = request.timeout
     model = tasks.choose(service, call, request.model, "embed")
     vectors, truncated, _ = encoded = await tasks.embed(call, model, request)
 
@@ -134,6 +136,7 @@ async def _embed(service: Service, call: Call, message: Any) -> Fields:
 async def _rerank(service: Service, call: Call, message: Any) -> Fields:
     unset = {"query": "", "texts": []}
     request = await call.parse(lambda: RerankRequest.parse(unset | _fields(message)))
+    call.timeout = request.timeout
     model = tasks.choose(service, call, request.model, "rerank")
     return tasks.ranking_reply(model, await tasks.rerank(call, model, request))
 

@@ -152,7 +152,7 @@ class Catalogue:
 
     def asked_for(self, call: Call, name: str) -> Listing:
         """The listing of the model that the call's URL or else `name` asks for."""
-        return self._listing(self._named(call, name or None) or self._find(name))
+        return self._listing(self.named(call, name or None) or self._find(name))
 
     async def opened(self, name: str) -> AnyModel:
         """The model with its tokenizer and template. Unless it is loaded, it has no `facts`."""
@@ -183,11 +183,6 @@ class Catalogue:
             "model",
         )
 
-    def named(self, call: Call, name: str | None) -> AnyModel | None:
-        """The model that the call's URL or else `name`, from its body, asks for."""
-        found = self._named(call, name)
-        return self._on_demand.hold(call, found) if isinstance(found, Offer) else found
-
     def choose(
         self,
         call: Call,
@@ -197,7 +192,7 @@ class Catalogue:
         noun: str | None = None,
     ) -> Model:
         """The named model, or else the first of `defaults`. It is kept until the call ends."""
-        model = self._named(call, name) or self.default(defaults)
+        model = self.named(call, name) or self.default(defaults)
         if isinstance(model, Offer) and issubclass(model.listing.served, wanted):
             call.model = model.name
             return cast(Model, self._on_demand.hold(call, model))
@@ -212,7 +207,8 @@ class Catalogue:
         call.cleanup.callback(self._unload_if_unused, model, ended_calls=1)
         return model
 
-    def _named(self, call: Call, name: str | None) -> AnyModel | Offer | None:
+    def named(self, call: Call, name: str | None) -> AnyModel | Offer | None:
+        """The model that the call's URL or else `name` asks for. This does not load it."""
         names = call.url_models if name is None else [*call.url_models, name]
         if not names:
             return None

@@ -128,14 +128,15 @@ class OnDemand:
         return offer.model
 
     async def wait_for(self, call: Call, offer: Offer) -> None:
-        """Calls that wait together share one load, which goes on as long as any of them waits."""
+        """Calls that wait together share one load. Room is made only while any of them waits."""
         start, places = time.monotonic(), offer.waiters.reserve(call)
         try:
             while not offer.is_serving:
                 if offer.failure and time.monotonic() < offer.retry_at:
                     raise type(offer.failure)(offer.failure.message, "model")
                 offer.loading = offer.loading or asyncio.create_task(self._take_turn(offer))
-                await asyncio.shield(offer.loading)
+                async with call.within(call.timeout):
+                    await asyncio.shield(offer.loading)
             self.hold(call, offer)
         finally:
             places.release()
@@ -167,7 +168,7 @@ class OnDemand:
                     min(due, key=lambda offer: offer.turn_ends).is_leaving = True
                     next_notice = now + _NOTICE_SECONDS
                 await asyncio.sleep(_POLL_SECONDS)
-            return is_wanted()
+            return self._loader.ledger.has_room(claim)
         finally:
             for offer in self.offers.values():
                 offer.is_leaving = False

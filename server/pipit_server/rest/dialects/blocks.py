@@ -44,6 +44,7 @@ async def answer(
     writer_for: Callable[[str], BlockWriter],
 ) -> Any:
     """`writer_for` is given the name of the model that answers."""
+    call.timeout = request.timeout
     model = choose_decoder(service, call, request.model, True)
     replies, writer = await model.generate(call, request), writer_for(model.name)
     blocks: list[ReplyBlock] = []

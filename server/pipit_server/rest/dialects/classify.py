@@ -80,6 +80,7 @@ async def classify(service: Service, call: HttpCall) -> Any:
         if [body.features, body.images, body.texts].count(None) != 2:
             raise InvalidRequest("send one of `features`, `images` and `texts`")
         if body.texts is not None:
+            call.timeout = body.timeout
             model = tasks.choose(service, call, body.model, "classify")
             return await native.classify_texts(call, model, body.texts, body)
         inputs = await call.parse(_from_json, body)
@@ -93,6 +94,7 @@ async def classify(service: Service, call: HttpCall) -> Any:
         if not _has_type(call, "image/"):
             types = [call.headers.get("content-type")]
             inputs = await call.parse(_sort_files, files, types, options)
+    call.timeout = options.timeout
     return await native.classify(service, call, inputs, options)
 
 

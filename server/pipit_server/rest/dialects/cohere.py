@@ -16,7 +16,7 @@ from pipit_server.rest.openapi import example
 from pipit_server.rest.responses import native_error
 from pipit_server.rest.routing import Dialect
 from pipit_server.service.embed import tasks
-from pipit_server.service.embed.schema import EmbedRequest, Texts
+from pipit_server.service.embed.schema import EmbedRequest, TextOptions, Texts
 from pipit_server.service.embed.served import EncoderOutputs
 from pipit_server.service.service import Service
 from pipit_server.validation import MAX_TEXTS, Text
@@ -52,7 +52,7 @@ def _translate(body: dict[str, Any]) -> tei.RerankBody:
 async def rerank_documents(service: Service, call: HttpCall) -> Any:
     """A body with `documents` is answered in Cohere's dialect, which cuts long texts."""
     request = await call.parse(_translate, await call.json())
-    model = tei.choose(service, call, request.model, "rerank")
+    model = tei.choose(service, call, request, "rerank")
     encoded, best, scores = await tasks.rerank(call, model, request, "documents")
 
     def result(at: int) -> dict[str, Any]:
@@ -104,7 +104,9 @@ class EmbedTextsBody(ForeignBody):
 @dialect.route("POST /v2/embed", "embed", example(texts=[tei.QUERY], input_type="search_query"))
 async def embed_texts(service: Service, call: HttpCall, request: EmbedTextsBody) -> Any:
     """Cohere's embed, which cuts long texts unless `truncate` is NONE."""
-    model = tei.choose(service, call, request.model, "embed")
+    model = tei.choose(
+        service, call, TextOptions.parse(pick(dict(request), "model", "timeout")), "embed"
+    )
     asked = await call.parse(request.translate, model.checkpoint.chain.prompts)
     encoded = await tasks.embed(call, model, asked)
     kinds, vectors = request.embedding_types or ["float"], encoded.values

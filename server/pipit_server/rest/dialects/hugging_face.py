@@ -155,7 +155,7 @@ async def classify_texts(service: Service, call: HttpCall) -> Any:
     request = await call.parse(_TextsBody.parse, await _flattened(call))
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     fields = pick(dict(request), *TextOptions.model_fields)
-    model = tei.choose(service, call, request.model, "classify")
+    model = tei.choose(service, call, request, "classify")
     if model.checkpoint.kind == "token-classifier":
         return await _entities(call, model, request, fields | {"texts": texts})
     fields |= {"texts": texts, "function": request.function_to_apply}
@@ -187,7 +187,9 @@ async def classify_picture(service: Service, call: HttpCall) -> Any:
         body = await call.parse(_PictureBody.parse, await call.json())
         fields |= body.parameters.model_dump(exclude_none=True) | {"model": body.model}
         images = Images([body.inputs])
-    reply = await classify(service, call, images, ClassifyOptions.parse(fields))
+    options = ClassifyOptions.parse(fields)
+    call.timeout = options.timeout
+    reply = await classify(service, call, images, options)
     return [{"label": top["label"], "score": top["score"]} for top in reply["results"][0]["top"]]
 
 
@@ -214,7 +216,7 @@ async def _compare(service: Service, call: HttpCall, body: _SimilarityBody) -> A
 
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
     request = EmbedRequest.model_construct(**dict(body), texts=texts)
-    model = tei.choose(service, call, request.model, "embed")
+    model = tei.choose(service, call, request, "embed")
     encoded = await tasks.embed(call, model, request, "inputs", place)
     tei.note(call, encoded)
     source, others = encoded.values[0], encoded.values[1:]

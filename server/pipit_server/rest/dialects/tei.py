@@ -114,9 +114,10 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
 dialect = Dialect("Encoders", error_format, MAX_UPLOAD_BYTES)
 
 
-def choose(service: Service, call: HttpCall, name: str | None, task: tasks.Task) -> ServedEncoder:
+def choose(service: Service, call: HttpCall, asked: TextOptions, task: tasks.Task) -> ServedEncoder:
     """Some clients send an empty name where they were given none."""
-    return tasks.choose(service, call, name or None, task)
+    call.timeout = asked.timeout
+    return tasks.choose(service, call, asked.model or None, task)
 
 
 def note(call: HttpCall, encoded: EncoderOutputs) -> None:
@@ -146,7 +147,7 @@ async def embed(service: Service, call: HttpCall, request: EmbedBody) -> Any:
     """One vector for each text. The header `x-truncated-texts` counts those that were cut."""
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     asked = EmbedRequest.model_construct(**dict(request), texts=texts)
-    encoded = await tasks.embed(call, choose(service, call, asked.model, "embed"), asked, "inputs")
+    encoded = await tasks.embed(call, choose(service, call, asked, "embed"), asked, "inputs")
     note(call, encoded)
     return piecewise(encoded.values, lambda rows: rows.tolist(), encoded.values.shape[1])
 
@@ -162,7 +163,7 @@ async def embed(service: Service, call: HttpCall, request: EmbedBody) -> Any:
 )
 async def rerank(service: Service, call: HttpCall, request: RerankBody) -> Any:
     """The texts, from the best answer to the query to the worst."""
-    ranking = await tasks.rerank(call, choose(service, call, request.model, "rerank"), request)
+    ranking = await tasks.rerank(call, choose(service, call, request, "rerank"), request)
     note(call, ranking.encoded)
 
     def result(at: int) -> dict[str, Any]:
@@ -196,7 +197,7 @@ async def predict(service: Service, call: HttpCall, request: _PredictBody) -> An
         texts=[inputs] if is_one else inputs,
         function="none" if request.raw_scores else None,
     )
-    model = choose(service, call, asked.model, "score")
+    model = choose(service, call, asked, "score")
     scored = await tasks.score(call, model, asked, "inputs")
     note(call, scored.encoded)
     return labelled(model, scored)[0] if is_one else labelled(model, scored)

@@ -60,6 +60,7 @@ class Call:
     shares_quotas = False  # with other keys
     lanes: Lanes
     deadline = math.inf  # set by gRPC; leaving after it counts as a timeout
+    timeout: float | None = None  # its request's; set it before a model is chosen, and so loaded
     model = ""  # set only to a served model's name, since it labels metrics
     url_models: Sequence[str] = ()  # as its path and its query name them
     body_bytes = 0

@@ -28,6 +28,7 @@ async def generate(
     service: Service, call: Call, request: GenerateRequest
 ) -> Fields | AsyncIterator[Fields]:
     """Continue a prompt or a chat."""
+    call.timeout = request.timeout
     model = choose_decoder(service, call, request.model, request.messages)
     replies = await model.generate(call, request)
     reply = partial(render, call, model, request)

@@ -92,11 +92,13 @@ async def embeddings(service: Service, call: HttpCall, request: GenerateBody) ->
 async def _embed(
     service: Service, call: HttpCall, request: ModelBody, param: str, fields: Fields
 ) -> EncoderOutputs:
-    model = tei.choose(service, call, request.model, "embed")
-    _keep(service, model.name, request)
     if fields.get("truncate") is None:
         fields["truncate"] = True
-    asked = await call.parse(EmbedRequest.parse, fields, {"texts": param})
+    asked = await call.parse(
+        EmbedRequest.parse, fields | {"model": request.model}, {"texts": param}
+    )
+    model = tei.choose(service, call, asked, "embed")
+    _keep(service, model.name, request)
     tei.note(call, encoded := await tasks.embed(call, model, asked, param))
     return encoded
 
@@ -111,7 +113,7 @@ def _load(service: Service, call: HttpCall, request: ModelBody) -> Fields:
     listing = service.catalogue.asked_for(call, request.model)
     leaves = listing.is_on_demand and request.idle_seconds == 0
     if not leaves:
-        service.catalogue.named(call, listing.name)
+        service.catalogue.choose(call, listing.served, listing.name)
     call.model = listing.name
     _keep(service, listing.name, request)
     return _heading(call, request) | {"done": True, "done_reason": "unload" if leaves else "load"}

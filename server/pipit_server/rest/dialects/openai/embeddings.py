@@ -44,7 +44,7 @@ def encode_vector(kind: str, vector: Floats) -> Any:
 async def embeddings(service: Service, call: HttpCall) -> Any:
     """OpenAI's embeddings. It also takes the options of /embed."""
     request = await call.parse(_translate, await call.json())
-    model = tei.choose(service, call, request.model, "embed")
+    model = tei.choose(service, call, request, "embed")
     vectors, truncated, tokens = encoded = await tasks.embed(call, model, request, "input")
     tei.note(call, encoded)
     in_base64 = request.encoding_format == "base64"

@@ -43,6 +43,7 @@ dialect = Dialect("OpenAI", error_format, last_line=b"data: [DONE]\n\n")
 async def completions(service: Service, call: HttpCall, request: CompletionBody) -> Any:
     """OpenAI's completions, with `n`, `echo`, logprobs and streaming."""
     asked = await call.parse(request.translate, await call.json())
+    call.timeout = asked.timeout
     model = choose_decoder(service, call, asked.model)
     choice = CompletionChoices(model.text, echo=request.echo, logprobs=asked.logprobs is not None)
     envelope = _envelope(f"cmpl-{call.id}", "text_completion", model)
@@ -53,6 +54,7 @@ async def completions(service: Service, call: HttpCall, request: CompletionBody)
 async def chat_completions(service: Service, call: HttpCall, request: ChatBody) -> Any:
     """OpenAI's chat completions, with tools and reasoning, for a model that has a chat template."""
     asked = await call.parse(request.translate, await call.json())
+    call.timeout = asked.timeout
     # TGI has one model, and its clients send these names whatever the model is.
     if (name := asked.model) in ("tgi", "dummy"):
         name = name if name in service.catalogue.names_for("generate") else None
@@ -66,11 +68,10 @@ async def chat_completions(service: Service, call: HttpCall, request: ChatBody) 
 @dialect.route("GET /v1/models", "list_models")
 async def list_models(service: Service, call: HttpCall) -> Any:
     """The language models, and then the encoders of text."""
-    catalogue = service.catalogue
-    await catalogue.discover()
-    models = [*catalogue.all_of(ServedDecoder), *catalogue.all_of(ServedEncoder)]
-    listed = {listing.name for listing in catalogue.listings(call)}
-    cards = [_card(model) for model in models if model.name in listed]
+    await service.catalogue.discover()
+    service.catalogue.require_open()
+    listings, kinds = service.catalogue.listings(call), (ServedDecoder, ServedEncoder)
+    cards = [_card(model) for kind in kinds for model in listings if issubclass(model.served, kind)]
     return {"object": "list", "data": cards, "has_more": False}
 
 
