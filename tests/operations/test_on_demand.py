@@ -192,6 +192,22 @@ def test_a_name_keeps_its_model_whatever_is_downloaded_later(hub, folders, capsy
             assert {(m.on_demand, m.loaded) for m in client.models()} == {(True, False)}
 
 
+def test_a_deleted_model_leaves_the_lists_once_it_is_unloaded(hub, folders):
+    def listed():
+        return {model["id"] for model in server.http.get("/v1/models").json()["data"]}
+
+    with serving(*SMALL, environment=hub.environment) as server:
+        bits(server, "m1")
+        for name in ("m1", "m2"):
+            shutil.rmtree(hub.cache / f"models--birds--{name}")
+        assert set(DOZEN) - listed() == {"birds/m2"}
+        server.post("/api/generate", {"model": "m1", "keep_alive": 0})
+        assert set(DOZEN) - listed() == {"birds/m1", "birds/m2"}
+        put_in_cache(hub.cache, "birds/m2", folders[2], commit="b")
+        assert set(DOZEN) - listed() == {"birds/m1"}
+        assert bits(server, "m2")
+
+
 @pytest.mark.slow
 def test_the_least_recently_used_makes_room(hub, folders, one_model_gib, tmp_path):
     save_tiny_model(tmp_path / "large", n_positions=256, n_embd=768, n_layer=4)

@@ -259,9 +259,10 @@ class Catalogue:
         return any(record.answers_to(name) for record in self._history)
 
     def _offers(self) -> list[Offer]:
-        """Without those whose names the admin has given to other models."""
-        taken = {record.name for record in self._history}
-        return [offer for offer in self._on_demand.offers.values() if offer.name not in taken]
+        """Without those whose names the admin has given to other models, or that are gone."""
+        taken, deleted = {record.name for record in self._history}, self._on_demand.deleted
+        offers = (offer for offer in self._on_demand.offers.values() if offer.name not in taken)
+        return [offer for offer in offers if offer.model or offer.name not in deleted]
 
     def _listing(self, model: AnyModel | Offer) -> Listing:
         if isinstance(model, Offer):

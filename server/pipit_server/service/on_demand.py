@@ -79,6 +79,7 @@ class NotLoaded(Exception):
 class OnDemand:
     def __init__(self, settings: Settings, loader: Loader, metrics: Metrics) -> None:
         self.offers: dict[str, Offer] = {}  # none is ever removed, so no name passes to another
+        self.deleted: set[str] = set()  # the names of the offers that have left the hub's cache
         self.turn = asyncio.Lock()  # one load at a time, in the order of asking
         self._settings, self._loader, self._metrics = settings, loader, metrics
         self._reading = asyncio.Lock()
@@ -93,7 +94,9 @@ class OnDemand:
                 return
             # An old id without an owner, such as gpt2, must not take over another's last part.
             known = {*self.offers, *(name.partition("/")[2] for name in self.offers)}
-            for settings in self._settings.offered(await in_background(cached_repos)):
+            present = self._settings.offered(await in_background(cached_repos))
+            self.deleted = self.offers.keys() - {settings.name for settings in present}
+            for settings in present:
                 if settings.name not in {*known, *self.offers} and not is_taken(settings.name):
                     await self._offer(settings)
             self._cache_stamp = stamp
