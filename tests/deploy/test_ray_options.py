@@ -4,12 +4,7 @@ import pytest
 import yaml
 
 from pipit_server.config.settings import SettingsError
-from pipit_server.ray_serve.options import (
-    ongoing_requests,
-    replica_flags,
-    replica_resources,
-    replica_settings,
-)
+from pipit_server.ray_serve.options import deployment_options, replica_flags, replica_settings
 from tests.deploy.programs import DEPLOY
 
 
@@ -30,7 +25,7 @@ def test_a_replica_may_do_without_a_key_if_it_is_told_to():
 )
 def test_a_replica_reserves_its_threads_and_perhaps_a_gpu(device, cluster_has_gpus, gpus):
     _, flags = replica_flags({"device": device, "threads": 3})
-    resources = replica_resources(flags, cluster_has_gpus=cluster_has_gpus)
+    resources = deployment_options(flags, cluster_has_gpus=cluster_has_gpus)["ray_actor_options"]
     assert resources == {"num_cpus": 3, "num_gpus": gpus}
 
 
@@ -39,7 +34,7 @@ def test_a_replica_reserves_its_threads_and_perhaps_a_gpu(device, cluster_has_gp
 )
 def test_ray_sends_a_replica_enough_to_fill_its_batch(args, requests):
     _, flags = replica_flags(args)
-    assert ongoing_requests(flags, replica_resources(flags, cluster_has_gpus=True)) == requests
+    assert deployment_options(flags, cluster_has_gpus=True)["max_ongoing_requests"] == requests
 
 
 @pytest.mark.parametrize(

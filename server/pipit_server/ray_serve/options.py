@@ -30,16 +30,15 @@ def replica_flags(args: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
     return models, flags
 
 
-def replica_resources(flags: Mapping[str, Any], *, cluster_has_gpus: bool) -> dict[str, Any]:
+def deployment_options(flags: Mapping[str, Any], *, cluster_has_gpus: bool) -> dict[str, Any]:
     device = flags.get("device", "auto")
     takes_gpu = device == "cuda" or (device == "auto" and cluster_has_gpus)
-    return {"num_cpus": flags["threads"], "num_gpus": int(takes_gpu)}
-
-
-def ongoing_requests(flags: Mapping[str, Any], resources: Mapping[str, Any]) -> int:
-    """Two batches, so that the next is at hand. Ray's default of 5 would starve the first."""
-    default = DEFAULTS["cuda" if resources["num_gpus"] else "cpu"].max_running
-    return 2 * int(flags.get("max_running") or default)
+    batch = int(flags.get("max_running") or DEFAULTS["cuda" if takes_gpu else "cpu"].max_running)
+    return {
+        "ray_actor_options": {"num_cpus": flags["threads"], "num_gpus": int(takes_gpu)},
+        # Two batches, so that the next is at hand. Ray's default of 5 would starve the first.
+        "max_ongoing_requests": 2 * batch,
+    }
 
 
 def replica_settings(
