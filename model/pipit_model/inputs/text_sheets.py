@@ -24,6 +24,12 @@ _ENCODINGS = (
 _SAMPLE_BYTES = 32 << 20
 # Python's codecs that are no file's encoding. Some are very slow, or yield lone surrogates.
 _NOT_FOR_FILES = ("idna", "punycode", "undefined", "utf-7", "unicode-escape", "raw-unicode-escape")
+_WIDE = 5  # columns
+_AMBIGUOUS = (
+    'opens a quote (") that line {} closes, and each of these lines has all the columns. If they '
+    "are rows, remove the two quotes. If they are one cell, put the row's other cells in quotes "
+    "too, or save the file as .xlsx"
+)
 
 
 def text_sheets(source: Source) -> list[Sheet]:
@@ -121,7 +127,7 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
     with io.TextIOWrapper(source.open(), encoding, newline="") as text:
         lines = _Lines(source, text)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        inner_breaks = 0
+        inner_breaks, has_long_cells = 0, False
         while True:
             lines.of_row = []
             try:
@@ -130,40 +136,55 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
                 return
             except csv.Error:  # a cell is too long, or has quotes as no CSV writer puts them
                 row = None
-            if row is not None and _is_one_row(lines.of_row, row, delimiter):
-                inner_breaks += len(lines.of_row) - 1
+            first, breaks = lines.number - len(lines.of_row) + 1, len(lines.of_row) - 1
+            if row is not None and not (breaks and _are_rows(lines.of_row, row, delimiter)):
+                fault = None
+                if breaks and not has_long_cells and _may_be_rows(lines.of_row, row, delimiter):
+                    fault = Fault(_AMBIGUOUS.format(lines.number), line=first)
+                inner_breaks += breaks
+                has_long_cells |= bool(breaks) and not fault  # so a program wrote this file
                 if any(tidied := list(map(cells.tidy, row))):
-                    yield Record(lines.number, tidied, None, inner_breaks)
+                    yield Record(lines.number, tidied, fault, inner_breaks)
                 elif row:
                     yield Record(lines.number, [], None, inner_breaks)
                 continue
             # A quote that was left open may have swallowed rows. The last may begin a sound one.
-            first, alone = lines.number - len(lines.of_row) + 1, lines.of_row
-            if len(alone) > 1:
-                lines.again, lines.number = alone.pop(), lines.number - 1
-            for number, line in enumerate(alone, first):
+            if breaks:
+                lines.again, lines.number = lines.of_row.pop(), lines.number - 1
+            for number, line in enumerate(lines.of_row, first):
                 if any((record := _alone(line, number, delimiter)).cells):
                     yield record._replace(inner_breaks=inner_breaks)
 
 
-def _is_one_row(lines: list[str], row: list[str], delimiter: str) -> bool:
-    """Two stray quotes also parse as one cell. But then each line has all the columns by itself."""
-    if len(lines) == 1:
-        return True
-    split = [line.split(delimiter) for line in lines if line.strip()]
-    are_whole = [len(pieces) == len(row) for pieces in split]
-    if len(split) < 2 or len(row) < 2 or not (are_whole[0] and are_whole[-1]):
-        return True
-    if delimiter == "\t":  # a text has tabs only to indent its lines
-        return not any(pieces[0] for pieces in split[1:] if len(pieces) > 1)
-    if not all(are_whole):
-        return True
-    for cell, pieces in zip(row, zip(*split, strict=True), strict=True):
-        column = [piece.strip() for piece in pieces]
-        is_numbers = all(cells.parse_number(piece) is not None for piece in column)
-        if is_numbers or (cell and column.count(cell) > 1):  # or labels, which repeat
-            return False
-    return len(row) < 5
+def _as_rows(lines: list[str], row: list[str], delimiter: str) -> list[list[str]]:
+    """Two stray quotes also parse as one cell of several lines. This gives those lines as rows,
+    or nothing if they cannot be rows, or if their delimiters are those of a text."""
+    rows = [[piece.strip() for piece in line.split(delimiter)] for line in lines if line.strip()]
+    if len(rows) < 2 or len(row) < 2 or not len(rows[0]) == len(rows[-1]) == len(row):
+        return []
+    cell, text = next(cell for cell in row if "\n" in cell or "\r" in cell), "".join(lines)
+    if delimiter == "\t":  # a text has tabs to indent its lines
+        return rows if re.search(r"\S\t|\t\s*$", cell) else []
+    is_spaced = f'{delimiter} "' in text or f'"{delimiter} ' in text
+    # A text has a space after its commas, which a file has only if it puts one after all of them.
+    return rows if is_spaced or re.search(rf"{re.escape(delimiter)}(?!\s)", cell) else []
+
+
+def _are_rows(lines: list[str], row: list[str], delimiter: str) -> bool:
+    """Whether the lines repeat the row's label, or are as regular as no text is."""
+    rows = _as_rows(lines, row, delimiter)
+    if not (whole := [pieces for pieces in rows if len(pieces) == len(row)]):
+        return False
+    for cell, column in zip(row, zip(*whole, strict=True), strict=True):
+        if column.count(cell) > 1 and any(map(str.isalpha, cell)):  # a list may repeat a number
+            return True
+    return len(row) >= _WIDE and whole == rows
+
+
+def _may_be_rows(lines: list[str], row: list[str], delimiter: str) -> bool:
+    """More than two quotes show that a program has put them there."""
+    widths = set(map(len, _as_rows(lines, row, delimiter)))
+    return widths == {len(row)} and "".join(lines).count('"') == 2
 
 
 def _alone(line: str, number: int, delimiter: str) -> Record:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import sys
 import zipfile
 from datetime import date, datetime
@@ -18,6 +19,7 @@ from pipit_model.inputs import dates
 from pipit_model.inputs.errors import InputError, InputTooLargeError
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TableFile
+from tests.support.tables import read_csv
 
 HEADER = ["kind", "mass", "length", "town", "note"]
 ROWS = [[f"k{n % 3}", str(100 + n), f"{n}.5", "Bern", "ok"] for n in range(12)]
@@ -80,7 +82,7 @@ def test_an_open_quote_costs_only_its_own_row(strays, cell):
 )
 @pytest.mark.parametrize("form", ["k{0}\t{1}", "{1}\tk{0}"])
 def test_a_tsv_file_without_quoting_gives_its_texts_as_typed(texts, form):
-    lines = [form.format(at, text) for at, text in enumerate(texts)]
+    lines = [form.format(at % 2, text) for at, text in enumerate(texts)]
     records, _ = read("\n".join([form.format("ind", "text"), *lines, ""]))
     assert [(own.cells, own.fault) for own in records] == [(x.split("\t"), None) for x in lines]
 
@@ -105,6 +107,54 @@ def test_two_stray_quotes_in_a_narrow_file_swallow_no_rows():
     assert [bool(record.fault) for record in records] == [False, True, False]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'kind\ttext\na\t"Order\npears\t3"\nb\tok\n',
+        'kind\ttext\n1\t"Steps\n1\tboil"\nb\tok\n',
+        'text\tkind\n"Best film\tham\nIt is 15"\teggs\nok\tb\n',
+        'kind,text\nham,"Best film\nspam,It is 15"\nb,ok\n',
+        'kind,text\nham, "Best film\nspam, It is 15"\nb, ok\n',
+        'text;kind\n"Лучший фильм;да\nЭкран 15";нет\nok;b\n',  # noqa: RUF001
+    ],
+)
+def test_lines_that_may_be_rows_or_one_cell_are_refused(text):
+    (doubtful, last), _ = read(text)
+    assert re.match(r"the row on line 2 .* line 3 closes.* remove the two", str(doubtful.fault))
+    assert (last.line, last.fault) == (4, None)
+    records, _ = read(text.replace('"', ""))
+    assert [record.fault for record in records] == [None] * 3
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_doubtful_cell_is_one_in_a_row_of_quoted_cells_or_below_another_long_cell(delimiter):
+    text = f"Order\npears{delimiter}3"
+    for texts, quoting in ([text], csv.QUOTE_ALL), (["two\nlines", text], csv.QUOTE_MINIMAL):
+        frame = pd.DataFrame({"kind": "a", "text": texts})
+        records, _ = read(frame.to_csv(sep=delimiter, index=False, quoting=quoting))
+        assert (records[-1].cells, records[-1].fault) == (["a", " ".join(text.split())], None)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "12 High Street\nBern, Switzerland",
+        "Dear Ada,\nthank you,\nBob",
+        "Good\n2, maybe 3 stars",
+        "Tall, dark\n\nand, well, 很好",
+        "Order\nthese\npears,3",
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_addresses_and_reviews_stay_one_cell(text, delimiter, ending):
+    text = text.replace(",3", f"{delimiter}3")
+    for columns in ({"kind": "1", "text": [text]}, {"text": [text], "kind": "1"}):
+        frame = pd.DataFrame(columns)
+        [record], _ = read(frame.to_csv(sep=delimiter, index=False, lineterminator=ending))
+        assert (sorted(record.cells), record.fault) == (["1", " ".join(text.split())], None)
+
+
 def test_what_pandas_quoted_in_a_tsv_file_comes_back():
     texts = ['"Soon" is', "two\nlines", "def f():\n\treturn 1", "a\nb\n\tc", "a\tb", '15"']
     data = pd.DataFrame({"kind": "a", "text": texts}).to_csv(sep="\t", index=False)
@@ -120,7 +170,9 @@ def test_what_a_csv_writer_quoted_comes_back(rows):
     rows = [["x", *row] for row in rows]
     file = io.StringIO()
     csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["kind", "a", "b"], *rows])
-    assert rows_of(file.getvalue()) == [[" ".join(cell.split()) for cell in row] for row in rows]
+    records, _ = read(file.getvalue())
+    assert [x.cells for x in records] == [[" ".join(cell.split()) for cell in row] for row in rows]
+    assert not any(record.fault for record in records)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +254,7 @@ def frame():
 def test_a_typed_file_gives_its_values(frame, form):
     getattr(frame, form)(file := io.BytesIO(), index=False)
     table = TableInput((NumberColumn("mass", fill=-1), DateColumn("seen", 18687, fill=18680)))
-    assert table.read_csv(file.getvalue()).T.tolist() == [
+    assert read_csv(table, file.getvalue()).T.tolist() == [
         pytest.approx([1.234, -1, 7]),
         [0, 1.5, -7],
     ]
@@ -265,7 +317,7 @@ def test_other_texts_are_no_dates(text):
 
 def test_a_columns_other_dates_settle_the_order_and_else_the_models():
     def days(text, **own):
-        return TableInput((DateColumn("d", **own),)).read_csv(f"d,x\n{text}".encode())[0, 0]
+        return read_csv(TableInput((DateColumn("d", **own),)), f"d,x\n{text}".encode())[0, 0]
 
     assert days("01/02/1970,0\n13/01/1970,0", day_first=False) == 31
     assert days("01/02/1970,0\n01/13/1970,0", day_first=True) == 1
