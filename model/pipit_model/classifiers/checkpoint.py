@@ -1,6 +1,5 @@
 """Opens a classifier's folder, and checks all of it before any weight is loaded."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,13 +14,7 @@ from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_ada
 from pipit_model.checkpoint.summaries import format_memory, format_shape, format_some, format_table
 from pipit_model.checkpoint.tensors import TensorIndex, weight_files
 from pipit_model.classifiers.folders import folder_format, resnet
-from pipit_model.classifiers.layers import (
-    Activation,
-    Description,
-    GlobalPool,
-    WindowPool,
-    find_shapes,
-)
+from pipit_model.classifiers.layers import Activation, Description, Pool, find_shapes
 from pipit_model.classifiers.scores import LabelScores, sigmoid_scores, softmax_scores
 from pipit_model.classifiers.table_input import TableInput
 
@@ -95,11 +88,9 @@ class ClassifierCheckpoint(Description):
         shapes = find_shapes(self.layers, self.input.shape)
         rows = [["layer", "type", "weight", "output", "parameters"]]
         for number, layer in enumerate(self.layers):
-            kind = re.sub("(?<=.)(?=[A-Z])", " ", type(layer).__name__).lower()
-            if isinstance(layer, Activation):
-                kind = layer.function
-            elif isinstance(layer, WindowPool | GlobalPool):
-                kind = kind.removeprefix("window ").replace("pool", f"{layer.reduce} pool")
+            kind = layer.function if isinstance(layer, Activation) else layer.type.replace("_", " ")
+            if isinstance(layer, Pool):
+                kind = kind.replace("pool", f"{layer.reduce} pool")
             if layer.inputs:
                 kind += f" of {', '.join(map(str, layer.inputs))}"
             name, shape = f"layers.{number}", shapes[number]

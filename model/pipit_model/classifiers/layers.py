@@ -17,6 +17,9 @@ INPUT = -1  # stands for the network's input among a layer's `inputs`
 
 @dataclass(frozen=True)
 class Layer:
+    """Without settings: flatten, unflatten, add, multiply or concatenate."""
+
+    type: str  # as the folder format names it
     # The numbers of the layers whose results it takes. None at all stands for the one before it.
     inputs: tuple[int, ...] = field(default=(), kw_only=True)
 
@@ -24,6 +27,13 @@ class Layer:
         return self.inputs or (number - 1,)
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
+        match self.type:
+            case "flatten":
+                return (math.prod(shape),)
+            case "unflatten":
+                return (*shape, 1, 1)
+            case "concatenate":
+                return (shape[0] + sum(other[0] for other in others), *shape[1:])
         return shape
 
     @property
@@ -36,22 +46,15 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Linear(Layer):
-    weight: StoredTensor  # [outputs, inputs]
+class Product(Layer):
+    """A linear layer or, with a window, a convolution."""
+
+    weight: StoredTensor  # [outputs, inputs] or [outputs, inputs / groups, height, width]
     bias: StoredTensor | None
+    window: Window | None = None
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return self.weight.shape[:1]
-
-
-@dataclass(frozen=True)
-class Conv(Layer):
-    weight: StoredTensor  # [outputs, inputs / groups, height, width]
-    bias: StoredTensor | None
-    window: Window
-
-    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return (self.weight.shape[0], *self.window.places(*shape[1:]))
+        return (self.weight.shape[0], *(self.window.places(*shape[1:]) if self.window else ()))
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,9 @@ class BatchNorm(Layer):
 
 
 @dataclass(frozen=True)
-class LayerNorm(Layer):
-    weight: StoredTensor | None  # each is [features]
-    bias: StoredTensor | None
-    epsilon: float
-
-
-@dataclass(frozen=True)
 class GroupNorm(Layer):
+    """Also a layer norm, which has flat features in one group."""
+
     weight: StoredTensor | None  # each is [channels]
     bias: StoredTensor | None
     epsilon: float
@@ -90,49 +88,13 @@ class Activation(Layer):
 
 
 @dataclass(frozen=True)
-class WindowPool(Layer):
+class Pool(Layer):
     reduce: Reduction
-    window: Window
-    count_padding: bool = True  # whether padding counts in a mean's divisor
+    window: Window | None = None  # None is the whole picture
+    count_padding: bool = False  # whether padding counts in a mean's divisor
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return (shape[0], *self.window.places(*shape[1:]))
-
-
-@dataclass(frozen=True)
-class GlobalPool(Layer):
-    reduce: Reduction
-
-    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return (shape[0], 1, 1)
-
-
-@dataclass(frozen=True)
-class Flatten(Layer):
-    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return (math.prod(shape),)
-
-
-@dataclass(frozen=True)
-class Unflatten(Layer):
-    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return (*shape, 1, 1)
-
-
-@dataclass(frozen=True)
-class Add(Layer):
-    """The second input has the first's shape, or is one pixel of it."""
-
-
-@dataclass(frozen=True)
-class Multiply(Layer):
-    """Its inputs have the same shapes as those of an Add."""
-
-
-@dataclass(frozen=True)
-class Concatenate(Layer):
-    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return (shape[0] + sum(other[0] for other in others), *shape[1:])
+        return (shape[0], *(self.window.places(*shape[1:]) if self.window else (1, 1)))
 
 
 @dataclass(frozen=True)

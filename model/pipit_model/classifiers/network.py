@@ -88,7 +88,7 @@ class _Builder:
         while self._at < len(layers):
             layer = layers[self._at]
             sources = layer.sources(self._at)
-            if isinstance(layer, kinds.Conv | kinds.Linear):
+            if isinstance(layer, kinds.Product):
                 step = self._product(layer, sources)
             else:
                 step = _Step(self._function(layer, self._shapes[sources[0]]), sources)
@@ -111,16 +111,16 @@ class _Builder:
         return cast(definitions.Activation, layer.function) if layer else None
 
     def _is_plain_sum(self, layer: Layer) -> bool:
-        return isinstance(layer, kinds.Add) and len({self._shapes[x] for x in layer.inputs}) == 1
+        return layer.type == "add" and len({self._shapes[x] for x in layer.inputs}) == 1
 
-    def _product(self, layer: kinds.Conv | kinds.Linear, sources: tuple[int, ...]) -> _Step:
+    def _product(self, layer: kinds.Product, sources: tuple[int, ...]) -> _Step:
         weight, kernels = _read(layer.weight), self._kernels
         bias = _read(layer.bias) if layer.bias else np.zeros(len(weight), np.float32)
         if norm := self._take_next(lambda x: isinstance(x, kinds.BatchNorm)):
             scale, shift = _scale_and_shift(norm)
             weight, bias = (weight.T * scale).T, bias * scale + shift
         activation = self._take_activation(*_FUSED)
-        if isinstance(layer, kinds.Linear):
+        if layer.window is None:
             packed = kernels.pack(weight, bias)
             return _Step(partial(kernels.linear, layer=packed, activation=activation), sources)
         convolve = kernels.convolution(weight, bias, layer.window, self._shapes[sources[0]])
@@ -137,27 +137,22 @@ class _Builder:
             case kinds.BatchNorm():
                 scale, shift = map(self._place, _scale_and_shift(layer))
                 return partial(self._combine, factor=scale, addend=shift)
-            case kinds.LayerNorm():
-                gain, offset = self._gain_and_offset(layer, shape[0])
-                return partial(kernels.norm, norm=Norm("layer", gain, offset, layer.epsilon))
             case kinds.GroupNorm():
                 return self._group_norm(layer, shape)
             case kinds.Activation():
                 return partial(self._combine, function=layer.function, slope=layer.slope)
-            case kinds.WindowPool():
-                return lambda x: kernels.pool(x, layer.window, layer.reduce, layer.count_padding)
-            case kinds.GlobalPool():
-                whole = Window(Axis(shape[1]), Axis(shape[2]))
-                return lambda x: kernels.pool(x, whole, layer.reduce, False)
-            case kinds.Flatten():
+            case kinds.Pool():
+                window = layer.window or Window(Axis(shape[1]), Axis(shape[2]))
+                return lambda x: kernels.pool(x, window, layer.reduce, layer.count_padding)
+            case Layer("flatten"):
                 return lambda x: kernels.contiguous(_by_place(x).swapaxes(1, 2)).reshape(len(x), -1)
-            case kinds.Unflatten():
+            case Layer("unflatten"):
                 return lambda x: x[:, None, None]
-            case kinds.Add():
+            case Layer("add"):
                 return lambda x, y: self._combine(x, addend=y)
-            case kinds.Multiply():
+            case Layer("multiply"):
                 return self._combine
-            case kinds.Concatenate():
+            case Layer("concatenate"):
                 return lambda *parts: kernels.concatenate(parts, -1)
         raise TypeError(f"{layer} has no implementation")
 
@@ -169,8 +164,11 @@ class _Builder:
 
     def _group_norm(self, layer: kinds.GroupNorm, shape: Shape) -> Callable[[Array], Array]:
         kernels, size = self._kernels, math.prod(shape) // layer.groups
+        gain = self._place(_read(layer.weight) if layer.weight else np.ones(shape[0]))
+        offset = self._place(_read(layer.bias)) if layer.bias else None
+        if layer.type == "layer_norm":
+            return partial(kernels.norm, norm=Norm("layer", gain, offset, layer.epsilon))
         plain = Norm("layer", self._place(np.ones(size)), None, layer.epsilon)
-        gain, offset = self._gain_and_offset(layer, shape[0])
 
         def run(x: Array) -> Array:
             by_place = x.reshape(len(x), -1, layer.groups, shape[0] // layer.groups)
@@ -180,12 +178,6 @@ class _Builder:
             return self._combine(restored, gain, offset)
 
         return run
-
-    def _gain_and_offset(
-        self, layer: kinds.LayerNorm | kinds.GroupNorm, width: int
-    ) -> tuple[Array, Array | None]:
-        gain = self._place(_read(layer.weight) if layer.weight else np.ones(width))
-        return gain, self._place(_read(layer.bias)) if layer.bias else None
 
 
 def _by_place(x: Array) -> Array:

@@ -4,7 +4,7 @@ So it does not matter whether a layer is written as a module, a function or a me
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ class Traced:
 
     place: str
     entry: dict[str, Any]
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Tensor]
 
 
 def trace(module: nn.Module, example: Tensor) -> list[Traced]:
@@ -112,9 +112,17 @@ class _Tracer(TorchFunctionMode):
         y: Tensor,
     ) -> int:
         """Gives the number of the layer whose result `y` is."""
-        if _JOINS.get(name) == "concatenate" or (name in _JOINS and len(inputs) == 2):
-            return self._join(_JOINS[name], inputs, args, kwargs, y)
-        x, source = inputs[0], self.numbers[id(inputs[0])]
+        sources, join = [self.numbers[id(x)] for x in inputs], _JOINS.get(name)
+        x, source = inputs[0], sources[0]
+        if join == "concatenate":
+            if y.dim() < 2 or y.shape[1] != sum(x.shape[1] for x in inputs):
+                raise UnsupportedError("it must join layers' results, along their channels")
+            return self._append(({"type": join}, {}), sources, y)
+        if join and (kwargs or len(args) != 2):
+            raise UnsupportedError("Pipit does not take these arguments")
+        if join and len(inputs) == 2:
+            sources.sort(key=lambda source: -self._shapes[source].numel())
+            return self._append(({"type": join}, {}), sources, y)
         if not args or args[0] is not x:
             raise UnsupportedError("the previous layer's result must be its first argument")
         if name in _COPIES and (y.is_floating_point() or y.dtype == x.dtype):
@@ -126,9 +134,7 @@ class _Tracer(TorchFunctionMode):
         if len(inputs) > 1:
             raise UnsupportedError("results can only be added, multiplied or concatenated")
         is_latest = source == len(self.layers) - 1 >= 0
-        if _JOINS.get(name) == "add" and is_latest and self.layers[-1].entry["type"] == "linear":
-            if kwargs:
-                raise UnsupportedError("Pipit does not take these arguments")
+        if join == "add" and is_latest and self.layers[-1].entry["type"] == "linear":
             self._add_bias(torch.as_tensor(args[1], dtype=torch.float32), x, y)
             return source
         if name not in READERS:
@@ -163,24 +169,6 @@ class _Tracer(TorchFunctionMode):
         if y.shape not in (shape, (*flat, 1)):  # the second is half way between the two forms
             raise UnsupportedError(f"{list(x.shape)} to {list(y.shape)} is no flattening")
         return source
-
-    def _join(
-        self,
-        kind: str,
-        inputs: list[Tensor],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        y: Tensor,
-    ) -> int:
-        sources = [self.numbers[id(x)] for x in inputs]
-        if kind == "concatenate":
-            if y.dim() < 2 or y.shape[1] != sum(x.shape[1] for x in inputs):
-                raise UnsupportedError("it must join layers' results, along their channels")
-        elif kwargs or len(args) != 2:
-            raise UnsupportedError("Pipit does not take these arguments")
-        else:
-            sources.sort(key=lambda source: -self._shapes[source].numel())
-        return self._append(({"type": kind}, {}), sources, y)
 
     def _append(self, found: Found, sources: list[int], y: Tensor) -> int:
         number, (entry, given) = len(self.layers), found

@@ -1,13 +1,9 @@
 """The lists and numbers in a classifier's JSON files, checked as `Config` checks the rest."""
 
-from typing import TypeVar
-
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.classifiers.tables import FLOAT32_MAX
 from pipit_model.inputs.pictures import MAX_PIXELS, ImageInput
-
-T = TypeVar("T")
 
 
 def allow_only(config: Config, *keys: str) -> None:
@@ -64,15 +60,11 @@ def pair(
     return down, across
 
 
-def list_of(config: Config, key: str, kind: type[T]) -> list[T]:
-    values = config.get(key)
-    if not isinstance(values, list) or not values or not all(isinstance(v, kind) for v in values):
-        raise config.error(key, "a list of strings" if kind is str else "a list of objects")
-    return values
-
-
 def sections(config: Config, key: str) -> list[Config]:
-    return [Config(config.path, value) for value in list_of(config, key, dict)]
+    values = config.get(key)
+    if not isinstance(values, list) or {*map(type, values)} != {dict}:
+        raise config.error(key, "a list of objects")
+    return [Config(config.path, value) for value in values]
 
 
 def checked_image(config: Config, image: ImageInput) -> ImageInput:

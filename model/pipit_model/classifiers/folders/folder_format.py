@@ -11,7 +11,7 @@ from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.classifiers.folders import fields, layer_entries
-from pipit_model.classifiers.layers import Conv, Description
+from pipit_model.classifiers.layers import Description
 from pipit_model.classifiers.table_input import TableInput
 from pipit_model.classifiers.tables import CategoryColumn, Column, DateColumn, NumberColumn
 from pipit_model.inputs.pictures import FILTERS, ImageInput
@@ -60,7 +60,8 @@ def describe(config: Config, index: TensorIndex) -> Description:
     is_table = section.one_of("type", ["table", "image"]) == "table"
     source = _table(section) if is_table else _image(section)
     layers, shape = layer_entries.read_layers(config, index, source.shape)
-    labels = tuple(fields.list_of(config, "labels", str))
+    if not isinstance(labels := config.get("labels"), list) or {*map(type, labels)} != {str}:
+        raise config.error("labels", "a list of strings")
     threshold = _threshold(config.section("output"))
     if len(labels) < 2 or (threshold is not None and len(labels) != 2):
         raise config.error("labels", "two labels for a sigmoid, and two or more for a softmax")
@@ -69,8 +70,8 @@ def describe(config: Config, index: TensorIndex) -> Description:
             f"{config.path}: the last layer gives {list(shape)}, but {len(labels)} labels and this "
             f"`output` need {list(outputs)}"
         )
-    kind: Literal["mlp", "cnn"] = "cnn" if any(isinstance(x, Conv) for x in layers) else "mlp"
-    return Description(kind, source, tuple(layers), labels, threshold)
+    kind: Literal["mlp", "cnn"] = "cnn" if any(x.type == "conv" for x in layers) else "mlp"
+    return Description(kind, source, tuple(layers), tuple(labels), threshold)
 
 
 def _threshold(output: Config) -> float | None:

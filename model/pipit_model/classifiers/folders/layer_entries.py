@@ -27,13 +27,6 @@ _TYPES = {
     "multiply": ((1, 3), ()),
     "concatenate": ((1, 3), ()),
 }
-_PLAIN: dict[str, type[Layer]] = {
-    "flatten": kinds.Flatten,
-    "unflatten": kinds.Unflatten,
-    "add": kinds.Add,
-    "multiply": kinds.Multiply,
-    "concatenate": kinds.Concatenate,
-}
 
 
 def read_layers(config: Config, index: TensorIndex, shape: Shape) -> tuple[list[Layer], Shape]:
@@ -81,7 +74,7 @@ def _layer(entry: Config, index: TensorIndex, name: str, inputs: int) -> Layer:
         case "linear":
             outputs = entry.size("outputs")
             weight = index.require(f"{name}.weight", outputs, inputs)
-            return kinds.Linear(weight, optional("bias", outputs))
+            return kinds.Product(kind, weight, optional("bias", outputs))
         case "conv":
             outputs = entry.size("outputs")
             if inputs % groups or outputs % groups:
@@ -91,29 +84,28 @@ def _layer(entry: Config, index: TensorIndex, name: str, inputs: int) -> Layer:
             padding = fields.integers(entry, "padding", 4, least=0, default=0)
             moves = (fields.pair(entry, key, default=1) for key in ("stride", "dilation"))
             down, across = map(Axis, kernel, *moves, padding[::2], padding[1::2])
-            return kinds.Conv(weight, optional("bias", outputs), Window(down, across))
+            return kinds.Product(kind, weight, optional("bias", outputs), Window(down, across))
         case "batch_norm":
             mean, variance = (index.require(f"{name}.{x}", inputs) for x in ("mean", "variance"))
-            return kinds.BatchNorm(optional("weight"), optional("bias"), mean, variance, epsilon)
-        case "layer_norm":
-            return kinds.LayerNorm(optional("weight"), optional("bias"), epsilon)
-        case "group_norm":
+            scale, shift = optional("weight"), optional("bias")
+            return kinds.BatchNorm(kind, scale, shift, mean, variance, epsilon)
+        case "layer_norm" | "group_norm":
             if inputs % groups:
                 raise entry.error("groups", f"a divisor of {inputs} channels")
-            return kinds.GroupNorm(optional("weight"), optional("bias"), epsilon, groups)
+            return kinds.GroupNorm(kind, optional("weight"), optional("bias"), epsilon, groups)
         case "activation":
             if (function := entry.one_of("function", get_args(Function))) == "leaky_relu":
-                return kinds.Activation(function, fields.real(entry, "slope", 0.01))
+                return kinds.Activation(kind, function, fields.real(entry, "slope", 0.01))
             fields.allow_only(entry, "type", "inputs", "function")
-            return kinds.Activation(function)
+            return kinds.Activation(kind, function)
         case "pool":
             return _pool(entry)
         case "global_pool":
-            return kinds.GlobalPool(entry.one_of("reduce", get_args(Reduction)))
-    return _PLAIN[kind]()
+            return kinds.Pool(kind, entry.one_of("reduce", get_args(Reduction)))
+    return Layer(kind)
 
 
-def _pool(entry: Config) -> kinds.WindowPool:
+def _pool(entry: Config) -> kinds.Pool:
     kernel = fields.pair(entry, "kernel")
     padding = fields.pair(entry, "padding", least=0, default=0)
     if any(2 * margin > size for margin, size in zip(padding, kernel, strict=True)):
@@ -121,4 +113,4 @@ def _pool(entry: Config) -> kinds.WindowPool:
     down, across = map(Axis, kernel, fields.pair(entry, "stride"), (1, 1), padding, padding)
     window = Window(down, across, entry.flag("round_up", False))
     reduce = entry.one_of("reduce", get_args(Reduction))
-    return kinds.WindowPool(reduce, window, entry.flag("count_padding", True))
+    return kinds.Pool("pool", reduce, window, entry.flag("count_padding", True))

@@ -9,22 +9,11 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.labels import SINGLE_LABEL
 from pipit_model.checkpoint.tensors import StoredTensor, TensorIndex
 from pipit_model.classifiers.folders import fields, resnet_inputs
-from pipit_model.classifiers.layers import (
-    Activation,
-    Add,
-    BatchNorm,
-    Conv,
-    Description,
-    Flatten,
-    GlobalPool,
-    Layer,
-    Linear,
-    WindowPool,
-)
+from pipit_model.classifiers.layers import Activation, BatchNorm, Description, Layer, Pool, Product
 from pipit_model.kernels.picture_windows import Axis, Window
 
-_RELU = Activation("relu")
-_STEM_POOL = WindowPool("max", Window(Axis(3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 1)))
+_RELU = Activation("activation", "relu")
+_STEM_POOL = Pool("pool", "max", Window(Axis(3, 2, 1, 1, 1), Axis(3, 2, 1, 1, 1)))
 _EPSILON = 1e-5
 # Some of timm's other ResNets have the very same tensors, and blur or pool differently.
 _PLAIN_TIMM = re.compile(r"(tv_|gluon_)?(resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d)")
@@ -47,7 +36,8 @@ def describe(config: Config, index: TensorIndex) -> Description:
         width = _add_block(layers, index, main, shortcut, strides, width)
     outputs = _stored(index, f"{head}.weight", 2).shape[0]
     weight = index.require(f"{head}.weight", outputs, width)
-    layers += GlobalPool("mean"), Flatten(), Linear(weight, index.require(f"{head}.bias", outputs))
+    last = Product("linear", weight, index.require(f"{head}.bias", outputs))
+    layers += Pool("global_pool", "mean"), Layer("flatten"), last
     return Description(
         "resnet",
         resnet_inputs.preprocessing(config, channels),
@@ -130,13 +120,13 @@ def _add_block(
         conv, norm = _conv_and_norm(index, shortcut, inputs, max(strides))
         layers += replace(conv, inputs=(start,)), norm
         summed = summed[0], len(layers) - 1
-    layers += Add(inputs=summed), _RELU
+    layers += Layer("add", inputs=summed), _RELU
     return width
 
 
 def _conv_and_norm(
     index: TensorIndex, names: _Names, inputs: int, stride: int
-) -> tuple[Conv, BatchNorm]:
+) -> tuple[Product, BatchNorm]:
     conv, norm = names
     weight = _stored(index, f"{conv}.weight", 4)
     outputs, per_group, height, width = weight.shape
@@ -151,7 +141,8 @@ def _conv_and_norm(
         for part in ("weight", "bias", "running_mean", "running_var")
     )
     axis = Axis(height, stride, 1, height // 2, height // 2)
-    return Conv(weight, None, Window(axis, axis)), BatchNorm(scale, shift, mean, variance, _EPSILON)
+    product = Product("conv", weight, None, Window(axis, axis))
+    return product, BatchNorm("batch_norm", scale, shift, mean, variance, _EPSILON)
 
 
 def _stored(index: TensorIndex, name: str, axes: int) -> StoredTensor:

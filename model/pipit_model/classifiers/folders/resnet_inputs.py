@@ -1,9 +1,7 @@
 """The preprocessing and the labels of a model of pictures, in each library's convention."""
 
 import json
-from collections.abc import Callable
 from importlib import resources
-from typing import Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.labels import read_labels
@@ -16,6 +14,11 @@ _IMAGENET = ImageInput(
     (3, 224, 224), 256, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "even"
 )
 _WARP_FROM = 384  # from this size on, transformers' ConvNext processor does not crop
+_FAMILIES = {
+    family + suffix: family
+    for family in ("ConvNext", "ViT")
+    for suffix in ("ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor")
+}
 
 
 def preprocessing(config: Config, channels: int) -> ImageInput:
@@ -70,12 +73,22 @@ def processor(settings: Config, channels: int, usual: str = "ConvNext") -> Image
     key = "feature_extractor_type"
     if "image_processor_type" in settings.values:
         key = "image_processor_type"
-    geometry = settings.choice(key, _PROCESSORS, f"{usual}ImageProcessor")
+    family = settings.choice(key, _FAMILIES, f"{usual}ImageProcessor")
     if not settings.flag("do_resize", True):
         raise settings.error("do_resize", "true, since pictures are batched at one size")
-    (height, width), resize, default_filter = geometry(settings)
+    resize: int | tuple[int, int]
+    if family == "ViT":
+        settings.refuse("do_center_crop")
+        resize = height, width = settings.height_and_width("size", 224)
+    else:
+        if isinstance(settings.get("size"), dict):
+            height = width = settings.section("size").size("shortest_edge")
+        else:
+            height = width = settings.size("size", _WARP_FROM)
+        uncropped = int(height / settings.positive("crop_pct", 0.875))
+        resize = uncropped if height < _WARP_FROM else (height, width)
     filters = {int(choice): name for name, choice in FILTERS.items()}
-    resample = settings.get("resample", int(FILTERS[default_filter]))
+    resample = settings.get("resample", int(FILTERS["bilinear" if family == "ViT" else "bicubic"]))
     if type(resample) is not int or resample not in filters:
         raise settings.error("resample", "one of Pillow's filters, 0 to 5")
     mean, std = (0.0,) * channels, (1.0,) * channels
@@ -87,29 +100,3 @@ def processor(settings: Config, channels: int, usual: str = "ConvNext") -> Image
     mean, std = (tuple(value / scale for value in values) for values in (mean, std))
     image = ImageInput((channels, height, width), resize, filters[resample], mean, std)
     return fields.checked_image(settings, image)
-
-
-# The size that the network takes, the resizing before the crop, and the default filter.
-_Geometry = tuple[tuple[int, int], int | tuple[int, int], Literal["bicubic", "bilinear"]]
-
-
-def _convnext(settings: Config) -> _Geometry:
-    if isinstance(settings.get("size"), dict):
-        size = settings.section("size").size("shortest_edge")
-    else:
-        size = settings.size("size", _WARP_FROM)
-    cropped = int(size / settings.positive("crop_pct", 0.875))
-    return (size, size), cropped if size < _WARP_FROM else (size, size), "bicubic"
-
-
-def _vit(settings: Config) -> _Geometry:
-    settings.refuse("do_center_crop")
-    size = settings.height_and_width("size", 224)
-    return size, size, "bilinear"
-
-
-_PROCESSORS: dict[str, Callable[[Config], _Geometry]] = {
-    family + suffix: geometry
-    for family, geometry in (("ConvNext", _convnext), ("ViT", _vit))
-    for suffix in ("ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor")
-}
