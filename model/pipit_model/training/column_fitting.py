@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -13,9 +12,11 @@ from pipit_model.classifiers.tables import CategoryColumn, Column, DateColumn, N
 from pipit_model.inputs import cells, dates
 from pipit_model.inputs.errors import Fault, InputError
 from pipit_model.inputs.table_files import TablePart
-from pipit_model.training.dataset import Indices, natural_order
+from pipit_model.training.dataset import Examples, Indices, natural_order
+from pipit_model.training.gap_words import GapWords
 
 Scaled = TypeVar("Scaled", NumberColumn, DateColumn)
+Choice = Literal["categorical", "use"] | None  # the flag that names a column
 
 _MAX_CATEGORIES = 1000
 _FAIR_CLASS = 5  # examples
@@ -30,20 +31,20 @@ _NAMES_PROSE = re.compile(r"(.* )?(comment|note|remark|description|review|messag
 def fit_column(
     table: TablePart,
     at: int,
-    training: Indices,
-    *,
-    categorical: bool,
-    is_wanted: bool,
+    examples: Examples,
+    choice: Choice,
     day_first: bool | None,
-    find_gaps: Callable[[str, list[str]], set[str]],
+    gap_words: GapWords,
 ) -> Column | str:
-    """The column's encoding, or why it is of no use. `find_gaps` is for one of categories."""
-    name, texts = table.file.header[at], table.texts(at)
+    """The column's encoding, or why it is of no use."""
+    if not (name := table.file.header[at]):
+        return "it has no name"
+    texts, training, is_wanted = table.texts(at), examples.training, choice == "use"
     counts = Counter({text: n for text, n in Counter(texts).items() if not cells.is_missing(text)})
     if not any(texts[row] in counts for row in training):
         return "it is empty in the rows to learn from" if counts else "it is empty"
-    if categorical:
-        return _fit_categories(name, texts, training, find_gaps(name, texts))
+    if choice == "categorical":
+        return _fit_categories(name, texts, examples, gap_words)
     words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]|\.(?=\w)", " ", name).lower().split())
     is_id = bool(_NAMES_IDS.fullmatch(words)) and not is_wanted
     amounts = _amounts(name, counts)
@@ -70,7 +71,7 @@ def fit_column(
     is_unique = mostly_unique(list(counts.elements())) or (is_id and len(counts) == len(texts))
     if not is_wanted and (is_unique or len(counts) > _MAX_CATEGORIES):
         return f"it looks like an identifier, with {example}"
-    return _fit_categories(name, texts, training, find_gaps(name, texts))
+    return _fit_categories(name, texts, examples, gap_words)
 
 
 def describe_use(fitted: Column | str) -> str:
@@ -187,8 +188,9 @@ def _fit_scale(table: TablePart, plain: Scaled, training: Indices) -> Scaled:
 
 
 def _fit_categories(
-    name: str, texts: list[str], training: Indices, gaps: set[str]
+    name: str, texts: list[str], examples: Examples, gap_words: GapWords
 ) -> CategoryColumn:
+    training, gaps = examples.training, gap_words.find(name, texts, examples.notes, is_label=False)
     merged, spellings = merge_spellings(texts), set(texts)
     # A cell finds its category in any letter case, so the gap NA beside Na needs one to itself.
     keys = set(map(cells.value_key, spellings - gaps))

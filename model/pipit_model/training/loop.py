@@ -17,44 +17,29 @@ _VALIDATION_BATCH = 256
 
 
 @dataclass(frozen=True)
-class Epoch:
-    learning_rate: float  # at its start
-    validation_loss: float
-
-
-@dataclass(frozen=True)
 class Trained:
     module: nn.Module  # as it was after the best epoch
-    history: list[Epoch]
+    losses: list[float]  # on the validation part, after each epoch
     best_epoch: int  # from 1
     confusion: Confusion
 
 
+@torch.random.fork_rng(devices=[])
 def train(data: Dataset, recipe: Recipe, *, progress: bool = False) -> Trained:
     """The same data, recipe and thread count give the same weights on one machine."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
-        module = untrained_module(recipe, data)
-        history, best_epoch = _fit(module, data, recipe, progress)
-    predicted = _validation_logits(module, data).argmax(1).numpy()
-    return Trained(module, history, best_epoch, data.confusion(predicted))
-
-
-def _fit(
-    module: nn.Module, data: Dataset, recipe: Recipe, progress: bool
-) -> tuple[list[Epoch], int]:
+    torch.default_generator.manual_seed(recipe.seed)
+    module = untrained_module(recipe, data)
     steps = math.ceil(len(data.training) / recipe.batch_size)
     optimizer = torch.optim.Adam(module.parameters(), recipe.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs * steps)
     shuffler = np.random.default_rng(recipe.seed)
     answers = torch.from_numpy(data.targets[data.validation])
     class_weights = torch.from_numpy(data.class_weights(recipe.balance))
-    history: list[Epoch] = []
+    losses: list[float] = []
     best_loss, best_epoch, best_state = math.inf, 0, module.state_dict()
     total = recipe.epochs * steps
     with tqdm(desc="training", total=total, unit="step", disable=not progress) as bar:
         for epoch in range(1, recipe.epochs + 1):
-            rate = float(schedule.get_last_lr()[0])
             module.train()
             # Batches of even size, since a last one of a single item would upset batch norm.
             for batch in np.array_split(shuffler.permutation(data.training), steps):
@@ -68,7 +53,7 @@ def _fit(
             loss = float(weighted_loss(logits, answers, class_weights))
             if not math.isfinite(loss):
                 raise TrainingError(f"the loss is {loss} in epoch {epoch}: lower the learning rate")
-            history.append(Epoch(rate, loss))
+            losses.append(loss)
             accuracy = float((logits.argmax(1) == answers).float().mean())
             bar.set_postfix_str(f"epoch {epoch}, validation {accuracy:.1%}", refresh=False)
             if loss < best_loss:
@@ -76,7 +61,8 @@ def _fit(
             elif epoch - best_epoch >= recipe.patience:
                 break
     module.load_state_dict(best_state)
-    return history, best_epoch
+    predicted = _validation_logits(module, data).argmax(1).numpy()
+    return Trained(module, losses, best_epoch, data.confusion(predicted))
 
 
 def _logits(module: nn.Module, data: Dataset, indices: Indices) -> Tensor:

@@ -1,12 +1,10 @@
 """Builds the untrained network that a recipe describes."""
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pipit_model.classifiers.layers import Shape
-from pipit_model.training.dataset import Dataset, Indices
+from pipit_model.training.dataset import Dataset
 from pipit_model.training.recipe import Recipe
 
 _ACTIVATIONS = {x.__name__.lower(): x for x in (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)}
@@ -19,8 +17,7 @@ def untrained_module(recipe: Recipe, data: Dataset) -> nn.Module:
     network = build_module(recipe, data.input.shape, len(data.labels))
     if not recipe.shortcut or data.input.shape[0] > _MOST_SHORTCUT_FEATURES:
         return network
-    weights = torch.from_numpy(data.class_weights(recipe.balance))
-    return WithShortcut(network, data.batch(data.training), data.targets[data.training], weights)
+    return WithShortcut(network, data, recipe.balance)
 
 
 def weighted_loss(logits: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
@@ -66,18 +63,13 @@ def _initialised(layer: nn.Linear | nn.Conv2d, activation: str | None) -> nn.Mod
 class WithShortcut(nn.Module):
     """A linear model beside an MLP, which alone would overfit a table of a few hundred rows."""
 
-    def __init__(
-        self,
-        network: nn.Sequential,
-        x: NDArray[np.float32],
-        targets: Indices,
-        class_weights: Tensor,
-    ) -> None:
+    def __init__(self, network: nn.Sequential, data: Dataset, balance: bool) -> None:
         super().__init__()
         self.network = network
         nn.init.zeros_(network.get_parameter(f"{len(network) - 1}.weight"))
+        x, targets = data.batch(data.training), data.targets[data.training]
         self.weight, self.bias = _discriminant(torch.from_numpy(x), torch.from_numpy(targets))
-        self.bias += class_weights.log()
+        self.bias += torch.from_numpy(data.class_weights(balance)).log()
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.network(x) + nn.functional.linear(x, self.weight, self.bias)

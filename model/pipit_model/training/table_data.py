@@ -13,6 +13,7 @@ from pipit_model.inputs.footers import TOTAL
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TablePart
 from pipit_model.training.column_fitting import (
+    Choice,
     describe_use,
     fit_column,
     is_measurement,
@@ -24,7 +25,6 @@ from pipit_model.training.gap_words import GapWords
 from pipit_model.training.recipe import Recipe, TrainingError
 
 _UNSETTLED = GapWords()
-_NO_NAME = "it has no name"
 _FEW_CASES, _ROWS_PER_CASE = 50, 10  # such a table lists the same few cases over and over
 
 
@@ -49,19 +49,13 @@ def read_table(
     originals: Indices | None = None
     while True:  # which rows are copies, or have no value, shows only once the columns are chosen
         examples = _examples(table, target, originals, recipe, notes.copy())
-        fit = partial(
-            fit_column,
-            table,
-            training=examples.training,
-            day_first=day_first,
-            find_gaps=partial(gap_words.find, notes=examples.notes, is_label=False),
-        )
         columns, uses = [], []
         for at, name in enumerate(table.file.header):
             if at == target or at in ignored:
                 uses.append((name, "the label" if at == target else "ignored"))
                 continue
-            fitted = fit(at, categorical=at in forced, is_wanted=at in used) if name else _NO_NAME
+            choice: Choice = "categorical" if at in forced else "use" if at in used else None
+            fitted = fit_column(table, at, examples, choice, day_first, gap_words)
             if isinstance(fitted, str):
                 shown = repr(name) if name else at + 1
                 examples.notes.append(f"column {shown} is left out: {fitted}")

@@ -9,6 +9,7 @@ import pytest
 from pipit_model.inputs.errors import InputError
 from pipit_model.training.recipe import MLP, TrainingError
 from pipit_model.training.table_data import read_table
+from tests.support.tables import encode
 
 COUNT = 200
 N = np.arange(COUNT)
@@ -99,9 +100,9 @@ def test_a_measurement_is_never_read_in_another_unit():
     with pytest.raises(InputError, match="expected a number, got '5 kg'"):
         read("mass", [*(N[1:] % 50), "5 kg"])
     in_grams = read("mass", [f"{n % 50} g" for n in N]).input
-    assert in_grams.encode([[1, "20g"]]).tolist() == in_grams.encode([[1, 20]]).tolist()
+    assert encode(in_grams, [[1, "20g"]]).tolist() == encode(in_grams, [[1, 20]]).tolist()
     with pytest.raises(InputError, match="expected an amount in g, got '5 kg'"):
-        in_grams.encode([[1, "5 kg"]])
+        encode(in_grams, [[1, "5 kg"]])
     named = read("mass_g", N % 50).input
     assert list(named.read_rows([[1, "20 g"], [1, "5 kg"]]).errors) == [1]
 

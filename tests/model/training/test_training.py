@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pipit_model.classifiers.tables import CategoryColumn
 from pipit_model.inputs.errors import InputError
@@ -17,6 +18,7 @@ from pipit_model.training.loop import train
 from pipit_model.training.modules import build_module
 from pipit_model.training.recipe import CNN, MLP, TrainingError
 from pipit_model.training.table_data import read_table, read_texts
+from tests.support.tables import read_csv
 
 QUICK = replace(MLP, hidden=(8,), epochs=4)
 CLEAN = "kind,size,colour\n" + "".join(
@@ -223,13 +225,16 @@ def test_the_seed_decides_the_weights():
 
 def test_training_stops_early_and_keeps_the_best_epoch():
     data = read(CLEAN)  # its size says nothing of its kind, so a large network soon overfits
-    trained = train(data, replace(MLP, epochs=500, patience=3))
-    losses = [epoch.validation_loss for epoch in trained.history]
+    rates = []
+    with register_optimizer_step_pre_hook(lambda x, *_: rates.append(x.param_groups[0]["lr"])):
+        trained = train(data, replace(MLP, epochs=500, patience=3))
+    losses = trained.losses
     assert len(losses) == trained.best_epoch + 3 < 500
     logits = trained.module(torch.from_numpy(data.items[data.validation])).detach()
     kept = torch.nn.functional.cross_entropy(logits, torch.tensor(data.targets[data.validation]))
     assert float(kept) == pytest.approx(min(losses))
-    assert all(a.learning_rate > b.learning_rate for a, b in pairwise(trained.history))
+    assert all(a > b for a, b in pairwise(rates))
+    assert rates[0] == MLP.learning_rate
 
 
 @pytest.mark.parametrize(("activation", "variance"), [("gelu", 2 / 200), ("tanh", 2 / 800)])
@@ -243,7 +248,7 @@ def test_the_initialisation_suits_the_activation(activation, variance):
 def test_a_small_table_is_learned_as_well_as_a_linear_model_learns_it():
     frame = load_iris(as_frame=True).frame
     data = read_table(frame[::2].to_csv(index=False).encode(), "target", MLP)
-    x = data.input.read_csv(frame[1::2].to_csv(index=False).encode())
+    x = read_csv(data.input, frame[1::2].to_csv(index=False).encode())
     peer = LinearDiscriminantAnalysis().fit(data.items[data.training], data.targets[data.training])
     winners = train(data, MLP).module(torch.from_numpy(x)).argmax(1).numpy()
     assert (winners == frame.target[1::2]).mean() >= peer.score(x, frame.target[1::2]) - 0.02

@@ -4,8 +4,8 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pipit_model.checkpoint.labels import PROVENANCE_KEY, peek_config
@@ -38,12 +38,13 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 @contextmanager
 def staged_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder, which becomes `folder` if the block ends without an error."""
+    signals: list[int] = []  # which end the process only after the clean-up
     try:
         check_destination(folder, overwrite)
         target = folder.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         with (
-            _termination_deferred(),
+            on_termination(signals.append),
             tempfile.TemporaryDirectory(prefix=".pipit-", dir=target.parent) as scratch,
         ):
             new, old = Path(scratch, "new"), Path(scratch, "old")
@@ -63,27 +64,21 @@ def staged_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
                 raise
     except OSError as error:
         raise ExportError(f"cannot write {folder}: {error.strerror}") from None
+    finally:
+        if signals:
+            signal.raise_signal(signals[0])
 
 
 @contextmanager
-def _termination_deferred() -> Iterator[None]:
-    """A signal that would end the process with no clean-up does so after the block."""
+def on_termination(handle: Callable[[int], object]) -> Iterator[None]:
+    """Inside this, a signal that would end the process with no clean-up goes to `handle`."""
     may_handle = threading.current_thread() is threading.main_thread()
-    fatal = [
-        number
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if may_handle and signal.getsignal(number) is signal.SIG_DFL
-    ]
-    received: list[int] = []
-    for number in fatal:
-        signal.signal(number, lambda sent, _: received.append(sent))
-    try:
+    with ExitStack() as handlers:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if may_handle and signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, lambda sent, _: handle(sent))
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
         yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])
 
 
 def _files_written(folder: Path) -> list[object]:

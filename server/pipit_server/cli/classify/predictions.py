@@ -5,12 +5,12 @@ import csv
 import os
 import re
 import secrets
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pipit_client import Classification
+from pipit_model.classifiers.export.destination import on_termination
 from pipit_server.cli import CommandError
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
@@ -33,7 +33,7 @@ def predictions_file(
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
         with (
-            _cleaning_up_on_signals(),
+            on_termination(lambda number: sys.exit(128 + number)),
             partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
@@ -81,15 +81,3 @@ def _check_free(path: Path, overwrite: bool) -> None:
 def _as_text(cell: str) -> str:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
-
-
-@contextlib.contextmanager
-def _cleaning_up_on_signals() -> Iterator[None]:
-    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, lambda sent, _: sys.exit(128 + sent))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

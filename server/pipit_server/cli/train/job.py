@@ -67,7 +67,7 @@ def _train_network(args: argparse.Namespace, recipe: Recipe) -> None:
         metadata=metadata,
         overwrite=args.overwrite,
     )
-    how = f"from epoch {trained.best_epoch} of {len(trained.history)}"
+    how = f"from epoch {trained.best_epoch} of {len(trained.losses)}"
     report(trained.confusion, data.labels, how, recipe.balance)
 
 
