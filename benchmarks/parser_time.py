@@ -24,6 +24,7 @@ from pipit_model.classifiers.table_input import TableInput
 from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import InputError
+from pipit_model.inputs.table_files import TablePart
 from pipit_proto.v1.inference_pb2 import ClassifyRequest
 from pipit_server.config.settings import SettingsError, load_settings
 from pipit_server.errors import ServiceError
@@ -43,7 +44,7 @@ _JSON = [*'[]{},:"\\1 ', '"a"', '"a":1,', "[],", "\\u00e9"]
 def _cell(text: str) -> None:
     cells.decimal_marks([text])
     cells.name_key(text)
-    _TABLE.encode([[1, text]])
+    _TABLE.read_rows([[1, text]])
 
 
 def _stop_strings(text: str) -> None:
@@ -100,7 +101,7 @@ def main() -> int:
         parsers = {
             "cell": (_cell, _CELL),
             "table": (
-                lambda text: _TABLE.read_csv(text.encode()),
+                lambda text: _TABLE.read_part(TablePart.read(text.encode(), _TABLE.names)),
                 [*'1,;"\n\r\t a', "a,b\n", "1.234,x\n", "\u0301\u0316"],
             ),
             "stop strings": (_stop_strings, [*"ab"]),

@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from pipit_model.inputs.table_files import TablePart
 from pipit_model.training.loop import train
 from pipit_model.training.recipe import MLP
 from pipit_model.training.table_data import read_table
@@ -44,7 +45,8 @@ def main() -> None:
         right: dict[str, int] = defaultdict(int)
         for seen, held in StratifiedKFold(5, shuffle=True, random_state=0).split(x, y):
             data = read_table(frame.iloc[seen].to_csv(index=False).encode(), "target", MLP)
-            rows = data.input.read_csv(frame.iloc[held].to_csv(index=False).encode())
+            file = frame.iloc[held].to_csv(index=False).encode()
+            rows = data.input.read_part(TablePart.read(file, data.input.names)).whole()
             winners = train(data, MLP).module(torch.from_numpy(rows)).argmax(1).numpy()
             right["Pipit"] += (np.array(data.labels, int)[winners] == y[held]).sum()
             for peer in PEERS:

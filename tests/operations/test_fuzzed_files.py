@@ -16,6 +16,7 @@ from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.inputs.errors import InputError
 from pipit_server.kinds import checkpoint_type
 from tests.operations.fuzzing import damaged, examples, mutated
+from tests.support.tables import encode, read_csv
 from tests.support.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -83,14 +84,14 @@ def test_tables():
     row = [getattr(column, "categories", ["1.5"])[0] for column in table.columns]
     text = "".join(",".join(map(str, cells)) + "\n" for cells in (table.names, row, row))
     files = [text.encode(), text.replace(",", ";").replace(".", ",").encode("utf-16")]
-    assert [len(table.read_csv(file)) for file in files] == [2, 2]
+    assert [len(read_csv(table, file)) for file in files] == [2, 2]
     rows = [row, dict(zip(table.names, row, strict=True))]
 
     @settings(max_examples=examples(400))
     @given(st.sampled_from(files).flatmap(damaged) | mutated(rows))
     def read(data):
         try:
-            values = table.read_csv(data) if isinstance(data, bytes) else table.encode(data)
+            values = read_csv(table, data) if isinstance(data, bytes) else encode(table, data)
         except InputError:
             return
         assert values.shape[1:] == table.shape

@@ -205,6 +205,17 @@ def test_a_table_resumes_after_a_kill_between_its_parts(server, pool, victim):
     assert reply.result().json() == expected
 
 
+@pytest.mark.slow
+def test_a_stopped_reader_is_replaced(server):
+    call = server.stub.Classify.future(pb.ClassifyRequest(images=[large_and_endless()]))
+    [job] = long_jobs(server, "picture")
+    job.suspend()
+    wait_until(lambda: has_ended(job), 60)
+    long_jobs(server, "picture", other_than=[job])
+    assert call.cancel()
+    wait_for_idle_readers(server)
+
+
 def test_idle_readers_may_be_killed(server):
     expected = send(server, picture(300)).json()
     for reader in readers(server, "picture"):

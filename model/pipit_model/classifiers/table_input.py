@@ -29,17 +29,17 @@ _MOST_WARNINGS = 3  # for one row, beside the one that names its gaps
 
 @dataclass(frozen=True)
 class NetworkInputs:
-    """Items as a network takes them. One that has an error is all zeros."""
+    """Items as a network takes them. One that has an error has harmless values."""
 
     values: NDArray[np.float32]  # [N, ...]
     errors: dict[int, Fault] = field(default_factory=dict)
     warnings: dict[int, list[str]] = field(default_factory=dict)
-    place: Callable[[int], str] = str
+    first_place: str = ""  # of the first item that has an error, such as `row 3`
 
     def whole(self) -> NDArray[np.float32]:
         """Raises the first error."""
         if self.errors:
-            raise self.errors[min(self.errors)].error(self.place(min(self.errors)))
+            raise self.errors[min(self.errors)].error(self.first_place)
         return self.values
 
 
@@ -55,12 +55,6 @@ class TableInput:
     def shape(self) -> tuple[int]:
         """Of one encoded row, which is wider than the table if that has categories."""
         return (sum(column.width for column in self.columns),)
-
-    def encode(self, rows: Sequence[Row]) -> NDArray[np.float32]:
-        return self.read_rows(rows).whole()
-
-    def read_csv(self, data: bytes) -> NDArray[np.float32]:
-        return self.read_part(TablePart.read(data, self.names)).whole()
 
     def read_rows(self, rows: Sequence[Row], first: int = 0) -> NetworkInputs:
         """Each is a list of cells or a dict by column name. `first` rows came before these."""
@@ -140,7 +134,7 @@ class TableInput:
             elif at in filled:
                 warnings.setdefault(at, []).append(_name_gaps(tuple(filled[at])))
         values[list(errors)] = 0
-        return NetworkInputs(values, errors, warnings, place)
+        return NetworkInputs(values, errors, warnings, place(min(errors)) if errors else "")
 
     def _lacks_values(self, by_column: Sequence[Sequence[object]], at: int, has_fill: bool) -> bool:
         if len(self.columns) == 1:  # its category of gaps, if it has one, is a value like another

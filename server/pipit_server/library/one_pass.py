@@ -30,7 +30,7 @@ from pipit_client.results import (
     read_tokenized,
 )
 from pipit_server.config.options import Dtype
-from pipit_server.library.host import Host
+from pipit_server.library.host import Host, client_errors
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify import native
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Rows, Tables
@@ -68,7 +68,6 @@ class Encoder:
         flags |= {"device": device, "dtype": dtype, "threads": threads, "tokenizer": tokenizer}
         flags |= {} if truncate is None else {"truncate": truncate}
         self._host = Host(source, flags | {"context_length": context_length}, ServedEncoder)
-        self._model = self._host.model
 
     def describe(self) -> Model:
         """As `Client.models` would."""
@@ -78,10 +77,9 @@ class Encoder:
         self, texts: str | Iterable[str], *, progress: bool = True, **options: Unpack[EmbedOptions]
     ) -> Embeddings[NDArray[np.float32]]:
         """One vector for each text, however many. `progress` shows a bar if there are many."""
-        fields, model = encoder_fields(texts, options, EmbedOptions), self._model
+        fields, model = encoder_fields(texts, options, EmbedOptions), self._model_for("embed")
 
         async def work(part: list[Any], call: Call) -> EncoderOutputs:
-            tasks.require(model, "embed")
             return await tasks.embed(call, model, EmbedRequest.parse(fields | {"texts": part}))
 
         vectors, were_cut, counts = zip(
@@ -94,13 +92,10 @@ class Encoder:
         self, query: str, texts: Iterable[str], **options: Unpack[RerankOptions]
     ) -> list[RankedText]:
         """The texts, from the best answer to the query to the worst."""
-        fields, model = encoder_fields(texts, options, RerankOptions, query=query), self._model
-
-        async def work(call: Call) -> tasks.Ranking:
-            tasks.require(model, "rerank")
-            return await tasks.rerank(call, model, RerankRequest.parse(fields))
-
-        return read_ranking(tasks.ranking_reply(model, self._host.run(work)))
+        fields = encoder_fields(texts, options, RerankOptions, query=query)
+        model = self._model_for("rerank")
+        ranked = self._host.run(lambda call: tasks.rerank(call, model, RerankRequest.parse(fields)))
+        return read_ranking(tasks.ranking_reply(model, ranked))
 
     def classify_texts(
         self,
@@ -111,12 +106,10 @@ class Encoder:
     ) -> list[Classification]:
         """One result for each text or pair of texts, however many."""
         fields = encoder_fields(texts, options, ClassifyTextOptions)
+        model = self._model_for("classify")
 
         async def work(part: list[Any], call: Call) -> dict[str, Any]:
-            tasks.require(self._model, "classify")
-            return await native.classify_texts(
-                call, self._model, part, ClassifyOptions.parse(fields)
-            )
+            return await native.classify_texts(call, model, part, ClassifyOptions.parse(fields))
 
         replies = self._in_parts(fields.pop("texts"), work, progress)
         return [result for reply in replies for result in read_classifications(reply)]
@@ -126,19 +119,19 @@ class Encoder:
     ) -> Tokenized:
         """All of a text's ids, however many. `pieces` adds each token's text and place."""
         fields = {"prompt": prompt, "pieces": pieces, "add_special_tokens": add_special_tokens}
-
-        async def work(call: Call) -> dict[str, Any]:
-            return await tokenize_with(call, self._model, TokenizeRequest.parse(fields))
-
-        reply = self._host.run(work)
+        with client_errors():
+            request = TokenizeRequest.parse(fields)
+        reply = self._host.run(lambda call: tokenize_with(call, self._host.model, request))
         return read_tokenized(reply | {"tokens": list(reply["tokens"])})
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        async def work(call: Call) -> str:
+        with client_errors():
             request = DetokenizeRequest.parse({"tokens": plain(tokens)})
-            return await self._model.detokenize(call, request)
+        return self._host.run(lambda call: self._host.model.detokenize(call, request))
 
-        return self._host.run(work)
+    def _model_for(self, task: tasks.Task) -> ServedEncoder:
+        with client_errors():
+            return tasks.require(self._host.model, task)
 
     def _in_parts(
         self,
@@ -203,10 +196,8 @@ class Classifier:
         inputs: Inputs = Rows(fields.get("features", []))
         if "features" not in fields:
             inputs = Images(fields["images"]) if "images" in fields else Tables([fields["csv"]])
-
-        async def work(call: Call) -> dict[str, Any]:
+        with client_errors():
             given = {"top_k": top_k, "logits": logits, "on_error": on_error, "encoding": encoding}
             options = ClassifyOptions.parse(given)
-            return native.reply(model, await model.classify(call, inputs, options))
-
-        return read_classifications(self._host.run(work))
+        result = self._host.run(lambda call: model.classify(call, inputs, options))
+        return read_classifications(native.reply(model, result))

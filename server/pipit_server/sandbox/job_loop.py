@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
+from pipit_model.inputs.errors import InputError
 from pipit_server.logs import trace_without_message
 from pipit_server.sandbox import limits
 from pipit_server.sandbox.launcher import NUMBER
@@ -33,7 +34,7 @@ class Reply(NamedTuple):
 
     value: Any
     is_last: bool
-    error: Exception | None = None
+    error: type[Exception] | None = None  # that the job raised; `value` is then its message
 
 
 class JobError(Exception):
@@ -46,24 +47,19 @@ def unpickled(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def serve_jobs(link: socket.socket, refusals: tuple[type[Exception], ...]) -> None:
-    """A job may raise one of `refusals`, which is then raised in its caller."""
+def serve_jobs(link: socket.socket) -> None:
+    """A job may raise an InputError, which is then raised in its caller."""
     stream = link.makefile("rb")
     while limits.bytes_grown() < _MOST_KEPT_BYTES:
         limits.limit_memory(_ORDER_MIB)
-        _send(link, _replies(pickle.load(stream), refusals))
+        for reply in _replies(pickle.load(stream)):
+            if reply.is_last:
+                limits.limit_time(0)  # or the rest of this job's timer could end the next job
+            data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+            link.sendall(NUMBER.pack(len(data)) + data)
 
 
-def _send(link: socket.socket, replies: Iterator[Reply]) -> None:
-    """Apart from the loop, so that an error and the input in its frames are freed with the job."""
-    for reply in replies:
-        if reply.is_last:
-            limits.limit_time(0)  # or the rest of this job's timer could end the next job
-        data = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
-        link.sendall(NUMBER.pack(len(data)) + data)
-
-
-def _replies(order: Order, refusals: tuple[type[Exception], ...]) -> Iterator[Reply]:
+def _replies(order: Order) -> Iterator[Reply]:
     limits.limit_memory(order.memory_mib)
     limits.limit_time(order.cpu_seconds)
     if order.is_long:
@@ -77,7 +73,7 @@ def _replies(order: Order, refusals: tuple[type[Exception], ...]) -> Iterator[Re
         yield Reply(held, is_last=True)
     except MemoryError:
         raise
-    except refusals as error:
-        yield Reply(None, True, error)
+    except InputError as error:
+        yield Reply(str(error), True, type(error))
     except Exception as error:
-        yield Reply(None, True, JobError(trace_without_message(error)))
+        yield Reply(trace_without_message(error), True, JobError)

@@ -5,16 +5,17 @@ import contextlib
 import os
 import pickle
 import signal
+import socket
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+
+import psutil
 
 from pipit_server.sandbox.job_loop import Order, Reply
 from pipit_server.sandbox.launcher import NUMBER, Child, Launcher
 
-_RECEIVED_AT_ONCE = 1 << 18
-# A child that is stopped or stuck uses no CPU time, so its own limit would never end it.
-_PATIENCE_SECONDS, _PATIENCE_PER_CPU_SECOND = 30, 10
+_PATIENCE_SECONDS = 10  # for a child that uses no CPU time
 
 
 class ChildEnded(Exception):
@@ -40,12 +41,33 @@ class Pool:
         """Spares the first job the wait for the launcher's imports."""
         self._launcher.start()
 
-    async def take(self) -> Child:
+    async def run(self, order: Order) -> AsyncGenerator[Reply, None]:
+        """Raises ChildEnded. The child runs ahead only until its link is full, and is killed if
+        this is closed before the last reply."""
+        child = await self._take()
+        try:
+            reply = await _exchange(child, order)
+            while not reply.is_last:
+                yield reply
+                reply = await _exchange(child)
+        except (OSError, EOFError):
+            ending = asyncio.wrap_future(self._end(child))
+            raise ChildEnded(await asyncio.shield(ending)) from None
+        except BaseException:
+            self._end(child)
+            raise
+        if order.is_long:
+            self._end(child)
+        else:
+            self._idle.append(child)
+        yield reply
+
+    async def _take(self) -> Child:
         if self._pid != os.getpid():  # a script has forked, and must not share its parent's links
             self._begin()
         with contextlib.suppress(IndexError):
             while not _is_waiting(child := self._idle.pop()):
-                self.end(child)
+                self._end(child)
             return child
         forking = self._thread.submit(self._launcher.fork)
         try:
@@ -58,10 +80,7 @@ class Pool:
         child.link.setblocking(False)
         return child
 
-    def keep(self, child: Child) -> None:
-        self._idle.append(child)
-
-    def end(self, child: Child) -> Future[int]:
+    def _end(self, child: Child) -> Future[int]:
         return self._thread.submit(child.end)
 
 
@@ -79,61 +98,38 @@ def _end_unwanted(forking: Future[Child]) -> None:
         forking.result().end()
 
 
-class Job:
-    """One order in one child. The child runs ahead of `next` only until their link is full."""
-
-    def __init__(self, pool: Pool, order: Order) -> None:
-        self._pool, self._order = pool, order
-        self._child: Child | None = None
-        self._received = bytearray()
-        self.is_done = False
-
-    async def next(self) -> Any:
-        """The job's next value. Raises what the job raised, or ChildEnded."""
-        is_new = self._child is None
-        child = self._child = self._child or await self._pool.take()
-        patience = _PATIENCE_SECONDS + _PATIENCE_PER_CPU_SECOND * self._order.cpu_seconds
-        try:
-            async with asyncio.timeout(patience):
-                if is_new:
-                    await self._send(child)
-                value, self.is_done, error = await self._receive(child)
-        except (OSError, EOFError):
-            self._child = None
-            ending = asyncio.wrap_future(self._pool.end(child))
-            raise ChildEnded(await asyncio.shield(ending)) from None
-        if self.is_done and not self._order.is_long:
-            self._child = None
-            self._pool.keep(child)
-        if error:
-            try:
-                raise error
-            finally:
-                del error  # it would form a cycle with this frame, and keep the input alive
-        return value
-
-    def close(self) -> None:
-        """Kills the child if it is still at work."""
-        if child := self._child:
-            self._child = None
-            self._pool.end(child)
-
-    async def _send(self, child: Child) -> None:
+async def _exchange(child: Child, order: Order | None = None) -> Reply:
+    """Sends the order, if there is one, and waits for the next reply."""
+    loop = asyncio.get_running_loop()
+    watchdog = loop.create_task(_cut_off_when_still(child))
+    try:
         pieces: list[bytes] = []  # a large file is one of them, and is not copied
-        pickle.dump(self._order, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+        if order:
+            pickle.dump(order, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
         for piece in pieces:
-            await asyncio.get_running_loop().sock_sendall(child.link, piece)
-
-    async def _receive(self, child: Child) -> Reply:
-        await self._fill(child, NUMBER.size)
-        await self._fill(child, end := NUMBER.size + NUMBER.unpack_from(self._received)[0])
-        reply: Reply = pickle.loads(memoryview(self._received)[NUMBER.size : end])
-        del self._received[:end]
+            await loop.sock_sendall(child.link, piece)
+        [size] = NUMBER.unpack(await _receive(child, NUMBER.size))
+        reply: Reply = pickle.loads(await _receive(child, size))
         return reply
+    finally:
+        watchdog.cancel()
 
-    async def _fill(self, child: Child, size: int) -> None:
-        loop = asyncio.get_running_loop()
-        while len(self._received) < size:
-            if not (data := await loop.sock_recv(child.link, _RECEIVED_AT_ONCE)):
-                raise EOFError
-            self._received += data
+
+async def _cut_off_when_still(child: Child) -> None:
+    """A child that is stopped or stuck uses no CPU time, so its own limit would never end it."""
+    used = None
+    with contextlib.suppress(psutil.NoSuchProcess, OSError):
+        while True:
+            await asyncio.sleep(_PATIENCE_SECONDS)
+            before, used = used, psutil.Process(child.pid).cpu_times()
+            if used == before:
+                child.link.shutdown(socket.SHUT_RDWR)
+
+
+async def _receive(child: Child, size: int) -> bytearray:
+    missing = memoryview(data := bytearray(size))
+    while missing:
+        if not (count := await asyncio.get_running_loop().sock_recv_into(child.link, missing)):
+            raise EOFError
+        missing = missing[count:]
+    return data

@@ -12,6 +12,7 @@ from pipit_model.classifiers.errors import ExportError
 from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 from tests.support.classifier_networks import network_of
 from tests.support.ordinary_cnn import Ordinary
+from tests.support.tables import encode
 
 
 class Apply(nn.Module):
@@ -30,7 +31,7 @@ def seeded():
 
 def classify(folder, rows):
     checkpoint = ClassifierCheckpoint.open(folder)
-    logits = network_of(checkpoint)(checkpoint.input.encode(rows))
+    logits = network_of(checkpoint)(encode(checkpoint.input, rows))
     return checkpoint.score(logits.numpy())
 
 

@@ -14,6 +14,7 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.tensors import fingerprint
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from tests.support.classifier_networks import network_of
+from tests.support.tables import encode
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
@@ -26,7 +27,7 @@ def test_a_stored_folder_still_gives_its_answers(kind, version):
     assert ClassifierCheckpoint.recognises(version / kind)
     checkpoint = ClassifierCheckpoint.open(version / kind)
     if kind == "mlp":
-        x = checkpoint.input.encode(expected["rows"])
+        x = encode(checkpoint.input, expected["rows"])
     else:
         x = checkpoint.input.decode((VERSION_1 / "cnn.png").read_bytes())[None]
     scores = checkpoint.score(network_of(checkpoint)(x).numpy())

@@ -1,4 +1,4 @@
-"""Tables are read in parts and pictures in strips, with the result of the whole."""
+"""Tables are read in parts, with the result of the whole, and pictures as Pillow shows them."""
 
 import io
 
@@ -13,14 +13,14 @@ from pipit_model.classifiers.tables import CategoryColumn, NumberColumn
 from pipit_model.inputs import cells, pictures
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.table_files import TableFile
+from tests.support.tables import encode, read_csv
 
 TABLE = TableInput((NumberColumn("a"), CategoryColumn("b", ("x", "y"))))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("name", ["nearest", "bilinear", "lanczos"])
-def test_strips_give_what_pillow_makes_of_the_whole(monkeypatch, orientation, name):
-    monkeypatch.setattr(pictures, "_STRIP_PIXELS", 500)
+def test_a_picture_is_what_pillow_makes_of_it(orientation, name):
     exif, file = Image.Exif(), io.BytesIO()
     exif[0x0112] = orientation
     noise = np.random.default_rng(0).integers(0, 256, (53, 71, 4), np.uint8)
@@ -59,13 +59,13 @@ def test_rows_are_numbered_across_parts():
 def test_a_long_cell_is_refused(cell, cause):
     """The first two took minutes."""
     with pytest.raises(InputError, match=f"row 1, column 'a': .*{cause}"):
-        TABLE.encode([[cell, "x"]])
+        encode(TABLE, [[cell, "x"]])
 
 
 @pytest.mark.parametrize("unit", [b"ab,", b'"' + b"a" * 99 + b'\n",'])
 def test_a_row_has_a_limit_over_all_its_lines(unit):
     with pytest.raises(InputError, match="the row has more than the limit of 2,000,000"):
-        TABLE.read_csv(b"a,b\n" + unit * (2_100_000 // len(unit)))
+        read_csv(TABLE, b"a,b\n" + unit * (2_100_000 // len(unit)))
 
 
 @settings(max_examples=500)

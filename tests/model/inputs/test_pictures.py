@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from pipit_model.inputs.errors import InputError, InputTooLargeError
-from pipit_model.inputs.pictures import ImageInput, is_picture
+from pipit_model.inputs.pictures import ImageInput, finite_floats, is_picture
 
 # Gives back the pixels of a 4x6 picture, from 0 to 255.
 PLAIN = ImageInput((3, 4, 6), (4, 6), "nearest", (0, 0, 0), (1 / 255,) * 3)
@@ -101,11 +101,11 @@ def test_a_broken_file_names_the_cause():
 
 
 def test_a_preprocessed_tensor_is_checked():
-    assert PLAIN.check_tensor(np.ones((3, 4, 6))).shape == (1, 3, 4, 6)
+    assert PLAIN.as_batch(np.ones((3, 4, 6))).shape == (1, 3, 4, 6)
     with pytest.raises(InputError, match=r"\[2, 4, 6, 3\]; expected \[N, 3, 4, 6\]"):
-        PLAIN.check_tensor(np.ones((2, 4, 6, 3)))
+        PLAIN.as_batch(np.ones((2, 4, 6, 3)))
     with pytest.raises(InputError, match="image 2"):
-        PLAIN.check_tensor(np.ones((2, 3, 4, 6)) * [[[[1]]], [[[1e39]]]])
+        finite_floats(np.ones((2, 3, 4, 6)) * [[[[1]]], [[[1e39]]]])
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF"])

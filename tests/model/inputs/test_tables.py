@@ -7,6 +7,7 @@ from pipit_model.classifiers.tables import CategoryColumn, DateColumn, NumberCol
 from pipit_model.inputs.errors import InputError
 from pipit_model.inputs.sheets import Source
 from pipit_model.inputs.table_files import TablePart
+from tests.support.tables import encode, read_csv
 
 TABLE = TableInput(
     (
@@ -41,7 +42,7 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_file_gives_the_clean_files_result(form):
-    np.testing.assert_array_equal(TABLE.read_csv(SAVED_AS[form]), EXPECTED)
+    np.testing.assert_array_equal(read_csv(TABLE, SAVED_AS[form]), EXPECTED)
 
 
 def test_a_file_in_a_named_encoding_gives_it_too():
@@ -86,26 +87,26 @@ def test_lists_and_dicts_give_the_same():
         {"town": None, "Body Mass": -2, "LENGTH": None, "id": 7},
         np.array([1, " bern", 0.5], object),
     ]
-    features = TABLE.encode(rows)
+    features = encode(TABLE, rows)
     assert features.dtype == np.float32
     np.testing.assert_array_equal(features, EXPECTED)
 
 
 def test_a_numeric_code_finds_its_category():
     table = TableInput((CategoryColumn("class", ("1", "2")), NumberColumn("n")))
-    assert table.encode([[2.0, 0], [1, 0], [None, 0]])[:, :2].tolist() == [[0, 1], [1, 0], [0, 0]]
+    assert encode(table, [[2.0, 0], [1, 0], [None, 0]])[:, :2].tolist() == [[0, 1], [1, 0], [0, 0]]
 
 
 def test_a_category_may_be_spelled_like_a_gap():
     table = TableInput((CategoryColumn("pain", ("none", "-", "mild", None)),))
     rows = [["none"], ["None"], ["-"], ["NA"], [None], [float("nan")]]
-    assert table.encode(rows).argmax(axis=1).tolist() == [0, 0, 1, 3, 3, 3]
+    assert encode(table, rows).argmax(axis=1).tolist() == [0, 0, 1, 3, 3, 3]
 
 
 @pytest.mark.parametrize("header", [b"0,1\n", b"2024,\n0,1\n", b""])
 def test_a_row_is_not_taken_for_a_header_of_numbers(header):
     table = TableInput((NumberColumn("0"), NumberColumn("1")))  # pandas' default names
-    assert table.read_csv(header + b"5,6\n0,1\n7,8\n").tolist() == [[5, 6], [0, 1], [7, 8]]
+    assert read_csv(table, header + b"5,6\n0,1\n7,8\n").tolist() == [[5, 6], [0, 1], [7, 8]]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ def test_a_row_is_not_taken_for_a_header_of_numbers(header):
 )
 def test_a_bad_row_is_named(row, cause):
     with pytest.raises(InputError, match=cause):
-        TABLE.encode([[1, "Bern", 2], row])
+        encode(TABLE, [[1, "Bern", 2], row])
 
 
 @pytest.mark.parametrize(
@@ -147,14 +148,14 @@ def test_a_bad_row_is_named(row, cause):
 )
 def test_a_bad_file_names_the_cause(data, cause):
     with pytest.raises(InputError, match=cause):
-        TABLE.read_csv(data)
+        read_csv(TABLE, data)
 
 
 def test_lists_of_numbers_get_the_features_that_named_cells_get():
     table = TableInput((NumberColumn("a", 0.1, 3.0), NumberColumn("b", -2.0, 0.7, fill=5.0)))
     for rows in ([[1, 2.5], [-3e20, 0]], [[1, float("nan")]]):
         named = [dict(zip("ab", row, strict=True)) for row in rows]
-        np.testing.assert_array_equal(table.encode(rows), table.encode(named))
+        np.testing.assert_array_equal(encode(table, rows), encode(table, named))
     for cell in (True, 10**400, 3e38):
         with pytest.raises(InputError, match="row 1, column 'b'"):
-            table.encode([[1, cell]])
+            encode(table, [[1, cell]])

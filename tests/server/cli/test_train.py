@@ -15,6 +15,7 @@ from pipit_model.training.dataset import split
 from pipit_model.training.recipe import MLP
 from pipit_server.cli import CommandError, train
 from tests.support.classifier_networks import network_of
+from tests.support.tables import encode, read_csv
 
 DIGITS = load_digits()
 _, HELD_OUT = split(list("0123456789"), DIGITS.target, np.arange(len(DIGITS.target)), MLP, [])
@@ -53,7 +54,7 @@ def test_the_digits_as_a_table(digits, tmp_path, capsys):
     pipit_train("mlp", digits[0], "--label", "digit", "--out", tmp_path / "my model")
     output, progress = capsys.readouterr()
     checkpoint = ClassifierCheckpoint.open(tmp_path / "my model")
-    predicted = predict(checkpoint, checkpoint.input.read_csv(digits[0].read_bytes()))[HELD_OUT]
+    predicted = predict(checkpoint, read_csv(checkpoint.input, digits[0].read_bytes()))[HELD_OUT]
     assert (predicted == DIGITS.target[HELD_OUT]).mean() == reported_accuracy(output) >= 0.96
     eights = np.bincount(predicted[DIGITS.target[HELD_OUT] == 8], minlength=10)
     recall = f"{eights[8] / eights.sum():.1%}"
@@ -96,10 +97,10 @@ def test_the_digits_as_pictures(digits, tmp_path, capsys):
 
 def test_the_bundled_model_reads_held_out_digits_and_the_sample():
     checkpoint = ClassifierCheckpoint.open(digits_folder())
-    predicted = predict(checkpoint, checkpoint.input.encode(DIGITS.data[HELD_OUT].tolist()))
+    predicted = predict(checkpoint, encode(checkpoint.input, DIGITS.data[HELD_OUT].tolist()))
     assert (predicted == DIGITS.target[HELD_OUT]).mean() >= 0.96
     sample = Path(__file__).parents[3] / "docs" / "samples" / "digit.csv"
-    assert predict(checkpoint, checkpoint.input.read_csv(sample.read_bytes())).tolist() == [3]
+    assert predict(checkpoint, read_csv(checkpoint.input, sample.read_bytes())).tolist() == [3]
 
 
 @pytest.mark.parametrize(

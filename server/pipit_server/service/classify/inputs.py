@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import NDArray
 from pydantic import Field
 
+from pipit_model.classifiers.table_input import NetworkInputs
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.validation import Strict, Text, too_long
 
 MAX_ROWS = 100_000
-MAX_LINES = 2_000_000  # a spreadsheet may save a million empty ones
 MAX_IMAGES = 256
-MAX_UNPACKED_BYTES = 64 << 20  # of a workbook or a Parquet file
 
 _BASE64_STEP = 1 << 20
 _STANDARD_LETTERS = bytes.maketrans(b"-_", b"+/")
@@ -66,6 +65,15 @@ class Pixels:
 Inputs = Rows | Tables | Images | Pixels
 
 
+class InputPart(NamedTuple):
+    """Some of a request's items, as a network takes them."""
+
+    inputs: NetworkInputs
+    total: int  # of the request's items
+    notes: Sequence[str] = ()  # about its files
+    origins: Sequence[Origin] = ()  # of these rows, if they are wanted
+
+
 def check_count(count: int, limit: int, things: str) -> None:
     if count == 0:
         raise InvalidRequest(f"there are no {things} to classify")
@@ -78,9 +86,7 @@ def too_many_rows() -> TooLarge:
     return TooLarge(f"the request has more than {MAX_ROWS:,} rows; the limit is {MAX_ROWS:,}")
 
 
-def image_bytes(file: bytes | str) -> bytes:
-    if isinstance(file, bytes):
-        return file
+def image_bytes(file: str) -> bytes:
     if file.startswith(("http://", "https://")):
         raise InvalidRequest("the server never fetches a URL: send the picture itself")
     text = file.partition(",")[2] if file.startswith("data:") else file

@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +27,7 @@ _MOST_AVIF_THREADS = 16
 _ICON_BYTES, _ICON_PIXELS = 16 << 10, 256 * 256
 
 
-class LargePicture(Exception):
+class LargePicture(InputError):
     """It has too many pixels for the place where it was tried."""
 
 
@@ -40,10 +39,10 @@ def prepare() -> Callable[[socket.socket], None]:
     with contextlib.suppress(InputError):
         learn_heic()
     keep_freed_blocks()
-    return partial(serve_jobs, refusals=(InputError, LargePicture))
+    return serve_jobs
 
 
-def decode(pickled_input: bytes, data: bytes, may_be_large: bool) -> Iterator[NDArray[np.uint8]]:
+def decode(pickled_input: bytes, may_be_large: bool, data: bytes) -> Iterator[NDArray[np.uint8]]:
     """Gives the pixels [C, H, W], which are a quarter of the network's input in size."""
     memory_mib = MEMORY_MIB if may_be_large else _BRIEF_MEMORY_MIB
 

@@ -1,7 +1,7 @@
 """One classifier as the front end sees it."""
 
 import contextlib
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.scores import LabelScores
-from pipit_model.classifiers.table_input import TableInput
-from pipit_model.inputs.errors import Fault, InputError
-from pipit_model.inputs.pictures import ImageInput
+from pipit_model.classifiers.table_input import NetworkInputs, TableInput
+from pipit_model.inputs.errors import EncodingError, Fault, InputError, InputTooLargeError
 from pipit_server.config.settings import ModelSettings
-from pipit_server.engine.batch.messages import BatchRecipe
+from pipit_server.engine.batch.messages import BatchRecipe, Floats
 from pipit_server.errors import InvalidRequest, ServiceError, TooLarge
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import (
@@ -27,8 +26,7 @@ from pipit_server.service.classify.inputs import (
     Pixels,
     check_count,
 )
-from pipit_server.service.classify.parts import Floats, InputParts, open_parts, refusal
-from pipit_server.service.classify.readers import UploadReader
+from pipit_server.service.classify.parts import PartReader
 from pipit_server.service.one_pass import MOST_SCORES, OnePassModel
 
 Outputs = dict[str, NDArray[Any]]  # each with a row for each item; `_keep` lists the names
@@ -42,14 +40,14 @@ class Classified:
     errors: dict[int, str] = field(default_factory=dict)  # by item
     warnings: dict[int, list[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()  # about a whole file
-    origins: Sequence[Origin] = ()
+    origins: list[Origin] = field(default_factory=list)
 
 
 class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
     noun = "a classifier"
 
     def _set_up(self) -> None:
-        self._reader = UploadReader(self.checkpoint.input)
+        self._reader = PartReader(self.checkpoint)
 
     def recipe(self, device: str, threads: int) -> BatchRecipe[Any]:
         recipe = super().recipe(device, threads)
@@ -76,25 +74,17 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
             }
         return {"kind": kind, **takes, "label_count": len(labels)}
 
-    def takes(self, inputs: Inputs) -> bool:
-        return isinstance(self.checkpoint.input, ImageInput) == isinstance(inputs, Images | Pixels)
-
     async def check(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> None:
-        """Raises InvalidRequest if the inputs do not fit this model. It takes no place."""
+        """Raises InvalidRequest if the rows do not fit this model. It takes no place."""
+        parts = self._reader.read(call, inputs, options, self.facts.device)
         try:
-            async with call.within(options.timeout):
-                parts, done = await self._open(call, inputs, options), 0
-                with contextlib.closing(parts):
-                    while done < parts.items:
-                        part = await parts.read(done)
-                        if options.on_error == "skip" and len(part.errors) < len(part.values):
-                            return
-                        done += len(part.whole())
+            async with call.within(options.timeout), contextlib.aclosing(parts):
+                async for part, *_ in parts:
+                    if options.on_error == "skip" and len(part.errors) < len(part.values):
+                        return
+                    part.whole()
         except InputError as error:
-            raise _refusal(error, inputs) from None
-
-    def _open(self, call: Call, inputs: Inputs, options: ClassifyOptions) -> Awaitable[InputParts]:
-        return open_parts(call, self.checkpoint, self._reader, self.facts.device, inputs, options)
+            raise _refusal(error) from None
 
     async def classify(
         self, call: Call, inputs: Inputs, options: ClassifyOptions, wanted: Collection[str] = ()
@@ -103,47 +93,33 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
 
         Unless other outputs are `wanted`, it gives those of the native reply.
         """
-        if not self.takes(inputs):
-            kind = "rows" if isinstance(self.checkpoint.input, TableInput) else "images"
+        if isinstance(self.checkpoint.input, TableInput) == isinstance(inputs, Images | Pixels):
+            [kind] = self.tasks
             raise InvalidRequest(f"{self.name} classifies {kind}, which this input is not", "model")
         places = len(inputs.files) if isinstance(inputs, Images) else 1
         check_count(places, MAX_IMAGES, "images")
         self.queue.reserve(call, places)
+        names = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
+        result, kept, done = Classified({}), list[Outputs](), 0
+        parts = self._reader.read(call, inputs, options, self.facts.device)
         try:
-            async with call.within(options.timeout):
-                parts = await self._open(call, inputs, options)
-                with contextlib.closing(parts):
-                    return await self._classify_parts(call, parts, options, wanted)
+            async with call.within(options.timeout), contextlib.aclosing(parts):
+                async for part, total, notes, origins in parts:
+                    self._check_reply(total, options, wanted)
+                    logits, scores = await self._compute(call, part, done, options)
+                    for at, fault in part.errors.items():
+                        result.errors[done + at] = str(fault)
+                    for at, texts in part.warnings.items():
+                        result.warnings[done + at] = texts
+                    result.notes, done = notes, done + len(logits)
+                    result.origins += origins
+                    arguments = names, options.top_k, logits, scores
+                    kept.append(await call.run(logits.size // 16, _keep, *arguments))
         except InputError as error:
-            raise _refusal(error, inputs) from None
-
-    async def _classify_parts(
-        self, call: Call, parts: InputParts, options: ClassifyOptions, wanted: Collection[str]
-    ) -> Classified:
-        self._check_reply(parts.items, options, wanted)
-        wanted = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
-        result = Classified({}, {}, {}, parts.notes, parts.origins)
-        kept: list[Outputs] = []
-        done, skips = 0, options.on_error == "skip"
-        while done < parts.items:
-            part = await parts.read(done)
-            values = part.values if skips else part.whole()
-            logits, scores = await self._compute(call, values, is_first=not done)
-            for at in (~scores.finite).nonzero()[0].tolist():
-                cause = f"has values so large that {self.name} overflows"
-                if not skips:
-                    raise InvalidRequest(f"item {done + at + 1} {cause}")
-                part.errors.setdefault(at, Fault(cause, subject="the item"))
-            for at, fault in part.errors.items():
-                result.errors[done + at] = str(fault)
-            for at, texts in part.warnings.items():
-                result.warnings[done + at] = texts
-            arguments = (wanted, options.top_k, logits, scores)
-            kept.append(await call.run(logits.size // 16, _keep, *arguments))
-            done += len(logits)
+            raise _refusal(error) from None
         result.outputs = kept[0]
         if len(kept) > 1:
-            result.outputs = {name: np.concatenate([x[name] for x in kept]) for name in wanted}
+            result.outputs = {name: np.concatenate([x[name] for x in kept]) for name in names}
         return result
 
     def _check_reply(self, items: int, options: ClassifyOptions, wanted: Collection[str]) -> None:
@@ -161,14 +137,21 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
             )
 
     async def _compute(
-        self, call: Call, values: Floats, is_first: bool
+        self, call: Call, part: NetworkInputs, first: int, options: ClassifyOptions
     ) -> tuple[Floats, LabelScores]:
-        ticket = self._submit(call, values, is_first=is_first)
+        """`first` items came before these. One that overflows is added to the part's errors."""
+        skips = options.on_error == "skip"
+        ticket = self._submit(call, part.values if skips else part.whole(), is_first=not first)
         try:
-            result: tuple[Floats, LabelScores] = await ticket.result
-            return result
+            logits, scores = await ticket.result
         finally:
             self._dispatch.withdraw(ticket)
+        for at in (~scores.finite).nonzero()[0].tolist():
+            cause = f"has values so large that {self.name} overflows"
+            if not skips:
+                raise InvalidRequest(f"item {first + at + 1} {cause}")
+            part.errors.setdefault(at, Fault(cause, subject="the item"))
+        return logits, scores
 
     def _results(self, outputs: list[Floats]) -> list[tuple[Floats, LabelScores]]:
         # All requests are scored at once, since numpy's overhead dwarfs the work on a row or two.
@@ -177,8 +160,9 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         return [(x, scores[slice(*rows)]) for x, rows in zip(outputs, bounds, strict=True)]
 
 
-def _refusal(error: InputError, inputs: Inputs) -> ServiceError:
-    return refusal(error, "", "images" if isinstance(inputs, Images) else "features")
+def _refusal(error: InputError) -> ServiceError:
+    kind = TooLarge if isinstance(error, InputTooLargeError) else InvalidRequest
+    return kind(str(error), "encoding" if isinstance(error, EncodingError) else "features")
 
 
 def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: LabelScores) -> Outputs:

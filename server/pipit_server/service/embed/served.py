@@ -144,19 +144,21 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoi
                 raise InvalidRequest(f"`{param}`: {error}", param) from None
             for at, cause in unreadable.items():
                 reject(part.start + at, cause)
-            truncated[part][cut] = True
+            if cut:
+                truncated[part][cut] = True
             return texts
 
         async def receive() -> None:
             part, texts, ticket = sent[0]
             outputs = await ticket.result
-            overflows = ~np.isfinite(outputs).all(axis=1)
-            if not self.checkpoint.head.pooling:  # a row for each token
-                overflows = np.logical_or.reduceat(overflows, texts.starts[:-1])
-            for at in np.flatnonzero(overflows).tolist():
-                cause = f"it makes {self.name} overflow in {self.facts.dtype}"
-                reject(part.start + at, TextError(f"{cause}, or the weights are not finite"))
-            outputs = outputs if errors is None else np.nan_to_num(outputs)
+            if not (finite := np.isfinite(outputs)).all():
+                overflows = ~finite.all(axis=1)
+                if not self.checkpoint.head.pooling:  # a row for each token
+                    overflows = np.logical_or.reduceat(overflows, texts.starts[:-1])
+                for at in np.flatnonzero(overflows).tolist():
+                    cause = f"it makes {self.name} overflow in {self.facts.dtype}"
+                    reject(part.start + at, TextError(f"{cause}, or the weights are not finite"))
+                outputs = np.nan_to_num(outputs)
             values[part] = await finish(part, texts, outputs) if finish else outputs
             sent.popleft()
 
@@ -179,7 +181,7 @@ class ServedEncoder(OnePassModel[EncoderCheckpoint], ModelOfText[EncoderCheckpoi
             for *_, ticket in sent:
                 self._dispatch.withdraw(ticket)
         self._metrics.prompt_tokens.labels(self.name).inc(tokens)
-        self._metrics.truncated_texts.labels(self.name).inc(int(truncated.sum()))
+        self._metrics.truncated_texts.labels(self.name).inc(int(np.count_nonzero(truncated)))
         return EncoderOutputs(values, truncated, tokens)
 
     async def tokenize(self, call: Call, request: TokenizeRequest) -> TokenSpans:

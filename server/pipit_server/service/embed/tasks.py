@@ -50,14 +50,14 @@ def choose(service: Service, call: Call, name: str | None, task: Task) -> Served
     noun, kinds = _NEEDS[task]
     catalogue = service.catalogue
     model = catalogue.choose(call, ServedEncoder, name, catalogue.names_for(*kinds), noun)
-    require(model, task)
-    return model
+    return require(model, task)
 
 
-def require(model: ServedEncoder, task: Task) -> None:
+def require(model: ServedEncoder, task: Task) -> ServedEncoder:
     noun, kinds = _NEEDS[task]
     if model.checkpoint.kind not in kinds:
         raise InvalidRequest(f"this needs {noun}, and {model.name} is not one", "model")
+    return model
 
 
 async def embed(
