@@ -12,7 +12,7 @@ from pipit_model.kernels.cuda.backend import CudaKernels
 from pipit_model.kernels.cuda.low_rank import compute_change
 from pipit_model.kernels.cuda.matrix import Matrix
 from pipit_model.kernels.definitions import Activation
-from pipit_model.kernels.formats.role import ORDINARY, Role
+from pipit_model.kernels.formats import ORDINARY, Role
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),

@@ -7,8 +7,7 @@ from benchmarks.gpu_check.cublas import CublasKernels
 from pipit_model.kernels.cuda.backend import CudaKernels
 from pipit_model.kernels.definitions import DeltaNet
 from pipit_model.kernels.devices import choose_device
-from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
+from pipit_model.kernels.formats import FLOAT16, FLOAT32, FORMATS
 from pipit_model.kernels.reference_check import compare_with_reference
 from pipit_model.kernels.torch_selection import torch_kernels
 from tests.support import delta_cases, expert_cases, sampling_cases

@@ -51,7 +51,7 @@ def bytes_per_token(subject: Subject) -> dict[Workload, float]:
     """The least that decoding reads: the weights once a step, and each stream's own cache."""
     checkpoint, size = (
         DecoderCheckpoint.open(subject.folder),
-        FORMATS[subject.dtype].cache.dtype.itemsize,
+        FORMATS[subject.dtype].dtype.itemsize,
     )
     positions = checkpoint.layout.positions
     weights = (checkpoint.parameters - (positions.parameters if positions else 0)) * size

@@ -7,7 +7,7 @@ import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.batch import Sequences
-from pipit_model.kernels.formats.floats import FLOAT16
+from pipit_model.kernels.formats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine

@@ -9,16 +9,15 @@ import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
 from pipit_model.kernels.definitions import PAGE_TOKENS
-from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
+from pipit_model.kernels.formats import FLOAT16, FLOAT32, FORMATS
 from pipit_model.kernels.interface import Norm
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
 from tests.cuda.simulated_queue import SimulatedRunner, watched_decoder
 from tests.support import kernel_cases as cases
 from tests.support.engines import run
+from tests.support.plain_reference import PlainReference
 
 # A GPU serves the one as floats, and refuses the other.
 DTYPES = [name for name in FORMATS if name not in ("int16", "int4")]
@@ -112,7 +111,7 @@ def activations_of(x, activation):
     """Ours and the reference's."""
     return [
         kernels.linear(x[:, None], kernels.pack(torch.ones(1, 1), None), activation=activation)
-        for kernels in (backend(FLOAT32), ReferenceKernels(cases.CPU, FLOAT32))
+        for kernels in (backend(FLOAT32), PlainReference(cases.CPU, FLOAT32))
     ]
 
 

@@ -9,10 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
-from pipit_model.kernels.formats.floats import FLOAT32
+from pipit_model.kernels.formats import FLOAT32
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import Request
@@ -25,6 +24,7 @@ from tests.support.audits import audit
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.engines import Outputs, run
 from tests.support.families import save_family
+from tests.support.kernel_cases import keys_and_values, poison
 from tests.support.sampling_cases import random_params
 from tests.support.tiny_models import TINY_VOCAB
 
@@ -54,8 +54,7 @@ def overlapped(decoder, **changes):
     limits = replace(ROOMY, **changes)
     runner = SimulatedRunner(decoder, limits)
     for pages in runner.cache:
-        pages.keys.fill_(torch.nan)
-        pages.values.fill_(torch.nan)
+        poison(pages)
     return Engine(runner, limits, overlap=True)
 
 
@@ -106,7 +105,7 @@ def test_windows_and_shared_layers_in_padded_graphs(tmp_path):
 def test_padding_writes_only_to_the_spare_page(new_decoder):
     engine = overlapped(new_decoder())
     run(engine, *(request_of(n) for n in range(3)))
-    written = ~engine.runner.cache[0].keys[:, 0, :, 0].isnan()  # [pages, slots]
+    written = ~keys_and_values(engine.runner.cache[0])[0][:, 0, :, 0].isnan()  # [pages, slots]
     assert written.sum(1).tolist() == [5 + 7] * 3 + [0] * (ROOMY.pages - 3) + [1]
 
 

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
-from pipit_model.kernels.formats.integers import INT8
+from pipit_model.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT8
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine.decoder.messages import Request
 from tests.cuda import interpreter

@@ -16,10 +16,8 @@ from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.networks import kernels_for
 from pipit_model.kernels import devices, nvidia_driver, torch_selection
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.kernels.formats.floats import FLOAT16, FLOAT32
-from pipit_model.kernels.formats.ranges import ValueRanges
-from pipit_model.kernels.plain.backend import TorchKernels
-from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.formats import FLOAT16, FLOAT32, ValueRanges
+from pipit_model.kernels.reference import ReferenceKernels, TorchKernels
 from pipit_model.kernels.reference_check import compare_with_reference
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.selection import choose_kernels
@@ -230,12 +228,12 @@ def test_triton_passes_its_self_check_and_is_chosen(interpreted, asked, ranges, 
     "backend",
     [
         "pipit_model.kernels.cuda.backend:CudaKernels",
-        "pipit_model.kernels.plain.backend:TorchKernels",
+        "pipit_model.kernels.reference:TorchKernels",
     ],
 )
 def test_cudnn_neither_uses_tf32_nor_plans_attention(monkeypatch, backend):
     pytest.importorskip("triton")
-    monkeypatch.setattr("pipit_model.kernels.plain.backend._gives_float32", lambda *_: False)
+    monkeypatch.setattr("pipit_model.kernels.reference._gives_float32", lambda *_: False)
     torch.backends.cudnn.allow_tf32 = True
     torch.backends.cuda.enable_cudnn_sdp(True)
     resolve_name(backend)(CUDA, FLOAT32)

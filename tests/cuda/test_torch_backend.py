@@ -10,9 +10,9 @@ from torch.nn import functional
 from benchmarks.gpu_check import kind_checks
 from pipit_model.encoders.head import OutputHead
 from pipit_model.encoders.layout import HeadLayout, Normalize, PoolingMode
-from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
-from pipit_model.kernels.plain import attention
-from pipit_model.kernels.plain.backend import TorchKernels
+from pipit_model.kernels import torch_attention as attention
+from pipit_model.kernels.formats import BFLOAT16, FLOAT16, FLOAT32
+from pipit_model.kernels.reference import TorchKernels
 from pipit_model.kernels.reference_check import compare_with_reference
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.self_check import Sizes
@@ -74,6 +74,10 @@ def test_attention_builds_only_so_much_at_once(monkeypatch, window):
     scores, gathered = map(max, zip(*built, strict=True))
     assert scores <= 10_000
     assert 0 < gathered <= 8_000
+
+
+def test_self_attention():
+    cases.check_self_attention(EXACT, 2e-5)
 
 
 def test_decoding_sequences_share_a_call():

@@ -9,7 +9,7 @@ from torch import Tensor
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.cpu.packing import PackedMatrix
 from pipit_model.kernels.definitions import CPU
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.interface import LowRank
 from pipit_model.kernels.sampling_state import SamplingState
 from pipit_model.kernels.torch_arrays import TorchArrays, as_tensor, torch_dtype
 
@@ -20,7 +20,7 @@ class CpuOnTorch(TorchArrays):
     def __init__(self, weights, threads, variant=None):
         super().__init__(CPU)
         self._kernels = CpuKernels(weights, threads, variant or variants()[0])
-        self.dtype = torch_dtype(weights.cache.dtype)
+        self.dtype = torch_dtype(weights.dtype)
 
     def __getattr__(self, name):
         found = getattr(self._kernels, name)

@@ -1,7 +1,7 @@
 """What any backend's mixture of experts must do."""
 
 from pipit_model.kernels.definitions import Experts
-from pipit_model.kernels.experts import Mixture
+from pipit_model.kernels.interface import Mixture
 from tests.support.kernel_cases import assert_agrees, noise
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
+from pipit_model.kernels.cpu.pages import Stored
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
-from pipit_model.kernels.interface import Norm, Rotary, SelfAttention
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.interface import LowRank, Norm, Rotary, SelfAttention
 from pipit_model.kernels.torch_arrays import as_tensor
 from tests.support.rounding_reference import RoundingReference
 
@@ -61,9 +61,20 @@ def ragged_batch(spans, device=CPU, spare_pages=2):
     return batch, sum(counts) + spare_pages
 
 
+def keys_and_values(pages):
+    """One layer's [pages, kv_heads, PAGE_TOKENS, head_dim], or its bytes if they are integers."""
+    if not isinstance(pages, Stored):
+        return pages
+    heads = slice(pages.first_head, pages.first_head + pages.kv_heads)
+    if pages.bits:
+        return [as_tensor(pages.integers[:, heads])]
+    keys, values = pages.keys[:, heads].swapaxes(2, 3), pages.values[:, heads]
+    return as_tensor(keys), as_tensor(values[..., : pages.head_dim])
+
+
 def poison(pages):
     """Bytes of all ones make every scale of an integer cache NaN."""
-    for stored in map(as_tensor, (pages.keys, pages.values)):
+    for stored in keys_and_values(pages):
         stored.fill_(torch.nan if stored.is_floating_point() else 255)
 
 
@@ -128,7 +139,7 @@ def check_rotate_and_store(
             unturned = qkv[:, : heads * head_dim].contiguous()
             alone = backend.rotate_queries(unturned, head_dim, batch.positions, rotary)
         # The marker shows that no other slot was written.
-        return queries, alone, pages.keys.nan_to_num(99), pages.values.nan_to_num(99)
+        return queries, alone, *(stored.nan_to_num(99) for stored in keys_and_values(pages))
 
     # A key may round to either neighbour in the cache's type.
     assert_agrees(kernels, compute, max(tolerance, torch.finfo(kernels.dtype).eps))

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from pipit_model.kernels.definitions import CPU, pages_for
-from pipit_model.kernels.formats.integers import IntegerFormat
-from pipit_model.kernels.formats.packer import BLOCK, SPAN
-from pipit_model.kernels.formats.quantise import centre_and_spread
-from pipit_model.kernels.formats.quantise_rotated import _rotate, _round_block, _signs
-from pipit_model.kernels.formats.role import ORDINARY
-from pipit_model.kernels.reference import ReferenceKernels, TorchMatrix
+from pipit_model.kernels.formats import BLOCK, ORDINARY, SPAN
+from pipit_model.kernels.reference import TorchMatrix
+from pipit_model.kernels.torch_quantise import centre_and_spread
+from tests.support.plain_reference import PlainReference
+from tests.support.quantise_rotated import _rotate, _round_block, _signs
 
 LARGEST_INPUT = {4: 51, 8: 126}  # by the bits of the weights
 RUN_TOKENS = 128
@@ -83,7 +82,7 @@ class ByteMatrix(TorchMatrix):
         return y if self.bias is None else y + self.bias
 
 
-class RoundingReference(ReferenceKernels):
+class RoundingReference(PlainReference):
     """For matrices of the ordinary role, and attention without a window."""
 
     def __init__(self, weights):
@@ -94,7 +93,7 @@ class RoundingReference(ReferenceKernels):
 
     def pack(self, weight, bias, role=ORDINARY):
         plain = super().pack(weight, bias, role)
-        if not (isinstance(self.weights, IntegerFormat) and self.weights.is_rotated):
+        if not self.weights.is_rotated:
             return plain
         multiply = partial(byte_product, weight, self.weights.bits)
         return ByteMatrix(plain.weight, plain.bias, multiply=multiply)

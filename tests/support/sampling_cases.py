@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN, SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 from tests.support.kernel_cases import CPU, ints, noise
+from tests.support.plain_reference import PlainReference
 
 
 def sample_rows(
@@ -62,7 +62,7 @@ def check_sampling(kernels, vocab, rows, padding=0, masked=False, ties=False):
     arguments = (logits, params, histories, 3, masks, drawable)
 
     result, state = sample_rows(kernels, *arguments)
-    expected, expected_state = sample_rows(ReferenceKernels(CPU, kernels.weights), *arguments)
+    expected, expected_state = sample_rows(PlainReference(CPU, kernels.weights), *arguments)
 
     assert result.tokens.tolist() == expected.tokens.tolist()
     assert torch.equal(state.tokens.cpu(), expected_state.tokens)

@@ -10,7 +10,7 @@ import numpy as np
 from pipit_model.checkpoint.lora import MergedTensor
 from pipit_model.checkpoint.parts import IN_A_BLOCK, Part
 from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.interface import LowRank
 
 _IN_A_MIXTURE = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate)\.")  # an expert or a router
 

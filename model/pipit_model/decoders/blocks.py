@@ -19,14 +19,12 @@ from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedFor
 from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Adapters, Batch
 from pipit_model.kernels.definitions import DeltaNet, Experts
-from pipit_model.kernels.experts import Mixture
-from pipit_model.kernels.formats.role import Role
-from pipit_model.kernels.interface import Kernels, Norm, Rotary
-from pipit_model.kernels.kv_cache import KVPages
+from pipit_model.kernels.formats import Role
+from pipit_model.kernels.interface import Kernels, Mixture, Norm, Pages, Rotary
 from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.weight_cache.matrices import Packing
 
-State = KVPages | RecurrentSlots  # what a mixer keeps for all the sequences
+State = Pages | RecurrentSlots  # what a mixer keeps for all the sequences
 Branch = Callable[[Array, Adapters | None, Array | None], Array]  # as a feed-forward is called
 
 
@@ -77,7 +75,7 @@ class LoadedAttention:
                 load.weightless_norm(spec.head_dim) if spec.normalises_values else None,
             )
 
-    def __call__(self, x: Array, batch: Batch, pages: KVPages) -> Array:
+    def __call__(self, x: Array, batch: Batch, pages: Pages) -> Array:
         """[T, width] -> [T, heads * head_dim]. The block applies the output matrix."""
         kernels, spec, rotary = self._kernels, self._spec, self._rotary
         qkv = kernels.linear(x, self._qkv, adapters=batch.adapters)

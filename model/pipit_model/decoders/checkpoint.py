@@ -39,9 +39,7 @@ from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.nested import NESTED, text_config
 from pipit_model.decoders.roles import count_sensitive, value_ranges
 from pipit_model.decoders.spec import DecoderSpec
-from pipit_model.kernels.formats import suited_formats
-from pipit_model.kernels.formats.floats import FLOAT32
-from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats import FLOAT32, WeightFormat, suited_formats
 
 if TYPE_CHECKING:
     from pipit_model.checkpoint.hub import Snapshot

@@ -17,8 +17,7 @@ from pipit_model.decoders.layout import AttentionLayout, DecoderLayout, DeltaNet
 from pipit_model.decoders.spec import Attention, DecoderSpec
 from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import DeltaNet
-from pipit_model.kernels.formats.ranges import ValueRanges
-from pipit_model.kernels.formats.role import Role, Sensitive
+from pipit_model.kernels.formats import Role, Sensitive, ValueRanges
 
 _BLOCKS_FOR_EACH_SENSITIVE = 12
 

@@ -20,7 +20,7 @@ from pipit_model.inputs.texts import Ints, Texts
 from pipit_model.kernels.arrays import Array
 from pipit_model.kernels.batch import Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, Device
-from pipit_model.kernels.formats.ranges import ValueRanges
+from pipit_model.kernels.formats import ValueRanges
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.kernels.stages import Stages
@@ -35,7 +35,7 @@ class TextEncoder:
         self._padding_id, self._kernels = body.padding_id, kernels
         self._scale = body.embedding_scale
         # Not packed, since a token's row would then be spread over hundreds of cache lines.
-        self._tokens = kernels.from_host(body.tokens.read()[0], kernels.weights.cache.dtype)
+        self._tokens = kernels.from_host(body.tokens.read()[0], kernels.weights.dtype)
         self._types, self._positions = (
             copy_to(kernels, part.read()[0]) if part else None
             for part in (body.token_types, body.positions)

@@ -7,6 +7,8 @@ Activation = Literal["gelu_tanh", "gelu", "relu", "silu", "tanh", "sigmoid"]
 NormKind = Literal["layer", "rms"]
 
 PAGE_TOKENS = 16
+# A GPU shares one sequence's keys among programs only under a wider table of pages than this.
+SHORT_TABLE_PAGES = 24
 
 NO_SLOT = -1
 MOST_GUESSES = 8  # how many tokens recurrent state can roll back

@@ -2,22 +2,19 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from pipit_model.kernels.arrays import Array, Arrays, HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.definitions import Activation, DeltaNet, NormKind
-from pipit_model.kernels.experts import Mixture
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.kv_cache import KVCache, KVPages
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.definitions import Activation, DeltaNet, Experts, NormKind
+from pipit_model.kernels.formats import ORDINARY, Role, WeightFormat
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
 from pipit_model.kernels.recording import Recording
 from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 
 Packed = TypeVar("Packed")  # a matrix and its bias, laid out as the backend likes
+Pages = Any  # one layer's share of the KV cache, likewise. The engine decides who owns which page
 Replay = Literal["graphs", "recordings"] | None
 
 
@@ -51,6 +48,23 @@ class SelfAttention:
     rotary: Rotary | None = None  # of whole heads, without norms
     # [heads, 2 * D + 1] float32. A scaled score gains bias[head, D + key's place - query's place].
     bias: Array | None = None
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to one matrix: up @ down. Both are float32, on the host."""
+
+    down: HostArray  # [rank, inputs]
+    up: HostArray  # [outputs, rank]; block-diagonal if the matrix stacks several adapted tensors
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A mixture of experts. `reference.shares_of` defines how its router chooses among them."""
+
+    spec: Experts
+    router: Array  # [experts, width], in float32 whatever the format, since it makes choices
+    # Each expert's two packed matrices, without biases. The first has the gate's outputs first.
+    matrices: tuple[tuple[Any, Any], ...]
 
 
 class Convolution(Protocol):
@@ -92,8 +106,8 @@ class Kernels(Arrays, Protocol[Packed]):
     def adapt(self, layer: Packed, adapter: int, change: LowRank | None) -> None:
         """Give a matrix this adapter's change, from the host. None takes it away."""
 
-    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        """Not initialised."""
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> list[Pages]:
+        """For each layer, not initialised."""
 
     def new_slots(self, slots: int, sizes: DeltaNet) -> RecurrentSlots:
         """One layer's recurrent state, not initialised."""
@@ -132,7 +146,7 @@ class Kernels(Arrays, Protocol[Packed]):
         """residual + factor * x, in float32."""
 
     def rotate_and_store(
-        self, qkv: Array, pages: KVPages, batch: Batch, rotary: Rotary | None
+        self, qkv: Array, pages: Pages, batch: Batch, rotary: Rotary | None
     ) -> Array:
         """Store the keys and values of qkv [T, (heads + 2 * kv_heads) * head_dim] at their slots.
 
@@ -145,7 +159,7 @@ class Kernels(Arrays, Protocol[Packed]):
         """What `rotate_and_store` does to queries [T, heads * head_dim], with nothing to store."""
 
     def attention(
-        self, queries: Array, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+        self, queries: Array, pages: Pages, batch: Batch, scale: float, window: int | None = None
     ) -> Array:
         """Causal attention over the cache, which already holds the batch's own tokens.
 

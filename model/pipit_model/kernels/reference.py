@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,29 +12,34 @@ from torch.nn import functional
 from pipit_model.kernels import reference_sampling, torch_ops
 from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
-from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, Device, pages_for
-from pipit_model.kernels.experts import Mixture
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.formats.rounding import rounded
-from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
-from pipit_model.kernels.kv_cache import KVCache, KVPages
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.definitions import PAGE_TOKENS, Activation, Device
+from pipit_model.kernels.formats import ORDINARY, Role, WeightFormat
+from pipit_model.kernels.interface import LowRank, Mixture, Norm, Replay, Rotary, SelfAttention
 from pipit_model.kernels.recording import Recording
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_arrays import TorchArrays, as_tensor, torch_dtype
+from pipit_model.kernels.torch_attention import Group, KVPages, attend, plan
+from pipit_model.kernels.torch_ops import turned
 from pipit_model.kernels.torch_pictures import TorchPictures
+from pipit_model.kernels.torch_quantise import quantise
 from pipit_model.kernels.torch_recurrence import TorchRecurrence
+from pipit_model.kernels.torch_self_attention import fused_self_attention
 
 
 @dataclass(frozen=True)
 class TorchMatrix:
-    weight: Tensor  # [out, in] float32, rounded to the backend's format
+    weight: Tensor  # [out, in] in the backend's `product_dtype`, rounded to its format
     bias: Tensor | None  # [out] float32
+    keeps_sums: bool = False  # whether cuBLAS hands over its float32 sums unrounded
     changes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # adapters' `LowRank`
 
     def product(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        narrow = x.to(self.weight.dtype)
+        if self.keeps_sums:
+            y = torch.mm(narrow, self.weight.T, out_dtype=torch.float32)
+        else:
+            y = torch.mm(narrow, self.weight.T).float()
+        return y if self.bias is None else y.add_(self.bias)
 
     def __call__(self, x: Tensor, adapters: Adapters | None) -> Tensor:
         """Every row goes through each adapter, since picking rows would wait for a GPU."""
@@ -46,21 +50,6 @@ class TorchMatrix:
                 changed = torch.addmm(y, x.float() @ down.T, up.T)
                 y = torch.where(adapters.by_row[:, None] == adapter, changed, y)
         return y
-
-
-def turned(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    """x [..., T, heads, head_dim], at positions [T]."""
-    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, pairs]
-    low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-
-
-def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
-    """What the scaled scores of these places gain, as [heads or 1, queries, keys]."""
-    distances = keys - queries[:, None]
-    bias = how.bias
-    gains = keys.new_zeros(1, 1, 1) if bias is None else bias[:, bias.shape[1] // 2 + distances]
-    return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
 def shares_of(x: Tensor, mixture: Mixture) -> Tensor:
@@ -81,21 +70,28 @@ class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
     compiles_on_demand = needs_warm_up = False
     replay: Replay = None  # torch's operations wait for the device, so they cannot be captured
     pace = 1
-    product_dtype = torch.float32
+    product_dtype, keeps_sums = torch.float32, False
 
     def __init__(self, device: Device, weights: WeightFormat) -> None:
         super().__init__(device)
-        self.dtype = torch_dtype(weights.cache.dtype)  # of the KV cache
-        self.weights = weights.with_cache(weights.cache, attention_bits=0)
+        self.dtype = torch_dtype(weights.dtype)  # of the KV cache
+        self.weights = weights.with_cache(weights.floats, attention_bits=0)
+        self._planned: dict[int | None, tuple[Batch, list[Group]]] = {}  # by window
 
     def recording(self, recording: Recording) -> AbstractContextManager[None]:
         raise NotImplementedError("torch's operations cannot be recorded")
 
+    def rounded(self, weight: Tensor, role: Role = ORDINARY) -> Tensor:
+        """Integers are for checking a GPU, which neither rotates them nor heeds their role."""
+        bits = self.weights.bits
+        return quantise(weight, bits).restored() if bits else weight.to(self.dtype)
+
     def pack(self, weight: HostArray, bias: HostArray | None, role: Role = ORDINARY) -> Any:
-        held = rounded(self.weights, as_tensor(weight), role)
+        held = self.rounded(as_tensor(weight), role)
         return TorchMatrix(
-            held.to(self.device, torch.float32, copy=True),
+            self.empty(weight.shape, self.product_dtype).copy_(held),
             None if bias is None else self.from_host(bias, np.float32),
+            self.keeps_sums,
         )
 
     def adapt(self, layer: Any, adapter: int, change: LowRank | None) -> None:
@@ -104,7 +100,7 @@ class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
         else:
             layer.changes[adapter] = self.from_host(change.down), self.from_host(change.up)
 
-    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> list[KVPages]:
         shape, dtype = (2, pages, kv_heads, PAGE_TOKENS, head_dim), self.dtype
         return [
             KVPages(*torch.empty(shape, dtype=dtype, device=self.device)) for _ in range(layers)
@@ -188,46 +184,17 @@ class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        _, kv_heads, _, head_dim = pages.keys.shape
-        out = torch.empty_like(queries)
-        starts = batch.query_start.tolist()
-        for sequence, length in enumerate(batch.kv_len.tolist()):
-            rows = slice(starts[sequence], starts[sequence + 1])
-            oldest = length - (rows.stop - rows.start)  # of its queries
-            first = max(oldest + 1 - (window or length), 0)
-            table = batch.block_table[sequence, first // PAGE_TOKENS : pages_for(length)]
-            seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + length - first)
-            keys, values = (  # [kv_heads, length - first, head_dim]
-                stored[table].transpose(0, 1).flatten(1, 2)[:, seen].float()
-                for stored in (pages.keys, pages.values)
-            )
-            grouped = queries[rows].unflatten(1, (kv_heads, -1, head_dim))
-            scores = torch.einsum("qhgd,hkd->hgqk", grouped, keys) * scale
-            places = torch.arange(first, length, device=self.device)
-            ages = places[oldest - first :, None] - places  # [queries, keys]
-            unseen = (ages < 0) | (ages >= (window or length))
-            weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1)
-        return out
+        planned_for, groups = self._planned.get(window, (None, []))
+        if planned_for is not batch:  # every layer of a kind needs the same
+            groups = plan(batch, window, pages.keys[0].numel())
+            self._planned[window] = batch, groups
+        return attend(queries.to(self.product_dtype), pages, groups, scale, window)
 
     def self_attention(
         self, qkv: Tensor, sequences: Sequences, rows: range, how: SelfAttention
     ) -> Tensor:
-        out = qkv.new_empty(len(rows), qkv.shape[1] // 3)
-        for start, end in pairwise(sequences.starts.tolist()):
-            first, last = max(start, rows.start), min(end, rows.stop)
-            if first >= last:
-                continue
-            queries, keys, values = qkv[start:end].unflatten(1, (3, how.heads, -1)).unbind(1)
-            places = torch.arange(end - start, device=self.device)
-            if how.rotary:
-                queries, keys = (turned(x, places, how.rotary) for x in (queries, keys))
-            asked = slice(first - start, last - start)
-            scores = torch.einsum("qhd,khd->hqk", queries[asked], keys) * how.scale
-            weights = (scores + score_offsets(how, places[asked], places)).softmax(-1)
-            mixed = torch.einsum("hqk,khd->qhd", weights, values)
-            out[first - rows.start : last - rows.start] = mixed.flatten(1)
-        return out
+        mixed = fused_self_attention(qkv.to(self.product_dtype), sequences, how)
+        return mixed[rows.start : rows.stop]
 
     def logits(self, x: Tensor, head: Any, cap: float | None) -> Tensor:
         products = self.linear(x, head)
@@ -240,3 +207,30 @@ class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
         self, x: Tensor, head: Any, state: SamplingState, draws: Draws, cap: float | None = None
     ) -> Samples:
         return self.sample(self.logits(x, head, cap), state, draws)
+
+
+class TorchKernels(ReferenceKernels):
+    """For a GPU on which the Triton kernels cannot run.
+
+    The residual stream and the logits are float32. Whatever feeds a product is in `dtype`.
+    """
+
+    name = "torch"
+    needs_warm_up = True
+    scan_tokens = 64
+
+    def __init__(self, device: Device, floats: WeightFormat) -> None:
+        super().__init__(device, floats)
+        self.product_dtype, self.keeps_sums = self.dtype, _gives_float32(self.device, self.dtype)
+        if device.type == "cuda":
+            torch_ops.restrain_cudnn()
+
+
+def _gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Since 2.8, torch can hand over cuBLAS's sums unrounded, which large logits need."""
+    one = torch.ones(8, 8, dtype=dtype, device=device)
+    try:
+        torch.mm(one, one, out_dtype=torch.float32)
+    except (RuntimeError, TypeError):
+        return False
+    return dtype != torch.float32

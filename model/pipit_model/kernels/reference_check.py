@@ -1,6 +1,5 @@
 """Compares a backend with the reference, on the self-check's batch."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,11 @@ from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import CPU
 from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.reference import ReferenceKernels
-from pipit_model.kernels.self_check import KernelMismatchError, Noise, Sizes, exercise, tiny_sizes
+from pipit_model.kernels.self_check import KernelMismatchError, Noise, Sizes, exercise
 
 # Of the largest value. A 16-bit cache can round a key the other way, and a GPU also rounds the
 # operands of its products.
 _TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-_BYTE_TOLERANCE = 1e-1  # each product is off by 2%, and up to four follow each other here
 
 
 def normal_noise() -> Noise:
@@ -27,17 +25,12 @@ def normal_noise() -> Noise:
     return noise
 
 
-def compare_with_reference(
-    kernels: Kernels[Any], sizes: Sizes | None = None, new_noise: Callable[[], Noise] = normal_noise
-) -> None:
+def compare_with_reference(kernels: Kernels[Any], sizes: Sizes | None = None) -> None:
     """With a model's own `sizes`, the reference runs on the same device, which is quicker."""
-    weights = kernels.weights
-    reference = ReferenceKernels(kernels.device if sizes else CPU, weights)
-    sizes = sizes or tiny_sizes(weights)
-    expected = exercise(reference, sizes, new_noise())
-    in_bytes = weights.attention_bits and weights.name != "int16"
-    tolerance = _BYTE_TOLERANCE if in_bytes else _TOLERANCE[weights.cache.name]
-    for name, result in exercise(kernels, sizes, new_noise()).items():
+    reference = ReferenceKernels(kernels.device if sizes else CPU, kernels.weights)
+    sizes, tolerance = sizes or Sizes(), _TOLERANCE[kernels.weights.dtype.name]
+    expected = exercise(reference, sizes, normal_noise())
+    for name, result in exercise(kernels, sizes, normal_noise()).items():
         with np.errstate(invalid="ignore"):
             error = np.abs(result - expected[name]).max()
         scale = np.abs(expected[name]).max() if result.dtype == np.float32 else 0

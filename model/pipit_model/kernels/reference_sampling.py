@@ -1,4 +1,4 @@
-"""The definition of sampling, one row at a time.
+"""The definition of sampling.
 
 The logits pass through the bias, the penalties and the mask, then temperature, top-k, top-p and
 min-p. Tokens that tie at a cut-off all stay. The survivors then race: each waits an exponential
@@ -9,7 +9,7 @@ waiting times depend only on (seed, position, token id), so no other request can
 import torch
 from torch import Tensor
 
-from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN
+from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, MAX_LOGPROBS, NO_TOKEN
 from pipit_model.kernels.sampling_state import (
     Draws,
     FloatSetting,
@@ -18,6 +18,8 @@ from pipit_model.kernels.sampling_state import (
     SamplingState,
 )
 
+_VALUES_AT_ONCE = 1 << 22
+
 # SplitMix64's constants, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
@@ -25,32 +27,48 @@ _MIX_2 = 0x94D049BB133111EB - 2**64
 
 
 def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
+    """All the rows at once, with one wait for the device."""
     out = Samples.empty(len(logits), state.arrays)
-    places = zip(draws.rows.tolist(), draws.positions.tolist(), strict=True)
-    for index, (row, position) in enumerate(places):
-        integers = state.integers[row].tolist()
-        if not logits[index].isfinite().all():
-            token = NO_TOKEN
-        elif position < integers[IntegerSetting.PROMPT_LENGTH]:
-            token = int(state.tokens[row, position])
-        else:
-            scores = penalise(logits[index, : state.drawable].clone(), state, row, position)
-            if draws.masks is not None:
-                ids = torch.arange(state.drawable, device=logits.device)
-                scores[(draws.masks[index, ids // 32] >> ids % 32) & 1 == 0] = -torch.inf
-            token = _draw(scores, state.floats[row].tolist(), integers, position)
-            if integers[IntegerSetting.LOGPROBS] == ESTIMATED_LOGPROB:
-                out.logprobs[index] = scores.log_softmax(0)[token]
-        out.tokens[index] = token
-        if token != NO_TOKEN and integers[IntegerSetting.LOGPROBS] >= 0:
-            logprobs = logits[index].log_softmax(0)
-            ranked = logits[index, : state.drawable].sort(descending=True, stable=True).indices
-            top = ranked[: integers[IntegerSetting.LOGPROBS]]
-            out.logprobs[index] = logprobs[token]
-            out.top_ids[index, : len(top)] = top
-            out.top_logprobs[index, : len(top)] = logprobs[top]
-    drawn = out.tokens != NO_TOKEN
-    state.tokens[draws.rows[drawn], draws.positions[drawn]] = out.tokens[drawn]
+    rows, positions = draws.rows.long(), draws.positions.long()
+    floats, integers = state.floats[rows], state.integers[rows]
+    known = torch.cat([floats, integers, rows[:, None], positions[:, None]], 1).cpu()
+    asked, counted = known[:, : len(FloatSetting)], known[:, len(FloatSetting) :]
+    scores = logits[:, : state.drawable].clone()
+    is_penalised = (asked[:, FloatSetting.REPETITION_PENALTY] != 1) | (
+        counted[:, IntegerSetting.BIAS_COUNT] > 0
+    )
+    is_penalised |= asked[:, [FloatSetting.PRESENCE_PENALTY, FloatSetting.FREQUENCY_PENALTY]].any(1)
+    for at in is_penalised.nonzero()[:, 0].tolist():
+        penalise(scores[at], state, *counted[at, -2:].long().tolist())
+    if draws.masks is not None:
+        bits = draws.masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device)
+        scores.masked_fill_(bits.flatten(1)[:, : state.drawable] & 1 == 0, -torch.inf)
+
+    best, tokens = scores.max(1)
+    drawing = asked[:, FloatSetting.TEMPERATURE].nonzero()[:, 0]
+    for part in drawing.split(_VALUES_AT_ONCE // state.drawable + 1) if len(drawing) else ():
+        cuts = bool(
+            counted[part, IntegerSetting.TOP_K].any() or (asked[part, FloatSetting.TOP_P] < 1).any()
+        )
+        at = part.to(logits.device)
+        tokens[at] = _race(
+            scores[at] - best[at, None], floats[at], integers[at], positions[at], cuts
+        )
+    tokens = torch.where(best.isfinite(), tokens, NO_TOKEN)
+    stored = state.tokens[rows, positions]
+    tokens = torch.where(positions < integers[:, IntegerSetting.PROMPT_LENGTH], stored, tokens)
+    out.tokens.copy_(torch.where(logits.isfinite().all(1), tokens, NO_TOKEN))
+    state.tokens[rows, positions] = torch.where(out.tokens == NO_TOKEN, stored, out.tokens)
+
+    if len(scored := (counted[:, IntegerSetting.LOGPROBS] >= 0).nonzero()[:, 0].to(logits.device)):
+        logprobs = logits[scored].log_softmax(1)
+        ranked = logits[scored, : state.drawable].sort(dim=1, descending=True, stable=True).indices
+        top, chosen = ranked[:, :MAX_LOGPROBS], out.tokens[scored, None].long().clamp(min=0)
+        out.logprobs[scored] = logprobs.gather(1, chosen)[:, 0]
+        out.top_ids[scored, : top.shape[1]] = top.int()
+        out.top_logprobs[scored, : top.shape[1]] = logprobs.gather(1, top)
+    if len(drafted := (counted[:, IntegerSetting.LOGPROBS] == ESTIMATED_LOGPROB).nonzero()[:, 0]):
+        out.logprobs[drafted] = scores[drafted].log_softmax(1)[range(len(drafted)), tokens[drafted]]
     return out
 
 
@@ -69,26 +87,24 @@ def penalise(scores: Tensor, state: SamplingState, row: int, position: int) -> T
     return scores
 
 
-def _draw(scores: Tensor, floats: list[float], integers: list[int], position: int) -> int:
-    best = scores.max()
-    if not best.isfinite():
-        return NO_TOKEN
-    if floats[FloatSetting.TEMPERATURE] == 0:
-        return int(scores.argmax())
-    weights = (
-        ((scores - best) / floats[FloatSetting.TEMPERATURE]).exp().double()
-    )  # the best has weight 1
-    if integers[IntegerSetting.TOP_K]:
-        weights[scores < scores.topk(integers[IntegerSetting.TOP_K]).values[-1]] = 0
-    if floats[FloatSetting.TOP_P] < 1:
-        ranked = scores.sort(descending=True)
-        mass = weights[ranked.indices].cumsum(0)
-        last = torch.searchsorted(mass, floats[FloatSetting.TOP_P] * mass[-1])
-        weights[scores < ranked.values[last]] = 0
-    weights[weights < floats[FloatSetting.MIN_P]] = 0
-    alive = weights.nonzero()[:, 0]
-    waits = -torch.log1p(-uniform_noise(integers[IntegerSetting.SEED], position, alive))
-    return int(alive[(weights[alive] / waits).argmax()])
+def _race(
+    scores: Tensor, floats: Tensor, integers: Tensor, positions: Tensor, cuts: bool
+) -> Tensor:
+    """Draws from scores [S, V] whose best is 0. `cuts` says if any row has top-k or top-p."""
+    weights = (scores / floats[:, FloatSetting.TEMPERATURE, None]).exp().double()
+    if cuts:
+        ranked, order = scores.sort(dim=1, descending=True)
+        last = (integers[:, IntegerSetting.TOP_K, None] - 1) % scores.shape[1]
+        weights.masked_fill_(scores < ranked.gather(1, last), 0)
+        mass, share = weights.gather(1, order).cumsum(1), floats[:, FloatSetting.TOP_P, None]
+        last = torch.searchsorted(mass, share * mass[:, -1:]).clamp(max=scores.shape[1] - 1)
+        weights.masked_fill_((scores < ranked.gather(1, last)) & (share < 1), 0)
+    weights.masked_fill_(weights < floats[:, FloatSetting.MIN_P, None], 0)
+    ids = torch.arange(scores.shape[1], device=scores.device)
+    waits = -torch.log1p(
+        -uniform_noise(integers[:, IntegerSetting.SEED, None], positions[:, None], ids)
+    )
+    return (weights / waits).argmax(1)
 
 
 def uniform_noise(seed: Tensor | int, position: Tensor | int, token_ids: Tensor) -> Tensor:

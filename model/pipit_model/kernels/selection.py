@@ -6,9 +6,7 @@ from typing import Any
 from pipit_model.extras import has_torch, missing_torch
 from pipit_model.kernels.definitions import Device
 from pipit_model.kernels.devices import DeviceError as DeviceError  # the documented name
-from pipit_model.kernels.formats import FORMATS, suited_formats
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.ranges import ValueRanges
+from pipit_model.kernels.formats import FORMATS, ValueRanges, WeightFormat, suited_formats
 from pipit_model.kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)

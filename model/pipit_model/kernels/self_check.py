@@ -9,10 +9,7 @@ import numpy as np
 from pipit_model.kernels.arrays import Array, HostArray
 from pipit_model.kernels.batch import Adapters, Batch, Sequences
 from pipit_model.kernels.definitions import PAGE_TOKENS, DeltaNet, Experts, pages_for
-from pipit_model.kernels.experts import Mixture
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.interface import Kernels, Norm, Rotary, SelfAttention
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.interface import Kernels, LowRank, Mixture, Norm, Rotary, SelfAttention
 from pipit_model.kernels.picture_windows import Axis, Window
 from pipit_model.kernels.recurrence import DeltaRule
 from pipit_model.kernels.sampling import SamplingParams
@@ -20,7 +17,6 @@ from pipit_model.kernels.sampling_state import Draws, SamplingState
 
 Noise = Callable[..., HostArray]  # from a shape, float32 values with a deviation near 1
 
-_INTEGER_TOKENS = 135  # attention in integers takes 128 keys at a time
 _MOST_EMBEDDINGS = 16384  # enough for the widest tile
 
 
@@ -38,10 +34,6 @@ class Sizes(NamedTuple):
 
 class KernelMismatchError(Exception):
     pass
-
-
-def tiny_sizes(weights: WeightFormat) -> Sizes:
-    return Sizes(tokens=_INTEGER_TOKENS) if weights.attention_bits else Sizes()
 
 
 def exercise(kernels: Kernels[Any], sizes: Sizes, noise: Noise) -> dict[str, HostArray]:

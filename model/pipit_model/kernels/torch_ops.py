@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipit_model.kernels.definitions import Activation
+from pipit_model.kernels.interface import Rotary
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -24,6 +25,13 @@ def restrain_cudnn() -> None:
     """Left alone, cuDNN convolves float32 in TF32, and plans attention anew for every shape."""
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def turned(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    """x [..., T, heads, head_dim], at positions [T]."""
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, pairs]
+    low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def finish_product(

@@ -9,8 +9,6 @@ from torch.nn import functional
 from pipit_model.kernels import torch_ops
 from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import Activation
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.rounding import rounded
 from pipit_model.kernels.interface import Convolution
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
 from pipit_model.kernels.torch_arrays import as_tensor
@@ -26,14 +24,14 @@ _FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
 
 class TorchPictures:
     device: torch.device
-    weights: WeightFormat
     product_dtype: torch.dtype  # what weights are held and multiplied in
+    rounded: Callable[..., Tensor]  # from a matrix to the values that the format holds
 
     def convolution(
         self, weight: HostArray, bias: HostArray, window: Window, shape: tuple[int, ...]
     ) -> Convolution:
         by_tap = as_tensor(weight).movedim(1, 3)
-        held = rounded(self.weights, by_tap.flatten(1)).reshape(by_tap.shape).movedim(3, 1)
+        held = self.rounded(by_tap.flatten(1)).reshape(by_tap.shape).movedim(3, 1)
         filters, shifts = (
             tensor.to(self.device, self.product_dtype, copy=True)
             for tensor in (held, as_tensor(bias))

@@ -7,13 +7,17 @@ import torch
 
 from pipit_model.kernels.definitions import CPU, Device
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.kernels.formats import suited_formats
-from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.ranges import ValueRanges
+from pipit_model.kernels.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FORMATS,
+    ValueRanges,
+    WeightFormat,
+    suited_formats,
+)
 from pipit_model.kernels.interface import Kernels
-from pipit_model.kernels.plain.backend import TorchKernels
-from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.reference import ReferenceKernels, TorchKernels
 from pipit_model.kernels.reference_check import compare_with_reference
 from pipit_model.kernels.torch_arrays import torch_device
 
@@ -37,8 +41,9 @@ def fall_back_to_reference(dtype: str, ranges: ValueRanges) -> ReferenceKernels:
         "FALLING BACK TO THE REFERENCE KERNELS on cpu. They are several times slower, and a seeded "
         "request may get different answers under different load."
     )
-    weights = _safe_floats(CPU, ranges) if dtype == "auto" else suited_formats(ranges)[dtype]
-    return ReferenceKernels(CPU, weights)
+    # They multiply in float32, so integers would cost accuracy and save nothing.
+    wants_floats = dtype == "auto" or FORMATS[dtype].bits
+    return ReferenceKernels(CPU, _safe_floats(CPU, ranges) if wants_floats else FORMATS[dtype])
 
 
 def fall_back_to_torch(device: Device, weights: WeightFormat, cause: str) -> TorchKernels:
@@ -54,11 +59,11 @@ def fall_back_to_torch(device: Device, weights: WeightFormat, cause: str) -> Tor
 
 def torch_kernels(device: Device, weights: WeightFormat) -> TorchKernels:
     """In the floats that suit the format."""
-    must_widen = weights.cache == BFLOAT16 and _lacks_bfloat16(device)
-    return TorchKernels(device, FLOAT32 if must_widen else weights.cache)
+    must_widen = weights.floats == BFLOAT16 and _lacks_bfloat16(device)
+    return TorchKernels(device, FLOAT32 if must_widen else weights.floats)
 
 
-def _safe_floats(device: Device, ranges: ValueRanges) -> FloatFormat:
+def _safe_floats(device: Device, ranges: ValueRanges) -> WeightFormat:
     if ranges.saved_as == "BF16" and not _lacks_bfloat16(device):
         return BFLOAT16
     if ranges.fits_float16:

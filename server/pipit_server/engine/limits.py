@@ -5,7 +5,7 @@ from typing import Self
 
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
-from pipit_model.kernels.formats.interface import WeightFormat
+from pipit_model.kernels.formats import WeightFormat
 
 MOST_DRAFTED = 8  # sequences for which a draft model guesses at once
 

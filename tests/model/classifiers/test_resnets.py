@@ -16,7 +16,6 @@ from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.checkpoint.source import locate
 from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.kinds import checkpoint_type
 from tests.model.classifiers.record_references import (
@@ -26,6 +25,7 @@ from tests.model.classifiers.record_references import (
     seeded_weights,
 )
 from tests.support.classifier_networks import network_of
+from tests.support.plain_reference import PlainReference
 
 RECORDED = json.loads(REFERENCES.read_text())
 
@@ -112,7 +112,7 @@ def test_variants_match_transformers_on_either_backend(tmp_path, settings, in_c)
     before, expected = x.clone(), model(x).logits.detach()
     for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.1), ("int8", 0.1)):
         cpu = torch.device("cpu")
-        kernels = choose_kernels(cpu, dtype, 2) if in_c else ReferenceKernels(cpu, FORMATS[dtype])
+        kernels = choose_kernels(cpu, dtype, 2) if in_c else PlainReference(cpu, FORMATS[dtype])
         logits = network_of(checkpoint, kernels)(x)
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=tolerance)
     assert x.equal(before)

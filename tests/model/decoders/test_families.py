@@ -120,7 +120,7 @@ def test_gemma_s_values_may_pass_float16(tmp_path, dtype):
     model.save_pretrained(tmp_path)
     engine = open_engine(tmp_path, dtype=dtype)
     weights = engine.runner.decoder.kernels.weights
-    assert (weights.attention_bits, weights.cache.name) == (16, "bfloat16")
+    assert (weights.attention_bits, weights.dtype.name) == (16, "bfloat16")
     output = run(engine, Request(0, [5, 6, 7], 1, SamplingParams(temperature=0, logprobs=0)))[0]
     expected = float(reference_logprobs(model, [5, 6, 7])[-1].max())
     assert output.logprobs[0].chosen == pytest.approx(expected, abs=0.1)

@@ -13,8 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from pipit_model.checkpoint.errors import CheckpointError
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
-from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.formats.floats import FLOAT32
+from pipit_model.kernels.formats import FLOAT32, FORMATS
 from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server import Classifier, Encoder

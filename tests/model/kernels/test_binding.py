@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipit_model.kernels.cpu.backend import variants
-from pipit_model.kernels.formats.floats import FLOAT16
+from pipit_model.kernels.formats import FLOAT16
 from pipit_model.kernels.interface import Norm, Rotary
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState

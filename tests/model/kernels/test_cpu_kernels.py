@@ -8,16 +8,14 @@ import pytest
 import torch
 
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
-from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32
-from pipit_model.kernels.formats.integers import INT8, INT16
+from pipit_model.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT8, INT16
 from pipit_model.kernels.interface import Norm
 from pipit_model.kernels.recording import Recording
-from pipit_model.kernels.reference import ReferenceKernels
 from tests.support import kernel_cases as cases
 from tests.support import sampling_cases
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import noise
+from tests.support.plain_reference import PlainReference
 from tests.support.rounding_reference import RoundingReference
 
 TOLERANCE = 2e-5
@@ -37,7 +35,7 @@ def kernels(request):
 def check_attention(kernels, compute):
     """A cache of integers is held against floats that were never rounded."""
     bits = kernels.weights.attention_bits
-    expected = compute(ReferenceKernels(cases.CPU, FLOAT32 if bits else kernels.weights))
+    expected = compute(PlainReference(cases.CPU, FLOAT32 if bits else kernels.weights))
     tolerance = {0: TOLERANCE, 16: 1e-3, 8: 5e-2}[bits]
     torch.testing.assert_close(compute(kernels), expected, rtol=tolerance, atol=tolerance)
 
@@ -66,7 +64,7 @@ def test_activations_over_their_whole_range(sampler, activation):
     )
     results = [
         backend.linear(x[:, None], backend.pack(torch.ones(1, 1), None), activation=activation)
-        for backend in (sampler, ReferenceKernels(cases.CPU, FLOAT32))
+        for backend in (sampler, PlainReference(cases.CPU, FLOAT32))
     ]
     torch.testing.assert_close(*results, rtol=1e-6, atol=2e-6, equal_nan=True)
 
@@ -238,7 +236,7 @@ def test_sixteen_bits_keep_keys_with_a_large_bias_better_than_float16():
         queries = backend.rotate_and_store(qkv, pages, batch, None)
         return backend.attention(queries, pages, batch, 128**-0.5)
 
-    exact = attend(ReferenceKernels(cases.CPU, FLOAT32))
+    exact = attend(PlainReference(cases.CPU, FLOAT32))
     in_integers, in_floats = (attend(CpuOnTorch(f, 2, variants()[0])) for f in (INT16, FLOAT16))
     assert (in_integers - exact).norm() < (in_floats - exact).norm() / 4
 

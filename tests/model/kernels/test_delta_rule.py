@@ -7,8 +7,8 @@ import torch
 
 from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.definitions import DeltaNet
-from pipit_model.kernels.formats.floats import FLOAT32
-from pipit_model.kernels.plain.backend import TorchKernels
+from pipit_model.kernels.formats import FLOAT32
+from pipit_model.kernels.reference import TorchKernels
 from tests.support import delta_cases
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import CPU, ints, noise, ragged_batch

@@ -9,10 +9,10 @@ from torch.nn import functional
 from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.formats import FORMATS
 from pipit_model.kernels.picture_windows import Axis, Function, Window
-from pipit_model.kernels.reference import ReferenceKernels
 from tests.support.cpu_on_torch import CpuOnTorch
+from tests.support.plain_reference import PlainReference
 
-REFERENCE = ReferenceKernels(torch.device("cpu"), FORMATS["float32"])
+REFERENCE = PlainReference(torch.device("cpu"), FORMATS["float32"])
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int16": 1e-2, "int8": 1e-1}
 SMALL = st.integers(1, 3)
 AXES = st.builds(Axis, st.integers(1, 4), SMALL, SMALL, st.integers(0, 3), st.integers(0, 3))

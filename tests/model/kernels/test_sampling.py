@@ -6,17 +6,17 @@ import torch
 from transformers.generation import logits_process
 
 from pipit_model.kernels.cpu.backend import variants
-from pipit_model.kernels.formats.floats import FLOAT32
-from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.formats import FLOAT32
 from pipit_model.kernels.reference_sampling import uniform_noise
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 from tests.support import sampling_cases
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import CPU, ints, noise
+from tests.support.plain_reference import PlainReference
 
 KERNELS = CpuOnTorch(FLOAT32, 2, variants()[0])
-REFERENCE = ReferenceKernels(CPU, FLOAT32)
+REFERENCE = PlainReference(CPU, FLOAT32)
 HISTORY = [3, 9, 9, 20, 20, 20]
 PROMPT_LENGTH = 3
 

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import pipit_model.kernels.cpu
@@ -10,14 +11,17 @@ from pipit_model.kernels import selection
 from pipit_model.kernels.cpu import known_results
 from pipit_model.kernels.cpu.backend import CpuKernels, variants
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.kernels.formats import suited_formats
-from pipit_model.kernels.formats.ranges import ValueRanges
-from pipit_model.kernels.reference_check import compare_with_reference
+from pipit_model.kernels.formats import ValueRanges, suited_formats
 from pipit_model.kernels.selection import choose_kernels
+from pipit_model.kernels.self_check import exercise
 from tests.support.engines import open_engine
 from tests.support.kernel_cases import CPU
+from tests.support.known_results import all_checksums
+from tests.support.plain_reference import PlainReference
 from tests.support.references import assert_matches_transformers
 from tests.support.tiny_models import save_tiny_model
+
+TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}  # of the largest value
 
 
 def test_the_fastest_variant_is_chosen_quietly(caplog):
@@ -36,7 +40,9 @@ def test_auto_is_int16_on_the_c_kernels(asked, given):
         ("auto", "BF16", "bfloat16"),
         ("auto", "F16", "float16"),
         ("auto", "F32", "float32"),
-        ("int16", "BF16", "int16"),
+        ("int16", "BF16", "bfloat16"),
+        ("int4", "F32", "float32"),
+        ("float16", "F32", "float16"),
     ],
 )
 def test_auto_is_floats_on_the_fallback(monkeypatch, asked, saved, given):
@@ -70,11 +76,19 @@ def test_one_wrong_value_fails_the_self_check(monkeypatch, caplog, dtype):
 
 @pytest.mark.parametrize("variant", variants())
 def test_the_stored_checksums_are_of_results_that_the_reference_gives_too(variant):
-    assert json.loads(known_results.STORED.read_text()) == known_results.all_checksums(variant)
+    assert json.loads(known_results.STORED.read_text()) == all_checksums(variant)
     for has_large_keys in (False, True):
         for weights in suited_formats(ValueRanges(has_large_keys=has_large_keys)).values():
-            kernels = CpuKernels(weights, 2, variant)
-            compare_with_reference(kernels, new_noise=known_results.portable_noise)
+            results, expected = (
+                exercise(kernels, known_results.tiny_sizes(weights), known_results.portable_noise())
+                for kernels in (CpuKernels(weights, 2, variant), PlainReference(CPU, weights))
+            )
+            # In bytes each product is off by 2%, and up to four follow each other here.
+            tolerance = 0.1 if weights.is_rotated else TOLERANCE[weights.dtype.name]
+            assert results.pop("sample").tolist() == expected["sample"].tolist()
+            for name, result in results.items():
+                error, size = np.abs(result - expected[name]).max(), np.abs(expected[name]).max()
+                assert error <= tolerance * size, name
 
 
 def test_with_neither_the_c_kernels_nor_torch_a_load_says_so(monkeypatch):

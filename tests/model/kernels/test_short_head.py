@@ -12,14 +12,13 @@ import torch
 from benchmarks.divergence import load_decoder
 from benchmarks.short_head import count_differences
 from pipit_model.decoders.checkpoint import DecoderCheckpoint
-from pipit_model.kernels import reference_sampling
+from pipit_model.kernels import formats
 from pipit_model.kernels.cpu.backend import variants
-from pipit_model.kernels.formats import FORMATS, integers
-from pipit_model.kernels.formats.integers import INT16
-from pipit_model.kernels.formats.role import Role
+from pipit_model.kernels.formats import FORMATS, INT16, Role
 from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, NO_TOKEN, SamplingParams
 from pipit_model.kernels.sampling_state import Draws, SamplingState
 from pipit_server.bench.passages import PASSAGES
+from tests.support import plain_reference
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import ints, noise
 from tests.support.sampling_cases import random_params
@@ -36,7 +35,7 @@ def kernels(request):
 
 
 def both_heads(kernels, bias):
-    with mock.patch.object(integers, "SHORT_HEAD_FROM", VOCAB + 1):
+    with mock.patch.object(formats, "SHORT_HEAD_FROM", VOCAB + 1):
         whole = kernels.pack(WEIGHT, bias, HEAD)
     return kernels.pack(WEIGHT, bias, HEAD), whole
 
@@ -117,7 +116,7 @@ def test_an_estimated_logprob_is_near_the_references_and_changes_no_token(kernel
     estimating = [replace(params, logprobs=ESTIMATED_LOGPROB) for params in plain]
 
     def draw_as_the_reference(x, head, state, draws, cap):
-        return reference_sampling.sample(kernels.logits(x, head, cap), state, draws)
+        return plain_reference.sample(kernels.logits(x, head, cap), state, draws)
 
     with mock.patch.object(kernels, "draw", draw_as_the_reference):
         expected = draw(kernels, whole, x, estimating).logprobs

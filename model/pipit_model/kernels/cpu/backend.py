@@ -13,17 +13,18 @@ from pipit_model.kernels.cpu import _native, filters
 from pipit_model.kernels.cpu.arrays import NumpyArrays
 from pipit_model.kernels.cpu.memory import Slabs, aligned_empty
 from pipit_model.kernels.cpu.packing import CpuPacker, PackedMatrix, make_row_major, pack_change
-from pipit_model.kernels.cpu.pages import new_cache, stored_form
+from pipit_model.kernels.cpu.pages import Stored, new_cache
 from pipit_model.kernels.definitions import Activation, DeltaNet
-from pipit_model.kernels.experts import Mixture
-from pipit_model.kernels.formats.integers import IntegerFormat
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.nibbles import NibbleFormat
-from pipit_model.kernels.formats.packer import GROUP
-from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.interface import Convolution, Norm, Replay, Rotary, SelfAttention
-from pipit_model.kernels.kv_cache import KVCache, KVPages
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.formats import GROUP, ORDINARY, Role, WeightFormat
+from pipit_model.kernels.interface import (
+    Convolution,
+    LowRank,
+    Mixture,
+    Norm,
+    Replay,
+    Rotary,
+    SelfAttention,
+)
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
 from pipit_model.kernels.recording import Recording
 from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
@@ -47,8 +48,7 @@ class CpuKernels(NumpyArrays):
 
     def __init__(self, weights: WeightFormat, threads: int, variant: str) -> None:
         self.name, self.weights = f"c-{variant}", weights
-        has_vnni = variant.endswith("vnni") and isinstance(weights, IntegerFormat)
-        self.pace = 2 if has_vnni or isinstance(weights, NibbleFormat) else 1
+        self.pace = 2 if weights.bits == 4 or (weights.bits and variant.endswith("vnni")) else 1
         self._on = (variants().index(variant), threads)
         super().__init__(partial(_native.convert, *self._on))
         self._packer = CpuPacker(partial(_native.quantise, *self._on), self._convert)
@@ -78,7 +78,7 @@ class CpuKernels(NumpyArrays):
             dtype = np.float32 if self.weights.name == "float32" else np.float16
             layer.changes[adapter] = pack_change(change, self, dtype)
 
-    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+    def new_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> list[Stored]:
         return new_cache(self.weights, layers, pages, kv_heads, head_dim)
 
     def new_slots(self, slots: int, sizes: DeltaNet) -> RecurrentSlots:
@@ -134,13 +134,12 @@ class CpuKernels(NumpyArrays):
         return self._into_new(x.shape[0], x.shape[-1], _native.scale, x, factor, residual)
 
     def rotate_and_store(
-        self, qkv: Array, pages: KVPages, batch: Batch, rotary: Rotary | None
+        self, qkv: Array, pages: Stored, batch: Batch, rotary: Rotary | None
     ) -> Array:
-        stored = stored_form(pages)
         tables = (rotary.cos, rotary.sin) if rotary else (None, None)
         norms = (rotary.query_norm, rotary.key_norm, rotary.value_norm) if rotary else (None,) * 3
-        arguments = (qkv, stored, batch.positions, batch.slots, *tables, *map(_norm, norms))
-        width = qkv.shape[-1] - 2 * stored.kv_heads * stored.head_dim
+        arguments = (qkv, pages, batch.positions, batch.slots, *tables, *map(_norm, norms))
+        width = qkv.shape[-1] - 2 * pages.kv_heads * pages.head_dim
         return self._into_new(qkv.shape[0], width, _native.store, *arguments)
 
     def rotate_queries(
@@ -150,10 +149,10 @@ class CpuKernels(NumpyArrays):
         return self._into_new(len(queries), queries.shape[-1], _native.rotate_queries, *arguments)
 
     def attention(
-        self, queries: Array, pages: KVPages, batch: Batch, scale: float, window: int | None = None
+        self, queries: Array, pages: Stored, batch: Batch, scale: float, window: int | None = None
     ) -> Array:
         layout = (batch.query_start, batch.kv_len, batch.block_table)
-        arguments = (queries, stored_form(pages), *layout, scale, window or 0)
+        arguments = (queries, pages, *layout, scale, window or 0)
         return self._into_new(queries.shape[0], queries.shape[-1], _native.attention, *arguments)
 
     def delta_rule(self, x: Array, slots: RecurrentSlots, batch: Batch, rule: DeltaRule) -> Array:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pipit_model.kernels.arrays import HostArray
-from pipit_model.kernels.formats.packer import GROUP
+from pipit_model.kernels.formats import GROUP, PANEL
 from pipit_model.kernels.picture_windows import Window
 
-_PANEL = 16
 # By the side of Winograd's squares: how three taps are mixed; the formats fine enough for the
 # rounding that this magnifies; and the fewest outputs that repay reading the larger matrices.
 _MIXES: dict[int, list[list[float]]] = {
@@ -48,7 +47,7 @@ def bands(weight: HostArray, window: Window, shape: tuple[int, ...], dtype: str)
     for first in range(0, groups, merged):
         band = weight[first * outputs : (first + merged) * outputs]
         dense = _block_diagonal(band.reshape(-1, outputs, *weight.shape[1:]))
-        if is_plain and sides and not (dense.shape[0] % _PANEL or dense.shape[1] % _PANEL):
+        if is_plain and sides and not (dense.shape[0] % PANEL or dense.shape[1] % PANEL):
             rows = _mixed(dense.transpose(2, 3, 0, 1).copy(), sides[0])
             matrices = [matrix for row in rows for matrix in _mixed(row, sides[0])]
         else:

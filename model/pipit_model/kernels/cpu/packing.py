@@ -10,14 +10,19 @@ import numpy as np
 from pipit_model.kernels.arrays import Arrays, DType, HostArray
 from pipit_model.kernels.cpu.arrays import Convert
 from pipit_model.kernels.cpu.memory import Slabs, aligned_empty
-from pipit_model.kernels.formats.floats import BFLOAT16
-from pipit_model.kernels.formats.integers import IntegerFormat
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.packer import BLOCK, GROUP, SPAN
-from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.formats import (
+    BFLOAT16,
+    BLOCK,
+    GROUP,
+    ORDINARY,
+    PANEL,
+    SPAN,
+    Role,
+    WeightFormat,
+)
+from pipit_model.kernels.interface import LowRank
 
-_PANEL, _BUNDLE = 16, 8
+_BUNDLE = 8
 
 
 class Weights(NamedTuple):
@@ -62,8 +67,8 @@ class CpuPacker:
         self._memory = Slabs()
 
     def pack(self, weights: WeightFormat, weight: HostArray, role: Role = ORDINARY) -> Weights:
-        if not isinstance(weights, IntegerFormat):
-            return self._floats(weight, weights.cache.dtype)
+        if not weights.bits:
+            return self._floats(weight, weights.dtype)
         packed = None
         for held, rows in reversed(weights.split(weight, role)):
             sizes = role.input_sizes() if held.is_rotated else None
@@ -123,7 +128,7 @@ def make_row_major(packed: Weights) -> Weights:
 
 def pack_change(change: LowRank, arrays: Arrays, dtype: DType) -> Change:
     down, up = change
-    down = np.pad(down, ((0, -len(down) % _PANEL), (0, 0)))
+    down = np.pad(down, ((0, -len(down) % PANEL), (0, 0)))
     up = np.pad(up, ((0, -len(up) % GROUP), (0, len(down) - up.shape[1])))
     grouped = up.reshape(-1, GROUP, len(down)).swapaxes(1, 2)  # [groups, rank, GROUP]
     # A group keeps only the run of ranks that reaches it.
@@ -132,7 +137,7 @@ def pack_change(change: LowRank, arrays: Arrays, dtype: DType) -> Change:
     reach = (last - first)[reaches.any(1)].max(initial=1)
     first = np.minimum(first, len(down) - reach)
     kept = grouped[np.arange(len(grouped))[:, None], first[:, None] + np.arange(reach)]
-    panels = down.reshape(-1, _PANEL, down.shape[1]).swapaxes(1, 2)  # [panels, inputs, PANEL]
+    panels = down.reshape(-1, PANEL, down.shape[1]).swapaxes(1, 2)  # [panels, inputs, PANEL]
     # In units that bring them well inside float16's range.
     down_unit, up_unit = (math.ldexp(1, math.frexp(np.abs(x).max())[1] - 8) for x in (panels, kept))
     return Change(

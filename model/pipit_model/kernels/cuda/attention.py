@@ -22,8 +22,8 @@ from pipit_model.kernels.cuda.softmax import (
     nothing_yet,
     weigh,
 )
-from pipit_model.kernels.definitions import PAGE_TOKENS
-from pipit_model.kernels.kv_cache import SHORT_TABLE_PAGES, KVPages
+from pipit_model.kernels.definitions import PAGE_TOKENS, SHORT_TABLE_PAGES
+from pipit_model.kernels.torch_attention import KVPages
 
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 _MOST_SPLITS = 32

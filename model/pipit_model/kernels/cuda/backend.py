@@ -17,15 +17,12 @@ from pipit_model.kernels.cuda.matrix import Matrix, pack
 from pipit_model.kernels.cuda.scores import compute_scores
 from pipit_model.kernels.cuda.self_attention import self_attention
 from pipit_model.kernels.definitions import Activation, Device
-from pipit_model.kernels.formats.integers import IntegerFormat
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.role import ORDINARY, Role
-from pipit_model.kernels.interface import Norm, Replay, Rotary, SelfAttention
-from pipit_model.kernels.kv_cache import KVPages
-from pipit_model.kernels.low_rank import LowRank
-from pipit_model.kernels.reference import ReferenceKernels, turned
+from pipit_model.kernels.formats import ORDINARY, Role, WeightFormat
+from pipit_model.kernels.interface import LowRank, Norm, Replay, Rotary, SelfAttention
+from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.sampling_state import Draws, Samples, SamplingState
 from pipit_model.kernels.torch_arrays import as_tensor
+from pipit_model.kernels.torch_attention import KVPages
 
 
 class CudaKernels(ReferenceKernels):
@@ -38,7 +35,7 @@ class CudaKernels(ReferenceKernels):
     scan_tokens = 64
 
     def __init__(self, device: Device, weights: WeightFormat) -> None:
-        if isinstance(weights, IntegerFormat):  # they are widened, so rotating would gain nothing
+        if weights.bits:  # they are widened, so rotating would gain nothing
             weights = replace(weights, is_rotated=False, finer=None, attention_bits=0)
         super().__init__(device, weights)
         self.product_dtype = self.dtype
@@ -52,7 +49,7 @@ class CudaKernels(ReferenceKernels):
         if change is None:
             layer.changes.pop(adapter, None)
         else:
-            layer.changes[adapter] = low_rank.pack_factors(change, self.weights.cache, self.device)
+            layer.changes[adapter] = low_rank.pack_factors(change, self.weights.floats, self.device)
 
     def embed(self, table: Matrix, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         return rowwise.embed(table, ids, residual)
@@ -90,7 +87,7 @@ class CudaKernels(ReferenceKernels):
         self, queries: Tensor, head_dim: int, positions: Tensor, rotary: Rotary
     ) -> Tensor:
         heads = _normed_heads(queries, head_dim, rotary.query_norm)
-        return turned(heads, positions, rotary).flatten(1).to(self.dtype)
+        return torch_ops.turned(heads, positions, rotary).flatten(1).to(self.dtype)
 
     def attention(
         self, queries: Tensor, pages: KVPages, batch: Batch, scale: float, window: int | None = None

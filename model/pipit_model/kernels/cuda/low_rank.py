@@ -7,8 +7,8 @@ from torch.nn import functional
 from pipit_model.kernels.batch import Adapters
 from pipit_model.kernels.cuda.linear import linear
 from pipit_model.kernels.cuda.matrix import Matrix, pack
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.low_rank import LowRank
+from pipit_model.kernels.formats import WeightFormat
+from pipit_model.kernels.interface import LowRank
 from pipit_model.kernels.torch_arrays import as_tensor
 
 _RANK_MULTIPLE = 16  # Triton would compile the product again for other sizes

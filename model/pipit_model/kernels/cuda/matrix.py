@@ -8,11 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipit_model.kernels.formats.integers import IntegerFormat
-from pipit_model.kernels.formats.interface import WeightFormat
-from pipit_model.kernels.formats.packer import BLOCK
-from pipit_model.kernels.formats.quantise import quantise
+from pipit_model.kernels.formats import BLOCK, WeightFormat
 from pipit_model.kernels.torch_arrays import torch_dtype
+from pipit_model.kernels.torch_quantise import quantise
 
 _BLOCK = tl.constexpr(BLOCK)
 
@@ -31,9 +29,9 @@ class Matrix:
 def pack(
     weight: Tensor, bias: Tensor | None, weights: WeightFormat, device: torch.device
 ) -> Matrix:
-    stored = multiplied = torch_dtype(weights.cache.dtype)
+    stored = multiplied = torch_dtype(weights.dtype)
     scalings = None
-    if isinstance(weights, IntegerFormat):
+    if weights.bits:
         small = quantise(weight, weights.bits)
         weight, stored = small.values, small.values.dtype
         scalings = torch.cat([small.centre, small.spread, small.scales.flatten()]).to(device)

@@ -11,7 +11,7 @@ from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.cuda.matrix import Matrix, restore
 from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.kernels.interface import Norm, Rotary
-from pipit_model.kernels.kv_cache import KVPages
+from pipit_model.kernels.torch_attention import KVPages
 
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 

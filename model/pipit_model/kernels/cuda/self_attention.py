@@ -13,7 +13,7 @@ from pipit_model.kernels.cuda.launching import await_inputs, launch_options
 from pipit_model.kernels.cuda.query_tiles import count_tiles, find_tile
 from pipit_model.kernels.cuda.softmax import LOG2_E, choose_blocks, fold, nothing_yet, weigh
 from pipit_model.kernels.interface import SelfAttention
-from pipit_model.kernels.reference import turned
+from pipit_model.kernels.torch_ops import turned
 
 _LOG2_E = tl.constexpr(LOG2_E)
 _MOST_KEYS = 64  # most texts are short, and a bias takes registers

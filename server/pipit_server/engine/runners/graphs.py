@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from pipit_model.decoders.decoder import Decoder
-from pipit_model.kernels.definitions import PAGE_TOKENS, pages_for
-from pipit_model.kernels.kv_cache import SHORT_TABLE_PAGES
+from pipit_model.kernels.definitions import PAGE_TOKENS, SHORT_TABLE_PAGES, pages_for
 from pipit_model.kernels.sampling import MAX_LOGPROBS, SamplingParams
 from pipit_model.kernels.sampling_state import Samples
 from pipit_server.engine.decoder.engine import Drawn

@@ -8,17 +8,16 @@ import torch
 
 from benchmarks.divergence import divergences
 from pipit_model.kernels.cpu.backend import variants
-from pipit_model.kernels.formats.integers import INT8, INT16
-from pipit_model.kernels.formats.nibbles import INT4
-from pipit_model.kernels.formats.quantise import quantise
-from pipit_model.kernels.formats.rounding import rounded
+from pipit_model.kernels.formats import INT4, INT8, INT16
 from pipit_model.kernels.sampling import SamplingParams
+from pipit_model.kernels.torch_quantise import quantise
 from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.decoder.messages import Request
 from tests.model.decoders.test_decoder import PROSE
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.engines import open_engine, run
 from tests.support.kernel_cases import noise
+from tests.support.plain_reference import rounded
 
 
 def test_each_input_gets_a_grid_that_suits_its_own_weights():

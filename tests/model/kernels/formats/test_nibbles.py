@@ -7,17 +7,14 @@ from benchmarks.divergence import divergences
 from pipit_model.kernels.batch import Adapters
 from pipit_model.kernels.cpu.backend import variants
 from pipit_model.kernels.devices import DeviceError
-from pipit_model.kernels.formats.integers import INT8
-from pipit_model.kernels.formats.nibbles import INT4
-from pipit_model.kernels.formats.role import Role
-from pipit_model.kernels.formats.rounding import rounded
-from pipit_model.kernels.low_rank import LowRank
-from pipit_model.kernels.reference import ReferenceKernels
+from pipit_model.kernels.formats import INT4, INT8, Role
+from pipit_model.kernels.interface import LowRank
 from pipit_model.kernels.selection import choose_kernels
 from pipit_server.bench.passages import PASSAGES
 from tests.model.decoders.test_decoder import PROSE
 from tests.support.cpu_on_torch import CpuOnTorch
 from tests.support.kernel_cases import CPU, ints, noise
+from tests.support.plain_reference import PlainReference, rounded
 
 
 @pytest.fixture(params=variants())
@@ -67,7 +64,7 @@ def test_sensitive_outputs_have_eight_bits_and_every_epilogue(kernels, sensitive
         extras = {"gate": layer, "residual": noise(9, 200), "adapters": adapters}
         return backend.linear(x, layer, activation="silu", **extras)
 
-    product, expected = compute(kernels), compute(ReferenceKernels(CPU, INT4))
+    product, expected = compute(kernels), compute(PlainReference(CPU, INT4))
     assert relative_error(product, expected) < 1e-3
     assert relative_error(product[:, cut:], expected[:, cut:]) < 1e-4
 

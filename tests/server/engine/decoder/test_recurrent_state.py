@@ -11,7 +11,6 @@ import torch
 
 from pipit_model.kernels.definitions import MOST_GUESSES, NO_SLOT
 from pipit_model.kernels.formats import FORMATS
-from pipit_model.kernels.reference import ReferenceKernels
 from pipit_model.kernels.sampling import SamplingParams
 from pipit_server.engine import loading
 from pipit_server.engine.decoder.engine import Engine
@@ -31,6 +30,7 @@ from tests.server.engine.decoder.test_scheduler import (
 )
 from tests.support.audits import audit
 from tests.support.engines import Outputs, drafter_of, fix_cost, open_engine, run
+from tests.support.plain_reference import PlainReference
 from tests.support.tiny_models import TINY_VOCAB, save_tiny_model
 
 SAMPLING = SamplingParams(seed=9, logprobs=2)
@@ -75,7 +75,7 @@ def test_integers_err_about_as_much_as_rounding_the_weights_does(folder, dtype, 
         return torch.tensor([entry.chosen for entry in entries])
 
     exact, ours = scores("float32"), scores(dtype)
-    reference = ReferenceKernels(torch.device("cpu"), FORMATS[dtype])
+    reference = PlainReference(torch.device("cpu"), FORMATS[dtype])
     monkeypatch.setattr(loading, "choose_kernels", lambda *_: reference)
     # The C kernels also round the activations.
     assert (ours - exact).abs().mean() < 2 * (scores(dtype) - exact).abs().mean()

@@ -48,7 +48,7 @@ typedef struct {
     char *weights;      // floats [groups, inputs, GROUP], or bytes [groups, bundles, bits * GROUP]
     float unit;         // what the stored weights are multiples of: a power of two, 1 for integers
     const float *bias;  // [outputs], or NULL
-    // For integers, as quantise.py and quantise_rotated.py explain them.
+    // For integers, as quantise.h explains them.
     float *scales;           // [groups, pieces(inputs, BLOCK), GROUP]
     float *centre, *spread;  // [inputs]
     bool is_row_major;       // whether the words of each group are transposed, to [GROUP, words]

@@ -1,5 +1,8 @@
-// Packs a matrix of floats: as floats, or as the integers that quantise.py and quantise_rotated.py
-// define.
+// Packs a matrix of floats: as floats, or as the integers that torch_quantise.py defines.
+//
+// For 8 bits or fewer, each block is rotated first, so that it looks like normal noise. Then one
+// scale serves 256 weights, and in 4 bits one table of levels serves every matrix:
+//     weight[o] = centre + spread * rotate(scales[o, k / BLOCK] * levels[o, k])
 #pragma once
 
 #include "bundles.h"
@@ -78,6 +81,8 @@ static void raise_small_spreads(const matrix *m) {
     for (int64_t k = 0; k < m->inputs; k++) m->spread[k] = fmaxf(m->spread[k], floor ? floor : 1);
 }
 
+// Balances the weights against the activations, whose errors multiply. The signs are scattered, so
+// that inputs which are all alike do not turn into one large value.
 static void balance_spreads(const matrix *m, const float *input_sizes) {
     for (uint32_t k = 0; k < m->inputs; k++) {
         const float size = sqrtf(m->spread[k] / (input_sizes ? input_sizes[k] : 1));

@@ -1,6 +1,6 @@
 // Hadamard's transform, which spreads outliers so that bytes can hold them. It is not normalised.
 //
-// It mixes runs of the largest power of two that divides the count. quantise_rotated.py defines it.
+// It mixes runs of the largest power of two that divides the count.
 #pragma once
 
 #include "vec.h"

@@ -10,10 +10,16 @@ from torch.nn import functional
 
 from pipit_model.kernels.batch import Batch
 from pipit_model.kernels.definitions import PAGE_TOKENS
-from pipit_model.kernels.kv_cache import KVPages
 
 MOST_SCORES = 1 << 26  # how many scores one call may need, in case torch builds them all
 MOST_GATHERED = 1 << 25  # how many values of keys a group copies, unless it is one sequence
+
+
+class KVPages(NamedTuple):
+    """`Pages` in the backends on torch. A slot that was never written may hold anything."""
+
+    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    values: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
 
 
 class Group(NamedTuple):
@@ -73,10 +79,9 @@ def attend(
     _, kv_heads, _, head_dim = pages.keys.shape
     out, heads = torch.empty_like(queries), queries.shape[1] // head_dim
     for group in groups:
-        keys, values = (  # [B, kv_heads, L, head_dim]; masking alone would let NaN through
-            stored[group.pages].transpose(1, 2).flatten(2, 3).masked_fill_(group.is_unseen, 0)
-            for stored in (pages.keys, pages.values)
-        )
+        gathered = (stored[group.pages].transpose(1, 2).flatten(2, 3) for stored in pages)
+        # [B, kv_heads, L, head_dim]. Masking the scores alone would let NaN through.
+        keys, values = (x.masked_fill_(group.is_unseen, 0).to(queries.dtype) for x in gathered)
         slots = torch.arange(keys.shape[2], device=queries.device)
         size = max(MOST_SCORES // (heads * group.is_unseen.numel()), 1)
         for tokens, places in zip(

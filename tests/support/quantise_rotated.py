@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipit_model.kernels.formats.packer import BLOCK, SPAN
-from pipit_model.kernels.formats.quantise import centre_and_spread
+from pipit_model.kernels.formats import BLOCK, SPAN
+from pipit_model.kernels.torch_quantise import centre_and_spread
 
 Floats = NDArray[np.float32]
 

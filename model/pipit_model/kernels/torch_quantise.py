@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipit_model.kernels.formats.packer import BLOCK
+from pipit_model.kernels.formats import BLOCK
 
 _WEIGHTS_AT_ONCE = 1 << 18  # so that the passes over them stay in the cache
 

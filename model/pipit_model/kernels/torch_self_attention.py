@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pipit_model.kernels.batch import Sequences
 from pipit_model.kernels.interface import SelfAttention
-from pipit_model.kernels.reference import score_offsets, turned
+from pipit_model.kernels.torch_ops import turned
 
 _QUERIES_AT_ONCE = 1024  # bounds the masks, which grow with the square of the length
 
@@ -32,6 +32,14 @@ def fused_self_attention(qkv: Tensor, sequences: Sequences, how: SelfAttention) 
     for group in _GROUPS[sequences]:
         out[group.tokens.flatten()[group.real]] = _attend(qkv, group, how)[group.real]
     return out
+
+
+def score_offsets(how: SelfAttention, queries: Tensor, keys: Tensor) -> Tensor:
+    """What the scaled scores of these places gain, as [heads or 1, queries, keys]."""
+    distances = keys - queries[:, None]
+    bias = how.bias
+    gains = keys.new_zeros(1, 1, 1) if bias is None else bias[:, bias.shape[1] // 2 + distances]
+    return torch.where(distances.abs() <= how.reach, gains.float(), -torch.inf)
 
 
 def _group(starts: Tensor, device: torch.device) -> list[_PaddedGroup]:
