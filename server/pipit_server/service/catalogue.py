@@ -54,6 +54,8 @@ class Catalogue:
         self._loader = Loader(settings, supervisor, metrics)
         self._on_demand = OnDemand(settings, self._loader, metrics)
         self._history: list[_Record] = []  # in the order of loading
+        # By name and columns, in the order of loading, with those that were replaced or unloaded.
+        self.table_models: dict[tuple[str, tuple[str, ...]], AnyModel] = {}
         self._names_by_tasks: dict[tuple[str, ...], list[str]] = {}
         self._calls = Counter[AnyModel]()  # how many open calls are using each model
         self._one_load_at_a_time = asyncio.Lock()
@@ -286,6 +288,8 @@ class Catalogue:
         if record not in self._history:
             self._history.append(record)
             self._names_by_tasks.clear()
+        if columns := model.outlined.get("columns"):
+            self.table_models[model.name, columns] = model
 
     def _unload_if_unused(self, model: AnyModel, ended_calls: int = 0) -> None:
         self._calls[model] -= ended_calls

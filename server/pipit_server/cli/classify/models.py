@@ -12,10 +12,12 @@ from pipit_model.checkpoint.source import locate
 from pipit_server.cli import CommandError, remote
 from pipit_server.kinds import checkpoint_type, kind_of
 
+Classify = Callable[..., list[Classification]]
+
 
 class Target(NamedTuple):
     model: Model
-    classify: Callable[[list[Any]], list[Classification]]  # a bad item gets an error
+    classify: Classify  # a bad item gets an error
 
     @property
     def takes_texts(self) -> bool:
@@ -26,24 +28,22 @@ class Target(NamedTuple):
         return self.model.kind == "token-classifier"
 
 
-class _OnServer:
+def _on_server(model: Model, classify: Classify, *, is_named: bool) -> Classify:
     """Calls one version of one model, however many requests a job takes."""
 
-    def __init__(
-        self, model: Model, classify: Callable[..., list[Classification]], *, is_named: bool
-    ) -> None:
-        self._model, self._classify, self._may_be_a_stand_in = model, classify, not is_named
-
-    def __call__(self, items: list[Any]) -> list[Classification]:
-        name, version = self._model.name, self._model.version
-        if self._may_be_a_stand_in:
-            # The list of models does not show that the default is unloaded, but this raises then.
+    def classify_there(items: list[Any]) -> list[Classification]:
+        nonlocal is_named
+        if not is_named:  # the list of models does not show a default that has gone or changed
             with contextlib.suppress(InvalidRequest):
-                self._classify(items[:1])
-            self._may_be_a_stand_in = False
-        results = self._classify(items, model=name)
-        remote.require_same_model((name, version), (results[0].model, results[0].model_version))
+                if (default := classify(items[:1])[0].model) != model.name:
+                    raise CommandError(f"this input's default model is {default}: give --model")
+            is_named = True
+        results = classify(items, model=model.name)
+        answered = results[0].model, results[0].model_version
+        remote.require_same_model((model.name, model.version), answered)
         return results
+
+    return classify_there
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ def open_targets(args: argparse.Namespace) -> Iterator[list[Target]]:
     """In the order in which one is chosen."""
     options = {"top_k": args.top_k, "logits": args.logits, "on_error": "skip"}
 
-    def method(model: Model, caller: Any) -> Callable[..., list[Classification]]:
+    def method(model: Model, caller: Any) -> Classify:
         if model.context_length:
             return partial(caller.classify_texts, truncate=args.truncate, **options)
         return partial(caller.classify, **options)
@@ -61,7 +61,7 @@ def open_targets(args: argparse.Namespace) -> Iterator[list[Target]]:
             models = remote.models_named(client, args.model)
             models.sort(key=lambda model: model.kind == "reranker")
             yield [
-                Target(model, _OnServer(model, method(model, client), is_named=bool(args.model)))
+                Target(model, _on_server(model, method(model, client), is_named=bool(args.model)))
                 for model in models
             ]
         return

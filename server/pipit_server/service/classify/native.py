@@ -1,10 +1,10 @@
 """Pipit's own call to classify, with the reply that both REST and gRPC send."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from pipit_server.errors import InvalidRequest, ModelNotFound
+from pipit_server.errors import InvalidRequest
 from pipit_server.piecewise.long_lists import mapped
 from pipit_server.service.admission.call import Call
 from pipit_server.service.classify.inputs import ClassifyOptions, Images, Inputs, Pixels
@@ -22,29 +22,33 @@ async def classify(
     """With the named model, or else with the first that can take the input."""
     catalogue = service.catalogue
     if catalogue.named(call, options.model):
-        model = catalogue.choose(call, ServedClassifier, options.model)
-        return reply(model, await model.classify(call, inputs, options))
-    is_images, refusals = isinstance(inputs, Images | Pixels), list[str]()
-    names = catalogue.names_for("images" if is_images else "rows")
-    for name in names:
+        defaults = []
+    elif isinstance(inputs, Images | Pixels):
+        if not (defaults := catalogue.names_for("images")):
+            raise InvalidRequest("none of the models classifies images", "images")
+    elif len(catalogue.table_models) == 1:
+        defaults = catalogue.names_for("rows")
+    else:
+        defaults = [await _default_for_rows(service, call, inputs, options)]
+    model = catalogue.choose(call, ServedClassifier, options.model, defaults)
+    return reply(model, await model.classify(call, inputs, options))
+
+
+async def _default_for_rows(
+    service: Service, call: Call, inputs: Inputs, options: ClassifyOptions
+) -> str:
+    """The name of the first model that the rows fit, even if it has since been replaced."""
+    service.catalogue.require_open()
+    loaded, refusals = {model.name for model in service.catalogue.models}, {}
+    for model in list(service.catalogue.table_models.values()):
         try:
-            model = catalogue.choose(call, ServedClassifier, None, [name])
-        except ModelNotFound:  # the input may have been meant for it, so no later model is tried
-            if not refusals:
-                raise
-            refusals.append(f"{name}: it is unloaded, so name any later model in `model`")
-            break
-        try:
-            if len(names) > 1 and not is_images:  # before it takes a place in this queue
-                await model.check(call, inputs, options)
-            return reply(model, await model.classify(call, inputs, options))
+            await cast(ServedClassifier, model).check(call, inputs, options)
+            return model.name
         except InvalidRequest as error:
-            if is_images:  # what one cannot decode, none can
-                raise
-            refusals.append(f"{model.name}: {error}")
-    wanted = "images" if is_images else "rows, and this input is not a picture"
-    message = "; ".join(refusals) or f"none of the models classifies {wanted}"
-    raise InvalidRequest(message, "images" if is_images else "features")
+            refusals[model.name] = str(error) if model.name in loaded else "it is unloaded"
+    message = "; ".join(f"{name}: {cause}" for name, cause in refusals.items())
+    lack = "none of the models classifies rows, and this input is not a picture"
+    raise InvalidRequest(message or lack, "features")
 
 
 async def classify_texts(

@@ -13,9 +13,11 @@ import torch
 from huggingface_hub import InferenceClient
 from PIL import Image
 
+from pipit_client import Client, InvalidRequest, ModelNotFound
 from pipit_model import export_classifier
 from pipit_model.classifiers.tables import CategoryColumn
 from pipit_proto.v1 import inference_pb2 as pb
+from pipit_server.cli.main import main
 from tests.support.servers import Refused, as_dict, as_refusal, serving, wait_until
 
 SAMPLES = Path(__file__).parents[4] / "docs" / "samples"
@@ -191,6 +193,33 @@ def test_floods_of_pictures_and_tokens_do_not_starve_each_other(server):
             finally:
                 done.set()
         assert [own.result() for own in floods] == [None] * 3
+
+
+def test_rows_stay_with_their_models_name_whatever_its_columns_become(tmp_path, capsys):
+    for name in ("ab", "cd", "efg"):
+        export_classifier(torch.nn.Linear(len(name), 2), tmp_path / name, labels="xy", columns=name)
+    models = f"first={tmp_path}/ab", f"twin={tmp_path}/ab", f"other={tmp_path}/cd"
+    with (
+        serving(*models, "--admin-key", "admin") as server,
+        Client(server.url, api_key="admin") as client,
+    ):
+
+        def answering(columns):
+            return client.classify(dict.fromkeys(columns, 1))[0].model
+
+        client.load_model("first", str(tmp_path / "efg"))
+        assert (answering("cd"), answering("efg")) == ("other", "first")
+        with pytest.raises(InvalidRequest, match="lacks the columns 'e', 'f'"):
+            answering("ab")
+        (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
+        assert main(["classify", str(tmp_path / "rows.csv"), "--url", server.url]) == 1
+        assert "default model is first" in capsys.readouterr().err
+        client.load_model("first", str(tmp_path / "cd"))
+        assert answering("cd") == "other"
+        client.unload_model("first")
+        assert answering("cd") == "other"
+        with pytest.raises(ModelNotFound, match="first was the default"):
+            answering("ab")
 
 
 def test_exported_networks_are_served_and_chosen_by_their_columns(tmp_path):
