@@ -1,4 +1,4 @@
-"""What one call of a kernel must read and multiply, from the arguments that module.c takes."""
+"""What one call of a kernel must read and multiply, from the arguments that its binding takes."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,5 +1,5 @@
-# A kernel takes the number of a variant, a thread count, and its arguments as csrc/module.c
-# lists and checks them. Arrays are numpy's.
+# A kernel takes the number of a variant, a thread count, and its arguments as csrc/*_bindings.h
+# list and check them. Arrays are numpy's.
 
 def variants() -> list[str]: ...
 def quantise(variant: int, threads: int, /, *arguments: object) -> None: ...

@@ -19,9 +19,7 @@ typedef struct {
 static low_rank take_change(PyObject *parts, const matrix *layer) {
     PyObject *down, *up, *first_ranks;
     low_rank c = {.panels = UNBOUND, .reach = UNBOUND};
-    REQUIRE(PyTuple_Check(parts), "a change must be a tuple");
-    if (PyErr_Occurred() || !PyArg_ParseTuple(parts, "OOOf", &down, &up, &first_ranks, &c.unit))
-        return c;
+    if (!UNPACK("a change", parts, "OOOf", &down, &up, &first_ranks, &c.unit)) return c;
     int64_t groups = pieces(layer->outputs, GROUP);
     c.type = float_type_of(down, "down") == FLOAT32 ? FLOAT32 : FLOAT16;
     c.down = TAKE(down, c.type, &c.panels, EXACTLY(layer->inputs), EXACTLY(PANEL));

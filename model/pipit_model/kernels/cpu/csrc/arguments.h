@@ -1,10 +1,11 @@
-// Checks the numpy arrays that a kernel is given. After the first failed check, the others do nothing.
+// Checks what a kernel is given, and runs it without the GIL. After the first failed check, the others do nothing.
 #pragma once
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
 #include "kernels.h"
+#include "pool.h"
 
 // How numpy's dtypes and arrays begin, which its ABI fixes. The buffer protocol has no bfloat16, and
 // would describe each of a step's thousand arguments anew.
@@ -102,3 +103,39 @@ static void require_indices(const char *name, const int32_t *values, int64_t fir
         return;
     }
 }
+
+// The number of sequences, where sequence b owns the tokens from starts[b] to starts[b + 1].
+static int64_t take_starts(PyObject *array, const char *name, int64_t tokens, const int32_t **starts) {
+    int64_t bounds = UNBOUND;
+    const int32_t *at = *starts = take(array, name, INT32, 1, (int64_t *[]){&bounds});
+    REQUIRE(bounds > 0 && at[0] == 0 && at[bounds - 1] == tokens, "%s must run from 0 to the number of tokens", name);
+    for (int64_t b = 1; b < bounds && !PyErr_Occurred(); b++) CHECK(at[b] >= at[b - 1], "%s must not decrease", name);
+    return bounds - 1;
+}
+
+static activation_kind take_activation(int number, int last) {
+    REQUIRE(number >= IDENTITY && number <= last, "no activation number %d", number);
+    return number;
+}
+
+// Reads a tuple as PyArg_ParseTuple does, unless a check has failed.
+#define UNPACK(name, tuple, ...) \
+    (REQUIRE(PyTuple_Check(tuple), name " must be a tuple"), !PyErr_Occurred() && PyArg_ParseTuple(tuple, __VA_ARGS__))
+
+// Reads a kernel's `args`, of which the first two give `kernels` and `threads`.
+#define PARSE(format, ...)                                                                                  \
+    int variant_index, threads;                                                                             \
+    if (!PyArg_ParseTuple(args, "ii" format, &variant_index, &threads, __VA_ARGS__)) return NULL;           \
+    const variant *kernels = runnable_variant(variant_index);                                               \
+    CHECK(kernels, "this processor has no variant number %d", variant_index);                               \
+    CHECK(threads >= 1 && threads <= MAX_THREADS, "threads must be 1 to %d, not %d", MAX_THREADS, threads); \
+    if (PyErr_Occurred()) return NULL
+
+#define RUN(kernel, job)                                     \
+    do {                                                     \
+        if (PyErr_Occurred()) return NULL;                   \
+        PyThreadState *thread = PyEval_SaveThread();         \
+        const bool done = kernels->kernel(&job, threads);    \
+        PyEval_RestoreThread(thread);                        \
+        return done ? Py_NewRef(Py_None) : PyErr_NoMemory(); \
+    } while (0)
