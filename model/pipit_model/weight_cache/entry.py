@@ -8,14 +8,13 @@ and of the key, so it differs both when the file is out of date and when the thi
 import base64
 import io
 import json
-import math
 import os
 import pickle
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass
 from itertools import accumulate
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -26,40 +25,35 @@ from pipit_model.weight_cache.folder import digest
 
 _PIECE_BYTES = 4 << 20  # small enough to be checked while it is still in the processor's cache
 _LINE_BYTES = 64 << 20
-_ALIGNMENT, _PAGE_BYTES = 64, 4096
+
+_ArrayKind = tuple[str, tuple[int, ...]]  # the name of its dtype, and its shape
 
 
 class UnusableEntry(Exception):
     """The file is out of date or damaged."""
 
 
-class Contents(NamedTuple):
-    """Dataclasses and named tuples, as pickles that refer to arrays by number."""
+class _Pickler(pickle.Pickler):
+    """Writes only each array's type and shape, and collects the arrays."""
 
-    pickles: list[bytes]
-    arrays: list[HostArray]
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.arrays: list[HostArray] = []
 
-    def add(self, packed: object) -> None:
-        pickled, arrays = io.BytesIO(), self.arrays
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if not isinstance(value, np.ndarray):
-                    return None
-                arrays.append(value)
-                return len(arrays) - 1
-
-        Pickler(pickled).dump(packed)
-        self.pickles.append(pickled.getvalue())
-
-    def rebuild(self, number: int) -> Any:
-        return _Unpickler(self.pickles[number], self.arrays).load()
+    def persistent_id(self, value: Any) -> _ArrayKind | None:
+        if not isinstance(value, np.ndarray):
+            return None
+        self.arrays.append(value)
+        return value.dtype.name, value.shape
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, arrays: list[HostArray]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._arrays = arrays
+    """Allocates the arrays as packing does, and collects them to be filled."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.arrays: list[HostArray] = []
+        self._memory = Slabs()
 
     def find_class(self, module: str, name: str) -> Any:
         """Only plain data, so that a file cannot name code to run."""
@@ -69,29 +63,33 @@ class _Unpickler(pickle.Unpickler):
                 return found
         raise pickle.UnpicklingError(f"{module}.{name} is neither a dataclass nor a named tuple")
 
-    def persistent_load(self, number: int) -> HostArray:
-        return self._arrays[number]
+    def persistent_load(self, kind: _ArrayKind) -> HostArray:
+        dtype, shape = kind
+        self.arrays.append(self._memory.empty(*shape, dtype=dtype))
+        return self.arrays[-1]
 
 
-def to_pieces(title: str, key: str, contents: Contents) -> list[bytes | memoryview]:
-    pieces = list(_pieces(contents.arrays))
+def to_pieces(title: str, key: str, matrices: list[Any]) -> list[bytes | memoryview]:
+    pickler = _Pickler(pickled := io.BytesIO())
+    pickler.dump(matrices)
+    pieces = list(_pieces(pickler.arrays))
     header = {
-        "pickles": [base64.b64encode(pickled).decode() for pickled in contents.pickles],
-        "arrays": [(a.dtype.name, a.shape) for a in contents.arrays],
+        "pickle": base64.b64encode(pickled.getvalue()).decode(),
         "checksums": list(map(xxhash.xxh3_64_intdigest, pieces)),
     }
     line = json.dumps(header).encode() + b"\n"
     return [f"{title}\n{digest(key, line)}\n".encode(), line, *pieces]
 
 
-def read(file: BinaryIO, key: str, threads: int) -> Contents:
+def read(file: BinaryIO, key: str, threads: int) -> list[Any]:
     """The arrays are copied and not mapped, so that they lie in huge pages and cannot change."""
     _, seal, line = (file.readline(_LINE_BYTES) for _ in range(3))
     if seal != f"{digest(key, line)}\n".encode():
         raise UnusableEntry("the weights or Pipit have changed since it was written")
     header = json.loads(line)
-    arrays = _allocate([(np.dtype(dtype), shape) for dtype, shape in header["arrays"]])
-    pieces = list(_pieces(arrays))
+    unpickler = _Unpickler(io.BytesIO(base64.b64decode(header["pickle"])))
+    matrices: list[Any] = unpickler.load()
+    pieces = list(_pieces(unpickler.arrays))
     offsets = accumulate(map(len, pieces), initial=file.tell())
 
     def read_piece(piece: memoryview, offset: int) -> int:
@@ -101,20 +99,7 @@ def read(file: BinaryIO, key: str, threads: int) -> Contents:
     with ThreadPoolExecutor(threads) as pool:
         if list(pool.map(read_piece, pieces, offsets)) != header["checksums"]:
             raise UnusableEntry("it is damaged")
-    return Contents(list(map(base64.b64decode, header["pickles"])), arrays)
-
-
-def _allocate(kinds: list[tuple[np.dtype[Any], list[int]]]) -> list[HostArray]:
-    """In one block of memory, where each large array starts a page, as it does when packed."""
-    spans, end = [], 0
-    for dtype, shape in kinds:
-        size = math.prod(shape) * dtype.itemsize
-        start = end + -end % (_PAGE_BYTES if size >= _PAGE_BYTES else _ALIGNMENT)
-        spans.append(slice(start, end := start + size))
-    memory = Slabs().empty(end, dtype=np.uint8)
-    return [
-        memory[s].view(dtype).reshape(shape) for s, (dtype, shape) in zip(spans, kinds, strict=True)
-    ]
+    return matrices
 
 
 def _pieces(arrays: list[HostArray]) -> Iterator[memoryview]:

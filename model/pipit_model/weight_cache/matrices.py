@@ -7,7 +7,6 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -67,21 +66,20 @@ def cached_packing(
     try:
         key = current_key()
         with folder.open_entry(name) as file:
-            stored = entry.read(file, key, threads)
+            stored = iter(entry.read(file, key, threads))
     except (FileNotFoundError, NotADirectoryError):
         pass
     except (OSError, entry.UnusableEntry) as error:
         logger.info("The weight cache of %s is not used: %s", source, error)
     else:
         folder.mark_used(name)
-        numbers = count()
-        yield lambda pack: stored.rebuild(next(numbers))
+        yield lambda pack: next(stored)
         return
 
-    contents, start = entry.Contents([], []), time.monotonic()
+    matrices, start = [], time.monotonic()
 
     def pack_and_record(pack: Callable[[], Any]) -> Any:
-        contents.add(packed := pack())
+        matrices.append(packed := pack())
         return packed
 
     yield pack_and_record
@@ -90,7 +88,7 @@ def cached_packing(
     try:
         if key == current_key():  # else a file changed while it was being read
             title = json.dumps([source, kernels.weights.name])
-            folder.write_entry(name, entry.to_pieces(title, key, contents))
+            folder.write_entry(name, entry.to_pieces(title, key, matrices))
     except OSError as error:
         logger.info("The packed weights of %s are not kept for the next start: %s", source, error)
 

@@ -131,7 +131,7 @@ def test_a_damaged_entry_is_packed_and_written_again(cache, model, load):
     expected, _ = load(model)
     [entry] = cache.iterdir()
     whole = entry.read_bytes()
-    places = whole.index(b"\n") + 1, whole.index(b"arrays") + 22, len(whole) // 2, len(whole) - 1
+    places = whole.index(b"\n") + 1, whole.index(b"pickle") + 22, len(whole) // 2, len(whole) - 1
     flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places)
     for damaged in (b"", whole[:200], whole[: len(whole) // 2], *flipped):
         entry.write_bytes(damaged)
