@@ -32,6 +32,7 @@ class CublasKernels(CudaKernels):
         *,
         activation: Activation | None = None,
         gate: Matrix | None = None,
+        factor: Tensor | None = None,
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
@@ -43,6 +44,8 @@ class CublasKernels(CudaKernels):
             y = y * _ACTIVATIONS[activation](functional.linear(x, gate.weight, gate.bias))
         elif activation:
             y = _ACTIVATIONS[activation](y)
+        if factor is not None:
+            y = y * factor
         if residual is not None:
             return residual + y
         return y if activation else y.float()

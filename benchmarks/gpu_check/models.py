@@ -18,7 +18,7 @@ from pipit_model.kernels.torch_selection import torch_kernels
 from pipit_server.bench.passages import PASSAGES
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.runners.device_queue import Action, CudaQueue, DeviceQueue
+from pipit_server.engine.runners.device_queue import Action, CudaQueue
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.graphs import GraphRunner
 from tests.support.cpu_on_torch import CpuOnTorch
@@ -134,7 +134,7 @@ def new_engine(
     if decoder.kernels.replay is None:
         return Engine(Runner(decoder, limits, decoder.spec.vocab_size), limits)
     device = decoder.kernels.device
-    queue: DeviceQueue = _HostQueue()
+    queue: Any = _HostQueue()
     if device.type == "cuda":
         queue = CudaQueue(device) if graphs else _UncapturedQueue(device)
     runner = GraphRunner(decoder, limits, decoder.spec.vocab_size, queue)

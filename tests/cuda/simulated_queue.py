@@ -1,4 +1,4 @@
-"""A `DeviceQueue` on the CPU that is as unforgiving as a GPU.
+"""A `CudaQueue` on the CPU that is as unforgiving as a GPU.
 
 A capture records calls with their arguments, and a replay repeats those without the Python that
 made them. Copies from and to the host, and replays, happen as late as the queue's order allows.
@@ -16,7 +16,7 @@ from pipit_server.engine.runners.graphs import GraphRunner
 from tests.support.padding import attend_without_padding
 
 _KERNELS = ("embed", "linear", "norm", "rotate_and_store", "attention", "draw")
-_KERNELS += ("scale", "gated", "rotate_queries")
+_KERNELS += ("scale", "rotate_queries")
 _GARBAGE = 0x7F7F7F7F
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ from pipit_model.kernels.recurrence import DeltaRule, RecurrentSlots
 from pipit_model.weight_cache.matrices import Packing
 
 State = Pages | RecurrentSlots  # what a mixer keeps for all the sequences
-Branch = Callable[[Array, Adapters | None, Array | None], Array]  # as a feed-forward is called
 
 
 class Loader:
@@ -89,7 +89,9 @@ class LoadedAttention:
         mixed = kernels.attention(queries, pages, batch, spec.scale, spec.window)
         if self._gate is None:
             return mixed
-        return kernels.gated(x, self._gate, "sigmoid", mixed, batch.adapters)
+        return kernels.linear(
+            x, self._gate, activation="sigmoid", factor=mixed, adapters=batch.adapters
+        )
 
 
 class LoadedDeltaNet:
@@ -142,7 +144,7 @@ class LoadedExperts:
         return self._kernels.mix_experts(x, self._mixture, residual)
 
 
-_FEED_FORWARDS: dict[type, Callable[[Any, Any, Loader], Branch]] = {
+_FEED_FORWARDS: dict[type, Callable[[Any, Any, Loader], Callable[..., Array]]] = {
     FeedForward: LoadedFeedForward,
     Experts: LoadedExperts,
 }
@@ -167,25 +169,15 @@ class Block:
             # Every layer has stored its state, so nothing reads the other tokens from here on.
             x, mixed = (kernels.take_rows(rows, batch.sample_at) for rows in (x, mixed))
             adapters = adapters and replace(adapters, by_row=adapters.by_row[batch.sample_at])
-
-        def project(inputs: Array, adapters: Adapters | None, residual: Array | None) -> Array:
-            return kernels.linear(inputs, self._mixer_out, residual=residual, adapters=adapters)
-
-        stream = self._add(x, project, mixed, adapters, self._mixer_out_norm)
+        project = partial(kernels.linear, mixed, self._mixer_out, adapters=adapters)
+        stream = self._add(x, project, self._mixer_out_norm)
         normed = kernels.norm(x if self._spec.is_parallel else stream, self._ffn_norm)
-        return self._add(stream, self._feed_forward, normed, adapters, self._ffn_out_norm)
+        return self._add(stream, partial(self._feed_forward, normed, adapters), self._ffn_out_norm)
 
-    def _add(
-        self,
-        stream: Array,
-        branch: Branch,
-        x: Array,
-        adapters: Adapters | None,
-        norm: Norm | None,
-    ) -> Array:
-        """stream + branch_scale * norm(branch(x)), in the branch's last product where it can be."""
+    def _add(self, stream: Array, branch: Callable[..., Array], norm: Norm | None) -> Array:
+        """stream + branch_scale * norm(branch()), in the branch's last product where it can be."""
         kernels, scale = self._kernels, self._spec.branch_scale
         if norm is None and scale == 1:
-            return branch(x, adapters, stream)
-        y = branch(x, adapters, None)
+            return branch(residual=stream)
+        y = branch(residual=None)
         return kernels.scale(kernels.norm(y, norm) if norm else y, scale, stream)

@@ -38,9 +38,10 @@ class LayerInput:
     def __call__(self, x: Array, token_ids: Array, adapters: Adapters | None) -> Array:
         """[T, width] -> [T, width]: stream_scale * (x + branch)."""
         kernels, scale = self._kernels, self._stream_scale
-        gated = kernels.gated(x, self._gate, self._activation, self._inputs(token_ids), adapters)
+        activation, inputs = self._activation, self._inputs(token_ids)
+        y = kernels.linear(x, self._gate, activation=activation, factor=inputs, adapters=adapters)
         stream = kernels.scale(x, scale)
-        branch = kernels.norm(kernels.linear(gated, self._out, adapters=adapters), self._out_norm)
+        branch = kernels.norm(kernels.linear(y, self._out, adapters=adapters), self._out_norm)
         return kernels.scale(branch, scale, stream)
 
     def _inputs(self, token_ids: Array) -> Array:

@@ -60,6 +60,9 @@ class ExpertsLayout:
         return [expert.apart() for expert in self.experts]
 
 
+AnyFeedForward = FeedForwardLayout | ExpertsLayout
+
+
 @dataclass(frozen=True)
 class LayerInputLayout:
     """A block's third branch, which layer_inputs.py explains."""
@@ -77,7 +80,7 @@ class BlockLayout:
     mixer_norm: Part
     mixer: MixerLayout
     ffn_norm: Part
-    feed_forward: FeedForwardLayout | ExpertsLayout
+    feed_forward: AnyFeedForward
     # Some families also normalise each branch's result, before it joins the residual stream.
     mixer_out_norm: Part | None = None
     ffn_out_norm: Part | None = None

@@ -122,20 +122,14 @@ class Kernels(Arrays, Protocol[Packed]):
         *,
         activation: Activation | None = None,
         gate: Packed | None = None,
+        factor: Array | None = None,
         residual: Array | None = None,
         adapters: Adapters | None = None,
     ) -> Array:
-        """residual + activation(layer(x)), or residual + activation(gate(x)) * layer(x)."""
+        """residual + activation(layer(x)), or residual + activation(gate(x)) * layer(x).
 
-    def gated(
-        self,
-        x: Array,
-        gate: Packed,
-        activation: Activation,
-        values: Array,
-        adapters: Adapters | None = None,
-    ) -> Array:
-        """activation(gate(x)) * values."""
+        With a `factor`, it is activation(layer(x)) * factor.
+        """
 
     def mix_experts(self, x: Array, mixture: Mixture, residual: Array | None = None) -> Array:
         """residual + the weighted sum of each row's chosen experts. No other expert is read."""

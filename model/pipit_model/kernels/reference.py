@@ -117,21 +117,16 @@ class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
         *,
         activation: Activation | None = None,
         gate: Any = None,
+        factor: Tensor | None = None,
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
-        gated = gate(x, adapters) if gate else None
-        return torch_ops.finish_product(layer(x, adapters), activation, gated, residual)
-
-    def gated(
-        self,
-        x: Tensor,
-        gate: Any,
-        activation: Activation,
-        values: Tensor,
-        adapters: Adapters | None = None,
-    ) -> Tensor:
-        return self.linear(x, gate, activation=activation, adapters=adapters) * values
+        if gate is not None:
+            factor = self.linear(x, gate, activation=activation, adapters=adapters)
+            activation = None
+        y = torch_ops.ACTIVATIONS[activation](layer(x, adapters))
+        y = y if factor is None else y * factor
+        return y if residual is None else y + residual
 
     def mix_experts(self, x: Tensor, mixture: Mixture, residual: Tensor | None = None) -> Tensor:
         """It waits for the device once, to learn how many rows each expert has."""
@@ -143,7 +138,7 @@ class ReferenceKernels(TorchArrays, TorchPictures, TorchRecurrence):
         ):
             if len(rows):
                 gate, up = self.linear(x[rows], gate_up).chunk(2, 1)
-                wide = torch_ops.finish_product(up, mixture.spec.activation, gate, None)
+                wide = torch_ops.ACTIVATIONS[mixture.spec.activation](gate) * up
                 out.index_add_(0, rows, self.linear(wide, down) * share[rows, None])
         return out if residual is None else out + residual
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipit_model.kernels.definitions import Activation
 from pipit_model.kernels.interface import Rotary
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -18,6 +17,11 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
+    "relu6": functional.relu6,
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
+    "step": lambda x: (x > 0).to(x.dtype),
+    "step_inclusive": lambda x: (x >= 0).to(x.dtype),
 }
 
 
@@ -32,11 +36,3 @@ def turned(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [T, 1, pairs]
     low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-
-
-def finish_product(
-    y: Tensor, activation: Activation | None, gated: Tensor | None, residual: Tensor | None
-) -> Tensor:
-    activate = ACTIVATIONS[activation]
-    y = activate(y) if gated is None else activate(gated) * y
-    return y if residual is None else y + residual

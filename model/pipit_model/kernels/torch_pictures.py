@@ -13,14 +13,6 @@ from pipit_model.kernels.interface import Convolution
 from pipit_model.kernels.picture_windows import Function, Reduction, Window
 from pipit_model.kernels.torch_arrays import as_tensor
 
-_FUNCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
-    "relu6": functional.relu6,
-    "hardsigmoid": functional.hardsigmoid,
-    "hardswish": functional.hardswish,
-    "step": lambda x: (x > 0).to(x.dtype),
-    "step_inclusive": lambda x: (x >= 0).to(x.dtype),
-}
-
 
 class TorchPictures:
     device: torch.device
@@ -49,7 +41,8 @@ class TorchPictures:
                 x, padding = functional.pad(x, (before[1], after[1], before[0], after[0])), (0, 0)
             groups = x.shape[1] // filters.shape[1]
             y = functional.conv2d(x, filters, shifts, stride, padding, dilation, groups)
-            y = torch_ops.finish_product(y.movedim(1, 3), activation, None, residual)
+            y = torch_ops.ACTIVATIONS[activation](y.movedim(1, 3))
+            y = y if residual is None else y + residual
             return (y.relu_() if rectifies else y).contiguous()
 
         return convolve
@@ -75,4 +68,4 @@ class TorchPictures:
         x = x if addend is None else x + addend
         if function == "leaky_relu":
             return functional.leaky_relu(x, slope)
-        return (_FUNCTIONS.get(function) or torch_ops.ACTIVATIONS[function])(x)
+        return torch_ops.ACTIVATIONS[function](x)

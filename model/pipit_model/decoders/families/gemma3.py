@@ -7,9 +7,9 @@ from pipit_model.checkpoint.parts import ACTIVATIONS
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import read_rope
-from pipit_model.decoders.families.sliding_window import FULL, SLIDING, read_layer_types
+from pipit_model.decoders.families.sliding_window import FULL, SLIDING, full_every, read_layer_types
 from pipit_model.decoders.layout import BlockLayout, DecoderLayout
-from pipit_model.decoders.spec import BlockSpec, DecoderSpec, FeedForward
+from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
 
 _ROPES = {name: name for name in ("default", "linear", "llama3", "yarn")}
 
@@ -30,26 +30,24 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     model = LlamaLike(config, index)
     layout = model.layout(lambda at: with_branch_norms(model, at, model.qwen3_block(at)))
     count, every = len(layout.blocks), config.size("sliding_window_pattern", 6)
-    kinds = read_layer_types(config, count) or [
-        SLIDING if (n + 1) % every else FULL for n in range(count)
-    ]
+    kinds = read_layer_types(config, count) or full_every(every, count)
     ropes = {
         kind: read_rope(_rope_settings(config, kind), model.head_dim, model.context, names=_ROPES)
         for kind in (FULL, SLIDING)
     }
-    ffn = FeedForward(config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"))
     scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
     spec = model.spec(rope=ropes[FULL], scale=scale)
     full = spec.attentions[0]
     window = config.optional_size("sliding_window")
     sliding = replace(full, rotation=ropes[SLIDING].rotation, window=window)
-    return replace(
-        spec,
-        layers=tuple(BlockSpec(full if kind == FULL else sliding, ffn) for kind in kinds),
-        norm_offset=1,
-        embedding_scale=model.width**0.5,
-        overflows_float16=True,
-    ), layout
+    mixers = [full if kind == FULL else sliding for kind in kinds]
+    return replace(as_gemma(spec, config, mixers), norm_offset=1), layout
+
+
+def as_gemma(spec: DecoderSpec, config: Config, mixers: list[Attention]) -> DecoderSpec:
+    ffn = FeedForward(config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"))
+    layers = tuple(BlockSpec(mixer, ffn) for mixer in mixers)
+    return replace(spec, layers=layers, embedding_scale=spec.width**0.5, overflows_float16=True)
 
 
 def with_branch_norms(model: LlamaLike, at: str, block: BlockLayout) -> BlockLayout:

@@ -1,22 +1,24 @@
 """Gemma 4's E2B and E4B for text: per-layer embeddings, and last layers that share earlier KV."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from pipit_model.checkpoint.config import Config
-from pipit_model.checkpoint.parts import ACTIVATIONS, Part
+from pipit_model.checkpoint.parts import Part
 from pipit_model.checkpoint.tensors import TensorIndex
-from pipit_model.decoders.families.gemma3 import with_branch_norms
+from pipit_model.decoders.families.gemma3 import as_gemma, with_branch_norms
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import Rope, read_rope
-from pipit_model.decoders.families.sliding_window import FULL, SLIDING, read_layer_types
+from pipit_model.decoders.families.sliding_window import FULL, SLIDING, full_every, read_layer_types
 from pipit_model.decoders.layout import (
     AttentionLayout,
     BlockLayout,
     DecoderLayout,
     LayerInputLayout,
 )
-from pipit_model.decoders.spec import Attention, BlockSpec, DecoderSpec, FeedForward
+from pipit_model.decoders.spec import Attention, DecoderSpec
 
 _DEFAULTS = {
     "vocab_size": 2**18,
@@ -42,120 +44,85 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     if config.get("use_bidirectional_attention") not in (None, "vision"):
         raise config.error("use_bidirectional_attention", "off for text")
     config = config.with_defaults(**_DEFAULTS)
-    model = LlamaLike(config, index)
-    layers = _Layers(model)
-    layout = model.layout(layers.read)
+    model, overrides = LlamaLike(config, index), _read_overrides(config)
+    kinds = read_layer_types(config, model.layers) or full_every(_FULL_EVERY, model.layers)
+    kinds = [*kinds[:-1], FULL]  # transformers makes it so, whatever the config says
+    shared = config.get("num_kv_shared_layers", 0)
+    if type(shared) is not int or not 0 <= shared < model.layers:
+        raise config.error("num_kv_shared_layers", "fewer than num_hidden_layers")
+    first_shared, rope = model.layers - shared, cache(partial(_read_rope, model))
+    latest_to_store = {kind: number for number, kind in enumerate(kinds[:first_shared])}
+    mixers: list[Attention] = []
+
+    def block(at: str) -> BlockLayout:
+        """Called for the layers in their order. It also collects their mixers."""
+        number, values = len(mixers), dict(config.values)
+        kind, source = kinds[number], None
+        if "per_layer_config" in values:
+            values |= overrides.get(number, {})
+        elif kind == FULL:
+            values["head_dim"] = config.size("global_head_dim", 512)
+        if number >= first_shared and config.flag("use_double_wide_mlp", False):
+            values["intermediate_size"] = 2 * model.ffn_width
+        layer = LlamaLike(Config(config.path, values), index)
+        if number < first_shared:
+            parts = layer.qwen3_block(at)
+        else:
+            if (source := latest_to_store.get(kind)) is None:
+                raise config.error("num_kv_shared_layers", f"few enough to leave a {kind} layer")
+            stored = mixers[source]
+            if (stored.kv_heads, stored.head_dim) != (layer.kv_heads, layer.head_dim):
+                raise config.error("per_layer_config", "the same for layers that share their KV")
+            parts = layer.block(at, _queries_only(layer, at), layer.feed_forward(at))
+        mixer = Attention(
+            layer.heads,
+            layer.kv_heads,
+            layer.head_dim,
+            scale=1,
+            rotation=rope(kind, layer.head_dim).rotation,
+            window=config.size("sliding_window") if kind == SLIDING else None,
+            normalises_values=True,
+            reads_layer=source,
+        )
+        mixers.append(mixer)
+        parts = with_branch_norms(layer, at, parts)
+        return replace(parts, layer_input=_layer_input(model, number, at))
+
+    layout = model.layout(block)
     has_cap = config.get("final_logit_softcapping") is not None
     spec = replace(
-        model.spec(rope=layers.rope(SLIDING, model.head_dim)),
-        layers=tuple(layers.specs),
-        embedding_scale=model.width**0.5,
+        as_gemma(model.spec(rope=rope(SLIDING, model.head_dim)), config, mixers),
         logit_cap=config.positive("final_logit_softcapping") if has_cap else None,
-        overflows_float16=True,
     )
     norm = model.norm("per_layer_projection_norm", config.size("hidden_size_per_layer_input"))
     # Published files hold key and value weights even for the layers that share.
     unread = tuple(
         f"{model.find.prefix}layers.{number}.self_attn.{name}_"
-        for number in range(layers.first_shared, model.layers)
+        for number in range(first_shared, model.layers)
         for name in "kv"
     )
     spare = tuple(tensor for name, tensor in index.tensors.items() if name.startswith(unread))
     return spec, replace(layout, layer_input_norm=norm, spare=spare)
 
 
-class _Layers:
-    """Reads the layers in their order, and collects their specs."""
-
-    def __init__(self, model: LlamaLike) -> None:
-        self._model, self._config = model, model.config
-        self._kinds = read_layer_types(model.config, model.layers)
-        shared = model.config.get("num_kv_shared_layers", 0)
-        if type(shared) is not int or not 0 <= shared < model.layers:
-            raise model.config.error("num_kv_shared_layers", "fewer than num_hidden_layers")
-        self.first_shared = model.layers - shared
-        self._latest_to_store: dict[str, int] = {}  # by kind
-        self._overrides = _read_overrides(model.config)
-        self.rope = cache(self._read_rope)
-        self.specs: list[BlockSpec] = []
-
-    def read(self, at: str) -> BlockLayout:
-        number, config = len(self.specs), self._config
-        kind = self._kind(number)
-        layer = LlamaLike(self._settings(number, kind), self._model.find.index)
-        source = None
-        if number < self.first_shared:
-            self._latest_to_store[kind], block = number, layer.qwen3_block(at)
-        else:
-            source = self._source(kind, layer)
-            block = layer.block(at, _queries_only(layer, at), layer.feed_forward(at))
-        mixer = Attention(
-            layer.heads,
-            layer.kv_heads,
-            layer.head_dim,
-            scale=1,
-            rotation=self.rope(kind, layer.head_dim).rotation,
-            window=config.size("sliding_window") if kind == SLIDING else None,
-            normalises_values=True,
-            reads_layer=source,
-        )
-        activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
-        self.specs.append(BlockSpec(mixer, FeedForward(activation)))
-        block = with_branch_norms(layer, at, block)
-        return replace(block, layer_input=_layer_input(self._model, number, at))
-
-    def _kind(self, number: int) -> str:
-        if number == self._model.layers - 1:  # transformers makes it so, whatever the config says
-            return FULL
-        if self._kinds:
-            return self._kinds[number]
-        return SLIDING if (number + 1) % _FULL_EVERY else FULL
-
-    def _settings(self, number: int, kind: str) -> Config:
-        """The config as it is for one layer."""
-        config = self._config
-        values = dict(config.values)
-        if "per_layer_config" in values:
-            values |= self._overrides.get(number, Config(config.path, {})).values
-        elif kind == FULL:
-            values["head_dim"] = config.size("global_head_dim", 512)
-        if number >= self.first_shared and config.flag("use_double_wide_mlp", False):
-            values["intermediate_size"] = 2 * self._model.ffn_width
-        return Config(config.path, values)
-
-    def _source(self, kind: str, layer: LlamaLike) -> int:
-        """The layer whose pages a sharing layer reads."""
-        if (source := self._latest_to_store.get(kind)) is None:
-            raise self._config.error("num_kv_shared_layers", f"few enough to leave a {kind} layer")
-        stored = self.specs[source].mixer
-        assert isinstance(stored, Attention)
-        if (stored.kv_heads, stored.head_dim) != (layer.kv_heads, layer.head_dim):
-            raise self._config.error("per_layer_config", "the same for layers that share their KV")
-        return source
-
-    def _read_rope(self, kind: str, head_dim: int) -> Rope:
-        """`proportional` has the frequencies of the whole head, but turns only the first pairs."""
-        config = self._config.with_defaults(rope_parameters=_DEFAULT_ROPES)
-        rope = config.section("rope_parameters").section(kind)
-        whole = {"factor": 1, **rope.values, "partial_rotary_factor": 1}
-        rotation = read_rope(
-            Config(
-                config.path, {"rope_parameters": whole, "rope_theta": rope.positive("rope_theta")}
-            ),
-            head_dim,
-            self._model.context,
-            names={"default": "default", "proportional": "linear"},
-        ).rotation
-        if rope.get("rope_type") != "proportional":
-            return Rope(rotation)
-        if (share := rope.positive("partial_rotary_factor", 1)) > 1:
-            raise rope.error("partial_rotary_factor", "at most 1")
-        turning = rotation.frequencies[: int(share * head_dim // 2)]
-        still = (0.0,) * (head_dim // 2 - len(turning))
-        return Rope(replace(rotation, frequencies=turning + still))
+def _read_rope(model: LlamaLike, kind: str, head_dim: int) -> Rope:
+    """`proportional` has the frequencies of the whole head, but turns only the first pairs."""
+    config = model.config.with_defaults(rope_parameters=_DEFAULT_ROPES)
+    rope = config.section("rope_parameters").section(kind)
+    whole = {"factor": 1, **rope.values, "partial_rotary_factor": 1}
+    settings = {"rope_parameters": whole, "rope_theta": rope.positive("rope_theta")}
+    names = {"default": "default", "proportional": "linear"}
+    found = read_rope(Config(config.path, settings), head_dim, model.context, names=names)
+    if rope.get("rope_type") != "proportional":
+        return found
+    if (share := rope.positive("partial_rotary_factor", 1)) > 1:
+        raise rope.error("partial_rotary_factor", "at most 1")
+    turning = found.rotation.frequencies[: int(share * head_dim // 2)]
+    still = (0.0,) * (head_dim // 2 - len(turning))
+    return Rope(replace(found.rotation, frequencies=turning + still))
 
 
-def _read_overrides(config: Config) -> dict[int, Config]:
+def _read_overrides(config: Config) -> dict[int, Mapping[str, Any]]:
     by_layer = config.section("per_layer_config")
     if not all(
         key.isdecimal()
@@ -165,7 +132,7 @@ def _read_overrides(config: Config) -> dict[int, Config]:
     ):
         wanted = "keyed by layer, and set only head_dim and num_key_value_heads"
         raise config.error("per_layer_config", wanted)
-    return {int(key): by_layer.section(key) for key in by_layer.values}
+    return {int(key): by_layer.section(key).values for key in by_layer.values}
 
 
 def _queries_only(layer: LlamaLike, at: str) -> AttentionLayout:

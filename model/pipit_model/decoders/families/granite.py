@@ -1,6 +1,5 @@
 """Granite: Llama with four multipliers. Its relatives have experts, or joined matrices."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from pipit_model.checkpoint.config import Config
@@ -39,7 +38,7 @@ def describe_experts(config: Config, index: TensorIndex) -> tuple[DecoderSpec, D
         pairs = ((replace(gate_up, member=n), replace(down, member=n)) for n in range(count))
         return ExpertsLayout(router, tuple(JoinedLayout(*pair) for pair in pairs))
 
-    layout = _layout(model, mixture)
+    layout = model.layout(lambda at: model.llama_block(at, mixture(at)))
     spec = _spec(model)
     layers = tuple(replace(layer, feed_forward=experts) for layer in spec.layers)
     return replace(spec, layers=layers), layout
@@ -57,19 +56,11 @@ def describe_granite4(config: Config, index: TensorIndex) -> tuple[DecoderSpec, 
         down = model.find.matrix(f"{at}shared_mlp.output_linear", model.width, wide, bias=False)
         return JoinedLayout(both, down).apart()
 
-    layout, spec = _layout(model, feed_forward), _spec(model)
+    layout = model.layout(lambda at: model.llama_block(at, feed_forward(at)))
+    spec = _spec(model)
     if config.get("position_embedding_type") != "rope":
         spec = spec.with_mixers(replace(mixer, rotation=None) for mixer in spec.attentions)
     return spec, layout
-
-
-def _layout(
-    model: LlamaLike, feed_forward: Callable[[str], FeedForwardLayout | ExpertsLayout]
-) -> DecoderLayout:
-    bias = model.config.flag("attention_bias", False)
-    return model.layout(
-        lambda at: model.block(at, model.attention(at, bias, bias), feed_forward(at))
-    )
 
 
 def _spec(model: LlamaLike) -> DecoderSpec:

@@ -8,6 +8,7 @@ from pipit_model.checkpoint.parts import ACTIVATIONS, Part, PartFinder
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.rope import Rope, read_rope
 from pipit_model.decoders.layout import (
+    AnyFeedForward,
     AttentionLayout,
     BlockLayout,
     DecoderLayout,
@@ -45,16 +46,15 @@ class LlamaLike:
         )
         return DecoderLayout(tokens, None, blocks, self.norm("norm"), head)
 
-    def block(
-        self, at: str, mixer: MixerLayout, feed_forward: FeedForwardLayout | ExpertsLayout
-    ) -> BlockLayout:
+    def block(self, at: str, mixer: MixerLayout, feed_forward: AnyFeedForward) -> BlockLayout:
         before, between = f"{at}input_layernorm", f"{at}post_attention_layernorm"
         return BlockLayout(self.norm(before), mixer, self.norm(between), feed_forward)
 
-    def llama_block(self, at: str) -> BlockLayout:
+    def llama_block(self, at: str, other_ffn: AnyFeedForward | None = None) -> BlockLayout:
         """With the biases that the config asks for."""
         bias, ffn_bias = (self.config.flag(key, False) for key in ("attention_bias", "mlp_bias"))
-        return self.block(at, self.attention(at, bias, bias), self.feed_forward(at, ffn_bias))
+        mixer = self.attention(at, bias, bias)
+        return self.block(at, mixer, other_ffn or self.feed_forward(at, ffn_bias))
 
     def qwen3_block(self, at: str, experts: ExpertsLayout | None = None) -> BlockLayout:
         """With a norm over each head's query and key."""

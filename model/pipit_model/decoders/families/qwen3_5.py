@@ -7,7 +7,7 @@ from pipit_model.checkpoint.parts import Part
 from pipit_model.checkpoint.tensors import TensorIndex
 from pipit_model.decoders.families.llama_like import LlamaLike
 from pipit_model.decoders.families.rope import read_rope
-from pipit_model.decoders.families.sliding_window import FULL, read_layer_types
+from pipit_model.decoders.families.sliding_window import FULL, full_every, read_layer_types
 from pipit_model.decoders.layout import AttentionLayout, BlockLayout, DecoderLayout, DeltaNetLayout
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.definitions import DeltaNet
@@ -26,9 +26,8 @@ def describe(config: Config, index: TensorIndex) -> tuple[DecoderSpec, DecoderLa
     config.choice("hidden_act", {"silu": None, "swish": None}, "silu")  # the convolution's too
     model, delta_net = LlamaLike(config, index), _read_delta_net(config)
     every = config.size("full_attention_interval", 4)
-    kinds = read_layer_types(config, model.layers, other=_LINEAR) or [
-        _LINEAR if (n + 1) % every else FULL for n in range(model.layers)
-    ]
+    usual = full_every(every, model.layers, other=_LINEAR)
+    kinds = read_layer_types(config, model.layers, other=_LINEAR) or usual
     if FULL not in kinds:
         raise config.error("layer_types", f"a list with at least one {FULL}")
 

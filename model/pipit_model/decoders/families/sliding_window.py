@@ -14,3 +14,7 @@ def read_layer_types(config: Config, layers: int, other: str = SLIDING) -> list[
     ):
         raise config.error("layer_types", f"{FULL} or {other} for each layer")
     return kinds
+
+
+def full_every(every: int, layers: int, other: str = SLIDING) -> list[str]:
+    return [other if (n + 1) % every else FULL for n in range(layers)]

@@ -97,27 +97,16 @@ class CpuKernels(NumpyArrays):
         *,
         activation: Activation | None = None,
         gate: PackedMatrix | None = None,
+        factor: Array | None = None,
         residual: Array | None = None,
         adapters: Adapters | None = None,
     ) -> Array:
-        if gate is None:
-            return self.gated(x, layer, activation, None, adapters, residual)
-        factor = self.gated(x, gate, activation, None, adapters)
-        return self.gated(x, layer, None, factor, adapters, residual)
-
-    def gated(
-        self,
-        x: Array,
-        gate: PackedMatrix,
-        activation: Activation | None,
-        values: Array | None,
-        adapters: Adapters | None = None,
-        residual: Array | None = None,
-    ) -> Array:
-        """residual + activation(gate(x)) * values. Every product in C has this form."""
-        epilogue = (gate.bias, _ACTIVATIONS[activation], values, residual)
-        arguments = (x, gate.weights, *epilogue, adapters and adapters.by_row, gate.changes)
-        return self._into_new(x.shape[0], gate.outputs, _native.linear, *arguments)
+        if gate is not None:
+            factor = self.linear(x, gate, activation=activation, adapters=adapters)
+            activation = None
+        epilogue = (layer.bias, _ACTIVATIONS[activation], factor, residual)
+        arguments = (x, layer.weights, *epilogue, adapters and adapters.by_row, layer.changes)
+        return self._into_new(x.shape[0], layer.outputs, _native.linear, *arguments)
 
     def mix_experts(self, x: Array, mixture: Mixture, residual: Array | None = None) -> Array:
         spec, (rows, width) = mixture.spec, x.shape

@@ -61,6 +61,7 @@ class CudaKernels(ReferenceKernels):
         *,
         activation: Activation | None = None,
         gate: Matrix | None = None,
+        factor: Tensor | None = None,
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
@@ -68,7 +69,8 @@ class CudaKernels(ReferenceKernels):
         if adapters and (layer.changes or (gate and gate.changes)):
             change = low_rank.compute_change(x, layer, adapters)
             changes = change, low_rank.compute_change(x, gate, adapters) if gate else change
-        return linear(x, layer, activation, gate, residual, changes)
+        y = linear(x, layer, activation, gate, residual, changes)
+        return y if factor is None else y * factor
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalise(x, norm, self.dtype)

@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,23 +12,8 @@ from pipit_model.kernels.torch_arrays import torch_device
 Action = Callable[[], None]
 
 
-class DeviceQueue(Protocol):
-    """Work runs in the order in which it was queued, and the host does not wait for it."""
-
-    def host_buffer(self, words: int) -> Tensor:
-        """int32 memory that the device can copy to and from on its own."""
-
-    def copy(self, target: Tensor, source: Tensor) -> None: ...
-
-    def mark(self) -> Action:
-        """The result waits for all that has been queued so far."""
-
-    def capture(self, work: Action) -> Action:
-        """The result queues the launches that `work` made, with the very same arguments."""
-
-
 class CudaQueue:
-    """The default stream. Only captures use another."""
+    """The default stream, where work runs in its order and the host does not wait for it."""
 
     def __init__(self, device: Device) -> None:
         self._device = torch_device(device)
@@ -39,17 +23,20 @@ class CudaQueue:
         gc.collect()  # destroying an old graph in the middle of a capture would spoil it
 
     def host_buffer(self, words: int) -> Tensor:
+        """int32 memory that the device can copy to and from on its own."""
         return torch.empty(words, dtype=torch.int32, pin_memory=True)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
     def mark(self) -> Action:
+        """The result waits for all that has been queued so far."""
         event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(self._device))
         return event.synchronize
 
     def capture(self, work: Action) -> Action:
+        """The result queues the launches that `work` made, with the very same arguments."""
         # A model may load while another thread serves. So no `torch.cuda.graph`, which waits for
         # the whole device, and the rules of capture bind this thread alone.
         graph = torch.cuda.CUDAGraph()

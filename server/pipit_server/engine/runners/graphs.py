@@ -19,7 +19,7 @@ from pipit_model.kernels.sampling_state import Samples
 from pipit_server.engine.decoder.engine import Drawn
 from pipit_server.engine.decoder.scheduler import Chunk, Plan
 from pipit_server.engine.limits import EngineLimits
-from pipit_server.engine.runners.device_queue import Action, DeviceQueue
+from pipit_server.engine.runners.device_queue import Action, CudaQueue
 from pipit_server.engine.runners.eager import Runner
 from pipit_server.engine.runners.flat_step import FlatStep, Ints, build_masks, flatten, padding_step
 from pipit_server.engine.runners.graph_inputs import DecodeLayout, PromptLayout, Spares, aligned
@@ -45,7 +45,7 @@ class GraphRunner(Runner):
     """`launch` never waits for the device, so the engine can plan the next step meanwhile."""
 
     def __init__(
-        self, decoder: Decoder[Any], limits: EngineLimits, drawable: int, queue: DeviceQueue
+        self, decoder: Decoder[Any], limits: EngineLimits, drawable: int, queue: CudaQueue
     ) -> None:
         self._spares = Spares(limits.max_running, limits.pages)
         with_spares = replace(limits, max_running=limits.max_running + 1, pages=limits.pages + 1)
@@ -158,7 +158,7 @@ class GraphRunner(Runner):
         for tokens in {min(1 << bits, step_tokens) for bits in range(step_tokens.bit_length() + 1)}:
             self._launch_kernels(padding_step(tokens, *self._spares), None, max_query_len=2)()
 
-    def _capture_graphs(self, queue: DeviceQueue, layouts: list[Layout]) -> dict[Layout, Action]:
+    def _capture_graphs(self, queue: CudaQueue, layouts: list[Layout]) -> dict[Layout, Action]:
         graphs = {}
         for layout in reversed(layouts):  # so that the others fit in the largest's memory
             if isinstance(layout, DecodeLayout):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pipit_server.engine.runners.device_queue import DeviceQueue
+from pipit_server.engine.runners.device_queue import CudaQueue
 from pipit_server.engine.runners.flat_step import Ints
 
 
@@ -23,7 +23,7 @@ class Transfers:
     with two sets of buffers, and a set is free again only once its result has been read.
     """
 
-    def __init__(self, queue: DeviceQueue) -> None:
+    def __init__(self, queue: CudaQueue) -> None:
         self._queue = queue
         self._turns = [_Buffers(queue.host_buffer(1), queue.host_buffer(1)) for _ in range(2)]
 
