@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.recurrent import RecurrentStore
 
 
@@ -12,7 +11,7 @@ def audit(pool, running=()):
         if isinstance(store, RecurrentStore):
             _audit_slots(store, running)
         else:
-            held = (s.pages if isinstance(store, PagePool) else s.window_pages for s in running)
+            held = (s.pages if store is pool.pages else s.window_pages for s in running)
             _audit_pages(store, Counter(page for pages in held for page in pages))
 
 

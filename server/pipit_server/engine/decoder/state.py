@@ -1,52 +1,23 @@
 """All that the layers remember about running sequences, behind one interface for the scheduler."""
 
-from typing import Protocol
-
 from pipit_server.engine.decoder.pages import PagePool
 from pipit_server.engine.decoder.recurrent import RecurrentStore
 from pipit_server.engine.decoder.sequence import Sequence
-from pipit_server.engine.decoder.window_pages import WindowPagePool
 from pipit_server.engine.limits import EngineLimits
 
 
-class Store(Protocol):
-    """The bookkeeping for one kind of state. The runner holds the tensors."""
-
-    most_guesses: int  # how many unconfirmed tokens a sequence can roll back
-
-    def resume_point(self, sequence: Sequence, limit: int) -> int:
-        """The longest prefix of at most `limit` tokens, in whole pages, that it can go on from."""
-
-    def has_room(self, sequence: Sequence, start: int, spare: int) -> bool:
-        """Whether the sequence fits, with room left for `spare` others to grow."""
-
-    def attach(self, sequence: Sequence, start: int) -> None:
-        """Give a waiting sequence the state of its first `start` tokens, and room to go on."""
-
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Make room for this many tokens in all, or change nothing and return False."""
-
-    def advance(self, sequence: Sequence) -> int:
-        """Note a planned chunk that ends at `sequence.computed`.
-
-        Returns the length up to which the sequence can be fed without another call.
-        """
-
-    def release(self, sequence: Sequence) -> None:
-        """Take its state back, and keep what a later request may resume from."""
-
-
 class StatePool:
-    """A model's stores as one. A layer that reads another layer's pages needs no store."""
+    """A model's stores as one. They keep the books, and the runner holds the tensors."""
 
     def __init__(self, limits: EngineLimits) -> None:
-        self.pages = PagePool(limits.pages, limits.idle_pages)
-        self._caches: list[PagePool | WindowPagePool] = [self.pages]
+        self.pages = PagePool(limits)
+        self._caches = [self.pages]
         if limits.window:
-            self._caches.append(WindowPagePool(limits.window, limits.step_tokens))
-        self._stores: list[Store] = [*self._caches]
+            self._caches.append(PagePool(limits, limits.window))
+        self._stores: list[PagePool | RecurrentStore] = [*self._caches]
         if limits.snapshots:
             self._stores.append(RecurrentStore(limits.max_running, limits.snapshots))
+        # How many unconfirmed tokens a sequence can roll back.
         self.most_guesses = min(store.most_guesses for store in self._stores)
 
     @property
