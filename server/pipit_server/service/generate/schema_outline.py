@@ -6,9 +6,8 @@ A malformed keyword is skipped here, since compiling the grammar reports it.
 
 import json
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
-from pipit_model.text.tools.parameter_types import listed
+from pipit_model.text.tools.parameter_types import listed, referent
 
 Node = dict[str, Any]
 
@@ -68,7 +67,7 @@ class _Outliner:
         parts = [
             _Value(facts, [description] if isinstance(description, str) else [], fields),
             items._replace(facts=[]),
-            self.read(_target(self._root, node), name, depth + 1),
+            self.read(referent(self._root, node), name, depth + 1),
             *inner("allOf"),
             _one_of(inner("anyOf", "oneOf")),
         ]
@@ -105,21 +104,6 @@ def _entry(name: str, value: _Value) -> list[str]:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _target(root: Node, node: Node) -> Any:
-    """What the node's `$ref` points to, if that is inside the schema."""
-    reference = node.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    found: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        try:
-            found = found[int(key) if isinstance(found, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return found
 
 
 def _mapped(node: Node, keyword: str) -> Node:
