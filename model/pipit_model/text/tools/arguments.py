@@ -15,6 +15,8 @@ Read = tuple[str, str | None]  # more of the JSON, and the text after the argume
 
 as_json: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False).encode
 
+ESCAPE_LETTERS = '"\\/bfnrtu'
+
 
 class Nesting:
     """How deep a JSON text is after the letters so far."""
@@ -22,13 +24,16 @@ class Nesting:
     def __init__(self) -> None:
         self.depth, self.in_string, self._is_escaped = 0, False, False
 
-    def push(self, letter: str) -> None:
+    def push(self, letter: str) -> str:
+        """Returns it as JSON has it. A backslash that begins no escape stands for itself."""
+        is_stray = self._is_escaped and letter not in ESCAPE_LETTERS
         if self.in_string:
             self.in_string = self._is_escaped or letter != '"'
             self._is_escaped = letter == "\\" and not self._is_escaped
         else:
             self.in_string = letter == '"'
             self.depth += (letter in "{[") - (letter in "}]")
+        return f"\\{letter}" if is_stray else letter
 
 
 class JsonArguments:
@@ -44,11 +49,12 @@ class JsonArguments:
         return arguments
 
     def push(self, text: str) -> Read:
+        written = ""
         for end, letter in enumerate(text, 1):
-            self._nesting.push(letter)
+            written += self._nesting.push(letter)
             if letter == "}" and not self._nesting.depth:
-                return text[:end], text[end:]
-        return text, None
+                return written, text[end:]
+        return written, None
 
 
 class XmlArguments:
@@ -109,7 +115,8 @@ class XmlArguments:
         if re.fullmatch(self._non_text, value):
             # It is JSON, unless the schema was too large for the grammar to hold its types.
             with suppress(ValueError, RecursionError):
-                json.loads(text := self.PYTHON_WORDS.get(value, value))
+                text = self.PYTHON_WORDS.get(value) or "".join(map(Nesting().push, value))
+                json.loads(text)
                 return text
         return as_json(value)
 

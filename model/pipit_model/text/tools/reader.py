@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipit_model.text.tools.arguments import Arguments, JsonArguments, split_at
+from pipit_model.text.tools.arguments import Arguments, JsonArguments, Nesting, split_at
 from pipit_model.text.tools.syntax import Syntax, Thinking
 from pipit_model.text.tools.unmarked import CallSpotter
 
@@ -24,6 +24,7 @@ class Rules(NamedTuple):
     reasoning_budget: int | None = None  # in tokens
     begins_turn: bool = False  # or else the reply continues a text
     schemas: Mapping[str, Mapping[str, Any]] = {}  # of each tool's arguments
+    answers_in_json: bool = False  # under a grammar that lets stray backslashes pass
 
 
 class Reasoning(NamedTuple):
@@ -62,6 +63,7 @@ class ReplyReader:
         self._spotter: CallSpotter | None = None
         self._token_starts: list[int] = []  # in the held text, while that may be an unmarked call
         self._answer_closing = self._answer_tail = ""
+        self._json = Nesting() if rules.answers_in_json else None
         self.reasoning_tokens = self.calls = 0
         self._held, self._has_reasoned, self._has_thoughts = "", False, False
         self._to_skip = 0
@@ -88,7 +90,8 @@ class ReplyReader:
     @property
     def is_plain(self) -> bool:
         """Whether the rest of the reply is its answer as it comes, and so need not be pushed."""
-        return self._read == self._read_plain and not (self._may_take_back or self._answer_closing)
+        may_change = self._may_take_back or self._answer_closing or self._json
+        return self._read == self._read_plain and not may_change
 
     def push(self, text: str, *, is_special: bool = False) -> None:
         """Reads one token. A special token is dropped unless it is a marker that is due here."""
@@ -219,7 +222,7 @@ class ReplyReader:
                 before += found + split_at(after, closing)[0]
             sure = before.rstrip()
             text, self._answer_tail = sure, text[len(sure) :]
-        self.pieces.append(Answer(text))
+        self.pieces.append(Answer("".join(map(self._json.push, text)) if self._json else text))
 
     def _read_plain(self) -> None:
         self._say(self._held)

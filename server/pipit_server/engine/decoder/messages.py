@@ -46,6 +46,7 @@ class DecoderFacts(Facts):
 class Grammar(NamedTuple):
     kind: Literal["json_schema", "regex", "allowed_texts", "tools"]
     source: str  # the pattern, or the JSON of the schema, of the list of texts or of a CallGrammar
+    is_mended: bool = False  # whoever reads a schema's reply doubles its stray backslashes
 
 
 @dataclass

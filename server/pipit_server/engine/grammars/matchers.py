@@ -9,9 +9,11 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pipit_model.text.tokenizer import TextError, Tokenizer
-from pipit_server.engine.grammars.notations import rules_for_answer, rules_for_arguments, spelled
+from pipit_server.engine.grammars.lark import spelled
+from pipit_server.engine.grammars.notations import rules_for_answer, rules_for_arguments
 from pipit_server.engine.grammars.protocol import CallGrammar, Failure, Outlook
 from pipit_server.engine.grammars.schemas import SchemaError, enforceable
+from pipit_server.engine.grammars.schemas.forms import Value
 from pipit_server.engine.grammars.usual_tokens import UsualTokens, allows
 
 # An object with many optional keys in many forms needs wide rows, and escapes need a large lexer.
@@ -76,8 +78,9 @@ def index_vocabulary(tokenizer: Tokenizer, eos: list[int]) -> LLTokenizer:
 class Matchers:
     """Compiles the grammar once. Each sequence advances a copy."""
 
-    def __init__(self, index: LLTokenizer, kind: str, source: str) -> None:
-        self._start = LLMatcher(index, _translate(kind, source), log_level=0, limits=_LIMITS)
+    def __init__(self, index: LLTokenizer, kind: str, source: str, is_mended: bool = False) -> None:
+        grammar = _translate(kind, source, is_mended)
+        self._start = LLMatcher(index, grammar, log_level=0, limits=_LIMITS)
         self._start.compute_bitmask()  # the first mask builds most of the lexer
         if self._start.is_error():
             raise GrammarError(_cause(self._start))
@@ -146,7 +149,7 @@ def _cause(matcher: LLMatcher) -> str:
     return f"it is too complex for the limits on a grammar: {advice}" if is_limit else error
 
 
-def _translate(kind: str, source: str) -> str:
+def _translate(kind: str, source: str, is_mended: bool) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(source)
     if kind == "allowed_texts":
@@ -155,14 +158,14 @@ def _translate(kind: str, source: str) -> str:
     if kind == "tools":
         return _from_calls(CallGrammar(*json.loads(source)))
     schema = json.loads(source)
-    return _from_rules(rules_for_answer("start", _held(schema, strict=True), schema))
+    return _from_rules(rules_for_answer("start", _held(schema, strict=True), schema, is_mended))
 
 
 def _from_rules(rules: list[str]) -> str:
     return LLMatcher.grammar_from_lark("\n".join(dict.fromkeys(rules)))
 
 
-def _held(schema: Any, *, strict: bool, owner: str = "") -> dict[str, Any]:
+def _held(schema: Any, *, strict: bool, owner: str = "") -> Value:
     try:
         return enforceable(schema, strict=strict)
     except SchemaError as error:
@@ -185,5 +188,5 @@ def _from_calls(calls: CallGrammar) -> str:
     if calls.answer is not None:
         start += " | answer"
         held = _held(calls.answer, strict=True, owner="the answer")
-        rules += rules_for_answer("answer", held, calls.answer)
+        rules += rules_for_answer("answer", held, calls.answer, is_mended=True)
     return _from_rules([start, f"call: {' | '.join(each)}", *rules])

@@ -1,6 +1,6 @@
 """What the engine's process and the grammars' processes agree on.
 
-A grammar's process is sent the grammar's kind and source, and then one `Question` at a time.
+A grammar's process is sent the fields of a `Grammar`, and then one `Question` at a time.
 It sends back each `Answer` in a pair with the bytes of memory that it has taken.
 """
 

@@ -27,7 +27,8 @@ class Steering:
         self, asked: GenerateRequest, first: Request, text: TextModel, usable: deque[bytes]
     ) -> None:
         assert text.prompter
-        self._asked, self._tokenizer, self._answer = asked, text.tokenizer, first.grammar
+        self._asked, self._tokenizer = asked, text.tokenizer
+        self._answer = first.grammar and first.grammar._replace(is_mended=True)
         self.eos_ids, self.usable = text.eos_ids, usable
         self._schemas = {t.function.name: schema_of(t.function) for t in asked.callable_tools}
         if self._schemas and not text.eos_ids:
@@ -48,6 +49,7 @@ class Steering:
             reasoning_budget=asked.reasoning_budget,
             begins_turn=not asked.begun,
             schemas=self._schemas,
+            answers_in_json=asked.json_schema is not None,
         )
         self._grammars: dict[str | None, Grammar | None] = {}
         self._caller = first.caller

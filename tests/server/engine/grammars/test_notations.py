@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from pipit_model.text.tools.arguments import GemmaArguments, XmlArguments, as_json
+from pipit_model.text.tools.arguments import GemmaArguments, JsonArguments, XmlArguments, as_json
 from pipit_server.engine.grammars.matchers import _from_calls
 from pipit_server.engine.grammars.protocol import CallGrammar
 from pipit_server.engine.grammars.schemas.scalars import ENFORCED_FORMATS
@@ -27,6 +27,7 @@ class Bytes:
 
 INDEX = LLTokenizer(TokenizerWrapper(Bytes()))
 NOTATIONS = {
+    "json": (JsonArguments, []),
     "xml": (XmlArguments, []),
     "gemma": (GemmaArguments, [QUOTE]),
     "gemma without its token": (GemmaArguments, [GemmaArguments.QUOTE]),
@@ -131,7 +132,7 @@ def walk(matcher, rng):
     return None
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("notation", [name for name in NOTATIONS if name != "json"])
 @pytest.mark.parametrize(("schema", "examples"), CASES)
 def test_valid_arguments_can_be_written_and_nothing_else(schema, examples, notation):
     matcher = matcher_for(schema, notation)
@@ -145,6 +146,22 @@ def test_valid_arguments_can_be_written_and_nothing_else(schema, examples, notat
     validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
     for text in texts:
         validator.validate(read(schema, notation, text))
+
+
+@pytest.mark.parametrize(
+    ("notation", "around"),
+    [("json", '{"a": [%s]}'), ("xml", "<parameter=a>\n[%s]\n</parameter>\n</function>")],
+)
+def test_a_stray_backslash_is_read_as_itself_where_no_rule_counts_on_it(notation, around):
+    def schema_of(item):
+        return {"type": "object", "properties": {"a": {"type": "array", "items": item}}}
+
+    text, free = around % r'"\d+\.\\w\n\(é\é"', schema_of(TEXT | {"minLength": 1})
+    assert allows(matcher_for(free, notation), text, notation)
+    assert read(free, notation, text) == {"a": ["\\d+\\.\\w\n\\(é\\é"]}
+    assert not allows(matcher_for(free, notation), around % r'"It\'s"', notation)
+    short = matcher_for(schema_of(TEXT | {"maxLength": 1}), notation)
+    assert not allows(short, around % r'"\d"', notation)
 
 
 def test_qwens_python_words_are_read_as_json():

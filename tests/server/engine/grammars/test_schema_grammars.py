@@ -16,7 +16,6 @@ from llguidance import LLMatcher, LLTokenizer
 from pipit_server.engine.grammars.matchers import _LIMITS, _from_rules
 from pipit_server.engine.grammars.notations import rules_for_answer
 from pipit_server.engine.grammars.schemas import SchemaError, enforceable
-from pipit_server.engine.grammars.schemas.patterns import opposite
 
 BYTES = LLTokenizer("byte")
 FLAG, TEXT, WHOLE = {"type": "boolean"}, {"type": "string"}, {"type": "integer"}
@@ -126,6 +125,12 @@ TREE = {"type": "object", "properties": {"a": FLAG, "b": {"$ref": "#", "required
         (WHOLE | {"maximum": 2**53 + 3}, [2**53 + 4, 2**52]),
         ({"type": "number", "minimum": -3.4028235e38, "maximum": 3.4028235e38}, [*NUMBERS, 10**39]),
         ({"type": "array", "items": {"enum": ["x", "y"]}, "uniqueItems": True}, LISTS),
+        ({"items": {"enum": [*"xyzabc"]}, "uniqueItems": True, "minItems": 2}, LISTS),
+        ({"items": {"enum": [*"xyz"]}, "uniqueItems": True, "maxItems": 2}, LISTS),
+        ({"enum": [2**63 + 1, 10**40 + 1]}, [2**63, 2**63 + 1, 10**40, 10**40 + 1]),
+        ({"propertyNames": {"pattern": "^a", "maxLength": 2}}, [{k: 1} for k in strings("ab")]),
+        ({"type": "number", "multipleOf": 0.5, "exclusiveMinimum": 0, "maximum": 0.75}, NUMBERS),
+        (WHOLE | {"multipleOf": 1.5}, [*NUMBERS, 6, -3]),
         ({"type": "array", "items": TEXT, "maxItems": 1, "uniqueItems": True}, LISTS),
         ({"type": "array", "contains": {"const": "x"}}, [[], ["x"], ["y"], ["x", "y"]]),
         ({"items": [{"enum": ["x"]}], "additionalItems": False} | DRAFT_4, LISTS),
@@ -166,12 +171,35 @@ def test_a_date_is_one_that_the_calendar_has():
     assert not any(allows(grammar, f'"{each}Z"') for each in [*wrong, "2024-01-01T00:00:60"])
 
 
-@pytest.mark.parametrize(
-    "pattern", ["^a", "^(ab|b)$", r"\.\.", "[ab]$", "^[^a]b", "^a+", "a*", "^a*$", r"^\.+$", "b+$"]
-)
-def test_the_opposite_of_a_pattern_matches_all_other_texts(pattern):
+PATTERNS = ["^a", "^(ab|b)$", r"\.\.", "[ab]$", "^[^a]b", "^a+", "^a*$", r"^\.+$", "b+$"]
+PATTERNS += [r"(^|\.)a(\.|$)", "^(^a$|(b|a$))", "a.b|^b", "(?i:^A|B$)"]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_and_its_opposite_divide_all_texts(pattern):
+    matching = grammar_of(TEXT | {"pattern": pattern})
+    opposite = grammar_of(TEXT | {"not": {"pattern": pattern}})
     for text in strings("ab."):
-        assert bool(re.search(pattern, text)) != bool(re.search(opposite(pattern), text)), text
+        assert allows(matching, f'"{text}"') == bool(re.search(pattern, text)), text
+        assert allows(opposite, f'"{text}"') != bool(re.search(pattern, text)), text
+
+
+def test_a_formats_rarer_forms_are_allowed():
+    addresses = ["::", "::1", "1::", "1:2:3:4:5:6::8", "1::3:4:5:6:7:8", "1:2:3:4:5:6:7:8"]
+    wrong = [":", "1::2::3", "1:2:3:4:5:6:7", "1:2:3:4::5:6:7:8", ":1::2"]
+    grammar = grammar_of(TEXT | {"format": "ipv6"})
+    assert [each for each in addresses + wrong if allows(grammar, f'"{each}"')] == addresses
+    assert allows(grammar_of(TEXT | {"format": "uri"}), '"http://[::1]:80/a?b#c"')
+    assert allows(grammar_of(TEXT | {"format": "email"}), '"root@localhost"')
+
+
+@pytest.mark.parametrize("sizes", [(1, 70), (1, 1), (0, 1), (0, 0)])
+def test_the_keys_of_a_large_object_are_counted(sizes):
+    names = [f"k{n:02}" for n in range(70)]
+    grammar = grammar_of(having([], names, minProperties=sizes[0], maxProperties=sizes[1]))
+    for keys in ([], names[:1], names[-1:], names[3:5], names):
+        text = json.dumps(dict.fromkeys(keys, True))
+        assert allows(grammar, text) == (sizes[0] <= len(keys) <= sizes[1]), keys
 
 
 UNHELD = [
@@ -181,10 +209,9 @@ UNHELD = [
     (WHOLE | {"not": {"multipleOf": 2}}, "`not`", 3, "a"),
     (TEXT | {"oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]}, "`oneOf`", "1.2.3.4", "a"),
     ({"type": "object", "minProperties": 2}, "`minProperties`", {"a": 1, "b": 2}, {"a": 1}),
-    ({"type": "object", "propertyNames": {"format": "date"}}, "`propertyNames`", {"a": 1}, 1),
     ({"type": "object", "patternProperties": {"a": FLAG, "b": FLAG}}, "`patternP", {"a": True}, 1),
     (TEXT | {"$ref": "other.json"}, r"`\$ref`.*not inside the schema", "a", 1),
-    ({"const": 2**63 + 1}, "the constant", 2**63 + 1, "a"),
+    ({"type": "number", "multipleOf": 0.123456789012}, "`multipleOf`", 1, "a"),
 ]
 
 
@@ -195,15 +222,16 @@ def test_a_rule_that_no_grammar_holds_is_named_if_strict_and_else_left_out(
     schema = {"type": "object", "properties": {"m": member, "n": FLAG}, "required": ["m", "n"]}
     with pytest.raises(SchemaError, match=f"^{cause}") as refusal:
         grammar_of(schema)
-    assert "constant" in cause or " at #/properties/m " in str(refusal.value)
+    assert " at #/properties/m " in str(refusal.value)
     grammar = grammar_of(schema, strict=False)
     assert allows(grammar, json.dumps({"m": good, "n": True}))
     assert not allows(grammar, json.dumps({"m": bad, "n": True}))
     assert not allows(grammar, json.dumps({"m": good, "n": 1}))
 
 
-def test_a_tool_that_is_too_involved_still_keeps_its_keys():
-    either = [{"anyOf": [having(f"{n:c}"), having("", f"{n:c}")]} for n in range(65, 95)]
+@pytest.mark.parametrize("choices", [12, 30])
+def test_a_tool_that_is_too_involved_still_keeps_its_keys(choices):
+    either = [{"anyOf": [having([f"k{n}"], []), having([], [f"k{n}"])]} for n in range(choices)]
     grammar = grammar_of(having("a") | {"properties": {"a": {"allOf": either}}}, strict=False)
     assert allows(grammar, '{"a": {}}')
     assert not allows(grammar, "{}")

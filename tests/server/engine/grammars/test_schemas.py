@@ -138,6 +138,20 @@ def test_only_a_strict_tool_is_refused_for_what_no_grammar_holds(server, transpo
         call(strict=True)
 
 
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"text": {"const": "a bé." * 20_000}},
+        {f"k{n}": {"type": "number", "minimum": -n / 7, "maximum": n + 0.5} for n in range(1000)},
+    ],
+    ids=["a long constant", "many ranges"],
+)
+def test_a_large_schema_compiles_within_the_limits(server, members):
+    schema = {"type": "object", "properties": members, "required": list(members)}
+    reply = server.generate(model="tiny", prompt="a", json_schema=schema, max_tokens=1)
+    assert reply["text"].startswith("{")
+
+
 def test_an_object_may_have_many_forms_with_many_optional_keys(server):
     keys = [f"key{n}" for n in range(60)]
     needs = {key: [keys[at + 30]] for at, key in enumerate(keys[:7])}

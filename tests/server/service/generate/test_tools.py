@@ -110,6 +110,18 @@ def test_a_model_thinks_and_then_calls_in_its_own_notation(tmp_path, gpt2_folder
     assert reply.finish_reason == "tool_calls"
 
 
+def test_a_backslash_that_begins_no_escape_stands_for_itself(tmp_path, gpt2_folder):
+    script = ("<a>", '{"regex": "^\\', "d+\\", '.[0-9]"}')
+    save_reciter(tmp_path, gpt2_folder, "hermes", "<a>", [script])
+    model, tool = LanguageModel(tmp_path), function("find", regex={"type": "string"})
+    schema = tool["function"]["parameters"]
+    [reply] = model.generate([ASK], json_schema=schema, temperature=0, progress=False)
+    assert json.loads(reply.text) == {"regex": r"^\d+\.[0-9]"}
+    # A plain prompt's text is just its tokens, so these must be valid as they are.
+    [plain] = model.generate(["<a>"], json_schema=schema, max_tokens=3, progress=False)
+    assert "\\d" not in plain.text
+
+
 def test_a_loop_of_call_result_and_answer(client):
     first = client.chat(ASK, tools=[WEATHER], seed=1, stop_token_ids=[1], stop="Oslo")
     assert (first.reasoning, first.text, called(first)) == (THOUGHT, "", [OSLO])

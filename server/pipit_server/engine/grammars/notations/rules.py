@@ -1,257 +1,255 @@
-"""Rules for a value in JSON, and for a call's arguments in Qwen3.5's or Gemma 4's notation.
-
-They are written from the plain keywords that `enforceable` gives, and hold all that those say.
-"""
+"""Rules for a value in JSON, and for a call's arguments in Qwen3.5's or Gemma 4's notation."""
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pipit_model.text.tools.arguments import GemmaArguments, XmlArguments
+from pipit_model.text.tools.arguments import ESCAPE_LETTERS, GemmaArguments, XmlArguments
 from pipit_model.text.tools.parameter_types import non_text_pattern
-from pipit_server.engine.grammars.notations import numbers
-from pipit_server.engine.grammars.notations.lark import (
+from pipit_server.engine.grammars.lark import (
     NOTHING,
     either,
     literal,
     matching,
+    plainly,
     repeated,
     spelled,
 )
-from pipit_server.engine.grammars.notations.strings import BareText, EscapedText, UnreadPatternError
+from pipit_server.engine.grammars.notations import numbers
+from pipit_server.engine.grammars.notations.strings import UnreadPatternError, escaped
 from pipit_server.engine.grammars.protocol import CallGrammar
+from pipit_server.engine.grammars.schemas.forms import (
+    MOST_UNORDERED,
+    Array,
+    Multiples,
+    Object,
+    Range,
+    Set,
+    Text,
+    Value,
+)
 
-Form = dict[str, Any]  # a schema of one type, or an `enum`
-
-# JSON allows endless whitespace, and a small model will happily fill its reply with it.
-_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_MOST_UNORDERED = 64  # keys of one object: a rule's parameter has a bit for each
-_BARE, _ESCAPED = BareText(), EscapedText()
 _ANY_TEXT = "(?s:.*)"
+_NEEDS_NO_ESCAPE = matching(r'[^"\\\x00-\x1f]*')
+# As in `\d`. A model that is denied it writes other code, but by `\'`, `\_` or `\x41` it means no
+# backslash, and does better without.
+_STRAY_BACKSLASH = matching(rf"\\[^{re.escape(ESCAPE_LETTERS)}'_x\x00-\x1f]")
 _UNNAMED = "\n"  # stands for any key that the schema does not name
-_EVERY_FORM: list[Form] = [
-    {"enum": [None, True, False]},
-    *({"type": kind} for kind in ("number", "string", "array", "object")),
-]
+_MOST_RESPELT = 10**20  # a larger constant has more digits than an exponent's arithmetic keeps
 
 
-def rules_for_answer(name: str, held: Form, schema: Any) -> list[str]:
+def rules_for_answer(name: str, held: Value, schema: Any, is_mended: bool = False) -> list[str]:
     """The rule `name` and those that it uses. `held` is the enforceable form of `schema`."""
-    notation = _JsonNotation(name, held, schema, keeps_order=True)
-    return notation.rules(notation.value(held))
+    return _JsonNotation(name, schema, keeps_order=True, is_mended=is_mended).rules(held)
 
 
-def rules_for_arguments(name: str, held: Form, schema: Form, calls: CallGrammar) -> list[str]:
+def rules_for_arguments(name: str, held: Value, schema: Any, calls: CallGrammar) -> list[str]:
     if calls.notation == XmlArguments.notation:
-        xml = _XmlNotation(name, held, schema)
-        return xml.rules(xml.arguments())
+        return _XmlNotation(name, schema).rules(held)
     if calls.notation == GemmaArguments.notation:
-        gemma = _GemmaNotation(name, held, schema, calls.quote)
-        return gemma.rules(gemma.arguments())
-    notation = _JsonNotation(name, held, schema)
-    return notation.rules(notation.value(held))
+        return _GemmaNotation(name, schema, calls.quote).rules(held)
+    return _JsonNotation(name, schema).rules(held)
 
 
 class _JsonNotation:
-    """The rules for one schema. The outermost is named `prefix`, and some may be repeated."""
+    """The rules for one schema. The outermost is named `prefix`."""
 
     _comma = literal(", ")
 
-    def __init__(self, prefix: str, held: Form, schema: Any, *, keeps_order: bool = False) -> None:
-        """If it `keeps_order`, required keys come as the schema lists them."""
-        self._prefix, self._held, self._schema = prefix, held, schema
-        self._keeps_order = keeps_order
+    def __init__(
+        self, prefix: str, schema: Any, *, keeps_order: bool = False, is_mended: bool = True
+    ) -> None:
+        """If it `keeps_order`, required keys come as the schema lists them.
+
+        If the text `is_mended` by its reader, a free string may have stray backslashes.
+        """
+        self._is_mended = is_mended
+        self._prefix, self._schema, self._keeps_order = prefix, schema, keeps_order
         # Until draft 6, 2.0 was no integer.
         draft = schema.get("$schema") if isinstance(schema, dict) else None
         self._has_plain_integers = bool(re.search("draft-0[34]", str(draft)))
-        self._values: dict[str, str] = {}  # the rule's name, by the JSON of its schema
-        self._rules: list[str] = []
-        self._unwritten: list[tuple[str, Form | bool]] = []
+        self._names: dict[Value, str] = {}
+        self._rules: dict[str, str] = {}  # by name
+        self._unwritten: list[Value] = []
 
-    def rules(self, start: str) -> list[str]:
+    def rules(self, held: Value) -> list[str]:
+        self._rules[self._prefix] = self._outermost(held)
         while self._unwritten:
-            name, node = self._unwritten.pop()
-            forms = self._forms(node)
-            ways = either([*self._strings(forms), *self._non_strings(forms)])
-            self._rules.append(f"{name}: {ways or NOTHING}")
-        return [f"{self._prefix}: {start}", *self._rules]
+            value = self._unwritten.pop()
+            ways = either([*self._strings(value), *self._non_strings(value)])
+            self._rules[self._names[value]] = ways or NOTHING
+        return [f"{name}: {definition}" for name, definition in self._rules.items()]
 
-    def value(self, node: Form | bool) -> str:
-        """Named before it is written, since a schema may hold itself."""
-        if (known := json.dumps(node)) not in self._values:
-            self._values[known] = f"{self._prefix}_{len(self._values)}"
-            self._unwritten.append((self._values[known], node))
-        return self._values[known]
+    def _outermost(self, held: Value) -> str:
+        return self._value(held)
+
+    def _value(self, value: Value) -> str:
+        """Named before it is written, since it may hold itself."""
+        if value not in self._names:
+            self._names[value] = f"{self._prefix}_{len(self._names)}"
+            self._unwritten.append(value)
+        return self._names[value]
 
     def _rule(self, definition: str) -> str:
-        self._rules.append(f"{(name := _name_for(definition))}: {definition}")
+        self._rules[name := _name_for(definition)] = definition
         return name
 
     def _terminal(self, definition: str) -> str:
-        self._rules.append(f"{(name := _name_for(definition).upper())}: {definition}")
+        self._rules[name := _name_for(definition).upper()] = definition
         return name
-
-    def _forms(self, node: Form | bool) -> list[Form]:
-        if isinstance(node, dict) and "$ref" in node:
-            return self._forms(self._held["$defs"][node["$ref"].rpartition("/")[2]])
-        if isinstance(node, dict) and node.keys() & {"anyOf", "enum", "type"}:
-            forms = node.get("anyOf", [node])
-            return [{key: form[key] for key in form if key != "$defs"} for form in forms]
-        return [] if node is False else _EVERY_FORM
-
-    def _plainly(self, form: Form) -> str:
-        """llguidance's own rule, which has every value but only its plainest spelling."""
-        shared: Form = {"x-guidance": _LAYOUT | {"json_allow_general_unicode_escapes": True}}
-        if '"$ref"' in json.dumps(form):
-            shared["$defs"] = self._held["$defs"]
-        return self._rule(f"%json {json.dumps(form | shared)}")
 
     def _quoted(self, text: str) -> str:
         return self._terminal(f'"\\"" ({text}) "\\""')
 
-    def _strings(self, forms: list[Form]) -> Iterator[str]:
-        if listed := _text([form for form in forms if "enum" in form], _ESCAPED):
+    def _exactly(self, text: str) -> str:
+        """Each character's spellings are one terminal, or a long text would take much memory."""
+        for character in set(text):
+            if (name := f"U{ord(character)}") not in self._rules:
+                self._rules[name] = escaped(re.escape(character))
+        return " ".join(f"U{ord(character)}" for character in text) or '""'
+
+    def _string(self, text: Text) -> str:
+        if self._is_mended and text == Text(text.least):
+            character = either([escaped(r"[\s\S]"), _STRAY_BACKSLASH])
+            return self._quoted(repeated(character, text.least, text.most))
+        try:
+            return self._quoted(text.terminal(lambda each: self._terminal(escaped(each))))
+        except UnreadPatternError:
+            if text.unmatched:
+                return self._quoted(f"{text.terminal()} & {_NEEDS_NO_ESCAPE}")
+            rules = [{"pattern": pattern} for pattern in text.patterns]
+            rules += [{"maxLength": text.most}] if text.most < math.inf else []
+            return self._rule(plainly({"type": "string", "minLength": text.least, "allOf": rules}))
+
+    def _strings(self, value: Value) -> Iterator[str]:
+        if listed := either(map(self._exactly, _listed_texts(value))):
             yield self._quoted(listed)
-        for form in (form for form in forms if form.get("type") == "string"):
-            try:
-                yield self._quoted(_ESCAPED.fitting(form))
-            except UnreadPatternError:
-                yield self._plainly(form)
-            if any("format" in rule for rule in form.get("allOf", ())):
-                yield self._plainly(form)  # which knows a format's rarer forms too
+        yield from (self._string(form) for form in value.forms if isinstance(form, Text))
 
-    def _non_strings(self, forms: list[Form]) -> Iterator[str]:
-        scalars = []
-        for value in _listed(forms):
-            if isinstance(value, list):  # the items of a set, which are scalars
-                items = (self.value({"enum": [item]}) for item in value)
-                yield '"[" ' + f" {self._comma} ".join(items) + ' "]"'
-            elif type(value) is float or (type(value) is int and not self._has_plain_integers):
-                scalars.append(numbers.equal_to(value))
-            elif not isinstance(value, str):
-                scalars.append(literal(json.dumps(value)))
-        if scalars:
-            yield self._terminal(either(scalars))
-        for form in (form for form in forms if "enum" not in form):
-            if form["type"] == "object":
-                try:
-                    yield f'"{{" {self._object(form)} "}}"'
-                except UnreadPatternError:
-                    yield self._plainly(form)
-            elif form["type"] == "array":
-                yield f'"[" {self._items(form)} "]"'
-            elif form["type"] != "string":
-                yield self._number(form)
+    def _non_strings(self, value: Value) -> Iterator[str]:
+        if scalars := either(self._constant(text) for text in value.listed if text[0] != '"'):
+            yield self._terminal(scalars)
+        for form in value.forms:
+            if isinstance(form, Object):
+                yield f'"{{" {self._object(form)} "}}"'
+            elif isinstance(form, Array):
+                prefix = list(map(self._value, form.prefix))
+                item = self._value(form.item) if form.item else ""
+                yield f'"[" {self._sequence(prefix, item, form.least, form.most, self._comma)} "]"'
+            elif isinstance(form, Set):
+                items = list(map(self._value, form.items))
+                yield f'"[" {self._in_any_order([], items, "", form, self._comma)} "]"'
+            elif isinstance(form, Range):
+                digits = " & /-?[0-9]+/" * (form.is_integer and self._has_plain_integers)
+                yield self._terminal((numbers.in_range(form, self._terminal) or NOTHING) + digits)
+            elif isinstance(form, Multiples):
+                may_have_zeros = form.is_integer and not self._has_plain_integers
+                yield self._rule(form.rule) + f" /{numbers.ZEROS}/?" * may_have_zeros
 
-    def _number(self, form: Form) -> str:
-        if form == {"type": "number"}:
-            return self._terminal(numbers.ANY_NUMBER)
-        plain, is_integer = self._plainly(form), form["type"] == "integer"
-        if is_integer and self._has_plain_integers:
-            return plain
-        if "allOf" in form:  # of `multipleOf`
-            return f"{plain} {numbers.ZEROS}?" if is_integer else plain
-        return either([plain, self._terminal(numbers.in_range(form) or NOTHING)])
+    def _constant(self, text: str) -> str:
+        scalar = json.loads(text)
+        is_integer = type(scalar) is int and abs(scalar) < _MOST_RESPELT
+        if type(scalar) is float or (is_integer and not self._has_plain_integers):
+            return numbers.equal_to(scalar)
+        return literal(text)
 
-    def _items(self, form: Form) -> str:
-        item = "" if form.get("items") is False else self.value(form.get("items", True))
-        prefix = list(map(self.value, form.get("prefixItems", ())))
-        sizes = form.get("minItems", 0), form.get("maxItems")
-        return self._sequence(prefix, item, *sizes, self._comma)
-
-    def _sequence(
-        self, prefix: list[str], item: str, least: int, most: int | None, comma: str
-    ) -> str:
+    def _sequence(self, prefix: list[str], item: str, least: int, most: float, comma: str) -> str:
         """From `least` to `most` values between commas: those of `prefix`, and then `item`s."""
-        prefix = (prefix or [item] if item else prefix)[:most]
-        left = None if most is None else most - len(prefix)
-        rest = repeated(f"{comma} {item}", max(least - len(prefix), 0), left) if item else '""'
+        prefix = prefix or ([item] if item and most else [])
+        sizes = max(least - len(prefix), 0), most - len(prefix)
+        rest = repeated(f"{comma} {item}", *sizes) if item else '""'
         for at, value in reversed(list(enumerate(prefix))):
             rest = self._rule(f"({comma if at else ''} {value} {rest}){'?' if at >= least else ''}")
         return rest
 
-    def _object(self, form: Form) -> str:
-        def member(key: str, node: Form | bool) -> str:
-            return f'{self._quoted(key)} ": " {self.value(node)}'
-
-        named = {key: member(_ESCAPED.exactly(key), node) for key, node in _named(form)}
-        others = [member(key, node) for key, node in _unnamed(form, r"[\s\S]*", _ESCAPED)]
+    def _object(self, form: Object) -> str:
+        named = {
+            key: f'{self._quoted(self._exactly(key))} ": " {self._value(value)}'
+            for key, value in form.named
+        }
+        others = (f'{self._string(key)} ": " {self._value(value)}' for key, value in form.unnamed)
         return self._members(form, named, either(others), self._comma)
 
-    def _members(self, form: Form, named: dict[str, str], other: str, comma: str) -> str:
+    def _members(self, form: Object, named: dict[str, str], other: str, comma: str) -> str:
         """The rules of the `named` keys, each at most once, and any number that fit `other`."""
-        required = set(form.get("required", ()))
-        least = max(form.get("minProperties", 0) - len(required), 0)
-        most = form["maxProperties"] - len(required) if "maxProperties" in form else None
-        if 0 < len(named) <= _MOST_UNORDERED and (least, most) == (0, None):
-            members = [named[key] for key in sorted(named, key=lambda key: key not in required)]
-            return self._in_any_order(members, len(required), other, comma)
+        required = [member for key, member in named.items() if key in form.required]
+        optional = [member for key, member in named.items() if key not in form.required]
+        counts_others = not optional and (form.least or form.most < math.inf)
+        if 0 < len(named) <= MOST_UNORDERED and not counts_others:
+            return self._in_any_order(required, optional, other, form, comma)
         # `first` is for the members from here on if none came before, and `rest` if some did.
-        first = self._sequence([], other, least, most, comma)
-        rest = repeated(f"{comma} {other}", least, most) if other else '""'
+        first = self._sequence([], other, form.least, form.most, comma)
+        rest = repeated(f"{comma} {other}", form.least, form.most) if other else '""'
         for key, member in reversed(named.items()):
-            is_required = key in required
+            is_required = key in form.required
             first = self._rule(f"{member} {rest}" + ("" if is_required else f" | {first}"))
             rest = self._rule(f"({comma} {member}){'' if is_required else '?'} {rest}")
         return first
 
-    def _in_any_order(self, members: list[str], required: int, other: str, comma: str) -> str:
-        """The first so many are `required`. The rules' parameter has a bit for each one written.
+    def _in_any_order(
+        self, required: list[str], optional: list[str], other: str, form: Object | Set, comma: str
+    ) -> str:
+        """The rules' parameter has a bit for each member written. `form` counts the optional ones.
 
         Other keys wait for the required ones, or a model might invent keys and never get to those.
         """
-        name = _name_for(repr((members, required, other, comma, self._keeps_order)))
-        is_whole = f"is_ones([0:{required}])" if required else "true"
-        others = f"({comma} {other})*" if other else '""'
+        least, most = form.least, min(form.most, len(optional))
+        name = _name_for(repr((required, optional, other, least, most, comma, self._keeps_order)))
+        bits = f"[{len(required)}:{len(required) + len(optional)}]"  # of the optional members
+        has_required = f"is_ones([0:{len(required)}])" if required else "true"
+        has_room = f"bit_count_lt({bits}, {most})" if optional else "not(true)"
+        is_whole = f"and({has_required}, bit_count_ge({bits}, {least}))" if least else has_required
         ways = []
-        for at, member in enumerate(members):
+        for at, member in enumerate(required + optional):
             is_due = f"bit_clear({at})"
-            if self._keeps_order and 0 < at < required:
+            if at >= len(required):
+                is_due = f"and({is_due}, {has_room})"
+            elif self._keeps_order and at:
                 is_due = f"and({is_due}, bit_set({at - 1}))"
             ways.append(f"{self._rule(member)} {name}_rest::set_bit({at}) %if {is_due}")
-        next_one = f"{comma} {name}_next::_"
-        ends = [f"{next_one} %if not(is_ones([0:{len(members)}]))", f'"" %if {is_whole}']
-        starts = [f"{name}_next::0"] + ['""'] * (not required)
+        next_one = f"{comma} {name}_next::_ %if or(not({has_required}), {has_room})"
+        ends = [next_one, f'"" %if {is_whole}']
+        may_be_empty = not (required or least)
+        starts = [f"{name}_next::0"] + ['""'] * may_be_empty
         if other:
             # One rule takes a whole run of other keys, since recursion would be slow on many.
-            run = self._rule(f"{other} {others}")
-            self._rules.append(f"{name}_after::_: {' | '.join(ends)}")
+            run = self._rule(f"{other} ({comma} {other})*")
+            self._rules[f"{name}_after::_"] = " | ".join(ends)
             ends.append(f"{comma} {run} {name}_after::_ %if {is_whole}")
-            starts += [f"{run} {name}_after::0"] * (not required)
-        self._rules.append(f"{name}_next::_: {' | '.join(ways)}")
-        self._rules.append(f"{name}_rest::_: {' | '.join(ends)}")
+            starts += [f"{run} {name}_after::0"] * may_be_empty
+        self._rules[f"{name}_next::_"] = " | ".join(ways)
+        self._rules[f"{name}_rest::_"] = " | ".join(ends)
         return self._rule(" | ".join(starts))
-
-    def _outermost_objects(self) -> list[Form]:
-        return [form for form in self._forms(self._held) if form.get("type") == "object"]
 
 
 class _XmlNotation(_JsonNotation):
     """Only the outermost object and its strings differ from JSON."""
 
-    def arguments(self) -> str:
-        ways = map(self._parameters, self._outermost_objects())
-        return f"{either(ways)} {literal(XmlArguments.END)}"
+    def _outermost(self, held: Value) -> str:
+        return f"{_objects(held, self._parameters)} {literal(XmlArguments.END)}"
 
-    def _parameters(self, form: Form) -> str:
-        def member(key: str, node: Form | bool, name: str) -> str:
+    def _parameters(self, form: Object) -> str:
+        def member(key: str, value: Value, name: str) -> str:
             ends = literal(XmlArguments.BEFORE_KEY), literal(XmlArguments.AFTER_KEY)
             # The reader goes by the schema as it was given.
-            value = self._parameter(node, non_text_pattern(self._schema, name))
-            return f"{self._terminal(f'{ends[0]} ({key}) {ends[1]}')} {value}"
+            rule = self._parameter(value, non_text_pattern(self._schema, name))
+            return f"{self._terminal(f'{ends[0]} ({key}) {ends[1]}')} {rule}"
 
-        named = {key: member(literal(key), node, key) for key, node in _named(form)}
-        others = (member(key, node, _UNNAMED) for key, node in _unnamed(form, r"[^\n>]+", _BARE))
+        named = {key: member(literal(key), value, key) for key, value in form.named}
+        any_key = matching(r"[^\n>]+")
+        others = (
+            member(f"{any_key} & {key.terminal()}", value, _UNNAMED) for key, value in form.unnamed
+        )
         return self._members(form, named, either(others), comma="")
 
-    def _parameter(self, node: Form | bool, non_text: str | None) -> str:
-        forms, closing = self._forms(node), literal(XmlArguments.AFTER_VALUE)
-        listed = list(map(json.dumps, _listed(forms)))
+    def _parameter(self, value: Value, non_text: str | None) -> str:
+        closing, listed = literal(XmlArguments.AFTER_VALUE), value.listed
         words = [word for word, meaning in XmlArguments.PYTHON_WORDS.items() if meaning in listed]
-        ways = [f"{way} {closing}" for way in (*map(literal, words), *self._non_strings(forms))]
-        if text := _text(forms, _BARE):
+        ways = [f"{way} {closing}" for way in (*map(literal, words), *self._non_strings(value))]
+        if text := _bare_text(value):
             text += _not_beginning(matching(rf"({_ANY_TEXT}\n)?</parameter>"))
             if non_text:
                 # The lexer never goes back, so it must rule out a string when its first line ends.
@@ -265,15 +263,15 @@ class _XmlNotation(_JsonNotation):
 class _GemmaNotation(_JsonNotation):
     _comma = literal(",")
 
-    def __init__(self, prefix: str, held: Form, schema: Form, quote: Sequence[str | int]) -> None:
-        super().__init__(prefix, held, schema)
+    def __init__(self, prefix: str, schema: Any, quote: Sequence[str | int]) -> None:
+        super().__init__(prefix, schema)
         self._quote = quote
 
-    def arguments(self) -> str:
-        return f'{either(map(self._object, self._outermost_objects()))} "}}"'
+    def _outermost(self, held: Value) -> str:
+        return f'{_objects(held, self._object)} "}}"'
 
-    def _strings(self, forms: list[Form]) -> Iterator[str]:
-        if text := _text(forms, _BARE):
+    def _strings(self, value: Value) -> Iterator[str]:
+        if text := _bare_text(value):
             yield self._quoted(text)
 
     def _quoted(self, text: str) -> str:
@@ -283,17 +281,18 @@ class _GemmaNotation(_JsonNotation):
             return self._terminal(f"{quote} ({text}) {quote}")
         return f"{quote} {self._terminal(text)} {quote}"
 
-    def _object(self, form: Form) -> str:
+    def _object(self, form: Object) -> str:
         def key_of(name: str) -> str:
             is_bare = GemmaArguments.can_be_bare(name)
             return literal(f"{name}:") if is_bare else f'{self._quoted(literal(name))} ":"'
 
         # Gemma's template sorts the keys of every declaration and call that the model has seen.
-        in_order = sorted(_named(form), key=lambda member: member[0].lower())
-        named = {name: f"{key_of(name)} {self.value(node)}" for name, node in in_order}
+        in_order = sorted(form.named, key=lambda member: member[0].lower())
+        named = {name: f"{key_of(name)} {self._value(value)}" for name, value in in_order}
+        any_key = matching(r"[^\s:,{}<][^\n:{}]*")
         others = (
-            self._terminal(f'({key}) ":"') + f" {self.value(node)}"
-            for key, node in _unnamed(form, r"[^\s:,{}<][^\n:{}]*", _BARE)
+            self._terminal(f'({any_key} & {key.terminal()}) ":"') + f" {self._value(value)}"
+            for key, value in form.unnamed
         )
         return self._members(form, named, either(others), self._comma)
 
@@ -303,31 +302,18 @@ def _name_for(definition: str) -> str:
     return f"r{hashlib.sha256(definition.encode()).hexdigest()[:16]}"
 
 
-def _named(form: Form) -> list[tuple[str, Form | bool]]:
-    return [(key, node) for key, node in form.get("properties", {}).items() if node is not False]
+def _objects(value: Value, write: Callable[[Object], str]) -> str:
+    return either(write(form) for form in value.forms if isinstance(form, Object))
 
 
-def _unnamed(form: Form, any_key: str, text: BareText) -> Iterator[tuple[str, Form | bool]]:
-    """A terminal for each kind of key that the schema allows but does not name, with its value."""
-    keys = text.matching(any_key)
-    if named := either(map(text.exactly, form.get("properties", ()))):
-        keys += f" & ~{named}"
-    for pattern, node in form.get("patternProperties", {}).items():
-        if node is not False:
-            yield f"{keys} & {text.containing(pattern)}", node
-        keys += f" & ~{text.containing(pattern)}"
-    if (node := form.get("additionalProperties", True)) is not False:
-        yield keys, node
+def _listed_texts(value: Value) -> list[str]:
+    return [json.loads(text) for text in value.listed if text[0] == '"']
 
 
-def _listed(forms: list[Form]) -> list[Any]:
-    return [value for form in forms for value in form.get("enum", ())]
-
-
-def _text(forms: list[Form], text: BareText) -> str:
-    """A terminal for the contents of the strings among the forms; empty if there are none."""
-    ways = [text.exactly(value) for value in _listed(forms) if isinstance(value, str)]
-    return either(ways + [text.fitting(form) for form in forms if form.get("type") == "string"])
+def _bare_text(value: Value) -> str:
+    """A terminal for the contents of the value's strings; empty if there are none."""
+    texts = [form.terminal() for form in value.forms if isinstance(form, Text)]
+    return either([*map(literal, _listed_texts(value)), *texts])
 
 
 def _not_beginning(start: str) -> str:

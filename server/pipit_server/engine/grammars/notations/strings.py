@@ -1,44 +1,14 @@
-"""Terminals for the contents of a string: as they are, or with any of JSON's escapes."""
+"""Terminals for the contents of a string, with any of JSON's escapes."""
 
 import re
 import sys
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import regex
 from llguidance import regex_to_lark
 
-from pipit_server.engine.grammars.notations.lark import (
-    Span,
-    digit_spans,
-    literal,
-    matching,
-    numerals,
-)
-from pipit_server.engine.grammars.schemas.patterns import for_whole_text
-
-_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d)|\d{4}-(0[13-9]|1[0-2])-30|\d{4}-(0[13578]|1[02])-31"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_PERIOD = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HEX = "[0-9a-fA-F]{1,4}"
-_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
-_URI_LETTER = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})"
-# llguidance does not lend out its own. Each covers the usual ways to write its format.
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "duration": rf"P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_PERIOD})?|{_PERIOD})",
-    "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "ipv6": f"({_HEX}:){{7}}{_HEX}|({_HEX}(:{_HEX}){{0,2}})?::({_HEX}(:{_HEX}){{0,3}})?",
-    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:{_URI_LETTER}+(#{_URI_LETTER}*)?",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-}
+from pipit_server.engine.grammars.lark import Span, digit_spans, matching, numerals
 
 _SHORT_ESCAPES = dict(zip(b'"\\/\b\f\n\r\t', ['"', r"\\", "/", *"bfnrt"], strict=True))
 _STRUCTURE = r"\((?:\?:|\?P?<\w+>|(?!\?))|[)|*+?]|\{\d+(?:,\d*)?\}"
@@ -50,50 +20,24 @@ _AFTER_LAST_SPACE = 0x3001
 
 
 class UnreadPatternError(ValueError):
-    """It has syntax that is rare in schemas, such as a flag, or an anchor in its middle."""
+    """It has syntax that is rare in schemas, such as a flag or a nested class."""
 
 
-class BareText:
-    def exactly(self, text: str) -> str:
-        return literal(text)
-
-    def matching(self, pattern: str) -> str:
-        return matching(pattern)
-
-    def containing(self, pattern: str) -> str:
-        """A schema's pattern may match anywhere in a text, but a terminal must match all of it."""
-        return self.matching(for_whole_text(pattern))
-
-    def fitting(self, form: dict[str, Any]) -> str:
-        """`form` is a schema of strings."""
-        rules = [
-            self.matching(_FORMATS[rule["format"]])
-            if "format" in rule
-            else self.containing(rule["pattern"])
-            for rule in form.get("allOf", ())
-        ]
-        if not rules or form.keys() & {"minLength", "maxLength"}:
-            lengths = f"{form.get('minLength', 0)},{form.get('maxLength', '')}"
-            rules.insert(0, self.matching(rf"[\s\S]{{{lengths}}}"))
-        return " & ".join(rules)
-
-
-class EscapedText(BareText):
-    def exactly(self, text: str) -> str:
-        return matching("".join(_spellings(((code, code),)) for code in map(ord, text)) or "()")
-
-    def matching(self, pattern: str) -> str:
-        pieces = []
-        for structure, character, other in _PIECE.findall(pattern):
-            if other:
-                raise UnreadPatternError(pattern)
-            pieces.append(structure or _spellings(_code_points(character)))
-        return matching("".join(pieces) or "()")
+@cache
+def escaped(pattern: str) -> str:
+    pieces = []
+    for structure, character, other in _PIECE.findall(pattern):
+        if other:
+            raise UnreadPatternError(pattern)
+        pieces.append(structure or _spellings(_code_points(character)))
+    return matching("".join(pieces))
 
 
 @cache
 def _code_points(character: str) -> tuple[Span, ...]:
     """Those that match one character of a pattern, such as `a`, `.` or `[^0-9]`."""
+    if len(character) == 1 and character != ".":
+        return ((ord(character), ord(character)),)
     # To spare a search through a million: most patterns treat all past the last space alike.
     is_simple = character.isascii() and not re.search(r"\\[pPux]", character)
     last = _AFTER_LAST_SPACE if is_simple else sys.maxunicode

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from pipit_server.engine.grammars.schemas.reading import (
     Schema,
     SchemaError,
     UnenforceableError,
+    exact,
 )
 
 Together = tuple[Schema, ...]  # schemas that one value must fit, all of them
@@ -133,9 +135,9 @@ class Splitter:
         if case.kind == "array":
             fixed = max(len(part.prefix_items) for part in case.parts)
             return all(self.is_possible(case.item(at)) for at in range(min(least, fixed + 1)))
-        if case.kind == "string" and (newest.pattern or newest.sizes):
-            return not scalars.is_empty_string(case.parts, *case.sizes)
-        return not (case.kind == "number" and scalars.is_empty_range(case.parts))
+        if case.kind == "string" and (newest.pattern or newest.unmatched or newest.sizes):
+            return bool(scalars.strings(case.parts, *case.sizes, give_up=lambda _: None))
+        return case.kind != "number" or bool(scalars.numbers(case.parts, give_up=lambda _: None))
 
     def is_possible(self, schemas: Together) -> bool:
         if schemas not in self._is_possible:
@@ -161,15 +163,14 @@ def ways_to_fail(case: Case, schema: Schema) -> Iterator[Schema | None]:
         if schema.multiple_of or (schema.is_integer and not is_whole):
             yield None
         if schema.values:
-            ends = [[Bound(value, True)] for value in sorted(schema.values["number"])]
+            ends = [[Bound(exact(value), True)] for value in sorted(schema.values["number"])]
             gaps = zip([[], *ends], [*ends, []], strict=True)
             yield from (Schema(lows=lows, highs=highs) for lows, highs in gaps)
     elif case.kind == "string":
         if schema.values:
-            yield Schema(pattern=patterns.none_of_texts(schema.values["string"]))
+            yield Schema(unmatched=patterns.one_of_texts(schema.values["string"]))
         if schema.pattern is not None and all(p.pattern != schema.pattern for p in case.parts):
-            opposite = patterns.opposite(schema.pattern)
-            yield None if opposite is None else Schema(pattern=opposite)
+            yield Schema(unmatched=schema.pattern) if scalars.is_taken(schema.pattern) else None
         if schema.format and all(part.format != schema.format for part in case.parts):
             yield None
     elif case.kind == "array":
@@ -244,20 +245,24 @@ def _keeps_plain_rules(kind: str, value: Any, schema: Schema) -> bool:
         kind in schema.kinds
         and (schema.values is None or value in schema.values[kind])
         and (kind != "string" or _string_fits(value, schema))
-        and (kind != "number" or _number_fits(value, schema))
+        and (kind != "number" or _number_fits(exact(value), schema))
     )
 
 
 def _string_fits(text: str, schema: Schema) -> bool:
     least, most = schema.sizes.get("string", (0, math.inf))
-    return least <= len(text) <= most and (not schema.pattern or _matches(schema.pattern, text))
+    return (
+        least <= len(text) <= most
+        and (schema.pattern is None or _matches(schema.pattern, text))
+        and (schema.unmatched is None or not _matches(schema.unmatched, text))
+    )
 
 
-def _number_fits(number: float, schema: Schema) -> bool:
+def _number_fits(number: Decimal, schema: Schema) -> bool:
     step = schema.multiple_of
     return (
-        not (schema.is_integer and number % 1)
-        and not (step and Fraction(repr(number)) % Fraction(repr(step)))
+        not (schema.is_integer and Fraction(number) % 1)
+        and not (step and Fraction(number) % Fraction(exact(step)))
         and all(number > at if is_open else number >= at for at, is_open in schema.lows)
         and all(number < at if is_open else number <= at for at, is_open in schema.highs)
     )

@@ -9,6 +9,7 @@ import re
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from referencing import Registry
@@ -17,6 +18,7 @@ from referencing import jsonschema as drafts
 KINDS = ("null", "boolean", "number", "string", "array", "object")
 _KIND_OF = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
+_ENDLESS = 2**31 - 1  # Java's way to say that a size has no limit
 _SINCE_2019 = {
     *("dependentRequired", "dependentSchemas", "minContains", "maxContains", "prefixItems"),
     *("unevaluatedItems", "unevaluatedProperties"),
@@ -50,7 +52,7 @@ class UnenforceableError(SchemaError):
 
 
 class Bound(NamedTuple):
-    value: float
+    value: Decimal
     is_exclusive: bool = False
 
 
@@ -75,6 +77,7 @@ class Schema:
     multiple_of: float | None = None
 
     pattern: str | None = None
+    unmatched: str | None = None  # a pattern that it must not match
     format: str | None = None
 
     prefix_items: list["Schema"] = field(default_factory=list)
@@ -98,6 +101,11 @@ ANYTHING, NOTHING = Schema(), Schema(kinds=())
 
 def read(source: Any, *, strict: bool) -> Schema:
     return _Reader(source, strict).root
+
+
+def exact(number: float) -> Decimal:
+    """As the schema's author wrote it, and not as the nearest float."""
+    return Decimal(repr(number))
 
 
 def one_of_values(values: Iterable[Any]) -> Schema:
@@ -136,7 +144,11 @@ class _Node:
         value = self.get(keyword, (int, float), default)
         if keyword in self.keywords and (value < 0 or value % 1):
             raise self.malformed(keyword, "a whole number, 0 or more")
-        return int(value) if keyword in self.keywords else value
+        if value < _ENDLESS:
+            return int(value)
+        if default < math.inf:
+            raise self.malformed(keyword, f"less than {_ENDLESS:,}")
+        return math.inf
 
     def names(self, keyword: str, value: Any) -> list[str]:
         if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
@@ -295,9 +307,9 @@ class _Reader:
 
 def _bounds(node: _Node, side: str) -> list[Bound]:
     plain, flag = node.get(side.lower(), (int, float)), node.keywords.get(f"exclusive{side}")
-    bounds = [] if plain is None else [Bound(plain, flag is True)]  # a flag, as in draft 4
+    bounds = [] if plain is None else [Bound(exact(plain), flag is True)]  # a flag, as in draft 4
     if flag is not None and not isinstance(flag, bool):
-        bounds.append(Bound(node.get(f"exclusive{side}", (int, float)), True))
+        bounds.append(Bound(exact(node.get(f"exclusive{side}", (int, float))), True))
     return bounds
 
 

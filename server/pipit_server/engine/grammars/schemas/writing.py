@@ -1,9 +1,10 @@
-"""Writes each case as a schema in plain keywords, with no reference beside another keyword."""
+"""Writes each case as the plain forms that its values may take."""
 
+import json
 import math
 from collections.abc import Iterator
-from itertools import combinations, islice, permutations
-from typing import Any
+from dataclasses import replace
+from itertools import combinations
 
 from pipit_server.engine.grammars.schemas import scalars
 from pipit_server.engine.grammars.schemas.cases import (
@@ -16,20 +17,27 @@ from pipit_server.engine.grammars.schemas.cases import (
     fits,
     ways_to_fail,
 )
-from pipit_server.engine.grammars.schemas.patterns import opposite
+from pipit_server.engine.grammars.schemas.forms import (
+    MOST_UNORDERED,
+    Array,
+    Form,
+    Listed,
+    Object,
+    Set,
+    Text,
+    Value,
+)
+from pipit_server.engine.grammars.schemas.patterns import one_of_texts
 from pipit_server.engine.grammars.schemas.reading import (
     ANYTHING,
-    KINDS,
     NOTHING,
     Schema,
     SchemaError,
     UnenforceableError,
 )
 
-Node = dict[str, Any]
-
-_MOST_ORDERS = 326  # of the items of a set: all those of five values
-_FREE = [{"enum": [None]}, {"enum": [True, False]}, *({"type": kind} for kind in KINDS[2:])]
+_STRING = Schema(kinds=("string",))
+_MOST_LENIENT_KEYS = 20_000  # in all forms together; more would take too much memory to compile
 
 
 class Writer:
@@ -37,38 +45,36 @@ class Writer:
         """If `is_shallow`, only the plain rules of the outermost value and its scalars are kept."""
         self._strict, self._is_shallow = strict, is_shallow
         self._splitter, self._depth = Splitter(strict, ignores_alternatives=is_shallow), 0
-        self._written: dict[Together, Node | bool | UnenforceableError] = {(): True}
-        self._definitions: dict[str, Node | bool] = {}
+        self._keys = 0
+        self._written: dict[Together, Value | UnenforceableError | None] = {}
+        self._by_forms: dict[tuple[Form, ...], Value | None] = {
+            (): None
+        }  # so that rules are shared
 
-    def document(self, schema: Schema) -> Node:
-        written = self._value((schema,))
-        if written is False:
-            raise SchemaError(f"no value fits it{self._contradiction(schema)}")
-        return ({} if written is True else written) | {"$defs": self._definitions}
+    def document(self, schema: Schema) -> Value:
+        if value := self._value((schema,)):
+            return value
+        raise SchemaError(f"no value fits it{self._contradiction(schema)}")
 
     def _contradiction(self, schema: Schema) -> str:
         for name in schema.required:
-            if (inner := schema.properties.get(name)) and self._value((inner,)) is False:
+            if (inner := schema.properties.get(name)) and not self._value((inner,)):
                 return self._contradiction(inner)
         rules = "such as its type, minimum, maximum and required keys"
         return f": the rules at {schema.place or 'a required key'}, {rules}, contradict each other"
 
-    def _value(self, schemas: Together) -> Node | bool:
-        """Arrays and objects become definitions, since they may be shared or hold themselves."""
+    def _value(self, schemas: Together) -> Value | None:
+        """None if nothing fits them all."""
         if schemas not in self._written:
-            name = str(len(self._written))
-            self._written[schemas] = {"$ref": f"#/$defs/{name}"}
-            self._definitions[name] = False
+            self._written[schemas] = value = Value()
             self._depth += 1
             try:
                 cases = self._splitter.split(schemas)
                 forms = [form for case in cases for form in self._of(case)]
                 if not (forms or self._strict):  # a `oneOf` whose author meant `anyOf`
                     forms = [form for case in cases for form in self._of(excluding(case, ()))]
-                is_free = len(forms) == len(_FREE) and all(form in forms for form in _FREE)
-                written = self._definitions[name] = is_free or _either(forms)
-                if is_free or not any(form.get("type") in ("array", "object") for form in forms):
-                    self._written[schemas] = written
+                value.forms = forms
+                self._written[schemas] = self._by_forms.setdefault(tuple(forms), value)
             except UnenforceableError as error:
                 self._written[schemas] = error
             finally:
@@ -82,9 +88,9 @@ class Writer:
         if self._strict:
             raise error
 
-    def _of(self, case: Case) -> list[Node]:
+    def _of(self, case: Case) -> list[Form]:
         if case.values is not None:
-            return scalars.listed(case.values, self._give_up)
+            return [Listed(tuple(map(json.dumps, case.values)))] if case.values else []
         if case.excluded and not self._is_shallow:
             return self._excluding(case)
         if case.kind == "number":
@@ -92,10 +98,10 @@ class Writer:
         if case.kind == "string":
             return scalars.strings(case.parts, *case.sizes, self._give_up)
         if self._is_shallow and self._depth > 1:
-            return [{"type": case.kind}]
+            case = Case(case.kind)
         return self._arrays(case) if case.kind == "array" else self._objects(case)
 
-    def _excluding(self, case: Case) -> list[Node]:
+    def _excluding(self, case: Case) -> list[Form]:
         (schema, origin), rest = case.excluded[0], case._replace(excluded=case.excluded[1:])
         # Keys that the reply will not have often set it apart already.
         overlap = self._splitter.narrow([Case(case.kind, None, case.parts)], schema)
@@ -111,7 +117,7 @@ class Writer:
             return self._of(rest)
         advice = "its alternatives overlap, so use `anyOf`" if "`oneOf`" in origin else None
         unheld = UnenforceableError(origin, advice or "say what is allowed instead")
-        forms: list[Node] = []
+        forms: list[Form] = []
         failure = None
         for way in ways_to_fail(rest, schema):
             failure = failure or (None if way else unheld)
@@ -131,7 +137,7 @@ class Writer:
             return self._of(rest)
         return forms
 
-    def _arrays(self, case: Case) -> list[Node]:
+    def _arrays(self, case: Case) -> list[Form]:
         least, most = case.sizes
         for rule in filter(None, (part.unheld for part in case.parts)):
             self._give_up(UnenforceableError(rule))
@@ -140,126 +146,106 @@ class Writer:
         contained = [inner for part in case.parts for inner in part.contains]
         prefix = [self._value(case.item(at)) for at in range(int(min(most, fixed)))]
         demanded = [self._value((*case.item(math.inf), inner)) for inner in contained]
-        if demanded and (fixed + len(demanded) > most or False in (*prefix, *demanded)):
+        if demanded and (fixed + len(demanded) > most or None in (*prefix, *demanded)):
             place = next(part.place for part in case.parts if part.contains)
             self._give_up(UnenforceableError(f"`contains` at {place}"))
         elif demanded:
             prefix, least = prefix + demanded, max(least, fixed + len(demanded))
-        items = most > len(prefix) and self._value(case.item(math.inf))
-        if False in (every := [*prefix, items]):
-            most = min(most, every.index(False))
-            prefix, items = prefix[: int(most)], items if most > len(prefix) else True
+        item = self._value(case.item(math.inf)) if most > len(prefix) else None
+        if None in (every := [*prefix, item]):
+            most = min(most, every.index(None))
+            prefix, item = prefix[: int(most)], None
         if least > most:
             return []
         if most > 1 and (unique := next((part for part in case.parts if part.is_unique), None)):
-            if not prefix and (sets := _sets(items, least, most)) is not None:
-                return sets
-            advice = "leave it out, or give the items an `enum` of at most five values"
+            if item and not prefix and (items := _few_values(item)):
+                return [Set(items, least, most)] if least <= len(items) else []
+            advice = f"leave it out, or give the items an `enum` of at most {MOST_UNORDERED} values"
             self._give_up(UnenforceableError(f"`uniqueItems` at {unique.place}", advice))
-        rules = {"prefixItems": prefix, "items": items, "minItems": least, "maxItems": most}
-        usual = {"prefixItems": [], "items": True, "minItems": 0, "maxItems": math.inf}
-        rules = {keyword: rule for keyword, rule in rules.items() if rule != usual[keyword]}
-        return [{"type": "array"} | rules]
+        return [Array(tuple(filter(None, prefix)), item, least, most)]
 
-    def _objects(self, case: Case) -> list[Node]:
+    def _objects(self, case: Case) -> list[Form]:
         case = case._replace(parts=(*case.parts, *_unevaluated(case)))
         key_rules = tuple(part.property_names for part in case.parts if part.property_names)
-        names, required = case.names, case.required
-        by_pattern, others = self._unnamed_members(case)
-        if key_rules and (by_pattern or others is not False):
-            listed, by_pattern, others = self._spell_keys(key_rules, by_pattern, others)
-            names |= dict.fromkeys(listed)
-        members = {
-            name: all(fits("string", name, rule) for rule in key_rules)
-            and self._value(case.member(name))
+        names, members = case.names, list(self._unnamed_members(case))
+        if key_rules and members and (keys := self._value((*key_rules, _STRING))):
+            names |= dict.fromkeys(json.loads(key) for key in keys.listed)
+        named = {
+            name: value
             for name in names
+            if all(fits("string", name, rule) for rule in key_rules)
+            and (value := self._value(case.member(name)))
         }
-        if any(members[name] is False for name in required):
+        self._keys += len(named)
+        if not self._strict and self._keys > _MOST_LENIENT_KEYS:
+            raise SchemaError("it combines too many alternatives")
+        if case.required.keys() - named:
             return []
-        if len(by_pattern) == 1 and others is False and members:
-            # llguidance would merge the pattern's schema into each key's again, which fails if
-            # either holds itself. So say which keys are forbidden instead.
-            [(pattern, value)] = by_pattern.items()
-            if isinstance(value, dict) and "$ref" in value and (rest := opposite(pattern)):
-                by_pattern, others = {rest: False}, value
-        form: Node = {"type": "object", "properties": members, "required": list(required)}
-        form |= {"patternProperties": by_pattern, "additionalProperties": others}
-        return [_without_defaults(each) for each in self._counted(form, case)]
-
-    def _unnamed_members(self, case: Case) -> tuple[Node, Node | bool]:
-        """The values of keys that match each pattern, and those of all other keys."""
-        parts = case.parts
-        others = not _is_closed(case) and self._value(
-            tuple(dict.fromkeys(part.additional for part in parts if part.additional))
+        key_rules += (Schema(unmatched=one_of_texts(names)),) if names else ()
+        unnamed = tuple(
+            (form, value)
+            for rules, value in members
+            if (keys := self._value((_STRING, *key_rules, *rules)))
+            for form in keys.forms
+            if isinstance(form, Text)
         )
+        return self._counted(Object(tuple(named.items()), frozenset(case.required), unnamed), case)
+
+    def _unnamed_members(self, case: Case) -> Iterator[tuple[Together, Value]]:
+        """The rules for each kind of key that the schemas allow but do not name, and its value."""
+        parts = case.parts
         patterns = list(dict.fromkeys(each for part in parts for each in part.pattern_properties))
-        if patterns and not scalars.are_distinct_keys(patterns):
+        if not self._are_distinct(patterns):
             place = next(part.place for part in parts if part.pattern_properties)
             advice = "use patterns without look-around, of which no key can match two"
             self._give_up(UnenforceableError(f"`patternProperties` at {place}", advice))
-            return {}, True
-        written = {}
+            patterns, parts, case = [], (), Case(case.kind)
         for pattern in patterns:
             inner = (part.pattern_properties.get(pattern, part.additional) for part in parts)
-            written[pattern] = self._value(tuple(dict.fromkeys(filter(None, inner))))
-        return written, others
+            if value := self._value(tuple(dict.fromkeys(filter(None, inner)))):
+                yield (Schema(pattern=pattern),), value
+        others = tuple(dict.fromkeys(part.additional for part in parts if part.additional))
+        if not _is_closed(case) and (value := self._value(others)):
+            yield tuple(Schema(unmatched=pattern) for pattern in patterns), value
 
-    def _spell_keys(
-        self, rules: Together, patterns: Node, others: Node | bool
-    ) -> tuple[list[str], Node, Node | bool]:
-        """Says `propertyNames` with names or a pattern."""
-        keys = self._value((*rules, _STRING))
-        forms = [] if isinstance(keys, bool) else keys.get("anyOf", [keys])
-        if {"type": "string"} in forms:
-            return [], patterns, others
-        listed = [name for form in forms for name in form.get("enum", [])]
-        spelled = [scalars.as_one_pattern(form) for form in forms if "enum" not in form]
-        if not spelled:
-            return listed, {}, False
-        if not patterns and None not in spelled:
-            return listed, {"|".join(filter(None, spelled)): others}, False
-        advice = "give it only an `enum`, a `pattern` or lengths, with no `patternProperties`"
-        self._give_up(
-            UnenforceableError(f"`propertyNames` at {rules[0].place.rpartition('/')[0]}", advice)
-        )
-        return [], patterns, others
+    def _are_distinct(self, patterns: list[str]) -> bool:
+        pairs = combinations([Schema(pattern=pattern) for pattern in patterns], 2)
+        overlaps = (self._splitter.is_possible((_STRING, *pair)) for pair in pairs)
+        return all(map(scalars.is_taken, patterns)) and not any(overlaps)
 
-    def _counted(self, form: Node, case: Case) -> list[Node]:
-        """Holds `minProperties` and `maxProperties`, as llguidance does only for free keys."""
-        members, required = form["properties"], form["required"]
-        least, most = (size - len(required) for size in case.sizes)
-        if most < 0:
+    def _counted(self, form: Object, case: Case) -> list[Form]:
+        """Holds `minProperties` and `maxProperties`."""
+        optional = [name for name, _ in form.named if name not in form.required]
+        least, most = (size - len(form.required) for size in case.sizes)
+        least = max(int(least), 0)
+        if most < 0 or (least > len(optional) and not form.unnamed):
             return []
-        if least <= 0 and most == math.inf:
+        if not least and most >= (math.inf if form.unnamed else len(optional)):
             return [form]
         place = next(part.place for part in case.parts if "object" in part.sizes)
-        optional = [name for name in members if members[name] is not False and name not in required]
-        unnamed = [form["additionalProperties"], *form["patternProperties"].values()]
-        is_open = any(value is not False for value in unnamed)
-        if is_open and len(optional) < max(least, 1):
-            form = form | {"required": required + optional}
-            if least - len(optional) > 1:  # nothing keeps the model from writing one key twice
+        if len(optional) < max(least, 1):
+            least, most = least - len(optional), most - len(optional)
+            if least > 1:  # nothing keeps the model from writing one key twice
                 self._give_up(UnenforceableError(f"`minProperties` at {place}", "name the keys"))
-            fewest, at_most = case.sizes
-            limit = {"maxProperties": int(at_most)} if at_most < math.inf else {}
-            return [form | {"minProperties": fewest} | limit]
-        limit_of_forms = max(MOST_CASES, len(optional) + 1)
-        choices = list(islice(_choices(optional, max(int(least), 0), most), limit_of_forms + 1))
-        if len(choices) > limit_of_forms:
-            advice = "its optional keys make too many combinations"
+            return [replace(form, required=form.required.union(optional), least=least, most=most)]
+        counted = replace(form, unnamed=()) if most < math.inf else form
+        if most and len(form.named) <= MOST_UNORDERED:
+            return [replace(counted, least=least, most=most)]
+        if least > 1 or 1 < most < len(optional):
+            advice = f"it works with at most {MOST_UNORDERED} named keys"
             self._give_up(UnenforceableError(f"the number of properties at {place}", advice))
             return [form]
-        if most < math.inf:
-            form = form | {"patternProperties": {}, "additionalProperties": False}
-        return [
-            form
-            | {"properties": members | dict.fromkeys(absent, False)}
-            | {"required": [*required, *present]}
-            for present, absent in choices
-        ]
+        # One form has no optional key, and each of the others has its own first one.
+        forms = [] if least else [_without(counted, optional)]
+        for at, name in enumerate(optional if most else []):
+            absent = optional[:at] + (optional[at + 1 :] if most == 1 else [])
+            forms.append(_without(replace(counted, required=form.required | {name}), absent))
+        return forms
 
 
-_STRING = Schema(kinds=("string",))
+def _without(form: Object, names: list[str]) -> Form:
+    absent = set(names)
+    return replace(form, named=tuple(each for each in form.named if each[0] not in absent))
 
 
 def _is_closed(case: Case) -> bool:
@@ -291,34 +277,10 @@ def _unevaluated(case: Case) -> Iterator[Schema]:
                 )
 
 
-def _choices(names: list[str], least: int, most: float) -> Iterator[tuple[list[str], list[str]]]:
-    """The keys that are present and those that are absent, for each way to have so many."""
-    if most >= len(names):  # once the first few are chosen, the later ones are free
-        for present in combinations(names, least):
-            passed = names[: names.index(present[-1])] if present else []
-            yield list(present), [name for name in passed if name not in present]
-        return
-    for count in range(least, int(most) + 1):
-        for present in combinations(names, count):
-            yield list(present), [name for name in names if name not in present]
-
-
-def _sets(items: Node | bool, least: int, most: float) -> list[Node] | None:
-    """Every list of distinct items, if there are few enough."""
-    forms = [{}] if isinstance(items, bool) else items.get("anyOf", [items])
-    if not all("enum" in form for form in forms):
-        return None
-    values = {(type(value) is bool, value): value for form in forms for value in form["enum"]}
-    counts = range(least, int(min(most, len(values))) + 1)
-    if sum(math.perm(len(values), count) for count in counts) > _MOST_ORDERS:
-        return None
-    orders = [list(order) for count in counts for order in permutations(values.values(), count)]
-    return [{"type": "array", "enum": orders}] if orders else []
-
-
-def _without_defaults(form: Node) -> Node:
-    return {key: rule for key, rule in form.items() if rule is not True and rule not in ({}, [])}
-
-
-def _either(forms: list[Node]) -> Node | bool:
-    return {"anyOf": forms} if len(forms) > 1 else bool(forms) and forms[0]
+def _few_values(item: Value) -> tuple[Value, ...]:
+    """Each that the item can be, if it is a short list of scalars."""
+    if not all(isinstance(form, Listed) for form in item.forms):
+        return ()
+    distinct = {(text in ("true", "false"), json.loads(text)): text for text in item.listed}
+    values = tuple(Value([Listed((text,))]) for text in distinct.values())
+    return values if len(values) <= MOST_UNORDERED else ()

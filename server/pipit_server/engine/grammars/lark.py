@@ -1,7 +1,9 @@
 """Small pieces of Lark, and of the regular expressions in it."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from llguidance import regex_to_lark
 
@@ -27,8 +29,18 @@ def either(ways: Iterable[str]) -> str:
     return joined and f"({joined})"
 
 
-def repeated(part: str, least: int, most: int | None) -> str:
-    return '""' if most == 0 else f"({part}){{{least},{'' if most is None else most}}}"
+def times(least: int, most: float) -> str:
+    return f"{{{least},{int(most) if most < math.inf else ''}}}"
+
+
+def repeated(part: str, least: int, most: float) -> str:
+    return f"({part}){times(least, most)}" if most else '""'
+
+
+def plainly(schema: dict[str, Any]) -> str:
+    """llguidance's own rule for a scalar, which has every value but only its plainest spelling."""
+    options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def numerals(low: int, high: int, base: int, width: int) -> list[str]:
