@@ -211,6 +211,7 @@ UNHELD = [
     ({"type": "object", "minProperties": 2}, "`minProperties`", {"a": 1, "b": 2}, {"a": 1}),
     ({"type": "object", "patternProperties": {"a": FLAG, "b": FLAG}}, "`patternP", {"a": True}, 1),
     (TEXT | {"$ref": "other.json"}, r"`\$ref`.*not inside the schema", "a", 1),
+    (WHOLE | {"multipleOf": 2, "minimum": 10**19}, "`multipleOf`", 10**19, 10**19 - 2),
     ({"type": "number", "multipleOf": 0.123456789012}, "`multipleOf`", 1, "a"),
 ]
 

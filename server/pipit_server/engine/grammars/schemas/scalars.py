@@ -89,10 +89,11 @@ def numbers(parts: Sequence[Schema], give_up: GiveUp) -> list[Form]:
     if first > last:
         return []
     if steps:
-        if not _fault_of(rule := _multiples(is_integer, step, first, last)):
+        rule = _multiples(is_integer, step, first, last)
+        if max(first, -last) < _LARGEST_MULTIPLE / 10 and not _fault_of(rule):
             return [Multiples(is_integer, rule)]
         place = next(part.place for part in parts if part.multiple_of)
-        give_up(UnenforceableError(f"`multipleOf` at {place}", "it has too many digits"))
+        give_up(UnenforceableError(f"`multipleOf` at {place}", "it or a bound has too many digits"))
     return [Range(is_integer, low, high)]
 
 
@@ -109,7 +110,7 @@ def _multiples(is_integer: bool, step: Fraction, first: Fraction, last: Fraction
         value = float(min(max(bound, -_LARGEST_MULTIPLE), _LARGEST_MULTIPLE))
         if abs(value) >= _EXACT:  # past its rounding error, on the safe side
             value += inward * 2 * math.ulp(value)
-        if abs(bound) + step < LARGEST or bound * inward > 0:
+        if abs(bound) + step < LARGEST:  # or else this side has no bound
             schema[side] = value
     return lark.plainly(schema)
 
