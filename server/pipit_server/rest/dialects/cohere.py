@@ -104,9 +104,8 @@ class EmbedTextsBody(ForeignBody):
 @dialect.route("POST /v2/embed", "embed", example(texts=[tei.QUERY], input_type="search_query"))
 async def embed_texts(service: Service, call: HttpCall, request: EmbedTextsBody) -> Any:
     """Cohere's embed, which cuts long texts unless `truncate` is NONE."""
-    model = tei.choose(
-        service, call, TextOptions.parse(pick(dict(request), "model", "timeout")), "embed"
-    )
+    options = TextOptions.parse(pick(dict(request), "model", "timeout"))
+    model = tei.choose(service, call, options, "embed")
     asked = await call.parse(request.translate, model.checkpoint.chain.prompts)
     encoded = await tasks.embed(call, model, asked)
     kinds, vectors = request.embedding_types or ["float"], encoded.values

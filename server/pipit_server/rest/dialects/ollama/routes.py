@@ -94,9 +94,8 @@ async def _embed(
 ) -> EncoderOutputs:
     if fields.get("truncate") is None:
         fields["truncate"] = True
-    asked = await call.parse(
-        EmbedRequest.parse, fields | {"model": request.model}, {"texts": param}
-    )
+    fields["model"] = request.model
+    asked = await call.parse(EmbedRequest.parse, fields, {"texts": param})
     model = tei.choose(service, call, asked, "embed")
     _keep(service, model.name, request)
     tei.note(call, encoded := await tasks.embed(call, model, asked, param))
