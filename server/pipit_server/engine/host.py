@@ -7,6 +7,7 @@ import os
 import psutil
 
 from pipit_model import system
+from pipit_model.kernels.definitions import Device
 
 # A small model's step is too short to share among more.
 _MOST_THREADS = 16
@@ -24,6 +25,14 @@ def free_memory() -> int:
     used = psutil.Process().memory_info().rss
     left = (limit - used for limit in system.memory_limits())
     return max(min([psutil.virtual_memory().available, *left]), 0)
+
+
+def free_bytes(device: Device) -> int:
+    if device.type == "cpu":
+        return free_memory()
+    from pipit_model.kernels import gpu
+
+    return gpu.free_bytes(device)
 
 
 def keep_freed_blocks(size: int = _KEPT_BYTES) -> None:

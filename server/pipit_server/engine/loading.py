@@ -15,7 +15,6 @@ from pipit_model.kernels.interface import Kernels
 from pipit_model.kernels.selection import choose_kernels
 from pipit_model.system import return_freed_memory
 from pipit_model.weight_cache.matrices import cached_packing
-from pipit_server.engine import host
 from pipit_server.engine.decoder.engine import Engine
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, Request
 from pipit_server.engine.drafting.draft_model import DraftModel
@@ -23,7 +22,7 @@ from pipit_server.engine.drafting.draft_steps import DraftSteps
 from pipit_server.engine.drafting.drafter import MeasuredDrafter
 from pipit_server.engine.drafting.timed_runner import TimedRunner
 from pipit_server.engine.fallback import build_or_fall_back, decoder_sizes
-from pipit_server.engine.free_memory import free_bytes
+from pipit_server.engine.host import default_threads, free_bytes
 from pipit_server.engine.limits import (
     EngineLimits,
     EngineOptions,
@@ -81,7 +80,7 @@ def _choose_kernels(checkpoint: DecoderCheckpoint, options: EngineOptions) -> Ke
     return choose_kernels(
         choose_device(options.device),
         options.dtype,
-        options.threads or host.default_threads(),
+        options.threads or default_threads(),
         value_ranges(checkpoint.spec, checkpoint.layout),
     )
 

@@ -17,7 +17,7 @@ from pipit_model.kernels.devices import DeviceError, choose_device
 from pipit_model.system import return_freed_memory
 from pipit_server.engine.contract import HostedEngine, LoadEngine
 from pipit_server.engine.facts import Facts
-from pipit_server.engine.free_memory import free_bytes
+from pipit_server.engine.host import free_bytes
 from pipit_server.engine.limits import PoolTooLargeError
 from pipit_server.logs import trace_without_message
 from pipit_server.worker import messages

@@ -25,9 +25,10 @@ _SMALLEST = Bound(Decimal("1e-307"))  # a parser would read anything less as zer
 
 def in_range(form: Range, name: Callable[[str], str]) -> str:
     """`name` defines a terminal. The long ones here are the same for many ranges."""
-    low, high, ways = form.low, form.high, []
+    low, high = form.low, form.high
     if (low.value, high.value) == (-LARGEST, LARGEST):
         return _ANY_INTEGER if form.is_integer else _ANY_NUMBER
+    ways: list[str] = []
     mirrored = [end._replace(value=end.value.copy_negate()) for end in (high, low)]
     for sign, (least, most) in (("", (low, high)), ('"-" ', mirrored)):
         bands = _bands(max(least, Bound(Decimal(1)) if form.is_integer else _SMALLEST), most)

@@ -120,7 +120,7 @@ class _JsonNotation:
         except UnreadPatternError:
             if text.unmatched:
                 return self._quoted(f"{text.terminal()} & {_NEEDS_NO_ESCAPE}")
-            rules = [{"pattern": pattern} for pattern in text.patterns]
+            rules: list[dict[str, Any]] = [{"pattern": pattern} for pattern in text.patterns]
             rules += [{"maxLength": text.most}] if text.most < math.inf else []
             return self._rule(plainly({"type": "string", "minLength": text.least, "allOf": rules}))
 

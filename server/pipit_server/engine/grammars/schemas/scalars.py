@@ -105,9 +105,10 @@ def _nearest_multiple(bound: Bound, step: Fraction) -> Fraction:
 
 def _multiples(is_integer: bool, step: Fraction, first: Fraction, last: Fraction) -> str:
     schema: dict[str, Any] = {"type": "integer" if is_integer else "number"}
-    schema["multipleOf"] = float(min(step, LARGEST))
+    schema["multipleOf"] = float(min(step, Fraction(LARGEST)))
+    largest = Fraction(_LARGEST_MULTIPLE)
     for side, bound, inward in (("minimum", first, 1), ("maximum", last, -1)):
-        value = float(min(max(bound, -_LARGEST_MULTIPLE), _LARGEST_MULTIPLE))
+        value = float(min(max(bound, -largest), largest))
         if abs(value) >= _EXACT:  # past its rounding error, on the safe side
             value += inward * 2 * math.ulp(value)
         if abs(bound) + step < LARGEST:  # or else this side has no bound
