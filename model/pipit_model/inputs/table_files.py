@@ -167,7 +167,8 @@ class TablePart:
         """
         names = list(types)
         faults = {at: record.fault for at, record in enumerate(self.records) if record.fault}
-        positions = self.file.require(names) if self.file.header else range(len(names))
+        has_header = self.file.header or (not self.first and _are_names(self.records[0], types))
+        positions = self.file.require(names) if has_header else range(len(names))
         for at, record in enumerate(() if self.file.header else self.records):
             if len(record.cells) != len(names):
                 cause = f"{misfit(len(record.cells), names)}: {listed(names)}"
@@ -213,6 +214,13 @@ def misfit(count: int, names: Sequence[str]) -> str:
     if count < len(names):
         return f"has {count} cells and ends before column {names[count]!r}; expected {len(names)}"
     return f"has {count} cells and runs past the last column, {names[-1]!r}; expected {len(names)}"
+
+
+def _are_names(record: Record, types: Mapping[str, str]) -> bool:
+    """Whether a row has only words where numbers belong, as the header of other columns would."""
+    texts = [x for x, kind in zip(record.cells, types.values(), strict=False) if kind == "number"]
+    are_words = (cells.parse_amount(x) is None and not cells.is_missing(x) for x in texts)
+    return len(texts) > 1 and all(are_words)
 
 
 def _limited(records: Iterable[Record], most: int) -> Iterator[Record]:

@@ -159,3 +159,10 @@ def test_lists_of_numbers_get_the_features_that_named_cells_get():
     for cell in (True, 10**400, 3e38):
         with pytest.raises(InputError, match="row 1, column 'b'"):
             encode(table, [[1, cell]])
+
+
+def test_the_header_of_other_columns_is_no_bad_row_to_be_skipped():
+    table = TableInput((NumberColumn("a"), NumberColumn("b")))
+    with pytest.raises(InputError, match="lacks the columns 'a', 'b'; it has 'c', 'd'"):
+        table.read_part(TablePart.read(b"c,d\n1,2\n", table.names))
+    assert list(table.read_part(TablePart.read(b"c,2\n1,2\n", table.names)).errors) == [0]
