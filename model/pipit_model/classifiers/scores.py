@@ -34,4 +34,6 @@ def sigmoid_scores(logits: NDArray[np.float32], threshold: float) -> LabelScores
 
 def _finite_rows(logits: NDArray[np.float32]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     finite = np.asarray(np.isfinite(logits).all(axis=1))
-    return np.where(finite[:, None], logits.astype(np.float64), 0.0), finite
+    if np.count_nonzero(finite) < len(finite):
+        logits = np.where(finite[:, None], logits, 0)
+    return logits.astype(np.float64), finite

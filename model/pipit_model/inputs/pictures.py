@@ -71,8 +71,11 @@ class ImageInput:
         picture = picture.convert("L") if channels == 1 else picture
         width, height = self._resized(*picture.size)
         left, top = self._margin(width - kept_width), self._margin(height - kept_height)
-        small = picture.resize((width, height), FILTERS[self.filter])
-        small = small.crop((left, top, left + kept_width, top + kept_height))
+        # In Pillow's own two steps, but the second without the columns that the crop drops.
+        narrow = picture.resize((width, picture.height), FILTERS[self.filter])
+        narrow = narrow.crop((left, 0, left + kept_width, picture.height))
+        small = narrow.resize((kept_width, height), FILTERS[self.filter])
+        small = small.crop((0, top, kept_width, top + kept_height))
         small = small.convert("RGB") if channels == 3 and small.mode == "L" else small
         return np.asarray(small).reshape(kept_height, kept_width, channels).transpose(2, 0, 1)
 

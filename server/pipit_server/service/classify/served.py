@@ -93,17 +93,18 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
 
         Unless other outputs are `wanted`, it gives those of the native reply.
         """
-        if isinstance(self.checkpoint.input, TableInput) == isinstance(inputs, Images | Pixels):
+        if isinstance(self.checkpoint.input, TableInput) == isinstance(inputs, (Images, Pixels)):
             [kind] = self.tasks
             raise InvalidRequest(f"{self.name} classifies {kind}, which this input is not", "model")
         places = len(inputs.files) if isinstance(inputs, Images) else 1
         check_count(places, MAX_IMAGES, "images")
         self.queue.reserve(call, places)
         names = wanted or ["ranked", "ranked_scores", *["logits"] * options.logits]
-        result, kept, done = Classified({}), list[Outputs](), 0
+        kept: list[Outputs] = []
+        result, done = Classified({}), 0
         parts = self._reader.read(call, inputs, options, self.facts.device)
         try:
-            async with call.within(options.timeout), contextlib.aclosing(parts):
+            async with call.within(options.timeout):
                 async for part, total, notes, origins in parts:
                     self._check_reply(total, options, wanted)
                     logits, scores = await self._compute(call, part, done, options)
@@ -117,6 +118,8 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
                     kept.append(await call.run(logits.size // 16, _keep, *arguments))
         except InputError as error:
             raise _refusal(error) from None
+        finally:
+            await parts.aclose()
         result.outputs = kept[0]
         if len(kept) > 1:
             result.outputs = {name: np.concatenate([x[name] for x in kept]) for name in names}
@@ -154,6 +157,8 @@ class ServedClassifier(OnePassModel[ClassifierCheckpoint]):
         return logits, scores
 
     def _results(self, outputs: list[Floats]) -> list[tuple[Floats, LabelScores]]:
+        if len(outputs) == 1:
+            return [(outputs[0], self.checkpoint.score(outputs[0]))]
         # All requests are scored at once, since numpy's overhead dwarfs the work on a row or two.
         scores = self.checkpoint.score(np.concatenate(outputs))
         bounds = pairwise(accumulate(map(len, outputs), initial=0))
@@ -167,11 +172,13 @@ def _refusal(error: InputError) -> ServiceError:
 
 def _keep(wanted: Collection[str], top_k: int, logits: Floats, scores: LabelScores) -> Outputs:
     """Only what the reply needs, since a model may have thousands of labels."""
-    outputs: Outputs = {"index": scores.winners, "logits": logits}
+    outputs: Outputs = {"logits": logits} if "logits" in wanted else {}
+    if "index" in wanted:
+        outputs["index"] = scores.winners
     if "scores" in wanted:
         outputs["scores"] = scores.probabilities.astype(np.float32)
     if "ranked" in wanted:  # the winner, and then the likeliest
         likeliest = (-scores.probabilities).argsort(axis=1, kind="stable")[:, :top_k]
         outputs["ranked"] = ranked = np.concatenate([scores.winners[:, None], likeliest], axis=1)
         outputs["ranked_scores"] = scores.probabilities[np.arange(len(ranked))[:, None], ranked]
-    return {name: outputs[name] for name in wanted}
+    return outputs
