@@ -47,13 +47,11 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
     best, tokens = scores.max(1)
     drawing = asked[:, FloatSetting.TEMPERATURE].nonzero()[:, 0]
     for part in drawing.split(_VALUES_AT_ONCE // state.drawable + 1) if len(drawing) else ():
-        cuts = bool(
-            counted[part, IntegerSetting.TOP_K].any() or (asked[part, FloatSetting.TOP_P] < 1).any()
-        )
+        largest_k = int(counted[part, IntegerSetting.TOP_K].max())
+        has_top_p = bool((asked[part, FloatSetting.TOP_P] < 1).any())
         at = part.to(logits.device)
-        tokens[at] = _race(
-            scores[at] - best[at, None], floats[at], integers[at], positions[at], cuts
-        )
+        relative = scores[at] - best[at, None]
+        tokens[at] = _race(relative, floats[at], integers[at], positions[at], largest_k, has_top_p)
     tokens = torch.where(best.isfinite(), tokens, NO_TOKEN)
     stored = state.tokens[rows, positions]
     tokens = torch.where(positions < integers[:, IntegerSetting.PROMPT_LENGTH], stored, tokens)
@@ -88,14 +86,21 @@ def penalise(scores: Tensor, state: SamplingState, row: int, position: int) -> T
 
 
 def _race(
-    scores: Tensor, floats: Tensor, integers: Tensor, positions: Tensor, cuts: bool
+    scores: Tensor,
+    floats: Tensor,
+    integers: Tensor,
+    positions: Tensor,
+    largest_k: int,
+    has_top_p: bool,
 ) -> Tensor:
-    """Draws from scores [S, V] whose best is 0. `cuts` says if any row has top-k or top-p."""
+    """Draws from scores [S, V] whose best is 0. The last two arguments are about all the rows."""
     weights = (scores / floats[:, FloatSetting.TEMPERATURE, None]).exp().double()
-    if cuts:
+    if largest_k:
+        top_k = integers[:, IntegerSetting.TOP_K, None]
+        least = scores.topk(largest_k).values.gather(1, (top_k - 1).clamp(min=0))
+        weights.masked_fill_((scores < least) & (top_k > 0), 0)
+    if has_top_p:
         ranked, order = scores.sort(dim=1, descending=True)
-        last = (integers[:, IntegerSetting.TOP_K, None] - 1) % scores.shape[1]
-        weights.masked_fill_(scores < ranked.gather(1, last), 0)
         mass, share = weights.gather(1, order).cumsum(1), floats[:, FloatSetting.TOP_P, None]
         last = torch.searchsorted(mass, share * mass[:, -1:]).clamp(max=scores.shape[1] - 1)
         weights.masked_fill_((scores < ranked.gather(1, last)) & (share < 1), 0)

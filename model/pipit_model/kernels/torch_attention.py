@@ -1,5 +1,6 @@
 """Attention over pages on torch's fused kernels, in pieces whose memory is bounded."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class Group(NamedTuple):
     tokens: Tensor  # [B, Q] where the queries are in the batch
     places: Tensor  # [B, Q] and in their sequences, counted from the first page that is read
     pages: Tensor  # [B, L / PAGE_TOKENS]
-    is_unseen: Tensor  # [B, 1, L, 1] the slots that no query sees, which may hold anything
+    unseen: Tensor  # the places in [B * L] that no query sees, which may hold anything
 
 
 def plan(batch: Batch, window: int | None, page_values: int) -> list[Group]:
@@ -46,20 +47,12 @@ def plan(batch: Batch, window: int | None, page_values: int) -> list[Group]:
         columns = first_pages[members, None] + np.arange(widths[members].max()).clip(
             max=widths[members, None] - 1
         )
-        arrays = (
-            *(starts[members, None] + steps, (lengths - counts)[members, None] + steps - origin),
-            *(
-                members[:, None],
-                columns,
-                oldest[members, None] - origin,
-                lengths[members, None] - origin,
-            ),
-        )
-        device = batch.kv_len.device
-        tokens, places, rows, column, low, high = (torch.from_numpy(x).to(device) for x in arrays)
-        slots = torch.arange(columns.shape[1] * PAGE_TOKENS, device=device)
-        is_unseen = ((slots < low) | (slots >= high))[:, None, :, None]
-        return Group(tokens, places, batch.block_table[rows, column], is_unseen)
+        slots = origin + np.arange(columns.shape[1] * PAGE_TOKENS)
+        unseen = np.flatnonzero((slots < oldest[members, None]) | (slots >= lengths[members, None]))
+        tokens, places = starts[members, None] + steps, (lengths - counts)[members, None] + steps
+        send = partial(torch.as_tensor, device=batch.kv_len.device)
+        pages = batch.block_table[send(members[:, None]), send(columns)]
+        return Group(send(tokens), send(places - origin), pages, send(unseen))
 
     groups = [group(np.array([prompt])) for prompt in np.flatnonzero(counts > 1)]
     decoding = np.flatnonzero(counts == 1)
@@ -79,11 +72,9 @@ def attend(
     _, kv_heads, _, head_dim = pages.keys.shape
     out, heads = torch.empty_like(queries), queries.shape[1] // head_dim
     for group in groups:
-        gathered = (stored[group.pages].transpose(1, 2).flatten(2, 3) for stored in pages)
-        # [B, kv_heads, L, head_dim]. Masking the scores alone would let NaN through.
-        keys, values = (x.masked_fill_(group.is_unseen, 0).to(queries.dtype) for x in gathered)
+        keys, values = (_gather(stored, group).to(queries.dtype) for stored in pages)
         slots = torch.arange(keys.shape[2], device=queries.device)
-        size = max(MOST_SCORES // (heads * group.is_unseen.numel()), 1)
+        size = max(MOST_SCORES // (heads * group.pages.numel() * PAGE_TOKENS), 1)
         for tokens, places in zip(
             group.tokens.split(size, 1), group.places.split(size, 1), strict=True
         ):
@@ -98,3 +89,11 @@ def attend(
             )
             out[tokens] = mixed.unflatten(2, grouped.shape[2:4]).permute(0, 3, 1, 2, 4).flatten(2)
     return out
+
+
+def _gather(stored: Tensor, group: Group) -> Tensor:
+    """[B, kv_heads, L, head_dim]"""
+    heads = torch.arange(stored.shape[1], device=stored.device)
+    by_head = stored[group.pages, heads[:, None, None]].flatten(1, 3)  # [kv_heads, B * L, head_dim]
+    by_head.index_fill_(1, group.unseen, 0)  # masking the scores alone would let NaN through
+    return by_head.view(len(heads), len(group.pages), -1, stored.shape[3]).transpose(0, 1)
