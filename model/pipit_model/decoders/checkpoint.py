@@ -37,7 +37,7 @@ from pipit_model.decoders.families import (
 )
 from pipit_model.decoders.layout import DecoderLayout
 from pipit_model.decoders.nested import NESTED, text_config
-from pipit_model.decoders.roles import count_sensitive, value_ranges
+from pipit_model.decoders.roles import find_roles, value_ranges
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.formats import FLOAT32, WeightFormat, suited_formats
 
@@ -149,8 +149,12 @@ class DecoderCheckpoint:
         return suited_formats(value_ranges(self.spec, self.layout))
 
     def weight_bytes(self, weights: WeightFormat) -> int:
-        sensitive, head = count_sensitive(self.spec, self.layout), self.layout.tokens.shape
-        return weights.bytes_for(self.parameters, sensitive) + weights.extra_head_bytes(*head)
+        total = weights.bytes_for(self.parameters)
+        for part, role in find_roles(self.spec, self.layout).items():
+            outputs, inputs = part.shape
+            for held, rows in weights.split(range(outputs), role):
+                total += held.bytes_for(len(rows) * inputs) - weights.bytes_for(len(rows) * inputs)
+        return total + weights.extra_head_bytes(*self.layout.tokens.shape)
 
     def summary(self) -> list[str]:
         spec, attention = self.spec, self.spec.attentions[0]

@@ -17,7 +17,7 @@ from pipit_model.decoders.layout import AttentionLayout, DecoderLayout, DeltaNet
 from pipit_model.decoders.spec import Attention, DecoderSpec
 from pipit_model.kernels.arrays import HostArray
 from pipit_model.kernels.definitions import DeltaNet
-from pipit_model.kernels.formats import Role, Sensitive, ValueRanges
+from pipit_model.kernels.formats import Role, ValueRanges
 
 _BLOCKS_FOR_EACH_SENSITIVE = 12
 
@@ -64,14 +64,6 @@ def value_ranges(spec: DecoderSpec, layout: DecoderLayout) -> ValueRanges:
         has_gates=first.feed_forward.feed_forwards()[0].gate is not None,
         overflows_float16=spec.overflows_float16,
         has_large_keys=has_large_keys,
-    )
-
-
-def count_sensitive(spec: DecoderSpec, layout: DecoderLayout) -> Sensitive:
-    counts = [(r.sensitive_outputs, *part.shape) for part, r in find_roles(spec, layout).items()]
-    return Sensitive(
-        sum(sensitive * inputs for sensitive, _, inputs in counts),
-        sum(outputs * inputs for sensitive, outputs, inputs in counts if sensitive == outputs),
     )
 
 

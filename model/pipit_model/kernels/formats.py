@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -30,14 +30,7 @@ class Role:
     is_drawn_from: bool = False  # whether its outputs are the logits of `Kernels.draw`
 
 
-class Sensitive(NamedTuple):
-    """How many of a model's weights belong to sensitive outputs."""
-
-    in_all: int = 0
-    in_whole_matrices: int = 0  # in those matrices that have no other outputs
-
-
-ORDINARY, NONE_SENSITIVE = Role(), Sensitive()
+ORDINARY = Role()
 
 
 @dataclass(frozen=True)
@@ -70,13 +63,10 @@ class WeightFormat:
             return 2 * head_dim * self.dtype.itemsize
         return 2 * (head_dim + -head_dim % PANEL) * self.attention_bits // 8 + _TOKEN_SCALE_BYTES
 
-    def bytes_for(self, parameters: int, sensitive: Sensitive = NONE_SENSITIVE) -> int:
-        """The size of so many weights."""
+    def bytes_for(self, parameters: int) -> int:
+        """The size of so many weights, if none of them is `finer`."""
         if not self.bits:
             return parameters * self.dtype.itemsize
-        count = sensitive.in_all if self.splits_matrices else sensitive.in_whole_matrices
-        if self.finer and count:
-            return self.bytes_for(parameters - count) + self.finer.bytes_for(count)
         return parameters * self.bits // 8 + parameters // BLOCK * 4
 
     def extra_head_bytes(self, outputs: int, inputs: int) -> int:

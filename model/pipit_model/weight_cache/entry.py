@@ -29,10 +29,6 @@ _LINE_BYTES = 64 << 20
 _ArrayKind = tuple[str, tuple[int, ...]]  # the name of its dtype, and its shape
 
 
-class UnusableEntry(Exception):
-    """The file is out of date or damaged."""
-
-
 class _Pickler(pickle.Pickler):
     """Writes only each array's type and shape, and collects the arrays."""
 
@@ -85,7 +81,7 @@ def read(file: BinaryIO, key: str, threads: int) -> list[Any]:
     """The arrays are copied and not mapped, so that they lie in huge pages and cannot change."""
     _, seal, line = (file.readline(_LINE_BYTES) for _ in range(3))
     if seal != f"{digest(key, line)}\n".encode():
-        raise UnusableEntry("the weights or Pipit have changed since it was written")
+        raise OSError("the weights or Pipit have changed since it was written")
     header = json.loads(line)
     unpickler = _Unpickler(io.BytesIO(base64.b64decode(header["pickle"])))
     matrices: list[Any] = unpickler.load()
@@ -98,7 +94,7 @@ def read(file: BinaryIO, key: str, threads: int) -> list[Any]:
 
     with ThreadPoolExecutor(threads) as pool:
         if list(pool.map(read_piece, pieces, offsets)) != header["checksums"]:
-            raise UnusableEntry("it is damaged")
+            raise OSError("it is damaged")
     return matrices
 
 

@@ -69,7 +69,7 @@ def cached_packing(
             stored = iter(entry.read(file, key, threads))
     except (FileNotFoundError, NotADirectoryError):
         pass
-    except (OSError, entry.UnusableEntry) as error:
+    except OSError as error:
         logger.info("The weight cache of %s is not used: %s", source, error)
     else:
         folder.mark_used(name)
