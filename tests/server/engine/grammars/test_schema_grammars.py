@@ -235,6 +235,7 @@ def test_a_tool_that_is_too_involved_still_keeps_its_keys(choices):
     either = [{"anyOf": [having([f"k{n}"], []), having([], [f"k{n}"])]} for n in range(choices)]
     grammar = grammar_of(having("a") | {"properties": {"a": {"allOf": either}}}, strict=False)
     assert allows(grammar, '{"a": {}}')
+    assert allows(grammar, '{"a": {"k0": "only the top level is held"}}')
     assert not allows(grammar, "{}")
 
 
