@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Iterator
 from functools import cache, partial
+from typing import Literal
 
 from pipit_model.inputs import cells
 from pipit_model.inputs.errors import EncodingError, Fault, InputError
@@ -24,7 +25,7 @@ _ENCODINGS = (
 _SAMPLE_BYTES = 32 << 20
 # Python's codecs that are no file's encoding. Some are very slow, or yield lone surrogates.
 _NOT_FOR_FILES = ("idna", "punycode", "undefined", "utf-7", "unicode-escape", "raw-unicode-escape")
-_WIDE = 5  # columns
+_WIDE = 5  # columns, which no text has on each of its lines
 _AMBIGUOUS = (
     'opens a quote (") that line {} closes, and each of these lines has all the columns. If they '
     "are rows, remove the two quotes. If they are one cell, put the row's other cells in quotes "
@@ -137,12 +138,12 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
             except csv.Error:  # a cell is too long, or has quotes as no CSV writer puts them
                 row = None
             first, breaks = lines.number - len(lines.of_row) + 1, len(lines.of_row) - 1
-            if row is not None and not (breaks and _are_rows(lines.of_row, row, delimiter)):
-                fault = None
-                if breaks and not has_long_cells and _may_be_rows(lines.of_row, row, delimiter):
-                    fault = Fault(_AMBIGUOUS.format(lines.number), line=first)
+            verdict = breaks and row and _judge(lines.of_row, row, delimiter, has_long_cells)
+            if row is not None and verdict != "rows":
+                is_ambiguous = verdict == "either"
+                fault = Fault(_AMBIGUOUS.format(lines.number), line=first) if is_ambiguous else None
                 inner_breaks += breaks
-                has_long_cells |= bool(breaks) and not fault  # so a program wrote this file
+                has_long_cells |= verdict == "one cell"
                 if any(tidied := list(map(cells.tidy, row))):
                     yield Record(lines.number, tidied, fault, inner_breaks)
                 elif row:
@@ -156,35 +157,30 @@ def _records(source: Source, encoding: str, delimiter: str) -> Iterator[Record]:
                     yield record._replace(inner_breaks=inner_breaks)
 
 
-def _as_rows(lines: list[str], row: list[str], delimiter: str) -> list[list[str]]:
-    """Two stray quotes also parse as one cell of several lines. This gives those lines as rows,
-    or nothing if they cannot be rows, or if their delimiters are those of a text."""
-    rows = [[piece.strip() for piece in line.split(delimiter)] for line in lines if line.strip()]
-    if len(rows) < 2 or len(row) < 2 or not len(rows[0]) == len(rows[-1]) == len(row):
-        return []
-    cell, text = next(cell for cell in row if "\n" in cell or "\r" in cell), "".join(lines)
+def _judge(
+    lines: list[str], row: list[str], delimiter: str, has_long_cells: bool
+) -> Literal["one cell", "rows", "either"]:
+    """Two stray quotes also parse as one cell of several lines. But then each line is a row."""
+    split = [[piece.strip() for piece in line.split(delimiter)] for line in lines if line.strip()]
+    if len(split) < 2 or len(row) < 2 or not len(split[0]) == len(split[-1]) == len(row):
+        return "one cell"
+    text, long_cells = "".join(lines), "".join(x for x in row if "\n" in x or "\r" in x)
+    is_from_a_program = has_long_cells or text.count('"') > 2
     if delimiter == "\t":  # a text has tabs to indent its lines
-        return rows if re.search(r"\S\t|\t\s*$", cell) else []
-    is_spaced = f'{delimiter} "' in text or f'"{delimiter} ' in text
-    # A text has a space after its commas, which a file has only if it puts one after all of them.
-    return rows if is_spaced or re.search(rf"{re.escape(delimiter)}(?!\s)", cell) else []
-
-
-def _are_rows(lines: list[str], row: list[str], delimiter: str) -> bool:
-    """Whether the lines repeat the row's label, or are as regular as no text is."""
-    rows = _as_rows(lines, row, delimiter)
-    if not (whole := [pieces for pieces in rows if len(pieces) == len(row)]):
-        return False
+        is_text = is_from_a_program or not re.search(r"\S\t|\t\s*$", long_cells)
+    else:  # a text has a space after its commas, as a file has only after all of them
+        is_spaced = f'{delimiter} "' in text or f'"{delimiter} ' in text
+        is_text = not (is_spaced or re.search(rf"{re.escape(delimiter)}(?!\s)", long_cells))
+    if is_text:
+        return "one cell"
+    whole = [pieces for pieces in split if len(pieces) == len(row)]
     for cell, column in zip(row, zip(*whole, strict=True), strict=True):
-        if column.count(cell) > 1 and any(map(str.isalpha, cell)):  # a list may repeat a number
-            return True
-    return len(row) >= _WIDE and whole == rows
-
-
-def _may_be_rows(lines: list[str], row: list[str], delimiter: str) -> bool:
-    """More than two quotes show that a program has put them there."""
-    widths = set(map(len, _as_rows(lines, row, delimiter)))
-    return widths == {len(row)} and "".join(lines).count('"') == 2
+        # Rows repeat their labels. A text may repeat a number too, in a list.
+        if column.count(cell) > 1 and any(map(str.isalpha, cell)):
+            return "rows"
+    if whole == split and len(row) >= _WIDE:
+        return "rows"
+    return "either" if whole == split and not is_from_a_program else "one cell"
 
 
 def _alone(line: str, number: int, delimiter: str) -> Record:

@@ -155,6 +155,11 @@ def test_addresses_and_reviews_stay_one_cell(text, delimiter, ending):
         assert (sorted(record.cells), record.fault) == (["1", " ".join(text.split())], None)
 
 
+def test_a_tsv_file_that_a_program_quoted_may_repeat_a_label_in_a_cell():
+    data = 'kind\ttext\nBob\t"two\nlines"\nBob\t"hi\nBob\tbye"\n'
+    assert rows_of(data) == [["Bob", "two lines"], ["Bob", "hi Bob bye"]]
+
+
 def test_what_pandas_quoted_in_a_tsv_file_comes_back():
     texts = ['"Soon" is', "two\nlines", "def f():\n\treturn 1", "a\nb\n\tc", "a\tb", '15"']
     data = pd.DataFrame({"kind": "a", "text": texts}).to_csv(sep="\t", index=False)
