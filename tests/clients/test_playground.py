@@ -14,6 +14,8 @@ from tests.support.servers import wait_until
 pytestmark = pytest.mark.slow
 
 SAMPLES = Path(__file__).parents[2] / "docs/samples"
+# Firefox cannot emulate these.
+UNEMULATED = dict.fromkeys(["color_scheme", "contrast", "forced_colors", "reduced_motion"], "null")
 
 expect.set_options(timeout=60_000)
 
@@ -32,7 +34,7 @@ def visit(browser):
     contexts, faults = [], []
 
     def open_page(url, tab="generate", **settings):
-        contexts.append(browser.new_context(**settings))
+        contexts.append(browser.new_context(**UNEMULATED | settings))
         page = contexts[-1].new_page()
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: faults.append(error))
@@ -91,6 +93,9 @@ def test_generating_by_keyboard_with_alternatives_and_curl(visit, server, run):
     expect(page.locator("#rivals .label")).to_have_text(rivals)
     page.locator(".token", has_text="writer").hover()
     expect(page.locator("#rivals .winner")).to_contain_text("writer")
+    token, popup = (page.locator(part).bounding_box() for part in (".chosen", "#rivals"))
+    assert popup["x"] < token["x"] < popup["x"] + popup["width"]
+    assert 0 <= popup["y"] - token["y"] - token["height"] < 20
 
     require("curl")
     shown = "".join(generate(page, "tiny", prompt="It's $HOME and `date`", temperature=1))
@@ -118,6 +123,10 @@ def test_the_controls_show_the_models_defaults_and_send_only_what_was_set(visit,
     assert sent("chat") == {}
     fill(page, temperature=0.2, top_p=0.5)
     assert sent("chat") == {"temperature": 0.2, "top_p": 0.5, "top_k": 20}
+    fill(page, seed=7)
+    page.get_by_role("button", name="Reset").click()
+    expect(page.locator(".slider span")).to_have_text(["0.70", "0.80", "1.00"])
+    assert sent("chat") == {}
 
 
 def test_stop_cancels_and_the_gauges_follow(visit, server):
@@ -291,6 +300,10 @@ def test_classifying_a_text_and_ranking_some(visit, encoders):
         page.click("#rank [name=run]")
         expect(page.locator("#rank .summary")).to_contain_text(measure)
         expect(page.locator("#rank .label")).to_have_text([answer, "It rained."])
+    for tab in ("tokenize", "rank"):
+        page.click(f"#tab-{tab}")
+        expect(page.locator(f"#{tab}")).to_be_visible()
+    expect(page.locator("#rank .label")).to_have_text([answer, "It rained."])
 
 
 @pytest.mark.parametrize(("top", "bottom"), [(132, 124), (140, 110), (60, 75), (200, 192)])

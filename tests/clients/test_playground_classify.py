@@ -2,7 +2,9 @@
 
 import csv
 import io
+import os
 import re
+import zipfile
 
 import openpyxl
 import pytest
@@ -67,6 +69,8 @@ def test_every_row_of_a_table_is_counted_and_can_be_saved(visit, birds):
     counts = "birds · 58 rows · 1 without a result · 1 with warnings"
     expect(page.locator("#classify .summary")).to_contain_text(counts)
     expect(page.locator(".totals .bar")).to_have_text(["pipit55", "=raven()2"])
+    expect(page.locator(".scores > .hint").first).to_have_text("Row 59")
+    expect(page.locator(".scores .notice")).to_contain_text(["got 'big'", "'town' was not seen"])
     with page.expect_download() as saved:
         page.get_by_role("button", name="Download all 58 rows").click()
     assert saved.value.suggested_filename == "new-labels.csv"
@@ -183,6 +187,7 @@ def test_it_works_under_a_proxys_path_without_the_final_slash(visit, birds):
         ("10\tcoast, rocky\t210\tpipit\n", "pipit"),
         ("812;10;coast, rocky;pipit;210", "812, pipit"),
         ("wing\thome\tsize\tnote\n210\tcoast, rocky\t10\t7\n", "7"),
+        ('WING,Home,SIZE,NOTE\n210,"coast, rocky",10,7\n', "7"),
     ],
 )
 def test_a_pasted_line_may_include_the_label(visit, birds, line, left_out):
@@ -234,6 +239,50 @@ def test_a_file_of_the_wrong_kind_gets_plain_advice(visit, server, encoders):
     expect(texts.locator("#generate")).to_be_visible()
     texts.evaluate(TRANSFER, ["drop", "{}", "a.png", "image/png"])
     expect(texts.locator("#generate .error")).to_contain_text("go in Classify")
+
+
+def test_a_file_that_cannot_be_used_is_explained_once_and_in_plain_words(
+    visit, birds, server, tmp_path
+):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+        zipped.writestr("birds.csv", "10,moor,210")
+    rows, pictures = visit(birds.url, "classify"), visit(server.url, "classify")
+    expect(rows.get_by_label("size")).to_have_attribute("placeholder", re.compile(r"such as \d+$"))
+    expect(pictures.locator(".drop")).to_contain_text("picture")
+    for page, content, words in [
+        (rows, b"town,price\n" + b"Oslo,7\n" * 60, "None of the 61 rows fits this model"),
+        (rows, "size,home,wing\n10,Tromsø,210".encode("cp1252"), "save it as “CSV UTF-8”"),
+        (rows, archive.getvalue(), "it holds something else, or is damaged"),
+        (rows, b"1" * (33 << 20), "has 33.0 MiB, which is more than the limit of 32.0 MiB"),
+        (pictures, b"hello this is no picture\n", "begins 'hello this is no picture'"),
+    ]:
+        (file := tmp_path / str(len(content))).write_bytes(content)
+        page.set_input_files("[name=file]", file)
+        said = page.locator("#classify :is(.error, .notice):visible")
+        expect(said).to_contain_text([words])
+        expect(said).to_have_count(1)
+        assert not re.search(r"\bb'|--|`|\[|bytes", said.text_content())
+
+
+def test_a_file_that_has_changed_or_a_folder_is_not_blamed_on_the_server(visit, birds, tmp_path):
+    page, file = visit(birds.url, "classify"), tmp_path / "oiseaux.csv"
+    file.write_text("10,moor,210\n")
+    expect(page.locator(".cells input")).to_have_count(3)
+    page.set_input_files("[name=file]", file)
+    expect(page.locator(".scores .winner .label")).to_have_text("pipit")
+    file.write_text("90,moor,290\n" * 2)
+    os.utime(file, (0, file.stat().st_mtime + 60))
+    page.click("#classify [name=run]")
+    expect(page.locator("#classify .error")).to_contain_text("oiseaux.csv cannot be read. If it")
+    page.set_input_files("[name=file]", file)
+    expect(page.locator(".totals .bar")).to_have_text(["=raven()2"])
+
+    devtools = page.context.new_cdp_session(page)
+    dragged = {"items": [], "files": [str(tmp_path)], "dragOperationsMask": 1}
+    for step in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": step, "x": 99, "y": 99, "data": dragged})
+    expect(page.locator("#classify .error")).to_contain_text(f"{tmp_path.name} cannot be read")
+    expect(page.locator("#classify .error")).to_contain_text("If it is a folder")
 
 
 def test_a_phone_shows_the_answer_without_scrolling(visit, birds):

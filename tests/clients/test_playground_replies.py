@@ -24,6 +24,7 @@ HOLD_REPLIES = """() => {
         if (route !== "generate") return realFetch(route, request);
         return new Response(new ReadableStream({ start(stream) {
             request.signal.onabort = () => stream.error(request.signal.reason);
+            window.hangUp = () => stream.close();
             window.send = (event) =>
                 stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify(event)}\\n\\n`));
         }}));
@@ -32,10 +33,22 @@ HOLD_REPLIES = """() => {
 FROM_END = "box => box.scrollHeight - box.scrollTop - box.clientHeight"
 
 
+def send_event(page, text, pieces, **fields):
+    tokens = [{"id": 1, "text": piece, "logprob": -1.0} for piece in pieces]
+    logprobs = [token | {"top": [token]} for token in tokens]
+    page.evaluate("event => send(event)", {"text": text, "logprobs": logprobs, **fields})
+
+
 def send(page, text):
-    token = {"id": 1, "text": text, "logprob": -1.0}
-    page.evaluate("event => send(event)", {"text": text, "logprobs": [token | {"top": [token]}]})
+    send_event(page, text, [text])
     expect(page.locator(".reply").last).to_contain_text(text.strip())
+
+
+def finish(page):
+    timing, usage = {"total_ms": 900, "first_token_ms": 100}, {"completion_tokens": 100}
+    facts = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 2**32 - 1}
+    send_event(page, "", [], finish_reason="stop", timing=timing, usage=usage, **facts)
+    expect(page.locator(".reply").last).to_have_attribute("aria-busy", "false")
 
 
 def say(page, message):
@@ -94,7 +107,7 @@ def test_a_reply_is_followed_until_its_reader_scrolls_up(held_chat):
     assert turns.evaluate("box => box.scrollTop") == 9
 
 
-def test_keys_that_are_meant_for_a_popup_or_the_dialog_leave_the_run_alone(visit, server):
+def test_keys_are_the_dialogs_alone_but_a_popup_does_not_keep_escape(visit, server):
     page = visit(server.url)
     page.evaluate(HOLD_REPLIES)
     stop = page.locator("#generate [name=stop]")
@@ -110,8 +123,77 @@ def test_keys_that_are_meant_for_a_popup_or_the_dialog_leave_the_run_alone(visit
     expect(page.locator("#rivals")).to_be_visible()
     page.keyboard.press("Escape")
     expect(page.locator("#rivals")).to_be_hidden()
-    send(page, " on")
-    assert stop.is_enabled()
+    expect(page.locator("#generate .summary")).to_have_text("gpt2 · Stopped")
+
+
+@pytest.mark.parametrize("tab", ["chat", "generate"])
+def test_on_a_phone_stop_stays_put_until_the_reply_has_ended(visit, server, tab):
+    page = visit(server.url, tab, viewport={"width": 360, "height": 640})
+    page.evaluate(HOLD_REPLIES)
+    stop = page.locator(f"#{tab} [name=stop]")
+    page.fill(f"#{tab} textarea", "Count")
+    page.click(f"#{tab} [name=run]")
+    place = stop.bounding_box()
+    send(page, "a\n" * 60)
+    expect(stop).to_be_in_viewport(ratio=1)
+    assert stop.bounding_box() == place
+    page.evaluate("scrollTo(0, 400)")  # so that the button with the focus is out of view
+    before = page.locator(f"#{tab} .output").bounding_box()
+    finish(page)
+    assert page.locator(f"#{tab} .output").bounding_box() == before
+
+
+@pytest.mark.parametrize("crash", ["hangUp()", "send({error: {message: 'it crashed'}})"])
+def test_a_reply_that_was_cut_is_marked_and_can_be_asked_for_again(held_chat, crash):
+    page = held_chat
+    say(page, "Où es-tu ?")
+    send(page, "Je suis")
+    page.evaluate(crash)
+    expect(page.locator(".reply")).to_have_text("Je suisAn error cut this reply short.")
+    expect(page.locator("[name=message]")).to_have_value("Où es-tu ?")
+    page.click("#chat [name=run]")
+    send(page, "Ici.")
+    expect(page.locator(".reply")).to_have_text(["Ici."])
+    assert copied_body(page, "chat")["messages"] == [{"role": "user", "content": "Où es-tu ?"}]
+
+
+def test_an_empty_reply_says_so(held_chat):
+    page = held_chat
+    say(page, "Hush")
+    finish(page)
+    expect(page.locator(".said")).to_have_text("Hush")
+    expect(page.locator("#chat .reply")).to_have_text("The model's reply is empty.")
+    page.evaluate("location.hash = '#/generate'; location.reload()")
+    assert generate(page, "scripted", prompt="a" + " a" * 11) == []
+    expect(page.locator("#generate .notice")).to_have_text("The model's reply is empty.")
+
+
+def test_alternatives_stay_with_their_tokens_after_a_special_one(held_chat):
+    page = held_chat
+    say(page, "Hello")
+    send_event(page, "Hi", ["<|im_start|>", " Hi"])  # a turn's first space is dropped
+    send_event(page, "", ["<|im_start|>"])
+    send_event(page, " there, you", [" there", "<|pad|>", ",", " you"])
+    expect(page.locator(".token")).to_have_text(["Hi", " there", ",", " you"])
+    for at, label in enumerate(["·Hi", "·there", ",", "·you"]):
+        page.locator(".token").nth(at).hover()
+        expect(page.locator("#rivals .winner .label")).to_have_text(label)
+
+
+def test_code_in_a_chat_stands_in_blocks(held_chat):
+    page = held_chat
+    pieces = ["So:\n`", "``", "python", "\nif", " a:\n ", " b\n``", "`\n\n", "Or ```c```\n"]
+    pieces += ["````md\n", "```\n<b>\n```\n", "````"]
+    say(page, "Code")
+    for piece in pieces:
+        send_event(page, piece, [piece])
+    finish(page)
+    assert page.locator(".reply pre").all_text_contents() == ["if a:\n  b\n", "```\n<b>\n```\n"]
+    assert page.locator(".reply > .token").all_text_contents() == ["So:\n", "\n", "Or ```c```\n"]
+    page.locator("pre .token").first.hover()
+    expect(page.locator("#rivals .winner .label")).to_have_text("↵if")
+    say(page, "Thanks")
+    assert copied_body(page, "chat")["messages"][1]["content"] == "".join(pieces)
 
 
 def test_a_long_prompt_leaves_its_reply_in_view(visit, server):

@@ -14,14 +14,24 @@ export async function call(route, body, signal) {
     request.method = "POST";
     request.body = body instanceof Blob ? body : JSON.stringify(body);
   }
+  if (body instanceof File) await requireReadable(body);
   const response = await fetch(route, request).catch(explain);
   if (response.ok) return response;
-  const reply = await response.json().catch(() => null);
+  const { status } = response;
   const keyTrouble = apiKey() ? "The server refused this API key." : "This server needs its API key. Enter it above.";
-  const cause = reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`;
-  const message = response.status === 401 ? keyTrouble : cause;
-  const isKeyOrProxy = response.status === 401 || (response.status > 500 && !reply);
-  throw Object.assign(new Error(message), { status: response.status, canPass: isKeyOrProxy });
+  if (status === 401) throw outage(keyTrouble, { status });
+  const reply = await response.json().catch(() => null);
+  if (!reply?.error) throw outage(`The server answered ${status}.`, { status, canPass: status > 500 }); // a proxy's page
+  // The routes that Pipit shares with TEI have only the message under `error`.
+  throw refusal(reply.error.message ? { ...reply.error, status } : { ...reply, message: reply.error, status });
+}
+
+/** Or `fetch` would fail as it does when the server is down. */
+async function requireReadable(file) {
+  await file.stream().getReader().read().catch(() => {
+    const advice = "If it has changed, choose it again. If it is a folder, choose the files in it.";
+    throw refusal({ message: `${file.name} cannot be read. ${advice}`, status: 400 });
+  });
 }
 
 /** A GET that should be answered at once. */
@@ -39,15 +49,21 @@ export async function* events(route, body, signal) {
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const event = JSON.parse(line.slice("data:".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw refusal(event.error);
       yield event;
       if (event.finish_reason) return;
     }
   }
 }
 
-/** `canPass` marks the errors that are out of date once the server answers again. */
-const outage = (message) => Object.assign(new Error(message), { canPass: true });
+/** `canPass` marks the errors that are out of date once the server is ready again. */
+const outage = (message, fields) => Object.assign(new Error(message), { canPass: true }, fields);
+
+/** With a `param`, it is one model that failed to load, though the server is ready. */
+function refusal(fields) {
+  const isUnavailable = fields.status === 503 || fields.type === "unavailable";
+  return outage(fields.message, { ...fields, canPass: isUnavailable && !fields.param });
+}
 
 function explain(error) {
   if (error.name === "TimeoutError") throw outage("The server is not answering. It may be paused or overloaded.");

@@ -3,18 +3,21 @@
 import { apiKey, probe } from "./api.js";
 import { chat } from "./chat.js";
 import { classify } from "./classify.js";
+import { copyAsCurl } from "./curl.js";
 import { alarm, find, say } from "./dom.js";
 import { refreshGauges } from "./gauges.js";
 import { generate } from "./generate.js";
 import { rank } from "./rank.js";
-import { chosenModel, offerModels, onModelChange } from "./settings.js";
+import { chosenModel, offerModels } from "./settings.js";
 import { tokenize } from "./tokenize.js";
 
 const POLL_MS = 1000;
 
-// Each has its `form` and says which models it `takes`. It may `use` the chosen one, or `takeFiles`.
+// Each has its `form`, says which models it `takes`, and can `run`, `stop` and give its `request`.
+// It may `use` a newly chosen model, or `takeFiles`.
 const tasks = [generate, chat, tokenize, classify, rank];
 const tabOf = (task) => find(`#tab-${task.form.id}`);
+const modelsInUse = new Map(); // each task's name and version of one
 let models = [];
 let trouble = "";
 let firstTask = null; // for an address that names no tab
@@ -31,12 +34,11 @@ function show() {
   }
   find("#settings").hidden = !chosenModel();
   find("#sampling").hidden = !current.samples;
-  showNotice();
-  if (chosenModel()) current.use?.();
-}
-
-function showNotice() {
-  say(find("#notice"), trouble || (models.length && !chosenModel() ? currentTask().lacking : ""));
+  say(find("#notice"), trouble || (models.length && !chosenModel() ? current.lacking : ""));
+  const inUse = chosenModel() && `${chosenModel().name} ${chosenModel().version}`;
+  if (!inUse || modelsInUse.get(current) === inUse) return;
+  modelsInUse.set(current, inUse);
+  current.use?.();
 }
 
 function open(task) {
@@ -44,14 +46,14 @@ function open(task) {
   tabOf(task).focus();
 }
 
-/** The server has just answered, so what the tabs say about an outage or a key is out of date. */
+/** The server is ready, so what the tabs say about an outage or a key is out of date. */
 function withdrawPassingErrors() {
   for (const task of tasks) {
     const error = find(".error.passing:not([hidden])", task.form);
     if (!error) continue;
     say(error);
     find(".summary", task.form).textContent = "The last request failed, but the server answers now. Try again.";
-    if (task === tokenize && !task.form.hidden) task.use();
+    if (task === tokenize) modelsInUse.delete(task); // it has no button to try again with
   }
 }
 
@@ -59,19 +61,18 @@ async function refreshModels() {
   let isLockedOut = false;
   try {
     const info = await (await probe("info")).json();
-    withdrawPassingErrors();
-    trouble = info.models.length ? "" : "No model is loaded yet.";
     find("#build").textContent = `Pipit ${info.version} · ${info.device ?? "loading"} ·`;
-    if (JSON.stringify(info.models) !== JSON.stringify(models)) {
-      models = info.models;
-      show();
-    }
+    // A server that is starting has no device or models yet. The old ones keep their forms on screen.
+    if (info.device) models = info.models;
+    await probe("ready");
+    withdrawPassingErrors();
+    trouble = "";
   } catch (failure) {
     isLockedOut = failure.status === 401;
-    trouble = failure.message;
+    trouble = failure.type === "unavailable" ? `Not ready: ${failure.message}.` : failure.message;
   }
   find("#key").ariaInvalid = String(isLockedOut && Boolean(apiKey()));
-  showNotice();
+  show();
 }
 
 async function poll() {
@@ -80,6 +81,8 @@ async function poll() {
 }
 
 for (const [at, task] of tasks.entries()) {
+  task.form.addEventListener("submit", task.run);
+  task.form.elements.curl.addEventListener("click", () => copyAsCurl(...task.request()));
   tabOf(task).addEventListener("click", () => open(task));
   tabOf(task).addEventListener("keydown", (event) => {
     const to = { ArrowRight: at + 1, ArrowLeft: at - 1, Home: 0, End: -1 }[event.key];
@@ -90,9 +93,10 @@ for (const [at, task] of tasks.entries()) {
 }
 addEventListener("hashchange", show);
 addEventListener("keydown", (event) => {
-  const isShortcut = event.key === "Enter" && (event.ctrlKey || event.metaKey);
-  if (!isShortcut || event.defaultPrevented || find("dialog[open]")) return;
-  if (chosenModel()) currentTask().form.requestSubmit();
+  // An Esc that closed the dialog repeats if it is held a little long.
+  if (event.defaultPrevented || event.repeat || event.isComposing || find("dialog[open]") || !chosenModel()) return;
+  if (event.key === "Escape") currentTask().stop();
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) currentTask().form.requestSubmit();
 });
 
 // On the whole page, because a file that missed its target would replace the page.
@@ -111,11 +115,8 @@ addEventListener("drop", (event) => {
   if (!takeFiles) alarm(find(".error", form), "This tab reads text, not files. Pictures and tables go in Classify.");
   else if (chosenModel()) takeFiles(event.dataTransfer.files);
 });
-onModelChange(() => currentTask().use?.());
-find("#access").addEventListener("submit", (event) => {
-  event.preventDefault();
-  refreshModels();
-});
+find("#settings").addEventListener("change", show);
+find("#access").addEventListener("submit", refreshModels);
 
 show();
 poll();

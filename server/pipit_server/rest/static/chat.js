@@ -1,15 +1,14 @@
 // The Chat tab.
 
-import { copyAsCurl } from "./curl.js";
-import { element, find, say } from "./dom.js";
+import { element, find } from "./dom.js";
 import { Reply } from "./reply.js";
 import { generationFields, samplingIsValid } from "./settings.js";
-import { Follower, isStreaming, repeatable, streamInto } from "./streaming.js";
+import { Streamer } from "./streaming.js";
 
 const form = find("#chat");
-const { system, thinking, message, clear, curl } = form.elements;
+const { system, thinking, message, clear } = form.elements;
 const turns = find(".turns", form);
-const follower = new Follower(turns);
+const streamer = new Streamer(form);
 let history = [];
 let running = null; // the request that is being answered
 
@@ -22,31 +21,29 @@ function body() {
   return { messages: [...opening, ...said], ...switches, ...generationFields() };
 }
 
-async function send() {
-  const [content, reply] = [message.value, new Reply()];
+async function run() {
+  if (running || !message.value.trim() || !samplingIsValid()) return;
+  const [content, reply] = [message.value, new Reply({ hasCodeBlocks: true })];
   running = body();
-  const said = element("div", "said", content);
-  const name = element("p", "hint", running.model);
-  turns.append(said, name, reply.view);
+  const turn = element("div", "turn", element("div", "said", content), element("p", "hint", running.model), reply.view);
+  find(".failed", turns)?.remove();
+  turns.append(turn);
   message.value = "";
   clear.disabled = true;
-  await streamInto(form, running, reply, follower);
+  const ending = await streamer.run(running, reply);
   running = null;
   clear.disabled = false;
-  if (reply.text || reply.reasoning) {
+  if (ending === "finished" || (ending === "stopped" && !reply.isBlank)) {
     const thoughts = reply.reasoning && { reasoning: reply.reasoning };
     history.push({ role: "user", content }, { role: "assistant", content: reply.text, ...thoughts });
-  } else {
-    // Nothing came, so the message goes back to be tried again, before anything typed since.
-    for (const part of [said, name, reply.view]) part.remove();
-    message.value = message.value ? `${content}\n${message.value}` : content;
+    return;
   }
+  // The message goes back to be tried again, before anything typed since. What came stays until then.
+  message.value = message.value ? `${content}\n${message.value}` : content;
+  if (reply.isBlank) turn.remove();
+  else turn.classList.add("failed");
 }
 
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (!isStreaming(form) && message.value.trim() && samplingIsValid()) send();
-});
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -55,16 +52,16 @@ message.addEventListener("keydown", (event) => {
 clear.addEventListener("click", () => {
   history = [];
   turns.replaceChildren();
-  find(".summary", form).textContent = "";
-  say(find(".error", form));
+  streamer.clear();
   message.focus();
 });
-curl.addEventListener("click", () => copyAsCurl("generate", repeatable(form, running ?? body())));
 
 export const chat = {
   form,
   samples: true,
   takes: (model) => model.chat,
   lacking: "No model here has a chat template. Try: pipit serve HuggingFaceTB/SmolLM2-135M-Instruct",
-  use: follower.follow,
+  request: () => ["generate", streamer.repeatable(running ?? body())],
+  run,
+  stop: streamer.stop,
 };

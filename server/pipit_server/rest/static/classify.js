@@ -1,6 +1,5 @@
 // The Classify tab.
 
-import { copyAsCurl } from "./curl.js";
 import { element, find, say } from "./dom.js";
 import { Pad } from "./pad.js";
 import { pastedRows } from "./pasted.js";
@@ -30,7 +29,6 @@ const rowKind = () => JSON.stringify([model.name, model.columns]);
 const takesText = () => model.kind in EXAMPLES;
 
 function use() {
-  if (model?.name === chosenModel().name && model.version === chosenModel().version) return;
   if (model) typed.set(rowKind(), inputs().map((input) => input.value));
   model = chosenModel();
   const isDigits = model.source === "digits";
@@ -163,19 +161,17 @@ function classifyFiles([...chosen]) {
   else classifyNow();
 }
 
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
+function run() {
   if (files.length || model.columns || takesText()) classifyNow();
   else form.elements.file.click();
-});
+}
+
 form.elements.file.addEventListener("change", (event) => classifyFiles(event.target.files));
 form.elements.clear.addEventListener("click", () => {
   if (takesText()) form.elements.text.value = "";
   clear();
 });
-form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
-form.elements.text.addEventListener("input", () => clearAnswer());
-form.elements.truncate.addEventListener("input", () => clearAnswer());
+for (const name of ["text", "truncate"]) form.elements[name].addEventListener("input", () => clearAnswer());
 preview.addEventListener("load", () => {
   preview.hidden = files.length !== 1;
   results.reveal();
@@ -203,6 +199,9 @@ export const classify = {
   form,
   takes: (model) => model.label_count && model.kind !== "reranker",
   lacking: "This server has no classifier. Try: pipit serve microsoft/resnet-50 digits",
+  request,
+  run,
+  stop: results.stop,
   use,
   takeFiles: classifyFiles,
 };

@@ -8,12 +8,12 @@ const MOST_EXTRA = 20;
  * Gives null for one line that is not a whole row.
  */
 export function pastedRows(text, columns) {
-  const mayHaveCommas = columns.length > 1 || text.includes(columns[0].name);
+  const mayHaveCommas = columns.length > 1 || nameKey(text).includes(nameKey(columns[0].name));
   const mark = ["\t", ";"].find((candidate) => text.includes(candidate)) ?? (mayHaveCommas ? "," : "\t");
   const lines = split(text, mark).filter(({ values }) => values.some(Boolean));
   if (!lines.length) return null;
   const width = lines[0].values.length;
-  const named = columns.map(({ name }) => lines[0].values.indexOf(name));
+  const named = columns.map(({ name }) => placeOf(name, lines[0].values));
   const hasHeader = lines.length > 1 && !named.includes(-1);
   const isWholeRow = hasHeader || (width >= columns.length && width <= columns.length + MOST_EXTRA);
   if (lines.length === 1 && (columns.length < 2 || !isWholeRow)) return null;
@@ -28,6 +28,13 @@ export function pastedRows(text, columns) {
     origin: { row, first_cell: values[0] },
   }));
   return { rows };
+}
+
+/** Equal for `Body Mass` and `body_mass`, as in the header of a file. */
+const nameKey = (name) => name.normalize("NFKC").replaceAll("_", " ").toLowerCase();
+
+function placeOf(name, header) {
+  return header.includes(name) ? header.indexOf(name) : header.map(nameKey).indexOf(nameKey(name));
 }
 
 /** Each row's number and values. A quoted value may span lines. */

@@ -1,6 +1,5 @@
 // The Rank tab.
 
-import { copyAsCurl } from "./curl.js";
 import { bar, find } from "./dom.js";
 import { Results } from "./results.js";
 import { chosenModel } from "./settings.js";
@@ -8,7 +7,6 @@ import { chosenModel } from "./settings.js";
 const form = find("#rank");
 const results = new Results(form);
 const texts = () => form.elements.texts.value.split("\n").filter((line) => line.trim());
-let modelName = null;
 
 /** The route and the body. */
 function request() {
@@ -18,11 +16,15 @@ function request() {
   return ["embed", { ...options, inputs: [query, ...texts()] }];
 }
 
-/** The server names a text by its index in the request, which has no blank lines. */
-function byLine(message) {
+/** The server names a text by its place in the request, which has no blank lines. */
+function placeNames() {
   const lines = form.elements.texts.value.split("\n").flatMap((line, at) => (line.trim() ? [`Line ${at + 1}`] : []));
-  const places = { texts: lines, inputs: ["The query", ...lines] };
-  return message.replace(/^`(texts|inputs)\[(\d+)\]`/, (whole, field, at) => places[field][at] ?? whole);
+  const names = { "inputs[0]": "The query" };
+  for (const [at, line] of lines.entries()) {
+    names[`inputs[${at + 1}]`] = line;
+    names[`texts[${at}]`] = `${line} with the query`;
+  }
+  return names;
 }
 
 /** The vectors have a length of one, so their products are cosines. */
@@ -31,7 +33,7 @@ function byCosine([query, ...others]) {
   return others.map((vector, index) => ({ index, score: score(vector) })).sort((a, b) => b.score - a.score);
 }
 
-function rankNow() {
+function run() {
   const [[route, body], ranked] = [request(), texts()];
   const label = ({ index, truncated }) => (truncated ? `(cut to fit) ${ranked[index]}` : ranked[index]);
   const render = (reply, headers) => {
@@ -42,25 +44,22 @@ function rankNow() {
   };
   if (!ranked.length || !form.elements.query.value.trim()) return results.refuse("Enter a query and some texts first.");
   results.clear("Ranking…");
-  return results.ask([route, body], render, byLine).then(() => results.reveal());
+  return results.ask([route, body], render, placeNames()).then(() => results.reveal());
 }
 
 function use() {
-  if (modelName !== chosenModel().name) form.elements.truncate.checked = chosenModel().truncate;
-  modelName = chosenModel().name;
+  form.elements.truncate.checked = chosenModel().truncate;
   results.clear();
 }
 
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  rankNow();
-});
 form.addEventListener("input", () => results.clear());
-form.elements.curl.addEventListener("click", () => copyAsCurl(...request()));
 
 export const rank = {
   form,
   takes: (model) => ["reranker", "embedding"].includes(model.kind),
   lacking: "This server has no reranker or embedding model. Try: pipit serve cross-encoder/ms-marco-MiniLM-L6-v2",
+  request,
+  run,
+  stop: results.stop,
   use,
 };

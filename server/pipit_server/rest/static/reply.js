@@ -12,22 +12,25 @@ export class Reply {
   #thoughts = Object.assign(element("details", "thoughts", element("summary", "", "Thoughts")), { open: true });
   #unplacedText = "";
   #unplacedTokens = [];
+  #line = []; // the spans since the last line break
+  #code = null; // the block that is open, and its fence
 
-  constructor(prompt = "") {
+  constructor({ prompt = "", hasCodeBlocks = false }) {
+    this.hasCodeBlocks = hasCodeBlocks;
     this.view = element("div", "reply", element("span", "prompt", prompt));
     Object.assign(this.view, { tabIndex: 0, role: "group", ariaBusy: "true" });
     this.view.ariaLabel = "Reply. The arrow keys show each token's alternatives.";
-    this.view.addEventListener("pointerover", (event) => choose(event.target));
-    this.view.addEventListener("pointerleave", (event) => {
-      if (event.pointerType === "mouse") choose(null);
-    });
     this.view.addEventListener("blur", () => choose(null));
     this.view.addEventListener("keydown", (event) => this.#step(event));
   }
 
+  get isBlank() {
+    return !this.text.trim() && !this.reasoning;
+  }
+
   /**
    * The text is the truth, and tokens are matched to it: a character may take several tokens,
-   * and the server holds text back while it could be the start of a stop string.
+   * a special token takes no text, and the server holds back what could begin a stop string.
    */
   add({ text, logprobs, reasoning }) {
     if (reasoning) {
@@ -44,12 +47,16 @@ export class Reply {
       const [rest, first] = [this.#unplacedText, tokens[0].text];
       if (rest.startsWith(first)) this.#place(first.length, 1);
       else if (first.startsWith(rest)) return;
-      else this.#placeTogether();
+      else if (first.includes("\ufffd") || tokens.length === 1) this.#placeTogether();
+      else if (first.trim() && rest.startsWith(first.trimStart())) this.#place(first.trimStart().length, 1);
+      else tokens.shift();
     }
   }
 
-  finish() {
+  finish(note) {
     if (this.#unplacedText) this.#place(this.#unplacedText.length, 1);
+    this.#endLine();
+    if (note) this.view.append(element("p", "notice", note));
     this.view.ariaBusy = "false";
   }
 
@@ -71,13 +78,29 @@ export class Reply {
 
   #place(characters, count) {
     const tokens = this.#unplacedTokens.splice(0, count);
-    const span = element("span", "token", this.#unplacedText.slice(0, characters));
+    const text = this.#unplacedText.slice(0, characters);
     this.#unplacedText = this.#unplacedText.slice(characters);
     // By the logarithm, or nearly every token of a small model would look equally unlikely.
     const surprise = -tokens.reduce((sum, token) => sum + token.logprob, 0);
-    span.style.setProperty("--shade", `${Math.min(11 * surprise, 80).toFixed()}%`);
-    if (tokens.length) scoresOf.set(span, tokens[0]);
-    this.view.append(span);
+    for (const piece of text.split(/(?<=\n)/)) {
+      const span = element("span", "token", piece);
+      span.style.setProperty("--shade", `${Math.min(11 * surprise, 80).toFixed()}%`);
+      if (tokens.length) scoresOf.set(span, tokens[0]);
+      (this.#code?.block ?? this.view).append(span);
+      this.#line.push(span);
+      if (piece.endsWith("\n")) this.#endLine();
+    }
+  }
+
+  /** A line that is a fence of Markdown gives way to the start or the end of a block of code. */
+  #endLine() {
+    const spans = this.#line.splice(0);
+    const line = spans.map((span) => span.textContent).join("").trim();
+    const [, fence, language] = line.match(/^(`{3,}|~{3,})([^`]*)$/) ?? [];
+    if (!this.hasCodeBlocks || !fence) return;
+    if (this.#code && (language || !fence.startsWith(this.#code.fence))) return; // it is part of the code
+    for (const span of spans) span.remove();
+    this.#code = this.#code ? null : { fence, block: this.view.appendChild(element("pre")) };
   }
 
   #step(event) {
@@ -105,18 +128,8 @@ function choose(span) {
   rivals.replaceChildren(
     ...listed.map((rival) => bar(labelOf(rival), Math.exp(rival.logprob), rival.id === token.id)),
   );
-  const box = span.getBoundingClientRect();
-  const left = Math.min(box.left, document.documentElement.clientWidth - rivals.offsetWidth - 8);
-  const fitsBelow = box.bottom + rivals.offsetHeight + 8 < innerHeight;
-  const top = fitsBelow ? box.bottom + 6 : box.top - rivals.offsetHeight - 6;
-  rivals.style.left = `${scrollX + Math.max(left, 8)}px`;
-  rivals.style.top = `${scrollY + top}px`;
 }
 
-addEventListener("pointerdown", (event) => choose(event.target));
-addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || !chosen) return;
-  event.preventDefault(); // or it would stop the reply too
-  choose(null);
-});
+addEventListener("pointerover", (event) => choose(event.target));
+addEventListener("keydown", (event) => event.key === "Escape" && choose(null));
 addEventListener("hashchange", () => choose(null));

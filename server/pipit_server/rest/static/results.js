@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { alarm, find, say } from "./dom.js";
+import { loadingNews } from "./settings.js";
 
 export class Results {
   #latest = null;
@@ -17,6 +18,12 @@ export class Results {
     this.output.ariaBusy = String(Boolean(status));
   }
 
+  stop = () => {
+    if (this.output.ariaBusy !== "true") return;
+    this.clear();
+    this.summary.textContent = "Stopped";
+  };
+
   /** Shows why nothing was sent. */
   refuse(message) {
     this.clear();
@@ -28,12 +35,12 @@ export class Results {
     (this.output.querySelector(".bar") ?? this.output).scrollIntoView({ block: "nearest" });
   }
 
-  /** `render` makes the response into facts and elements, and `reword` suits an error to the page. */
-  ask([route, body], render, reword) {
+  /** `render` makes the response into facts and elements, and `placeNames` has the page's name for each text sent. */
+  ask([route, body], render, placeNames) {
     return this.#run(async (signal) => {
       const response = await call(route, body, signal);
       return render(await response.json(), response.headers);
-    }, reword);
+    }, placeNames);
   }
 
   /** A request for each file, since a few photos would pass the limit of one. A bad file gets an `error`. */
@@ -46,23 +53,24 @@ export class Results {
           replies.push(await (await call(route, file, signal)).json());
         } catch (error) {
           if (![400, 413].includes(error.status)) throw error;
-          replies.push({ results: [{ error }] });
+          replies.push({ results: [{ error: { message: inOurTerms(error) } }] });
         }
       }
       return render(replies);
     });
   }
 
-  async #run(work, reword = (message) => message) {
+  async #run(work, placeNames) {
     this.#latest?.abort();
     const { signal } = (this.#latest = new AbortController());
     try {
-      this.#show(...(await work(signal)));
+      const answer = work(signal);
+      if (loadingNews()) this.summary.textContent = loadingNews();
+      this.#show(...(await answer));
     } catch (failure) {
       if (signal.aborted) return;
       this.clear();
-      // An encoder advises a field and a flag, for which this page has a box.
-      alarm(this.error, reword(failure.message).replace(/allow a cut with .*/, "tick Truncate."), failure);
+      alarm(this.error, inOurTerms(failure, placeNames), failure);
     }
   }
 
@@ -72,4 +80,12 @@ export class Results {
     this.summary.textContent = facts.filter(Boolean).join(" · ");
     say(this.error);
   }
+}
+
+/** The server names fields and flags that this page does not have. */
+function inOurTerms({ message, param, item, cause, context_length }, placeNames = {}) {
+  const place = placeNames[item] ?? "The text";
+  if (context_length) return `${place} is over the model's limit of ${context_length} tokens. Shorten it, or tick Truncate.`;
+  if (param === "encoding") return "The file is not in UTF-8. Open it in a spreadsheet, and save it as “CSV UTF-8” or as .xlsx.";
+  return item ? `${place} cannot be used: ${cause}.` : message;
 }

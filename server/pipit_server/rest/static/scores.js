@@ -33,11 +33,16 @@ export function renderPictures(replies, files) {
 function renderMany(items, noun, heading, download) {
   const failed = items.filter((item) => item.error).length;
   const warned = items.filter((item) => item.warnings?.length).length;
-  const shown = items.slice(0, MOST_SHOWN);
+  if (failed === items.length && noun === "rows") {
+    const advice = `None of the ${failed} rows fits this model, so the table may be for another.`;
+    return [[], [element("p", "notice", `${advice} ${heading(items[0])}: ${items[0].error.message}`)]];
+  }
+  const trouble = ({ error, warnings }) => (error ? 2 : Number(Boolean(warnings?.length)));
+  const shown = items.toSorted((a, b) => trouble(b) - trouble(a)).slice(0, MOST_SHOWN);
   const button = element("button", "", `Download all ${items.length} ${noun} as CSV`);
   button.type = "button";
   button.addEventListener("click", download);
-  const hint = shown.length < items.length ? `The first ${shown.length} are shown below.` : "";
+  const hint = shown.length < items.length ? `${shown.length} are shown below, and any with a problem come first.` : "";
   return [
     [`${items.length} ${noun}`, failed && `${failed} without a result`, warned && `${warned} with warnings`],
     [
@@ -76,10 +81,9 @@ function renderEntities(entities, text) {
 }
 
 function labelCounts(items, noun) {
-  const counts = new Map();
-  for (const { label, error } of items) if (!error) counts.set(label, (counts.get(label) ?? 0) + 1);
-  const commonest = [...counts].sort((a, b) => b[1] - a[1]).slice(0, MOST_LABELS_COUNTED);
-  const labels = commonest.length < counts.size ? `the ${commonest.length} commonest labels` : "each label";
-  const bars = commonest.map(([label, count]) => bar(label, count / items.length, false, count));
+  const groups = Map.groupBy(items.filter((item) => !item.error), (item) => item.label);
+  const commonest = [...groups].sort((a, b) => b[1].length - a[1].length).slice(0, MOST_LABELS_COUNTED);
+  const labels = commonest.length < groups.size ? `the ${commonest.length} commonest labels` : "each label";
+  const bars = commonest.map(([label, { length }]) => bar(label, length / items.length, false, length));
   return [element("p", "hint", `How many ${noun} have ${labels}`), ...bars];
 }

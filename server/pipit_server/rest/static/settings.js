@@ -1,6 +1,6 @@
 // The choice of model, and the sampling controls.
 
-import { find } from "./dom.js";
+import { find, say } from "./dom.js";
 
 const form = find("#settings");
 const picker = form.elements.model;
@@ -11,17 +11,25 @@ let tab = null;
 let offered = [];
 
 export const chosenModel = () => offered.find((model) => model.name === picker.value);
-export const onModelChange = (listener) => picker.addEventListener("change", listener);
 export const samplingIsValid = () => form.reportValidity();
+
+/** What a request is waiting for, if its model is one that loads on demand. */
+export const loadingNews = () => (chosenModel().loaded ? "" : `Loading ${chosenModel().name}…`);
 
 /** Each tab keeps its choice, even through a time in which the server lacks that model. */
 export function offerModels(toTab, models) {
+  const names = (list) => list.map((model) => model.name).join();
+  // Only if they differ, or the list would close while it is being read.
+  if (tab !== toTab || names(models) !== names(offered)) {
+    const option = ({ name, on_demand }) => new Option(on_demand ? `${name} (on demand)` : name, name);
+    picker.replaceChildren(...models.map(option));
+    const choice = models.find(({ name }) => name === choices.get(toTab)) ?? models.find(({ loaded }) => loaded);
+    if (choice) picker.value = choice.name;
+    if (models.length && !choices.has(toTab)) choices.set(toTab, picker.value);
+  }
   [tab, offered] = [toTab, models];
-  picker.replaceChildren(...models.map((model) => new Option(model.name)));
-  if (models.some((model) => model.name === choices.get(tab))) picker.value = choices.get(tab);
-  if (models.length && !choices.has(tab)) choices.set(tab, picker.value);
-  picker.disabled = !models.length;
-  describeModel();
+  if (models.length) describeModel(chosenModel());
+  showSampling();
 }
 
 /** The fields of a request, but for its prompt. */
@@ -38,32 +46,30 @@ export function generationFields() {
 }
 
 const modelDefaults = () => chosenModel()?.[tab === "chat" ? "chat_defaults" : "prompt_defaults"] ?? {};
-const label = (slider) => (slider.previousElementSibling.textContent = slider.valueAsNumber.toFixed(2));
 
-function showDefaults() {
+function showSampling() {
   const defaults = modelDefaults();
   form.elements.top_k.placeholder = defaults.top_k > 0 ? defaults.top_k : "off";
   for (const slider of sliders) {
     if (!moved.has(slider) && slider.name in defaults) slider.value = defaults[slider.name];
-    label(slider);
+    say(slider.previousElementSibling, slider.valueAsNumber.toFixed(2));
   }
 }
 
-function describeModel() {
-  const model = chosenModel();
-  const compact = new Intl.NumberFormat("en", { notation: "compact" });
-  const facts = model ? [`${compact.format(model.parameters)} parameters`, model.dtype] : [];
-  if (model?.context_length) facts.push(`context\u00a0${model.context_length}`);
-  find("#about").textContent = facts.join(" · ");
-  showDefaults();
+function describeModel({ parameters, loaded, dtype, context_length }) {
+  const count = parameters.toLocaleString("en", { notation: "compact" });
+  const facts = [`${count} parameters`, loaded ? dtype : "not loaded yet"];
+  if (context_length) facts.push(`context\u00a0${context_length}`);
+  say(find("#about"), facts.join(" · "));
 }
 
-onModelChange(() => choices.set(tab, picker.value));
-onModelChange(describeModel);
-form.addEventListener("submit", (event) => event.preventDefault());
-for (const slider of sliders) {
-  slider.addEventListener("input", () => {
-    moved.add(slider);
-    label(slider);
-  });
-}
+picker.addEventListener("change", () => choices.set(tab, picker.value));
+form.elements.defaults.addEventListener("click", () => {
+  moved.clear();
+  for (const input of find("#sampling").elements) input.value = "";
+  showSampling();
+});
+form.addEventListener("input", ({ target }) => {
+  moved.add(target);
+  showSampling();
+});

@@ -1,6 +1,5 @@
 // The Tokenize tab.
 
-import { copyAsCurl } from "./curl.js";
 import { element, find, madeVisible } from "./dom.js";
 import { Results } from "./results.js";
 import { chosenModel } from "./settings.js";
@@ -8,15 +7,15 @@ import { chosenModel } from "./settings.js";
 const MOST_SHOWN = 5000;
 
 const form = find("#tokenize");
-const body = () => ({ model: chosenModel()?.name, prompt: form.elements.text.value, pieces: true });
+const request = () => ["tokenize", { model: chosenModel().name, prompt: form.elements.text.value, pieces: true }];
 const results = new Results(form);
 
-function refresh() {
-  const request = body();
-  const characters = [...request.prompt]; // the offsets count code points
-  results.ask(["tokenize", request], ({ pieces, count, max_model_len }) => [
+function run() {
+  const [route, body] = request();
+  const characters = [...body.prompt]; // the offsets count code points
+  results.ask([route, body], ({ pieces, count, max_model_len }) => [
     [
-      request.model,
+      body.model,
       `${count} of ${max_model_len} tokens`,
       `${characters.length} characters`,
       count > MOST_SHOWN && `the first ${MOST_SHOWN} are shown`,
@@ -34,13 +33,14 @@ function chip({ id, text, start, end }, characters) {
   return element("div", isPart ? "piece part" : "piece", shown, ...notes.map((note) => element("small", "", note)));
 }
 
-form.addEventListener("submit", (event) => event.preventDefault());
-form.elements.text.addEventListener("input", refresh);
-form.elements.curl.addEventListener("click", () => copyAsCurl("tokenize", body()));
+form.elements.text.addEventListener("input", run);
 
 export const tokenize = {
   form,
   takes: (model) => model.context_length,
   lacking: "This server has no language model or encoder. Try: pipit serve openai-community/gpt2",
-  use: refresh,
+  request,
+  run,
+  stop: results.stop,
+  use: () => (chosenModel().loaded ? run() : results.clear()), // a look at the tab should load no model
 };
