@@ -108,7 +108,8 @@ def error_format(error: ServiceError) -> tuple[int, Any]:
     status, kind = _ERRORS.get(error.type, (error.http_status, error.type))
     if isinstance(error, EmptyField):
         status, kind = 400, "Empty"
-    return status, {"error": error.message, "error_type": kind, **error.details}
+    fields = {"error": error.message, "error_type": kind, "param": error.param}
+    return status, fields | error.details
 
 
 dialect = Dialect("Encoders", error_format, MAX_UPLOAD_BYTES)

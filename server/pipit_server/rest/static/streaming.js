@@ -51,6 +51,7 @@ export class Streamer {
     const seed = body.seed ?? crypto.getRandomValues(new Uint32Array(1))[0];
     this.#latest = { asked: JSON.stringify(body), seed };
     this.clear(loadingNews());
+    reply.view.dataset.news = loadingNews(); // on a phone, the summary may be out of view
     handOver(this.buttons.run, this.buttons.stop);
     this.#isFollowing = true;
     this.#follow();
