@@ -9,7 +9,7 @@ waiting times depend only on (seed, position, token id), so no other request can
 import torch
 from torch import Tensor
 
-from pipit_model.kernels.sampling import ESTIMATED_LOGPROB, MAX_LOGPROBS, NO_TOKEN
+from pipit_model.kernels.sampling import MAX_LOGPROBS, NO_TOKEN
 from pipit_model.kernels.sampling_state import (
     Draws,
     FloatSetting,
@@ -65,8 +65,6 @@ def sample(logits: Tensor, state: SamplingState, draws: Draws) -> Samples:
         out.logprobs[scored] = logprobs.gather(1, chosen)[:, 0]
         out.top_ids[scored, : top.shape[1]] = top.int()
         out.top_logprobs[scored, : top.shape[1]] = logprobs.gather(1, top)
-    if len(drafted := (counted[:, IntegerSetting.LOGPROBS] == ESTIMATED_LOGPROB).nonzero()[:, 0]):
-        out.logprobs[drafted] = scores[drafted].log_softmax(1)[range(len(drafted)), tokens[drafted]]
     return out
 
 
