@@ -14,8 +14,6 @@ from tests.support.servers import wait_until
 pytestmark = pytest.mark.slow
 
 SAMPLES = Path(__file__).parents[2] / "docs/samples"
-# Firefox cannot emulate these.
-UNEMULATED = dict.fromkeys(["color_scheme", "contrast", "forced_colors", "reduced_motion"], "null")
 
 expect.set_options(timeout=60_000)
 
@@ -34,7 +32,7 @@ def visit(browser):
     contexts, faults = [], []
 
     def open_page(url, tab="generate", **settings):
-        contexts.append(browser.new_context(**UNEMULATED | settings))
+        contexts.append(browser.new_context(**settings))
         page = contexts[-1].new_page()
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: faults.append(error))

@@ -256,7 +256,8 @@ def test_a_file_that_cannot_be_used_is_explained_once_and_in_plain_words(
         (rows, b"1" * (33 << 20), "has 33.0 MiB, which is more than the limit of 32.0 MiB"),
         (pictures, b"hello this is no picture\n", "begins 'hello this is no picture'"),
     ]:
-        (file := tmp_path / str(len(content))).write_bytes(content)
+        file = tmp_path / f"{len(content)}.{'csv' if page is rows else 'png'}"
+        file.write_bytes(content)
         page.set_input_files("[name=file]", file)
         said = page.locator("#classify :is(.error, .notice):visible")
         expect(said).to_contain_text([words])

@@ -3,6 +3,7 @@
 import { find } from "./dom.js";
 
 const PROBE_MS = 4000;
+const MOST_COPIED_BYTES = 64 << 20; // the server refuses a larger file by its length alone
 
 export const apiKey = () => find("#key").value.trim();
 
@@ -12,9 +13,8 @@ export async function call(route, body, signal) {
   const request = { signal, headers: apiKey() ? { authorization: `Bearer ${apiKey()}` } : {} };
   if (body) {
     request.method = "POST";
-    request.body = body instanceof Blob ? body : JSON.stringify(body);
+    request.body = body instanceof File ? await contentOf(body) : JSON.stringify(body);
   }
-  if (body instanceof File) await requireReadable(body);
   const response = await fetch(route, request).catch(explain);
   if (response.ok) return response;
   const { status } = response;
@@ -26,12 +26,13 @@ export async function call(route, body, signal) {
   throw refusal(reply.error.message ? { ...reply.error, status } : { ...reply, message: reply.error, status });
 }
 
-/** Or `fetch` would fail as it does when the server is down. */
-async function requireReadable(file) {
-  await file.stream().getReader().read().catch(() => {
-    const advice = "If it has changed, choose it again. If it is a folder, choose the files in it.";
-    throw refusal({ message: `${file.name} cannot be read. ${advice}`, status: 400 });
-  });
+/** Given a file that has changed, Chromium fails as if the server were down, and Firefox sends a wrong length. */
+async function contentOf(file) {
+  if (file.size > MOST_COPIED_BYTES) return file;
+  const copy = await new Response(file.stream()).blob().catch(() => null);
+  if (copy?.size === file.size) return new Blob([copy], { type: file.type });
+  const advice = "If it has changed, choose it again. If it is a folder, choose the files in it.";
+  throw refusal({ message: `${file.name} cannot be read. ${advice}`, status: 400 });
 }
 
 /** A GET that should be answered at once. */
