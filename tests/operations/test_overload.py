@@ -60,14 +60,18 @@ def test_a_grpc_deadline_ends_the_work_and_is_counted_as_one(keyed, brake, metho
     assert keyed.metric("requests_total", outcome="deadline_exceeded") == before + 1
 
 
-def test_a_caller_that_leaves_the_queue_is_never_run(keyed, brake, pool):
-    started, body = keyed.metric("queue_duration_seconds_count"), json.dumps(LONG).encode()
+@pytest.mark.parametrize("padding", [0, 100_000])  # uvicorn stops reading after a large body
+def test_a_caller_that_leaves_the_queue_is_never_run(keyed, brake, pool, padding):
+    started = keyed.metric("queue_duration_seconds_count")
+    body = json.dumps(LONG).encode() + b" " * padding
     with brake():
         running = pool.submit(keyed.generate, **LONG | {"prompt": None, "prompts": ["a", "b"]})
         wait_for_requests(keyed, 2)
         stream = keyed.stub.GenerateStream(pb.GenerateStreamRequest(**LONG))
         with connect(keyed) as link:
-            link.sendall(post_head("/generate", len(body)) + body)
+            link.sendall(post_head("/generate", len(body)))
+            keyed.http.get("/health")  # so that the route is waiting when the body comes
+            link.sendall(body)
             wait_for_requests(keyed, 4)
         stream.cancel()
         wait_for_requests(keyed, 2)

@@ -5,6 +5,7 @@ import pkgutil
 import time
 
 import grpc
+import httpx
 import psutil
 import pytest
 
@@ -88,7 +89,7 @@ def test_a_session_finds_its_prefix_in_one_replicas_cache(cluster, sessions):
     assert cached(second) == 0
 
 
-@pytest.mark.parametrize("how", ["sse", "grpc-stream", "grpc-deadline"])
+@pytest.mark.parametrize("how", ["sse", "rest", "grpc-stream", "grpc-deadline"])
 def test_a_client_that_leaves_frees_its_place(cluster, sessions, how):
     session = next(iter(sessions.values()))
     wait_until(lambda: cluster.metric(session, "requests_running") == 0)
@@ -96,6 +97,10 @@ def test_a_client_that_leaves_frees_its_place(cluster, sessions, how):
     if how == "sse":
         with cluster.endless_stream(session):
             pass
+    elif how == "rest":
+        with pytest.raises(httpx.ReadTimeout):
+            headers = {"x-session-id": session}
+            cluster.http.post("/generate", json=ENDLESS, headers=headers, timeout=2)
     elif how == "grpc-stream":
         request = pb.GenerateStreamRequest(**ENDLESS)
         stream = cluster.stub.GenerateStream(request, metadata=metadata(session))

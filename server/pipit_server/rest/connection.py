@@ -123,6 +123,8 @@ class GuardedConnection(HttpToolsProtocol):
         if self._plain_head is None:
             self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
             super().on_message_complete()
+            if not self.pipeline:
+                self.flow.resume_reading()  # a large body has paused it, which hides a disconnect
 
     def pause_writing(self) -> None:
         super().pause_writing()
