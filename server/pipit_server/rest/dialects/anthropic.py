@@ -14,8 +14,7 @@ from pipit_server.errors import ContextOverflow, InvalidRequest, ServiceError
 from pipit_server.piecewise.json_text import encode_json
 from pipit_server.rest.dialects.blocks import ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
-    NOT_IMPLEMENTED_IN_CHATS,
-    ONLY_IN_CHAT_COMPLETIONS,
+    NOT_IMPLEMENTED_IN_OTHER_CHATS,
     Fields,
     ForeignBody,
     Tools,
@@ -96,8 +95,7 @@ class _OutputConfig(ForeignBody):
 
 class _Prompt(ForeignBody):
     unsupported = {
-        **NOT_IMPLEMENTED_IN_CHATS,
-        **ONLY_IN_CHAT_COMPLETIONS,
+        **NOT_IMPLEMENTED_IN_OTHER_CHATS,
         **dict.fromkeys(("container", "compaction", "thread", "parallel_tool_calls"), ()),
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),

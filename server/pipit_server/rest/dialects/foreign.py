@@ -74,8 +74,8 @@ NOT_IMPLEMENTED_IN_CHATS = NOT_IMPLEMENTED | {
     **dict.fromkeys(("add_special_tokens", "parse_special"), (False,)),
     **dict.fromkeys(("chat_template", "documents", "prompt"), ()),
 }
-# The other chat routes lack these, or have other names for them.
-ONLY_IN_CHAT_COMPLETIONS: Unsupported = {
+# Only chat completions have these. The other chat routes lack them, or have other names for them.
+NOT_IMPLEMENTED_IN_OTHER_CHATS: Unsupported = NOT_IMPLEMENTED_IN_CHATS | {
     **dict.fromkeys(("n_predict", "repeat_last_n", *THINKING_BUDGETS), (-1,)),
     "n": (1,),
     **dict.fromkeys(("logprobs", "top_logprobs"), (0,)),

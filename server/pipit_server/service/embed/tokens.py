@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import cache
 
 from pipit_model.encoders.text_reader import TextReader
-from pipit_model.text.tokenizer import TextError
 from pipit_server.errors import InvalidRequest, TooLarge
 from pipit_server.service.generate.text_model import (
     MAX_DECODED_BYTES,
     MAX_PIECES,
     Check,
     TokenSpans,
+    checked,
 )
 from pipit_server.validation import too_long
 
@@ -29,20 +29,16 @@ def locate_tokens(
     """Whole, however long they are. The special tokens around a text lie at (0, 0)."""
     results, count = [], 0
     shared: dict[int, int] = {}  # one object for each id, which saves most of the memory
-    try:
-        for text in texts:
-            ids, starts, ends = list[int](), array("i"), array("i")
-            for part in reader.locate_in_parts(text, add_special_tokens):
-                check()
-                if (count := count + len(part)) > MAX_PIECES and for_pieces:
-                    cause = f"has more than the limit of {MAX_PIECES:,} tokens with their places"
-                    raise TooLarge(f"`{param}` {cause}", param)
-                ids += (shared.setdefault(token, token) for token, _, _ in part)
-                starts.extend(start for _, start, _ in part)
-                ends.extend(end for _, _, end in part)
-            results.append(TokenSpans(ids, starts, ends))
-    except TextError as error:
-        raise InvalidRequest(f"`{param}`: {error}", param) from None
+    for text in texts:
+        ids, starts, ends = list[int](), array("i"), array("i")
+        for part in checked(reader.locate_in_parts(text, add_special_tokens), param, check):
+            if (count := count + len(part)) > MAX_PIECES and for_pieces:
+                cause = f"has more than the limit of {MAX_PIECES:,} tokens with their places"
+                raise TooLarge(f"`{param}` {cause}", param)
+            ids += (shared.setdefault(token, token) for token, _, _ in part)
+            starts.extend(start for _, start, _ in part)
+            ends.extend(end for _, _, end in part)
+        results.append(TokenSpans(ids, starts, ends))
     return results
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections import deque
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from pipit_model.kernels.definitions import PAGE_TOKENS
 from pipit_model.text.chat import ChatTemplate
 from pipit_server.config.settings import ModelSettings
 from pipit_server.engine.decoder.messages import DecoderFacts, DecoderRecipe, StepReport
-from pipit_server.engine.limits import EngineOptions
+from pipit_server.engine.limits import EngineOptions, draft_options
 from pipit_server.service.admission.call import Call, too_late
 from pipit_server.service.admission.queue import Places
 from pipit_server.service.generate import footprint
@@ -68,7 +68,11 @@ class ServedDecoder(ModelOfText[DecoderCheckpoint, DecoderFacts]):
         return weights + TOKEN_BYTES * self.text.vocab_size, 4 * adapter
 
     def fit_caches(self, recipe: DecoderRecipe, device: str, room: int) -> tuple[Any, int]:
-        return footprint.fit_caches(recipe, device, room)
+        options = replace(recipe.options, room=room)
+        size = footprint.cache_bytes(recipe.checkpoint, options, device, room)
+        if recipe.draft:
+            size += footprint.cache_bytes(recipe.draft, draft_options(options), device, room - size)
+        return recipe._replace(options=options), size
 
     def attach(self, facts: DecoderFacts) -> None:
         super().attach(facts)

@@ -90,7 +90,7 @@ class TextModel:
             raise InvalidRequest(f"{self._name} cannot take a `suffix`: {lack}", "suffix")
         ids: list[int] = []
         shared: dict[int, int] = {}  # one int object for each id, to save memory
-        for part in _checked(parts, param, check):
+        for part in checked(parts, param, check):
             if context and len(ids) > context:
                 cause = f"`{param}` has more tokens than the context of {context}: shorten it"
                 raise ContextOverflow(cause, param, context)
@@ -113,7 +113,7 @@ class TextModel:
         special = request.parse_special, request.add_special_tokens
         parts = self.tokenizer.locate_in_parts(request.prompt or "", *special)
         ids, starts, ends = [], array("i"), array("i")
-        for part in _checked(parts, param, check):
+        for part in checked(parts, param, check):
             _check_pieces(len(ids) + len(part))
             ids += (token for token, _, _ in part)
             starts.extend(start for _, start, _ in part)
@@ -149,7 +149,7 @@ class TextModel:
         yield from self.prompter.encode_in_parts(read_chat(request, check))
 
 
-def _checked(parts: Iterable[T], param: str, check: Check) -> Iterator[T]:
+def checked(parts: Iterable[T], param: str, check: Check) -> Iterator[T]:
     try:
         for part in parts:
             check()

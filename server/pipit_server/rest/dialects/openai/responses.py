@@ -11,8 +11,7 @@ from pydantic import Field
 from pipit_server.errors import InvalidRequest
 from pipit_server.rest.dialects.blocks import ReplyBlock, answer
 from pipit_server.rest.dialects.foreign import (
-    NOT_IMPLEMENTED_IN_CHATS,
-    ONLY_IN_CHAT_COMPLETIONS,
+    NOT_IMPLEMENTED_IN_OTHER_CHATS,
     Fields,
     ForeignBody,
     Tools,
@@ -57,8 +56,7 @@ class _Reasoning(ForeignBody):
 
 class ResponsesBody(ForeignBody):
     unsupported = {
-        **NOT_IMPLEMENTED_IN_CHATS,
-        **ONLY_IN_CHAT_COMPLETIONS,
+        **NOT_IMPLEMENTED_IN_OTHER_CHATS,
         **dict.fromkeys(("previous_response_id", "conversation", "max_tool_calls"), ()),
         **dict.fromkeys(("messages", "max_tokens"), ()),
         "context_management": ([],),
