@@ -12,10 +12,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub as hf
-from huggingface_hub import constants
 
 from pipit_model.checkpoint.errors import CheckpointError, HubDown
-from pipit_model.checkpoint.offline import MAY_DOWNLOAD
+from pipit_model.checkpoint.offline import MAY_DOWNLOAD, hub_cache
 
 _LISTING_SECONDS = 60
 _CACHED_LISTING_SECONDS = 2  # the most that a start from the cache waits for a silent network
@@ -28,7 +27,7 @@ class Revision:
         self.repo, self.name = repo, name or "main"
         if ".." in self.name or self.name.startswith("/") or not self.name.isprintable():
             raise CheckpointError(f"cannot fetch {repo}: {name!r} is not a revision")
-        self.folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+        self.folder = hub_cache() / "--".join(["models", *repo.split("/")])
         self._ref = self.folder / "refs" / self.name
         # Any program moves the ref above, even for a single file, so Pipit keeps a second one. It
         # also saves its snapshot from `hf cache prune`. No branch starts with a dot.

@@ -20,19 +20,19 @@ def without_downloads() -> Iterator[None]:
 
 def cached_repos() -> list[str]:
     """The ids of the models of which the cache has anything."""
-    return sorted("/".join(folder.name.split("--")[1:]) for folder in _in_cache("models--*"))
+    return sorted("/".join(folder.name.split("--")[1:]) for folder in hub_cache().glob("models--*"))
 
 
 def cache_stamp() -> object:
     """Differs once a download has added a file."""
     stamps = {}
-    for folder in (*_in_cache("models--*/*"), *_in_cache("models--*/snapshots/*")):
+    for folder in (*hub_cache().glob("models--*/*"), *hub_cache().glob("models--*/snapshots/*")):
         with contextlib.suppress(OSError):
             stamps[folder] = folder.stat().st_mtime_ns
     return stamps
 
 
-def _in_cache(pattern: str) -> Iterator[Path]:
+def hub_cache() -> Path:
     from huggingface_hub import constants  # late, since it reads the environment as it is imported
 
-    return Path(constants.HF_HUB_CACHE).glob(pattern)
+    return Path(constants.HF_HUB_CACHE)

@@ -5,16 +5,14 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 from pipit_model.bundled import digits_folder
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError, HubDown
+from pipit_model.checkpoint.hub import Revision, Snapshot
 from pipit_model.checkpoint.other_formats import gguf_error, refuse_other_formats
 from pipit_model.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
-
-if TYPE_CHECKING:
-    from pipit_model.checkpoint.hub import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +43,7 @@ class Checkpoint(Protocol):
         """Refuse what the config alone shows to be unsupported."""
 
     @staticmethod
-    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+    def fetch_side_files(snapshot: Snapshot, essential: bool) -> None:
         """Fetch the files beside the config and weights: the `essential` ones, or the others.
 
         A file is essential if a default would silently take its place and change the answers.
@@ -93,9 +91,6 @@ def locating(source: str, kind_of: KindOf, *, refresh: bool = False) -> Iterator
     if folder := _local_folder(source):
         yield folder
         return
-    # Late, because the hub's library reads its settings from the environment as it is imported.
-    from pipit_model.checkpoint.hub import Revision
-
     revision = Revision(*split_revision(source))
     cached = next((found for found in revision.cached() if _has_large_files(found, kind_of)), None)
     try:
@@ -115,8 +110,6 @@ def locating(source: str, kind_of: KindOf, *, refresh: bool = False) -> Iterator
 
 def screen_cached(source: str, kind_of: Callable[[Path], type[Checkpoint]]) -> None:
     """Refuses a model whose files in the cache already show that no download would help."""
-    from pipit_model.checkpoint.hub import Revision
-
     for snapshot in Revision(*split_revision(source)).cached()[:1]:
         if any(snapshot.folder.rglob("*.gguf")) and not snapshot.holds(CONFIG_FILE):
             raise gguf_error(snapshot.repo)
@@ -137,7 +130,7 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG_FILE).exists()
 
 
-def fetch_tokenizer(snapshot: "Snapshot", *, or_word_pieces: bool = False) -> None:
+def fetch_tokenizer(snapshot: Snapshot, *, or_word_pieces: bool = False) -> None:
     if snapshot.fetch("tokenizer.json"):
         return
     if snapshot.fetch("vocab.json"):
@@ -146,14 +139,14 @@ def fetch_tokenizer(snapshot: "Snapshot", *, or_word_pieces: bool = False) -> No
         snapshot.fetch("vocab.txt")
 
 
-def fetch_text_files(snapshot: "Snapshot") -> None:
+def fetch_text_files(snapshot: Snapshot) -> None:
     fetch_tokenizer(snapshot, or_word_pieces=True)
     for filename in _TEXT_SETTINGS_FILES:
         snapshot.fetch(filename)
     fetch_token_lists(snapshot)
 
 
-def fetch_token_lists(snapshot: "Snapshot") -> None:
+def fetch_token_lists(snapshot: Snapshot) -> None:
     settings = Config.read(snapshot.folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in settings.values:
         snapshot.fetch("special_tokens_map.json")
@@ -177,7 +170,7 @@ def _local_folder(source: str) -> Path | None:
     return None
 
 
-def _has_large_files(snapshot: "Snapshot", kind_of: KindOf) -> bool:
+def _has_large_files(snapshot: Snapshot, kind_of: KindOf) -> bool:
     """Whether only small files are missing. Otherwise the newest commit is as quick to fetch."""
     if not kind_of and has_tokenizer(snapshot.folder):
         return True
@@ -189,7 +182,7 @@ def _has_large_files(snapshot: "Snapshot", kind_of: KindOf) -> bool:
         return False
 
 
-def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
+def _complete(snapshot: Snapshot, kind_of: KindOf) -> None:
     """Fetches the side files, since another program may have cached only those it needed."""
     try:
         if kind_of:
@@ -212,7 +205,7 @@ def _complete(snapshot: "Snapshot", kind_of: KindOf) -> None:
         logger.warning("%s; going on without it. `pipit pull %s` settles it", error, snapshot.repo)
 
 
-def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
+def _download(snapshot: Snapshot, kind_of: KindOf) -> None:
     """The weights come last, so that a refusal is quick and they show that the rest is there."""
     suffixes = {Path(name).suffix for name in snapshot.hub_files or ()}
     if kind_of and ".gguf" in suffixes and ".safetensors" not in suffixes:
@@ -239,7 +232,7 @@ def _download(snapshot: "Snapshot", kind_of: KindOf) -> None:
             _require(snapshot, shard.name)
 
 
-def _require(snapshot: "Snapshot", filename: str) -> None:
+def _require(snapshot: Snapshot, filename: str) -> None:
     if not snapshot.fetch(filename):
         raise CheckpointError(
             f"cannot fetch {snapshot.repo}: the hub has no {filename} for it. "

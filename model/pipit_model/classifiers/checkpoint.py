@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.hub import Snapshot
 from pipit_model.checkpoint.labels import peek_config
 from pipit_model.checkpoint.source import CONFIG_FILE, PREPROCESSOR_FILE, is_adapter
 from pipit_model.checkpoint.summaries import format_memory, format_shape, format_some, format_table
@@ -17,9 +17,6 @@ from pipit_model.classifiers.folders import folder_format, resnet
 from pipit_model.classifiers.layers import Activation, Description, Pool, find_shapes
 from pipit_model.classifiers.scores import LabelScores, sigmoid_scores, softmax_scores
 from pipit_model.classifiers.table_input import TableInput
-
-if TYPE_CHECKING:
-    from pipit_model.checkpoint.hub import Snapshot
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class ClassifierCheckpoint(Description):
         resnet.plan(Config.read(folder / CONFIG_FILE), TensorIndex(folder, {}))
 
     @staticmethod
-    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+    def fetch_side_files(snapshot: Snapshot, essential: bool) -> None:
         config = Config.read(snapshot.folder / CONFIG_FILE, optional=True)
         # timm and Pipit keep the preprocessing in the config.
         is_described = {"pretrained_cfg", "architecture", "format"} & config.values.keys()

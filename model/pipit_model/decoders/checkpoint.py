@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import HubDown
+from pipit_model.checkpoint.hub import Snapshot
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.lora_pairs import LowRankPairs
 from pipit_model.checkpoint.parts import refuse_unused
@@ -40,9 +40,6 @@ from pipit_model.decoders.nested import NESTED, text_config
 from pipit_model.decoders.roles import find_roles, value_ranges
 from pipit_model.decoders.spec import DecoderSpec
 from pipit_model.kernels.formats import FLOAT32, WeightFormat, suited_formats
-
-if TYPE_CHECKING:
-    from pipit_model.checkpoint.hub import Snapshot
 
 Family = Callable[[Config, TensorIndex], tuple[DecoderSpec, DecoderLayout]]
 FAMILIES: dict[str, Family] = {
@@ -94,7 +91,7 @@ class DecoderCheckpoint:
             _choose_family(config)(config, AnyTensors(config))
 
     @staticmethod
-    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+    def fetch_side_files(snapshot: Snapshot, essential: bool) -> None:
         if essential and is_adapter(snapshot.folder):  # or the base's tokenizer would be used
             fetch_tokenizer(snapshot)
         try:
@@ -190,7 +187,7 @@ class DecoderCheckpoint:
         ]
 
 
-def _seems_to_generate(snapshot: "Snapshot") -> bool:
+def _seems_to_generate(snapshot: Snapshot) -> bool:
     """Whether it was saved with its head, and put in the cache by a program that generates."""
     folder = snapshot.folder
     if adapter := Adapter.find(folder):

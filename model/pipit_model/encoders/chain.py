@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from pipit_model.checkpoint.config import Config, read_bytes
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.hub import Snapshot
 from pipit_model.checkpoint.parts import PartFinder
 from pipit_model.checkpoint.source import CONFIG_FILE, MODULES_FILE
 from pipit_model.checkpoint.tensors import WEIGHTS_FILE, TensorIndex, is_file_name
@@ -23,9 +24,6 @@ from pipit_model.encoders.layout import (
     Step,
 )
 from pipit_model.kernels.definitions import Activation
-
-if TYPE_CHECKING:
-    from pipit_model.checkpoint.hub import Snapshot
 
 _BODY_FILE, _PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
 _FILES_OF_MODULES = {
@@ -150,7 +148,7 @@ class Chain:
         return Config.read(folder / CONFIG_FILE, optional=not _FILES_OF_MODULES[kind])
 
 
-def fetch_chain(snapshot: "Snapshot") -> None:
+def fetch_chain(snapshot: Snapshot) -> None:
     if snapshot.fetch(MODULES_FILE):
         for path in _listed_files(snapshot.folder):
             snapshot.fetch(path.relative_to(snapshot.folder).as_posix())

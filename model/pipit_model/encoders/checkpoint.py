@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pipit_model.checkpoint.config import Config
 from pipit_model.checkpoint.errors import CheckpointError
+from pipit_model.checkpoint.hub import Snapshot
 from pipit_model.checkpoint.labels import PROVENANCE_KEY, peek_config, read_labels
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.parts import PartFinder, Parts, named_parts, refuse_unused
@@ -29,9 +30,6 @@ from pipit_model.encoders import adapters
 from pipit_model.encoders.chain import Chain, fetch_chain
 from pipit_model.encoders.families import bert, embedding_gemma, modernbert, nomic_bert
 from pipit_model.encoders.layout import Dense, EncoderLayout, HeadLayout, Step
-
-if TYPE_CHECKING:
-    from pipit_model.checkpoint.hub import Snapshot
 
 ScoreFunction = Literal["softmax", "sigmoid", "none"]
 
@@ -98,7 +96,7 @@ class EncoderCheckpoint:
             _describe_body(config, AnyTensors(config))
 
     @staticmethod
-    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+    def fetch_side_files(snapshot: Snapshot, essential: bool) -> None:
         if essential:
             fetch_chain(snapshot)
             snapshot.fetch("tokenizer_config.json")  # which says whether text is lowered

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
 
 from pipit_model.checkpoint.config import Config
+from pipit_model.checkpoint.hub import Snapshot
 from pipit_model.checkpoint.labels import SINGLE_LABEL, peek_config, read_labels
 from pipit_model.checkpoint.lora import Adapter
 from pipit_model.checkpoint.parts import Parts, named_parts, refuse_unused
@@ -16,9 +17,6 @@ from pipit_model.classifiers.folders import resnet_inputs
 from pipit_model.encoders import adapters
 from pipit_model.encoders.families import vit
 from pipit_model.encoders.layout import EncoderLayout, HeadLayout
-
-if TYPE_CHECKING:
-    from pipit_model.checkpoint.hub import Snapshot
 
 _CLASSIFIES = "ForImageClassification"
 
@@ -50,7 +48,7 @@ class VitCheckpoint(ClassifierCheckpoint):
         _describe(config, AnyTensors(config))
 
     @staticmethod
-    def fetch_side_files(snapshot: "Snapshot", essential: bool) -> None:
+    def fetch_side_files(snapshot: Snapshot, essential: bool) -> None:
         if essential:
             snapshot.fetch(CONFIG_FILE)  # beside an adapter, it names the labels
             snapshot.fetch(PREPROCESSOR_FILE)

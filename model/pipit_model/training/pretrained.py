@@ -25,13 +25,10 @@ from pipit_model.classifiers.checkpoint import ClassifierCheckpoint
 from pipit_model.classifiers.export.destination import staged_folder
 from pipit_model.encoders.checkpoint import EncoderCheckpoint
 from pipit_model.encoders.vit_checkpoint import VitBody, VitCheckpoint
+from pipit_model.text.tokenizer.tokenizer import TOKENIZER_FILES
 from pipit_model.training.head import FittedHead
 from pipit_model.training.recipe import TrainingError
 
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt"),
-)
 _MODULES = "sentence_transformers.models"
 # These keys of the config describe the old head, so the copy must not keep them.
 _OUTDATED = ("label_names", "label_descriptions", "labels", "num_labels", "problem_type")
@@ -109,7 +106,8 @@ def _copy_text_model(base: EncoderCheckpoint, head: FittedHead, folder: Path) ->
     """As a chain of sentence-transformers' modules, with the body at the top."""
     body, modules = base.chain.body_folder, [("Transformer", "")]
     module_folders = {path for _, path in base.chain.modules}
-    for path in (*base.files, *(body / name for name in (*_TOKENIZER_FILES, INDEX_FILE))):
+    side_files = (body / name for name in (*TOKENIZER_FILES, "vocab.txt", INDEX_FILE))
+    for path in (*base.files, *side_files):
         if path.exists():
             place = folder / (path.parent.name if path.parent in module_folders else "")
             place.mkdir(exist_ok=True)

@@ -28,7 +28,7 @@ class TextError(ValueError):
     """This text cannot be turned into tokens."""
 
 
-_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "vocab.json", "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
@@ -41,7 +41,7 @@ class Tokenizer:
     @classmethod
     def shared(cls, folder: Path) -> "Tokenizer":
         """Folders with the same files share one tokenizer, since it can outweigh an adapter."""
-        paths = [path for name in _FILES if (path := folder / name).is_file()]
+        paths = [path for name in TOKENIZER_FILES if (path := folder / name).is_file()]
         names = tuple(path.name for path in paths)
         key = names, fingerprint(paths), TokenizerSettings.read(folder).class_name
         return cls._in_use.get(key) or cls._in_use.setdefault(key, cls(folder))
