@@ -9,6 +9,8 @@ from pipit_server import Classifier, Encoder
 from tests.support.encoder_cases import LONG, REAL_ENCODERS
 from tests.support.tiny_encoders import save_tiny_encoder
 
+pytestmark = pytest.mark.slow
+
 
 def test_embed_takes_arguments_or_lines(encoders, run):
     body = {"inputs": ["A bird.", "", LONG], "dimensions": 4, "truncate": True}
@@ -36,7 +38,6 @@ def test_tokenize_asks_which_model_is_meant(encoders, run):
     assert done.stdout == "101 1037 102\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "body", "place"),
     [
@@ -57,7 +58,6 @@ def test_a_batch_refuses_a_long_text_or_marks_its_cut(command, tmp_path, model, 
                 assert reply["truncated"] == [1]
 
 
-@pytest.mark.slow
 def test_a_trained_model_cuts_as_its_training_did(command, tmp_path):
     """From the left, which is where this tokenizer cuts: only the last word tells the classes."""
     save_tiny_encoder(base := tmp_path / "base")

@@ -13,6 +13,8 @@ from pipit_server import Encoder
 from tests.support.encoder_cases import LONG, TEXTS
 from tests.support.tiny_encoders import save_tiny_encoder
 
+pytestmark = pytest.mark.slow
+
 CLASSIFIES, GENERATES = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
 QUERY = "Où niche le pipit?"
 BY_ROLE = """\

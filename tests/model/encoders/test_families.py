@@ -28,6 +28,7 @@ CAT = Path(__file__).parents[3] / "docs/samples/cat.jpg"
 PAIRS = [("A bird?", "Yes."), (LONG, "Short."), ("Short.", LONG), (LONG, LONG[9:]), ("a", "")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

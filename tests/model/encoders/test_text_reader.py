@@ -14,6 +14,8 @@ from pipit_server import Encoder
 from tests.support.encoder_cases import LONG, TEXTS
 from tests.support.tiny_encoders import TOKENIZERS, save_tiny_encoder
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 20
 WORDS = st.integers(0, 30).map(lambda count: " ".join(map(str, range(count))))
 
@@ -51,7 +53,6 @@ def test_a_text_of_which_only_the_beginning_is_tokenized(both):
     assert_same(both, [*texts, sparse, "a" * 900, " " * 900 + LONG, TEXTS[3] * 30], False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("from_left", [False, True])
 def test_texts_of_many_windows(both, from_left):
     huge = LONG * (40_000 // len(LONG) + 1)
@@ -76,7 +77,6 @@ def test_a_vocabulary_as_an_editor_saves_it(tmp_path):
     assert found.tokens.tolist() == clean.tokens.tolist()
 
 
-@pytest.mark.slow
 def test_robertas_older_files(tmp_path):
     _, reference = save_tiny_encoder(tmp_path, "roberta")
     reference.backend_tokenizer.model.save(str(tmp_path))
@@ -86,7 +86,6 @@ def test_robertas_older_files(tmp_path):
     assert_same((reader, reference, False), [TEXTS[0], LONG, TEXTS[3], ("a</s>", "b")], False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["distilbert", "roberta", "xlm-roberta", "mpnet"])
 def test_ids_places_and_texts_are_the_librarys(tmp_path, family):
     _, reference = save_tiny_encoder(tmp_path, family)

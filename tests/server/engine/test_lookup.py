@@ -80,6 +80,7 @@ def test_a_full_batch_is_not_guessed_for_but_is_learnt_from(guessing):
     assert run(guessing, requests[0]).steps < 12
 
 
+@pytest.mark.slow
 def test_an_earlier_reply_saves_steps_for_its_own_key_and_model_alone(plain, guessing):
     expected = run(plain, FRESH)
     first, second = run(guessing, FRESH), run(guessing, FRESH)

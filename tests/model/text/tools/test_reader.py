@@ -49,6 +49,7 @@ def read(rules, text, sizes, after_lead=""):
     return thought, answer, calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syntax", IN_JSON.values(), ids=list(IN_JSON))
 @settings(max_examples=60)
 @given(calls=CALLS, sizes=st.lists(st.integers(1, 30), min_size=1), is_forced=st.booleans())

@@ -19,6 +19,8 @@ from tests.operations.support import has_ended
 from tests.support.engines import Outputs, fix_cost, open_engine
 from tests.support.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 EOS = frozenset({50256})
 LETTERS = "[a-z ]{2000}"
 
@@ -90,7 +92,6 @@ def test_many_prompts_share_one_compilation(rig, launcher):
     assert (len(launcher.children), others) == (1, [first] * 39)
 
 
-@pytest.mark.slow
 def test_one_callers_slow_grammars_hold_up_no_other_caller(rig, launcher):
     launcher.suspends = True
     for number in range(10):
@@ -170,7 +171,6 @@ def test_preempted_sequences_go_on_as_they_would_alone(tiny_folder, launcher):
     assert outputs == rig.finish(4) * 4
 
 
-@pytest.mark.slow
 def test_sequences_whose_caches_outgrow_the_limit_together_are_served(rig):
     for number in range(16):
         rig.add(number, r"(\w{1,20} ){150,200}", tokens=100)
@@ -179,7 +179,6 @@ def test_sequences_whose_caches_outgrow_the_limit_together_are_served(rig):
     assert len({tuple(output.token_ids) for output in outputs}) == 1
 
 
-@pytest.mark.slow
 def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
     rig.add(0, "[a-z ]*[a-m][a-z ]{200}x", tokens=200)
     rig.add(1, LETTERS)
@@ -187,7 +186,6 @@ def test_a_mask_that_is_too_hard_fails_its_own_request(rig):
     assert "too complex for the limits" in rig.reasons[0]
 
 
-@pytest.mark.slow
 def test_a_limit_is_blamed_on_the_grammar(rig, launcher):
     rig.add(0, LETTERS)
     rig.run_until(lambda: rig.outputs[0].token_ids)
@@ -228,7 +226,6 @@ def test_a_launcher_whose_engine_died_while_it_started_is_silent(tokenizer, capf
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.slow
 def test_a_process_that_is_killed_again_and_again_is_an_error(rig, launcher):
     launcher.suspends = True
     rig.add(0, LETTERS)

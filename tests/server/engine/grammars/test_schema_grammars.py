@@ -230,6 +230,7 @@ def test_a_rule_that_no_grammar_holds_is_named_if_strict_and_else_left_out(
     assert not allows(grammar, json.dumps({"m": good, "n": 1}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choices", [12, 30])
 def test_a_tool_that_is_too_involved_still_keeps_its_keys(choices):
     either = [{"anyOf": [having([f"k{n}"], []), having([], [f"k{n}"])]} for n in range(choices)]

@@ -61,6 +61,7 @@ def test_in_a_crowd(server, alone):
     assert in_a_crowd(server) == [alone] * 4
 
 
+@pytest.mark.slow
 def test_with_a_schema_in_a_crowd_and_preempted(server):
     word = {"type": ["string", "null"], "maxLength": 40}
     fields = {"name": word, "kind": {"enum": ["meadow pipit", "tree pipit"]}, "song": word}
@@ -73,6 +74,7 @@ def test_with_a_schema_in_a_crowd_and_preempted(server):
         assert small.metric("preemptions_total") > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "step_tokens"), [(1, 29), (3, 7)])
 def test_preempted_with_other_chunks_and_threads(alone, threads, step_tokens):
     flags = ["--threads", threads, "--step-tokens", step_tokens, "--kv-cache-tokens", 224]

@@ -177,6 +177,7 @@ def test_either_generate_request_serves_the_stream(server):
     assert fields[0] == fields[1]
 
 
+@pytest.mark.slow
 def test_huge_prompts_are_refused_while_a_stream_goes_on(server):
     how = {"model": "tiny", "prompt": "a", "max_tokens": 1000, "ignore_eos": True, "seed": 1}
     with ThreadPoolExecutor() as pool:

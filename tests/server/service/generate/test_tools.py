@@ -44,6 +44,7 @@ def client(request, agents):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_model_makes_only_well_formed_calls(tmp_path, gpt2_folder, family):
     save_babbler(tmp_path, gpt2_folder, family)
@@ -161,6 +162,7 @@ def test_a_schema_applies_only_after_the_reasoning(client):
     )
 
 
+@pytest.mark.slow
 def test_streamed_and_whole_agree_wherever_the_limit_cuts(client):
     options = {"tools": [WEATHER], "seed": 5}
     whole = client.chat(ASK, **options)
@@ -172,6 +174,7 @@ def test_streamed_and_whole_agree_wherever_the_limit_cuts(client):
         assert all(OSLO[1].startswith(call.arguments) for call in cut.tool_calls)
 
 
+@pytest.mark.slow
 def test_preemption_and_a_crash_in_mid_call_change_nothing(agents):
     tools = [function("note", text={"type": "string", "minLength": 900, "maxLength": 900})]
     with Client(agents.url, api_key="key") as client, ThreadPoolExecutor(8) as threads:
