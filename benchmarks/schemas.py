@@ -101,7 +101,13 @@ def _fault(path: Path, text: str) -> str:
     """In decimals, since 0.3 is no multiple of 0.1 in floats."""
     schema = json.loads(path.read_bytes(), parse_float=Decimal)
     validator = jsonschema.validators.validator_for(schema)(schema)
-    errors = validator.iter_errors(json.loads(text, parse_float=lambda x: Decimal(str(float(x)))))
+
+    def number(spelling: str) -> Decimal | int:
+        """Since draft 6, 2.0 is an integer, which the validator does not know of a decimal."""
+        value = Decimal(str(float(spelling)))
+        return int(value) if validator.is_type(float(value), "integer") else value
+
+    errors = validator.iter_errors(json.loads(text, parse_float=number))
     return next((f"{error.json_path}: {error.message}" for error in errors), "")
 
 
