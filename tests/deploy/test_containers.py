@@ -110,9 +110,12 @@ def test_the_health_check_finds_the_server_by_its_flags_config_and_variables(tmp
         return done.stderr
 
     assert "no answer" in check(os.getpid(), PIPIT_PORT=str(port))
-    with serving("digits", "--port", port, environment=variables, connect=False) as server:
+    faulty_worker = DEPLOY.parent / "tests/operations/faulty_worker"
+    faults = {"PYTHONPATH": str(faulty_worker), "FAULT_SWITCHES": str(tmp_path)}
+    with serving("digits", "--port", port, environment=variables | faults, connect=False) as server:
         wait_until(lambda: "gRPC" in server.log)
         assert check(server.process.pid) == check(os.getpid(), PIPIT_PORT=str(port)) == ""
         if "client_ca" not in tls:
+            (tmp_path / "cannot-start").touch()  # a restart alone can be over before a check begins
             server.worker.kill()
-            wait_until(lambda: "restarting" in check(server.process.pid))
+            wait_until(lambda: "the engine cannot start" in check(server.process.pid))
