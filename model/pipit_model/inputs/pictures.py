@@ -34,19 +34,43 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 _HEADER_BYTES = 4096
-# By EXIF orientation. Pillow's `exif_transpose` also rewrites the EXIF, and fails on a damaged one.
-_TURNS: dict[object, str] = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
+_STRIP_PIXELS = 1 << 21
+_Turn = Image.Transpose
+# By EXIF orientation: what makes the picture upright, and the stored edge that is then its top.
+_TURNS: dict[object, tuple[Image.Transpose | None, str]] = {
+    2: (_Turn.FLIP_LEFT_RIGHT, "top"),
+    3: (_Turn.ROTATE_180, "bottom"),
+    4: (_Turn.FLIP_TOP_BOTTOM, "bottom"),
+    5: (_Turn.TRANSPOSE, "left"),
+    6: (_Turn.ROTATE_270, "left"),
+    7: (_Turn.TRANSVERSE, "right"),
+    8: (_Turn.ROTATE_90, "right"),
 }
+
 
 # A function that is told a picture's number of pixels before any is decoded. It may raise.
 Admit = Callable[[int], None]
+
+
+class _Upright:
+    """A file's picture as a viewer shows it: upright, on white, in 8 bits, of mode L or RGB."""
+
+    def __init__(self, data: bytes, admit: Admit | None = None) -> None:
+        self._stored, orientation = _load(data, admit)
+        self._turn, self._top_edge = _TURNS.get(orientation, (None, "top"))
+        size = self._stored.size
+        self.width, self.height = size[::-1] if self._top_edge in ("left", "right") else size
+
+    def rows(self, top: int, bottom: int) -> Image.Image:
+        if self._top_edge in ("bottom", "right"):
+            top, bottom = self.height - bottom, self.height - top
+        strip, is_across = self._stored, self._top_edge in ("top", "bottom")
+        if bottom - top < self.height:
+            across, down = (0, top, self.width, bottom), (top, 0, bottom, self.width)
+            strip = strip.crop(across if is_across else down)
+        with _explaining_failure():
+            strip = strip if self._turn is None else strip.transpose(self._turn)
+            return _on_white(_in_eight_bits(strip))
 
 
 @dataclass(frozen=True)
@@ -66,15 +90,25 @@ class ImageInput:
         return self.normalize(self.decode_pixels(data))
 
     def decode_pixels(self, data: bytes, admit: Admit | None = None) -> NDArray[np.uint8]:
-        """A file's bytes, resized and cropped to [C, H, W]."""
-        picture, (channels, kept_height, kept_width) = open_picture(data, admit), self.shape
-        picture = picture.convert("L") if channels == 1 else picture
-        width, height = self._resized(*picture.size)
-        left, top = self._margin(width - kept_width), self._margin(height - kept_height)
-        # In Pillow's own two steps, but the second without the columns that the crop drops.
-        narrow = picture.resize((width, picture.height), FILTERS[self.filter])
-        narrow = narrow.crop((left, 0, left + kept_width, picture.height))
-        small = narrow.resize((kept_width, height), FILTERS[self.filter])
+        """A file's bytes, resized and cropped to [C, H, W].
+
+        Pillow resizes the rows and then the columns. Doing the first in strips gives the same
+        pixels, and no step needs a second copy of a large picture.
+        """
+        picture = _Upright(data, admit)
+        width, height = self._resized(picture.width, picture.height)
+        step = max(_STRIP_PIXELS // picture.width, 1)
+        channels, kept_height, kept_width = self.shape
+        left, resampling = self._margin(width - kept_width), FILTERS[self.filter]
+        for top in range(0, picture.height, step):
+            strip = picture.rows(top, min(top + step, picture.height))
+            strip = strip.convert("L") if channels == 1 else strip
+            if top == 0:
+                narrow = Image.new(strip.mode, (kept_width, picture.height))
+            # Without the columns that the crop would drop.
+            narrow.paste(strip.resize((width, strip.height), resampling), (-left, top))
+        top = self._margin(height - kept_height)
+        small = narrow.resize((kept_width, height), resampling)
         small = small.crop((0, top, kept_width, top + kept_height))
         small = small.convert("RGB") if channels == 3 and small.mode == "L" else small
         return np.asarray(small).reshape(kept_height, kept_width, channels).transpose(2, 0, 1)
@@ -115,16 +149,10 @@ def finite_floats(batch: NDArray[np.generic], first: int = 0) -> NDArray[np.floa
     return values
 
 
-def open_picture(data: bytes, admit: Admit | None = None) -> Image.Image:
+def open_picture(data: bytes) -> Image.Image:
     """The picture as a viewer shows it: upright, on white, in 8 bits. Its mode is L or RGB."""
-    picture = _open(data)
-    if admit:
-        admit(picture.width * picture.height)
-    with _explaining_failure():
-        picture.load()  # first, since a PNG may have its EXIF at the end
-        if turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1)):
-            picture = picture.transpose(Image.Transpose[turn])
-        return _on_white(_in_eight_bits(picture))
+    picture = _Upright(data)
+    return picture.rows(0, picture.height)
 
 
 def is_jpeg_or_png(data: bytes) -> bool:
@@ -162,6 +190,16 @@ def learn_heic() -> None:
     except ImportError:
         raise InputError(missing_extra("a HEIC picture", "heic")) from None
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+def _load(data: bytes, admit: Admit | None) -> tuple[Image.Image, object]:
+    """The pixels as they are stored, and their EXIF orientation."""
+    picture = _open(data)
+    if admit:
+        admit(picture.width * picture.height)
+    with _explaining_failure():
+        picture.load()  # first, since a PNG may have its EXIF at the end
+        return picture, picture.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def _open(data: bytes) -> Image.Image:
@@ -230,7 +268,7 @@ def _on_white(picture: Image.Image) -> Image.Image:
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
     if not picture.has_transparency_data:
         return picture if picture.mode == mode else picture.convert(mode)
-    front = picture if picture.mode in ("RGBA", "LA") else picture.convert("RGBA")
+    front = picture.convert("RGBA")
     page = Image.new(mode, picture.size, "white")
     page.paste(front, mask=front)
     return page
