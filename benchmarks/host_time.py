@@ -26,7 +26,7 @@ PROMPT_TOKENS, NEW_TOKENS, VOCAB, REPEATS = 16, 128, 50257, 9
 
 
 class IdleRunner(GraphRunner):
-    def _decode(self, bucket: int) -> None:
+    def _run_layout(self, layout: Any) -> None:
         self._results.zero_()
 
     def _launch_kernels(self, step: Any, *_: Any, **__: Any) -> Any:
