@@ -1,4 +1,4 @@
-"""Gives up on clients that stall. A timer for each message would cost an eighth of its time."""
+"""Gives up on clients that stall, with one timer for all messages and not one for each."""
 
 import asyncio
 import time
