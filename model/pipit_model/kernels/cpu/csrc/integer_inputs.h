@@ -32,18 +32,21 @@ INLINE float byte_range(const vec *x, const int64_t count) {
     return largest_size(best, PANEL);
 }
 
-// Rounds x * factor to 8 or 16 bits. `count` is a multiple of PANEL, up to MAX_HEAD_DIM.
-INLINE void write_inputs(const int bits, const vec *x, const int64_t count, float factor, void *restrict out) {
+// Rounds x * factor to 8 or 16 bits, and gives the sum of the integers if they are bytes.
+// `count` is a multiple of PANEL, up to MAX_HEAD_DIM.
+INLINE int32_t write_inputs(const int bits, const vec *x, const int64_t count, float factor, void *restrict out) {
     _Alignas(vec) uint32_t rounded[MAX_HEAD_DIM];
-    FOR_EACH_VEC(at, v, count) put(rounded + at, fused(x[at / LANES], splat(factor), splat(ROUNDER)));
+    ivec sums = {0};
+    FOR_EACH_VEC(at, v, count) {
+        const uvec items = (uvec)fused(x[at / LANES], splat(factor), splat(ROUNDER));
+        put(rounded + at, (vec)items);
+        sums += (ivec)(items << 24) >> 24;  // the stored byte, which even a NaN leaves small
+    }
     for (int64_t k = 0; k < count / PANEL * PANEL; k++) {
         if (bits == 8) ((int8_t *)out)[k] = (int8_t)rounded[k];
         else ((int16_t *)out)[k] = (int16_t)rounded[k];
     }
-}
-
-INLINE int32_t sum_bytes(const void *bytes, const int64_t count) {
-    int32_t total = 0;
-    for (int64_t k = 0; k < count / PANEL * PANEL; k++) total += ((const int8_t *)bytes)[k];
-    return total;
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        sums += (ivec)pick_lanes((vec)sums, (vec)sums, lane_numbers() ^ half);
+    return sums[0];
 }

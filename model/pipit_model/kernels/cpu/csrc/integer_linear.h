@@ -48,8 +48,7 @@ INLINE float round_inputs(const matrix *layer, const float *row, int64_t first, 
     const float factor = largest > 0x1p-112f ? most / largest : 0;  // any less counts as zero
     if (is_rotated(layer)) {
         byte_block *block = out;
-        write_inputs(8, spread, stored, factor, block->values);
-        block->excess = (bits == 4 ? OFFSET : BYTE_OFFSET) * sum_bytes(block->values, stored);
+        block->excess = (bits == 4 ? OFFSET : BYTE_OFFSET) * write_inputs(8, spread, stored, factor, block->values);
     } else {
         write_inputs(16, spread, stored, factor, out);
     }

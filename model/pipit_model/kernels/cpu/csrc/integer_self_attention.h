@@ -7,15 +7,8 @@
 
 enum {
     QUERIES_AT_ONCE = 8 * TILE_ROWS,
-    PLACES_AHEAD = 6,
     LEAST_ROUNDED_LENGTH = 96,  // a shorter text does not repay the rounding, and stays in floats
 };
-
-// A head's pieces are too short and scattered for the processor to foresee.
-INLINE void expect_head(const self_attention_job *job, const query_span *span, int64_t place, const int part,
-                        int64_t head) {
-    if (place < span->length) fetch(head_at(job, span, place, part, head), job->head_dim * sizeof(float), false);
-}
 
 static bool integer_span_task(const void *context, int64_t task) {
     const span_plan *plan = context;

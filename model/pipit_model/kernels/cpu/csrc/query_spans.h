@@ -4,7 +4,10 @@
 #include "tile.h"
 #include "rope.h"
 
-enum { SPAN_QUERIES = 48 * TILE_ROWS };  // enough to pay for laying out the keys
+enum {
+    SPAN_QUERIES = 48 * TILE_ROWS,  // enough to pay for laying out the keys
+    PLACES_AHEAD = 6,
+};
 
 // Queries of one sequence, by their places in it.
 typedef struct {
@@ -30,7 +33,13 @@ INLINE const float *head_at(const self_attention_job *job, const query_span *spa
     return job->qkv + (((span->start + place) * 3 + part) * job->heads + head) * job->head_dim;
 }
 
-// Copies one, and pads it with zeros to whole panels.
+// A head's pieces are too short and scattered for the processor to foresee.
+INLINE void expect_head(const self_attention_job *job, const query_span *span, int64_t place, const int part,
+                        int64_t head) {
+    if (place < span->length) fetch(head_at(job, span, place, part, head), job->head_dim * sizeof(float), false);
+}
+
+// Copies a query, key or value, and pads it with zeros to whole panels.
 INLINE void read_head(const self_attention_job *job, const query_span *span, int64_t place,
                       const int part, int64_t head, float *out) {
     const int64_t dim = job->head_dim;

@@ -41,9 +41,8 @@ INLINE void begin_query_fixed(const int bits, int64_t dim, const float *x, float
                               query_state *query) {
     const int64_t padded = round_up(dim, PANEL);
     const float unit = scale_head(bits, x, dim, true, query->mixed);
-    if (bits == 8) write_inputs(8, query->mixed, padded, 1 / unit, input->items);
-    else write_inputs(16, query->mixed, padded, 1 / unit, input->items);
-    input->excess = bits == 8 ? BYTE_OFFSET * sum_bytes(input->items, padded) : 0;
+    const int32_t sum = write_inputs(bits, query->mixed, padded, 1 / unit, input->items);
+    input->excess = bits == 8 ? BYTE_OFFSET * sum : 0;
     query->scale = unit * scale * LOG2_E / (float)(bits == 8 ? rotation_size(padded) : 1);
     query->best = -FLT_MAX;
     query->total = (lane_sums){0};
@@ -77,47 +76,62 @@ INLINE vec dither(int64_t place) {
     return load(steps + place);
 }
 
-// Rounds one query's weights for a run, and adds them to its total. `factors` gets what its mixed
-// values so far, and the run's own, are to be multiplied by. `is_plain` says that the query sees
-// the whole run and has no bias.
-INLINE void weigh_run(const int bits, const bool is_plain, const run_work *w, int64_t scales_at,
-                      query_state *query, const sum_row *scores, input_row *weights, float factors[2]) {
-    const int64_t pages = is_plain ? RUN_PAGES : w->end_page - w->first_page;
-    const int64_t skipped = is_plain ? 0 : w->first_page, start = w->start + skipped * PANEL;
-    vec shares[RUN_TOKENS / LANES], most[PANEL_VECS];
-    const vec scale = splat(query->scale);
+// A query is plain if it sees the whole run and has no bias.
+INLINE bool is_plain_for(const run_work *w, const query_state *query) {
+    return query->first <= w->start && query->end >= w->start + RUN_TOKENS && !query->bias;
+}
+
 #define SCALES(name) load(((const token_scales *)(w->pages[skipped + at / PANEL] + scales_at))->name + v * LANES)
 #define IS_SEEN                                                   \
     (uvec)((lane_numbers() >= (int32_t)(query->first - start - at)) & \
            (lane_numbers() < (int32_t)(query->end - start - at)))
+
+// Turns one query's scores for a run into exponents of two, in place, and gives the largest.
+INLINE float find_exponents(const bool is_plain, const run_work *w, int64_t scales_at, const query_state *query,
+                            sum_row *scores) {
+    const int64_t pages = is_plain ? RUN_PAGES : w->end_page - w->first_page;
+    const int64_t skipped = is_plain ? 0 : w->first_page, start = w->start + skipped * PANEL;
+    const vec scale = splat(query->scale);
+    vec most[PANEL_VECS];
     for (int v = 0; v < PANEL_VECS; v++) most[v] = splat(-FLT_MAX);
     FOR_EACH_VEC(at, v, pages * PANEL) {
         const vec score = __builtin_convertvector((ivec)load(scores->sums + at), vec) * SCALES(keys);
         vec exponent = fused(score, scale, SCALES(value_exponents));
         if (!is_plain && query->bias) exponent = fused(load(query->bias + start + at), splat(LOG2_E), exponent);
         if (!is_plain) exponent = choose(IS_SEEN, exponent, splat(-FLT_MAX));
-        most[v] = larger(shares[at / LANES] = exponent, most[v]);
+        put(scores->sums + at, exponent);
+        most[v] = larger(exponent, most[v]);
     }
     for (int v = 1; v < PANEL_VECS; v++) most[0] = larger(most[v], most[0]);
-    const float best = largest_lane(most[0]);
+    return largest_lane(most[0]);
+}
+
+// Rounds one query's weights for a run, of which the largest is 2^best, and adds them to its total.
+// `factors` gets what its mixed values so far, and the run's own, are to be multiplied by.
+INLINE void weigh_run(const int bits, const bool is_plain, const run_work *w, int64_t scales_at, query_state *query,
+                      const sum_row *exponents, float best, input_row *weights, float factors[2]) {
+    const int64_t pages = is_plain ? RUN_PAGES : w->end_page - w->first_page;
+    const int64_t skipped = is_plain ? 0 : w->first_page, start = w->start + skipped * PANEL;
+    const bool leads = best > query->best;
+    const float lesser = power_of_two(splat(-fabsf(best - query->best)))[0];
+    factors[0] = leads ? lesser : 1, factors[1] = leads ? 1 : lesser;
+    query->best = leads ? best : query->best;
+    vec shares[RUN_TOKENS / LANES];
     lane_sums total = {0};
     FOR_EACH_VEC(at, v, pages * PANEL) {
-        vec share = power_of_two(shares[at / LANES] - best), inverse = SCALES(value_inverses);
+        vec share = power_of_two(load(exponents->sums + at) - best), inverse = SCALES(value_inverses);
         if (!is_plain) share = choose(IS_SEEN, share, splat(0)), inverse = choose(IS_SEEN, inverse, splat(0));
         total.part[v] = fused(share, inverse, total.part[v]);
         if (bits == 8) share += dither(skipped * PANEL + at);
         shares[at / LANES] = share;
     }
-#undef SCALES
-#undef IS_SEEN
     write_inputs(bits, shares, pages * PANEL, largest_share(bits), weights->items);
-    const bool leads = best > query->best;
-    const float lesser = power_of_two(splat(-fabsf(best - query->best)))[0];
-    factors[0] = leads ? lesser : 1, factors[1] = leads ? 1 : lesser;
-    query->best = leads ? best : query->best;
     for (int v = 0; v < PANEL_VECS; v++)
         query->total.part[v] = fused(total.part[v], splat(factors[1]), query->total.part[v] * factors[0]);
 }
+
+#undef SCALES
+#undef IS_SEEN
 
 INLINE void attend_to_run_fixed(const int bits, const run_work *w, int64_t dim, page_cursor *next) {
     const int64_t squares = pieces(dim, PANEL), pages = w->end_page - w->first_page;
@@ -127,24 +141,30 @@ INLINE void attend_to_run_fixed(const int bits, const run_work *w, int64_t dim, 
     for (int64_t p = 0; p < pages; p++) page_starts[p] = (uintptr_t)w->pages[w->first_page + p];
     sum_row sums[TILE_ROWS];
     input_row weights[TILE_ROWS];
-    float factors[TILE_ROWS][2];
+    float best[TILE_ROWS], factors[TILE_ROWS][2];
     multiply_page_squares(&(square_tile){w->inputs, sums, pages, squares, page_starts, key_squares, next},
                           bits == 8 ? KEY_BYTES : SHORTS, w->rows);
+    // Every weight waits for its row's largest exponent. In a pass of their own, those waits overlap.
+    const int64_t scales_at = scales_offset(bits, dim);
+    for (int r = 0; r < w->rows; r++) {
+        const query_state *query = w->queries + r;
+        best[r] = is_plain_for(w, query) ? find_exponents(true, w, scales_at, query, sums + r)
+                                         : find_exponents(false, w, scales_at, query, sums + r);
+    }
     for (int r = 0; r < w->rows; r++) {
         query_state *query = w->queries + r;
-        const int64_t scales_at = scales_offset(bits, dim);
-        if (query->first <= w->start && query->end >= w->start + RUN_TOKENS && !query->bias)
-            weigh_run(bits, true, w, scales_at, query, sums + r, weights + r, factors[r]);
-        else weigh_run(bits, false, w, scales_at, query, sums + r, weights + r, factors[r]);
+        if (is_plain_for(w, query))
+            weigh_run(bits, true, w, scales_at, query, sums + r, best[r], weights + r, factors[r]);
+        else weigh_run(bits, false, w, scales_at, query, sums + r, best[r], weights + r, factors[r]);
     }
     multiply_page_squares(&(square_tile){weights, sums, squares, pages, value_squares, page_starts, next},
                           bits == 8 ? VALUE_BYTES : SHORTS, w->rows);
     for (int r = 0; r < w->rows; r++) {
         vec *mixed = w->queries[r].mixed;
         const vec fade = splat(factors[r][0]), share = splat(factors[r][1]);
-        FOR_EACH_VEC(d, v, dim) {
-            const vec sum = __builtin_convertvector((ivec)load(sums[r].sums + d), vec);
-            mixed[d / LANES] = fused(sum, share, mixed[d / LANES] * fade);
+        for (int64_t v = 0; v < squares * PANEL_VECS; v++) {
+            const vec sum = __builtin_convertvector((ivec)load(sums[r].sums + v * LANES), vec);
+            mixed[v] = fused(sum, share, mixed[v] * fade);
         }
     }
 }

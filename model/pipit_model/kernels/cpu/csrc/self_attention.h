@@ -25,28 +25,28 @@ INLINE void multiply_panels(const plain_product *p, int64_t column, const int pa
     FOR_EACH_SUM(r, v) put(p->out + r * p->out_stride + column + v * LANES, acc[r][v]);
 }
 
-static void multiply_plainly(plain_product p, int64_t columns) {
+static void multiply_plainly(const plain_product *p, int64_t columns) {
     const int most = panels_per_pass(TILE_ROWS);
     int64_t at = 0;
-    for (; most >= 4 && at + 4 * PANEL <= columns; at += 4 * PANEL) multiply_panels(&p, at, 4);
-    for (; most >= 2 && at + 2 * PANEL <= columns; at += 2 * PANEL) multiply_panels(&p, at, 2);
-    for (; at < columns; at += PANEL) multiply_panels(&p, at, 1);
+    for (; most >= 4 && at + 4 * PANEL <= columns; at += 4 * PANEL) multiply_panels(p, at, 4);
+    for (; most >= 2 && at + 2 * PANEL <= columns; at += 2 * PANEL) multiply_panels(p, at, 2);
+    for (; at < columns; at += PANEL) multiply_panels(p, at, 1);
 }
 
-// Leaves the weights of a softmax over scores `from` to `to`, and returns their total.
-INLINE float weigh_scores(float *scores, int64_t from, int64_t to, int64_t width, float scale,
-                          const float *bias) {
-    if (bias) {
-        for (int64_t k = from; k < to; k += LANES)
-            put_upto(scores + k, to - k, fused(load_upto(scores + k, to - k, 0), splat(scale),
-                                               load_upto(bias + k - from, to - k, 0)));
-        scale = 1;
-    }
+// Scales scores `from` to `to` if they have a bias, adds that, and hides the others. Gives the best.
+INLINE float mask_scores(float *scores, int64_t from, int64_t to, int64_t width, float scale, const float *bias) {
+    for (int64_t k = from; bias && k < to; k += LANES)
+        put_upto(scores + k, to - k, fused(load_upto(scores + k, to - k, 0), splat(scale),
+                                           load_upto(bias + k - from, to - k, 0)));
     for (int64_t k = 0; k < from; k++) scores[k] = -INFINITY;
     const ivec lane = lane_numbers();
     for (int64_t k = to / LANES * LANES; k < width; k += LANES)
         put(scores + k, choose((uvec)(lane < (int32_t)(to - k)), load(scores + k), splat(-INFINITY)));
-    const float best = row_max(scores, width);
+    return row_max(scores, width);
+}
+
+// Leaves the weights of a softmax, and gives their total.
+INLINE float weigh_scores(float *scores, int64_t width, float best, float scale) {
     lane_sums total = {0};
     FOR_EACH_VEC(at, v, width) {
         const vec weight = exponential((load(scores + at) - best) * scale);
@@ -64,19 +64,25 @@ static bool self_attention_task(const void *context, int64_t task) {
     const int64_t first_key = first_seen(job, span->first) / PANEL * PANEL;
     const int64_t count = end_seen(job, span, span->end - 1) - first_key;
     const int64_t stride = round_up(count, PANEL) | PANEL;  // odd, to spread over the cache's sets
-    float *keys = thread_scratch((dim + padded + TILE_ROWS) * stride * sizeof(float));  // [dim, stride]
+    float *keys = thread_scratch((2 * padded + TILE_ROWS) * stride * sizeof(float));  // [padded, stride]
     if (!keys) return false;
-    float *values = keys + dim * stride, *scores = values + padded * stride;
-    _Alignas(CACHE_LINE) float rows[PANEL * MAX_HEAD_DIM], totals[TILE_ROWS];
+    float *values = keys + padded * stride, *scores = values + padded * stride;
+    _Alignas(CACHE_LINE) float rows[PANEL * MAX_HEAD_DIM], best[TILE_ROWS], totals[TILE_ROWS];
 
     for (int64_t k = 0; k < count; k += PANEL) {
         for (int64_t i = 0; i < PANEL; i++) {  // the last key fills up its panel
             const int64_t place = first_key + smaller(k + i, count - 1);
+            for (int part = 0; part < 3; part++) expect_head(job, span, place + PLACES_AHEAD, part, head);
             read_head(job, span, place, 1, head, rows + i * padded);
             read_head(job, span, place, 2, head, values + (k + i) * padded);
         }
-        for (int64_t d = 0; d < dim; d++)
-            UNROLLED for (int i = 0; i < PANEL; i++) keys[d * stride + k + i] = rows[i * padded + d];
+        for (int first = 0; first < PANEL; first += LANES)
+            for (int64_t d = 0; d < dim; d += LANES) {
+                vec square[LANES];
+                UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(rows + (first + i) * padded + d);
+                transpose(square);
+                UNROLLED for (int i = 0; i < LANES; i++) put(keys + (d + i) * stride + k + first, square[i]);
+            }
     }
     for (int64_t query = span->first; query < span->end; query += TILE_ROWS) {
         const int64_t last = smaller(query + TILE_ROWS, span->end) - 1;
@@ -84,15 +90,18 @@ static bool self_attention_task(const void *context, int64_t task) {
         const int64_t seen = end_seen(job, span, last) - low, width = round_up(seen, PANEL);
         for (int r = 0; r < TILE_ROWS; r++)
             read_head(job, span, smaller(query + r, last), 0, head, rows + r * padded);
-        multiply_plainly((plain_product){rows, keys + skipped, scores, padded, stride, stride, dim}, width);
+        multiply_plainly(&(plain_product){rows, keys + skipped, scores, padded, stride, stride, dim}, width);
         for (int64_t asker = query; asker <= last; asker++) {
             const int64_t from = first_seen(job, asker), to = end_seen(job, span, asker);
             const int64_t at = head * (2 * job->bias_reach + 1) + job->bias_reach + from - asker;
-            totals[asker - query] = weigh_scores(scores + (asker - query) * stride, from - low, to - low,
-                                               width, job->scale, job->bias ? job->bias + at : NULL);
+            best[asker - query] = mask_scores(scores + (asker - query) * stride, from - low, to - low, width,
+                                              job->scale, job->bias ? job->bias + at : NULL);
+            fetch(result_at(job, span, asker, head), dim * sizeof(float), true);
         }
+        for (int64_t r = 0; query + r <= last; r++)  // apart, so that the waits for the best overlap
+            totals[r] = weigh_scores(scores + r * stride, width, best[r], job->bias ? 1 : job->scale);
         multiply_plainly(
-            (plain_product){scores, values + skipped * padded, rows, stride, padded, padded, seen}, padded);
+            &(plain_product){scores, values + skipped * padded, rows, stride, padded, padded, seen}, padded);
         for (int64_t r = 0; query + r <= last; r++) {
             float *out = result_at(job, span, query + r, head);
             for (int64_t d = 0; d < dim; d += LANES)

@@ -94,11 +94,11 @@ typedef struct {
         UNROLLED for (int64_t v = 0, at = base; v < PANEL_VECS; v++, at += LANES)
 
 INLINE float fold(lane_sums sums) {
-    float lanes[PANEL];
-    memcpy(lanes, &sums, sizeof lanes);
-    UNROLLED for (int half = PANEL / 2; half; half /= 2)
-        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-    return lanes[0];
+    UNROLLED for (int half = PANEL_VECS / 2; half; half /= 2)
+        UNROLLED for (int v = 0; v < half; v++) sums.part[v] += sums.part[v + half];
+    vec x = sums.part[0];
+    UNROLLED for (int half = LANES / 2; half; half /= 2) x += pick_lanes(x, x, lane_numbers() ^ half);
+    return x[0];
 }
 
 // Of lanes that are not NaN.
