@@ -38,8 +38,9 @@ def in_a_crowd(server):
         return [bits(future.result()) for future in ours]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def alone(shared_server):
+    """Taken before any test here puts the prompt in the prefix cache, whichever are selected."""
     reply = shared_server.generate(**REQUEST)
     assert reply["usage"]["cached_tokens"] == 0
     assert len(reply["logprobs"]) == 40
